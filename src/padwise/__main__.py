@@ -1,0 +1,3 @@
+from padwise.cli import main
+
+main()

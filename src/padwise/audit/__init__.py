@@ -1,0 +1,1 @@
+"""The rules, the data scan, the model probe and the report."""

@@ -1,0 +1,70 @@
+"""Count the data's characters, and those that the tokenizer loses, by script."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from padwise.audit.evidence import Evidence, excerpt
+from padwise.encoding.draft import Draft
+from padwise.encoding.loss import CharacterFates, Fate, unknown_runs
+from padwise.encoding.pipeline import Pipeline, Tokens
+from padwise.records.reader import Row
+
+
+@dataclass(frozen=True)
+class ScriptLoss:
+    script: str
+    lost_chars: int
+    chars: int
+
+
+class Census:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.characters: Counter[str] = Counter()
+        self.unknown, self.dropped, self.removed = Evidence(), Evidence(), Evidence()  # each counts characters
+        self.unk_tokens = 0
+        self._unk_id = pipeline.unk_id
+        self._unk_text = "" if pipeline.unk_id is None else pipeline.backend.id_to_token(pipeline.unk_id)
+        self._fates = CharacterFates(pipeline.backend)
+
+    @property
+    def lost(self) -> Counter[str]:
+        return self.unknown.counts + self.dropped.counts
+
+    def add(self, texts: Sequence[tuple[Row, Draft, Tokens]]) -> None:
+        content = "".join(text for _, draft, _ in texts for text in draft.content)
+        counts = np.bincount(np.frombuffer(content.encode("utf-32-le", "replace"), np.uint32))
+        seen = {chr(code): int(counts[code]) for code in np.flatnonzero(counts)}
+        self.characters.update(seen)
+        # Rows are searched only for the characters, usually none, that this batch is known to lose.
+        for fate, evidence in ((Fate.DROPPED, self.dropped), (Fate.REMOVED, self.removed)):
+            if lost := {character: n for character, n in seen.items() if self._fates[character] is fate}:
+                evidence.counts.update(lost)
+                for row, draft, _ in texts:
+                    if present := lost.keys() & set("".join(draft.content)):
+                        evidence.add(row, excerpt(draft.text, min(map(draft.text.find, present))))
+        if self._unk_id is not None:
+            for row, draft, tokens in texts:
+                if self._unk_id in tokens.ids:
+                    self.unk_tokens += tokens.ids.count(self._unk_id)
+                    for offset, run in unknown_runs(draft.text, tokens, self._unk_id, self._unk_text):
+                        self.unknown.add(row, excerpt(draft.text, offset))
+                        self.unknown.counts.update(run)
+
+    def by_script(self, lost: Mapping[str, int]) -> list[ScriptLoss]:
+        """`lost` grouped by Unicode script, the worst first."""
+        if not lost:
+            return []
+        totals = _by_script(self.characters)
+        return [ScriptLoss(script, n, max(totals[script], n)) for script, n in _by_script(lost).most_common()]
+
+
+def _by_script(characters: Mapping[str, int]) -> Counter[str]:
+    from fontTools import unicodedata
+
+    scripts: Counter[str] = Counter()
+    for character, number in characters.items():
+        scripts[unicodedata.script_name(unicodedata.script(character))] += number
+    return scripts

@@ -1,0 +1,114 @@
+"""`check`: read a model, scan its data, run it, and apply every rule."""
+
+import os
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from padwise.audit.finding import SEVERITIES, Finding, Skipped
+from padwise.audit.probe import Outcome, require_torch, run_probe
+from padwise.audit.recipe import safe_recipe
+from padwise.audit.report import DataSummary, Report
+from padwise.audit.rule import NO_DATA, NOT_RUN, Skip, Subject
+from padwise.audit.rules import RULES, require_known
+from padwise.audit.scan import Scan
+from padwise.encoding.control import AllowControl
+from padwise.encoding.encoder import Encoder
+from padwise.errors import ModelError, PadwiseError
+from padwise.records.columns import Fields
+from padwise.records.reader import read_rows
+from padwise.tokens.checkpoint import Checkpoint, read_checkpoint
+from padwise.tokens.files import CONFIG
+from padwise.tokens.spec import TokenSpec, build_spec
+from padwise.tokens.weights import damaged_weights
+
+
+def check(
+    model: Any,
+    data: Any = None,
+    run: bool = False,
+    *,
+    ignore: Collection[str] = (),
+    max_length: int | None = None,
+    batch_size: int = 8,
+    max_lost: float = 0.01,
+    allow_control: AllowControl = None,
+    use_template: bool = True,
+    text_field: str | None = None,
+    pair_field: str | None = None,
+    prompt_field: str | None = None,
+    completion_field: str | None = None,
+    messages_field: str | None = None,
+    encoding: str | None = None,
+    tokenizer: Any = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    progress: bool = False,
+) -> Report:
+    """Audit a model's special tokens, the data as it will see it and, with `run`, its behaviour under padding.
+
+    >>> [finding.rule for finding in check("openai-community/gpt2").findings]
+    ['missing-pad']
+
+    `data` is a path, a list of paths, or rows such as a `datasets.Dataset`. Faults come back as findings; this raises
+    `PadwiseError` only where it cannot do the job. The other arguments are the command's options.
+    """
+    ignore = [ignore] if isinstance(ignore, str) else ignore
+    require_known(ignore)
+    if batch_size < 1 or (max_length is not None and max_length < 1):
+        raise PadwiseError("The batch size and the maximum length must be at least 1.")
+    if not 0 <= max_lost <= 1:
+        raise PadwiseError(f"max_lost is a share from 0 to 1, such as 0.01 for 1%, not {max_lost}.")
+    fields = Fields(text_field, pair_field, prompt_field, completion_field, messages_field)
+    rows = None if data is None else read_rows(data, fields, encoding)
+    if run:
+        require_torch()
+
+    checkpoint = read_checkpoint(
+        model, tokenizer=tokenizer, chat_template=chat_template, revision=revision, trust_remote_code=trust_remote_code
+    )
+    spec = build_spec(checkpoint)
+    scan: Scan | str = NO_DATA
+    if rows is not None and checkpoint.backend is None:
+        if checkpoint.tokenizer is not None or not checkpoint.tokenizer_files.paths:  # which no finding would explain
+            checkpoint.require_backend()
+        scan = checkpoint.backend_problem
+    elif rows is not None:
+        encoder = Encoder(checkpoint, spec, allow_control=allow_control, use_template=use_template)
+        scan = Scan(encoder, batch_size=batch_size, max_length=max_length or spec.context_length)
+        with tqdm(rows, "Scanning", unit=" rows", leave=False, delay=1, disable=None if progress else True) as counted:
+            scan.read(counted)
+    probe = _probe(checkpoint, spec) if run else NOT_RUN
+
+    findings, skipped = _apply_rules(Subject(checkpoint, spec, max_lost, scan, probe), ignore)
+    outcomes = None if isinstance(probe, str) else probe
+    summary = None if isinstance(scan, str) else DataSummary.of(scan)
+    return Report(checkpoint.name, spec, findings, skipped, summary, outcomes, safe_recipe(spec, outcomes))
+
+
+def _probe(checkpoint: Checkpoint, spec: TokenSpec) -> Mapping[str, Outcome] | str:
+    """The probe's results; or why it cannot run, where a finding explains that."""
+    for file in (*checkpoint.unreadable.keys() & {CONFIG}, *damaged_weights(checkpoint.files)):
+        return f"{file} cannot be read"
+    if checkpoint.config is None:
+        remedy = "pass --trust-remote-code" if "auto_map" in checkpoint.files.document(CONFIG) else "leave out --run"
+        raise ModelError(f"{checkpoint.name}: has no config.json of a model that transformers knows. So {remedy}.")
+    return run_probe(checkpoint, spec)
+
+
+def _apply_rules(subject: Subject, ignore: Collection[str]) -> tuple[list[Finding], list[Skipped]]:
+    findings: list[Finding] = []
+    skipped: list[Skipped] = []
+    for rule in RULES:
+        try:
+            if rule.name in ignore:
+                raise Skip("ignored")
+            for finding in rule.findings(subject):
+                findings.append(finding)  # one at a time: a rule can find something and then lack what it needs
+        except Skip as reason:
+            skipped.append(Skipped(rule.name, str(reason)))
+    raised = {finding.rule for finding in findings}
+    findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
+    return findings, [each for each in dict.fromkeys(skipped) if each.rule not in raised]

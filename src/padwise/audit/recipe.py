@@ -1,0 +1,40 @@
+"""The way of batching that is safe for one model, from what the probe measured or else from its architecture."""
+
+from collections.abc import Mapping
+
+from padwise.audit.probe import Outcome
+from padwise.audit.wording import listed
+from padwise.tokens.spec import TokenSpec
+
+
+def safe_recipe(spec: TokenSpec, probe: Mapping[str, Outcome] | None) -> dict[str, str]:
+    """A sentence for each use of the model."""
+    architecture = spec.architecture
+    if probe and not probe["collator-right"].ok:
+        return {"batch": "No padding is safe. Batch only sequences of equal length."}
+
+    recipe = {"encode": "SafeTokenizer(model): control tokens come only from the template, and BOS only once."}
+    if architecture.kind == "decoder" and architecture.generates:
+        recipe["train"] = "Collator(model): right padding, with the mask and the labels taken from lengths."
+    elif architecture.generates:
+        recipe["train"] = "Right padding, with a mask, and -100 on the labels' pads."
+    else:
+        recipe["batch"] = 'Collator(model, task="classify"): right padding, always with the mask.'
+
+    if architecture.generates:
+        stop = f" Stop on {listed(spec.stop_ids)}." if spec.stop_ids else ""
+        if architecture.kind != "decoder":
+            recipe["generate"] = f'Collator(model, task="generate"): padding, with the mask.{stop}'
+        elif architecture.can_pad_left and (not probe or probe["collator-left"].ok):
+            recipe["generate"] = f'Collator(model, task="generate"): left padding, the mask and positions.{stop}'
+        else:
+            recipe["generate"] = f"One prompt at a time: left padding is not safe.{stop}"
+
+    if probe is None:
+        recipe["pack"] = "Untested: --run shows whether packed sequences see each other."
+    elif probe["packed+no-cache"].ok:
+        no_cache = "" if probe["packed"].ok else ", use_cache=False"
+        recipe["pack"] = f"Only with positions that restart at {spec.position_offset}{no_cache} and no attention mask."
+    else:
+        recipe["pack"] = "Do not: packed sequences see each other."
+    return recipe

@@ -1,0 +1,100 @@
+"""The result of a check, and its JSON form."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from padwise.audit.census import ScriptLoss
+from padwise.audit.finding import Finding, Skipped
+from padwise.audit.probe import Outcome
+from padwise.audit.scan import Scan
+from padwise.batching.fill import Fill
+from padwise.tokens.spec import TokenSpec
+
+SCHEMA = 1
+
+
+@dataclass(frozen=True)
+class DataSummary:
+    rows: int  # bad rows included
+    bad_rows: int
+    tokens: int  # with framing, before truncation
+    chars: int
+    unk_tokens: int
+    lost_chars: int  # to UNK, or dropped
+    lost_by_script: tuple[ScriptLoss, ...]
+    lengths: Mapping[int, int]  # how many sequences have each length
+    batch_size: int
+    max_length: int
+    fill: Fill | None
+
+    @staticmethod
+    def of(scan: Scan) -> "DataSummary":
+        census = scan.census
+        return DataSummary(
+            rows=scan.rows,
+            bad_rows=scan.bad.rows,
+            tokens=scan.tokens,
+            chars=census.characters.total(),
+            unk_tokens=census.unk_tokens,
+            lost_chars=census.lost.total(),
+            lost_by_script=tuple(census.by_script(census.lost)),
+            lengths=dict(sorted(scan.lengths.counts.items())),
+            batch_size=scan.batch_size,
+            max_length=scan.lengths.max_length,
+            fill=scan.lengths.fill(),
+        )
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `padwise.check` found. Printing it gives the command's text report."""
+
+    model: str
+    spec: TokenSpec
+    findings: list[Finding]  # the worst first
+    skipped: list[Skipped]
+    data: DataSummary | None
+    probe: Mapping[str, Outcome] | None
+    recipe: Mapping[str, str]
+
+    @property
+    def ok(self) -> bool:
+        """True if no finding is an error."""
+        return all(finding.severity != "error" for finding in self.findings)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as `--format json` writes it."""
+        spec = self.spec
+        data = self.data and asdict(self.data) | {"lengths": list(self.data.lengths.items())}
+        probe = {name: asdict(outcome) | {"ok": outcome.ok} for name, outcome in (self.probe or {}).items()}
+        report = {
+            "schema": SCHEMA,
+            "model": self.model,
+            "ok": self.ok,
+            "stop_ids": spec.stop_ids,
+            "roles": {role: token and asdict(token) for role, token in spec.roles.items()},
+            "markers": [asdict(marker) for marker in spec.markers],
+            "padding_side": spec.padding_side,
+            "position_offset": spec.position_offset,
+            "embedding_rows": spec.embedding_rows,
+            "context_length": spec.context_length,
+            "sources": spec.sources,
+            "findings": [asdict(finding) for finding in self.findings],
+            "skipped": [asdict(skipped) for skipped in self.skipped],
+            "data": data,
+            "probe": probe or None,
+            "recipe": self.recipe,
+        }
+        return {key: _as_json(value) for key, value in report.items()}
+
+    def __str__(self) -> str:
+        from padwise.audit.text_report import as_plain_text
+
+        return as_plain_text(self)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _as_json(item) for key, item in value.items()}
+    return [_as_json(item) for item in value] if isinstance(value, list | tuple) else value

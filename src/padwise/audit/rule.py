@@ -1,0 +1,133 @@
+"""What a rule is: one function that checks, with its explanation as its docstring and a remedy in each problem."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from padwise.audit.evidence import Evidence
+from padwise.audit.finding import Finding, Location, Severity
+from padwise.audit.probe import Outcome
+from padwise.audit.scan import Scan
+from padwise.encoding.frame import Frame
+from padwise.tokens.chat_format import ChatFormat
+from padwise.tokens.checkpoint import Checkpoint
+from padwise.tokens.files import TOKENIZER_JSON
+from padwise.tokens.spec import TokenSpec
+
+NO_DATA = "no data was given"
+NOT_RUN = "the model was not run"
+
+
+class Stage(Enum):
+    FILES = "From the model's files"
+    DATA = "From the data"
+    RUN = "From running the model"
+
+
+class Skip(Exception):
+    """Raised by a rule that lacks what it needs, with the reason."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What the rules look at. Asking for a part that is not there skips the rule that asks."""
+
+    checkpoint: Checkpoint
+    spec: TokenSpec
+    max_lost: float
+    scan_or_reason: Scan | str
+    probe_or_reason: Mapping[str, Outcome] | str
+
+    @property
+    def scan(self) -> Scan:
+        if isinstance(self.scan_or_reason, str):
+            raise Skip(self.scan_or_reason)
+        return self.scan_or_reason
+
+    @property
+    def probe(self) -> Mapping[str, Outcome]:
+        if isinstance(self.probe_or_reason, str):
+            raise Skip(self.probe_or_reason)
+        return self.probe_or_reason
+
+    @property
+    def backend(self) -> Any:
+        if self.checkpoint.backend is None:
+            raise Skip(self.checkpoint.backend_problem)
+        return self.checkpoint.backend
+
+    @property
+    def frame(self) -> Frame:
+        return Frame.of(self.backend.post_processor)
+
+    @property
+    def chat(self) -> ChatFormat | None:
+        """None for a model without a template."""
+        if isinstance(self.checkpoint.chat, Exception):
+            raise Skip("the chat template fails")
+        return self.checkpoint.chat
+
+    @cached_property
+    def saved_tokenizer(self) -> Any:
+        """tokenizer.json as the `tokenizers` library reads it; None if there is none, or it is broken."""
+        path = self.checkpoint.tokenizer_files.paths.get(TOKENIZER_JSON)
+        try:
+            return path and Tokenizer.from_file(str(path))
+        except Exception:  # tokenizers raises plain Exception
+            return None
+
+    def require_readable(self, *files: str) -> None:
+        paths = self.checkpoint.tokenizer_files.paths
+        for file in files:
+            is_broken_json = file == TOKENIZER_JSON and file in paths and self.saved_tokenizer is None
+            if is_broken_json or file in self.checkpoint.unreadable:
+                raise Skip(f"{file} cannot be read")
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A finding before it has its rule's name. `severity` overrides the rule's usual one."""
+
+    message: str
+    remedy: str
+    where: Sequence[Location] | Evidence = ()
+    severity: Severity | None = None
+
+
+Check = Callable[[Subject], Iterator[Problem]]
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    stage: Stage
+    severities: tuple[Severity, ...]  # the usual one first
+    check: Check
+
+    @property
+    def summary(self) -> str:
+        return self._paragraphs[0]
+
+    @property
+    def explanation(self) -> list[str]:
+        return self._paragraphs[1:]
+
+    @property
+    def _paragraphs(self) -> list[str]:
+        return [" ".join(paragraph.split()) for paragraph in (inspect.getdoc(self.check) or "").split("\n\n")]
+
+    def findings(self, subject: Subject) -> Iterator[Finding]:
+        """Raises `Skip` if the rule cannot run."""
+        for problem in self.check(subject):
+            where, severity = problem.where, problem.severity or self.severities[0]
+            locations, rows = (where.locations, where.rows) if isinstance(where, Evidence) else (where, None)
+            yield Finding(self.name, severity, problem.message, problem.remedy, tuple(locations), rows)
+
+
+def rule(name: str, stage: Stage, *severities: Severity) -> Callable[[Check], Rule]:
+    return lambda check: Rule(name, stage, severities, check)

@@ -1,0 +1,145 @@
+"""Encode every row as the model will see it, and keep what the data rules need, in bounded memory."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from padwise.audit.census import Census
+from padwise.audit.evidence import Evidence, excerpt
+from padwise.batching.fill import LengthTally
+from padwise.encoding.anchors import text_of
+from padwise.encoding.encoder import Encoder, Form, Plan
+from padwise.encoding.example import IGNORED, Example
+from padwise.encoding.pipeline import Tokens
+from padwise.errors import DataError, RecordError, TemplateTimeoutError
+from padwise.records.reader import Row
+from padwise.records.record import Chat, Exchange, Single, Text, sequences_of
+
+_BATCH_CHARACTERS = 2**18
+_MAX_TIMEOUTS = 3
+
+
+class _Planned(NamedTuple):
+    row: Row
+    record: Single
+    plan: Plan
+
+
+class Scan:
+    def __init__(self, encoder: Encoder, *, batch_size: int, max_length: int | None) -> None:
+        self.rows = self.tokens = 0
+        self.batch_size, self.limit = batch_size, max_length
+        self.lengths = LengthTally(batch_size, max_length)
+        self.census = Census(encoder.pipeline)
+        self.bad = Evidence()
+        self.control_text = Evidence()  # counts the tokens spelled
+        self.double_bos, self.double_eos = Evidence(), Evidence()
+        self.over_length = Evidence()  # counts what the cut costs: "ending" and "answer"
+        self.left_out = Evidence()  # counts what the template does not render
+        self.unsupervised = Evidence()
+        self._encoder = encoder
+        self._prompts: dict[str, Evidence] = {}  # rows with no answer, which are a fault only among rows with one
+        self._training_files: set[str] = set()
+
+    def read(self, rows: Iterable[Row]) -> None:
+        for batch in self._planned_batches(rows):
+            tokenized = self._encoder.tokenize([planned.plan for planned in batch])
+            texts = []
+            for planned, tokens in zip(batch, tokenized, strict=True):
+                self._observe(planned, tokens)
+                texts += [(planned.row, draft, each) for draft, each in zip(planned.plan.drafts, tokens, strict=True)]
+            self.census.add(texts)
+        for file, prompts in self._prompts.items():
+            if file in self._training_files:
+                self.unsupervised.absorb(prompts)
+        self.unsupervised.locations.sort(key=lambda location: (location.file, location.row))
+
+    def _planned_batches(self, rows: Iterable[Row]) -> Iterator[list[_Planned]]:
+        batch: list[_Planned] = []
+        size = timeouts = 0
+        for row in rows:
+            self.rows += 1
+            try:
+                if isinstance(row.record, RecordError):
+                    raise row.record
+                planned = [_Planned(row, record, self._encoder.plan(record)) for record in sequences_of(row.record)]
+            except RecordError as error:
+                self.bad.add(row, str(error))
+                timeouts += isinstance(error, TemplateTimeoutError)
+                if timeouts == _MAX_TIMEOUTS:
+                    where = f"{row.file}, row {row.number}"
+                    raise DataError(f"{where}: {error}, as on {timeouts - 1} earlier rows. Mend its loops.") from error
+                continue
+            batch += planned
+            for _, _, plan in planned:
+                size += 64 + (
+                    len(plan.ready.input_ids) if plan.ready else sum(len(draft.text) for draft in plan.drafts)
+                )
+            if size >= _BATCH_CHARACTERS:
+                yield batch
+                batch, size = [], 0
+        if batch:
+            yield batch
+
+    def _observe(self, planned: _Planned, tokens: Sequence[Tokens]) -> None:
+        row, _, plan = planned
+        example = self._encoder.assemble(plan, tokens)
+        length = len(example.input_ids)
+        answer_length = len(example.labels or ()) if plan.form is Form.TRANSLATION else 0
+        self.tokens += length + answer_length
+        self.lengths.add(length)
+
+        for draft, each in zip(plan.drafts, tokens, strict=True):
+            if each.kept_as_text:
+                self.control_text.add(row, excerpt(draft.text, draft.spelled[0][0] if draft.spelled else 0))
+                self.control_text.counts.update(each.kept_as_text)
+            if draft.left_out:
+                self.left_out.add(row)
+                self.left_out.counts.update(draft.left_out)
+        self._observe_frame(row, plan, example)
+        self._observe_lesson(planned, example)
+        if self.limit is not None and max(length, answer_length) > self.limit:
+            self.over_length.add(row, f"{max(length, answer_length):,} tokens")
+            labels = example.labels or []
+            if any(label != IGNORED for label in labels[self.limit :]):
+                self.over_length.counts["ending"] += 1
+                self.over_length.counts["answer"] += all(label == IGNORED for label in labels[: self.limit])
+
+    def _observe_frame(self, row: Row, plan: Plan, example: Example) -> None:
+        encoder, ids = self._encoder, example.input_ids
+        if plan.form is Form.READY:
+            first, last = encoder.spec.bos or encoder.spec.cls, encoder.spec.eos or encoder.spec.sep
+            if first and ids[:2] == [first.id] * 2:
+                self.double_bos.add(row, f"input_ids starts with {ids[:4]}")
+            if last and ids[-2:] == [last.id] * 2:
+                self.double_eos.add(row, f"input_ids ends with {ids[-4:]}")
+        elif plan.form is not Form.CHAT:
+            opening, closing = plan.drafts[0].text, plan.drafts[-1].text
+            if encoder.frame.opening and opening.lstrip().startswith(encoder.frame.opening):
+                self.double_bos.add(row, excerpt(opening))
+            if encoder.frame.closing and closing.rstrip().endswith(encoder.frame.closing):
+                self.double_eos.add(row, excerpt(closing, len(closing) - 40))
+
+    def _observe_lesson(self, planned: _Planned, example: Example) -> None:
+        row, record, _ = planned
+        answered = _has_answer(record)
+        if answered is None:
+            self._prompts.setdefault(row.file, Evidence()).add(row, "it has no answer")
+        elif example.labels is not None:
+            self._training_files.add(row.file)
+            # A decoder never predicts its first token.
+            labels = example.labels[self._encoder.spec.architecture.kind == "decoder" :]
+            if not answered:
+                self.unsupervised.add(row, "its text is empty" if isinstance(record, Text) else "its answer is empty")
+            elif max(labels, default=IGNORED) == IGNORED:
+                self.unsupervised.add(row, "all its labels are -100")
+
+
+def _has_answer(record: Single) -> bool | None:
+    """Whether the part to be learned holds anything; None if the row is only a prompt."""
+    match record:
+        case Chat(messages, _, _, trained_from):
+            replies = [message for message in messages[trained_from:] if message["role"] == "assistant"]
+            return any(text_of(reply).strip() or reply.get("tool_calls") for reply in replies) if replies else None
+        case Exchange(_, text) | Text(text):
+            return None if text is None else bool(text.strip())
+    return True

@@ -1,0 +1,1 @@
+"""Decide which examples go together, and build their arrays."""

@@ -1,0 +1,62 @@
+"""The command line: flags in, one library call, output."""
+
+import os
+import sys
+import traceback
+import warnings
+from typing import Annotated
+
+import typer
+
+from padwise import __version__
+from padwise.audit.wording import printable
+from padwise.cli.check import check
+from padwise.cli.rules import rules
+from padwise.cli.show import show
+from padwise.errors import PadwiseError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (check, show, rules):
+    app.command(no_args_is_help=command is not rules)(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"padwise {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _padwise(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Get a language model's special tokens and padding right.
+
+    Exit status: 0 fine, 1 findings of severity error, 2 could not do the job.
+    """
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if not {"--run", "--trust-remote-code"} & set(sys.argv):
+        # transformers imports torch wherever it is installed, which takes longer than the whole check.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+    try:
+        app(prog_name="padwise")
+    except PadwiseError as error:
+        _say(f"error: {error}")
+        sys.exit(2)
+    except Exception:  # a bug of ours, and Python's own status of 1 would read as "findings"
+        traceback.print_exc()
+        sys.exit(2)
+
+
+def _say(message: str) -> None:
+    print(f"padwise: {printable(message)}", file=sys.stderr)

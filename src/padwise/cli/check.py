@@ -1,0 +1,101 @@
+"""`padwise check`."""
+
+import json
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+import padwise
+from padwise.cli import options
+from padwise.cli.project import ignored_rules
+from padwise.records.output import check_target, whole_file
+from padwise.records.paths import expand
+
+
+class Format(str, Enum):
+    text = "text"
+    json = "json"
+
+
+def check(
+    model: options.Model,
+    data: Annotated[
+        list[str] | None, Argument(metavar="[DATA]...", help="Files, folders, globs, or - for stdin.")
+    ] = None,
+    run: Annotated[bool, Option("--run", help="Load the weights, and test each way of padding.")] = False,
+    form: Annotated[Format, Option("--format", help="The report's format.")] = Format.text,
+    output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Write the report here.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the output file if it exists.")] = False,
+    strict: Annotated[bool, Option("--strict", help="Exit 1 on warnings too.")] = False,
+    ignore: Annotated[list[str] | None, Option(metavar="RULE", help="Silence a rule. Repeatable.")] = None,
+    max_length: Annotated[
+        int | None, Option(min=1, metavar="N", help="The length that you train at; the model's context by default.")
+    ] = None,
+    batch_size: Annotated[int, Option(min=1, metavar="N", help="The batch size that fill is worked out for.")] = 8,
+    max_lost: Annotated[
+        float, Option(min=0, max=1, metavar="SHARE", help="Losing more than this share of characters is an error.")
+    ] = 0.01,
+    text_field: options.TextField = None,
+    pair_field: options.PairField = None,
+    prompt_field: options.PromptField = None,
+    completion_field: options.CompletionField = None,
+    messages_field: options.MessagesField = None,
+    encoding: options.Encoding = None,
+    no_template: options.NoTemplate = False,
+    allow_control: options.AllowControl = None,
+    revision: options.Revision = None,
+    tokenizer: options.Tokenizer = None,
+    chat_template: options.ChatTemplate = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+) -> None:
+    """Audit a model's tokens, its data and its padding.
+
+    Reports the special tokens and what is wrong with them, what DATA will lose, how much compute padding will waste,
+    and how to batch this model safely. Only --run needs the weights.
+    """
+    from padwise.audit.text_report import print_report
+
+    if output:
+        named = [Path(name) for name in (model, tokenizer, chat_template) if name]
+        inputs = [
+            *map(Path, expand(data or [])),
+            *named,
+            *(file for path in named if path.is_dir() for file in path.iterdir()),
+        ]
+        check_target(output, overwrite=overwrite, inputs=inputs)
+    report = padwise.check(
+        model,
+        data or None,
+        run,
+        ignore=[*ignored_rules(Path.cwd()), *(name.strip() for names in ignore or () for name in names.split(","))],
+        max_length=max_length,
+        batch_size=batch_size,
+        max_lost=max_lost,
+        allow_control=allow_control,
+        use_template=not no_template,
+        text_field=text_field,
+        pair_field=pair_field,
+        prompt_field=prompt_field,
+        completion_field=completion_field,
+        messages_field=messages_field,
+        encoding=encoding,
+        tokenizer=tokenizer,
+        chat_template=chat_template,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+        progress=True,
+    )
+
+    if form is Format.text and not output:
+        print_report(report, options.console())
+    else:
+        text = str(report) if form is Format.text else json.dumps(report.to_dict(), indent=2) + "\n"
+        if output:
+            with whole_file(output) as file:
+                file.write(text.encode(errors="backslashreplace"))
+        else:
+            print(text, end="")
+    has_warnings = any(finding.severity == "warning" for finding in report.findings)
+    raise Exit(0 if report.ok and not (strict and has_warnings) else 1)

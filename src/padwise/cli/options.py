@@ -1,0 +1,31 @@
+"""The arguments and options that several commands share."""
+
+import sys
+from typing import Annotated
+
+from rich.console import Console
+from typer import Argument, Option
+
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="A hub id, a folder, a tokenizer.json or a SentencePiece .model file.")
+]
+Revision = Annotated[str | None, Option(metavar="REF", help="A branch, tag or commit of a hub model.")]
+Tokenizer = Annotated[str | None, Option(metavar="MODEL", help="Use this tokenizer in place of the model's.")]
+ChatTemplate = Annotated[str | None, Option(metavar="FILE", help="Use this Jinja template in place of the model's.")]
+TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run code that comes with the model.")]
+
+TextField = Annotated[str | None, Option(metavar="COLUMN", help="The column of texts.")]
+PairField = Annotated[str | None, Option(metavar="COLUMN", help="The column of second texts, for pairs.")]
+PromptField = Annotated[str | None, Option(metavar="COLUMN", help="The column of prompts.")]
+CompletionField = Annotated[str | None, Option(metavar="COLUMN", help="The column of answers.")]
+MessagesField = Annotated[str | None, Option(metavar="COLUMN", help="The column of chats.")]
+Encoding = Annotated[str | None, Option(metavar="NAME", help="The data's encoding, if not UTF-8 or UTF-16.")]
+NoTemplate = Annotated[bool, Option("--no-template", help="Join prompts and answers, and make no chats of them.")]
+AllowControl = Annotated[
+    list[str] | None, Option(metavar="TOKEN", help="A control token that content may spell, or 'all'. Repeatable.")
+]
+
+
+def console() -> Console:
+    """Standard output: as wide as the terminal, or of one fixed width in a pipe."""
+    return Console(width=None if sys.stdout.isatty() else 110, highlight=False)

@@ -1,0 +1,1 @@
+"""Turn records into examples: framing, chats, labels, truncation and lost text."""

@@ -1,0 +1,150 @@
+"""Which tokens are control tokens, and how content that spells one gets through a template as text."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Collection, Mapping
+from itertools import accumulate
+from typing import Any
+
+from padwise.encoding.draft import SECRET, Draft, Span
+from padwise.errors import PadwiseError
+from padwise.tokens.chat_format import any_of
+from padwise.tokens.checkpoint import Checkpoint
+from padwise.tokens.spec import TokenSpec
+
+AllowControl = Collection[str] | str | bool | None
+
+_STAND_IN = re.compile(f"{SECRET}0([0-9]{{8}})")
+
+
+class ControlTokens:
+    """The tokens that only the template may write, less those that the user allows.
+
+    Special tokens are barred from all content. Markers that are not flagged special, such as `<think>`, are barred
+    only from what users and tools say: an assistant writes them itself, and a system prompt names them.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, spec: TokenSpec, allow: AllowControl = None) -> None:
+        vocabulary = checkpoint.backend.model
+        # A pad such as "!" is a letter of the alphabet too, and text has no other way to spell it.
+        added = {t: token for t, token in checkpoint.added_tokens.items() if t[1:] or vocabulary.token_to_id(t) is None}
+        special = {text for text, token in added.items() if token.special or token.id in spec.stop_ids}
+        markers = {marker.token for marker in spec.markers} & added.keys()
+        self.ids = {text: added[text].id for text in special | markers}
+        self.pattern = any_of(self.ids)
+
+        allowed = _allowed(allow, self.ids.keys(), checkpoint.added_tokens.keys())
+        self.barred_everywhere = _Spellings(special - allowed)
+        self.barred_from_users = _Spellings(self.ids.keys() - allowed)
+
+    def draft(self, text: str, trained: tuple[Span, ...] | None = None) -> Draft:
+        """Plain text, with no template around it."""
+        spelled = tuple(match.span() for match in self.barred_everywhere.pattern.finditer(text))
+        return Draft(text, spelled, trained=trained, content=(text,))
+
+    def written_in(self, draft: Draft) -> list[re.Match[str]]:
+        """The control tokens that a draft is meant to have: the template's, and those that the user allows."""
+        written: list[re.Match[str]] = []
+        at = 0
+        for start, end in (*sorted(draft.spelled + draft.fragments), (len(draft.text), 0)):
+            written += self.pattern.finditer(draft.text, at, start)
+            at = end
+        return written
+
+
+def _allowed(allow: AllowControl, control: Collection[str], added: Collection[str]) -> set[str]:
+    named = set([allow] if isinstance(allow, str) else () if allow is None or isinstance(allow, bool) else allow)
+    if allow is True or "all" in named:
+        return set(control)
+    if unknown := sorted(named - set(added)):
+        examples = ", ".join(sorted(control, key=lambda text: (len(text), text))[:8])
+        raise PadwiseError(
+            f"Cannot allow {unknown[0]!r}: it is no control token here. Give 'all', or one of {examples}"
+        )
+    return named
+
+
+class _Spellings:
+    """Finds tokens in a text, and parts of them at its edges."""
+
+    def __init__(self, tokens: Collection[str]) -> None:
+        self.pattern = any_of(tokens)
+        self._reach = max(map(len, tokens), default=0)
+        self._starts = {token[:n] for token in tokens for n in range(1, len(token))}
+        self._ends = {token[n:] for token in tokens for n in range(1, len(token) - 1) if not token[n:].isidentifier()}
+        self._middles = {token[1:-1] for token in tokens if token[1:-1] and not token[1:-1].isidentifier()}
+        self._opener = any_of({token[0] for token in tokens})
+        self._closer = any_of({token[-1] for token in tokens})
+
+    def fragments(self, text: str) -> list[Span]:
+        """Where `text` starts with a token's end or ends with a token's start. Templates trim, so spaces are no gap."""
+        core = text.strip()
+        at = len(text) - len(text.lstrip())
+        if core in self._middles:
+            return [(at, at + len(core))]
+        spans = [
+            (at, at + m.end()) for m in self._closer.finditer(core, 0, self._reach) if core[: m.end()] in self._ends
+        ]
+        del spans[1:]
+        for match in self._opener.finditer(core, max(len(core) - self._reach, spans[0][1] - at if spans else 0)):
+            if core[match.start() :] in self._starts:
+                return [*spans, (at + match.start(), at + len(core))]
+        return spans
+
+
+class Shield:
+    """Swaps the control text in one chat for stand-ins before it is rendered, and back afterwards."""
+
+    def __init__(self, control: ControlTokens) -> None:
+        self._control = control
+        self._hidden: list[tuple[str, bool]] = []  # the text, and whether it is a whole token
+        self.content: list[str] = []
+
+    def hide_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
+        trusted = message["role"] in ("assistant", "system", "developer")
+        barred = self._control.barred_everywhere if trusted else self._control.barred_from_users
+        return {key: value if key == "role" else self._hide(value, barred) for key, value in message.items()}
+
+    def hide(self, value: Any) -> Any:
+        """For tool schemas and template variables, which come from the developer, as a system prompt does."""
+        return self._hide(value, self._control.barred_everywhere)
+
+    def restore(self, text: str, trained: list[Span] | None, left_out: tuple[str, ...]) -> Draft:
+        """The rendered chat with its own text back in place, and `trained` moved to match."""
+        spelled: list[Span] = []
+        fragments: list[Span] = []
+        if self._hidden:
+            found = [(match, *self._hidden[int(match[1])]) for match in _STAND_IN.finditer(text)]
+            shifts = [0, *accumulate(len(original) - len(match[0]) for match, original, _ in found)]
+            for (match, original, is_token), shift in zip(found, shifts, strict=False):
+                (spelled if is_token else fragments).append(
+                    (match.start() + shift, match.start() + shift + len(original))
+                )
+            ends = [match.end() for match, _, _ in found]
+            if trained is not None:
+                trained = [(a + shifts[bisect_right(ends, a)], b + shifts[bisect_right(ends, b)]) for a, b in trained]
+            text = _STAND_IN.sub(lambda match: self._hidden[int(match[1])][0], text)
+        spans = None if trained is None else tuple(trained)
+        return Draft(text, tuple(spelled), tuple(fragments), spans, True, tuple(self.content), left_out)
+
+    def _hide(self, value: Any, barred: _Spellings) -> Any:
+        if isinstance(value, str):
+            self.content.append(value)
+            return self._hide_text(value, barred)
+        if isinstance(value, Mapping):
+            return {self._hide_text(str(key), barred): self._hide(item, barred) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._hide(item, barred) for item in value]
+        if value is None or isinstance(value, int | float):
+            return value
+        return f"<{type(value).__name__}>"  # an image, say: a template must not reach a live object's methods
+
+    def _hide_text(self, text: str, barred: _Spellings) -> str:
+        text = barred.pattern.sub(lambda match: self._stand_in(match[0], is_token=True), text)
+        for start, end in reversed(barred.fragments(text)):
+            text = text[:start] + self._stand_in(text[start:end], is_token=False) + text[end:]
+        return text
+
+    def _stand_in(self, text: str, *, is_token: bool) -> str:
+        self._hidden.append((text, is_token))
+        return f"{SECRET}0{len(self._hidden) - 1:08}"

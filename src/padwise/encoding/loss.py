@@ -1,0 +1,64 @@
+"""Find the characters that a tokenizer loses."""
+
+import unicodedata
+from collections.abc import Iterator
+from enum import Enum
+from typing import Any
+
+from padwise.encoding.pipeline import Tokens
+
+
+class Fate(Enum):
+    KEPT = "kept"  # as a token, or as UNK
+    REMOVED = "removed"  # on purpose, before the vocabulary is asked
+    DROPPED = "dropped"  # the vocabulary lacks it, and gives no UNK either
+
+
+class CharacterFates:
+    """What a pipeline does with each character, worked out once for each."""
+
+    def __init__(self, backend: Any) -> None:
+        self._normalizer, self._pre_tokenizer, self._model = backend.normalizer, backend.pre_tokenizer, backend.model
+        self._added = {token.content for token in backend.get_added_tokens_decoder().values()}
+        self._known: dict[str, Fate] = {}
+
+    def __getitem__(self, character: str) -> Fate:
+        if character not in self._known:
+            self._known[character] = self._work_out(character)
+        return self._known[character]
+
+    def _work_out(self, character: str) -> Fate:
+        if character in self._added:
+            return Fate.KEPT
+        # Between digits: pipelines treat the edges of a text apart, and an accent would compose with a letter.
+        symbols, around = self._symbols(f"0{character}0"), self._symbols("00")
+        if len(symbols) <= len(around):
+            is_accent = unicodedata.category(character) == "Mn" and "\u0300" <= character <= "\u036f"
+            return Fate.KEPT if character.isspace() or is_accent else Fate.REMOVED
+        return Fate.DROPPED if any(map(self._vanishes, set(symbols) - set(around))) else Fate.KEPT
+
+    def _symbols(self, text: str) -> str:
+        """What reaches the vocabulary: for a byte-level pipeline, one symbol a byte."""
+        if self._normalizer is not None:
+            text = self._normalizer.normalize_str(text)
+        if self._pre_tokenizer is not None:
+            text = "".join(piece for piece, _ in self._pre_tokenizer.pre_tokenize_str(text))
+        return text
+
+    def _vanishes(self, symbol: str) -> bool:
+        try:
+            return not self._model.tokenize(symbol)
+        except Exception:  # a vocabulary that lacks its own UNK raises, which loses nothing silently
+            return False
+
+
+def unknown_runs(text: str, tokens: Tokens, unk_id: int | None, unk_text: str) -> Iterator[tuple[int, str]]:
+    """The stretches of `text` that became UNK, without their spaces, each with its offset."""
+    done = 0
+    for index, token_id in enumerate(tokens.ids):
+        if token_id == unk_id:
+            start, end = tokens.offsets[index]
+            run = "".join(text[max(start, done) : end].split())  # one character can become several UNKs
+            done = max(done, end)
+            if run and run != unk_text:
+                yield start, run

@@ -1,0 +1,144 @@
+"""Tokenize drafts, so that control ids come from the template and never from content.
+
+Clean text goes through the model's own pipeline, and so gets transformers' ids. Text that spells a control token, as
+it stands or once normalised, goes through a copy in which the control tokens have secret names.
+"""
+
+import copy
+import json
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from padwise.encoding.control import ControlTokens
+from padwise.encoding.draft import SECRET, Draft, Span
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: list[int]
+    offsets: Sequence[Span]
+    kept_as_text: tuple[str, ...] = ()  # the control tokens that other tools would have made of the content
+
+
+def bare_copy(backend: Any) -> Any:
+    """A pipeline that only tokenizes: no frame, padding or truncation, and offsets that cover spaces."""
+    bare = copy.deepcopy(backend)
+    bare.no_padding()
+    bare.no_truncation()
+    bare.post_processor = None
+    bare.encode_special_tokens = False
+    return bare
+
+
+def unknown_id(backend: Any) -> int | None:
+    """The id that the vocabulary gives to what it lacks. Byte-level models name an UNK role and have no such id."""
+    model = backend.model
+    if hasattr(model, "unk_token"):
+        return None if model.unk_token is None else model.token_to_id(model.unk_token)
+    unk_id: int | None = json.loads(model.__getstate__())["unk_id"]
+    return unk_id
+
+
+class Pipeline:
+    def __init__(self, backend: Any, control: ControlTokens) -> None:
+        self.backend = bare_copy(backend)
+        self.unk_id = unknown_id(backend)
+        self._control = control
+        self._control_ids = frozenset(control.ids.values())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in self.__dict__.items() if key != "_renamed"}  # its secret is per process
+
+    def tokenize(self, drafts: Sequence[Draft]) -> list[Tokens]:
+        encodings = self.backend.encode_batch([draft.text for draft in drafts], add_special_tokens=False)
+        results = []
+        for draft, encoding in zip(drafts, encodings, strict=True):
+            ids = encoding.ids
+            forged = tuple(draft.text[start:end] for start, end in draft.spelled) or self._forged(draft, ids)
+            results.append(self._tokenize_guarded(draft, forged) if forged else Tokens(ids, encoding.offsets))
+        return results
+
+    def _forged(self, draft: Draft, ids: list[int]) -> tuple[str, ...]:
+        """The control tokens among `ids` that nobody wrote: the normaliser made them, or two texts did together."""
+        found = list(filter(self._control_ids.__contains__, ids))
+        if not found:
+            return ()
+        written = [self._control.ids[match[0]] for match in self._control.written_in(draft)]
+        if found == written:
+            return ()
+        forged = {i: self.backend.id_to_token(i) for i in set(found) if found.count(i) > written.count(i)}
+        if self.unk_id in forged:  # which is right for unknown characters, and wrong for its own name
+            normalizer = self.backend.normalizer
+            normalized = normalizer.normalize_str(draft.text) if normalizer else draft.text
+            if normalized.count(forged[self.unk_id]) <= written.count(self.unk_id):
+                del forged[self.unk_id]
+        return tuple(sorted(forged.values()))
+
+    def _tokenize_guarded(self, draft: Draft, kept_as_text: tuple[str, ...]) -> Tokens:
+        # In a chat, transformers' `sanitize_control_tokens` encodes each spelling apart from its neighbours, after a
+        # newline that takes any space that a text's start would get. Doing the same gives the same ids.
+        newline = self._renamed.encode("\n").ids
+        edges = [edge for span in draft.spelled for edge in span] if draft.is_chat and newline else []
+        written = self._control.written_in(draft)[::-1]
+        ids: list[int] = []
+        offsets: list[Span] = []
+        for start, end in pairwise(dict.fromkeys([0, *edges, len(draft.text)])):
+            piece, marks, origins = "", [0], [start]  # offset marks[i] of the piece is offset origins[i] of the text
+            while written and written[-1].start() < end:
+                token = written.pop()
+                piece += draft.text[origins[-1] : token.start()] + _secret_name(self._control.ids[token[0]])
+                marks.append(len(piece))
+                origins.append(token.end())
+            piece += draft.text[origins[-1] : end]
+
+            encoding = self._renamed.encode("\n" + piece) if start else None
+            lead, skip = 1, len(newline)
+            if encoding is None or encoding.ids[:skip] != newline:
+                encoding, lead, skip = self._renamed.encode(piece), 0, 0
+            ids += encoding.ids[skip:]
+            offsets += [
+                (_back(a - lead, marks, origins), _back(b - lead, marks, origins)) for a, b in encoding.offsets[skip:]
+            ]
+        return Tokens(ids, offsets, kept_as_text)
+
+    @cached_property
+    def _renamed(self) -> Any:
+        names = {text: _secret_name(token_id) for text, token_id in self._control.ids.items()}
+        description = json.loads(self.backend.to_str())
+        for token in description["added_tokens"]:
+            if token["content"] in names:
+                token.update(content=names[token["content"]], normalized=False, single_word=False)
+        _rename_in_vocabulary(description["model"], names)
+        return Tokenizer.from_str(json.dumps(description))
+
+
+def _secret_name(token_id: int) -> str:
+    return f"<{SECRET}2{token_id}>"
+
+
+def _back(offset: int, marks: list[int], origins: list[int]) -> int:
+    index = max(bisect_right(marks, offset) - 1, 0)
+    return origins[index] + max(offset - marks[index], 0)
+
+
+def _rename_in_vocabulary(model: dict[str, Any], names: Mapping[str, str]) -> None:
+    """Unigram and some BPE vocabularies can reach a control token from plain text, with no added token involved."""
+    if isinstance(model["vocab"], list):
+        model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
+        return
+    model["vocab"] = {names.get(piece, piece): token_id for piece, token_id in model["vocab"].items()}
+    if model.get("unk_token") in names:
+        model["unk_token"] = names[model["unk_token"]]
+    if "merges" in model:
+        prefix = model.get("continuing_subword_prefix") or ""
+        model["merges"] = [
+            (left, right)
+            for left, right in model["merges"]
+            if not (left in names or right in names or left + right.removeprefix(prefix) in names)
+        ]

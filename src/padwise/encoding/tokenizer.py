@@ -1,0 +1,155 @@
+"""`SafeTokenizer`: transformers' ids, with control tokens that only the template can write."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from padwise.encoding.control import AllowControl
+from padwise.encoding.encoder import Encoder, Plan
+from padwise.encoding.example import IGNORED, Example
+from padwise.encoding.pipeline import Tokens
+from padwise.errors import PadwiseError, PadwiseWarning, RecordError
+from padwise.records.columns import Fields
+from padwise.records.record import Chat, Packed, Single, Text, sequences_of
+from padwise.records.shapes import to_record
+from padwise.records.values import as_messages
+from padwise.tokens.checkpoint import read_checkpoint
+from padwise.tokens.spec import TokenSpec, build_spec
+
+
+class SafeTokenizer:
+    """Encodes texts, pairs, chats and rows of data as unpadded `Example`s.
+
+    >>> tok = SafeTokenizer("google-bert/bert-base-uncased")
+    >>> tok.decode(tok.encode("Is [SEP] safe?", "Yes.").input_ids)
+    '[CLS] is [ sep ] safe? [SEP] yes. [SEP]'
+
+    An example longer than `max_length` raises, or is cut with `overflow="truncate"`, which defaults to the model's
+    context. `allow_control` names control tokens that content may spell, or is "all" for text that is already rendered.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        max_length: int | None = None,
+        overflow: Literal["error", "truncate"] = "error",
+        *,
+        allow_control: AllowControl = None,
+        use_template: bool = True,
+        text_field: str | None = None,
+        pair_field: str | None = None,
+        prompt_field: str | None = None,
+        completion_field: str | None = None,
+        messages_field: str | None = None,
+        tokenizer: Any = None,
+        chat_template: str | os.PathLike[str] | None = None,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        if overflow not in ("error", "truncate"):
+            raise PadwiseError(f"overflow is 'error' or 'truncate', not {overflow!r}.")
+        if max_length is not None and max_length < 1:
+            raise PadwiseError(f"max_length must be at least 1, not {max_length}.")
+        checkpoint = read_checkpoint(
+            model,
+            tokenizer=tokenizer,
+            chat_template=chat_template,
+            revision=revision,
+            trust_remote_code=trust_remote_code,
+        )
+        checkpoint.require_readable()
+        self.spec: TokenSpec = build_spec(checkpoint)
+        self.overflow = overflow
+        self.max_length = max_length or (self.spec.context_length if overflow == "truncate" else None)
+        self._fields = Fields(text_field, pair_field, prompt_field, completion_field, messages_field)
+        self._encoder = Encoder(checkpoint, self.spec, allow_control=allow_control, use_template=use_template)
+
+    def encode(self, text: str, pair: str | None = None) -> Example:
+        """A text or a pair in the tokenizer's frame, without labels."""
+        if not isinstance(text, str) or not isinstance(pair, str | None):
+            raise PadwiseError(
+                "encode takes one text, or one pair. Use encode_chat for messages, or map for many rows."
+            )
+        return self._encode(Text(text, pair), training=False)
+
+    def encode_chat(
+        self,
+        messages: Sequence[Any],
+        tools: Sequence[Any] | None = None,
+        add_generation_prompt: bool = False,
+        **template_variables: Any,
+    ) -> Example:
+        """A chat, with labels that are -100 outside the assistant's turns. A tool is a JSON schema or a function."""
+        if tools is not None:
+            from transformers.utils import get_json_schema
+
+            tools = [get_json_schema(tool) if callable(tool) else tool for tool in tools]
+        return self._encode(
+            Chat(as_messages(messages, "messages"), tools, template_variables, 0, add_generation_prompt)
+        )
+
+    def encode_record(self, row: Any) -> Example:
+        """The training example for a row of any known shape. Of a preference pair, that is the chosen side."""
+        return self._encode(self._record(row))
+
+    def decode(self, ids: Any, *, skip_special_tokens: bool = False) -> str:
+        """The text of `ids`. It skips -100, so that decoding labels shows what is trained."""
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids
+        kept = [int(token_id) for token_id in ([ids] if isinstance(ids, int) else ids) if token_id != IGNORED]
+        text: str = self._encoder.pipeline.backend.decode(kept, skip_special_tokens=skip_special_tokens)
+        return text
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """Encode columns of rows, for `dataset.map(tok, batched=True)`, or one row."""
+        if not isinstance(batch, Mapping):
+            raise PadwiseError("Call a SafeTokenizer on rows, as dataset.map does. Use encode for a text.")
+        columns = dict(batch)
+        if not _is_batch(columns):
+            return dict(self.encode_record(columns))
+
+        rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+        plans, examples, number = [], [], 0
+        try:
+            for number, row in enumerate(rows, 1):  # noqa: B007 - the error names it
+                plans.append(self._encoder.plan(self._record(row)))
+            for number, planned in enumerate(zip(plans, self._encoder.tokenize(plans), strict=True), 1):  # noqa: B007
+                examples.append(self._finish(*planned))
+        except RecordError as error:
+            raise type(error)(f"Row {number} of this batch, {rows[number - 1]!r:.80}: {error}") from error
+        keys = dict.fromkeys(key for example in examples for key in example) or ["input_ids"]
+        # `label` is already a column, whose class names a new one would lose.
+        return {key: [example.get(key) for example in examples] for key in keys if key != "label" or key not in columns}
+
+    def _record(self, row: Any) -> Single:
+        record = to_record(row, self._fields)
+        if isinstance(record, Packed):
+            raise RecordError("it is several packed sequences, which would see each other in one example. Unpack it")
+        return sequences_of(record)[0]
+
+    def _encode(self, record: Single, *, training: bool = True) -> Example:
+        plan = self._encoder.plan(record, training=training)
+        return self._finish(plan, self._encoder.tokenize([plan])[0])
+
+    def _finish(self, plan: Plan, tokens: Sequence[Tokens]) -> Example:
+        for what in plan.drafts[0].left_out if plan.drafts else ():
+            warnings.warn(
+                f"The chat template leaves out {what}: the model will not see them.", PadwiseWarning, stacklevel=4
+            )
+        example = self._encoder.assemble(plan, tokens, self.max_length)
+        if example.truncated and self.overflow == "error":
+            raise RecordError(
+                f"it is {example.truncated:,} tokens longer than the max_length of {self.max_length:,}. "
+                "Raise max_length, or pass overflow='truncate'"
+            )
+        return example
+
+
+def _is_batch(columns: Mapping[str, Any]) -> bool:
+    """False for one row, which has a value that is no list, or a list of messages or of ids."""
+    if not all(isinstance(values, list) for values in columns.values()):
+        return False
+    firsts = {name: values[0] for name, values in columns.items() if values}
+    is_message = (isinstance(first, Mapping) and ("role" in first or "from" in first) for first in firsts.values())
+    has_sequence = any(isinstance(first, str | list) for first in firsts.values())
+    return not isinstance(firsts.get("input_ids"), int) and (has_sequence or not any(is_message))

@@ -1,0 +1,123 @@
+"""Recognise a row's shape from its column names."""
+
+import unicodedata
+from collections.abc import Hashable, Iterable
+from dataclasses import astuple, dataclass
+from functools import lru_cache
+from typing import Literal
+
+from padwise.errors import PadwiseError, RecordError
+
+ShapeName = Literal["tokenized", "preference", "chat", "exchange", "text"]
+
+_CHATS = ("messages", "conversations", "conversation")
+_EXCHANGES = (
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("instruction", "output"),
+    ("instruction", "response"),
+    ("question", "answer"),
+)
+_PAIRS = (
+    ("text", "text_pair"),
+    ("text", "pair"),
+    ("text1", "text2"),
+    ("text_a", "text_b"),
+    ("sentence1", "sentence2"),
+    ("question1", "question2"),
+    ("premise", "hypothesis"),
+    ("query", "document"),
+    ("query", "passage"),
+    ("question", "sentence"),
+)
+_TEXTS = ("text", "sentence")
+_FLAGS = "--text-field (and --pair-field), --prompt-field and --completion-field, or --messages-field"
+
+
+@dataclass(frozen=True)
+class Fields:
+    """The columns that the user named. A dotted name such as `answers.0.text` reaches into a nested value."""
+
+    text: str | None = None
+    pair: str | None = None
+    prompt: str | None = None
+    completion: str | None = None
+    messages: str | None = None
+
+    def __post_init__(self) -> None:
+        if sum(map(bool, (self.text or self.pair, self.prompt or self.completion, self.messages))) > 1:
+            raise PadwiseError(f"Columns of two row shapes are named. Use only one of: {_FLAGS}.")
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: ShapeName
+    first: str
+    second: str | None = None
+
+
+@lru_cache(maxsize=1024)
+def plain_name(name: Hashable) -> str:
+    """A column or role name without the differences that typing and spreadsheets bring."""
+    return unicodedata.normalize("NFKC", str(name)).strip(" \t\ufeff").casefold()
+
+
+@lru_cache(maxsize=256)
+def recognise(columns: tuple[str, ...], fields: Fields) -> Shape:
+    """The one shape that these columns have. Raises `RecordError` if they have none, or several."""
+    names = {plain_name(column) for column in columns}
+    if any(astuple(fields)):
+        return _named_shape(columns, names, fields)
+    shapes = _known_shapes(names)
+    if len(shapes) == 1:
+        return shapes[0]
+    if shapes:
+        readings = " or as ".join("/".join(filter(None, (shape.first, shape.second))) for shape in shapes)
+        raise RecordError(f"{_listed(columns)}, and could be read as {readings}. Choose with {_FLAGS}")
+    raise RecordError(f"{_listed(columns)}, which is no shape that padwise knows. Name the ones to read with {_FLAGS}")
+
+
+def is_header(cells: Iterable[str], fields: Fields) -> bool:
+    """Whether a table's row could be its header."""
+    names = {plain_name(cell) for cell in cells}
+    if named := [field for field in astuple(fields) if field]:
+        return any(_is_present(field, names) for field in named)
+    return bool(_known_shapes(names))
+
+
+def _known_shapes(names: set[str]) -> list[Shape]:
+    # Tokenized and preference data sets usually keep the columns that they were made from.
+    if "input_ids" in names:
+        return [Shape("tokenized", "input_ids")]
+    if {"chosen", "rejected"} <= names:
+        return [Shape("preference", "chosen", "rejected")]
+    shapes = [Shape("chat", name) for name in _CHATS if name in names]
+    shapes += [Shape("exchange", *pair) for pair in _EXCHANGES if set(pair) <= names]
+    pairs = [Shape("text", *pair) for pair in _PAIRS if set(pair) <= names]
+    shapes += pairs or [Shape("text", name) for name in _TEXTS if name in names]
+    return shapes or ([Shape("exchange", "prompt")] if "prompt" in names else [])
+
+
+def _named_shape(columns: tuple[str, ...], names: set[str], fields: Fields) -> Shape:
+    if fields.messages:
+        shape, flags = Shape("chat", fields.messages), ("messages", "")
+    elif fields.text or fields.pair:
+        shape, flags = Shape("text", fields.text or "text", fields.pair), ("text", "pair")
+    else:
+        completion = fields.completion or ("completion" if "completion" in names else None)
+        shape, flags = Shape("exchange", fields.prompt or "prompt", completion), ("prompt", "completion")
+    for field, flag in zip((shape.first, shape.second), flags, strict=True):
+        if field and not _is_present(field, names):
+            raise RecordError(f"{_listed(columns)}, and no {field!r}. Give --{flag}-field one of them")
+    return shape
+
+
+def _is_present(field: str, names: set[str]) -> bool:
+    return plain_name(field) in names or plain_name(field.partition(".")[0]) in names
+
+
+def _listed(columns: tuple[str, ...]) -> str:
+    if not columns:
+        return "it has no values"
+    shown = ", ".join(repr(str(column)[:40]) for column in columns[:20])
+    return f"it has the column{'s' * (len(columns) > 1)} {shown}{' and more' * (len(columns) > 20)}"

@@ -1,0 +1,60 @@
+"""Expand what the user typed into data files, and tell their formats by name."""
+
+import glob
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from padwise.errors import DataError
+
+STDIN = "-"
+
+_FORMATS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".json"), "json"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather", ".ipc"), "arrow"),
+    **dict.fromkeys((".txt", ".text"), "text"),
+    ".csv": "csv",
+    ".tsv": "tsv",
+}
+_COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4", ".zip")
+# What `datasets` and publishers keep beside the data.
+_NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict", "state")
+
+
+def format_by_name(name: str) -> str | None:
+    path = Path(name.lower())
+    return _FORMATS.get(path.with_suffix("").suffix if path.suffix in _COMPRESSED else path.suffix)
+
+
+def expand(sources: Iterable[str | os.PathLike[str]]) -> list[str]:
+    """Files, folders and globs as a list of files, each once, in a stable order."""
+    files: dict[str, str] = {}
+    for source in (os.fspath(each) for each in sources):
+        path = Path(source).expanduser()
+        if source == STDIN:
+            files[STDIN] = STDIN
+            continue
+        # A name such as "run [2]" is a file first, and a glob only if there is none.
+        is_there = os.path.exists(path) and source  # noqa: PTH110 - Path.exists raises on a name that is too long
+        matches = [path] if is_there else sorted(map(Path, glob.glob(str(path), recursive=True) if source else ()))  # noqa: PTH207
+        if not matches:
+            raise DataError(f"{source}: no such file or folder. Check the path; DATA is read from disk, not the hub.")
+        for match in matches:
+            for file in _files_in(match) if match.is_dir() else [match]:
+                files.setdefault(os.path.realpath(file), str(file))
+    return list(files.values())
+
+
+def _files_in(folder: Path) -> list[Path]:
+    files = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+        and format_by_name(path.name)
+        and path.stem.lower() not in _NOT_DATA
+        and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
+    ]
+    if not files:
+        raise DataError(f"{folder}: has no JSONL, JSON, CSV, TSV, Parquet, Arrow or text files. Name the files.")
+    return files

@@ -1,0 +1,69 @@
+"""Load a model's weights, or borrow a loaded model, to run it in float32."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from padwise.errors import ModelError, first_line
+from padwise.tokens.architecture import Architecture
+from padwise.tokens.checkpoint import Checkpoint
+from padwise.tokens.loading import quiet_transformers
+
+
+@contextmanager
+def float32_model(checkpoint: Checkpoint, architecture: Architecture) -> Iterator[Any]:
+    """The model without dropout. The caller's own is left as it was, and copied if it is in another precision."""
+    model = checkpoint.model
+    if model is None:
+        model = _load(checkpoint, architecture)
+    elif any(weight.is_floating_point() and weight.dtype != torch.float32 for weight in model.parameters()):
+        try:
+            model = copy.deepcopy(model).float()
+        except (ValueError, RuntimeError) as error:
+            raise ModelError(f"{checkpoint.name}: has no float32 form ({first_line(error)}). Give its path.") from error
+    training = [module for module in model.modules() if module.training]
+    try:
+        yield model.eval()
+    finally:
+        for module in training:
+            module.training = True
+
+
+def per_token_outputs(model: Any, architecture: Architecture, batch: Mapping[str, Any]) -> NDArray[np.float32]:
+    """A language model's logits; for any other, its encoder's last hidden states."""
+    if hasattr(model, "get_base_model"):  # PEFT puts its adapters inside the model that it wraps
+        model = model.get_base_model()
+    inputs = {k: torch.from_numpy(v).to(model.device) if isinstance(v, np.ndarray) else v for k, v in batch.items()}
+    if architecture.kind != "decoder" or not architecture.generates:
+        is_two_part = architecture.kind != "decoder" and hasattr(model.base_model, "decoder")
+        model = model.get_encoder() if is_two_part else model.base_model
+    with torch.no_grad():
+        outputs: NDArray[np.float32] = model(**inputs)[0].cpu().numpy()
+    return outputs
+
+
+def _load(checkpoint: Checkpoint, architecture: Architecture) -> Any:
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModel, AutoModelForCausalLM
+
+    files, config = checkpoint.files, checkpoint.config
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    loader = AutoModelForCausalLM if architecture.kind == "decoder" and is_causal else AutoModel
+    try:
+        with quiet_transformers():
+            return loader.from_pretrained(
+                files.folder if files.is_local else files.name,
+                revision=checkpoint.revision,
+                dtype=torch.float32,
+                trust_remote_code=checkpoint.trust_remote_code,
+                weights_only=True,
+            )
+    except Exception as error:  # the hub, safetensors, torch and the model's own code all have their say
+        raise ModelError(
+            f"{checkpoint.name}: cannot load its weights ({first_line(error)}). "
+            "Give a model that transformers can load, or leave out --run."
+        ) from error

@@ -1,0 +1,129 @@
+"""Find a model's files and parse the small ones. A broken file is recorded, so that the others can still be used."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from padwise.errors import ModelError
+from padwise.tokens.hub import fetch_small_files
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+TOKEN_MAP = "special_tokens_map.json"
+ADDED_TOKENS = "added_tokens.json"
+TOKENIZER_JSON = "tokenizer.json"
+TEMPLATE_FILE = "chat_template.jinja"
+
+_DOCUMENTS = (CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, TOKEN_MAP, ADDED_TOKENS)
+_VOCABULARIES = (TOKENIZER_JSON, "*vocab*.json", "vocab.txt", "tekken.json", "*.model", "*.spm", "*.tiktoken")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """The files of one folder, or one tokenizer file. Objects that were loaded in memory have none."""
+
+    name: str
+    paths: Mapping[str, Path] = field(default_factory=dict)
+    documents: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    unreadable: Mapping[str, str] = field(default_factory=dict)
+    folder: Path | None = None
+    is_local: bool = True  # false for the hub cache's folder, which need not hold the weights
+
+    @property
+    def vocabularies(self) -> list[str]:
+        return [name for name in self.paths if any(fnmatch(name, pattern) for pattern in _VOCABULARIES)]
+
+    @property
+    def is_single_file(self) -> bool:
+        return self.folder is None and bool(self.paths)
+
+    def document(self, name: str) -> dict[str, Any]:
+        """A parsed JSON file; empty if it is missing or broken."""
+        return self.documents.get(name, {})
+
+
+def find_files(model: str | os.PathLike[str], revision: str | None = None, *, with_code: bool = False) -> ModelFiles:
+    """The files of a folder, a tokenizer file or a hub id."""
+    name = os.fspath(model)
+    if not name.strip():
+        raise ModelError("The model's name is empty. Give a folder, or a hub id such as owner/name.")
+    path = Path(name).expanduser()
+    try:
+        if path.is_file():
+            return _single_file(name, path)
+        folder = path if path.is_dir() else fetch_small_files(name, revision, with_code=with_code)
+        paths = {entry.name: entry for entry in sorted(folder.iterdir()) if entry.is_file()}
+    except OSError as error:
+        raise ModelError(f"{name}: cannot be read ({error.strerror}). Check the path and its permissions.") from error
+
+    documents, unreadable = {}, {}
+    for file in (*_DOCUMENTS, TEMPLATE_FILE):
+        if file in paths:
+            try:
+                documents[file] = _read_document(paths[file])
+            except (OSError, ValueError) as error:
+                unreadable[file] = describe_damage(paths[file], error)
+    files = ModelFiles(name, paths, documents, unreadable, folder, is_local=folder == path)
+    if not files.vocabularies and CONFIG not in paths and TOKENIZER_CONFIG not in paths:
+        raise ModelError(f"{name}: has no config.json and no tokenizer files. Give the folder that holds them.")
+    return files
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object, read as strictly as transformers reads it."""
+    try:
+        value = json.loads(path.read_text(encoding="utf-8"))
+    except RecursionError as error:
+        raise ValueError("it is nested too deeply") from error
+    if not isinstance(value, dict):
+        raise ValueError(f"it holds a {type(value).__name__}, not a JSON object")
+    return value
+
+
+def describe_damage(path: Path, error: Exception) -> str:
+    """Why a file could not be parsed, in the user's terms."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror.lower()
+    with path.open("rb") as file:
+        head = file.read(64)
+    if not head:
+        return "it is empty"
+    if head.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer, not the file itself (run `git lfs pull`)"
+    if head.startswith(b"\xef\xbb\xbf"):
+        return "it starts with a byte-order mark, which transformers rejects"
+    if isinstance(error, UnicodeDecodeError):
+        return "it is not UTF-8"
+    if isinstance(error, json.JSONDecodeError):
+        return f"it is not valid JSON ({error.msg}: line {error.lineno}, column {error.colno})"
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
+def _read_document(path: Path) -> dict[str, Any]:
+    if path.name == TEMPLATE_FILE:
+        return {"chat_template": path.read_text(encoding="utf-8")}
+    document = read_json(path)
+    added = document.get("added_tokens_decoder", {})
+    if not isinstance(added, dict) or not all(
+        key.isdecimal() and isinstance(entry, dict) and isinstance(entry.get("content"), str)
+        for key, entry in added.items()
+    ):
+        raise ValueError("its added_tokens_decoder is not a map from ids to objects with a `content`")
+    return document
+
+
+def _single_file(name: str, path: Path) -> ModelFiles:
+    suffix = path.suffix.lower()
+    if suffix == ".json" and path.name not in _DOCUMENTS:
+        return ModelFiles(name, {TOKENIZER_JSON: path})
+    if ".model" in path.suffixes or suffix == ".spm":
+        return ModelFiles(name, {"tokenizer.model": path})
+    raise ModelError(
+        f"{name}: padwise cannot read this file as a model. "
+        "Give the model's folder or hub id, a tokenizer.json or a SentencePiece .model file."
+    )

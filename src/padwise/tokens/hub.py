@@ -1,0 +1,76 @@
+"""Fetch a model's small files from the Hugging Face Hub, and leave its weights there."""
+
+import re
+import warnings
+from pathlib import Path
+
+from huggingface_hub import errors, snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
+
+from padwise.errors import ModelError, PadwiseWarning, first_line
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "*token*.json",
+    "*vocab*.json",
+    "tekken.json",
+    "vocab.txt",
+    "merges.txt",
+    "*.codes",
+    "*.model",
+    "*.spm",
+    "*.tiktoken",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+]
+_COPIES_IN_SUBFOLDERS = ["*/*.json", "*/*.txt", "*/*.model"]
+
+
+class _NoBar(tqdm):
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        super().__init__(*args, **{**kwargs, "disable": True})  # type: ignore[no-untyped-call]
+
+
+def fetch_small_files(name: str, revision: str | None, *, with_code: bool) -> Path:
+    """The cache folder that holds the configs, tokenizer and templates of the hub model `name`."""
+    if not _HUB_ID.fullmatch(name) or name.endswith((".json", ".model", ".gguf")):
+        raise ModelError(f"{name}: no such file or folder. Give a model's folder, or a hub id such as owner/name.")
+    try:
+        return Path(
+            snapshot_download(
+                name,
+                revision=revision,
+                allow_patterns=[*_SMALL_FILES, "*.py"] if with_code else _SMALL_FILES,
+                ignore_patterns=_COPIES_IN_SUBFOLDERS,
+                tqdm_class=_NoBar,
+            )
+        )
+    except Exception as error:  # the hub client raises its own, httpx's and the OS's errors
+        if cached := getattr(error, "snapshot_path", None):
+            message = f"{name}: the hub cannot be reached, and the cache holds only some of its files. Using those."
+            warnings.warn(message, PadwiseWarning, stacklevel=2)
+            return Path(cached)
+        raise ModelError(f"{name}: {_explain(error, revision)}") from error
+
+
+def _explain(error: Exception, revision: str | None) -> str:
+    cause = error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    if isinstance(cause, errors.GatedRepoError):
+        return "this model is gated. Accept its terms on the hub, then run `hf auth login`."
+    if isinstance(cause, errors.RevisionNotFoundError):
+        return f"the hub has no revision {revision!r} of this model. Give one of its branches, tags or commits."
+    if status in (401, 403, 404) or isinstance(cause, errors.HFValidationError):
+        what = f"revision {revision!r} of such a model" if revision else "such model"
+        return (
+            f"no such folder, and the hub has no {what} that you may read. "
+            "Check the spelling; for a private model, run `hf auth login`."
+        )
+    if isinstance(error, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled):
+        return (
+            "no such folder, the hub is offline or cannot be reached, and the model is not in the cache. "
+            "Connect (and unset HF_HUB_OFFLINE), or give the path of a local copy."
+        )
+    return f"the download from the hub failed ({first_line(error)}). Try again, or give the path of a local copy."

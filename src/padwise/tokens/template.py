@@ -1,0 +1,142 @@
+"""Render chat templates as transformers does, in its sandbox, with limits on time and size."""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import jinja2
+from jinja2 import nodes
+from jinja2.runtime import Context
+
+from padwise.errors import TemplateError, TemplateTimeoutError, first_line
+
+MAX_SECONDS = 5.0
+MAX_CHARACTERS = 64 * 2**20
+
+Message = Mapping[str, Any]
+
+_DEADLINE = "padwise deadline"  # not an identifier, so no template can set it
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    """A model's template, the special tokens that it may name, and the file that it came from."""
+
+    text: str
+    tool_text: str | None
+    variables: Mapping[str, Any]
+    source: str
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Any] | None = None,
+        add_generation_prompt: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        context = {
+            "documents": None,
+            **self.variables,
+            **(variables or {}),
+            "messages": [_as_templates_expect(message) for message in messages],
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt,
+        }
+        try:
+            template = _compile(self.tool_text if tools is not None and self.tool_text else self.text)
+            context[_DEADLINE] = time.monotonic() + MAX_SECONDS
+            return template.render(context)
+        except TemplateError:
+            raise
+        except jinja2.TemplateSyntaxError as error:
+            raise TemplateError(f"the chat template has a syntax error on line {error.lineno}: {error}") from error
+        except RecursionError as error:
+            raise TemplateError("the chat template never ends: it recurses without limit") from error
+        except Exception as error:  # a template can raise whatever Python can
+            raise TemplateError(f"the chat template raised: {first_line(error)}") from error
+
+
+def _as_templates_expect(message: Message) -> dict[str, Any]:
+    """No null values, and reasoning under each of its names: what transformers hands to a template."""
+    cleaned = {key: value for key, value in message.items() if value is not None}
+    for key in _REASONING_KEYS:
+        if key in cleaned:
+            return {"thinking": cleaned[key], **cleaned, "reasoning_content": cleaned[key]}
+    return cleaned
+
+
+@lru_cache(maxsize=32)
+def _compile(text: str) -> jinja2.Template:
+    """Compile a template, with the limits checked wherever work can repeat or a value can grow."""
+    environment = _environment()
+    tree = environment.parse(text)
+    for repeated in list(tree.find_all((nodes.For, nodes.Macro))):
+        assert isinstance(repeated, nodes.For | nodes.Macro)
+        repeated.body.insert(0, nodes.ExprStmt(_filtered(nodes.Const(None), "_in_time")))
+    for assignment in list(tree.find_all(nodes.Assign)):
+        assignment.node = _filtered(assignment.node, "_in_size")
+    for call in list(tree.find_all(nodes.Call)):
+        call.args = [
+            _filtered(arg, "_in_size") if isinstance(arg, nodes.Add | nodes.Concat) else arg for arg in call.args
+        ]
+    tree.set_lineno(1).set_environment(environment)
+    return environment.from_string(tree)
+
+
+@lru_cache(maxsize=1)
+def _environment() -> jinja2.Environment:
+    # transformers keeps its filters, globals and sandbox fixes behind this function and nowhere public.
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    environment = _compile_jinja_template("").environment.overlay()
+    environment.filters = {**environment.filters, "_in_time": _in_time, "_in_size": _in_size}
+    environment.intercepted_binops = frozenset({"*", "**"})
+    environment.binop_table = {**environment.binop_table, "*": _multiply, "**": _power}
+    environment.concat = _concat
+    assert isinstance(environment, jinja2.Environment)
+    return environment
+
+
+def _filtered(value: nodes.Node, name: str) -> nodes.Filter:
+    return nodes.Filter(value, name, [], [], None, None)
+
+
+@jinja2.pass_context
+def _in_time(context: Context, _: None) -> None:
+    if time.monotonic() > context.parent[_DEADLINE]:
+        raise TemplateTimeoutError(f"the chat template never ends: it was stopped after {MAX_SECONDS:g} seconds")
+
+
+def _in_size(value: Any) -> Any:
+    if isinstance(value, str | list | tuple):
+        _limit(len(value))
+    return value
+
+
+def _multiply(left: Any, right: Any) -> Any:
+    sizes = (value.bit_length() if isinstance(value, int) else 0 for value in (left, right))
+    _limit(sum(sizes) * 1024)
+    for items, times in ((left, right), (right, left)):
+        if isinstance(items, str | list | tuple) and isinstance(times, int):
+            _limit(len(items) * times)
+    return left * right
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if isinstance(base, int) and isinstance(exponent, int):
+        _limit(base.bit_length() * exponent * 1024)
+    return base**exponent
+
+
+def _concat(parts: Iterable[str]) -> str:
+    parts = list(parts)
+    _limit(sum(map(len, parts)))
+    return "".join(parts)
+
+
+def _limit(size: int) -> None:
+    if size > MAX_CHARACTERS:
+        raise TemplateError(f"the chat template builds a value past the limit of {MAX_CHARACTERS:,} characters")
