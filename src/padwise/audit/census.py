@@ -9,7 +9,8 @@ import numpy as np
 from padwise.audit.evidence import Evidence, excerpt
 from padwise.encoding.draft import Draft
 from padwise.encoding.loss import CharacterFates, Fate, unknown_runs
-from padwise.encoding.pipeline import Pipeline, Tokens
+from padwise.encoding.pipeline import Pipeline
+from padwise.encoding.tokens import Tokens
 from padwise.records.reader import Row
 
 
@@ -47,8 +48,8 @@ class Census:
                         evidence.add(row, excerpt(draft.text, min(map(draft.text.find, present))))
         if self._unk_id is not None:
             for row, draft, tokens in texts:
-                if self._unk_id in tokens.ids:
-                    self.unk_tokens += tokens.ids.count(self._unk_id)
+                if found := int(np.count_nonzero(tokens.array == self._unk_id)):
+                    self.unk_tokens += found
                     for offset, run in unknown_runs(draft.text, tokens, self._unk_id, self._unk_text):
                         self.unknown.add(row, excerpt(draft.text, offset))
                         self.unknown.counts.update(run)

@@ -1,6 +1,8 @@
 """Encode every row as the model will see it, and keep what the data rules need, in bounded memory."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from padwise.audit.census import Census
@@ -8,13 +10,13 @@ from padwise.audit.evidence import Evidence, excerpt
 from padwise.batching.fill import LengthTally
 from padwise.encoding.anchors import text_of
 from padwise.encoding.encoder import Encoder, Form, Plan
-from padwise.encoding.example import IGNORED, Example
-from padwise.encoding.pipeline import Tokens
+from padwise.encoding.example import IGNORED
+from padwise.encoding.tokens import Tokens
 from padwise.errors import DataError, RecordError, TemplateTimeoutError
 from padwise.records.reader import Row
 from padwise.records.record import Chat, Exchange, Single, Text, sequences_of
 
-_BATCH_CHARACTERS = 2**18
+_BATCH_CHARACTERS = 2**16
 _MAX_TIMEOUTS = 3
 
 
@@ -41,8 +43,7 @@ class Scan:
         self._training_files: set[str] = set()
 
     def read(self, rows: Iterable[Row]) -> None:
-        for batch in self._planned_batches(rows):
-            tokenized = self._encoder.tokenize([planned.plan for planned in batch])
+        for batch, tokenized in self._tokenized(self._planned_batches(rows)):
             texts = []
             for planned, tokens in zip(batch, tokenized, strict=True):
                 self._observe(planned, tokens)
@@ -52,6 +53,17 @@ class Scan:
             if file in self._training_files:
                 self.unsupervised.absorb(prompts)
         self.unsupervised.locations.sort(key=lambda location: (location.file, location.row))
+
+    def _tokenized(self, batches: Iterable[list[_Planned]]) -> Iterator[tuple[list[_Planned], list[list[Tokens]]]]:
+        """Tokenize one batch on other cores while this one reads and renders the next."""
+        running: deque[tuple[list[_Planned], Future[list[list[Tokens]]]]] = deque()
+        with ThreadPoolExecutor(1) as pool:
+            for batch in batches:
+                running.append((batch, pool.submit(self._encoder.tokenize, [planned.plan for planned in batch])))
+                if len(running) > 1:
+                    earlier, tokens = running.popleft()
+                    yield earlier, tokens.result()
+            yield from ((batch, tokens.result()) for batch, tokens in running)
 
     def _planned_batches(self, rows: Iterable[Row]) -> Iterator[list[_Planned]]:
         batch: list[_Planned] = []
@@ -82,9 +94,8 @@ class Scan:
 
     def _observe(self, planned: _Planned, tokens: Sequence[Tokens]) -> None:
         row, _, plan = planned
-        example = self._encoder.assemble(plan, tokens)
-        length = len(example.input_ids)
-        answer_length = len(example.labels or ()) if plan.form is Form.TRANSLATION else 0
+        length = self._encoder.length(plan, tokens)
+        answer_length = len(tokens[1].ids) + len(self._encoder.frame.tokens) if plan.form is Form.TRANSLATION else 0
         self.tokens += length + answer_length
         self.lengths.add(length)
 
@@ -95,18 +106,19 @@ class Scan:
             if draft.left_out:
                 self.left_out.add(row)
                 self.left_out.counts.update(draft.left_out)
-        self._observe_frame(row, plan, example)
-        self._observe_lesson(planned, example)
+        self._observe_frame(row, plan)
+        self._observe_lesson(planned)
         if self.limit is not None and max(length, answer_length) > self.limit:
             self.over_length.add(row, f"{max(length, answer_length):,} tokens")
-            labels = example.labels or []
+            labels = self._encoder.assemble(plan, tokens).labels or []
             if any(label != IGNORED for label in labels[self.limit :]):
                 self.over_length.counts["ending"] += 1
                 self.over_length.counts["answer"] += all(label == IGNORED for label in labels[: self.limit])
 
-    def _observe_frame(self, row: Row, plan: Plan, example: Example) -> None:
-        encoder, ids = self._encoder, example.input_ids
-        if plan.form is Form.READY:
+    def _observe_frame(self, row: Row, plan: Plan) -> None:
+        encoder = self._encoder
+        if plan.ready:
+            ids = plan.ready.input_ids
             first, last = encoder.spec.bos or encoder.spec.cls, encoder.spec.eos or encoder.spec.sep
             if first and ids[:2] == [first.id] * 2:
                 self.double_bos.add(row, f"input_ids starts with {ids[:4]}")
@@ -119,19 +131,26 @@ class Scan:
             if encoder.frame.closing and closing.rstrip().endswith(encoder.frame.closing):
                 self.double_eos.add(row, excerpt(closing, len(closing) - 40))
 
-    def _observe_lesson(self, planned: _Planned, example: Example) -> None:
-        row, record, _ = planned
+    def _observe_lesson(self, planned: _Planned) -> None:
+        row, record, plan = planned
         answered = _has_answer(record)
         if answered is None:
             self._prompts.setdefault(row.file, Evidence()).add(row, "it has no answer")
-        elif example.labels is not None:
-            self._training_files.add(row.file)
-            # A decoder never predicts its first token.
-            labels = example.labels[self._encoder.spec.architecture.kind == "decoder" :]
-            if not answered:
-                self.unsupervised.add(row, "its text is empty" if isinstance(record, Text) else "its answer is empty")
-            elif max(labels, default=IGNORED) == IGNORED:
-                self.unsupervised.add(row, "all its labels are -100")
+            return
+        if plan.form is Form.FRAMED or (plan.ready and plan.ready.labels is None):
+            return
+        self._training_files.add(row.file)
+        if plan.ready and plan.ready.labels is not None:
+            labels = plan.ready.labels[
+                self._encoder.spec.architecture.kind == "decoder" :
+            ]  # nothing predicts the first
+            is_masked = labels.count(IGNORED) == len(labels)
+        else:
+            is_masked = plan.drafts[0].trained == ()
+        if not answered:
+            self.unsupervised.add(row, "its text is empty" if isinstance(record, Text) else "its answer is empty")
+        elif is_masked:
+            self.unsupervised.add(row, "all its labels are -100")
 
 
 def _has_answer(record: Single) -> bool | None:

@@ -6,6 +6,7 @@ where a number changes what the template does, each one is tried alone and the r
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from padwise.encoding.draft import SECRET
@@ -62,6 +63,39 @@ def find_anchors(render: Render, messages: Sequence[Message], text: str) -> dict
         return anchors
     found = {place: _find_alone(render, messages, place, text) for place in places}
     return {place: offset for place, offset in found.items() if offset is not None}
+
+
+@dataclass(frozen=True)
+class Stencil:
+    """What a template writes around the texts of a plain chat, which is the same for all chats with the same roles.
+
+    Checking a rendering against it finds the anchors without a second rendering.
+    """
+
+    start: str
+    slots: tuple[tuple[Place, str], ...]  # each text's place, and what follows it
+
+    @staticmethod
+    def of(render: Render, roles: Sequence[str]) -> "Stencil | None":
+        blank = [{"role": role, "content": ""} for role in roles]
+        start, *rest = _TAG.split(_render_tagged(render, blank, places_of(blank)) or "")
+        places = [Place(int(number) // 2, False) for number in rest[0::2]]
+        return (
+            Stencil(start, tuple(zip(places, rest[1::2], strict=True))) if sorted(places) == places_of(blank) else None
+        )
+
+    def anchors(self, messages: Sequence[Message], text: str) -> dict[Place, int] | None:
+        """None unless `text` is this stencil around the messages' texts, each whole or trimmed."""
+        anchors, at = {}, len(self.start)
+        for place, following in self.slots:
+            content = messages[place.message]["content"]
+            if not (text.startswith(content, at) and text.startswith(following, at + len(content))):
+                content = content.strip()
+                if not (text.startswith(content, at) and text.startswith(following, at + len(content))):
+                    return None
+            anchors[place] = at + len(content.rstrip())
+            at += len(content) + len(following)
+        return anchors if at == len(text) and text.startswith(self.start) else None
 
 
 def _find_alone(render: Render, messages: Sequence[Message], place: Place, text: str) -> int | None:

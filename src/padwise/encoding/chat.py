@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from padwise.encoding.anchors import Place, find_anchors, places_of, text_of
+from padwise.encoding.anchors import Place, Render, Stencil, find_anchors, places_of, text_of
 from padwise.encoding.control import ControlTokens, Shield
 from padwise.encoding.draft import Draft, Span
 from padwise.encoding.turns import TurnFinder
@@ -15,6 +15,7 @@ from padwise.tokens.spec import TokenSpec
 from padwise.tokens.template import ChatTemplate, Message
 
 _USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
+_MAX_STENCILS = 256
 
 
 class ChatRenderer:
@@ -24,6 +25,10 @@ class ChatRenderer:
         if spec.eos and not stops:
             stops = {spec.eos.token}
         self._turns = TurnFinder(chat, stops, stops_known=spec.stop_ids_known)
+        self._stencils: dict[tuple[object, ...], Stencil | None] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_stencils": {}}  # so that a data set's fingerprint does not depend on past use
 
     def draft(self, chat: Chat) -> Draft:
         shield = Shield(self._control)
@@ -37,7 +42,7 @@ class ChatRenderer:
         text = render(messages)
         trained: list[Span] | None
         try:
-            anchors = find_anchors(render, messages, text)
+            anchors = self._anchors(chat, render, messages, text)
             turns, ending = self._turns.find(text, messages, anchors)
             left_out = _left_out(messages, anchors, must_train=not chat.add_generation_prompt)
             trained = [span for i, span in turns if i >= chat.trained_from and messages[i].get("weight") != 0]
@@ -48,6 +53,16 @@ class ChatRenderer:
         if ending and chat.add_generation_prompt:
             trained, ending = None, ""
         return shield.restore(text + ending, trained, left_out)
+
+    def _anchors(self, chat: Chat, render: Render, messages: Sequence[Message], text: str) -> dict[Place, int]:
+        roles = [m["role"] for m in messages if len(m) == 2 and type(m.get("content")) is str]
+        if len(roles) == len(messages) and chat.tools is None and not chat.variables:
+            key = (chat.add_generation_prompt, *roles)
+            if key not in self._stencils and len(self._stencils) < _MAX_STENCILS:
+                self._stencils[key] = Stencil.of(render, roles)
+            if (stencil := self._stencils.get(key)) and (anchors := stencil.anchors(messages, text)):
+                return anchors
+        return find_anchors(render, messages, text)
 
     def _in_template_form(self, message: Message, number: int) -> Message:
         """The message with its content as a string or as parts, whichever the template renders."""
@@ -72,6 +87,8 @@ def _are_text_parts(content: Sequence[Any]) -> bool:
 
 def _left_out(messages: Sequence[Message], anchors: Mapping[Place, int], *, must_train: bool) -> tuple[str, ...]:
     """What the template did not render. Raises if that is a whole assistant message, which then cannot be trained."""
+    if len(anchors) == len(messages) and not any("tool_calls" in message for message in messages):
+        return ()
     left_out = []
     for place in places_of(messages):
         message = messages[place.message]

@@ -51,6 +51,11 @@ class ControlTokens:
             at = end
         return written
 
+    def ids_written_in(self, draft: Draft) -> list[int]:
+        if draft.spelled or draft.fragments:
+            return [self.ids[match[0]] for match in self.written_in(draft)]
+        return list(map(self.ids.__getitem__, self.pattern.findall(draft.text)))
+
 
 def _allowed(allow: AllowControl, control: Collection[str], added: Collection[str]) -> set[str]:
     named = set([allow] if isinstance(allow, str) else () if allow is None or isinstance(allow, bool) else allow)
@@ -77,18 +82,21 @@ class _Spellings:
         self._closer = any_of({token[-1] for token in tokens})
 
     def fragments(self, text: str) -> list[Span]:
-        """Where `text` starts with a token's end or ends with a token's start. Templates trim, so spaces are no gap."""
+        """Where `text` starts with a token's end or ends with its start. Templates trim, so spaces are no gap."""
         core = text.strip()
-        at = len(text) - len(text.lstrip())
+        start = text.find(core[:1])
+        end = start + len(core)
         if core in self._middles:
-            return [(at, at + len(core))]
-        spans = [
-            (at, at + m.end()) for m in self._closer.finditer(core, 0, self._reach) if core[: m.end()] in self._ends
-        ]
-        del spans[1:]
-        for match in self._opener.finditer(core, max(len(core) - self._reach, spans[0][1] - at if spans else 0)):
-            if core[match.start() :] in self._starts:
-                return [*spans, (at + match.start(), at + len(core))]
+            return [(start, end)]
+        spans = []
+        for closer in self._closer.finditer(text, start, start + self._reach):
+            if text[start : closer.end()] in self._ends:
+                spans.append((start, closer.end()))
+                break
+        for opener in self._opener.finditer(text, max(end - self._reach, spans[0][1] if spans else start), end):
+            if text[opener.start() : end] in self._starts:
+                spans.append((opener.start(), end))
+                break
         return spans
 
 
@@ -131,16 +139,17 @@ class Shield:
         if isinstance(value, str):
             self.content.append(value)
             return self._hide_text(value, barred)
+        if value is None or isinstance(value, int | float):
+            return value
         if isinstance(value, Mapping):
             return {self._hide_text(str(key), barred): self._hide(item, barred) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self._hide(item, barred) for item in value]
-        if value is None or isinstance(value, int | float):
-            return value
         return f"<{type(value).__name__}>"  # an image, say: a template must not reach a live object's methods
 
     def _hide_text(self, text: str, barred: _Spellings) -> str:
-        text = barred.pattern.sub(lambda match: self._stand_in(match[0], is_token=True), text)
+        if barred.pattern.search(text):
+            text = barred.pattern.sub(lambda match: self._stand_in(match[0], is_token=True), text)
         for start, end in reversed(barred.fragments(text)):
             text = text[:start] + self._stand_in(text[start:end], is_token=False) + text[end:]
         return text

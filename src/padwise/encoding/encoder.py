@@ -1,6 +1,5 @@
 """Encode records for one model: choose each one's form, tokenize them together, then frame, label and cut them."""
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -11,7 +10,8 @@ from padwise.encoding.control import AllowControl, ControlTokens
 from padwise.encoding.draft import Draft
 from padwise.encoding.example import IGNORED, Example
 from padwise.encoding.frame import Frame, cut_to_fit
-from padwise.encoding.pipeline import Pipeline, Tokens
+from padwise.encoding.pipeline import Pipeline
+from padwise.encoding.tokens import Tokens
 from padwise.errors import PadwiseError, RecordError, TemplateError
 from padwise.records.record import MAX_ROW_CHARACTERS, Chat, Exchange, Single, Text, Tokenized
 from padwise.records.streams import TOO_LONG
@@ -89,6 +89,12 @@ class Encoder:
         build = self._chat_example if plan.form is Form.CHAT else self._document
         return self._cut(build(plan, tokens[0]), limit, keep=[])
 
+    def length(self, plan: Plan, tokens: Sequence[Tokens]) -> int:
+        """The length of the uncut example, without the work of labelling a chat."""
+        if plan.form is Form.CHAT:
+            return len(self._forgotten_bos(tokens[0])) + len(tokens[0].array)
+        return len(self.assemble(plan, tokens).input_ids)
+
     def _plan(self, record: Single, training: bool) -> Plan:
         architecture, draft = self.spec.architecture, self.control.draft
         learns_text = training and architecture.kind == "decoder" and architecture.generates
@@ -157,20 +163,23 @@ class Encoder:
         return Example(ids, labels=[IGNORED] * len(prefix) + self._labels(draft, tokens) + suffix)
 
     def _chat_example(self, plan: Plan, tokens: Tokens) -> Example:
-        draft, bos = plan.drafts[0], self.spec.bos
-        # The template frames a chat. Only a BOS that the tokenizer gives every text, and the template forgot, is added.
-        prefix = [bos.id] if bos and self.frame.prefix == [bos.id] and bos.id not in tokens.ids else []
+        draft, prefix = plan.drafts[0], self._forgotten_bos(tokens)
         labels = None if draft.trained is None else [IGNORED] * len(prefix) + self._labels(draft, tokens)
         return Example(prefix + tokens.ids, labels=labels)
 
+    def _forgotten_bos(self, chat: Tokens) -> list[int]:
+        """The template frames a chat. Only a BOS that the tokenizer gives every text, and it does not, is added."""
+        bos = self.spec.bos
+        return [bos.id] if bos and self.frame.prefix == [bos.id] and bos.id not in chat.array else []
+
     def _labels(self, draft: Draft, tokens: Tokens) -> list[int]:
-        ids, offsets = tokens.ids, tokens.offsets
+        ids = tokens.ids
         labels = [IGNORED] * len(ids)
         for start, end in draft.trained or ():
-            first = bisect_right(offsets, start, key=lambda span: span[1])
-            last = bisect_left(offsets, end, key=lambda span: span[0])
+            first, starts_before = tokens.locate(start)
+            last = sum(tokens.locate(end))  # with a token that the end cuts through
             # A header such as Phi's <|assistant|> swallows the spaces after it, the reply's among them.
-            if first < last and offsets[first][0] < start and ids[first] in self.control.ids.values():
+            if starts_before and ids[first] in self.control.ids.values():
                 first += 1
             labels[first:last] = ids[first:last]
         return labels

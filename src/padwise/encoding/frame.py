@@ -39,11 +39,11 @@ class Frame:
     def closing(self) -> str:
         return "".join(self.texts[self._slots[-1] + 1 :])
 
-    @property
+    @cached_property
     def prefix(self) -> list[int]:
         return list(self.ids[: self._slots[0]])
 
-    @property
+    @cached_property
     def suffix(self) -> list[int]:
         return list(self.ids[self._slots[-1] + 1 :])
 

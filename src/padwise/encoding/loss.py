@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from enum import Enum
 from typing import Any
 
-from padwise.encoding.pipeline import Tokens
+from padwise.encoding.tokens import Tokens
 
 
 class Fate(Enum):

@@ -4,35 +4,33 @@ Clean text goes through the model's own pipeline, and so gets transformers' ids.
 it stands or once normalised, goes through a copy in which the control tokens have secret names.
 """
 
-import copy
 import json
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 from tokenizers import Tokenizer
 
 from padwise.encoding.control import ControlTokens
 from padwise.encoding.draft import SECRET, Draft, Span
+from padwise.encoding.tokens import Tokens
+from padwise.encoding.word_cache import WordCache
+from padwise.errors import ModelError
 
-
-@dataclass(frozen=True)
-class Tokens:
-    ids: list[int]
-    offsets: Sequence[Span]
-    kept_as_text: tuple[str, ...] = ()  # the control tokens that other tools would have made of the content
+_WORTH_A_CACHE = 16  # texts at once; for fewer, setting it up costs more than it saves
 
 
 def bare_copy(backend: Any) -> Any:
     """A pipeline that only tokenizes: no frame, padding or truncation, and offsets that cover spaces."""
-    bare = copy.deepcopy(backend)
-    bare.no_padding()
-    bare.no_truncation()
-    bare.post_processor = None
-    bare.encode_special_tokens = False
+    bare = Tokenizer(backend.model)  # shares the vocabulary, which takes up to a second to copy
+    bare.normalizer, bare.pre_tokenizer, bare.decoder = backend.normalizer, backend.pre_tokenizer, backend.decoder
+    added = backend.get_added_tokens_decoder()
+    bare.add_tokens([added[token_id] for token_id in sorted(added)])
+    if bare.get_added_tokens_decoder() != added:
+        raise ModelError("The tokenizer's added tokens have ids that do not follow its vocabulary. Save it again.")
     return bare
 
 
@@ -50,30 +48,39 @@ class Pipeline:
         self.backend = bare_copy(backend)
         self.unk_id = unknown_id(backend)
         self._control = control
-        self._control_ids = frozenset(control.ids.values())
+        self._is_control = np.zeros(
+            max(control.ids.values(), default=0) + 2, bool
+        )  # the last stands for all higher ids
+        self._is_control[list(control.ids.values())] = True
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in self.__dict__.items() if key != "_renamed"}  # its secret is per process
+        return {key: value for key, value in self.__dict__.items() if key not in ("_renamed", "_word_cache")}
 
     def tokenize(self, drafts: Sequence[Draft]) -> list[Tokens]:
-        encodings = self.backend.encode_batch([draft.text for draft in drafts], add_special_tokens=False)
-        results = []
-        for draft, encoding in zip(drafts, encodings, strict=True):
-            ids = encoding.ids
-            forged = tuple(draft.text[start:end] for start, end in draft.spelled) or self._forged(draft, ids)
-            results.append(self._tokenize_guarded(draft, forged) if forged else Tokens(ids, encoding.offsets))
+        texts = [draft.text for draft in drafts]
+        if len(texts) >= _WORTH_A_CACHE and self._word_cache:
+            results = self._word_cache.tokenize(texts)
+        else:
+            encodings = self.backend.encode_batch(texts, add_special_tokens=False)
+            results = [Tokens(encoding.ids, partial(getattr, encoding, "offsets")) for encoding in encodings]
+        for index, draft in enumerate(drafts):
+            spelled = tuple([draft.text[start:end] for start, end in draft.spelled])
+            if forged := spelled or self._forged(draft, results[index]):
+                results[index] = self._tokenize_guarded(draft, forged)
         return results
 
-    def _forged(self, draft: Draft, ids: list[int]) -> tuple[str, ...]:
-        """The control tokens among `ids` that nobody wrote: the normaliser made them, or two texts did together."""
-        found = list(filter(self._control_ids.__contains__, ids))
+    def _forged(self, draft: Draft, tokens: Tokens) -> tuple[str, ...]:
+        """The control tokens that nobody wrote: the normaliser made them, or two texts did together."""
+        found = tokens.array[self._is_control.take(tokens.array, mode="clip")].tolist()
         if not found:
             return ()
-        written = [self._control.ids[match[0]] for match in self._control.written_in(draft)]
+        written = self._control.ids_written_in(draft)
         if found == written:
             return ()
         forged = {i: self.backend.id_to_token(i) for i in set(found) if found.count(i) > written.count(i)}
-        if self.unk_id in forged:  # which is right for unknown characters, and wrong for its own name
+        if (
+            self.unk_id is not None and self.unk_id in forged
+        ):  # which is right for unknown characters, and wrong for its own name
             normalizer = self.backend.normalizer
             normalized = normalizer.normalize_str(draft.text) if normalizer else draft.text
             if normalized.count(forged[self.unk_id]) <= written.count(self.unk_id):
@@ -105,7 +112,11 @@ class Pipeline:
             offsets += [
                 (_back(a - lead, marks, origins), _back(b - lead, marks, origins)) for a, b in encoding.offsets[skip:]
             ]
-        return Tokens(ids, offsets, kept_as_text)
+        return Tokens(ids, lambda: offsets, kept_as_text)
+
+    @cached_property
+    def _word_cache(self) -> WordCache | None:
+        return WordCache.if_exact(self.backend)
 
     @cached_property
     def _renamed(self) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from padwise.encoding.control import AllowControl
 from padwise.encoding.encoder import Encoder, Plan
 from padwise.encoding.example import IGNORED, Example
-from padwise.encoding.pipeline import Tokens
+from padwise.encoding.tokens import Tokens
 from padwise.errors import PadwiseError, PadwiseWarning, RecordError
 from padwise.records.columns import Fields
 from padwise.records.record import Chat, Packed, Single, Text, sequences_of

@@ -73,6 +73,8 @@ class TurnFinder:
         for role in (previous_role, "user"):
             for lead in self._leads.get(role, ()):
                 found = text.find(lead.text[: lead.shared], at, anchor)
+                if found >= 0 and lead.shared == len(lead.text):
+                    return found + lead.shared
                 if found >= 0:
                     agreed = shared_length(lead.text, text[found : min(found + len(lead.text), anchor)])
                     # <think> and </think> agree on one character, and on no token.

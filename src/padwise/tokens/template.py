@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 from jinja2 import nodes
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 
 from padwise.errors import TemplateError, TemplateTimeoutError, first_line
 
@@ -18,6 +18,7 @@ MAX_CHARACTERS = 64 * 2**20
 Message = Mapping[str, Any]
 
 _DEADLINE = "padwise deadline"  # not an identifier, so no template can set it
+_LOOP_COUNTERS = {"first", "last", "index", "index0"}  # plain numbers, which the sandbox need not vet each time
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -83,7 +84,9 @@ def _compile(text: str) -> jinja2.Template:
             _filtered(arg, "_in_size") if isinstance(arg, nodes.Add | nodes.Concat) else arg for arg in call.args
         ]
     tree.set_lineno(1).set_environment(environment)
-    return environment.from_string(tree)
+    template = environment.from_string(tree)
+    template.globals = dict(template.globals)  # copied for every rendering, which takes a ChainMap ten times as long
+    return template
 
 
 @lru_cache(maxsize=1)
@@ -96,6 +99,12 @@ def _environment() -> jinja2.Environment:
     environment.intercepted_binops = frozenset({"*", "**"})
     environment.binop_table = {**environment.binop_table, "*": _multiply, "**": _power}
     environment.concat = _concat
+    sandboxed_getattr = environment.getattr
+    environment.getattr = lambda value, name: (
+        getattr(value, name)
+        if type(value) is LoopContext and name in _LOOP_COUNTERS
+        else sandboxed_getattr(value, name)
+    )
     assert isinstance(environment, jinja2.Environment)
     return environment
 

@@ -1,6 +1,5 @@
 """Rules on what the tokenizer does, found by running it."""
 
-import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +9,7 @@ from padwise.audit.wording import character, listed
 from padwise.encoding.frame import Frame
 from padwise.encoding.loss import CharacterFates, Fate
 from padwise.encoding.pipeline import bare_copy
+from padwise.encoding.word_cache import steps_of
 from padwise.tokens.chat_format import ChatFormat
 from padwise.tokens.checkpoint import ROLES
 from padwise.tokens.files import TOKENIZER_CONFIG, TOKENIZER_JSON
@@ -150,7 +150,7 @@ def loaders_disagree(subject: Subject) -> Iterator[Problem]:
 
 def _own_loader(subject: Subject) -> tuple[str, Callable[[str], list[int]] | None]:
     if (saved := subject.saved_tokenizer) is not None:
-        bare = bare_copy(saved) if saved.padding or saved.truncation else saved
+        bare = bare_copy(saved)
         return TOKENIZER_JSON, lambda text: list(bare.encode(text, add_special_tokens=False).ids)
     for file, path in subject.checkpoint.tokenizer_files.paths.items():
         if file.endswith(".model"):
@@ -167,8 +167,7 @@ def _own_loader(subject: Subject) -> tuple[str, Callable[[str], list[int]] | Non
 def _steps(pipeline: Any) -> list[str]:
     """The names of a pipeline's normalising and pre-tokenizing steps."""
     parts = (pipeline.normalizer, pipeline.pre_tokenizer) if pipeline is not None else ()
-    described = [json.loads(part.__getstate__()) for part in parts if part is not None]
-    return [step["type"] for part in described for step in part.get("normalizers", part.get("pretokenizers", [part]))]
+    return [step["type"] for part in parts if part is not None for step in steps_of(part)]
 
 
 @rule("saved-padding", Stage.FILES, "warning")
