@@ -44,16 +44,16 @@ def read_rows(data: Any, fields: Fields | None = None, encoding: str | None = No
         _require_known(encoding)
     if isinstance(data, str | os.PathLike):
         data = [data]
-    if isinstance(data, Mapping) or not isinstance(data, Iterable):
-        raise PadwiseError(
-            f"data is a path, a list of paths, or rows such as one split of a data set, not {data!r:.60}"
-        )
     if isinstance(data, list | tuple) and data and all(isinstance(item, str | os.PathLike) for item in data):
         return _read_files(expand(data), fields, encoding)
     if hasattr(data, "to_batches"):  # an Arrow table, which iterates over its columns
         data = (row for batch in data.to_batches(128) for row in batch.to_pylist())
     elif hasattr(data, "iterrows"):  # a DataFrame, likewise
         data = (row.dropna().to_dict() for _, row in data.iterrows())
+    elif isinstance(data, Mapping) or not isinstance(data, Iterable):
+        raise PadwiseError(
+            f"data is a path, a list of paths, or rows such as one split of a data set, not {data!r:.60}"
+        )
     return _numbered("<data>", ((None, row) for row in data), fields)
 
 

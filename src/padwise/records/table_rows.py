@@ -44,7 +44,7 @@ def find_header(head: str, usual_separator: str, fields: Fields) -> Header | Non
                     found.append(Header(separator, number, cells))
                 break
             above.append(width)
-    # A title such as "Text" can look like a header too, so the widest wins.
+    # Under another separator, a title or the header itself can pass for a narrower one.
     return max(found, key=lambda header: (len(header.cells), -header.line), default=None)
 
 

@@ -1,0 +1,178 @@
+import pickle
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hub_models import BERT, GPT2, MODERNBERT, ROBERTA, SMOL, SST2, T5, safe
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import PAD, chat, random_model
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSequenceClassification
+
+from padwise import Collator, PadwiseError, PadwiseWarning
+
+TEXTS = ["The harbour was quiet, and the boats lay still under the fog.", "Yes!", "Where is the station, please?"]
+IDS = [list(range(5, 25)), [30, 31, 32], list(range(40, 51))]
+GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
+WINDOWED = GROUPED | {"sliding_window": 4}
+BART = {"decoder_layers": 1, "decoder_attention_heads": 4, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def alone(model, example, **more):
+    return model(**{key: torch.tensor([value]) for key, value in example.items()}, **more)
+
+
+def largest_difference(model, collate, examples):
+    """Between each example's outputs in the batch and alone, in transformers' plainest call."""
+    batch = collate(examples)
+    outputs = model(**{key: value for key, value in batch.items() if key != "labels"})[0]
+    singles = [alone(model, {k: v for k, v in example.items() if k != "labels"})[0][0] for example in examples]
+    return (outputs[batch["attention_mask"] == 1] - torch.cat(singles)).abs().max().item()
+
+
+@pytest.mark.parametrize("name", [GPT2, SMOL, BERT, ROBERTA, MODERNBERT])
+def test_real_models_give_the_results_and_the_loss_of_running_alone(name):
+    is_decoder = name in (GPT2, SMOL)
+    model = (AutoModelForCausalLM if is_decoder else AutoModelForMaskedLM).from_pretrained(name, dtype=torch.float32)
+    if is_decoder:
+        rows = [{"text": text} for text in TEXTS] + [{"prompt": TEXTS[2], "completion": " Left."}]
+        examples = list(map(safe(name).encode_record, rows))
+    else:
+        examples = [
+            dict(safe(name).encode(text, pair)) for text, pair in zip(TEXTS, ("Is it?", None, None), strict=True)
+        ]
+        examples = [{**example, "labels": example["input_ids"]} for example in examples]
+    weights = [sum(label != -100 for label in example["labels"][is_decoder:]) for example in examples]
+    expected = np.average([alone(model, example).loss.item() for example in examples], weights=weights)
+
+    for side in ("left", "right"):
+        for options in ({}, {"pad_to": 64}):
+            collate = Collator(name, padding_side=side, **options)
+            assert largest_difference(model, collate, examples) < 1e-3
+            assert model(**collate(examples)).loss.item() == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        *((name, GROUPED) for name in ("llama", "qwen2", "qwen3", "phi3", "olmo2")),
+        *((name, WINDOWED) for name in ("mistral", "gemma2", "gemma3_text")),
+        *((name, {}) for name in ("gpt_neox", "gpt_bigcode", "bloom", "falcon", "biogpt", "xglm", "mpt")),
+        ("opt", {"ffn_dim": 32, "word_embed_proj_dim": 32}),
+        *(
+            (name, {})
+            for name in ("distilbert", "albert", "electra", "xlm-roberta", "camembert", "mpnet", "deberta-v2")
+        ),
+        ("roberta", {"pad_token_id": 3}),
+    ],
+)
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_other_architectures(model_type, settings, side):
+    model = random_model(model_type, AutoModel, **settings)
+    collate = Collator(model, padding_side=side, pad_to_multiple_of=8)
+    assert largest_difference(model, collate, [{"input_ids": ids} for ids in IDS]) < 1e-3
+
+
+@pytest.mark.parametrize("name", [GPT2, SMOL, T5])
+def test_generate_continues_each_prompt_as_it_does_alone(name):
+    auto = transformers.AutoModelForSeq2SeqLM if name == T5 else AutoModelForCausalLM
+    model, tok = auto.from_pretrained(name, dtype=torch.float32), safe(name)
+    examples = [
+        tok.encode_chat(chat(text), add_generation_prompt=True) if name == SMOL else tok.encode(text) for text in TEXTS
+    ]
+    options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
+    together = model.generate(**Collator(model, task="generate")(examples), **options)
+    for example, row in zip(examples, together, strict=True):
+        assert row[-6:].tolist() == model.generate(torch.tensor([example.input_ids]), **options)[0, -6:].tolist()
+
+
+def test_classify():
+    model = AutoModelForSequenceClassification.from_pretrained(SST2)
+    examples = [safe(SST2).encode_record({"text": text, "label": n % 2}) for n, text in enumerate(TEXTS)]
+    singles = [alone(model, {"input_ids": each.input_ids, "labels": each.label}) for each in examples]
+    output = model(**Collator(SST2, task="classify")(examples))
+    assert torch.allclose(output.logits, torch.cat([each.logits for each in singles]), atol=1e-4)
+    assert output.loss.item() == pytest.approx(np.mean([each.loss.item() for each in singles]), abs=1e-4)
+    with pytest.raises(PadwiseError, match="first token"):
+        Collator(model, task="classify", padding_side="left")
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_decoder_classifier_is_padded_with_the_id_that_it_pools_by(side, folder):
+    model = random_model("gpt2", AutoModelForSequenceClassification, pad_token_id=None, num_labels=1)
+    with pytest.raises(PadwiseError, match=r"config\.pad_token_id"):
+        Collator(model, task="classify")
+    model.config.pad_token_id = 2  # and the tokenizer's is another
+    batch = Collator(model, "classify", side, tokenizer=folder)([{"input_ids": ids, "label": 0.5} for ids in IDS])
+    assert batch["labels"].dtype == torch.float32
+    assert torch.allclose(
+        model(**batch).logits, torch.cat([alone(model, {"input_ids": i}).logits for i in IDS]), atol=1e-4
+    )
+
+
+def test_eos_is_trained_when_it_is_also_the_pad():
+    batch = Collator(GPT2)([safe(GPT2).encode_record({"text": text}) for text in TEXTS])
+    assert (batch["labels"] == 50256).sum(1).tolist() == [1, 1, 1]
+    assert (batch["input_ids"] == 50256).sum() > 3
+
+
+@given(
+    rows=st.lists(st.lists(st.sampled_from([0, 7, PAD]), min_size=1, max_size=9), min_size=1, max_size=5),
+    side=st.sampled_from(["left", "right"]),
+    multiple=st.integers(1, 8),
+)
+def test_masks_come_from_lengths(folder, rows, side, multiple):
+    collate = Collator(folder, padding_side=side, pad_to_multiple_of=multiple, return_tensors="np")
+    batch = collate([{"input_ids": ids} for ids in rows])
+    assert batch["input_ids"].shape[1] == -(-max(map(len, rows)) // multiple) * multiple
+    for index, ids in enumerate(rows):
+        real = batch["attention_mask"][index] == 1
+        assert real[-1 if side == "left" else 0]
+        assert batch["input_ids"][index][real].tolist() == ids
+        assert batch["position_ids"][index][real].tolist() == list(range(len(ids)))
+        assert batch["labels"][index][real].tolist() == [-100 if side == "left" else ids[0], *ids[1:]]
+        assert set(batch["labels"][index][~real]) <= {-100}
+
+
+def test_pads_that_an_example_brings_are_taken_off(folder):
+    batch = Collator(folder)([{"input_ids": [PAD, 5, 6], "attention_mask": [0, 1, 1]}])
+    assert batch["input_ids"].tolist() == [[5, 6]]
+
+
+def test_works_in_trainer_and_pickles_without_the_model(folder, tmp_path):
+    model = random_model("llama", AutoModelForCausalLM)
+    collate = pickle.loads(pickled := pickle.dumps(Collator(model, tokenizer=folder)))
+    assert len(pickled) < 5000
+    examples = [{"input_ids": ids} for ids in IDS]
+    expected = np.average([alone(model, {"input_ids": i, "labels": i}).loss.item() for i in IDS], weights=[19, 2, 10])
+    arguments = transformers.TrainingArguments(tmp_path, max_steps=1, report_to=[], use_cpu=True, save_strategy="no")
+    with torch.enable_grad():
+        result = transformers.Trainer(model, arguments, collate, train_dataset=examples).train()
+    assert result.training_loss == pytest.approx(expected, abs=1e-4)
+
+
+def test_refuses_what_it_cannot_make_right(folder):
+    refusals = {
+        "padwise.unpad": lambda: Collator(folder, flat=True),
+        "packed sequences": lambda: Collator(folder)([{"input_ids": [5, 6, 7], "position_ids": [0, 1, 0]}]),
+        "more than pad_to=2": lambda: Collator(folder, pad_to=2)([{"input_ids": [5, 6, 7]}]),
+        "Example 1 has no tokens": lambda: Collator(folder)([{"input_ids": [5]}, {"input_ids": []}]),
+        "no 'input_ids'": lambda: Collator(folder)([{"text": "a"}]),
+        "'labels' should be": lambda: Collator(folder)([{"input_ids": [5, 6], "labels": [5]}]),
+        "class index": lambda: Collator(folder, "classify")([{"input_ids": [5], "label": "good"}]),
+        "encoder-decoder": lambda: Collator(T5),
+        "takes no position_ids": lambda: Collator(random_model("bart", AutoModel, **BART), "generate", "left"),
+        "task is": lambda: Collator(folder, task="casual"),
+    }
+    for message, attempt in refusals.items():
+        with pytest.raises(PadwiseError, match=message):
+            attempt()
+    with pytest.warns(PadwiseWarning, match="Pad on the left"):
+        Collator(folder, "generate", "right")

@@ -1,0 +1,34 @@
+"""The real models that the tests use."""
+
+from functools import cache
+
+from transformers import AutoTokenizer
+
+from padwise import SafeTokenizer
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_BASE = "HuggingFaceTB/SmolLM2-135M"
+GPT2 = "openai-community/gpt2"
+BERT = "google-bert/bert-base-uncased"
+ROBERTA = "FacebookAI/roberta-base"
+XLMR = "FacebookAI/xlm-roberta-base"
+MODERNBERT = "answerdotai/ModernBERT-base"
+T5 = "google-t5/t5-small"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+HUB = [
+    *(SMOL, SMOL_BASE, GPT2, BERT, ROBERTA, XLMR, MODERNBERT, T5, MINILM, MPNET, SST2),
+    "distilbert/distilgpt2",
+    "google/flan-t5-small",
+    "intfloat/e5-small-v2",
+    "cross-encoder/ms-marco-MiniLM-L6-v2",
+]
+# Folders of the test data.
+MISTRAL, QWEN, PHI = "mistral-7b-instruct-v0.2", "qwen2.5", "phi-3-mini"
+HEALTHY = [*HUB, MISTRAL, QWEN, PHI]
+CHAT_MODELS = [SMOL, MISTRAL, QWEN, PHI]
+
+reference = cache(AutoTokenizer.from_pretrained)
+safe = cache(SafeTokenizer)

@@ -1,0 +1,235 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import zipfile
+
+import datasets
+import pyarrow
+import pyarrow.feather
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from padwise import DataError, PadwiseError, RecordError
+from padwise.records.columns import Fields
+from padwise.records.reader import read_rows
+from padwise.records.record import MAX_ROW_CHARACTERS, Exchange, Text
+
+ROWS = [
+    {"question": "Où est le café?", "answer": 'Here, "next"; door'},
+    {"question": "Two\nlines", "answer": "2"},
+    {"question": "Last", "answer": "one"},
+]
+RECORDS = [Exchange(row["question"], row["answer"], None, "\n") for row in ROWS]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(separator=",", header=("question", "answer"), rows=ROWS, **options):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator="\n", **options).writerows(
+        [header, *(r.values() for r in rows)]
+    )
+    return text.getvalue()
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, **options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return [row.record for row in read_rows(tmp_path / name, **options)]
+
+    return read
+
+
+CLEAN = {
+    "a.jsonl": JSONL,
+    "a.json": json.dumps(ROWS, indent=2, ensure_ascii=False),
+    "a.csv": table(),
+    "a.tsv": table("\t"),
+}
+SAVED = {
+    "clean": str.encode,
+    "byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "UTF-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "UTF-32": lambda text: text.encode("utf-32"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "no last line end": lambda text: text.rstrip().encode(),
+    "blank lines": lambda text: f"\n{text}\n  \n\n".encode(),
+    "capitals": lambda text: text.replace("question", "Question").replace("answer", "ANSWER").encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode()),
+    "zstd": lambda text: pyarrow.compress(text.encode(), "zstd", asbytes=True),
+}
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize("name", CLEAN)
+def test_however_a_file_is_saved_it_reads_the_same(name, saved, read):
+    assert read(name, SAVED[saved](CLEAN[name])) == RECORDS
+
+
+@pytest.mark.parametrize("saved", SAVED)
+def test_text_is_a_row_a_line(saved, read):
+    assert read("a.txt", SAVED[saved]("é one\n\n[two]\u2028still two\n")) == [
+        Text("é one"),
+        Text("[two]\u2028still two"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", table(";")),
+        ("A.CSV", table("\t")),
+        ("a.csv", table(quoting=csv.QUOTE_ALL)),
+        ("a.csv", "sep=;\n" + table(";")),
+        ("a.csv", "Quiz, spring term\n\n" + table()),
+        ("a.csv", "Quiz;\n" + table(";")),
+        ("a.csv", "Exported by,Tool\nOn,Monday\n,\n" + table()),
+        ("a.csv", table() + ",\n,,\n"),
+        ("a.csv", table(header=("question ", "answer ", ""))),
+        ("a.csv", table(rows=ROWS[:1]) + table(rows=ROWS[1:])),
+        ("a.txt", table("\t").encode("utf-16")),
+        ("a.txt", JSONL),
+        ("no-extension", JSONL),
+        ("a.json", JSONL),
+        ("a.jsonl", json.dumps(ROWS)),
+        ("a.jsonl", JSONL.replace("\n{", "\n\ufeff{")),
+        ("a.jsonl", "\n".join(json.dumps(row, indent=1) for row in ROWS)),
+        ("a.json", json.dumps(ROWS)[:-1] + ",]"),
+        ("a.json", json.dumps({"version": 1, "data": ROWS}, indent=1)),
+    ],
+)
+def test_layouts(name, content, read):
+    assert read(name, content) == RECORDS
+
+
+def test_a_space_after_each_separator(read):
+    assert read("a.csv", 'prompt, completion\nHi, "a, b"\n') == [Exchange("Hi", "a, b")]
+    assert read("b.csv", "prompt,completion\nHi, there\n") == [Exchange("Hi", " there")]
+
+
+def test_a_quote_is_an_ordinary_character_in_tsv(read):
+    assert read("a.tsv", 'text\tlabel\n"Odd start\t1\n"Quoted" word\t0\n') == [
+        Text('"Odd start', label=1),
+        Text('"Quoted" word', label=0),
+    ]
+
+
+def test_columnar_formats_folders_and_globs(tmp_path, read):
+    rows = pyarrow.Table.from_pylist(ROWS)
+    pyarrow.parquet.write_table(rows, tmp_path / "a.parquet", row_group_size=2)
+    pyarrow.feather.write_feather(rows, tmp_path / "a.arrow")
+    datasets.Dataset(rows).save_to_disk(tmp_path / "saved [1]")
+    with zipfile.ZipFile(tmp_path / "b.zip", "w") as archive:
+        archive.writestr("rows.jsonl", JSONL)
+    for source in ("a.parquet", "a.arrow", "saved [1]", "*.parq*", "b.zip"):
+        assert [row.record for row in read_rows(tmp_path / source)] == RECORDS
+    assert read("a.parquet.gz", gzip.compress((tmp_path / "a.parquet").read_bytes())) == RECORDS
+    assert [row.number for row in read_rows([tmp_path / "a.arrow", tmp_path / "a.parquet"])] == [1, 2, 3] * 2
+
+
+def test_rows_in_memory():
+    dataset = datasets.Dataset.from_list(ROWS)
+    for rows in (ROWS, iter(ROWS), dataset, dataset.data.table, dataset.to_pandas()):
+        assert [row.record for row in read_rows(rows)] == RECORDS
+
+
+@given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r\0")).filter(str.strip), min_size=1))
+def test_any_text_survives_every_format(tmp_path, texts):
+    rows = [{"id": number, "text": text} for number, text in enumerate(texts)]
+    files = {"a.json": json.dumps(rows), "a.jsonl": "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)}
+    files |= {"a.csv": table(";", ("id", "text"), rows), "a.tsv": table("\t", ("id", "text"), rows)}
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content.encode())
+        assert [row.record for row in read_rows(tmp_path / name)] == list(map(Text, texts))
+
+
+def test_an_array_is_read_across_many_buffers(read):
+    rows = [{"text": f"{number} é" * (number % 50 + 1), "label": number} for number in range(9000)]
+    assert read("a.json", json.dumps(rows)) == [Text(row["text"], label=row["label"]) for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("name", "bad", "cause"),
+    [
+        ("a.jsonl", b'{"text": "cut', "not valid JSON"),
+        ("a.jsonl", b'{"text": "caf\xe9"}', "--encoding"),
+        ("a.jsonl", b'{"txt": "x"}', "'txt'"),
+        ("a.jsonl", b'{"text": ["x"]}', "should be text"),
+        ("a.jsonl", b"null", "should be an object"),
+        ("a.jsonl", b'{"text": "x", "more": ' + b"[" * 200 + b"]" * 200 + b"}", "100 levels"),
+        ("a.jsonl", b"[" * 200_000, "100 levels"),
+        ("a.jsonl", b'{"text": "' + b"x" * MAX_ROW_CHARACTERS + b'"}', "limit of 16,777,216"),
+        ("a.csv", b"one, two", "2 values, and the header has 1"),
+        ("a.csv", b'"never closed', "quotes"),
+        ("a.csv", b"caf\xe9", "0xe9"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_row_keeps_its_number_and_reading_goes_on(name, bad, cause, tmp_path):
+    start, end = (b'\n{"text": "a"}\n', b'\n{"text": "b"}\n') if name == "a.jsonl" else (b"text\na\n", b"\nb\n")
+    (tmp_path / name).write_bytes(start + bad + end)
+    first, second, third = read_rows(tmp_path / name)
+    assert (first.record, third.record, second.number, second.line) == (Text("a"), Text("b"), 2, 3)
+    assert isinstance(second.record, RecordError)
+    assert cause in str(second.record)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.jsonl", "", "is empty"),
+        ("a.json", "[]", "is empty"),
+        ("a.csv", "text\n", "is empty"),
+        ("a.csv", "", "is empty"),
+        ("a.json", '[\n{"text": "a"},\n{"text": b}\n]', "line 3: it is not valid JSON"),
+        ("a.json", '[{"text": "a"}', "ends inside its array"),
+        ("a.json", "[" * 200_000, "100 levels"),
+        ("a.jsonl", '{"title": "a", "body": "b"}', "'title', 'body'.*--text-field"),
+        ("a.csv", "title;body\na;b\n", "'title', 'body'.*--text-field"),
+        ("a.csv", "kind,body\ntext,hello\nimage,x\n", "'kind', 'body'"),
+        ("a.csv", "text,text\na,b\n", "two columns"),
+        ("a.csv", "Text,TEXT\na,b\n", "same name"),
+        ("a.jsonl", '{"text": "a", "prompt": "b", "completion": "c"}', "prompt/completion or as text"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "cut short"),
+        ("a.parquet", b"PAR1 and no more", "cut short"),
+        ("a.parquet", JSONL, "not a Parquet file"),
+        ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("a.txt", bytes(range(256)) * 9, "binary"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_a_bad_file_gets_one_message(name, content, cause, read):
+    with pytest.raises(DataError, match=f"{name}: .*{cause}"):
+        read(name, content)
+
+
+def test_named_encoding_and_columns(read):
+    assert read("a.csv", table().encode("cp1252"), encoding="cp1252") == RECORDS
+    assert read("b.csv", "Title;Body\na;b\n", fields=Fields(text="body")) == [Text("b")]
+    with pytest.raises(DataError, match=r"'Title', 'Body', and no 'x'. Give --pair-field"):
+        read("b.csv", "Title;Body\na;b\n", fields=Fields(text="body", pair="x"))
+    with pytest.raises(PadwiseError, match="no known encoding"):
+        read("c.txt", "a", encoding="klingon")
+
+
+def test_a_missing_file_is_reported_before_anything_is_read(tmp_path):
+    with pytest.raises(DataError, match="no such file"):
+        read_rows([tmp_path / "absent.jsonl"])
+
+
+def test_published_files(shared):
+    assert sum(1 for _ in read_rows(shared / "data/fastchat/dummy_conversation.json")) == 500
+    tasks = shared / "data/self-instruct/seed_tasks.jsonl"
+    with pytest.raises(DataError, match="'instances'"):
+        list(read_rows(tasks))
+    first = next(read_rows(tasks, Fields(prompt="instruction", completion="instances.0.output")))
+    assert first.record.answer.startswith("Yes, you can have")

@@ -1,0 +1,88 @@
+"""Small tokenizers, model folders and models with random weights, built in a moment."""
+
+import json
+from functools import cache
+from itertools import groupby
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SPECIALS = ["<pad>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
+PAD, BOS, EOS, START, END = range(300, 305)
+_CORPUS = "the user asks and the assistant answers; Assistant: then the system thinks. \n\n  12 apples, 34 pears"
+
+
+@cache
+def _trained():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    tokenizer.train_from_iterator([_CORPUS], trainers.BpeTrainer(vocab_size=PAD, initial_alphabet=alphabet))
+    return tokenizer.to_str()
+
+
+def byte_level(specials):
+    tokenizer = Tokenizer.from_str(_trained())
+    tokenizer.add_special_tokens(list(specials))
+    return tokenizer
+
+
+def write_chat_model(folder):
+    folder.mkdir()
+    byte_level(SPECIALS).save(str(folder / "tokenizer.json"))
+    roles = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    edit(folder / "tokenizer_config.json", tokenizer_class="TokenizersBackend", chat_template=CHATML, **roles)
+    ids = {"pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS}
+    sizes = {"vocab_size": 320, "max_position_embeddings": 256}
+    edit(folder / "config.json", model_type="llama", architectures=["LlamaForCausalLM"], **sizes, **ids)
+    edit(folder / "generation_config.json", eos_token_id=[EOS, END])
+    return folder
+
+
+def edit(path, **changes):
+    """Set keys of a JSON file. The value `...` removes a key."""
+    document = (json.loads(path.read_text("utf-8")) if path.exists() else {}) | changes
+    path.write_text(json.dumps({key: value for key, value in document.items() if value is not ...}), "utf-8")
+
+
+def edit_tokenizer(folder, change):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    change(tokenizer)
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
+    return path
+
+
+def chat(*texts):
+    """Messages that take turns, the user first."""
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+
+
+def trained_runs(tok, example):
+    """The text of each unbroken run of trained tokens."""
+    return [tok.decode(list(run)) for trained, run in groupby(example.labels, lambda label: label != -100) if trained]
+
+
+def random_model(model_type, auto_class, **settings):
+    sizes = {
+        "vocab_size": 320,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "initializer_range": 0.3,  # large enough for a leak to show
+        "pad_token_id": 1,
+        "bos_token_id": 0,
+        "eos_token_id": 2,
+    }
+    torch.manual_seed(0)
+    return auto_class.from_config(AutoConfig.for_model(model_type, **sizes | settings)).eval()
