@@ -117,7 +117,7 @@ def test_code_that_comes_with_a_model_runs_only_when_trusted(folder, tmp_path, m
     ran = tmp_path / "ran"
     (folder / "config.json").unlink()
     (folder / "own.py").write_text(
-        f"from transformers import TokenizersBackend\nopen({str(ran)!r}, 'w').close()\nclass Own(TokenizersBackend): pass"
+        f"from transformers import TokenizersBackend as Base\nopen({str(ran)!r}, 'w').close()\nclass Own(Base): pass"
     )
     edit(folder / "tokenizer_config.json", tokenizer_class="Own", auto_map={"AutoTokenizer": [None, "own.Own"]})
     with pytest.raises(ModelError, match="--trust-remote-code"):

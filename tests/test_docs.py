@@ -1,0 +1,49 @@
+"""The examples in the docs and in the docstrings give the output that they show."""
+
+import doctest
+import re
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from padwise.audit.manual import page
+from padwise.audit.rules import RULES
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def with_examples(paths):
+    return [path for path in paths if ">>> " in path.read_text("utf-8")]
+
+
+@pytest.mark.parametrize("path", with_examples(PAGES), ids=lambda path: path.name)
+def test_examples_in_pages(path):
+    assert doctest.testfile(str(path), module_relative=False, encoding="utf-8").failed == 0
+
+
+@pytest.mark.parametrize("path", with_examples(sorted(ROOT.glob("src/padwise/*/*.py"))), ids=lambda path: path.stem)
+def test_examples_in_docstrings(path):
+    assert doctest.testmod(import_module(f"padwise.{path.parent.name}.{path.stem}")).failed == 0
+
+
+def test_the_rules_page_is_current():
+    assert (ROOT / "docs/rules.md").read_text("utf-8") == page(), "run `make docs`"
+
+
+def test_symptoms_name_real_rules():
+    rows = [line.split("|") for line in (ROOT / "docs/symptoms.md").read_text("utf-8").splitlines() if "|" in line]
+    named = {name for row in rows for name in re.findall("`(.+?)`", row[2])}
+    assert named
+    assert named <= {rule.name for rule in RULES}
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", path.read_text("utf-8")):
+        target = path.parent / file if file else path
+        assert target.exists()
+        if anchor:
+            headings = re.findall("^#+ (.+)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
