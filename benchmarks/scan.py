@@ -20,8 +20,9 @@ PEERS = {"datasets.map": False, "datasets.map, batched": True}
 
 
 def run_side(side, model, path):
-    from transformers import AutoTokenizer
+    from transformers import AutoConfig, AutoTokenizer
 
+    AutoConfig.from_pretrained(model)  # both sides load it, and the first time imports seconds' worth of torch
     if side == OURS:
         from padwise import check
 
