@@ -6,9 +6,17 @@ A sequence gets the same result in any batch as it gets alone, and only the temp
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from padwise.errors import DataError, ModelError, PadwiseError, PadwiseWarning, RecordError, TemplateError
+from padwise.errors import BatchError, DataError, ModelError, PadwiseError, PadwiseWarning, RecordError, TemplateError, missing_extra
 
 if TYPE_CHECKING:
+    from padwise.audit.callback import CheckCallback
+    from padwise.batching.packing.plan import PackingPlan
+    from padwise.batching.sampler import TokenBudgetSampler
+    from padwise.audit.check_batch import check_batch
+    from padwise.batching.packing.dataset import pack_dataset
+    from padwise.batching.packing.plan import plan_packing
+    from padwise.runtime.unpad import unpad
+    from padwise.runtime.trainer import use_sampler
     from padwise.audit.check import check
     from padwise.audit.finding import Finding
     from padwise.audit.report import Report
@@ -20,6 +28,15 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "BatchError",
+    "CheckCallback",
+    "PackingPlan",
+    "TokenBudgetSampler",
+    "check_batch",
+    "pack_dataset",
+    "plan_packing",
+    "unpad",
+    "use_sampler",
     "Collator",
     "DataError",
     "Example",
@@ -37,20 +54,33 @@ __all__ = [
 
 # Imported on first use, so that `import padwise` costs nothing.
 _MODULE_OF = {
+    "CheckCallback": "audit.callback",
     "Collator": "batching.collator",
     "Example": "encoding.example",
     "Finding": "audit.finding",
+    "PackingPlan": "batching.packing.plan",
     "Report": "audit.report",
     "SafeTokenizer": "encoding.tokenizer",
+    "TokenBudgetSampler": "batching.sampler",
     "TokenSpec": "tokens.spec",
     "check": "audit.check",
+    "check_batch": "audit.check_batch",
+    "pack_dataset": "batching.packing.dataset",
+    "plan_packing": "batching.packing.plan",
+    "unpad": "runtime.unpad",
+    "use_sampler": "runtime.trainer",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'padwise' has no attribute {name!r}")
-    return getattr(import_module(f"padwise.{_MODULE_OF[name]}"), name)
+    try:
+        return getattr(import_module(f"padwise.{_MODULE_OF[name]}"), name)
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise missing_extra("torch", f"padwise.{name}") from error
 
 
 def __dir__() -> list[str]:

@@ -25,6 +25,10 @@ class TemplateTimeoutError(TemplateError):
     """A chat template ran past its time limit."""
 
 
+class BatchError(PadwiseError):
+    """`CheckCallback` found a fault in a training batch."""
+
+
 class PadwiseWarning(UserWarning):
     """padwise did what was asked, and the result may not be what was meant."""
 
@@ -33,6 +37,11 @@ def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300].rstrip(". ") if lines else type(error).__name__
+
+
+def require_one_of(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise PadwiseError(f"{name} is {' or '.join(map(repr, choices))}, not {value!r}.")
 
 
 def missing_extra(extra: str, needed_for: str) -> PadwiseError:

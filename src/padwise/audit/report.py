@@ -42,7 +42,7 @@ class DataSummary:
             lengths=dict(sorted(scan.lengths.counts.items())),
             batch_size=scan.batch_size,
             max_length=scan.lengths.max_length,
-            fill=scan.lengths.fill(),
+            fill=scan.lengths.fill,
         )
 
 

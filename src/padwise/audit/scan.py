@@ -13,10 +13,9 @@ from padwise.encoding.encoder import Encoder, Form, Plan
 from padwise.encoding.example import IGNORED
 from padwise.encoding.tokens import Tokens
 from padwise.errors import DataError, RecordError, TemplateTimeoutError
-from padwise.records.reader import Row
+from padwise.records.reader import Row, in_shards
 from padwise.records.record import Chat, Exchange, Single, Text, sequences_of
 
-_BATCH_CHARACTERS = 2**16
 _MAX_TIMEOUTS = 3
 
 
@@ -66,30 +65,21 @@ class Scan:
             yield from ((batch, tokens.result()) for batch, tokens in running)
 
     def _planned_batches(self, rows: Iterable[Row]) -> Iterator[list[_Planned]]:
-        batch: list[_Planned] = []
-        size = timeouts = 0
-        for row in rows:
-            self.rows += 1
-            try:
-                if isinstance(row.record, RecordError):
-                    raise row.record
-                planned = [_Planned(row, record, self._encoder.plan(record)) for record in sequences_of(row.record)]
-            except RecordError as error:
-                self.bad.add(row, str(error))
-                timeouts += isinstance(error, TemplateTimeoutError)
-                if timeouts == _MAX_TIMEOUTS:
-                    where = f"{row.file}, row {row.number}"
-                    raise DataError(f"{where}: {error}, as on {timeouts - 1} earlier rows. Mend its loops.") from error
-                continue
-            batch += planned
-            for _, _, plan in planned:
-                size += 64 + (
-                    len(plan.ready.input_ids) if plan.ready else sum(len(draft.text) for draft in plan.drafts)
-                )
-            if size >= _BATCH_CHARACTERS:
-                yield batch
-                batch, size = [], 0
-        if batch:
+        timeouts = 0
+        for shard in in_shards(rows):
+            self.rows += len(shard)
+            batch: list[_Planned] = []
+            for row in shard:
+                try:
+                    if isinstance(row.record, RecordError):
+                        raise row.record
+                    batch += [_Planned(row, record, self._encoder.plan(record)) for record in sequences_of(row.record)]
+                except RecordError as error:
+                    self.bad.add(row, str(error))
+                    timeouts += isinstance(error, TemplateTimeoutError)
+                    if timeouts == _MAX_TIMEOUTS:
+                        cause = f"{error}, as on {timeouts - 1} earlier rows"
+                        raise DataError(f"{row.file}, row {row.number}: {cause}. Mend its loops.") from error
             yield batch
 
     def _observe(self, planned: _Planned, tokens: Sequence[Tokens]) -> None:

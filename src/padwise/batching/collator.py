@@ -1,22 +1,27 @@
-"""`Collator`: pad examples into a batch in which each gets the result that it gets alone."""
+"""`Collator`: put examples into a batch in which each gets the result that it gets alone."""
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from padwise.batching.flat import boundary_inputs, is_unpadded
+from padwise.batching.lengths import require_count
+from padwise.batching.masking import Masker
 from padwise.batching.padding import Layout, choose_pad_id, model_inputs
+from padwise.batching.sequences import PerToken, class_labels, integers, sequences_in
 from padwise.encoding.example import IGNORED
-from padwise.errors import PadwiseError, PadwiseWarning, missing_extra
+from padwise.errors import PadwiseError, PadwiseWarning, missing_extra, require_one_of
 from padwise.tokens.checkpoint import read_checkpoint
 from padwise.tokens.spec import TokenSpec, build_spec
 
-Task = Literal["causal", "generate", "classify"]
+Task = Literal["causal", "generate", "mlm", "seq2seq", "classify"]
 Side = Literal["left", "right"]
 
-_PER_TOKEN = ("input_ids", "token_type_ids", "labels")
+_PACKABLE = ("causal", "mlm")
+_NEEDS_UNPAD = "would see each other. Call padwise.unpad(model), then pass that loaded model to Collator."
 
 
 class Collator:
@@ -26,7 +31,8 @@ class Collator:
     >>> collate([{"input_ids": [7, 8, 9]}, {"input_ids": [5]}])["position_ids"].tolist()
     [[0, 1, 2], [0, 0, 0]]
 
-    Masks come from lengths and never from ids, so any token can be the pad, EOS included. A collator keeps no
+    Masks come from lengths and never from ids, so any token can be the pad, EOS included. `flat=True` joins a batch
+    into one row with no pads; like packed rows, it needs a model that `padwise.unpad` has changed. A collator keeps no
     reference to the model, and pickles to a DataLoader's workers.
     """
 
@@ -40,48 +46,51 @@ class Collator:
         pad_to: int | None = None,
         return_tensors: Literal["pt", "np"] = "pt",
         *,
+        mlm_probability: float = 0.15,
+        seed: int = 0,
         tokenizer: Any = None,
         revision: str | None = None,
         trust_remote_code: bool = False,
     ) -> None:
-        _require_one_of("task", task, ("causal", "generate", "classify"))
-        _require_one_of("padding_side", padding_side, ("left", "right", None))
-        _require_one_of("return_tensors", return_tensors, ("pt", "np"))
+        require_one_of("task", task, get_args(Task))
+        require_one_of("padding_side", padding_side, ("left", "right", None))
+        require_one_of("return_tensors", return_tensors, ("pt", "np"))
+        require_count("seed", seed, least=0)
         for name, size in (("pad_to", pad_to), ("pad_to_multiple_of", pad_to_multiple_of)):
-            if size is not None and size < 1:
-                raise PadwiseError(f"{name} must be at least 1, not {size}.")
+            if size is not None:
+                require_count(name, size)
         if pad_to and pad_to_multiple_of and pad_to % pad_to_multiple_of:
             raise PadwiseError(f"pad_to={pad_to} is no multiple of {pad_to_multiple_of}. Pass only one of the two.")
-        if flat:
-            raise PadwiseError(
-                "flat=True needs a model whose attention padwise.unpad has made ragged, or its sequences would see "
-                "each other; and a classifier needs one row for each. Use padded batches."
-            )
+        if flat and task not in _PACKABLE:
+            raise PadwiseError(f"task={task!r} needs a row for each sequence, even after padwise.unpad. Leave out flat.")
         checkpoint = read_checkpoint(model, tokenizer=tokenizer, revision=revision, trust_remote_code=trust_remote_code)
         checkpoint.require_readable()
         self.spec: TokenSpec = build_spec(checkpoint)
-        self.task = task
+        self._is_unpadded = is_unpadded(checkpoint.model)
+        if flat and not self._is_unpadded:
+            raise PadwiseError(f"With flat=True, this model's sequences {_NEEDS_UNPAD}")
+        _require_fitting_task(self.spec, task)
+        self.task, self.flat = task, flat
         self.padding_side = _safe_side(self.spec, task, padding_side)
         self.pad_id = _pad_id(self.spec, task)
         self.pad_to, self.pad_to_multiple_of, self.return_tensors = pad_to, pad_to_multiple_of, return_tensors
+        self._masker = Masker(checkpoint, self.spec, mlm_probability, seed) if task == "mlm" else None
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         if not isinstance(examples, Sequence) or not examples:
             raise PadwiseError("A batch is a list of at least one example, each with its own 'input_ids'.")
-        rows = [self._real_tokens(example, index) for index, example in enumerate(examples)]
-        layout = Layout.of(
-            [len(row["input_ids"]) for row in rows], self.padding_side, self.pad_to, self.pad_to_multiple_of
-        )
-        batch = model_inputs(self.spec, layout, [row["input_ids"] for row in rows], self.pad_id)
-        if any("token_type_ids" in row for row in rows):
-            segments = [row.get("token_type_ids", np.zeros_like(row["input_ids"])) for row in rows]
-            batch["token_type_ids"] = layout.pad(segments, 0)
-        if self.task == "causal":
-            batch["labels"] = layout.pad([row.get("labels", row["input_ids"]) for row in rows], IGNORED)
-            if self.padding_side == "left" and self.spec.architecture.kind == "decoder":
-                # The position before a first token is a pad, which must not be taught to predict it.
-                batch["labels"][np.arange(len(rows)), layout.starts] = IGNORED
-        elif self.task == "classify" and (labels := _class_labels(examples)) is not None:
+        rows = [sequences_in(each, index, with_labels=self.task in _PACKABLE) for index, each in enumerate(examples)]
+        sequences = [sequence for row in rows for sequence in row]
+        if is_packed := len(sequences) > len(rows):
+            self._require_packable(next(index for index, row in enumerate(rows) if len(row) > 1))
+        if self._masker:
+            self._masker.mask(sequences)
+        elif self.task == "causal":
+            self._label(sequences, have_neighbours=self.flat or is_packed or self.padding_side == "left")
+
+        batch = self._packed([sequences] if self.flat else rows) if self.flat or is_packed else self._padded(sequences)
+        labels = {"classify": class_labels, "seq2seq": self._answers}.get(self.task, lambda _: None)(examples)
+        if labels is not None:
             batch["labels"] = labels
         if self.return_tensors == "np":
             return batch
@@ -89,45 +98,81 @@ class Collator:
             import torch
         except ImportError as error:
             raise missing_extra("torch", "return_tensors='pt'") from error
-        return {key: torch.from_numpy(array) for key, array in batch.items()}
+        return {key: torch.from_numpy(each) if isinstance(each, np.ndarray) else each for key, each in batch.items()}
 
-    def _real_tokens(self, example: Mapping[str, Any], index: int) -> dict[str, NDArray[Any]]:
-        """An example's per-token values, without the pads that it may have brought."""
-        if not isinstance(example, Mapping) or example.get("input_ids") is None:
-            raise PadwiseError(f"Example {index} has no 'input_ids'. Encode it first, with SafeTokenizer.")
-        keys = [key for key in (*_PER_TOKEN, "attention_mask", "position_ids") if example.get(key) is not None]
-        row = {key: np.asarray(example[key]) for key in keys if key != "labels" or self.task == "causal"}
-        for key, values in row.items():
-            if (
-                values.ndim != 1
-                or values.shape != row["input_ids"].shape
-                or (values.size and values.dtype.kind not in "iub")
-            ):
-                raise PadwiseError(f"In example {index}, {key!r} should be a flat list with an integer for each token.")
-        if "attention_mask" in row:
-            real = row.pop("attention_mask").astype(bool)
-            row = {key: values[real] for key, values in row.items()}
-        if not row["input_ids"].size:
-            raise PadwiseError(f"Example {index} has no tokens. Remove empty rows from the data.")
-        lengths = example.get("seq_lengths")
-        if (lengths is not None and len(lengths) > 1) or (np.diff(row.pop("position_ids", [0])) < 1).any():
+    def _require_packable(self, index: int) -> None:
+        if self.task not in _PACKABLE:
+            raise PadwiseError(f"Example {index} is several packed sequences. For task={self.task!r}, give one each.")
+        if not self._is_unpadded:
+            raise PadwiseError(f"Example {index} is several packed sequences, which {_NEEDS_UNPAD}")
+
+    def _label(self, sequences: Sequence[PerToken], *, have_neighbours: bool) -> None:
+        for sequence in sequences:
+            labels = sequence.setdefault("labels", sequence["input_ids"].copy())
+            if have_neighbours and self.spec.architecture.kind == "decoder":
+                labels[0] = IGNORED  # or the pad or the sequence before it would be taught to predict it
+
+    def _padded(self, sequences: Sequence[PerToken]) -> dict[str, Any]:
+        ids = [sequence["input_ids"] for sequence in sequences]
+        layout = Layout.of(list(map(len, ids)), self.padding_side, self.pad_to, self.pad_to_multiple_of)
+        return model_inputs(self.spec, layout, ids, self.pad_id) | _beside_ids(layout, sequences)
+
+    def _packed(self, rows: Sequence[Sequence[PerToken]]) -> dict[str, Any]:
+        """There is no mask: the pads at the end of a row are sequences of their own, no longer than a real one."""
+        sizes = [[len(sequence["input_ids"]) for sequence in row] for row in rows]
+        if self.flat and self.pad_to and sum(sizes[0]) > self.pad_to:
             raise PadwiseError(
-                f"Example {index} is several packed sequences, which would see each other without padwise.unpad. "
-                "Give one sequence an example."
+                f"This batch has {sum(sizes[0])} tokens, more than pad_to={self.pad_to}. "
+                f"Batch with TokenBudgetSampler(lengths, {self.pad_to}, flat=True)."
             )
-        return row
+        layout = Layout.of(list(map(sum, sizes)), "right", self.pad_to, self.pad_to_multiple_of)
+        longest, lengths = max(map(max, sizes)), []
+        for real in sizes:
+            whole, rest = divmod(layout.width - sum(real), longest)
+            lengths += real + [longest] * whole + [rest] * (rest > 0)
+        sequences = [sequence for row in rows for sequence in row]
+        ids = layout.pad([sequence["input_ids"] for sequence in sequences], self.pad_id)
+        no_cache = {"use_cache": False} if self.spec.architecture.kind == "decoder" else {}
+        boundaries = boundary_inputs(lengths, ids.shape, self.spec.position_offset)
+        return {"input_ids": ids, **_beside_ids(layout, sequences), **boundaries, **no_cache}
+
+    def _answers(self, examples: Sequence[Mapping[str, Any]]) -> NDArray[np.int64] | None:
+        """An encoder-decoder's labels, always padded on the right. The model makes its decoder's input from them."""
+        if all(example.get("labels") is None for example in examples):
+            return None
+        answers = []
+        for index, example in enumerate(examples):
+            if example.get("labels") is None or not len(answer := integers(example, "labels", index)):
+                raise PadwiseError(f"Example {index} has no 'labels', and others have. Give each its answer.")
+            if self.spec.pad and self.spec.eos and self.spec.pad.id != self.spec.eos.id:
+                answer[answer == self.spec.pad.id] = IGNORED  # pads that it brought, for which there is no mask
+            answers.append(answer)
+        return Layout.of(list(map(len, answers)), "right", None, self.pad_to_multiple_of).pad(answers, IGNORED)
 
 
-def _require_one_of(name: str, value: object, choices: tuple[object, ...]) -> None:
-    if value not in choices:
-        raise PadwiseError(f"{name} is {' or '.join(map(repr, choices))}, not {value!r}.")
+def _beside_ids(layout: Layout, sequences: Sequence[PerToken]) -> dict[str, NDArray[np.int64]]:
+    return {
+        key: layout.pad([each.get(key, np.full_like(each["input_ids"], filler)) for each in sequences], filler)
+        for key, filler in (("token_type_ids", 0), ("labels", IGNORED))
+        if any(key in sequence for sequence in sequences)
+    }
+
+
+def _require_fitting_task(spec: TokenSpec, task: Task) -> None:
+    name, kind = spec.architecture.name, spec.architecture.kind
+    if kind == "encoder-decoder" and task in _PACKABLE:
+        raise PadwiseError(
+            f"{name or 'This model'} is an encoder-decoder, and task={task!r} would train it to copy its input. "
+            "Use task='seq2seq'."
+        )
+    # Without a name there is only a tokenizer, and the kind is a guess.
+    if name and ((task == "seq2seq" and kind != "encoder-decoder") or (task == "mlm" and kind == "decoder")):
+        raise PadwiseError(f"task={task!r} does not fit {name}. Use task={'causal' if kind == 'decoder' else 'mlm'!r}.")
 
 
 def _safe_side(spec: TokenSpec, task: Task, asked: Side | None) -> Side:
     architecture = spec.architecture
     name = architecture.name or "This model"
-    if task == "causal" and architecture.kind == "encoder-decoder":
-        raise PadwiseError(f"{name} is an encoder-decoder, and task='causal' would train it to copy its input.")
     # An encoder-decoder generates from its own start token, so either side will do for its input.
     needs_left = task == "generate" and (architecture.can_pad_left or architecture.kind == "decoder")
     side = asked or ("left" if needs_left else "right")
@@ -153,18 +198,3 @@ def _pad_id(spec: TokenSpec, task: Task) -> int:
             f"Set model.config.pad_token_id = {choose_pad_id(spec)}, then pass that model to Collator."
         )
     return spec.architecture.config_pad_id
-
-
-def _class_labels(examples: Sequence[Mapping[str, Any]]) -> NDArray[Any] | None:
-    """Each example's `label`, or its `labels` where that is the name under which it brings one."""
-    labels: list[Any] = [example.get("label") for example in examples]
-    if all(label is None for label in labels):
-        labels = [example.get("labels") for example in examples]
-        are_per_token = all(np.shape(each.get("labels", 0)) == (len(each["input_ids"]),) for each in examples)
-        if are_per_token or all(label is None for label in labels):
-            return None
-    for index, label in enumerate(labels):
-        if np.asarray(label).dtype.kind not in "iubf" or np.shape(label) != np.shape(labels[0]):
-            raise PadwiseError(f"Example {index} has the label {label!r:.40}. Give each a class index or a score.")
-    array = np.stack([np.asarray(label) for label in labels])
-    return array.astype(np.float32 if array.dtype.kind == "f" else np.int64)

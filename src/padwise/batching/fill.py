@@ -1,9 +1,11 @@
 """The share of real tokens that each way of batching reaches, worked out from a histogram of lengths."""
 
-from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+
+from padwise.batching.packing.plan import fewest_rows
 
 
 @dataclass(frozen=True)
@@ -35,19 +37,21 @@ class LengthTally:
             self._dynamic_slots += self._batch_size * max(self._batch)
             self._batch.clear()
 
+    @cached_property
     def fill(self) -> Fill | None:
-        """None if there are no tokens."""
+        """None if there are no tokens. Ask once all lengths are in."""
         clipped: Counter[int] = Counter()
         for length, count in self.counts.items():
             clipped[min(length, self.max_length)] += count
         tokens = sum(length * count for length, count in clipped.items())
         if not tokens:
             return None
+        packing, _ = fewest_rows({length: count for length, count in clipped.items() if length}, self.max_length)
         return Fill(
             fixed=tokens / (clipped.total() * self.max_length),
             dynamic=tokens / (self._dynamic_slots + len(self._batch) * max(self._batch, default=0)),
             bucketed=tokens / _bucketed_slots(clipped, self._batch_size),
-            packed=tokens / (packed_rows(clipped, self.max_length) * self.max_length),
+            packed=tokens / (packing.rows * self.max_length),
         )
 
 
@@ -59,33 +63,3 @@ def _bucketed_slots(counts: Mapping[int, int], batch_size: int) -> int:
         slots += joining * width + rest * length
         free, width = (-rest % batch_size, length) if rest else (free - joining, width)
     return slots
-
-
-def packed_rows(counts: Mapping[int, int], max_length: int) -> int:
-    """How many rows best-fit decreasing needs. Rows with the same room left are filled together."""
-    rows = 0
-    rows_with: Counter[int] = Counter()
-    rooms: list[int] = []  # the keys of `rows_with`, sorted
-
-    def leave(room: int, count: int) -> None:
-        if count and not rows_with[room]:
-            insort(rooms, room)
-        rows_with[room] += count
-
-    for length in sorted(filter(None, counts), reverse=True):
-        waiting = counts[length]
-        while waiting:
-            index = bisect_left(rooms, length)
-            room = rooms[index] if index < len(rooms) else max_length
-            each = min(room // length, waiting)
-            used = waiting // each
-            if index == len(rooms):
-                rows += used
-            else:
-                used = min(used, rows_with[room])
-                rows_with[room] -= used
-                if not rows_with[room]:
-                    del rooms[index]
-            leave(room - each * length, used)
-            waiting -= each * used
-    return rows

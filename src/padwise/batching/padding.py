@@ -30,7 +30,8 @@ class Layout:
         return Layout(width - sizes if side == "left" else np.zeros_like(sizes), sizes, width)
 
     def pad(self, rows: Sequence[Any], value: int) -> NDArray[np.int64]:
-        padded = np.full((len(rows), self.width), value, dtype=np.int64)
+        """`rows` holds the real tokens' values in order, in any number of parts."""
+        padded = np.full((len(self.lengths), self.width), value, dtype=np.int64)
         padded[self._is_real()] = np.concatenate(rows)
         return padded
 

@@ -11,12 +11,13 @@ import typer
 from padwise import __version__
 from padwise.audit.wording import printable
 from padwise.cli.check import check
+from padwise.cli.pack import pack
 from padwise.cli.rules import rules
 from padwise.cli.show import show
 from padwise.errors import PadwiseError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (check, show, rules):
+for command in (check, show, pack, rules):
     app.command(no_args_is_help=command is not rules)(command)
 
 

@@ -27,7 +27,7 @@ def check(
     run: Annotated[bool, Option("--run", help="Load the weights, and test each way of padding.")] = False,
     form: Annotated[Format, Option("--format", help="The report's format.")] = Format.text,
     output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Write the report here.")] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the output file if it exists.")] = False,
+    overwrite: options.Overwrite = False,
     strict: Annotated[bool, Option("--strict", help="Exit 1 on warnings too.")] = False,
     ignore: Annotated[list[str] | None, Option(metavar="RULE", help="Silence a rule. Repeatable.")] = None,
     max_length: Annotated[
@@ -58,13 +58,7 @@ def check(
     from padwise.audit.text_report import print_report
 
     if output:
-        named = [Path(name) for name in (model, tokenizer, chat_template) if name]
-        inputs = [
-            *map(Path, expand(data or [])),
-            *named,
-            *(file for path in named if path.is_dir() for file in path.iterdir()),
-        ]
-        check_target(output, overwrite=overwrite, inputs=inputs)
+        options.check_output(output, overwrite, data or [], [model, tokenizer, chat_template])
     report = padwise.check(
         model,
         data or None,

@@ -1,10 +1,14 @@
 """The arguments and options that several commands share."""
 
 import sys
+from pathlib import Path
 from typing import Annotated
 
 from rich.console import Console
 from typer import Argument, Option
+
+from padwise.records.output import check_target
+from padwise.records.paths import expand
 
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A hub id, a folder, a tokenizer.json or a SentencePiece .model file.")
@@ -13,6 +17,7 @@ Revision = Annotated[str | None, Option(metavar="REF", help="A branch, tag or co
 Tokenizer = Annotated[str | None, Option(metavar="MODEL", help="Use this tokenizer in place of the model's.")]
 ChatTemplate = Annotated[str | None, Option(metavar="FILE", help="Use this Jinja template in place of the model's.")]
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run code that comes with the model.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output file if it exists.")]
 
 TextField = Annotated[str | None, Option(metavar="COLUMN", help="The column of texts.")]
 PairField = Annotated[str | None, Option(metavar="COLUMN", help="The column of second texts, for pairs.")]
@@ -24,6 +29,13 @@ NoTemplate = Annotated[bool, Option("--no-template", help="Join prompts and answ
 AllowControl = Annotated[
     list[str] | None, Option(metavar="TOKEN", help="A control token that content may spell, or 'all'. Repeatable.")
 ]
+
+
+def check_output(output: Path, overwrite: bool, data: list[str], model_parts: list[str | None]) -> None:
+    """Refuse an output that exists, or that is one of the data's or the model's files."""
+    named = [Path(name) for name in model_parts if name]
+    inside = [file for path in named if path.is_dir() for file in path.iterdir()]
+    check_target(output, overwrite=overwrite, inputs=[*map(Path, expand(data)), *named, *inside])
 
 
 def console() -> Console:

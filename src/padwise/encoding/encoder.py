@@ -20,6 +20,8 @@ from padwise.tokens.chat_format import ChatFormat
 from padwise.tokens.checkpoint import Checkpoint
 from padwise.tokens.spec import TokenSpec
 
+_NO_ROOM = "A max_length of {} leaves no room for text inside its frame. Raise it."
+
 
 class Form(Enum):
     FRAMED = auto()  # a text or a pair in the tokenizer's frame, with no labels
@@ -49,7 +51,7 @@ class Encoder:
         self.pipeline = Pipeline(backend, self.control)
         self.frame = Frame.of(backend.post_processor)
         self._pair_frame = Frame.of(backend.post_processor, pair=True)
-        self._takes_type_ids = "token_type_ids" in checkpoint.tokenizer.model_input_names
+        self.takes_type_ids = "token_type_ids" in checkpoint.tokenizer.model_input_names
         self._answers_are_chats = use_template and checkpoint.template is not None
         self._chat: ChatRenderer | str = (
             "it is a chat, and the model has no chat template. Give one with --chat-template"
@@ -88,6 +90,27 @@ class Encoder:
             return self._cut(whole, limit, keep=self.frame.suffix if self.spec.architecture.kind != "decoder" else [])
         build = self._chat_example if plan.form is Form.CHAT else self._document
         return self._cut(build(plan, tokens[0]), limit, keep=[])
+
+    def split(self, whole: Example, limit: int) -> list[Example]:
+        """An example in pieces of at most `limit` tokens. Each gets its opening frame; an encoder's, its closing too."""
+        ids, prefix = whole.input_ids, self.frame.prefix
+        suffix = [] if self.spec.architecture.kind == "decoder" else self.frame.suffix
+        start = len(prefix) if ids[: len(prefix)] == prefix else 0
+        end = len(ids) - (len(suffix) if ids[len(ids) - len(suffix) :] == suffix else 0)
+        if (room := limit - start - (len(ids) - end)) < 1:
+            raise PadwiseError(_NO_ROOM.format(limit))
+
+        def piece(values: list[int], first: int) -> list[int]:
+            return values[:start] + values[first : min(first + room, end)] + values[end:]
+
+        return [
+            Example(
+                piece(ids, first),
+                whole.token_type_ids and piece(whole.token_type_ids, first),
+                whole.labels and piece(whole.labels, first),
+            )
+            for first in range(start, end, room)
+        ]
 
     def length(self, plan: Plan, tokens: Sequence[Tokens]) -> int:
         """The length of the uncut example, without the work of labelling a chat."""
@@ -145,11 +168,11 @@ class Encoder:
         kept = texts = frame.without_own_tokens(texts)
         if limit is not None and sum(map(len, texts)) > (room := limit - len(frame.tokens)):
             if room < len(texts):
-                raise PadwiseError(f"A max_length of {limit} leaves no room for text inside its frame. Raise it.")
+                raise PadwiseError(_NO_ROOM.format(limit))
             kept = cut_to_fit(texts, room)
         ids, type_ids = frame.around(kept)
         cut = sum(map(len, texts)) - sum(map(len, kept))
-        return Example(ids, type_ids if self._takes_type_ids else None, label=label, truncated=cut)
+        return Example(ids, type_ids if self.takes_type_ids else None, label=label, truncated=cut)
 
     def _document(self, plan: Plan, tokens: Tokens) -> Example:
         draft, prefix = plan.drafts[0], self.frame.prefix

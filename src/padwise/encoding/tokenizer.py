@@ -9,7 +9,7 @@ from padwise.encoding.control import AllowControl
 from padwise.encoding.encoder import Encoder, Plan
 from padwise.encoding.example import IGNORED, Example
 from padwise.encoding.tokens import Tokens
-from padwise.errors import PadwiseError, PadwiseWarning, RecordError
+from padwise.errors import PadwiseError, PadwiseWarning, RecordError, require_one_of
 from padwise.records.columns import Fields
 from padwise.records.record import Chat, Packed, Single, Text, sequences_of
 from padwise.records.shapes import to_record
@@ -47,8 +47,7 @@ class SafeTokenizer:
         revision: str | None = None,
         trust_remote_code: bool = False,
     ) -> None:
-        if overflow not in ("error", "truncate"):
-            raise PadwiseError(f"overflow is 'error' or 'truncate', not {overflow!r}.")
+        require_one_of("overflow", overflow, ("error", "truncate"))
         if max_length is not None and max_length < 1:
             raise PadwiseError(f"max_length must be at least 1, not {max_length}.")
         checkpoint = read_checkpoint(

@@ -11,6 +11,7 @@ import pyarrow.ipc
 import pyarrow.parquet
 
 from padwise.errors import DataError, RecordError, first_line
+from padwise.records.packed_file import require_known_version
 
 _ROWS_AT_A_TIME = 128
 
@@ -26,6 +27,7 @@ def arrow_rows(stream: IO[bytes], head: bytes) -> Iterator[tuple[None, Any]]:
         try:
             if is_parquet:
                 parquet = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+                require_known_version(parquet.schema_arrow)
                 batches = parquet.iter_batches(_ROWS_AT_A_TIME, use_threads=False)
             elif is_arrow_file:
                 file = pyarrow.ipc.open_file(stream)

@@ -9,6 +9,8 @@ from typing import IO
 
 from padwise.errors import PadwiseError
 
+_OPEN_FILES = Path("/proc/self/fd")
+
 
 def check_target(path: Path, *, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
     """Refuse an output that cannot or must not be written, before any work is done for it."""
@@ -34,13 +36,34 @@ def whole_file(path: Path) -> Iterator[IO[bytes]]:
             with path.open("wb") as device:
                 yield device
             return
-        with partial.open("xb") as file:
+        nameless = _nameless_file(target.parent)
+        with nameless or partial.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
+            if nameless:
+                _give_name(file, partial)
         partial.replace(target)
     except OSError as error:
-        raise PadwiseError(f"{path}: cannot be written ({error.strerror}). Nothing was changed.") from error
+        raise PadwiseError(f"{path}: cannot be written ({error.strerror or error}). Nothing was changed.") from error
     finally:
         if partial.exists():
             partial.unlink()
+
+
+def _nameless_file(folder: Path) -> IO[bytes] | None:
+    """A file that vanishes with the process, even if that is killed. Linux has them, on most file systems."""
+    if not hasattr(os, "O_TMPFILE") or not _OPEN_FILES.is_dir():
+        return None
+    try:
+        return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+    except OSError:
+        return None
+
+
+def _give_name(file: IO[bytes], path: Path) -> None:
+    open_files = os.open(_OPEN_FILES, os.O_RDONLY)  # only with a folder's descriptor does `link` follow the link
+    try:
+        os.link(str(file.fileno()), path, src_dir_fd=open_files)
+    finally:
+        os.close(open_files)

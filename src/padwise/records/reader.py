@@ -15,7 +15,7 @@ from padwise.errors import DataError, PadwiseError, RecordError, first_line
 from padwise.records.columns import Fields, is_header
 from padwise.records.json_rows import json_rows
 from padwise.records.paths import STDIN, expand, format_by_name
-from padwise.records.record import Record, Single, sequences_of
+from padwise.records.record import Record, Single, sequences_of, size_of
 from padwise.records.shapes import to_record
 from padwise.records.streams import detect_encoding, encoding_problem, lines_of, open_bytes, open_text
 from padwise.records.table_rows import find_header, table_rows
@@ -55,6 +55,20 @@ def read_rows(data: Any, fields: Fields | None = None, encoding: str | None = No
             f"data is a path, a list of paths, or rows such as one split of a data set, not {data!r:.60}"
         )
     return _numbered("<data>", ((None, row) for row in data), fields)
+
+
+def in_shards(rows: Iterable[Row], size: int = 2**16) -> Iterator[list[Row]]:
+    """Rows in lists of about `size` characters. The default keeps a list's tokens in the processor's cache."""
+    shard: list[Row] = []
+    filled = 0
+    for row in rows:
+        shard.append(row)
+        filled += 64 + (0 if isinstance(row.record, RecordError) else size_of(row.record))
+        if filled >= size:
+            yield shard
+            shard, filled = [], 0
+    if shard:
+        yield shard
 
 
 def pick_rows(rows: Iterable[Row], numbers: Sequence[int]) -> list[tuple[str, Single]]:

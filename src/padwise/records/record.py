@@ -59,6 +59,18 @@ Single = Text | Exchange | Chat | Tokenized
 Record = Single | Preference | Packed
 
 
+def size_of(record: Record) -> int:
+    """About how many characters or ids a record holds."""
+    match record:
+        case Chat(messages):
+            return sum([len(str(message.get("content"))) for message in messages])
+        case Text(first, second) | Exchange(first, second):
+            return len(first) + len(second or "")
+        case Tokenized(ids):
+            return len(ids)
+    return sum(map(size_of, sequences_of(record)))
+
+
 def sequences_of(record: Record) -> tuple[Single, ...]:
     """The sequences that a model would see for one row."""
     if isinstance(record, Preference):

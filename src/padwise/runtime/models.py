@@ -26,9 +26,16 @@ def float32_model(checkpoint: Checkpoint, architecture: Architecture) -> Iterato
             model = copy.deepcopy(model).float()
         except (ValueError, RuntimeError) as error:
             raise ModelError(f"{checkpoint.name}: has no float32 form ({first_line(error)}). Give its path.") from error
+    with without_dropout(model):
+        yield model
+
+
+@contextmanager
+def without_dropout(model: Any) -> Iterator[None]:
     training = [module for module in model.modules() if module.training]
     try:
-        yield model.eval()
+        model.eval()
+        yield
     finally:
         for module in training:
             module.training = True

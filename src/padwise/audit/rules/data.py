@@ -179,7 +179,7 @@ def padding_waste(subject: Subject) -> Iterator[Problem]:
     several sequences in a row, and is safe only where they cannot see each other: `--run` tests that.
     """
     scan = subject.scan
-    fill = scan.lengths.fill()
+    fill = scan.lengths.fill
     if fill is None or min(fill.fixed, fill.dynamic) >= 0.9:
         return
     if fill.dynamic >= max(fill.bucketed - 0.05, 0.9):

@@ -1,0 +1,60 @@
+"""Batches in which several sequences share a row: their arrays, and how their boundaries are read back."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from padwise.batching.lengths import steps_within
+from padwise.errors import PadwiseError
+
+# What `padwise.unpad` leaves on a model: this attribute on its backbone, and an attention whose name starts so.
+UNPADDED = "padwise_ragged"
+
+
+def is_unpadded(model: Any) -> bool:
+    if model is None or not str(model.config._attn_implementation).startswith(UNPADDED):
+        return False
+    return any(UNPADDED in vars(module) for module in model.modules())
+
+
+def boundary_inputs(lengths: Sequence[int], shape: tuple[int, ...], position_offset: int) -> dict[str, Any]:
+    """Positions and boundaries, under transformers' names, for sequences that fill a batch of `shape` end to end."""
+    sizes = np.asarray(lengths, np.int64)
+    edges, longest = np.concatenate([[0], sizes.cumsum()]).astype(np.int32), int(sizes.max())
+    return {
+        "position_ids": (steps_within(sizes) + position_offset).reshape(shape),
+        "cu_seq_lens_q": edges,
+        "cu_seq_lens_k": edges,
+        "max_length_q": longest,
+        "max_length_k": longest,
+    }
+
+
+def sequence_starts(
+    real: NDArray[np.bool_], positions: NDArray[Any] | None = None, edges: NDArray[Any] | None = None
+) -> NDArray[np.bool_]:
+    """Which of the `real` tokens, [rows, width], start a sequence.
+
+    One starts with each row, wherever the position does not rise, and at each of `edges` (`cu_seq_lens_q`).
+    """
+    places = np.flatnonzero(real)
+    is_start = np.diff(places // real.shape[1], prepend=-1) > 0
+    if positions is not None:
+        is_start[1:] |= np.diff(np.broadcast_to(positions, real.shape)[real].astype(np.int64)) < 1
+    if edges is not None:
+        if edges.max(initial=0) not in (real.size, places.size):
+            raise PadwiseError(
+                f"cu_seq_lens_q ends at {edges.max(initial=0):,}, and the batch has {real.size:,} tokens. "
+                "Give the boundaries of this batch, or leave them out."
+            )
+        counted = places if edges.max(initial=0) == real.size else np.arange(places.size)  # with pads, or without
+        is_start |= np.diff(np.searchsorted(np.sort(edges.ravel()), counted, side="right"), prepend=-1) > 0
+    starts = np.zeros(real.shape, bool)
+    starts[real] = is_start
+    return starts
+
+
+def lengths_between(is_start: NDArray[np.bool_]) -> NDArray[np.int64]:
+    return np.diff(np.flatnonzero(is_start), append=is_start.size)

@@ -1,0 +1,59 @@
+"""Choose and corrupt the targets of masked language modelling, as BERT does."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from padwise.batching.ranks import rank_and_world_size, worker_seed
+from padwise.batching.sequences import PerToken
+from padwise.encoding.example import IGNORED
+from padwise.errors import PadwiseError, PadwiseWarning
+from padwise.tokens.checkpoint import Checkpoint
+from padwise.tokens.spec import TokenSpec
+
+
+class Masker:
+    """80% of the targets become the mask token, 10% another token, and 10% stay. No special token is involved."""
+
+    def __init__(self, checkpoint: Checkpoint, spec: TokenSpec, probability: float, seed: int) -> None:
+        if not 0 < probability <= 1:
+            raise PadwiseError(f"mlm_probability is a share above 0 and up to 1, such as 0.15, not {probability}.")
+        self._mask_id = spec.mask and spec.mask.id
+        self._special = sorted(token.id for token in checkpoint.added_tokens.values() if token.special)
+        tokens = 0 if checkpoint.tokenizer is None else len(checkpoint.tokenizer)
+        self._ordinary = np.setdiff1d(np.arange(min(tokens, spec.embedding_rows or tokens)), self._special)
+        self._probability, self._seed = probability, seed
+        self._streams: dict[tuple[int, int], np.random.Generator] = {}
+
+    def mask(self, sequences: Sequence[PerToken]) -> None:
+        """In place, give targets to the sequences that bring no labels."""
+        if any(np.array_equal(each["input_ids"], each.get("labels", ())) for each in sequences):
+            message = "An example's labels are a copy of its input_ids, so nothing in it is masked. Remove that column."
+            warnings.warn(message, PadwiseWarning, stacklevel=4)
+        plain = [each for each in sequences if "labels" not in each]
+        if not plain:
+            return
+        if self._mask_id is None:
+            raise PadwiseError("task='mlm' needs a mask token, and there is none. Pass a tokenizer= that has one.")
+        random, ids = self._stream(), np.concatenate([each["input_ids"] for each in plain])
+        candidates = np.flatnonzero(~np.isin(ids, self._special))
+        targets = candidates[random.random(candidates.size) < self._probability]
+        if candidates.size and not targets.size:  # the loss would be NaN
+            targets = random.choice(candidates, 1)
+
+        labels = np.full_like(ids, IGNORED)
+        labels[targets] = ids[targets]
+        fate = random.random(targets.size)
+        ids[targets[fate < 0.8]] = self._mask_id
+        ids[targets[fate >= 0.9]] = random.choice(self._ordinary, int((fate >= 0.9).sum()))
+        cuts = np.cumsum([len(each["input_ids"]) for each in plain])[:-1]
+        for each, own_ids, own_labels in zip(plain, np.split(ids, cuts), np.split(labels, cuts), strict=True):
+            each.update(input_ids=own_ids, labels=own_labels)
+
+    def _stream(self) -> np.random.Generator:
+        """Ranks and workers each hold a copy of the collator, and must not all draw the same masks."""
+        owner = (rank_and_world_size()[0], worker_seed())
+        if owner not in self._streams:
+            self._streams[owner] = np.random.default_rng([self._seed, *owner])
+        return self._streams[owner]

@@ -1,0 +1,1 @@
+"""Pack sequences into rows of a fixed length."""

@@ -1,0 +1,112 @@
+"""`pack_dataset`: pack a tokenized data set that fits in memory."""
+
+import warnings
+from typing import Any, get_args
+
+import numpy as np
+import pyarrow
+import pyarrow.compute
+from numpy.typing import NDArray
+
+from padwise.batching.flat import lengths_between, sequence_starts
+from padwise.batching.lengths import require_count, steps_within
+from padwise.batching.packing.plan import plan_packing
+from padwise.batching.packing.rows import Overflow, packed_rows
+from padwise.errors import PadwiseError, PadwiseWarning, require_one_of
+
+
+def pack_dataset(dataset: Any, max_length: int, *, overflow: Overflow = "error", seed: int = 0) -> Any:
+    """Pack a `datasets.Dataset` or an Arrow table that has `input_ids`, into another of its kind.
+
+    >>> table = pyarrow.table({"input_ids": [[5, 6, 7], [8], [9, 10]]})
+    >>> sorted(pack_dataset(table, 3)["seq_lengths"].to_pylist())
+    [[1, 2], [3]]
+
+    Columns with a number for each token are packed alike, and `position_ids` and `seq_lengths` are added. The others,
+    such as the text, describe one sequence and are left out.
+    """
+    require_count("max_length", max_length)
+    require_one_of("overflow", overflow, get_args(Overflow))
+    is_dataset = hasattr(dataset, "with_format") and hasattr(dataset, "features") and hasattr(dataset, "__len__")
+    table = dataset.with_format("arrow")[:] if is_dataset else dataset
+    if not isinstance(table, pyarrow.Table):
+        raise PadwiseError(f"pack_dataset takes one datasets.Dataset or an Arrow table, not {type(dataset).__name__}.")
+    if "input_ids" not in table.column_names or not _holds_number_lists(table["input_ids"]) or not len(table):
+        raise PadwiseError("There are no rows with 'input_ids'. Encode first: dataset.map(SafeTokenizer(model), ...).")
+
+    columns, lengths, rows = _sequences(table)
+    starts, lengths = _fitted(lengths, rows, max_length, overflow)
+
+    def fetch(members: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
+        tokens = np.repeat(starts[members], lengths[members]) + steps_within(lengths[members])
+        return {name: values[tokens] for name, values in columns.items()}
+
+    packed = pyarrow.Table.from_batches(list(packed_rows(plan_packing(lengths, max_length, seed=seed), lengths, fetch)))
+    return type(dataset)(packed) if is_dataset else packed
+
+
+def _sequences(table: Any) -> tuple[dict[str, NDArray[Any]], NDArray[np.int64], NDArray[np.int64]]:
+    """The per-token columns without pads, end to end; each sequence's length; and the row that it is from."""
+    sizes = _sizes(table["input_ids"])
+    columns = {}
+    for name in table.column_names:
+        if name == "seq_lengths":
+            continue
+        differs = _sizes(table[name]) != sizes if _holds_number_lists(table[name]) else np.ones(len(table), bool)
+        if not differs.any():
+            columns[name] = _values(table, name)
+        elif name in ("labels", "attention_mask", "token_type_ids") and table[name].null_count < len(table):
+            raise PadwiseError(
+                f"At index {differs.argmax()}, {name!r} lacks a value for each token. "
+                "Only data for causal or masked language modelling can be packed."
+            )
+    real = columns.pop("attention_mask", np.ones(sizes.sum())).astype(bool)
+    row_of_token = np.repeat(np.arange(len(table)), sizes)[real]
+    if (empty := np.flatnonzero(np.bincount(row_of_token, minlength=len(table)) == 0)).size:
+        raise PadwiseError(f"The row at index {empty[0]} has no tokens. Remove empty rows from the data.")
+
+    edges = sizes.cumsum()
+    if "seq_lengths" in table.column_names:  # packed before
+        inner = _values(table, "seq_lengths").cumsum()
+        if not np.isin(edges, inner).all() or inner[-1] != edges[-1]:
+            raise PadwiseError("In each row, 'seq_lengths' should add up to the length of 'input_ids'. Mend or remove it.")
+        edges = inner
+    is_start = sequence_starts(real[None], columns.pop("position_ids", None), edges)[0, real]
+    return {name: values[real] for name, values in columns.items()}, lengths_between(is_start), row_of_token[is_start]
+
+
+def _fitted(
+    lengths: NDArray[np.int64], rows: NDArray[np.int64], max_length: int, overflow: Overflow
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Where each sequence starts among the tokens, and its length, once none is too long."""
+    starts, too_long = lengths.cumsum() - lengths, lengths > max_length
+    if not too_long.any():
+        return starts, lengths
+    if overflow == "error" or (overflow == "drop" and too_long.all()):
+        raise PadwiseError(
+            f"The row at index {rows[too_long][0]} has {lengths[too_long][0]:,} tokens, more than max_length={max_length}"
+            f" (too long: {too_long.sum():,} of {len(lengths):,}). Raise it, or pass overflow='truncate', 'split' or 'drop'."
+        )
+    message = f"{too_long.sum():,} of {len(lengths):,} sequences pass max_length={max_length}: overflow={overflow!r}."
+    warnings.warn(message, PadwiseWarning, stacklevel=3)
+    pieces = {"truncate": np.ones_like(lengths), "split": -(-lengths // max_length), "drop": 1 - too_long}[overflow]
+    into = steps_within(pieces) * max_length
+    return np.repeat(starts, pieces) + into, np.minimum(np.repeat(lengths, pieces) - into, max_length)
+
+
+def _holds_number_lists(column: Any) -> bool:
+    types = pyarrow.types
+    is_list = types.is_list(column.type) or types.is_large_list(column.type) or types.is_fixed_size_list(column.type)
+    return is_list and any(test(column.type.value_type) for test in (types.is_integer, types.is_floating, types.is_boolean))
+
+
+def _sizes(column: Any) -> NDArray[np.int64]:
+    return np.asarray(pyarrow.compute.list_value_length(column).fill_null(0), np.int64)
+
+
+def _values(table: Any, name: str) -> NDArray[Any]:
+    values = pyarrow.compute.list_flatten(table[name])
+    if values.null_count:
+        raise PadwiseError(f"{name!r} holds nulls among its numbers. Replace them.")
+    array = np.asarray(values)
+    return array.astype(np.int64) if name == "labels" and array.dtype.kind == "u" else array  # to hold -100

@@ -1,0 +1,58 @@
+"""Read what a user gives a collator: check each example, take its pads off and part its packed sequences."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from padwise.batching.flat import sequence_starts
+from padwise.errors import PadwiseError
+
+PerToken = dict[str, NDArray[Any]]  # one sequence's `input_ids`, and perhaps `token_type_ids` and `labels`
+
+
+def sequences_in(example: Mapping[str, Any], index: int, *, with_labels: bool) -> list[PerToken]:
+    if not isinstance(example, Mapping) or example.get("input_ids") is None:
+        raise PadwiseError(f"Example {index} has no 'input_ids'. Encode it first, with SafeTokenizer.")
+    size = len(integers(example, "input_ids", index))
+    keys = ("input_ids", "token_type_ids", "attention_mask", "position_ids", *["labels"] * with_labels)
+    row = {key: integers(example, key, index, size) for key in keys if example.get(key) is not None}
+    real = row.pop("attention_mask", np.ones(size)).astype(bool)
+    if not real.any():
+        raise PadwiseError(f"Example {index} has no tokens. Remove empty rows from the data.")
+
+    edges = None
+    if example.get("seq_lengths") is not None:
+        lengths = integers(example, "seq_lengths", index)
+        if lengths.sum() not in (size, real.sum()) or lengths.min() < 1:
+            raise PadwiseError(f"In example {index}, 'seq_lengths' should be positive and add up to its {size} tokens.")
+        edges = lengths.cumsum()
+    cuts = np.flatnonzero(sequence_starts(real[None], row.pop("position_ids", None), edges)[0, real])[1:]
+    parts = {key: np.split(values[real], cuts) for key, values in row.items()}
+    return [dict(zip(parts, values, strict=True)) for values in zip(*parts.values(), strict=True)]
+
+
+def integers(example: Mapping[str, Any], key: str, index: int, size: int | None = None) -> NDArray[np.int64]:
+    try:
+        values = np.asarray(example[key])
+    except ValueError:  # lists of unequal lengths
+        values = np.asarray(None)
+    if values.ndim != 1 or size not in (None, values.size) or (values.size and values.dtype.kind not in "iub"):
+        raise PadwiseError(f"In example {index}, {key!r} should be a flat list with an integer for each token.")
+    return values.astype(np.int64)
+
+
+def class_labels(examples: Sequence[Mapping[str, Any]]) -> NDArray[Any] | None:
+    """Each example's `label`, or its `labels` where that is the name under which it brings one."""
+    labels: list[Any] = [example.get("label") for example in examples]
+    if all(label is None for label in labels):
+        labels = [example.get("labels") for example in examples]
+        are_per_token = all(np.shape(each.get("labels", 0)) == (len(each["input_ids"]),) for each in examples)
+        if are_per_token or all(label is None for label in labels):
+            return None
+    for index, label in enumerate(labels):
+        if np.asarray(label).dtype.kind not in "iubf" or np.shape(label) != np.shape(labels[0]):
+            raise PadwiseError(f"Example {index} has the label {label!r:.40}. Give each a class index or a score.")
+    array = np.stack([np.asarray(label) for label in labels])
+    return array.astype(np.float32 if array.dtype.kind == "f" else np.int64)

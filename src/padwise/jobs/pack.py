@@ -1,0 +1,77 @@
+"""Pack data files into one Parquet file: encode them to disk, plan over all their lengths, then write the rows."""
+
+import hashlib
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any
+
+import pyarrow.parquet
+from tqdm.auto import tqdm
+
+from padwise.batching.packing.plan import PackingPlan, plan_packing
+from padwise.batching.packing.rows import Overflow, packed_rows
+from padwise.encoding.encoder import Encoder
+from padwise.errors import PadwiseError
+from padwise.jobs.spill import Spill
+from padwise.jobs.training_rows import Tally, TrainingRows
+from padwise.jobs.workers import map_shards
+from padwise.records import packed_file
+from padwise.records.output import whole_file
+from padwise.records.reader import Row, in_shards
+
+
+@dataclass(frozen=True)
+class PackSummary:
+    tally: Tally
+    tokens: int
+    longest: int
+    plan: PackingPlan
+
+
+def pack(
+    encoder: Encoder, rows: Iterable[Row], output: Path, max_length: int, *, overflow: Overflow, seed: int, workers: int
+) -> PackSummary:
+    architecture = encoder.spec.architecture
+    if architecture.kind == "encoder-decoder" or (architecture.kind == "decoder" and not architecture.generates):
+        raise PadwiseError(
+            f"{architecture.name or 'This model'} needs a row for each sequence. Batch it with TokenBudgetSampler."
+        )
+    encode, tally = TrainingRows(encoder, max_length, overflow), Tally()
+    # Beside the output, since the usual temporary folder is often small, or in memory.
+    folder = output.resolve().parent if output.is_file() or not output.exists() else None
+    with whole_file(output) as file, tempfile.TemporaryFile(dir=folder) as scratch:
+        spill = Spill(scratch, encode.columns)
+        with _progress("Encoding") as bar:
+            for shard in map_shards(encode, in_shards(rows), workers):
+                spill.add(shard.tokens, shard.lengths)
+                tally += shard.tally
+                bar.update(shard.tally.rows)
+        if not spill.lengths.size:
+            raise PadwiseError(f"Every row is longer than --max-length {max_length}, so none is left. Raise it.")
+
+        plan = plan_packing(spill.lengths, max_length, seed=seed)
+        facts = packed_file.metadata(
+            tokenizer_fingerprint=hashlib.sha256(encoder.pipeline.backend.to_str().encode()).hexdigest(),
+            max_length=max_length,
+            position_offset=encoder.spec.position_offset,
+            overflow=overflow,
+            seed=seed,
+        )
+        _write(file, packed_rows(plan, spill.lengths, spill.fetch, encoder.spec.position_offset), facts, plan.num_rows)
+    return PackSummary(tally, int(spill.lengths.sum()), int(spill.lengths.max()), plan)
+
+
+def _write(file: IO[bytes], batches: Iterator[Any], metadata: dict[bytes, bytes], rows: int) -> None:
+    first = next(batches)
+    schema = first.schema.with_metadata(metadata)
+    with pyarrow.parquet.ParquetWriter(file, schema, write_statistics=False) as writer, _progress("Writing", rows) as bar:
+        for batch in chain([first], batches):
+            writer.write_batch(batch)
+            bar.update(len(batch))
+
+
+def _progress(step: str, total: int | None = None) -> Any:
+    return tqdm(desc=step, total=total, unit=" rows", leave=False, delay=1, disable=None)

@@ -1,0 +1,71 @@
+"""Apply one function to a stream of shards, on several cores, keeping their order."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+from padwise.errors import PadwiseError
+
+Shard = TypeVar("Shard")
+Result = TypeVar("Result")
+
+_MOST_BY_DEFAULT = 8  # one process reads for all, and cannot feed more
+_WORTH_WORKERS = 100  # shards; fewer are done before a process has started
+
+_work: Callable[[Any], Any]  # set in each worker
+
+
+def default_workers() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MOST_BY_DEFAULT)
+
+
+def map_shards(work: Callable[[Shard], Result], shards: Iterable[Shard], workers: int) -> Iterator[Result]:
+    """`work` must pickle. Only a few shards are in memory at a time."""
+    shards = iter(shards)
+    first = list(islice(shards, _WORTH_WORKERS))
+    if workers == 1 or len(first) < _WORTH_WORKERS:
+        yield from map(work, chain(first, shards))
+        return
+    # Not forked: the tokenizer's and Arrow's threads may hold locks.
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start, (pickle.dumps(work),))
+    running: deque[Future[Result]] = deque()
+    try:
+        for shard in chain(first, shards):
+            running.append(pool.submit(_run, shard))
+            if len(running) > 4 * workers:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    except BrokenProcessPool as error:
+        raise PadwiseError("A worker was killed, perhaps for its memory. Try fewer --workers.") from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start(pickled_work: bytes) -> None:
+    global _work  # noqa: PLW0603 - a pool's workers have no other place for state
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too, and stops the pool
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # or transformers would spend seconds on importing it
+    _work = pickle.loads(pickled_work)
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _run(shard: Any) -> Any:
+    return _work(shard)

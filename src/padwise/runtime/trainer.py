@@ -1,0 +1,32 @@
+"""Give transformers' Trainer a batch sampler, for which it has no argument."""
+
+from functools import partial
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from padwise.batching.sampler import TokenBudgetSampler
+from padwise.errors import PadwiseError
+
+
+def use_sampler(trainer: Any, sampler: TokenBudgetSampler) -> None:
+    """Make a Trainer or SFTTrainer train on the sampler's batches, in place of `per_device_train_batch_size` rows."""
+    dataset = trainer.train_dataset
+    if not hasattr(dataset, "__len__") or len(dataset) != len(sampler.lengths):
+        raise PadwiseError(
+            f"The sampler has {len(sampler.lengths):,} lengths, and the trainer another number of rows. "
+            "Take the lengths from trainer.train_dataset, which cannot be a stream."
+        )
+    trainer.get_train_dataloader = partial(_loader, trainer, sampler)
+
+
+class _EpochLoader(DataLoader[Any]):
+    def set_epoch(self, epoch: int) -> None:
+        self.batch_sampler.set_epoch(epoch)  # type: ignore[union-attr]
+
+
+def _loader(trainer: Any, sampler: TokenBudgetSampler) -> DataLoader[Any]:
+    """Trainer's own loader with our batches. It is not given to accelerate, which would share them out again."""
+    usual = type(trainer).get_train_dataloader(trainer)
+    kept = ("collate_fn", "num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "worker_init_fn")
+    return _EpochLoader(usual.dataset, batch_sampler=sampler, **{name: getattr(usual, name) for name in kept})
