@@ -6,23 +6,31 @@ A sequence gets the same result in any batch as it gets alone, and only the temp
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from padwise.errors import BatchError, DataError, ModelError, PadwiseError, PadwiseWarning, RecordError, TemplateError, missing_extra
+from padwise.errors import (
+    BatchError,
+    DataError,
+    ModelError,
+    PadwiseError,
+    PadwiseWarning,
+    RecordError,
+    TemplateError,
+    missing_extra,
+)
 
 if TYPE_CHECKING:
     from padwise.audit.callback import CheckCallback
-    from padwise.batching.packing.plan import PackingPlan
-    from padwise.batching.sampler import TokenBudgetSampler
-    from padwise.audit.check_batch import check_batch
-    from padwise.batching.packing.dataset import pack_dataset
-    from padwise.batching.packing.plan import plan_packing
-    from padwise.runtime.unpad import unpad
-    from padwise.runtime.trainer import use_sampler
     from padwise.audit.check import check
+    from padwise.audit.check_batch import check_batch
     from padwise.audit.finding import Finding
     from padwise.audit.report import Report
     from padwise.batching.collator import Collator
+    from padwise.batching.packing.dataset import pack_dataset
+    from padwise.batching.packing.plan import PackingPlan, plan_packing
+    from padwise.batching.sampler import TokenBudgetSampler
     from padwise.encoding.example import Example
     from padwise.encoding.tokenizer import SafeTokenizer
+    from padwise.runtime.trainer import use_sampler
+    from padwise.runtime.unpad import unpad
     from padwise.tokens.spec import TokenSpec
 
 __version__ = "0.1.0"
@@ -30,26 +38,26 @@ __version__ = "0.1.0"
 __all__ = [
     "BatchError",
     "CheckCallback",
-    "PackingPlan",
-    "TokenBudgetSampler",
-    "check_batch",
-    "pack_dataset",
-    "plan_packing",
-    "unpad",
-    "use_sampler",
     "Collator",
     "DataError",
     "Example",
     "Finding",
     "ModelError",
+    "PackingPlan",
     "PadwiseError",
     "PadwiseWarning",
     "RecordError",
     "Report",
     "SafeTokenizer",
     "TemplateError",
+    "TokenBudgetSampler",
     "TokenSpec",
     "check",
+    "check_batch",
+    "pack_dataset",
+    "plan_packing",
+    "unpad",
+    "use_sampler",
 ]
 
 # Imported on first use, so that `import padwise` costs nothing.

@@ -62,7 +62,9 @@ class Collator:
         if pad_to and pad_to_multiple_of and pad_to % pad_to_multiple_of:
             raise PadwiseError(f"pad_to={pad_to} is no multiple of {pad_to_multiple_of}. Pass only one of the two.")
         if flat and task not in _PACKABLE:
-            raise PadwiseError(f"task={task!r} needs a row for each sequence, even after padwise.unpad. Leave out flat.")
+            raise PadwiseError(
+                f"task={task!r} needs a row for each sequence, even after padwise.unpad. Leave out flat."
+            )
         checkpoint = read_checkpoint(model, tokenizer=tokenizer, revision=revision, trust_remote_code=trust_remote_code)
         checkpoint.require_readable()
         self.spec: TokenSpec = build_spec(checkpoint)

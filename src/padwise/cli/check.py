@@ -10,8 +10,7 @@ from typer import Argument, Exit, Option
 import padwise
 from padwise.cli import options
 from padwise.cli.project import ignored_rules
-from padwise.records.output import check_target, whole_file
-from padwise.records.paths import expand
+from padwise.records.output import whole_file
 
 
 class Format(str, Enum):

@@ -73,7 +73,9 @@ def pack(
         encoder, rows, output, max_length, overflow=overflow.value, seed=seed, workers=workers or default_workers()
     )
     if spec.context_length and summary.longest > spec.context_length:
-        message = f"The longest sequence has {summary.longest:,} tokens, and the model's context is {spec.context_length:,}."
+        message = (
+            f"The longest sequence has {summary.longest:,} tokens, and the model's context is {spec.context_length:,}."
+        )
         warnings.warn(f"{message} Pack with --max-length {spec.context_length}.", PadwiseWarning, stacklevel=1)
     lines = [(cell(name, "bold"), text) for name, text in _lines(summary, max_length, overflow)]
     print_trimmed(options.console(), [cell(output, "bold"), grid(lines)])

@@ -9,10 +9,9 @@ import json
 import random
 import re
 from array import array
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
-from itertools import accumulate, chain
+from itertools import chain
 from threading import Lock
 from typing import Any
 
@@ -80,21 +79,29 @@ class WordCache:
 class _WordTokens(Tokens):
     def __init__(self, cache: WordCache, text: str, words: list[str], ids: list[Any]) -> None:
         super().__init__(np.frombuffer(b"".join(ids), np.uint32), partial(cache._offsets, text))
-        self._cache, self._words, self._word_ids = cache, words, ids
-        self._starts: list[int] = []
-        self._firsts: list[int] = []  # in bytes
+        self._cache, self._text, self._words, self._word_ids = cache, text, words, ids
+        self._cursor = (0, 0, 0)  # the last word located, with its first character and its first token
 
     def locate(self, offset: int) -> tuple[int, bool]:
-        if not self._starts:
-            self._starts = list(accumulate(map(len, self._words), initial=0))
-            self._firsts = list(accumulate(map(len, self._word_ids), initial=0))
-        word = bisect_right(self._starts, offset) - 1
-        if self._starts[word] == offset:
-            return self._firsts[word] // 4, False
+        words = self._words
+        passed, start, first = self._cursor if self._cursor[1] <= offset else (0, 0, 0)
+        # There is about a word for each space, and joining is far quicker than adding lengths up.
+        word = min(passed + self._text.count(" ", start, offset), len(words))
+        start += len("".join(words[passed:word]))
+        while start > offset:
+            word -= 1
+            start -= len(words[word])
+        while word < len(words) and start + len(words[word]) <= offset:
+            start += len(words[word])
+            word += 1
+        first += len(b"".join(self._word_ids[passed:word])) // 4
+        self._cursor = (word, start, first)
+        if start == offset:
+            return first, False
         text = self._words[word]
         offsets = self._cache._offsets_in_word if len(text) <= _MAX_WORD_LENGTH else self._cache._offsets
-        index, starts_before = locate_in(offsets(text), offset - self._starts[word])
-        return self._firsts[word] // 4 + index, starts_before
+        index, starts_before = locate_in(offsets(text), offset - start)
+        return first + index, starts_before
 
 
 def _indexes_of_none(items: list[Any]) -> Iterator[int]:

@@ -3,8 +3,8 @@
 import hashlib
 import tempfile
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -65,12 +65,17 @@ def pack(
 
 
 def _write(file: IO[bytes], batches: Iterator[Any], metadata: dict[bytes, bytes], rows: int) -> None:
-    first = next(batches)
-    schema = first.schema.with_metadata(metadata)
-    with pyarrow.parquet.ParquetWriter(file, schema, write_statistics=False) as writer, _progress("Writing", rows) as bar:
-        for batch in chain([first], batches):
+    batch = next(batches)
+    schema = batch.schema.with_metadata(metadata)
+    with (
+        pyarrow.parquet.ParquetWriter(file, schema, write_statistics=False) as writer,
+        _progress("Writing", rows) as bar,ThreadPoolExecutor(1) as pool
+    ):  # gathers the next rows while Arrow encodes these
+        while batch is not None:
+            coming = pool.submit(next, batches, None)
             writer.write_batch(batch)
             bar.update(len(batch))
+            batch = coming.result()
 
 
 def _progress(step: str, total: int | None = None) -> Any:

@@ -1,9 +1,9 @@
 """Encode one shard of rows as training sequences that fit a length."""
 
+from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,7 +67,10 @@ class TrainingRows:
         lengths = [len(example.input_ids) for example in examples]
         table = np.empty((sum(lengths), len(self.columns)), np.int32)
         for index, name in enumerate(self.columns):
-            table[:, index] = np.fromiter(chain.from_iterable(_column(each, name) for each in examples), np.int32)
+            values = array("i")
+            for example in examples:
+                values.fromlist(_column(example, name))
+            table[:, index] = values
         if "labels" in self.columns:
             trained = table[:, 1] != IGNORED
             tally.trained_tokens = int(trained.sum() - trained[np.cumsum(lengths, dtype=int) - lengths].sum())
@@ -87,7 +90,9 @@ class TrainingRows:
 
     def _examples(self, plan: Plan, tokens: Sequence[Tokens], tally: Tally) -> list[Example]:
         whole = self.encoder.assemble(plan, tokens)
-        if "labels" in self.columns and (_is_untrained(whole) or (whole.labels is None and plan.form is not Form.READY)):
+        if "labels" in self.columns and (
+            _is_untrained(whole) or (whole.labels is None and plan.form is not Form.READY)
+        ):
             raise RecordError("it has no answer to train on. Give it one, or remove it")
         if "labels" not in self.columns and whole.labels is not None:
             raise RecordError("it brings labels, which are not kept for an encoder. Pack it with padwise.pack_dataset")

@@ -1,5 +1,6 @@
 """Apply one function to a stream of shards, on several cores, keeping their order."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -68,4 +69,7 @@ def _end_with_parent() -> None:
 
 
 def _run(shard: Any) -> Any:
-    return _work(shard)
+    result = _work(shard)
+    if not gc.get_freeze_count():
+        gc.freeze()  # everything is imported by now, and searching it for garbage again would take a tenth of the time
+    return result

@@ -16,4 +16,6 @@ def metadata(**facts: object) -> dict[bytes, bytes]:
 def require_known_version(schema: Any) -> None:
     version = json.loads((schema.metadata or {}).get(_KEY, "{}")).get("format_version", FORMAT_VERSION)
     if version > FORMAT_VERSION:
-        raise DataError(f"it has packed format {version}, and this padwise reads up to {FORMAT_VERSION}. Upgrade padwise")
+        raise DataError(
+            f"it has packed format {version}, and this padwise reads up to {FORMAT_VERSION}. Upgrade padwise"
+        )

@@ -104,7 +104,9 @@ def _attention(
         output = varlen.attend(tensors, boundaries.edges, longest, window, options.get("scaling"))
     else:
         # One split, since the gradient of each separate slice would be as large as the whole row.
-        parts = zip(*(each.split([length * count for length, count in boundaries.runs]) for each in tensors), strict=True)
+        parts = zip(
+            *(each.split([length * count for length, count in boundaries.runs]) for each in tensors), strict=True
+        )
         outputs = []
         for (length, count), part in zip(boundaries.runs, parts, strict=True):
             batch = [each.unflatten(0, (count, length)).transpose(1, 2) for each in part]
@@ -113,7 +115,9 @@ def _attention(
         output = torch.cat(outputs)
 
     if boundaries.real is not None:
-        output = output.new_zeros(rows * width, *output.shape[1:]).index_copy(0, boundaries.real.to(query.device), output)
+        output = output.new_zeros(rows * width, *output.shape[1:]).index_copy(
+            0, boundaries.real.to(query.device), output
+        )
     return output.unflatten(0, (rows, width)), None
 
 

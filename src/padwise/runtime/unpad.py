@@ -65,7 +65,9 @@ def _transformers_model(model: Any) -> Any:
     if core is None:
         raise ModelError(f"unpad takes a loaded transformers model, not {type(model).__name__}. Load it first.")
     if any(getattr(each, "is_prompt_learning", False) for each in getattr(model, "peft_config", {}).values()):
-        raise ModelError("Prompt tuning puts its tokens before a row's first sequence only. Use LoRA, or padded batches.")
+        raise ModelError(
+            "Prompt tuning puts its tokens before a row's first sequence only. Use LoRA, or padded batches."
+        )
     return core
 
 

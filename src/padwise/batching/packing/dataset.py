@@ -69,7 +69,9 @@ def _sequences(table: Any) -> tuple[dict[str, NDArray[Any]], NDArray[np.int64], 
     if "seq_lengths" in table.column_names:  # packed before
         inner = _values(table, "seq_lengths").cumsum()
         if not np.isin(edges, inner).all() or inner[-1] != edges[-1]:
-            raise PadwiseError("In each row, 'seq_lengths' should add up to the length of 'input_ids'. Mend or remove it.")
+            raise PadwiseError(
+                "In each row, 'seq_lengths' should add up to the length of 'input_ids'. Mend or remove it."
+            )
         edges = inner
     is_start = sequence_starts(real[None], columns.pop("position_ids", None), edges)[0, real]
     return {name: values[real] for name, values in columns.items()}, lengths_between(is_start), row_of_token[is_start]
@@ -97,7 +99,9 @@ def _fitted(
 def _holds_number_lists(column: Any) -> bool:
     types = pyarrow.types
     is_list = types.is_list(column.type) or types.is_large_list(column.type) or types.is_fixed_size_list(column.type)
-    return is_list and any(test(column.type.value_type) for test in (types.is_integer, types.is_floating, types.is_boolean))
+    return is_list and any(
+        test(column.type.value_type) for test in (types.is_integer, types.is_floating, types.is_boolean)
+    )
 
 
 def _sizes(column: Any) -> NDArray[np.int64]:
