@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -31,3 +33,18 @@ def folder(tmp_path):
     from tiny import write_chat_model
 
     return write_chat_model(tmp_path / "model")
+
+
+@pytest.fixture
+def padwise(tmp_path):
+    """Runs the command in a process of its own, and gives its status, output and messages."""
+
+    def run(*arguments, stdin=b"", **environment):
+        command = [sys.executable, "-m", "padwise", *map(str, arguments)]
+        done = subprocess.run(
+            command, input=stdin, capture_output=True, cwd=tmp_path, env=os.environ | environment, check=False
+        )
+        assert b"Traceback" not in done.stderr
+        return done.returncode, done.stdout.decode(), done.stderr.decode()
+
+    return run

@@ -2,7 +2,7 @@
 
 import json
 from functools import cache
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -86,3 +86,31 @@ def random_model(model_type, auto_class, **settings):
     }
     torch.manual_seed(0)
     return auto_class.from_config(AutoConfig.for_model(model_type, **sizes | settings)).eval()
+
+
+def unpacked(table, *columns):
+    """Each sequence of a packed table, as a tuple of its columns, sorted."""
+    return sorted(
+        tuple(row[column][start:end] for column in columns)
+        for row in table.to_pylist()
+        for start, end in pairwise([0, *accumulate(row["seq_lengths"])])
+    )
+
+
+def loss_alone(model, examples, *, backward=False):
+    """The mean loss for each trained token, running one sequence at a time in transformers' plainest call."""
+    is_shifted = model.can_generate()
+    weights = [sum(label != -100 for label in example["labels"][is_shifted:]) for example in examples]
+    total = 0.0
+    for example, weight in zip(examples, weights, strict=True):
+        if weight:
+            loss = model(**{key: torch.tensor([value]) for key, value in example.items()}).loss * weight / sum(weights)
+            total += loss.item()
+            if backward:
+                loss.backward()
+    return total
+
+
+def training_arguments(kind, folder, **settings):
+    quiet = {"report_to": [], "use_cpu": True, "save_strategy": "no", "disable_tqdm": True, "bf16": False}
+    return kind(str(folder), **quiet | settings)

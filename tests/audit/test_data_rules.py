@@ -25,12 +25,20 @@ CASES = {
         ("warning", BERT, [TEXT, {"text": "a 🙂"}], {}),
         ("error", BERT, [TEXT, {"text": "ሰው፡ልጅ"}], {}),
         ("warning", BERT, [TEXT, {"text": "ሰው፡ልጅ"}], {"max_lost": 0.5}),
+        ("warning", BERT, [TEXT, {"input_ids": [101, 100, 102]}], {}),
         (None, BERT, [{"text": "CAFÉ [UNK]"}], {}),
         (None, GPT2, [{"text": "ሰው <|endoftext|>"}], {"allow_control": "all"}),
     ],
     "text-dropped": [
         ("warning", SMOL, [TEXT, {"text": "a\x04b"}], {}),
         ("warning", TINY, [CHAT, {"system": "Be brief.", **CHAT}], {"chat_template": NO_SYSTEM}),
+        ("warning", TINY, [CHAT, {"tools": [{"name": "f"}], **CHAT}], {}),
+        (
+            "warning",
+            TINY,
+            [CHAT, {"messages": [*chat("a"), {"role": "assistant", "content": "b", "thinking": "c"}]}],
+            {},
+        ),
         ("note", BERT, [TEXT, {"text": "zero\u200bwidth"}], {}),
         (None, BERT, [{"text": "CAFÉ  cafe\u0301\tand\u00a0more\n"}], {}),
         (None, GPT2, [{"text": "a\x04b"}], {}),
@@ -144,3 +152,9 @@ def test_a_template_that_hangs_on_some_rows_does_not_hang_the_scan(folder, monke
     assert "never ends" in found(check(folder, [CHAT], chat_template=template), "bad-record")[0].message
     with pytest.raises(DataError, match=r"row 3: .*never ends"):
         check(folder, [CHAT] * 1000, chat_template=template)
+
+
+def test_a_length_past_the_context_does_not_hide_rows_that_pass_it():
+    for words, expected in ((1500, True), (1000, False)):
+        findings = check(GPT2, [{"text": "a " * words}], max_length=4096).findings
+        assert any(finding.rule == "over-length" for finding in findings) == expected

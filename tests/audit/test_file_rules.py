@@ -250,3 +250,26 @@ def test_a_base_model_with_a_chat_template_is_a_warning():
     hf_hub_download(SMOL_BASE, "model.safetensors")
     report = check(SMOL_BASE, chat_template=CHATML)
     assert severities(report, "turn-end-not-stop") == {"warning"}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "files", "blamed"),
+    [
+        ("bert", {"vocab.txt": "version https://git-lfs.github.com/spec/v1\n"}, "vocab.txt"),
+        (
+            "bert",
+            {"vocab.txt": "[UNK]\na\n", "tokenizer_config.json": '{"model_max_length": "9"}'},
+            "tokenizer_config.json",
+        ),
+        ("gpt2", {"vocab.json": '{"a": 0}', "tokenizer_config.json": "{}"}, "merges.txt"),
+    ],
+)
+def test_a_tokenizer_that_cannot_encode_is_blamed_on_the_right_file(tmp_path, model_type, files, blamed):
+    edit(tmp_path / "config.json", model_type=model_type)
+    for name, content in files.items():
+        (tmp_path / name).write_text(content)
+    report = check(tmp_path, [{"text": "a"}])
+    assert [(f.rule, f.locations[0].file) for f in report.findings if f.severity == "error"] == [
+        ("unreadable-file", blamed)
+    ]
+    assert "Safe recipe" not in str(report)

@@ -27,7 +27,7 @@ def test_the_padding_table(name):
     rules = {finding.rule for finding in report.findings}
     assert ("left-pad-needs-positions" in rules) == ("left" in DIFFERS[name])
     assert ("packing-leaks" in rules) == ("packed" in DIFFERS[name])
-    assert report.recipe["pack"].startswith("Do not") == ("packed+no-cache" in DIFFERS[name])
+    assert report.recipe["pack"].startswith("Do not") == (name == T5)
     assert report.ok
 
 

@@ -176,3 +176,46 @@ def test_refuses_what_it_cannot_make_right(folder):
             attempt()
     with pytest.warns(PadwiseWarning, match="Pad on the left"):
         Collator(folder, "generate", "right")
+
+
+def test_labels_for_each_token_are_kept(folder):
+    examples = [{"input_ids": [5, 6, 7], "labels": [-100, 1, 0]}, {"input_ids": [5], "labels": [2]}]
+    assert Collator(folder, "classify")(examples)["labels"].tolist() == [[-100, 1, 0], [2, -100, -100]]
+    assert Collator(folder, "classify")([{"input_ids": [5, 6], "labels": [0.0, 1.0]}])["labels"].dtype == torch.float32
+    assert Collator(folder)([{"input_ids": [5, 6, 7], "completion_mask": [0, 0, 1]}])["labels"].tolist() == [
+        [-100, -100, 7]
+    ]
+    with pytest.raises(PadwiseError, match="task='classify'"):
+        Collator(BERT)([{"input_ids": [5], "label": 1}])
+
+
+@pytest.mark.parametrize(
+    ("config", "unsafe"),
+    [
+        (transformers.XLNetConfig(vocab_size=99, d_model=16, n_layer=1, n_head=2, d_inner=16), "right"),
+        (transformers.XLMConfig(vocab_size=99, emb_dim=16, n_layers=1, n_heads=2), "left"),
+        (transformers.T5Config(vocab_size=99, d_model=16, d_ff=16, num_layers=1, decoder_start_token_id=0), "left"),
+    ],
+    ids=["xlnet", "xlm", "t5"],
+)
+def test_a_classifier_is_padded_on_the_side_that_its_head_does_not_read(config, unsafe):
+    model = AutoModelForSequenceClassification.from_config(config).eval()
+    examples = [{"input_ids": [*ids, 1]} for ids in IDS]
+    singles = torch.cat([alone(model, example).logits for example in examples])
+    assert torch.allclose(model(**Collator(model, "classify")(examples)).logits, singles, atol=1e-5)
+    with pytest.raises(PadwiseError, match="Pad on the"):
+        Collator(model, "classify", unsafe)
+
+
+def test_seq2seq_gives_the_loss_of_running_alone():
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(T5)
+    examples = [safe(T5).encode_record({"prompt": a, "completion": b}) for a, b in zip(TEXTS, TEXTS[::-1], strict=True)]
+    losses = [alone(model, example).loss.item() for example in examples]
+    expected = np.average(losses, weights=[len(example.labels) for example in examples])
+    for options in ({}, {"padding_side": "left", "pad_to_multiple_of": 8}):
+        assert model(**Collator(T5, "seq2seq", **options)(examples)).loss.item() == pytest.approx(expected, abs=1e-4)
+    assert Collator(T5, "seq2seq")([{"input_ids": [5, 1], "labels": [7, 1, 0]}])["labels"].tolist() == [[7, 1, -100]]
+    with pytest.raises(PadwiseError, match="Example 1 has no 'labels'"):
+        Collator(T5, "seq2seq")([examples[0], {"input_ids": [5]}])
+    with pytest.raises(PadwiseError, match="does not fit"):
+        Collator(GPT2, "seq2seq")

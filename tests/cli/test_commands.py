@@ -2,9 +2,6 @@
 
 import gzip
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,19 +11,6 @@ from tiny import CHATML, END, EOS, chat, edit, write_rows
 from padwise.audit.rules import RULES
 
 EXAMPLE = Path(__file__).parents[2] / "examples/chats.jsonl"
-
-
-@pytest.fixture
-def padwise(tmp_path):
-    def run(*arguments, stdin=b"", **environment):
-        command = [sys.executable, "-m", "padwise", *map(str, arguments)]
-        done = subprocess.run(
-            command, input=stdin, capture_output=True, cwd=tmp_path, env=os.environ | environment, check=False
-        )
-        assert b"Traceback" not in done.stderr
-        return done.returncode, done.stdout.decode(), done.stderr.decode()
-
-    return run
 
 
 def test_the_whole_report(padwise):

@@ -4,11 +4,12 @@ import pickle
 import datasets
 import pytest
 from hub_models import BERT, GPT2, HEALTHY, MINILM, MISTRAL, ROBERTA, SMOL, T5, reference, safe
+from huggingface_hub import hf_hub_download
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import chat, trained_runs
 
-from padwise import ModelError, PadwiseError, RecordError, SafeTokenizer
+from padwise import ModelError, PadwiseError, PadwiseWarning, RecordError, SafeTokenizer
 
 TEXTS = ["Hello, world!", "  spaces\n\n1. and\ttabs ", "Café 東京 🙂 ሰው", "a < b > c <<3*4=12>> [x]", "word " * 200, ""]
 
@@ -133,3 +134,23 @@ def test_the_callers_tokenizer_is_left_as_it_was():
     before = theirs.backend_tokenizer.to_str()
     SafeTokenizer(theirs).encode("a [SEP] b")
     assert theirs.backend_tokenizer.to_str() == before
+
+
+def test_a_chat_that_was_rendered_beforehand_gets_no_second_eos():
+    text = reference(SMOL).apply_chat_template(chat("a", "b"), tokenize=False)
+    assert SafeTokenizer(SMOL, allow_control="all").encode_record({"text": text}).input_ids == reference(SMOL).encode(
+        text
+    )
+
+
+def test_a_lone_tokenizer_json_gives_segment_ids():
+    assert SafeTokenizer(hf_hub_download(BERT, "tokenizer.json")).encode("a", "b").token_type_ids == [0, 0, 0, 1, 1]
+
+
+def test_map_over_other_formats_and_old_columns():
+    texts = datasets.Dataset.from_dict({"text": ["a b", "c"], "attention_mask": [[1, 0], [1, 0]]})
+    encoded = texts.with_format("numpy").map(safe(BERT), batched=True).with_format(None)
+    assert encoded[:]["input_ids"] == reference(BERT)(["a b", "c"])["input_ids"]
+    assert encoded[:]["attention_mask"] == [[1] * 4, [1] * 3]
+    with pytest.warns(PadwiseWarning, match="input_ids already"):
+        safe(GPT2)(encoded[:])

@@ -233,3 +233,25 @@ def test_published_files(shared):
         list(read_rows(tasks))
     first = next(read_rows(tasks, Fields(prompt="instruction", completion="instances.0.output")))
     assert first.record.answer.startswith("Yes, you can have")
+
+
+def records_of(path, text):
+    path.write_text(text, "utf-8")
+    return [row.record for row in read_rows(path)]
+
+
+def test_two_stray_quotes_in_a_tsv_do_not_swallow_the_rows_between(tmp_path):
+    records = records_of(tmp_path / "a.tsv", 'text\tlabel\n"open\t1\nplain\t0\n6 foot 2"\t1\n"two\nlines"\t0\n')
+    assert [record.text for record in records] == ['"open', "plain", '6 foot 2"', "two\nlines"]
+
+
+@pytest.mark.parametrize(("name", "separator"), [("a.csv", ","), ("a.txt", "\t")])
+def test_a_title_as_wide_as_the_header(tmp_path, name, separator):
+    assert records_of(tmp_path / name, f"My export{separator}2024-01-01\n{table(separator)}") == RECORDS
+
+
+def test_cells_that_hold_messages_are_chats(tmp_path):
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    rows = [{"prompt": json.dumps(turns[:1]), "completion": json.dumps(turns[1:])}, {"p": "a", "c": '[{"x": 1}]'}]
+    first, second = records_of(tmp_path / "a.csv", table(header=("prompt", "completion"), rows=rows))
+    assert (first.messages, second) == (turns, Exchange("a", '[{"x": 1}]'))

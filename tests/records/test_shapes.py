@@ -29,6 +29,13 @@ HI = chat("Hi", "Hello")
         ({"question": "6 x 7?", "answer": 42}, Exchange("6 x 7?", "42", None, "\n")),
         ({"prompt": "a", "completion": "b"}, Exchange("a", "b")),
         ({"prompt": "a"}, Exchange("a", None)),
+        ({"prompt": "a", "answer": "b"}, Exchange("a", "b")),
+        ({"prompt": "a", "completion": "b", "answer": "c"}, Exchange("a", "b")),
+        ({"question": "Who?", "context": "Ann ran.", "answer": "Ann"}, Exchange("Who?\n\nAnn ran.", "Ann", None, "\n")),
+        ({"instruction": "Hi", "output": "Hello", "history": [["Hi", "Hello"]]}, Chat(HI + HI)),
+        ({"text": "a", "labels": 1}, Text("a", None, 1)),
+        ({"input_ids": [4, 5, 6], "completion_mask": [0, 1, 1]}, Tokenized([4, 5, 6], [-100, 5, 6])),
+        ({"input_ids": [4, 5, 6], "position_ids": [0, 1, 0]}, Packed((Tokenized([4, 5]), Tokenized([6])))),
         ({"prompt": HI + HI[:1], "completion": HI[1:]}, Chat(HI + HI, trained_from=3)),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, Preference(Exchange("a", "b"), Exchange("a", "c"))),
         ({"prompt": "Hi", "chosen": HI, "rejected": HI[1:]}, Preference(Chat(HI), Chat(HI, trained_from=1))),
@@ -43,6 +50,7 @@ def test_shapes(row, record):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
+        ({"prompt": "a", "answer": "b", "target": "c"}, "could be read as"),
         ({"messages": []}, "an empty list"),
         ({"messages": "hello"}, "not valid JSON"),
         ({"messages": [{"content": "x"}]}, "message 1 has no role"),

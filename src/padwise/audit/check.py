@@ -6,12 +6,11 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from padwise.audit.finding import SEVERITIES, Finding, Skipped
 from padwise.audit.probe import Outcome, require_torch, run_probe
 from padwise.audit.recipe import safe_recipe
 from padwise.audit.report import DataSummary, Report
-from padwise.audit.rule import NO_DATA, NOT_RUN, Skip, Subject
-from padwise.audit.rules import RULES, require_known
+from padwise.audit.rule import NO_DATA, NOT_RUN, Subject
+from padwise.audit.rules import apply_rules, require_known
 from padwise.audit.scan import Scan
 from padwise.encoding.control import AllowControl
 from padwise.encoding.encoder import Encoder
@@ -19,7 +18,7 @@ from padwise.errors import ModelError, PadwiseError
 from padwise.records.columns import Fields
 from padwise.records.reader import read_rows
 from padwise.tokens.checkpoint import Checkpoint, read_checkpoint
-from padwise.tokens.files import CONFIG
+from padwise.tokens.files import CONFIG, TOKENIZER_CONFIG
 from padwise.tokens.spec import TokenSpec, build_spec
 from padwise.tokens.weights import damaged_weights
 
@@ -82,10 +81,14 @@ def check(
             scan.read(counted)
     probe = _probe(checkpoint, spec) if run else NOT_RUN
 
-    findings, skipped = _apply_rules(Subject(checkpoint, spec, max_lost, scan, probe), ignore)
+    findings, skipped = apply_rules(Subject(checkpoint, spec, max_lost, scan, probe), ignore)
     outcomes = None if isinstance(probe, str) else probe
     summary = None if isinstance(scan, str) else DataSummary.of(scan)
-    return Report(checkpoint.name, spec, findings, skipped, summary, outcomes, safe_recipe(spec, outcomes))
+    is_broken = checkpoint.tokenizer is None and (
+        checkpoint.unreadable or checkpoint.tokenizer_files.document(TOKENIZER_CONFIG)
+    )
+    recipe = {} if is_broken else safe_recipe(spec, outcomes)
+    return Report(checkpoint.name, spec, findings, skipped, summary, outcomes, recipe)
 
 
 def _probe(checkpoint: Checkpoint, spec: TokenSpec) -> Mapping[str, Outcome] | str:
@@ -96,19 +99,3 @@ def _probe(checkpoint: Checkpoint, spec: TokenSpec) -> Mapping[str, Outcome] | s
         remedy = "pass --trust-remote-code" if "auto_map" in checkpoint.files.document(CONFIG) else "leave out --run"
         raise ModelError(f"{checkpoint.name}: has no config.json of a model that transformers knows. So {remedy}.")
     return run_probe(checkpoint, spec)
-
-
-def _apply_rules(subject: Subject, ignore: Collection[str]) -> tuple[list[Finding], list[Skipped]]:
-    findings: list[Finding] = []
-    skipped: list[Skipped] = []
-    for rule in RULES:
-        try:
-            if rule.name in ignore:
-                raise Skip("ignored")
-            for finding in rule.findings(subject):
-                findings.append(finding)  # one at a time: a rule can find something and then lack what it needs
-        except Skip as reason:
-            skipped.append(Skipped(rule.name, str(reason)))
-    raised = {finding.rule for finding in findings}
-    findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
-    return findings, [each for each in dict.fromkeys(skipped) if each.rule not in raised]

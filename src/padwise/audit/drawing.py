@@ -10,9 +10,9 @@ from padwise.audit.wording import count
 from padwise.batching.collator import Collator
 from padwise.encoding.control import AllowControl
 from padwise.encoding.encoder import Encoder
-from padwise.encoding.example import IGNORED, Example
+from padwise.encoding.example import Example
 from padwise.errors import RecordError
-from padwise.records.record import Single
+from padwise.records.record import IGNORED, Single
 from padwise.tokens.checkpoint import Checkpoint
 from padwise.tokens.spec import build_spec
 

@@ -19,13 +19,15 @@ class Evidence:
     def __bool__(self) -> bool:
         return self.rows > 0
 
-    def add(self, row: Row, excerpt: str | None = None) -> None:
-        if row is self._last:  # the other side of a preference pair
-            return
+    def add(self, row: Row, excerpt: str | None = None) -> bool:
+        """False if the row is counted already, for the other side of a preference pair."""
+        if row is self._last:
+            return False
         self._last = row
         self.rows += 1
         if len(self.locations) < MAX_LOCATIONS:
             self.locations.append(Location(row.file, None, row.number, row.line, excerpt))
+        return True
 
     def absorb(self, other: "Evidence") -> None:
         self.rows += other.rows

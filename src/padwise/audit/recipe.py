@@ -17,9 +17,10 @@ def safe_recipe(spec: TokenSpec, probe: Mapping[str, Outcome] | None) -> dict[st
     if architecture.kind == "decoder" and architecture.generates:
         recipe["train"] = "Collator(model): right padding, with the mask and the labels taken from lengths."
     elif architecture.generates:
-        recipe["train"] = "Right padding, with a mask, and -100 on the labels' pads."
+        recipe["train"] = 'Collator(model, task="seq2seq"): right padding, the mask, and -100 on the labels\' pads.'
     else:
-        recipe["batch"] = 'Collator(model, task="classify"): right padding, always with the mask.'
+        side = "left" if architecture.pools_last_column else "right"
+        recipe["batch"] = f'Collator(model, task="classify"): {side} padding, always with the mask.'
 
     if architecture.generates:
         stop = f" Stop on {listed(spec.stop_ids)}." if spec.stop_ids else ""
@@ -30,11 +31,8 @@ def safe_recipe(spec: TokenSpec, probe: Mapping[str, Outcome] | None) -> dict[st
         else:
             recipe["generate"] = f"One prompt at a time: left padding is not safe.{stop}"
 
-    if probe is None:
-        recipe["pack"] = "Untested: --run shows whether packed sequences see each other."
-    elif probe["packed+no-cache"].ok:
-        no_cache = "" if probe["packed"].ok else ", use_cache=False"
-        recipe["pack"] = f"Only with positions that restart at {spec.position_offset}{no_cache} and no attention mask."
+    if architecture.kind == "encoder-decoder" or not architecture.takes_positions:
+        recipe["pack"] = "Do not: packed sequences would see each other. TokenBudgetSampler keeps the pads few."
     else:
-        recipe["pack"] = "Do not: packed sequences see each other."
+        recipe["pack"] = "padwise.unpad(model), which tests the model, then Collator(model, flat=True) or packed rows."
     return recipe

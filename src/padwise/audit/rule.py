@@ -7,12 +7,16 @@ from enum import Enum
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from padwise.audit.evidence import Evidence
 from padwise.audit.finding import Finding, Location, Severity
 from padwise.audit.probe import Outcome
 from padwise.audit.scan import Scan
+from padwise.audit.seen_batch import SeenBatch
+from padwise.batching.collator import Task
 from padwise.encoding.frame import Frame
 from padwise.tokens.chat_format import ChatFormat
 from padwise.tokens.checkpoint import Checkpoint
@@ -27,6 +31,7 @@ class Stage(Enum):
     FILES = "From the model's files"
     DATA = "From the data"
     RUN = "From running the model"
+    BATCH = "From a batch"
 
 
 class Skip(Exception):
@@ -39,9 +44,28 @@ class Subject:
 
     checkpoint: Checkpoint
     spec: TokenSpec
-    max_lost: float
-    scan_or_reason: Scan | str
-    probe_or_reason: Mapping[str, Outcome] | str
+    max_lost: float = 0.0
+    scan_or_reason: Scan | str = NO_DATA
+    probe_or_reason: Mapping[str, Outcome] | str = NOT_RUN
+    seen_batch: SeenBatch | None = None
+
+    @property
+    def batch(self) -> SeenBatch:
+        if self.seen_batch is None:
+            raise Skip("no batch was given")
+        return self.seen_batch
+
+    @property
+    def task(self) -> Task:
+        if self.batch.task is None:
+            raise Skip("the batch has no labels, and no task was given")
+        return self.batch.task
+
+    def labels(self, *tasks: Task) -> NDArray[np.int64] | None:
+        """The batch's labels; None if its task is not one of these."""
+        if self.task in tasks and self.batch.labels is None:
+            raise Skip("the batch has no labels")
+        return self.batch.labels if self.task in tasks else None
 
     @property
     def scan(self) -> Scan:

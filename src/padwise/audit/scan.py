@@ -10,11 +10,10 @@ from padwise.audit.evidence import Evidence, excerpt
 from padwise.batching.fill import LengthTally
 from padwise.encoding.anchors import text_of
 from padwise.encoding.encoder import Encoder, Form, Plan
-from padwise.encoding.example import IGNORED
 from padwise.encoding.tokens import Tokens
 from padwise.errors import DataError, RecordError, TemplateTimeoutError
 from padwise.records.reader import Row, in_shards
-from padwise.records.record import Chat, Exchange, Single, Text, sequences_of
+from padwise.records.record import IGNORED, Chat, Exchange, Single, Text, sequences_of
 
 _MAX_TIMEOUTS = 3
 
@@ -37,6 +36,7 @@ class Scan:
         self.over_length = Evidence()  # counts what the cut costs: "ending" and "answer"
         self.left_out = Evidence()  # counts what the template does not render
         self.unsupervised = Evidence()
+        self.ready_unknown = Evidence()
         self._encoder = encoder
         self._prompts: dict[str, Evidence] = {}  # rows with no answer, which are a fault only among rows with one
         self._training_files: set[str] = set()
@@ -96,12 +96,15 @@ class Scan:
             if draft.left_out:
                 self.left_out.add(row)
                 self.left_out.counts.update(draft.left_out)
+        if plan.ready and (unk_id := self._encoder.pipeline.unk_id) is not None and unk_id in plan.ready.input_ids:
+            self.ready_unknown.add(row)
+            self.census.unk_tokens += plan.ready.input_ids.count(unk_id)
         self._observe_frame(row, plan)
         self._observe_lesson(planned)
         if self.limit is not None and max(length, answer_length) > self.limit:
-            self.over_length.add(row, f"{max(length, answer_length):,} tokens")
+            is_new = self.over_length.add(row, f"{max(length, answer_length):,} tokens")
             labels = self._encoder.assemble(plan, tokens).labels or []
-            if any(label != IGNORED for label in labels[self.limit :]):
+            if is_new and any(label != IGNORED for label in labels[self.limit :]):
                 self.over_length.counts["ending"] += 1
                 self.over_length.counts["answer"] += all(label == IGNORED for label in labels[: self.limit])
 

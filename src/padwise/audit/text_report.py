@@ -39,7 +39,8 @@ def print_report(report: Report, console: Console) -> None:
         parts += _probe(report.probe)
     if report.findings:
         parts += [heading("Findings"), *map(_finding, report.findings)]
-    parts += [heading("Safe recipe"), grid([(cell(use, "bold"), text) for use, text in report.recipe.items()])]
+    if report.recipe:
+        parts += [heading("Safe recipe"), grid([(cell(use, "bold"), text) for use, text in report.recipe.items()])]
     print_trimmed(console, [*parts, Text(), *_verdict(report)])
 
 
@@ -125,6 +126,8 @@ def _finding(finding: Finding) -> RenderableType:
 
 
 def _place(location: Location) -> str:
+    if location.file is None and location.excerpt:  # a place in a batch
+        return location.excerpt
     return ": ".join(filter(None, (location.file, location.key)))
 
 

@@ -11,9 +11,9 @@ from padwise.batching.flat import boundary_inputs, is_unpadded
 from padwise.batching.lengths import require_count
 from padwise.batching.masking import Masker
 from padwise.batching.padding import Layout, choose_pad_id, model_inputs
-from padwise.batching.sequences import PerToken, class_labels, integers, sequences_in
-from padwise.encoding.example import IGNORED
+from padwise.batching.sequences import PerToken, class_labels, has_token_labels, integers, sequences_in
 from padwise.errors import PadwiseError, PadwiseWarning, missing_extra, require_one_of
+from padwise.records.record import IGNORED
 from padwise.tokens.checkpoint import read_checkpoint
 from padwise.tokens.spec import TokenSpec, build_spec
 
@@ -81,13 +81,16 @@ class Collator:
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         if not isinstance(examples, Sequence) or not examples:
             raise PadwiseError("A batch is a list of at least one example, each with its own 'input_ids'.")
-        rows = [sequences_in(each, index, with_labels=self.task in _PACKABLE) for index, each in enumerate(examples)]
+        with_labels = self.task in _PACKABLE or (self.task == "classify" and has_token_labels(examples))
+        rows = [sequences_in(example, index, with_labels=with_labels) for index, example in enumerate(examples)]
         sequences = [sequence for row in rows for sequence in row]
         if is_packed := len(sequences) > len(rows):
             self._require_packable(next(index for index, row in enumerate(rows) if len(row) > 1))
         if self._masker:
             self._masker.mask(sequences)
         elif self.task == "causal":
+            if self.spec.architecture.kind == "encoder" and examples[0].get("label") is not None:
+                raise PadwiseError("These examples have a 'label', which task='causal' ignores. Pass task='classify'.")
             self._label(sequences, have_neighbours=self.flat or is_packed or self.padding_side == "left")
 
         batch = self._packed([sequences] if self.flat else rows) if self.flat or is_packed else self._padded(sequences)
@@ -177,6 +180,7 @@ def _safe_side(spec: TokenSpec, task: Task, asked: Side | None) -> Side:
     name = architecture.name or "This model"
     # An encoder-decoder generates from its own start token, so either side will do for its input.
     needs_left = task == "generate" and (architecture.can_pad_left or architecture.kind == "decoder")
+    needs_left |= task == "classify" and architecture.pools_last_column
     side = asked or ("left" if needs_left else "right")
     if side == "left" and not architecture.can_pad_left:
         raise PadwiseError(
@@ -185,6 +189,10 @@ def _safe_side(spec: TokenSpec, task: Task, asked: Side | None) -> Side:
         )
     if side == "left" and task == "classify" and architecture.pools_first_token:
         raise PadwiseError(f"{name} classifies from its first token, which left padding makes a pad. Pad on the right.")
+    if side == "left" and task == "classify" and architecture.kind == "encoder-decoder":
+        raise PadwiseError(f"{name} gives its input to its decoder too, with no mask. Pad on the right.")
+    if side == "right" and task == "classify" and architecture.pools_last_column:
+        raise PadwiseError(f"{name} classifies from its last column, which right padding makes a pad. Pad on the left.")
     if side == "right" and task == "generate" and architecture.kind == "decoder":
         message = "With right padding, generate() continues the shorter prompts from a pad. Pad on the left for it."
         warnings.warn(message, PadwiseWarning, stacklevel=3)

@@ -42,4 +42,5 @@ def stable_order(keys: NDArray[np.int64]) -> NDArray[np.int64]:
 
 def steps_within(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
     """0, 1, 2... for each length, end to end."""
-    return np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+    steps: NDArray[np.int64] = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+    return steps

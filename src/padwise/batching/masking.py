@@ -7,8 +7,8 @@ import numpy as np
 
 from padwise.batching.ranks import rank_and_world_size, worker_seed
 from padwise.batching.sequences import PerToken
-from padwise.encoding.example import IGNORED
 from padwise.errors import PadwiseError, PadwiseWarning
+from padwise.records.record import IGNORED
 from padwise.tokens.checkpoint import Checkpoint
 from padwise.tokens.spec import TokenSpec
 

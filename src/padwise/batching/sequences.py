@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from padwise.batching.flat import sequence_starts
 from padwise.errors import PadwiseError
+from padwise.records.record import IGNORED, LOSS_MASKS
 
 PerToken = dict[str, NDArray[Any]]  # one sequence's `input_ids`, and perhaps `token_type_ids` and `labels`
 
@@ -16,11 +17,19 @@ def sequences_in(example: Mapping[str, Any], index: int, *, with_labels: bool) -
     if not isinstance(example, Mapping) or example.get("input_ids") is None:
         raise PadwiseError(f"Example {index} has no 'input_ids'. Encode it first, with SafeTokenizer.")
     size = len(integers(example, "input_ids", index))
-    keys = ("input_ids", "token_type_ids", "attention_mask", "position_ids", *["labels"] * with_labels)
+    keys = (
+        "input_ids",
+        "token_type_ids",
+        "attention_mask",
+        "position_ids",
+        *(("labels", *LOSS_MASKS) if with_labels else ()),
+    )
     row = {key: integers(example, key, index, size) for key in keys if example.get(key) is not None}
     real = row.pop("attention_mask", np.ones(size)).astype(bool)
     if not real.any():
         raise PadwiseError(f"Example {index} has no tokens. Remove empty rows from the data.")
+    for mask in [row.pop(key) for key in LOSS_MASKS if key in row]:
+        row["labels"] = np.where(mask, row.get("labels", row["input_ids"]), IGNORED)
 
     edges = None
     if example.get("seq_lengths") is not None:
@@ -43,13 +52,23 @@ def integers(example: Mapping[str, Any], key: str, index: int, size: int | None 
     return values.astype(np.int64)
 
 
+def has_token_labels(examples: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether a classifier's examples bring a class for each token, and none for the whole."""
+    return all(
+        isinstance(each, Mapping)
+        and each.get("label") is None
+        and np.shape(each.get("labels", 0)) == np.shape(each.get("input_ids", 0)) != ()
+        and np.asarray(each["labels"]).dtype.kind == "i"
+        for each in examples
+    )
+
+
 def class_labels(examples: Sequence[Mapping[str, Any]]) -> NDArray[Any] | None:
     """Each example's `label`, or its `labels` where that is the name under which it brings one."""
     labels: list[Any] = [example.get("label") for example in examples]
     if all(label is None for label in labels):
         labels = [example.get("labels") for example in examples]
-        are_per_token = all(np.shape(each.get("labels", 0)) == (len(each["input_ids"]),) for each in examples)
-        if are_per_token or all(label is None for label in labels):
+        if has_token_labels(examples) or all(label is None for label in labels):
             return None
     for index, label in enumerate(labels):
         if np.asarray(label).dtype.kind not in "iubf" or np.shape(label) != np.shape(labels[0]):

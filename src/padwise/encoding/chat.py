@@ -52,7 +52,7 @@ class ChatRenderer:
             trained, ending, left_out = None, "", ()  # a prompt is of use without labels
         if ending and chat.add_generation_prompt:
             trained, ending = None, ""
-        return shield.restore(text + ending, trained, left_out)
+        return shield.restore(text + ending, trained, left_out + self._template.never_reads(messages, chat.tools))
 
     def _anchors(self, chat: Chat, render: Render, messages: Sequence[Message], text: str) -> dict[Place, int]:
         roles = [m["role"] for m in messages if len(m) == 2 and type(m.get("content")) is str]

@@ -8,12 +8,12 @@ from typing import Any
 from padwise.encoding.chat import ChatRenderer
 from padwise.encoding.control import AllowControl, ControlTokens
 from padwise.encoding.draft import Draft
-from padwise.encoding.example import IGNORED, Example
+from padwise.encoding.example import Example
 from padwise.encoding.frame import Frame, cut_to_fit
 from padwise.encoding.pipeline import Pipeline
 from padwise.encoding.tokens import Tokens
 from padwise.errors import PadwiseError, RecordError, TemplateError
-from padwise.records.record import MAX_ROW_CHARACTERS, Chat, Exchange, Single, Text, Tokenized
+from padwise.records.record import IGNORED, MAX_ROW_CHARACTERS, Chat, Exchange, Single, Text, Tokenized
 from padwise.records.streams import TOO_LONG
 from padwise.records.values import TOO_DEEP
 from padwise.tokens.chat_format import ChatFormat
@@ -51,7 +51,9 @@ class Encoder:
         self.pipeline = Pipeline(backend, self.control)
         self.frame = Frame.of(backend.post_processor)
         self._pair_frame = Frame.of(backend.post_processor, pair=True)
-        self.takes_type_ids = "token_type_ids" in checkpoint.tokenizer.model_input_names
+        self.takes_type_ids = "token_type_ids" in checkpoint.tokenizer.model_input_names or (
+            checkpoint.tokenizer_files.is_single_file and any(self._pair_frame.type_ids) and spec.cls is not None
+        )
         self._answers_are_chats = use_template and checkpoint.template is not None
         self._chat: ChatRenderer | str = (
             "it is a chat, and the model has no chat template. Give one with --chat-template"
@@ -92,7 +94,7 @@ class Encoder:
         return self._cut(build(plan, tokens[0]), limit, keep=[])
 
     def split(self, whole: Example, limit: int) -> list[Example]:
-        """An example in pieces of at most `limit` tokens. Each gets its opening frame; an encoder's, its closing too."""
+        """Pieces of at most `limit` tokens. Each gets the frame's opening and, for an encoder, its closing."""
         ids, prefix = whole.input_ids, self.frame.prefix
         suffix = [] if self.spec.architecture.kind == "decoder" else self.frame.suffix
         start = len(prefix) if ids[: len(prefix)] == prefix else 0
@@ -179,7 +181,9 @@ class Encoder:
         if tokens.ids[: len(prefix)] == prefix:
             prefix = []
         eos = [self.spec.eos.id] if self.spec.eos else list(self.spec.stop_ids[:1])
-        suffix = [] if tokens.ids[-1:] == eos else self.frame.suffix or eos
+        # A chat that was rendered beforehand has its EOS, and often a newline after it.
+        last = tokens.locate(max(len(draft.text.rstrip()) - 1, 0))[0] if draft.text[-1:].isspace() else -1
+        suffix = [] if eos in (tokens.ids[-1:], tokens.ids[last : last + 1]) else self.frame.suffix or eos
         ids = [*prefix, *tokens.ids, *suffix]
         if draft.trained is None:
             return Example(ids, labels=list(ids), label=plan.label)

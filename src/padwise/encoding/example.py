@@ -4,8 +4,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-IGNORED = -100  # the label that the loss leaves out
-
 _KEYS = ("input_ids", "token_type_ids", "labels", "label")
 
 

@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 from padwise.encoding.control import AllowControl
 from padwise.encoding.encoder import Encoder, Plan
-from padwise.encoding.example import IGNORED, Example
+from padwise.encoding.example import Example
 from padwise.encoding.tokens import Tokens
 from padwise.errors import PadwiseError, PadwiseWarning, RecordError, require_one_of
-from padwise.records.columns import Fields
-from padwise.records.record import Chat, Packed, Single, Text, sequences_of
+from padwise.records.columns import Fields, is_header
+from padwise.records.record import IGNORED, Chat, Packed, Single, Text, sequences_of
 from padwise.records.shapes import to_record
 from padwise.records.values import as_messages
 from padwise.tokens.checkpoint import read_checkpoint
@@ -103,9 +103,12 @@ class SafeTokenizer:
         """Encode columns of rows, for `dataset.map(tok, batched=True)`, or one row."""
         if not isinstance(batch, Mapping):
             raise PadwiseError("Call a SafeTokenizer on rows, as dataset.map does. Use encode for a text.")
-        columns = dict(batch)
+        columns = {name: values.tolist() if hasattr(values, "tolist") else values for name, values in batch.items()}
+        if "input_ids" in columns and self._fields == Fields() and is_header(columns.keys() - {"input_ids"}, Fields()):
+            message = "These rows have input_ids already, which are kept. Remove that column to encode their text."
+            warnings.warn(message, PadwiseWarning, stacklevel=2)
         if not _is_batch(columns):
-            return dict(self.encode_record(columns))
+            return _as_columns(self.encode_record(columns), columns)
 
         rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
         plans, examples, number = [], [], 0
@@ -116,9 +119,10 @@ class SafeTokenizer:
                 examples.append(self._finish(*planned))
         except RecordError as error:
             raise type(error)(f"Row {number} of this batch, {rows[number - 1]!r:.80}: {error}") from error
-        keys = dict.fromkeys(key for example in examples for key in example) or ["input_ids"]
+        encoded = [_as_columns(example, columns) for example in examples]
+        keys = dict.fromkeys(key for example in encoded for key in example) or ["input_ids"]
         # `label` is already a column, whose class names a new one would lose.
-        return {key: [example.get(key) for example in examples] for key in keys if key != "label" or key not in columns}
+        return {key: [example.get(key) for example in encoded] for key in keys if key != "label" or key not in columns}
 
     def _record(self, row: Any) -> Single:
         record = to_record(row, self._fields)
@@ -142,6 +146,11 @@ class SafeTokenizer:
                 "Raise max_length, or pass overflow='truncate'"
             )
         return example
+
+
+def _as_columns(example: Example, given: Mapping[str, Any]) -> dict[str, Any]:
+    """`map` keeps the columns that it was given, so an old mask must be replaced."""
+    return {**example, **({"attention_mask": [1] * len(example.input_ids)} if "attention_mask" in given else {})}
 
 
 def _is_batch(columns: Mapping[str, Any]) -> bool:

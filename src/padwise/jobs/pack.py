@@ -69,7 +69,8 @@ def _write(file: IO[bytes], batches: Iterator[Any], metadata: dict[bytes, bytes]
     schema = batch.schema.with_metadata(metadata)
     with (
         pyarrow.parquet.ParquetWriter(file, schema, write_statistics=False) as writer,
-        _progress("Writing", rows) as bar,ThreadPoolExecutor(1) as pool
+        _progress("Writing", rows) as bar,
+        ThreadPoolExecutor(1) as pool,
     ):  # gathers the next rows while Arrow encodes these
         while batch is not None:
             coming = pool.submit(next, batches, None)

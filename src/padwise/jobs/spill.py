@@ -27,7 +27,7 @@ class Spill:
 
     @cached_property
     def _starts(self) -> NDArray[np.int64]:
-        return self.lengths.cumsum() - self.lengths
+        return np.cumsum(self.lengths) - self.lengths
 
     def fetch(self, members: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
         size, parts = 4 * len(self._columns), []

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from padwise.batching.packing.rows import Overflow
 from padwise.encoding.encoder import Encoder, Form, Plan
-from padwise.encoding.example import IGNORED, Example
+from padwise.encoding.example import Example
 from padwise.encoding.tokens import Tokens
 from padwise.errors import DataError, RecordError
 from padwise.records.reader import Row
-from padwise.records.record import Preference, sequences_of
+from padwise.records.record import IGNORED, Preference, sequences_of
 
 
 @dataclass

@@ -18,6 +18,7 @@ _EXCHANGES = (
     ("instruction", "response"),
     ("question", "answer"),
 )
+_OTHER_ANSWERS = ("answer", "output", "target", "reply", "solution")  # beside a prompt that has no usual one
 _PAIRS = (
     ("text", "text_pair"),
     ("text", "pair"),
@@ -85,6 +86,10 @@ def is_header(cells: Iterable[str], fields: Fields) -> bool:
     return bool(_known_shapes(names))
 
 
+def names_two_columns(cells: Iterable[str]) -> bool:
+    return any(shape.second for shape in _known_shapes({plain_name(cell) for cell in cells}))
+
+
 def _known_shapes(names: set[str]) -> list[Shape]:
     # Tokenized and preference data sets usually keep the columns that they were made from.
     if "input_ids" in names:
@@ -95,7 +100,11 @@ def _known_shapes(names: set[str]) -> list[Shape]:
     shapes += [Shape("exchange", *pair) for pair in _EXCHANGES if set(pair) <= names]
     pairs = [Shape("text", *pair) for pair in _PAIRS if set(pair) <= names]
     shapes += pairs or [Shape("text", name) for name in _TEXTS if name in names]
-    return shapes or ([Shape("exchange", "prompt")] if "prompt" in names else [])
+    if shapes or "prompt" not in names:
+        return shapes
+    return [Shape("exchange", "prompt", name) for name in _OTHER_ANSWERS if name in names] or [
+        Shape("exchange", "prompt")
+    ]
 
 
 def _named_shape(columns: tuple[str, ...], names: set[str], fields: Fields) -> Shape:

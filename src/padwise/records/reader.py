@@ -182,7 +182,7 @@ def _text_format(name: str, start: str, fields: Fields) -> str:
     if _starts_with_json(start, fields, is_named_text=by_name == "text"):
         return "json"
     header = find_header(start, ",", fields)
-    if header and fields != Fields():
+    if header and (fields != Fields() or (header.separator == "\t" and header.is_beyond_doubt)):
         return "csv"
     if header and header.line == 1 and len(header.cells) > 1 and not any(" " in cell.strip() for cell in header.cells):
         return "csv"

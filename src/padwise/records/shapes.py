@@ -1,13 +1,15 @@
 """Turn a row of named values into a record."""
 
 from collections.abc import Mapping
-from itertools import accumulate, pairwise
+from itertools import accumulate, cycle, pairwise
 from typing import Any
 
 from padwise.errors import RecordError
 from padwise.records.columns import Fields, Shape, plain_name, recognise
-from padwise.records.record import Chat, Exchange, Packed, Preference, Record, Text, Tokenized
+from padwise.records.record import IGNORED, LOSS_MASKS, Chat, Exchange, Packed, Preference, Record, Text, Tokenized
 from padwise.records.values import as_ids, as_label, as_messages, as_nested, as_text
+
+_TURNS = ("user", "assistant")
 
 
 class _Cells:
@@ -64,9 +66,8 @@ def to_record(row: Any, fields: Fields) -> Record:
     shape = recognise(cells.columns, fields)
     match shape.name:
         case "text":
-            return Text(
-                cells.text(shape.first), shape.second and cells.text(shape.second), as_label(cells.get("label"))
-            )
+            label = cells.get("labels" if cells.get("label") is None else "label")
+            return Text(cells.text(shape.first), shape.second and cells.text(shape.second), as_label(label))
         case "chat":
             return _chat(cells, as_messages(cells.get(shape.first), shape.first))
         case "exchange":
@@ -100,9 +101,15 @@ def _exchange(cells: _Cells, shape: Shape) -> Exchange | Chat:
 
     name = plain_name(shape.first)
     text = cells.text(shape.first)
-    if name == "instruction":  # Alpaca's `input` and Dolly's `context` complete it
-        more = (cells.text(column) for column in ("input", "context") if cells.get(column) is not None)
+    if name in ("instruction", "question"):  # Alpaca's `input` and a `context` complete it
+        columns = ("input", "context") if name == "instruction" else ("context",)
+        more = (cells.text(column) for column in columns if cells.get(column) is not None)
         text = "\n\n".join([text, *(part for part in more if part.strip())])
+    if name == "instruction" and shape.second and (history := cells.nested("history", list)):
+        if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
+            raise RecordError("'history' should be a list of pairs of a prompt and its answer")
+        texts = [*(as_text(each, "history") for pair in history for each in pair), text, cells.text(shape.second)]
+        return _chat(cells, [{"role": role, "content": each} for role, each in zip(cycle(_TURNS), texts)])
     # A column called "prompt" is by custom written to be continued as it stands.
     return Exchange(text, shape.second and cells.text(shape.second), _system(cells), "" if name == "prompt" else "\n")
 
@@ -124,7 +131,7 @@ def _side(cells: _Cells, side: str) -> Text | Exchange | Chat:
 
 
 def _tokenized(cells: _Cells) -> Tokenized | Packed:
-    names = ("input_ids", "labels", "token_type_ids", "attention_mask")
+    names = ("input_ids", "labels", "token_type_ids", "attention_mask", "position_ids", *LOSS_MASKS)
     label = cells.get("label")
     given = {name: value for name in names if (value := cells.get(name)) is not None}
     if isinstance(given.get("labels"), int | float):  # a classifier's label, under the name that models take
@@ -134,6 +141,9 @@ def _tokenized(cells: _Cells) -> Tokenized | Packed:
     for name, values in columns.items():
         if len(values) != length and name != "labels":  # an encoder-decoder's labels have their own length
             raise RecordError(f"{name!r} has {len(values)} values, and 'input_ids' has {length}")
+    for mask in (columns[name] for name in LOSS_MASKS if name in columns):
+        labels = columns.get("labels", columns["input_ids"])
+        columns["labels"] = [label if is_trained else IGNORED for label, is_trained in zip(labels, mask, strict=False)]
 
     def part(keep: list[int] | range) -> Tokenized:
         cut = {name: [v[i] for i in keep] if len(v) == length != len(keep) else v for name, v in columns.items()}
@@ -146,4 +156,8 @@ def _tokenized(cells: _Cells) -> Tokenized | Packed:
         if len(lengths) > 1:
             return Packed(tuple(part(range(*ends)) for ends in pairwise([0, *accumulate(lengths)])))
     mask = columns.get("attention_mask", [])
-    return part([i for i, real in enumerate(mask) if real] if 0 in mask else range(length))
+    real = [i for i, is_real in enumerate(mask) if is_real] if 0 in mask else range(length)
+    positions = [columns["position_ids"][i] for i in real] if "position_ids" in columns else []
+    if restarts := [i for i, (before, position) in enumerate(pairwise(positions), 1) if position <= before]:
+        return Packed(tuple(part(real[start:end]) for start, end in pairwise([0, *restarts, len(real)])))
+    return part(real)

@@ -5,14 +5,16 @@ import io
 import re
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import IO, Any
 
 from padwise.errors import DataError, RecordError
-from padwise.records.columns import Fields, is_header
+from padwise.records.columns import Fields, is_header, names_two_columns, plain_name
 from padwise.records.record import MAX_ROW_CHARACTERS
 from padwise.records.streams import TOO_LONG, encoding_problem, lines_of
+from padwise.records.values import as_messages
 
 _SEPARATORS = ",;\t|"
 _MAX_LINES_ABOVE_HEADER = 20
@@ -23,6 +25,11 @@ class Header:
     separator: str
     line: int
     cells: list[str]
+
+    @property
+    def is_beyond_doubt(self) -> bool:
+        """One cell of data may happen to say "text". Two do not happen to say "question" and "answer"."""
+        return names_two_columns(cell.strip(' "') for cell in self.cells)
 
     @property
     def is_spaced(self) -> bool:
@@ -40,8 +47,10 @@ def find_header(head: str, usual_separator: str, fields: Fields) -> Header | Non
             cells = _split(line, separator)
             width = sum(bool(cell.strip()) for cell in cells)
             if is_header((cell.strip(' "') for cell in cells), fields):
-                if not above or not above[-1] or all(each < width for each in above) or above == [1]:
-                    found.append(Header(separator, number, cells))
+                header = Header(separator, number, cells)
+                is_below_title = not above or not above[-1] or all(each < width for each in above) or above == [1]
+                if is_below_title or header.is_beyond_doubt:
+                    found.append(header)
                 break
             above.append(width)
     # Under another separator, a title or the header itself can pass for a narrower one.
@@ -70,8 +79,16 @@ def table_rows(text: IO[str], head: str, usual_separator: str, fields: Fields) -
                 ),
             )
         else:
-            row = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+            row = {name: _value(name, cell) for name, cell in zip(names, cells, strict=False) if name}
             yield line, encoding_problem("".join(cells)) or row
+
+
+def _value(column: str, cell: str) -> Any:
+    """The cell; or its messages, where it holds some in a column that takes either text or a chat."""
+    if cell.startswith("[{") and plain_name(column) in ("prompt", "completion", "chosen", "rejected"):
+        with suppress(RecordError):
+            return as_messages(cell, column)
+    return cell
 
 
 def _first_line_as_header(head: str, usual_separator: str) -> Header:
@@ -104,6 +121,11 @@ class _Lines:
             raise csv.Error(TOO_LONG)
         return line
 
+    def are_whole_rows(self, width: int) -> bool:
+        """Whether several lines were taken, of which each has all the tabs of a row."""
+        tabs = [str(line).count("\t") for _, line in self.taken if str(line).strip()]
+        return len(tabs) > 1 and width > 1 and set(tabs) == {width - 1}
+
     def keep_only_first(self) -> None:
         self._returned.extendleft(reversed(self.taken[1:]))
 
@@ -116,6 +138,8 @@ def _records(lines: _Lines, header: Header) -> Iterator[tuple[int, list[str] | R
         cells: list[str] | RecordError
         try:
             cells = next(reader)
+            if header.separator == "\t" and lines.are_whole_rows(len(header.cells)):
+                raise csv.Error  # two stray quotes, which have swallowed the rows between them
         except StopIteration:
             return
         except csv.Error as error:

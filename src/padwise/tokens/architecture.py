@@ -5,6 +5,7 @@ The source is parsed and never imported, so this needs neither torch nor a list 
 
 import ast
 import inspect
+import re
 import sys
 from dataclasses import dataclass
 from functools import lru_cache
@@ -18,6 +19,8 @@ Kind = Literal["decoder", "encoder", "encoder-decoder"]
 
 _CLASSIFIER_HEADS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
 _GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_RELATIVE_POSITIONS = re.compile("rotary|alibi", re.IGNORECASE)
+_MASK_BY_POSITION = re.compile(r'create_\w*mask\([^()]*position_ids=|mask_kwargs = \{[^}]*"position_ids"')
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,11 @@ class Architecture:
     positions_follow_pad: bool  # positions start at the pad id + 1, as in RoBERTa
     pools_first_token: bool  # a classification head would read column 0
     pools_by_pad: bool  # its classification head finds the last token by the pad id
+    pools_last_column: bool  # a classification head would read the last column, pad or not
     can_pad_left: bool
+    counts_columns: bool  # given no positions, it takes each token's column for its absolute position
+    has_absolute_positions: bool
+    separates_by_position: bool  # with no mask and no cache, transformers keeps its packed sequences apart
     config_pad_id: int | None
 
 
@@ -55,16 +62,24 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
 
     takes_positions = kind != "encoder-decoder" and _takes_positions(model, name, source)
     # With no position table, a model that takes no positions has relative ones or none, and left padding is harmless.
-    has_position_table = setting("max_position_embeddings") is not None
+    has_position_table = (setting("max_position_embeddings") or 0) > 0
+    is_relative = _RELATIVE_POSITIONS.search(source) or setting("position_biased_input") is False
+    is_absolute = bool(source) and has_position_table and not is_relative
+    follows_pad = "def create_position_ids_from_input_ids" in source
     return Architecture(
         name=name or None,
         kind=kind,
         generates=kind != "encoder" and not name.endswith(_CLASSIFIER_HEADS),
         takes_positions=takes_positions,
-        positions_follow_pad="def create_position_ids_from_input_ids" in source,
-        pools_first_token=kind == "encoder" and setting("classifier_pooling") != "mean",
+        positions_follow_pad=follows_pad,
+        pools_first_token=setting("summary_type") == "first"
+        or (kind == "encoder" and setting("classifier_pooling") != "mean"),
+        pools_last_column=setting("summary_type") == "last",
         pools_by_pad=kind == "decoder" and name.endswith("ForSequenceClassification"),
         can_pad_left=takes_positions or not has_position_table,
+        counts_columns=is_absolute and not follows_pad and "cumsum(attention_mask" not in source,
+        has_absolute_positions=is_absolute,
+        separates_by_position=bool(_MASK_BY_POSITION.search(source)) and "nn.Conv1d" not in source,
         config_pad_id=next(iter(ids_in(config_setting(checkpoint, "pad_token_id"))), None),
     )
 

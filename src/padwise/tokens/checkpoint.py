@@ -239,6 +239,8 @@ def _tokenizer(files: ModelFiles, config: Any, unreadable: dict[str, str], trust
                 "Read that code, then pass --trust-remote-code (trust_remote_code=True in Python)."
             ) from error
         damaged = damaged_vocabularies(files)
+        if not damaged and files.vocabularies == ["vocab.json"] and "merges.txt" not in files.paths:
+            damaged = {"merges.txt": "it is missing, and vocab.json is only half of a BPE"}
         suspect = TOKENIZER_CONFIG if TOKENIZER_CONFIG in files.paths else next(iter(files.vocabularies), CONFIG)
         unreadable |= damaged or {suspect: f"transformers cannot build a tokenizer from it ({error})"}
     if damaged and set(files.vocabularies) - damaged.keys():  # a second copy of the vocabulary may be whole

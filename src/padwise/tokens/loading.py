@@ -57,13 +57,23 @@ def load_tokenizer(files: ModelFiles, config: Any, *, leave_out: Collection[str]
         with quiet_transformers(), _folder_without(files, leave_out) as folder:
             if files.is_single_file:
                 [(name, path)] = files.paths.items()
-                return TokenizersBackend.from_pretrained(folder, **roles_in_file(name, path))
+                return _usable(TokenizersBackend.from_pretrained(folder, **roles_in_file(name, path)))
             if config is None and "tokenizer_class" not in files.document(TOKENIZER_CONFIG):
-                return TokenizersBackend.from_pretrained(folder)
+                return _usable(TokenizersBackend.from_pretrained(folder))
             config = config or PreTrainedConfig()
-            return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trust_remote_code)
+            return _usable(AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trust_remote_code))
     except Exception as error:  # tokenizer classes raise anything on files that they do not expect
         raise ModelError(first_line(error)) from error
+
+
+def _usable(tokenizer: Any) -> Any:
+    """Raises now for what transformers accepts on loading, and fails on when it encodes."""
+    if not isinstance(tokenizer.model_max_length, int | float):
+        raise ValueError(f"model_max_length is {tokenizer.model_max_length!r}, and should be a number")
+    model = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
+    if type(model).__name__ == "WordPiece" and model and model.token_to_id(model.unk_token) is None:
+        raise ValueError(f"its vocabulary lacks {model.unk_token}")
+    return tokenizer
 
 
 def needs_vocabulary(files: ModelFiles) -> bool:

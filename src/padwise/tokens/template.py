@@ -31,6 +31,13 @@ class ChatTemplate:
     variables: Mapping[str, Any]
     source: str
 
+    def never_reads(self, messages: Sequence[Message], tools: Sequence[Any] | None) -> tuple[str, ...]:
+        """The parts of a chat, beside its texts, that this template does not so much as name."""
+        text = self.tool_text if tools is not None and self.tool_text else self.text
+        has_reasoning = any(message.get(key) for message in messages if len(message) > 2 for key in _REASONING_KEYS)
+        parts = (("tools", tools, ("tools",)), ("reasoning", has_reasoning, _REASONING_KEYS))
+        return tuple(part for part, given, names in parts if given and not any(name in text for name in names))
+
     def render(
         self,
         messages: Sequence[Message],

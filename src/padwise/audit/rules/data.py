@@ -54,6 +54,12 @@ def unk_in_data(subject: Subject) -> Iterator[Problem]:
             unknown,
             "error" if is_too_much else None,
         )
+    if ready := subject.scan.ready_unknown:
+        yield Problem(
+            f"The input_ids of {count(ready.rows, 'row')} hold UNK, in place of text that cannot be known from them.",
+            "Check the text that they were made from.",
+            ready,
+        )
 
 
 @rule("text-dropped", Stage.DATA, "warning", "note")
@@ -128,7 +134,7 @@ def double_eos(subject: Subject) -> Iterator[Problem]:
     if found := subject.scan.double_eos:
         yield Problem(
             f"There will be two EOS tokens at the end of {count(found.rows, 'row')}, which the model never saw.",
-            "Remove the EOS from the data, or tokenize it with add_special_tokens=False.",
+            "Remove the EOS from the data, or tokenize it with add_special_tokens=False. If they are pads, add a mask.",
             found,
         )
 
@@ -150,6 +156,12 @@ def over_length(subject: Subject) -> Iterator[Problem]:
             f"When cut, {cost if found.counts['ending'] else 'they will lose their last words'}.",
             "Raise the length, or split or drop these rows.",
             found,
+        )
+    context = subject.spec.context_length or scan.limit
+    if context < scan.limit and (past := sum(n for length, n in scan.lengths.counts.items() if length > context)):
+        yield Problem(
+            f"--max-length lets {count(past, 'sequence')} pass the model's context of {context:,} tokens.",
+            f"Use a length of at most {context:,}, unless you are extending the context.",
         )
 
 
@@ -184,10 +196,8 @@ def padding_waste(subject: Subject) -> Iterator[Problem]:
         return
     if fill.dynamic >= max(fill.bucketed - 0.05, 0.9):
         remedy = "Pad each batch to its longest row, as padwise.Collator does."
-    elif fill.bucketed >= fill.packed - 0.1:
-        remedy = 'Batch rows of similar length together (in Trainer, train_sampling_strategy="group_by_length").'
     else:
-        remedy = "Batch rows of similar length together, or pack them if the recipe below allows it."
+        remedy = "Batch by length with padwise.TokenBudgetSampler, or train with no pads: see padwise.unpad."
     yield Problem(
         f"Real tokens fill {share(fill.fixed)} of fixed batches, {share(fill.dynamic)} of dynamic, "
         f"{share(fill.bucketed)} of bucketed and {share(fill.packed)} of packed. The rest is compute spent on pads.",

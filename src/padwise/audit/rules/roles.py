@@ -62,9 +62,6 @@ def id_out_of_range(subject: Subject) -> Iterator[Problem]:
     `text_config` count too. Image and audio placeholders do not, as the model replaces them before the lookup.
     """
     checkpoint, rows = subject.checkpoint, subject.spec.embedding_rows
-    placeholders = {
-        i for setting in configured_ids(checkpoint) if _role_key(setting) not in _ROLE_KEYS for i in ids_in(setting)
-    }
     for setting in configured_ids(checkpoint):
         if _role_key(setting) not in _ROLE_KEYS:
             continue
@@ -83,7 +80,7 @@ def id_out_of_range(subject: Subject) -> Iterator[Problem]:
         )
     if rows is None:
         raise Skip("no config gives the number of embedding rows")
-    if beyond := _ids_beyond(checkpoint, rows, placeholders):
+    if beyond := _ids_beyond(checkpoint, rows):
         yield Problem(
             f"The tokenizer has {count(len(beyond), 'id')} past the model's {rows:,} embedding rows: "
             f"{listed((f'{checkpoint.text_of(i)} ({i})' for i in beyond), most=3)}. A batch that holds one will crash.",
@@ -92,14 +89,19 @@ def id_out_of_range(subject: Subject) -> Iterator[Problem]:
         )
 
 
-def _ids_beyond(checkpoint: Checkpoint, rows: int, placeholders: set[int]) -> list[int]:
+def placeholder_ids(checkpoint: Checkpoint) -> set[int]:
+    """The configured ids that have no role, such as an image's, which the model replaces before any lookup."""
+    return {i for each in configured_ids(checkpoint) if _role_key(each) not in _ROLE_KEYS for i in ids_in(each)}
+
+
+def _ids_beyond(checkpoint: Checkpoint, rows: int) -> list[int]:
     ids = {token.id for token in checkpoint.added_tokens.values()}
     if checkpoint.backend is not None:
         ids.update(checkpoint.backend.get_vocab(with_added_tokens=False).values())
         named = checkpoint.tokenizer.special_tokens_map.items()
         media = (text for key, text in named if any(word in key for word in ("image", "video", "audio")))
         ids -= set(map(checkpoint.id_of, media))
-    return sorted(each for each in ids - placeholders if each >= rows)
+    return sorted(each for each in ids - placeholder_ids(checkpoint) if each >= rows)
 
 
 @rule("ids-disagree", Stage.FILES, "warning", "error")

@@ -61,7 +61,7 @@ def packing_leaks(subject: Subject) -> Iterator[Problem]:
     if not probe["packed"].ok:
         yield Problem(
             f"Packed into one row, sequences see each other: {_effect(probe['packed'])}.",
-            "Pack only with restarting position_ids, use_cache=False and no attention_mask."
+            "Call padwise.unpad(model). Or pack with restarting position_ids, use_cache=False and no attention_mask."
             if probe["packed+no-cache"].ok
-            else "Do not pack for this model: use_cache=False does not help.",
+            else "use_cache=False does not help. Pack only if padwise.unpad accepts the model.",
         )

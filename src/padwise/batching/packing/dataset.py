@@ -84,12 +84,13 @@ def _fitted(
     starts, too_long = lengths.cumsum() - lengths, lengths > max_length
     if not too_long.any():
         return starts, lengths
+    how_many = f"{too_long.sum():,} of {len(lengths):,} sequences are longer than max_length={max_length}"
     if overflow == "error" or (overflow == "drop" and too_long.all()):
         raise PadwiseError(
-            f"The row at index {rows[too_long][0]} has {lengths[too_long][0]:,} tokens, more than max_length={max_length}"
-            f" (too long: {too_long.sum():,} of {len(lengths):,}). Raise it, or pass overflow='truncate', 'split' or 'drop'."
+            f"{how_many}: the first, at index {rows[too_long][0]}, has {lengths[too_long][0]:,} tokens. "
+            "Raise max_length, or pass overflow='truncate', 'split' or 'drop'."
         )
-    message = f"{too_long.sum():,} of {len(lengths):,} sequences pass max_length={max_length}: overflow={overflow!r}."
+    message = f"{how_many}, and overflow={overflow!r} applies to them."
     warnings.warn(message, PadwiseWarning, stacklevel=3)
     pieces = {"truncate": np.ones_like(lengths), "split": -(-lengths // max_length), "drop": 1 - too_long}[overflow]
     into = steps_within(pieces) * max_length

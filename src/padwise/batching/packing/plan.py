@@ -66,7 +66,7 @@ def deal(lengths: NDArray[np.int64], packing: Packing, random: np.random.Generat
     places = random.permutation(packing.rows)[places]
     for same_length in np.split(places, (rows * each).cumsum()[np.diff(length).nonzero()[0]]):
         random.shuffle(same_length)
-    row_of = np.empty_like(places)
+    row_of = np.empty(len(places), np.int64)
     row_of[stable_order(lengths)] = places
     return row_of
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from padwise.batching.lengths import steps_within
 from padwise.batching.packing.plan import PackingPlan
-from padwise.encoding.example import IGNORED
+from padwise.records.record import IGNORED
 
 Overflow = Literal["error", "truncate", "split", "drop"]
 # For some sequences, each per-token column's values, end to end, in new arrays.

@@ -1,0 +1,41 @@
+"""`check_batch`: apply the batch rules to what any collator made."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, get_args
+
+from padwise.audit.report import Report
+from padwise.audit.rule import Subject
+from padwise.audit.rules import apply_rules, require_known
+from padwise.audit.seen_batch import read_batch
+from padwise.batching.collator import Task
+from padwise.errors import require_one_of
+from padwise.tokens.checkpoint import read_checkpoint
+from padwise.tokens.spec import build_spec
+
+
+def check_batch(
+    batch: Mapping[str, Any],
+    model: Any,
+    task: Task | None = None,
+    *,
+    ignore: Collection[str] = (),
+    tokenizer: Any = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> Report:
+    """Find what would go wrong, without an error, in `model(**batch)`. The model is not run.
+
+    >>> batch = {"input_ids": [[15496, 0, 50256]], "attention_mask": [[1, 1, 1]], "labels": [[15496, 0, -100]]}
+    >>> [finding.rule for finding in check_batch(batch, "openai-community/gpt2").findings]
+    ['eos-not-trained']
+
+    A batch with labels is taken to train the model's own task. With neither, the rules that need a task are skipped.
+    """
+    ignore = [ignore] if isinstance(ignore, str) else ignore
+    require_known(ignore)
+    require_one_of("task", task, (*get_args(Task), None))
+    checkpoint = read_checkpoint(model, tokenizer=tokenizer, revision=revision, trust_remote_code=trust_remote_code)
+    checkpoint.require_readable()
+    spec = build_spec(checkpoint)
+    subject = Subject(checkpoint, spec, seen_batch=read_batch(batch, checkpoint, spec, task))
+    return Report(checkpoint.name, spec, *apply_rules(subject, ignore), None, None, {})
