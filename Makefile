@@ -9,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/padwise check HuggingFaceTB/SmolLM2-135M-Instruct examples/chats.jsonl --run
 
 test: .venv/installed
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -54,6 +54,8 @@ CASES = {
         (True, GPT2, None, row([7, 0, E, E], [1, 0, 0, 0])),
         (True, GPT2, None, row([7, E, E], [1, 0, 0], [7, E, X])),
         (True, BERT, None, row([101, 7, 102, 0], [1, 1, 0, 0])),
+        (True, GPT2, None, {"input_ids": [[7, 8, E], [7, E, E]], "attention_mask": [[1, 1, 0], [1, 0, 0]]}),
+        (False, GPT2, None, {"input_ids": [[7, 8, 9], [7, E, E]], "attention_mask": [[1, 1, 1], [1, 0, 0]]}),
         (False, GPT2, None, row([7, E, 0, 0], [1, 1, 0, 0])),  # any filler will do under a mask
     ],
     "first-label-trained": [
@@ -143,7 +145,8 @@ def test_right_batches_of_other_tasks_raise_nothing(name, task):
 
 
 @pytest.mark.parametrize(
-    "model_type", ["gpt2", "llama", "opt", "biogpt", "gpt_neox", "lfm2", "bert", "roberta", "distilbert", "modernbert"]
+    "model_type",
+    ["gpt2", "llama", "mistral", "opt", "biogpt", "gpt_neox", "lfm2", "bert", "roberta", "distilbert", "modernbert"],
 )
 def test_what_is_said_of_a_model_is_what_it_does(model_type):
     model = random_model(model_type, transformers.AutoModel, num_key_value_heads=2, full_attn_idxs=[1])

@@ -47,7 +47,7 @@ def test_batches_are_full_and_change_with_the_epoch():
     first, second = list(sampler), list(sampler)
     assert LENGTHS.sum() / sum(len(batch) * LENGTHS[batch].max() for batch in first) > 0.94
     assert len(set(map(frozenset, first)) & set(map(frozenset, second))) < len(first) / 4
-    assert abs(np.corrcoef(range(len(first)), [LENGTHS[batch].max() for batch in first])[0, 1]) < 0.5
+    assert 0.25 < (np.diff([LENGTHS[batch].max() for batch in first]) > 0).mean() < 0.75
     sampler.set_epoch(0)
     assert [batch.tolist() for batch in DataLoader(range(len(LENGTHS)), batch_sampler=sampler)] == first
     assert list(TokenBudgetSampler(LENGTHS, 4096, seed=1)) != first

@@ -4,7 +4,6 @@ import resource
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pyarrow.parquet
@@ -26,7 +25,7 @@ ROWS = [
     {"prompt": "2 + 2", "completion": "4"},
     {"text": "A text."},
 ]
-LONG = {"text": "word " * 2000}
+LONG = {"text": "word " * 1700}
 
 
 @pytest.fixture
@@ -161,11 +160,10 @@ def start(folder, tmp_path):
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_a_kill_leaves_no_file_and_no_worker(start, how):
     with start() as process:
-        process.stdin.write((json.dumps(LONG) + "\n") * 900)  # returns once it has read nearly all
+        process.stdin.write((json.dumps(LONG) + "\n") * 1100)  # returns once it has read nearly all
         process.stdin.flush()
-        tasks = Path(f"/proc/{process.pid}/task")
-        assert len(list(tasks.iterdir())) > 1
-        time.sleep(0.2)
+        children = [task / "children" for task in Path(f"/proc/{process.pid}/task").iterdir()]
+        assert not children[0].exists() or any(file.read_text() for file in children)
         os.kill(process.pid, how)
         assert "Traceback" not in process.communicate(timeout=60)[1]  # which waits for all that share its stderr
     assert process.returncode != 0

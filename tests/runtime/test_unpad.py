@@ -121,7 +121,7 @@ def test_other_peoples_packed_batches():
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_lora_with_gradient_checkpointing(reentrant):
     model = tiny("mistral")
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
     model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)).train()
     assert_trains_as_alone(model, EXAMPLES, lambda: Collator(model, flat=True)(EXAMPLES))
     assert model.training

@@ -16,6 +16,7 @@ from padwise.audit.finding import Location
 from padwise.batching.collator import Task
 from padwise.batching.flat import sequence_starts
 from padwise.errors import PadwiseError
+from padwise.records.record import IGNORED
 from padwise.tokens.chat_format import ChatFormat
 from padwise.tokens.checkpoint import Checkpoint
 from padwise.tokens.settings import config_setting, ids_in
@@ -84,7 +85,21 @@ class SeenBatch:
         filler = max(
             fillers, key=lambda each: (each in self._only_pads, fillers[each], each in roles.pads), default=None
         )
-        return np.logical_or(at_edge & (self.ids == filler), masked & among(self.ids, self._only_pads))
+        found = masked & among(self.ids, self._only_pads)
+        found |= at_edge & (self.ids == filler)
+        return found & ~self._masked_endings(found) if filler in roles.ends else found
+
+    def _masked_endings(self, filler: Flags) -> Flags:
+        """Where the pad is EOS, the first masked one after a text, if there is a sign that it is the text's own."""
+        endings = filler & shifted(self.attended)
+        if self.task == "causal" and self.labels is not None:
+            trained: Flags = filler & (self.labels != IGNORED)
+            if trained.any() and not (trained & ~endings).any() and (filler & ~trained).any():
+                return trained  # the labels know that these are no pads
+        # Nobody pads one column past the longest row, except to reach a round width.
+        rows, width = self.ids.shape
+        is_one_too_wide = rows > 1 and width % 8 > 0 and filler[:, -1].all() and endings[:, -1].any()
+        return endings & bool(is_one_too_wide and not (among(self.ids, self.roles.ends) & self.attended).any())
 
     @cached_property
     def spare_sequences(self) -> Flags:
@@ -93,7 +108,8 @@ class SeenBatch:
         has_text = (
             np.bincount(number[self.attended & ~among(self.ids, self.roles.pads)], minlength=number.max() + 1) > 0
         )
-        return self.attended & np.logical_and(~has_text[number], self.starts.sum(1, keepdims=True) > 1)
+        is_spare: Flags = ~has_text[number] & (self.starts.sum(1, keepdims=True) > 1)
+        return self.attended & is_spare
 
     @cached_property
     def attended_pads(self) -> Flags:
@@ -110,7 +126,8 @@ class SeenBatch:
                 # The token next to the text is real. Two in all, where the mask vouches for them, are a doubled one.
                 if longest > 2 or self.mask is None:
                     found |= (run[:, ::step] & _any_before(run[:, ::step]))[:, ::step]
-            elif longest > (step == 1):  # some embedding models end each text with one pad
+            # Some embedding models end each text with one pad, in place of EOS.
+            elif longest > 1 or step == -1 or (run & shifted(among(self.ids, roles.closers))).any():
                 found |= run
         return found
 
@@ -121,7 +138,9 @@ class SeenBatch:
     @cached_property
     def firsts(self) -> Flags:
         """The first real token of each sequence."""
-        return sequence_starts(~self.pads, self.positions, None) | (self.starts & ~self.pads & _any_before(~self.pads))
+        return sequence_starts(~self.pads, self.positions, None) | (
+            self.starts & ~self.pads & _any_before(self.attended)
+        )
 
     @cached_property
     def lasts(self) -> Flags:
@@ -185,6 +204,11 @@ def places(flags: Flags, key: str) -> list[Location]:
         Location(None, key, int(row) + 1, None, f"{key}[{row}, {flags[row].argmax()}]")
         for row in np.flatnonzero(flags.any(1))
     ]
+
+
+def shifted(flags: Flags, columns: int = 1) -> Flags:
+    """Each token gets the flag of the one that stands `columns` before it."""
+    return np.pad(flags, ((0, 0), (columns, 0)))[:, : flags.shape[1]]
 
 
 def _any_before(flags: Flags) -> Flags:

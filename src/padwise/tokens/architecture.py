@@ -20,7 +20,9 @@ Kind = Literal["decoder", "encoder", "encoder-decoder"]
 _CLASSIFIER_HEADS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
 _GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _RELATIVE_POSITIONS = re.compile("rotary|alibi", re.IGNORECASE)
-_MASK_BY_POSITION = re.compile(r'create_\w*mask\([^()]*position_ids=|mask_kwargs = \{[^}]*"position_ids"')
+_MASK_BY_POSITION = re.compile(
+    r'(create_\w*mask|mask_function)\([^()]*position_ids=|mask_kwargs = \{[^}]*"position_ids"'
+)
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
     is_relative = _RELATIVE_POSITIONS.search(source) or setting("position_biased_input") is False
     is_absolute = bool(source) and has_position_table and not is_relative
     follows_pad = "def create_position_ids_from_input_ids" in source
+    follows_mask = "cumsum(attention_mask" in source and "position_ids = torch.arange" not in source
     return Architecture(
         name=name or None,
         kind=kind,
@@ -77,7 +80,7 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
         pools_last_column=setting("summary_type") == "last",
         pools_by_pad=kind == "decoder" and name.endswith("ForSequenceClassification"),
         can_pad_left=takes_positions or not has_position_table,
-        counts_columns=is_absolute and not follows_pad and "cumsum(attention_mask" not in source,
+        counts_columns=is_absolute and not follows_pad and not follows_mask,
         has_absolute_positions=is_absolute,
         separates_by_position=bool(_MASK_BY_POSITION.search(source)) and "nn.Conv1d" not in source,
         config_pad_id=next(iter(ids_in(config_setting(checkpoint, "pad_token_id"))), None),

@@ -2,17 +2,10 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from padwise.audit.rule import Problem, Stage, Subject, rule
-from padwise.audit.seen_batch import Flags, among, places
+from padwise.audit.seen_batch import among, places, shifted
 from padwise.audit.wording import count
 from padwise.records.record import IGNORED
-
-
-def _shifted(flags: Flags, columns: int = 1) -> Flags:
-    """Each token gets the flag of the one that stands `columns` before it."""
-    return np.pad(flags, ((0, 0), (columns, 0)))[:, : flags.shape[1]]
 
 
 @rule("eos-not-trained", Stage.BATCH, "error")
@@ -29,11 +22,11 @@ def eos_not_trained(subject: Subject) -> Iterator[Problem]:
     if subject.task == "seq2seq":  # only the longest answers can have been cut, so each of the others ended
         is_short = trained.sum(1, keepdims=True) < trained.sum(1).max()
         has_end = among(labels, batch.roles.ends).any(1, keepdims=True)
-        hidden = _shifted(trained) & ~trained & is_short & ~has_end & bool(batch.roles.pads & batch.roles.ends)
+        hidden = shifted(trained) & ~trained & is_short & ~has_end & bool(batch.roles.pads & batch.roles.ends)
     else:
         is_end = among(batch.ids, batch.roles.ends) & ~batch.pads
-        has_ended = _shifted(is_end & trained) | _shifted(is_end & trained, 2)  # as when EOS follows a turn end
-        hidden = is_end & ~trained & ~batch.firsts & _shifted(trained & ~batch.pads) & ~has_ended
+        has_ended = shifted(is_end & trained) | shifted(is_end & trained, 2)  # as when EOS follows a turn end
+        hidden = is_end & ~trained & ~batch.firsts & shifted(trained & ~batch.pads) & ~has_ended
     if hidden.any():
         yield Problem(
             f"The label is -100 at {count(int(hidden.sum()), 'real EOS token')}, so the model will not learn to stop.",
@@ -53,7 +46,7 @@ def pad_trained(subject: Subject) -> Iterator[Problem]:
         return
     if subject.task == "seq2seq":
         is_pad = among(labels, batch.roles.pads)
-        found = is_pad & _shifted(is_pad) if batch.roles.pads & batch.roles.ends else is_pad
+        found = is_pad & shifted(is_pad) if batch.roles.pads & batch.roles.ends else is_pad
     else:
         found = batch.pads & (labels != IGNORED)
     if found.any():
