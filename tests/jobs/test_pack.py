@@ -160,7 +160,7 @@ def start(folder, tmp_path):
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_a_kill_leaves_no_file_and_no_worker(start, how):
     with start() as process:
-        process.stdin.write((json.dumps(LONG) + "\n") * 1100)  # returns once it has read nearly all
+        process.stdin.write((json.dumps(LONG) + "\n") * 1300)  # returns once it has read nearly all
         process.stdin.flush()
         children = [task / "children" for task in Path(f"/proc/{process.pid}/task").iterdir()]
         assert not children[0].exists() or any(file.read_text() for file in children)

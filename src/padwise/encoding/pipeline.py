@@ -20,7 +20,7 @@ from padwise.encoding.tokens import Tokens
 from padwise.encoding.word_cache import WordCache
 from padwise.errors import ModelError
 
-_WORTH_A_CACHE = 16  # texts at once; for fewer, setting it up costs more than it saves
+_WORTH_A_CACHE = 2**13  # characters at once; for fewer, setting it up costs more than it saves
 
 
 def bare_copy(backend: Any) -> Any:
@@ -58,7 +58,7 @@ class Pipeline:
 
     def tokenize(self, drafts: Sequence[Draft]) -> list[Tokens]:
         texts = [draft.text for draft in drafts]
-        if len(texts) >= _WORTH_A_CACHE and self._word_cache:
+        if sum(map(len, texts)) >= _WORTH_A_CACHE and self._word_cache:
             results = self._word_cache.tokenize(texts)
         else:
             encodings = self.backend.encode_batch(texts, add_special_tokens=False)

@@ -22,6 +22,9 @@ from padwise.records import packed_file
 from padwise.records.output import whole_file
 from padwise.records.reader import Row, in_shards
 
+# For token ids, this is both smaller and quicker than Parquet's defaults.
+_PARQUET = {"compression": "zstd", "use_dictionary": False, "write_statistics": False}
+
 
 @dataclass(frozen=True)
 class PackSummary:
@@ -68,7 +71,7 @@ def _write(file: IO[bytes], batches: Iterator[Any], metadata: dict[bytes, bytes]
     batch = next(batches)
     schema = batch.schema.with_metadata(metadata)
     with (
-        pyarrow.parquet.ParquetWriter(file, schema, write_statistics=False) as writer,
+        pyarrow.parquet.ParquetWriter(file, schema, **_PARQUET) as writer,
         _progress("Writing", rows) as bar,
         ThreadPoolExecutor(1) as pool,
     ):  # gathers the next rows while Arrow encodes these

@@ -20,7 +20,7 @@ Shard = TypeVar("Shard")
 Result = TypeVar("Result")
 
 _MOST_BY_DEFAULT = 8  # one process reads for all, and cannot feed more
-_WORTH_WORKERS = 100  # shards; fewer are done before a process has started
+_WORTH_WORKERS = 200  # shards; fewer are done before a process has started
 
 _work: Callable[[Any], Any]  # set in each worker
 

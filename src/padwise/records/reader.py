@@ -57,7 +57,7 @@ def read_rows(data: Any, fields: Fields | None = None, encoding: str | None = No
     return _numbered("<data>", ((None, row) for row in data), fields)
 
 
-def in_shards(rows: Iterable[Row], size: int = 2**16) -> Iterator[list[Row]]:
+def in_shards(rows: Iterable[Row], size: int = 2**15) -> Iterator[list[Row]]:
     """Rows in lists of about `size` characters. The default keeps a list's tokens in the processor's cache."""
     shard: list[Row] = []
     filled = 0

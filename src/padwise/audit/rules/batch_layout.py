@@ -129,7 +129,7 @@ def _leak(subject: Subject) -> str | None:
     if not architecture.separates_by_position:
         return "this model does not separate them by their positions"
     uses_cache = getattr(subject.checkpoint.config, "use_cache", True) if batch.use_cache is None else batch.use_cache
-    is_checkpointing = model is not None and model.training and model.is_gradient_checkpointing
+    is_checkpointing = model is not None and model.training and model.is_activation_checkpointing
     if architecture.kind == "decoder" and uses_cache and not is_checkpointing:
         return "without use_cache=False, the model makes a cache and ignores their boundaries"
     return None

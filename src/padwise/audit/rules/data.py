@@ -67,7 +67,8 @@ def text_dropped(subject: Subject) -> Iterator[Problem]:
     """Text disappears without even an UNK.
 
     The vocabulary lacks the characters and has no UNK (see `text-can-vanish`), or the chat template does not render
-    a kind of message. Characters that the normaliser removes by design, beyond case, accents and spaces, are a note.
+    a kind of message, the tools or the reasoning.
+    Characters that the normaliser removes by design, beyond case, accents and spaces, are a note.
     """
     scan = subject.scan
     if dropped := scan.census.dropped:
@@ -188,7 +189,7 @@ def padding_waste(subject: Subject) -> Iterator[Problem]:
 
     The report gives the share of real tokens under four ways of batching. Fixed pads every row to the maximum length.
     Dynamic pads each batch, in the data's order, to its longest row. Bucketed sorts by length first. Packed puts
-    several sequences in a row, and is safe only where they cannot see each other: `--run` tests that.
+    several sequences in a row, and is safe only where they cannot see each other, as after `padwise.unpad`.
     """
     scan = subject.scan
     fill = scan.lengths.fill
