@@ -1,9 +1,11 @@
 """Run under torchrun by test_trainer.py: write down which examples this rank gets, in a plain loop and in Trainer."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
+import torch
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, LlamaConfig, Trainer, TrainingArguments
 
@@ -27,3 +29,5 @@ padwise.use_sampler(trainer, padwise.TokenBudgetSampler(lengths, 64, flat=True))
 trainer.train()
 seen["weights"] = sum(weight.sum().item() for weight in model.parameters())
 (folder / f"rank{sampler.rank}.json").write_text(json.dumps(seen))
+torch.distributed.barrier()
+os._exit(0)  # gloo's threads sometimes abort an ordinary exit
