@@ -29,6 +29,10 @@ if TYPE_CHECKING:
     from padwise.batching.sampler import TokenBudgetSampler
     from padwise.encoding.example import Example
     from padwise.encoding.tokenizer import SafeTokenizer
+    from padwise.runtime.encoders.classifier import Classification, Classifier
+    from padwise.runtime.encoders.embedder import Embedder
+    from padwise.runtime.generation.generator import Generator
+    from padwise.runtime.generation.request import Completion, Update
     from padwise.runtime.trainer import use_sampler
     from padwise.runtime.unpad import unpad
     from padwise.tokens.spec import TokenSpec
@@ -38,10 +42,15 @@ __version__ = "0.1.0"
 __all__ = [
     "BatchError",
     "CheckCallback",
+    "Classification",
+    "Classifier",
     "Collator",
+    "Completion",
     "DataError",
+    "Embedder",
     "Example",
     "Finding",
+    "Generator",
     "ModelError",
     "PackingPlan",
     "PadwiseError",
@@ -52,6 +61,7 @@ __all__ = [
     "TemplateError",
     "TokenBudgetSampler",
     "TokenSpec",
+    "Update",
     "check",
     "check_batch",
     "pack_dataset",
@@ -63,14 +73,20 @@ __all__ = [
 # Imported on first use, so that `import padwise` costs nothing.
 _MODULE_OF = {
     "CheckCallback": "audit.callback",
+    "Classification": "runtime.encoders.classifier",
+    "Classifier": "runtime.encoders.classifier",
     "Collator": "batching.collator",
+    "Completion": "runtime.generation.request",
+    "Embedder": "runtime.encoders.embedder",
     "Example": "encoding.example",
     "Finding": "audit.finding",
+    "Generator": "runtime.generation.generator",
     "PackingPlan": "batching.packing.plan",
     "Report": "audit.report",
     "SafeTokenizer": "encoding.tokenizer",
     "TokenBudgetSampler": "batching.sampler",
     "TokenSpec": "tokens.spec",
+    "Update": "runtime.generation.request",
     "check": "audit.check",
     "check_batch": "audit.check_batch",
     "pack_dataset": "batching.packing.dataset",
@@ -86,7 +102,7 @@ def __getattr__(name: str) -> Any:
     try:
         return getattr(import_module(f"padwise.{_MODULE_OF[name]}"), name)
     except ModuleNotFoundError as error:
-        if error.name != "torch":
+        if error.name not in ("torch", "numba", "llvmlite"):
             raise
         raise missing_extra("torch", f"padwise.{name}") from error
 

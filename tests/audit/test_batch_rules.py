@@ -30,6 +30,7 @@ CASES = {
         (True, GPT2, None, row([7, 8, E, E], [1, 1, 1, 0], [7, 8, X, X])),
         (True, GPT2, None, row([7, 8, E, E, E], None, [7, 8, X, X, X])),
         (False, GPT2, None, row([7, 8, E, E], [1, 1, 0, 0], [7, 8, X, X])),  # cut, so it has none
+        (True, T5, None, {"input_ids": [[7, 1], [7, 1]], "labels": [[8, 9, X], [8, X, X]]}),
         (False, GPT2, None, row([7, 8, E, E], None, [7, 8, E, X])),
         (False, SMOL, None, row([1, 7, 2, 8, 2], [1] * 5, [X, X, X, 8, 2])),  # the user's turn end
     ],
@@ -54,7 +55,7 @@ CASES = {
         (True, GPT2, None, row([7, 0, E, E], [1, 0, 0, 0])),
         (True, GPT2, None, row([7, E, E], [1, 0, 0], [7, E, X])),
         (True, BERT, None, row([101, 7, 102, 0], [1, 1, 0, 0])),
-        (True, GPT2, None, {"input_ids": [[7, 8, E], [7, E, E]], "attention_mask": [[1, 1, 0], [1, 0, 0]]}),
+        (False, GPT2, None, {"input_ids": [[7, 8, E], [7, E, E]], "attention_mask": [[1, 1, 0], [1, 0, 0]]}),
         (False, GPT2, None, {"input_ids": [[7, 8, 9], [7, E, E]], "attention_mask": [[1, 1, 1], [1, 0, 0]]}),
         (False, GPT2, None, row([7, E, 0, 0], [1, 1, 0, 0])),  # any filler will do under a mask
     ],
@@ -82,6 +83,9 @@ CASES = {
         (True, SMOL, None, row([7, 8, 9], cu_seq_lens_q=[0, 2, 3], use_cache=False)),
         (True, MODERNBERT, None, row([7, 8, 9], positions=[0, 1, 0])),
         (True, ROBERTA, None, row([7, 8, 9], positions=[0, 1, 0])),
+        (True, GPT2, None, row([7, 8, 9], seq_idx=[[0, 0, 1]], use_cache=False)),
+        (True, BERT, None, row([7, 8, 9], [1, 1, 2])),
+        (True, BERT, "classify", row([7, 8, 9], positions=[0, 1, 0])),
         (False, ROBERTA, None, row([7, 8, 9], positions=[2, 3, 2])),
         (False, SMOL, None, PACKED | {"use_cache": False}),
     ],
@@ -93,6 +97,7 @@ CASES = {
     "double-eos": [
         (True, SMOL, None, row([7, 2, 2, 2], [1, 1, 1, 0])),
         (True, T5, None, row([7, 1, 1, 0], [1, 1, 1, 0])),
+        (True, T5, None, row([7, 1], None, [8, 1, 1])),
         (False, ROBERTA, None, row([0, 7, 2, 2, 8, 2])),
     ],
     "no-supervised-tokens": [

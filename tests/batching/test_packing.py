@@ -98,6 +98,7 @@ def test_rows_are_shuffled_by_the_seed():
         ([1.5], 8, "whole"),
         ([[1], [1, 2]], 8, "flat"),
         ([1], 0, "at least 1"),
+        ([1], int(1e30), "unset"),
     ],
 )
 def test_bad_lengths(lengths, max_length, cause):
@@ -117,6 +118,11 @@ def test_pack_dataset_keeps_each_sequence_with_its_columns(sequences):
     expected = sorted((ids, [-100] + [i + 1 for i in ids[1:]], list(range(len(ids)))) for ids in sequences)
     assert unpacked(packed, "input_ids", "labels", "position_ids") == expected
     assert unpacked(pack_dataset(packed, 9), "input_ids", "labels", "position_ids") == expected
+
+
+def test_a_completion_mask_becomes_labels_which_trainer_keeps():
+    packed = pack_dataset(pyarrow.table({"input_ids": [[5, 6, 7]], "completion_mask": [[0, 0, 1]]}), 3)
+    assert unpacked(packed, "labels") == [([-100, -100, 7],)]
 
 
 def test_a_dataset_is_packed_as_it_is_seen_and_without_its_pads():

@@ -102,7 +102,10 @@ def test_overflow(packed, folder):
         table, tally = packed(folder, rows, 10, overflow)
         assert [ids for (ids,) in unpacked(table, "input_ids")] == sorted([short, *kept])
         assert (tally.over_length, tally.lost_tokens) == (1, lost)
-    assert packed(folder, ROWS[:1], 4, "truncate")[1].lost_answers == 1
+    for overflow in ("truncate", "split"):
+        table, tally = packed(folder, [rows[0], {"prompt": "word " * 9, "completion": "a"}], 10, overflow)
+        assert tally.untrained_pieces > 0
+        assert all(set(labels) != {-100} for (labels,) in unpacked(table, "labels"))
 
 
 def test_encoders_keep_their_frame_segments_and_first_position(packed):

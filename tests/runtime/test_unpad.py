@@ -188,6 +188,7 @@ REFUSED = {
     "takes no position_ids": lambda: tiny("mamba"),
     "mixes neighbouring": lambda: tiny("recurrent_gemma", num_hidden_layers=3, lru_width=32, initializer_range=0.02),
     "convolution": lambda: tiny("lfm2", **GROUPED, full_attn_idxs=[1], initializer_range=0.002).bfloat16(),
+    "results differ": lambda: random_model("esm", AutoModel, token_dropout=True, mask_token_id=4),  # scales by the row
     "encoder-decoder": lambda: random_model("t5", AutoModel),
     "by design": lambda: transformers.SiglipTextModel(transformers.SiglipTextConfig(num_hidden_layers=1)).eval(),
 }
@@ -213,11 +214,33 @@ def test_refuses_a_model_whose_packed_results_differ():
         unpad(model)
 
 
+def test_an_images_positions_are_no_boundaries():
+    rope = {"rope_type": "default", "mrope_section": [2, 1, 1], "rope_theta": 1e4}
+    text = {
+        "vocab_size": 320,
+        "hidden_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 4,
+        "rope_parameters": rope,
+    }
+    vision = {"depth": 1, "embed_dim": 16, "hidden_size": 32, "num_heads": 2}
+    config = transformers.Qwen2VLConfig(
+        text_config=text | {"num_key_value_heads": 2, "intermediate_size": 16}, vision_config=vision
+    )
+    model = transformers.Qwen2VLForConditionalGeneration(config).eval()
+    positions = torch.tensor([[0, 1, 1, 1, 1, 3], [0, 1, 1, 2, 2, 3], [0, 1, 2, 1, 2, 3]])[:, None]
+    batch = {"input_ids": torch.arange(5, 11)[None], "position_ids": positions}
+    before = model(**batch).logits
+    assert torch.equal(unpad(model)(**batch).logits, before)
+
+
 def test_never_leaks_silently():
     model = unpad(tiny())
     batch = Collator(model, flat=True)(EXAMPLES)
     with pytest.raises(PadwiseError, match="share a cache"):
         model(**batch, cache=transformers.DynamicCache())
+    with pytest.raises(PadwiseError, match="share a cache"):
+        model.generate(**batch | {"use_cache": True}, max_new_tokens=2)
     with pytest.raises(PadwiseError, match="a row for each"):
         Collator(model, "generate", flat=True)
     model.set_attn_implementation("eager")

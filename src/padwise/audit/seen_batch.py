@@ -60,6 +60,7 @@ class SeenBatch:
     has_own_mask: bool  # one for each pair of tokens, which is not looked into
     positions: NDArray[np.int64] | None
     edges: NDArray[np.int64] | None
+    segments: NDArray[np.int64] | None  # a number for each sequence, which transformers' attention does not read
     labels: NDArray[np.int64] | None  # None too where they are classes for whole rows
     use_cache: bool | None
     task: Task | None
@@ -72,7 +73,10 @@ class SeenBatch:
     @cached_property
     def starts(self) -> Flags:
         """The first attended token of each sequence."""
-        return sequence_starts(self.attended, self.positions, self.edges)
+        starts = sequence_starts(self.attended, self.positions, self.edges)
+        if self.segments is not None:
+            starts[:, 1:] |= (np.diff(self.segments) != 0) & self.attended[:, 1:]
+        return starts
 
     @cached_property
     def masked_pads(self) -> Flags:
@@ -90,16 +94,13 @@ class SeenBatch:
         return found & ~self._masked_endings(found) if filler in roles.ends else found
 
     def _masked_endings(self, filler: Flags) -> Flags:
-        """Where the pad is EOS, the first masked one after a text, if there is a sign that it is the text's own."""
+        """Where the pad is EOS, the first masked one after a text, if its label shows that it is the text's own."""
         endings = filler & shifted(self.attended)
         if self.task == "causal" and self.labels is not None:
             trained: Flags = filler & (self.labels != IGNORED)
             if trained.any() and not (trained & ~endings).any() and (filler & ~trained).any():
-                return trained  # the labels know that these are no pads
-        # Nobody pads one column past the longest row, except to reach a round width.
-        rows, width = self.ids.shape
-        is_one_too_wide = rows > 1 and width % 8 > 0 and filler[:, -1].all() and endings[:, -1].any()
-        return endings & bool(is_one_too_wide and not (among(self.ids, self.roles.ends) & self.attended).any())
+                return trained
+        return np.zeros_like(filler)
 
     @cached_property
     def spare_sequences(self) -> Flags:
@@ -180,6 +181,7 @@ def read_batch(batch: Any, checkpoint: Checkpoint, spec: TokenSpec, task: Task |
         has_own_mask,
         positions,
         _rows(batch, "cu_seq_lens_q"),
+        mask if mask is not None and mask.max() > 1 else _rows(batch, "seq_idx"),
         labels,
         batch.get("use_cache"),
         task,

@@ -91,6 +91,9 @@ class Collator:
         elif self.task == "causal":
             if self.spec.architecture.kind == "encoder" and examples[0].get("label") is not None:
                 raise PadwiseError("These examples have a 'label', which task='causal' ignores. Pass task='classify'.")
+            if self.spec.architecture.kind == "encoder" and "labels" not in sequences[0]:
+                message = "task='causal' trains an encoder to copy its input. Pass task='mlm' or task='classify'."
+                warnings.warn(message, PadwiseWarning, stacklevel=2)
             self._label(sequences, have_neighbours=self.flat or is_packed or self.padding_side == "left")
 
         batch = self._packed([sequences] if self.flat else rows) if self.flat or is_packed else self._padded(sequences)

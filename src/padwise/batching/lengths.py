@@ -17,6 +17,8 @@ def require_count(name: str, value: object, least: int = 1) -> None:
 def as_lengths(lengths: Any, limit: int, limit_name: str) -> NDArray[np.int64]:
     """Raises unless each is a whole number from 1 to `limit`."""
     require_count(limit_name, limit)
+    if limit >= 2**31:
+        raise PadwiseError(f"{limit_name} is {limit:.0e}, as a tokenizer's is when it is unset. Give a real length.")
     wrong_kind = PadwiseError("lengths is a flat list of whole numbers: how many tokens each sequence has.")
     try:
         array = np.asarray(lengths if hasattr(lengths, "__array__") else list(lengths))

@@ -92,7 +92,7 @@ def _lines(summary: "PackSummary", max_length: int, overflow: Overflow) -> Itera
     if tally.over_length:
         fate = {Overflow.truncate: "truncated", Overflow.split: "split", Overflow.drop: "dropped"}[overflow]
         lost = f", losing {count(tally.lost_tokens, 'token')}" if tally.lost_tokens else ""
-        answers = f"; {tally.lost_answers:,} lost the whole answer" if tally.lost_answers else ""
+        answers = f"; {count(n, 'piece')} with nothing to learn left out" if (n := tally.untrained_pieces) else ""
         yield "too long", f"{count(tally.over_length, 'row')} {fate}{lost}{answers}"
     if tally.unk_tokens:
         yield "unknown", f"{count(tally.unk_tokens, 'UNK token')}; `padwise check` says which text they hide"

@@ -38,7 +38,7 @@ def pack(
     encoder: Encoder, rows: Iterable[Row], output: Path, max_length: int, *, overflow: Overflow, seed: int, workers: int
 ) -> PackSummary:
     architecture = encoder.spec.architecture
-    if architecture.kind == "encoder-decoder" or (architecture.kind == "decoder" and not architecture.generates):
+    if architecture.kind == "encoder-decoder" or (architecture.name or "").endswith("Classification"):
         raise PadwiseError(
             f"{architecture.name or 'This model'} needs a row for each sequence. Batch it with TokenBudgetSampler."
         )
@@ -53,7 +53,7 @@ def pack(
                 tally += shard.tally
                 bar.update(shard.tally.rows)
         if not spill.lengths.size:
-            raise PadwiseError(f"Every row is longer than --max-length {max_length}, so none is left. Raise it.")
+            raise PadwiseError(f"Nothing to learn from fits in --max-length {max_length}. Raise it.")
 
         plan = plan_packing(spill.lengths, max_length, seed=seed)
         facts = packed_file.metadata(

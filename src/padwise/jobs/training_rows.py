@@ -22,7 +22,7 @@ class Tally:
     rows: int = 0
     over_length: int = 0
     lost_tokens: int = 0  # cut or dropped
-    lost_answers: int = 0  # sequences that a cut left with nothing to learn
+    untrained_pieces: int = 0  # left out, because a cut left them nothing to learn
     trained_tokens: int = 0
     unk_tokens: int = 0
     control_text: int = 0  # texts that spell a control token
@@ -112,15 +112,18 @@ class TrainingRows:
                     "Raise that, or pass --overflow truncate, split or drop"
                 )
             case "split":
-                return self.encoder.split(whole, self.max_length)
+                pieces = self.encoder.split(whole, self.max_length)
             case "drop":
+                pieces = []
                 tally.lost_tokens += length
-                return []
             case "truncate":
-                cut = self.encoder.assemble(plan, tokens, self.max_length)
-                tally.lost_tokens += cut.truncated
-                tally.lost_answers += _is_untrained(cut)
-                return [cut]
+                pieces = [self.encoder.assemble(plan, tokens, self.max_length)]
+                tally.lost_tokens += pieces[0].truncated
+        # These would teach nothing, and a row of them would have a loss of NaN.
+        untrained = [piece for piece in pieces if _is_untrained(piece)]
+        tally.untrained_pieces += len(untrained)
+        tally.lost_tokens += sum(len(piece.input_ids) for piece in untrained)
+        return [piece for piece in pieces if not _is_untrained(piece)]
 
 
 def _is_untrained(example: Example) -> bool:

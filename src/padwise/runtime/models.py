@@ -54,23 +54,45 @@ def per_token_outputs(model: Any, architecture: Architecture, batch: Mapping[str
     return outputs
 
 
-def _load(checkpoint: Checkpoint, architecture: Architecture) -> Any:
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModel, AutoModelForCausalLM
+def transformers_model(model: Any) -> Any:
+    """The model inside any wrappers, such as PEFT's, DistributedDataParallel and torch.compile."""
+    from transformers import PreTrainedModel
 
-    files, config = checkpoint.files, checkpoint.config
-    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    loader = AutoModelForCausalLM if architecture.kind == "decoder" and is_causal else AutoModel
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    core = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
+    if core is None:
+        raise ModelError(f"This takes a loaded transformers model, not {type(model).__name__}. Load it first.")
+    if any(getattr(each, "is_prompt_learning", False) for each in getattr(model, "peft_config", {}).values()):
+        raise ModelError(
+            "Prompt tuning puts its tokens before a row's first sequence only. Use LoRA, or padded batches."
+        )
+    return core
+
+
+def load_weights(checkpoint: Checkpoint, loader: Any, dtype: Any) -> tuple[Any, set[str]]:
+    """The model, and the names of the weights that its files lack."""
+    files = checkpoint.files
     try:
         with quiet_transformers():
-            return loader.from_pretrained(
+            model, facts = loader.from_pretrained(
                 files.folder if files.is_local else files.name,
                 revision=checkpoint.revision,
-                dtype=torch.float32,
+                dtype=dtype,
                 trust_remote_code=checkpoint.trust_remote_code,
                 weights_only=True,
+                output_loading_info=True,
             )
     except Exception as error:  # the hub, safetensors, torch and the model's own code all have their say
         raise ModelError(
-            f"{checkpoint.name}: cannot load its weights ({first_line(error)}). "
-            "Give a model that transformers can load, or leave out --run."
+            f"{checkpoint.name}: cannot load its weights ({first_line(error)}). Give a model that transformers can load."
         ) from error
+    return model, set(facts["missing_keys"])
+
+
+def _load(checkpoint: Checkpoint, architecture: Architecture) -> Any:
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModel, AutoModelForCausalLM
+
+    config = checkpoint.config
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    loader = AutoModelForCausalLM if architecture.kind == "decoder" and is_causal else AutoModel
+    return load_weights(checkpoint, loader, torch.float32)[0]

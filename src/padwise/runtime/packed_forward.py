@@ -9,8 +9,10 @@ import numpy as np
 import torch
 
 from padwise.batching.flat import UNPADDED, boundary_inputs, lengths_between, sequence_starts
-from padwise.errors import PadwiseError
+from padwise.errors import ModelError, PadwiseError
 from padwise.runtime.ragged import Boundaries, current_boundaries, separated
+
+_NO_CACHE = "Packed sequences cannot share a cache. Generate from padded batches."
 
 
 def wrap(backbone: Any, position_offset: int) -> None:
@@ -34,8 +36,8 @@ def _forward(backbone: Any, own: Callable[..., Any], position_offset: int, /, *a
 
     if not str(backbone.config._attn_implementation).startswith(UNPADDED):
         raise PadwiseError("The model's attention was changed, and packed sequences could leak. Call unpad again.")
-    if any(inputs.get(name) is not None for name in ("cache", "past_key_values")):
-        raise PadwiseError("Packed sequences cannot share a cache. Generate from padded batches.")
+    if _has_cache(inputs):
+        raise PadwiseError(_NO_CACHE)
     shape = tuple(tokens.shape[:2])
     if inputs.get("position_ids") is None:
         positions = torch.full((shape[0] * shape[1],), position_offset, device=tokens.device)
@@ -47,8 +49,12 @@ def _forward(backbone: Any, own: Callable[..., Any], position_offset: int, /, *a
     with separated(boundaries):
         output = own(**inputs | {"use_cache": False})
     if not boundaries.layers_run:
-        raise PadwiseError("its layers do not go through transformers' attention interface")
+        raise ModelError("its layers do not go through transformers' attention interface")
     return output
+
+
+def _has_cache(inputs: Mapping[str, Any]) -> bool:
+    return any(inputs.get(name) is not None for name in ("cache", "past_key_values"))
 
 
 def _boundaries(tokens: torch.Tensor, inputs: Mapping[str, Any]) -> Boundaries | None:
@@ -58,8 +64,12 @@ def _boundaries(tokens: torch.Tensor, inputs: Mapping[str, Any]) -> Boundaries |
         return None
     if mask is not None and (not torch.is_tensor(mask) or mask.shape != tokens.shape[:2]):
         return None
-    if positions is not None and positions.ndim == 3:  # multimodal RoPE, whose first axis is the text's
-        positions = positions[0]
+    if (
+        positions is not None and positions.ndim == 3
+    ):  # multimodal RoPE: time, height, width, and perhaps text before them
+        positions = positions[0] if len(positions) == 4 else None
+    if edges is not None and _has_cache(inputs) and len(edges) > 2:
+        raise PadwiseError(_NO_CACHE)
     real = np.ones(tokens.shape[:2], bool) if mask is None else mask.bool().cpu().numpy()
     starts = sequence_starts(real, *(each if each is None else each.cpu().numpy() for each in (positions, edges)))
     if starts.sum(1).max() < 2:

@@ -1,7 +1,7 @@
 """`unpad`: switch a model to ragged attention, and prove on the model itself that this changes no result."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,9 +11,10 @@ from transformers import PreTrainedModel
 
 from padwise.batching.flat import UNPADDED, boundary_inputs, is_unpadded
 from padwise.batching.padding import Layout, choose_pad_id, model_inputs
-from padwise.errors import ModelError, first_line
+from padwise.errors import ModelError
 from padwise.runtime import packed_forward
-from padwise.runtime.models import without_dropout
+from padwise.runtime.models import transformers_model, without_dropout
+from padwise.runtime.proof import reason_for, require_close, sample_sequences
 from padwise.runtime.ragged import NAMES
 from padwise.tokens.checkpoint import Checkpoint
 from padwise.tokens.files import ModelFiles
@@ -32,43 +33,30 @@ def unpad(model: Model) -> Model:
     Other batches go through the model's attention as before, and nothing of this is saved with it. Raises `ModelError`,
     leaving the model as it was, unless a packed batch proves to give each sequence the result that it gets alone.
     """
-    core = _transformers_model(model)
+    core = transformers_model(model)
     if is_unpadded(core):
         return model
-    spec = build_spec(Checkpoint(ModelFiles(""), ModelFiles(""), core.config, model=core))
-    own = core.config._attn_implementation
     try:
-        _require_packable(core, spec)
-        with without_dropout(core), quiet_transformers(), _plain_autograd(core.device):
-            # Flash and flex attention pick their kernel by the name that we replace, so we cannot build on them.
-            *others, last = [own] if own in NAMES else NAMES
-            for attention in others:
-                try:
-                    _switch(core, spec, attention)
-                    return model
-                except ValueError:
-                    continue
-            _switch(core, spec, last)
+        make_ragged(core, build_spec(Checkpoint(ModelFiles(""), ModelFiles(""), core.config, model=core)))
     except Exception as error:  # the model's own code, given what it did not expect
-        reason = str(error) if isinstance(error, ValueError) else f"it fails on a packed batch ({first_line(error)})"
         raise ModelError(
-            f"{type(core).__name__} cannot keep packed sequences apart: {reason.rstrip('.')}. The model is unchanged. "
+            f"{type(core).__name__} cannot keep packed sequences apart: {reason_for(error)}. The model is unchanged. "
             "Use padded batches, with TokenBudgetSampler to keep the pads few."
         ) from error
     return model
 
 
-def _transformers_model(model: Any) -> Any:
-    """The model inside any wrappers, such as PEFT's, DistributedDataParallel and torch.compile."""
-    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    core = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
-    if core is None:
-        raise ModelError(f"unpad takes a loaded transformers model, not {type(model).__name__}. Load it first.")
-    if any(getattr(each, "is_prompt_learning", False) for each in getattr(model, "peft_config", {}).values()):
-        raise ModelError(
-            "Prompt tuning puts its tokens before a row's first sequence only. Use LoRA, or padded batches."
-        )
-    return core
+def make_ragged(model: Any, spec: TokenSpec) -> None:
+    """Raises `ModelError` with the bare reason, or whatever the model raises."""
+    _require_packable(model, spec)
+    own = model.config._attn_implementation
+    with without_dropout(model), quiet_transformers(), _plain_autograd(model.device):
+        # Flash and flex attention pick their kernel by the name that we replace, so we cannot build on them.
+        *others, last = [own] if own in NAMES else NAMES
+        for attention in others:
+            with suppress(ValueError):
+                return _switch(model, spec, attention)
+        return _switch(model, spec, last)
 
 
 def _require_packable(model: Any, spec: TokenSpec) -> None:
@@ -91,9 +79,9 @@ def _switch(model: Any, spec: TokenSpec, attention: str) -> None:
     configs = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
     before = [config._attn_implementation for config in configs]
 
-    first = min(spec.position_offset + 100, (spec.embedding_rows or 1) // 2)  # past the special tokens
-    random = np.random.default_rng(0)
-    sequences = [random.integers(first, min(spec.embedding_rows or 1, first + 1000), length) for length in _LENGTHS]
+    sequences = sample_sequences(spec, _LENGTHS)
+    if (mask_id := getattr(model.config, "mask_token_id", None)) in range(spec.embedding_rows or 0):
+        sequences[2][::2] = mask_id  # some embeddings are scaled by the share of these in their row
     layout = Layout.of(_LENGTHS, "left")
     padded = model_inputs(spec, layout, sequences, choose_pad_id(spec))
     flat = {"input_ids": np.concatenate(sequences)[None]}
@@ -108,9 +96,9 @@ def _switch(model: Any, spec: TokenSpec, attention: str) -> None:
         model.set_attn_implementation(NAMES[attention])
         if model.config._attn_implementation != NAMES[attention]:
             raise ModelError("its attention does not go through transformers' attention interface")
-        _require_close(_isolated_states(model, flat), alone, "a packed sequence's results differ from its own")
+        require_close(_isolated_states(model, flat), alone, "its results differ", precision=model.dtype)
         with torch.no_grad():
-            _require_close(_states(model, padded), padded_before, "its results on padded batches would change")
+            require_close(_states(model, padded), padded_before, "its padded results change", precision=model.dtype)
     except BaseException:
         for backbone in backbones:
             packed_forward.unwrap(backbone)
@@ -143,12 +131,6 @@ def _isolated_states(model: Any, flat: dict[str, Any]) -> Tensor:
     if (gradient.abs() > 0).any():
         raise ModelError("a layer outside attention, such as a recurrence or a convolution, mixes neighbouring tokens")
     return states.detach()
-
-
-def _require_close(found: Tensor, expected: Tensor, problem: str) -> None:
-    difference = float((found.float() - expected.float()).norm() / expected.float().norm())
-    if not difference <= max(1e-3, 16 * torch.finfo(found.dtype).eps):
-        raise ModelError(f"{problem}, by {difference:.1%}")
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +48,15 @@ class ChatFormat:
     reply: Ending | None
     call: Ending | None
     inner_markers: frozenset[str]  # the model writes on after these, within one turn
+
+    def unstopped(self, is_stop: Callable[[str], bool]) -> dict[Ending, str]:
+        """The endings at which generation would run on, each with the kind of turn that it ends."""
+        endings = {
+            ending.last: (ending, kind)
+            for kind, ending in (("tool call", self.call), ("reply", self.reply))
+            if ending and ending.last not in self.inner_markers and not any(map(is_stop, ending.closing))
+        }
+        return dict(reversed(endings.values()))
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:

@@ -4,7 +4,7 @@ import re
 import warnings
 from pathlib import Path
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, hf_hub_download, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from padwise.errors import ModelError, PadwiseWarning, first_line
@@ -53,6 +53,20 @@ def fetch_small_files(name: str, revision: str | None, *, with_code: bool) -> Pa
             warnings.warn(message, PadwiseWarning, stacklevel=2)
             return Path(cached)
         raise ModelError(f"{name}: {_explain(error, revision)}") from error
+
+
+def fetch_file(name: str, file: str, commit: str) -> Path | None:
+    """One more file of a hub model; None if it has none of that name."""
+    try:
+        return Path(hf_hub_download(name, file, revision=commit, tqdm_class=_NoBar))
+    except errors.LocalEntryNotFoundError:
+        message = f"{name}: the hub cannot be reached, and the cache lacks {file}. Going on as if the model had none."
+        warnings.warn(message, PadwiseWarning, stacklevel=2)
+    except errors.EntryNotFoundError:
+        pass
+    except Exception as error:
+        raise ModelError(f"{name}: {_explain(error, commit)}") from error
+    return None
 
 
 def _explain(error: Exception, revision: str | None) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 
 from padwise.audit.rule import Problem, Skip, Stage, Subject, rule
 from padwise.audit.rules.roles import placeholder_ids
-from padwise.audit.seen_batch import Flags, among, places
+from padwise.audit.seen_batch import Flags, among, places, shifted
 from padwise.audit.wording import count
 from padwise.records.record import IGNORED
 
@@ -41,12 +41,18 @@ def double_eos(subject: Subject) -> Iterator[Problem]:
 
     Usually one was appended to the text, and the tokenizer added another.
     """
-    if (found := _doubled(subject, subject.batch.roles.closers) & np.roll(subject.batch.lasts, -1, 1)).any():
-        yield Problem(
-            f"EOS is doubled at the end of {count(int(found.sum()), 'sequence')}, which the model never saw.",
-            "Encode with SafeTokenizer, or do not append EOS to the text.",
-            places(found, "input_ids"),
-        )
+    batch = subject.batch
+    found = {"input_ids": _doubled(subject, batch.roles.closers) & np.roll(batch.lasts, -1, 1)}
+    if batch.task == "seq2seq" and batch.labels is not None:
+        is_eos = among(batch.labels, batch.roles.closers - batch.roles.pads)
+        found["labels"] = is_eos & shifted(is_eos)
+    for key, flags in found.items():
+        if flags.any():
+            yield Problem(
+                f"EOS is doubled at the end of {count(int(flags.sum()), 'sequence')}, which the model never saw.",
+                "Encode with SafeTokenizer, or do not append EOS to the text.",
+                places(flags, key),
+            )
 
 
 @rule("id-out-of-range", Stage.BATCH, "error")

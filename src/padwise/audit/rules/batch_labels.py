@@ -22,7 +22,7 @@ def eos_not_trained(subject: Subject) -> Iterator[Problem]:
     if subject.task == "seq2seq":  # only the longest answers can have been cut, so each of the others ended
         is_short = trained.sum(1, keepdims=True) < trained.sum(1).max()
         has_end = among(labels, batch.roles.ends).any(1, keepdims=True)
-        hidden = shifted(trained) & ~trained & is_short & ~has_end & bool(batch.roles.pads & batch.roles.ends)
+        hidden = shifted(trained) & ~trained & is_short & ~has_end
     else:
         is_end = among(batch.ids, batch.roles.ends) & ~batch.pads
         has_ended = shifted(is_end & trained) | shifted(is_end & trained, 2)  # as when EOS follows a turn end

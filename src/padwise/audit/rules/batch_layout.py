@@ -38,7 +38,7 @@ def real_token_masked(subject: Subject) -> Iterator[Problem]:
     """The attention mask hides a token that is no pad.
 
     A mask that is built from ids does this: `ids != 0` hides RoBERTa's BOS and GPT-2's "!", and `ids != pad` hides each
-    turn end where the pad is EOS.
+    turn end where the pad is EOS. A text's last EOS, if both its mask and its label hide it, cannot be told from a pad.
     """
     _require_plain_mask(subject)
     batch = subject.batch
@@ -118,7 +118,9 @@ def packing_leaks(subject: Subject) -> Iterator[Problem]:
 
 def _leak(subject: Subject) -> str | None:
     batch, model, architecture = subject.batch, subject.checkpoint.model, subject.spec.architecture
-    if is_unpadded(model):
+    if batch.task == "classify":
+        return "a classifier pools each row as one"
+    if is_unpadded(model) and (batch.positions is not None or batch.edges is not None):
         return None
     if batch.mask is not None:
         return "with an attention_mask, transformers ignores their boundaries"

@@ -50,14 +50,7 @@ def turn_end_not_stop(subject: Subject) -> Iterator[Problem]:
         )
         return
     stop_ids = spec.stop_ids if spec.stop_ids_known or spec.eos is None else (spec.eos.id,)
-    unstopped = {
-        ending.last: (what, ending)
-        for what, ending in (("tool call", chat.call), ("reply", chat.reply))
-        if ending
-        and ending.last not in chat.inner_markers
-        and not any(subject.checkpoint.id_of(marker) in stop_ids for marker in ending.closing)
-    }
-    for what, ending in reversed(unstopped.values()):
+    for ending, what in chat.unstopped(lambda marker: subject.checkpoint.id_of(marker) in stop_ids).items():
         yield _unstopped(subject, what, ending)
 
 

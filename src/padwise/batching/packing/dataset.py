@@ -13,6 +13,7 @@ from padwise.batching.lengths import require_count, steps_within
 from padwise.batching.packing.plan import plan_packing
 from padwise.batching.packing.rows import Overflow, packed_rows
 from padwise.errors import PadwiseError, PadwiseWarning, require_one_of
+from padwise.records.record import IGNORED, LOSS_MASKS
 
 
 def pack_dataset(dataset: Any, max_length: int, *, overflow: Overflow = "error", seed: int = 0) -> Any:
@@ -60,6 +61,8 @@ def _sequences(table: Any) -> tuple[dict[str, NDArray[Any]], NDArray[np.int64], 
                 f"At index {differs.argmax()}, {name!r} lacks a value for each token. "
                 "Only data for causal or masked language modelling can be packed."
             )
+    for mask in [columns.pop(name) for name in LOSS_MASKS if name in columns]:  # which Trainer would drop
+        columns["labels"] = np.where(mask, columns.get("labels", columns["input_ids"]).astype(np.int64), IGNORED)
     real = columns.pop("attention_mask", np.ones(sizes.sum())).astype(bool)
     row_of_token = np.repeat(np.arange(len(table)), sizes)[real]
     if (empty := np.flatnonzero(np.bincount(row_of_token, minlength=len(table)) == 0)).size:

@@ -1,0 +1,1 @@
+"""Embed and classify texts, in flat batches under a token budget."""

@@ -1,0 +1,222 @@
+"""`Generator`: many prompts at once, each with the result that it gets alone."""
+
+import itertools
+import os
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from padwise.batching.lengths import require_count
+from padwise.encoding.control import AllowControl
+from padwise.errors import PadwiseError, RecordError
+from padwise.runtime.generation.padded_engine import PaddedEngine
+from padwise.runtime.generation.paged_engine import PagedEngine
+from padwise.runtime.generation.progress import Progress
+from padwise.runtime.generation.prompts import Vocabulary, default_settings
+from padwise.runtime.generation.request import SETTING_NAMES, Completion, Update
+from padwise.runtime.generation.scheduler import Sequence
+from padwise.runtime.opening import open_model, warn_of_padding
+from padwise.runtime.proof import reason_for, tuned_or_plain
+from padwise.tokens.checkpoint import read_checkpoint
+from padwise.tokens.spec import TokenSpec
+
+_UNKNOWN_CONTEXT = 4096
+
+
+class Generator:
+    """Continuous batching for a Hugging Face model. A model that is passed in is left as it is.
+
+    >>> generator = Generator("distilbert/distilgpt2")
+    >>> generator.generate(["One, two, three,"], max_new_tokens=4)[0].text
+    ' four, five,'
+
+    `generate` and `stream` run prompts to their end. To let requests come and go, call `add` and `cancel` from any
+    thread, and `step` in a loop.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        max_batch_size: int = 32,
+        *,
+        max_step_tokens: int = 512,
+        cache_gb: float | None = None,
+        cache_tokens: int | None = None,
+        device: str | None = None,
+        dtype: Any = None,
+        tuned: bool = True,
+        allow_control: AllowControl = None,
+        use_template: bool = True,
+        tokenizer: Any = None,
+        chat_template: str | os.PathLike[str] | None = None,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        require_count("max_batch_size", max_batch_size)
+        require_count("max_step_tokens", max_step_tokens)
+        require_count("cache_tokens", 1 if cache_tokens is None else cache_tokens)
+        if cache_gb is not None and not 0 < cache_gb < float("inf"):
+            raise PadwiseError(f"cache_gb must be above 0, not {cache_gb}.")
+        checkpoint = read_checkpoint(
+            model,
+            tokenizer=tokenizer,
+            chat_template=chat_template,
+            revision=revision,
+            trust_remote_code=trust_remote_code,
+        )
+        loaded, self.spec = open_model(checkpoint, "generate", device, dtype)
+        self.max_batch_size = max_batch_size
+        self.defaults = default_settings(loaded.generation_config, checkpoint, self.spec)
+        self.vocabulary = Vocabulary(checkpoint, self.spec, allow_control, use_template)
+        self._max_length, self._context = loaded.generation_config.max_length, _context(loaded.config, self.spec)
+        self._capacity = self._context
+
+        self.fallback: str | None = None  # why the model runs on padded batches, if it does
+        self._engine: PagedEngine | PaddedEngine
+        try:
+            self._engine = tuned_or_plain(lambda tuned: PagedEngine(loaded, self.spec, tuned=tuned), tuned=tuned)
+        except Exception as error:  # the model's own code, given what it did not expect
+            self.fallback = reason_for(error)
+            self._engine = PaddedEngine(loaded, self.spec, max_batch_size)
+            warn_of_padding(checkpoint.name, self.fallback, can_pad=self._engine.can_pad)
+        else:
+            self._engine.allot(
+                max_batch_size, max_step_tokens, cache_tokens or max_batch_size * self._context, cache_gb
+            )
+            self._capacity = self._engine.capacity
+
+        self._numbers = itertools.count()
+        self._inbox: deque[Progress | Update | int] = deque()  # new requests, failed ones, and numbers to cancel
+        self._running: dict[Sequence, Progress] = {}
+        self._updates: deque[Update] = deque()
+        self._stepping = threading.RLock()
+
+    def generate(
+        self,
+        prompts: Iterable[Any],
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        **settings: Any,
+    ) -> list[Completion]:
+        """A completion for each prompt, in order. One that cannot be run has the `finish_reason` "error"."""
+        updates = self.stream(prompts, max_new_tokens=max_new_tokens, temperature=temperature, **settings)
+        done = {update.request: update.completion for update in updates if update.completion}
+        return [done[index] for index in range(len(done))]
+
+    def stream(self, prompts: Iterable[Any], **settings: Any) -> Iterator[Update]:
+        """Updates as they come, in which `request` is the prompt's index. Closing this cancels what is unfinished."""
+        if isinstance(prompts, str | Mapping):
+            raise PadwiseError("prompts is a list. Put a single prompt in one: [prompt].")
+        waiting, index_of, others = enumerate(prompts), dict[int, int](), list[Update]()
+        with self._stepping:
+            try:
+                while True:
+                    for index, prompt in itertools.islice(waiting, self.look_ahead - len(index_of)):
+                        index_of[self.add(prompt, **settings)] = index
+                    if not index_of:
+                        return
+                    updates = self.step()
+                    others += [update for update in updates if update.request not in index_of]
+                    for update in [update for update in updates if update.request in index_of]:
+                        index = index_of.pop(update.request) if update.completion else index_of[update.request]
+                        yield Update(index, update.text, update.token_ids, update.completion)
+            finally:
+                self._inbox.extend(index_of)
+                self._read_inbox()
+                self._updates = deque(update for update in (*others, *self._updates) if update.request not in index_of)
+
+    @property
+    def look_ahead(self) -> int:
+        """How many requests to keep added, so that a batch is never short of suitable ones."""
+        return 8 * self.max_batch_size
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether `step` has anything to do or to tell."""
+        return bool(self._inbox or self._running or self._updates)
+
+    def add(self, prompt: Any, **settings: Any) -> int:
+        """Queue a prompt, and give its request's number. A prompt that is a row may hold settings of its own."""
+        number, ids = next(self._numbers), []
+        try:
+            own = {name: prompt.get(name) for name in SETTING_NAMES} if isinstance(prompt, Mapping) else {}
+            chosen = self.defaults.changed(settings).changed(own)
+            ids = self.vocabulary.encode(prompt)
+            room = self._room(len(ids), is_limited=chosen.max_new_tokens is not None)
+            self._inbox.append(Progress(number, ids, chosen, room, self.vocabulary.decode))
+        except RecordError as error:
+            self._inbox.append(Update(number, "", [], Completion("", [], "error", ids, str(error))))
+        return number
+
+    def cancel(self, request: int) -> None:
+        """End a request at the next step, with the `finish_reason` "cancelled". One that has ended is left alone."""
+        self._inbox.append(request)
+
+    def step(self) -> list[Update]:
+        """Run the model once, or on padded batches through one batch."""
+        with self._stepping:
+            self._read_inbox()
+            try:
+                if self._running:
+                    self._engine.step(self._choose)
+            except BaseException:
+                if self.fallback:  # a padded batch cannot be taken up again
+                    for progress in [each for each in self._running.values() if each.has_started]:
+                        self._record(progress, progress.finish("error", "its batch was interrupted. Send it again"))
+                raise
+            updates, self._updates = list(self._updates), deque()
+            return updates
+
+    def _read_inbox(self) -> None:
+        while self._inbox:
+            match self._inbox.popleft():
+                case Progress() as progress:
+                    self._running[progress.sequence] = progress
+                    self._engine.add(progress.sequence, progress.most_tokens)
+                case Update() as failure:
+                    self._updates.append(failure)
+                case number:
+                    for progress in [each for each in self._running.values() if each.request == number]:
+                        self._record(progress, progress.finish("cancelled"))
+
+    def _choose(self, sequences: list[Sequence], logits: Tensor) -> None:
+        rows, is_spare = logits.float().cpu().numpy(), self.vocabulary.is_spare
+        if is_spare is not None:
+            rows[:, len(is_spare) :] = -np.inf
+            rows[:, np.flatnonzero(is_spare[: rows.shape[1]])] = -np.inf
+        for sequence, row in zip(sequences, rows, strict=True):
+            progress = self._running[sequence]
+            self._record(progress, progress.advance(row, penalise_prompt=self.spec.architecture.kind == "decoder"))
+        if self.fallback:  # whose step is a whole batch, too long for a cancellation to wait
+            self._read_inbox()
+
+    def _record(self, progress: Progress, update: Update) -> None:
+        self._updates.append(update)
+        if update.completion:
+            del self._running[progress.sequence]
+            self._engine.remove(progress.sequence)
+
+    def _room(self, prompt: int, *, is_limited: bool) -> int:
+        """How many tokens can follow a prompt of this length."""
+        is_decoder = self.spec.architecture.kind == "decoder"
+        if prompt + is_decoder > self._context:
+            raise RecordError(f"the prompt has {prompt:,} tokens, and the context is {self._context:,}. Shorten it")
+        if prompt > self._capacity:
+            raise RecordError(
+                f"the prompt has {prompt:,} tokens, and the cache holds {self._capacity:,}. Shorten it, or enlarge the cache"
+            )
+        used = prompt if is_decoder else 1
+        room = min(self._context, self._capacity + 1) - used  # the last token is never cached
+        return room if is_limited or not self._max_length else max(min(room, self._max_length - used), 1)
+
+
+def _context(config: Any, spec: TokenSpec) -> int:
+    context = spec.context_length or _UNKNOWN_CONTEXT
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # past this, one sequence would change the positions of all its batch mates
+        return min(context, int(rope.get("original_max_position_embeddings", context)))
+    return context

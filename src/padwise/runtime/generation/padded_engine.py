@@ -1,0 +1,106 @@
+"""For models that the paged engine cannot run: transformers' `generate`, on padded batches of similar length."""
+
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+from padwise.batching.padding import Layout, choose_pad_id
+from padwise.errors import ModelError
+from padwise.runtime.generation.paged_engine import Choose
+from padwise.runtime.generation.scheduler import Sequence
+from padwise.runtime.opening import twin_of
+from padwise.runtime.proof import require_close, sample_sequences
+from padwise.tokens.loading import quiet_transformers
+from padwise.tokens.spec import TokenSpec
+
+_LOOK_AHEAD = 8  # batches' worth of waiting sequences, among which batch mates are chosen
+
+
+class PaddedEngine:
+    """A step runs one batch to its end."""
+
+    def __init__(self, model: Any, spec: TokenSpec, max_sequences: int) -> None:
+        self._model, self._spec, self._max_sequences = twin_of(model), spec, max_sequences
+        self._is_decoder = spec.architecture.kind == "decoder"
+        self._live: dict[Sequence, int] = {}  # each with the most tokens that it may get
+        own = model.generation_config
+        # Tokens are ours to choose. What stays is how the model's output must start.
+        self._model.generation_config = GenerationConfig(
+            decoder_start_token_id=spec.decoder_start and spec.decoder_start.id,
+            bos_token_id=own.bos_token_id,
+            forced_bos_token_id=own.forced_bos_token_id,
+            pad_token_id=choose_pad_id(spec),
+        )
+        self.can_pad = self._padding_is_harmless()
+
+    def add(self, sequence: Sequence, most_tokens: int) -> None:
+        self._live[sequence] = most_tokens
+
+    def remove(self, sequence: Sequence) -> None:
+        del self._live[sequence]
+
+    def step(self, choose: Choose) -> None:
+        batch = self._next_batch()
+
+        def next_tokens(logits: Tensor) -> list[int | None]:
+            rows = [row for row, sequence in enumerate(batch) if sequence in self._live]
+            choose([batch[row] for row in rows], logits[rows])
+            return [sequence.tokens[-1] if sequence in self._live else None for sequence in batch]
+
+        self._generate([sequence.tokens for sequence in batch], max(map(self._live.__getitem__, batch)), next_tokens)
+
+    def _next_batch(self) -> list[Sequence]:
+        """The oldest sequence, and those nearest to it in length."""
+        candidates = list(islice(self._live, _LOOK_AHEAD * self._max_sequences))
+        length, batch = len(candidates[0].tokens), list[Sequence]()
+        for sequence in sorted(candidates, key=lambda each: abs(len(each.tokens) - length)):
+            together = [*batch, sequence]
+            # Finished rows run on with the others, and must not pass the end of a position table.
+            end = max(len(each.tokens) for each in together) + max(map(self._live.__getitem__, together))
+            fits = not self._is_decoder or end <= (self._spec.context_length or end)
+            if fits and (self.can_pad or len(sequence.tokens) == length) and len(batch) < self._max_sequences:
+                batch = together
+        return batch
+
+    def _generate(self, prompts: list[Any], steps: int, next_tokens: Callable[[Tensor], list[int | None]]) -> None:
+        layout = Layout.of(list(map(len, prompts)), "left" if self._is_decoder else "right")
+        pad_id, device = choose_pad_id(self._spec), self._model.device
+        is_done = torch.zeros(len(prompts), dtype=torch.bool, device=device)
+
+        def force(_: Tensor, logits: Tensor) -> Tensor:
+            tokens = next_tokens(logits)
+            is_done[:] = torch.tensor([token is None for token in tokens])
+            chosen = torch.tensor([[pad_id if token is None else token] for token in tokens], device=device)
+            return torch.zeros_like(logits).scatter_(1, chosen, 1)
+
+        with quiet_transformers():
+            self._model.generate(
+                input_ids=torch.from_numpy(layout.pad(prompts, pad_id)).to(device),
+                attention_mask=torch.from_numpy(layout.mask()).to(device),
+                max_new_tokens=steps,
+                logits_processor=LogitsProcessorList([force]),
+                stopping_criteria=StoppingCriteriaList([lambda *_, **__: is_done]),
+            )
+
+    def _padding_is_harmless(self) -> bool:
+        short, long = sample_sequences(self._spec, (3, 14))
+
+        def logits_of_first(prompts: list[Any]) -> Tensor:
+            found: list[Tensor] = []
+
+            def record(logits: Tensor) -> list[int | None]:
+                found.append(logits[0].nan_to_num(neginf=0))
+                return [int(long[0])] * len(prompts)
+
+            self._generate(prompts, 2, record)
+            return torch.stack(found)
+
+        try:
+            require_close(logits_of_first([short, long]), logits_of_first([short]), "", precision=self._model.dtype)
+        except ModelError:
+            return False
+        return True

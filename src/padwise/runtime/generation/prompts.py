@@ -1,0 +1,121 @@
+"""What a model's files say about generating, and prompts as its ids."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from padwise.encoding.control import AllowControl
+from padwise.encoding.encoder import Encoder
+from padwise.errors import ModelError, PadwiseWarning, RecordError
+from padwise.records.columns import Fields
+from padwise.records.record import Chat, Exchange, Packed, Preference, Record, Text, Tokenized, size_of
+from padwise.records.shapes import to_record
+from padwise.runtime.generation.request import SETTING_NAMES, Settings
+from padwise.tokens.chat_format import ChatFormat
+from padwise.tokens.checkpoint import Checkpoint
+from padwise.tokens.spec import TokenSpec
+
+# What a generation config can ask for and we do not do, with the values that ask for nothing.
+_UNSUPPORTED = {
+    "num_beams": 1,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "typical_p": 1,
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+}
+
+
+def default_settings(config: Any, checkpoint: Checkpoint, spec: TokenSpec) -> Settings:
+    """From a generation config. Where it is silent, they are transformers' own, except that nothing stops at 20."""
+    if ignored := [name for name, plain in _UNSUPPORTED.items() if getattr(config, name, None) not in (None, plain)]:
+        _warn(f"The generation config sets {', '.join(ignored)}, which padwise does not apply.")
+    given = {name: getattr(config, name, None) for name in SETTING_NAMES} | {"stop": config.stop_strings}
+    try:
+        settings = Settings(temperature=1.0, top_k=50).changed(given | {"stop_ids": _stop_ids(checkpoint, spec)})
+    except RecordError as error:
+        raise ModelError(f"{checkpoint.name}: in its generation config, {error}.") from error
+    return settings if config.do_sample else replace(settings, temperature=0.0)
+
+
+def _stop_ids(checkpoint: Checkpoint, spec: TokenSpec) -> list[int]:
+    ids = list(spec.stop_ids)
+    if isinstance(checkpoint.chat, ChatFormat):
+        for ending in checkpoint.chat.unstopped(lambda marker: checkpoint.id_of(marker) in spec.stop_ids):
+            if (missing := checkpoint.id_of(ending.last)) is not None and missing not in ids:
+                _warn(f"{ending.last} ends the model's turns and is not among its stop ids. Stopping on it too.")
+                ids.append(missing)
+    return ids
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, PadwiseWarning, stacklevel=5)
+
+
+class Vocabulary:
+    """Between prompts, ids and text. Without a tokenizer, prompts are ids and there is no text."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, spec: TokenSpec, allow_control: AllowControl, use_template: bool
+    ) -> None:
+        self._rows, self._problem = spec.embedding_rows or 0, checkpoint.backend_problem
+        self._encoder = self.unk_id = self.is_spare = None
+        if checkpoint.backend is not None:
+            self._encoder = Encoder(checkpoint, spec, allow_control=allow_control, use_template=use_template)
+            self.unk_id = self._encoder.pipeline.unk_id
+            self.is_spare = ~np.isin(np.arange(self._rows), [*checkpoint.backend.get_vocab().values(), *spec.stop_ids])
+
+    def decode(self, ids: list[int]) -> str:
+        return self._encoder.pipeline.backend.decode(ids, skip_special_tokens=True) if self._encoder else ""
+
+    def encode(self, prompt: Any) -> list[int]:
+        """Raises `RecordError`."""
+        record = _unanswered(_as_record(prompt))
+        if isinstance(record, Tokenized):
+            ids = record.input_ids
+        elif self._encoder is None:
+            raise RecordError(f"it is text, and {self._problem}. Pass tokenizer=, or give ids")
+        else:
+            plan = self._encoder.plan(record, training=False)
+            is_empty = isinstance(record, Text | Exchange) and not size_of(record)
+            ids = [] if is_empty else self._encoder.assemble(plan, self._encoder.tokenize([plan])[0]).input_ids
+        if not ids:
+            raise RecordError("the prompt is empty. Give it some text")
+        if wrong := [each for each in ids if not 0 <= each < self._rows]:
+            raise RecordError(
+                f"the prompt has the id {wrong[0]}, outside 0 to {self._rows - 1}. Encode it for this model"
+            )
+        return ids
+
+
+def _as_record(prompt: Any) -> Record:
+    if isinstance(prompt, Record):
+        return prompt
+    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    if isinstance(prompt, list | tuple) and all(isinstance(each, Integral) for each in prompt):
+        return Tokenized(list(map(int, prompt)))
+    if not isinstance(prompt, str | list | tuple | Mapping):
+        raise RecordError(f"the prompt is {prompt!r:.40}, and should be a text, a list of messages or a list of ids")
+    return to_record(list(prompt) if isinstance(prompt, tuple) else prompt, Fields())
+
+
+def _unanswered(record: Record) -> Text | Exchange | Chat | Tokenized:
+    """A row of training data as a prompt: without its last answer."""
+    match record:
+        case Packed():
+            raise RecordError("it is several packed sequences. Give one prompt a row")
+        case Preference(chosen):
+            return _unanswered(chosen)
+        case Exchange():
+            return replace(record, answer=None)
+        case Chat(messages):
+            asked = messages[:-1] if messages[-1]["role"] == "assistant" else messages
+            if not any(message.get("content") for message in asked):
+                raise RecordError("the prompt is empty. Give it a message from the user")
+            return replace(record, messages=asked, add_generation_prompt=True)
+    return record

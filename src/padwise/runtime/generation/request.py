@@ -1,0 +1,88 @@
+"""What a caller asks of a `Generator`, and what comes back."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from numbers import Integral, Real
+from typing import Any, Literal
+
+from padwise.errors import RecordError
+
+FinishReason = Literal["stop", "length", "error", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How to choose one request's tokens, and when to stop."""
+
+    max_new_tokens: int | None = None  # None: until the context or the cache is full
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+    stop: Sequence[str] = ()
+    stop_ids: Sequence[int] = ()
+    logprobs: int | None = None  # how many alternatives to give beside each token's own
+
+    def changed(self, changes: Mapping[str, Any]) -> "Settings":
+        """With each change that is not None. Raises `RecordError` for one that is unknown or out of range."""
+        given = {name: value for name, value in changes.items() if value is not None}
+        if isinstance(given.get("stop"), str):
+            given["stop"] = [given["stop"]]
+        for name, value in given.items():
+            if name not in _VALID:
+                raise RecordError(f"there is no setting {name!r}. Use {', '.join(SETTING_NAMES)}")
+            is_valid, expected = _VALID[name]
+            if not is_valid(value):
+                raise RecordError(f"{name} is {value!r:.40}, and should be {expected}")
+        return replace(self, **given)
+
+
+def _is_whole(value: Any, least: int = 0) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+def _is_number(value: Any, most: float = math.inf) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) <= most and value != math.inf
+
+
+def _is_list_of(test: Callable[[Any], Any]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, list | tuple) and all(map(test, value))
+
+
+SETTING_NAMES = tuple(field.name for field in fields(Settings))
+_VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "max_new_tokens": (lambda value: _is_whole(value, 1), "a whole number from 1"),
+    "temperature": (_is_number, "0 or more"),
+    "top_k": (_is_whole, "a whole number from 0"),
+    "top_p": (lambda value: _is_number(value, 1) and value > 0, "above 0 and at most 1"),
+    "min_p": (lambda value: _is_number(value, 1), "from 0 to 1"),
+    "repetition_penalty": (lambda value: _is_number(value) and value > 0, "above 0"),
+    "seed": (_is_whole, "a whole number from 0"),
+    "stop": (_is_list_of(lambda text: isinstance(text, str) and text), "a text, or a list of texts, none empty"),
+    "stop_ids": (_is_list_of(_is_whole), "a list of ids"),
+    "logprobs": (lambda value: _is_whole(value) and value <= 100, "a whole number from 0 to 100"),
+}
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str  # without special tokens, and up to any stop string
+    token_ids: list[int]  # with the stop id
+    finish_reason: FinishReason
+    prompt_ids: list[int]
+    error: str | None = None
+    logprobs: list[float] | None = None  # the model's own, before any setting applies
+    top_logprobs: list[dict[int, float]] | None = None
+
+
+@dataclass(frozen=True)
+class Update:
+    """What a step added to one request. A request's last update has its completion."""
+
+    request: int
+    text: str
+    token_ids: list[int]
+    completion: Completion | None = None

@@ -1,0 +1,34 @@
+"""Steps that torch takes in several passes over memory, each in one."""
+
+from typing import Any
+
+import numpy as np
+from numba import njit, prange
+
+from padwise.runtime.tuning.vectors import LANES, add, divide, exp, full, load, multiply, store
+
+
+@njit(cache=True, nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
+def rms_norm(x: Any, weight: Any, epsilon: float) -> Any:
+    out = np.empty_like(x)
+    for row in range(len(x)):
+        squares = np.float32(0)
+        for i in range(x.shape[1]):
+            squares += x[row, i] * x[row, i]
+        scale = np.float32(1 / np.sqrt(squares / x.shape[1] + epsilon))
+        for i in range(x.shape[1]):
+            out[row, i] = x[row, i] * scale * weight[i]
+    return out
+
+
+@njit(parallel=True, cache=True, nogil=True)
+def swiglu(x: Any) -> Any:
+    """silu(gate) * up, where a row of `x` is the gate and then up, each a whole number of vectors."""
+    width = x.shape[1] // 2
+    out = np.empty((len(x), width), np.float32)
+    for index in prange(len(x)):
+        row = np.int64(index)
+        for at in range(0, width, LANES):
+            gate, up = load(x, 2 * row * width + at), load(x, (2 * row + 1) * width + at)
+            store(out, row * width + at, divide(multiply(gate, up), add(full(1.0), exp(multiply(gate, full(-1.0))))))
+    return out

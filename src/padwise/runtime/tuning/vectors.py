@@ -1,0 +1,159 @@
+"""A SIMD vector of float32 for numba kernels, which LLVM maps to whatever registers the processor has.
+
+Loads and stores take an array and an offset in elements from its start, and check nothing.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+# Two registers, so that six of these are enough independent sums to keep both multiply-add units busy.
+LANES = 32 if binding.get_host_cpu_features().get("avx512f") else 16
+
+_INT, _FLOAT = ir.IntType(32), ir.FloatType()
+_FLOATS, _INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT, LANES)
+
+
+class _Vector(types.Type):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__(name="padwise_vector")
+
+
+@register_model(_Vector)
+class _Model(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _FLOATS)
+
+
+_VECTOR = _Vector()
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """Compile a part of a kernel. It borrows its arrays, since counting references would cost more than its work."""
+    return njit(function, forceinline=True, _nrt=False, error_model="numpy")
+
+
+def _address(context: Any, builder: Any, signature: Any, arguments: Any, pointee: Any) -> Any:
+    data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+    return builder.bitcast(builder.gep(data, [arguments[1]]), pointee.as_pointer())
+
+
+def _call(builder: Any, name: str, result: Any, arguments: Any, **options: Any) -> Any:
+    kind = ir.FunctionType(result, [each.type for each in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments, **options)
+
+
+def _shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
+    return builder.shuffle_vector(first, second, ir.Constant(_INTS, list(lanes)))
+
+
+@intrinsic
+def load(_: Any, array: Any, offset: Any) -> Any:
+    """From float32; or from uint32, as bfloat16 with the first half of the lanes in the low bits."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if array.dtype == types.float32:
+            return builder.load(_address(context, builder, signature, arguments, _FLOATS), align=4)
+        half = ir.VectorType(_INT, LANES // 2)
+        pairs = builder.load(_address(context, builder, signature, arguments, half), align=4)
+        low, high = builder.shl(pairs, ir.Constant(half, 16)), builder.and_(pairs, ir.Constant(half, -65536))
+        return builder.bitcast(_shuffle(builder, low, high, range(LANES)), _FLOATS)
+
+    return _VECTOR(array, types.intp), build
+
+
+@intrinsic
+def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.store(arguments[2], _address(context, builder, signature, arguments, _FLOATS), align=4)
+
+    return types.void(array, types.intp, _VECTOR), build
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Ask for memory that will be read soon. An offset past the array is harmless."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address = _address(context, builder, signature, arguments, ir.IntType(8))
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, _INT(0), _INT(2), _INT(1)])
+
+    return types.void(array, types.intp), build
+
+
+def _repeated(builder: Any, value: Any) -> Any:
+    vector = builder.insert_element(ir.Constant(_FLOATS, ir.Undefined), value, _INT(0))
+    return _shuffle(builder, vector, vector, [0] * LANES)
+
+
+@intrinsic
+def full(_: Any, value: Any) -> Any:
+    return _VECTOR(types.float32), lambda _, builder, __, arguments: _repeated(builder, arguments[0])
+
+
+@intrinsic
+def spread(_: Any, array: Any, offset: Any) -> Any:
+    """One element, in every lane."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _repeated(builder, builder.load(_address(context, builder, signature, arguments, _FLOAT)))
+
+    return _VECTOR(array, types.intp), build
+
+
+@intrinsic
+def multiply_add(_: Any, first: Any, second: Any, addend: Any) -> Any:
+    name = f"llvm.fmuladd.v{LANES}f32"
+    return _VECTOR(_VECTOR, _VECTOR, _VECTOR), lambda _, builder, __, vectors: _call(builder, name, _FLOATS, vectors)
+
+
+def _binary(operation: Callable[[Any, Any, Any], Any]) -> Any:
+    def typed(_: Any, first: Any, second: Any) -> Any:
+        return _VECTOR(_VECTOR, _VECTOR), lambda _, builder, __, vectors: operation(builder, *vectors)
+
+    return intrinsic(typed)
+
+
+add, multiply, divide = map(_binary, (ir.IRBuilder.fadd, ir.IRBuilder.fmul, ir.IRBuilder.fdiv))
+# Both keep a NaN in their first argument.
+maximum = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
+minimum = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), b, a))
+
+
+def _reduction(name: str, *start: Any) -> Any:
+    def build(_: Any, builder: Any, __: Any, vectors: Any) -> Any:
+        full_name = f"llvm.vector.reduce.{name}.v{LANES}f32"
+        return _call(builder, full_name, _FLOAT, [*start, *vectors], fastmath=("reassoc",))
+
+    return intrinsic(lambda _, vector: (types.float32(_VECTOR), build))
+
+
+total, largest = _reduction("fadd", _FLOAT(0)), _reduction("fmax")
+
+
+@intrinsic
+def _shifted_into_exponent(_: Any, vector: Any) -> Any:
+    def build(_: Any, builder: Any, __: Any, vectors: Any) -> Any:
+        return builder.bitcast(builder.shl(builder.bitcast(vectors[0], _INTS), ir.Constant(_INTS, 23)), _FLOATS)
+
+    return _VECTOR(_VECTOR), build
+
+
+_ROUNDER = 1.5 * 2**23 + 127  # adding this leaves a number's nearest integer, plus the exponent's bias, in the low bits
+
+
+@inlined
+def exp(x: Any) -> Any:
+    """As 2**n * exp(r), with |r| <= ln(2) / 2, where seven terms of the series are exact in float32. 0 below -88."""
+    x = minimum(maximum(x, full(-88.0)), full(88.0))
+    rounded = multiply_add(x, full(1.4426950408889634), full(_ROUNDER))
+    n = add(rounded, full(-_ROUNDER))
+    r = multiply_add(n, full(2.1219444e-4), multiply_add(n, full(-0.693359375), x))  # ln(2), in two parts
+    series = full(1 / 5040)
+    for coefficient in (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
+        series = multiply_add(series, r, full(coefficient))
+    return multiply(series, _shifted_into_exponent(rounded))
