@@ -18,6 +18,13 @@ Tokenizer = Annotated[str | None, Option(metavar="MODEL", help="Use this tokeniz
 ChatTemplate = Annotated[str | None, Option(metavar="FILE", help="Use this Jinja template in place of the model's.")]
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run code that comes with the model.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output file if it exists.")]
+Restart = Annotated[bool, Option("--restart", help="Discard an unfinished run, and do not resume it.")]
+Data = Annotated[list[str], Argument(metavar="DATA...", help="Files, folders, globs, or - for stdin.")]
+Device = Annotated[str | None, Option(metavar="NAME", help="Such as cpu or cuda:1; by default CUDA, if there is any.")]
+Dtype = Annotated[
+    str | None,
+    Option(metavar="NAME", help="float32, bfloat16 or float16; by default float32 on a CPU, else the model's."),
+]
 
 TextField = Annotated[str | None, Option(metavar="COLUMN", help="The column of texts.")]
 PairField = Annotated[str | None, Option(metavar="COLUMN", help="The column of second texts, for pairs.")]

@@ -6,7 +6,7 @@ from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from padwise.audit.terminal import cell, grid, print_trimmed
 from padwise.audit.wording import count, listed, share
@@ -26,7 +26,7 @@ class Overflow(Enum):
 
 def pack(
     model: options.Model,
-    data: Annotated[list[str], Argument(metavar="DATA...", help="Files, folders, globs, or - for stdin.")],
+    data: options.Data,
     max_length: Annotated[int, Option(min=1, metavar="N", help="The most tokens in a row.")],
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The Parquet file to write.")],
     overflow: Annotated[Overflow, Option(help="What to do with a sequence that is too long.")] = Overflow.error,

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Hashable, Iterable
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal
 
@@ -44,6 +44,11 @@ class Fields:
     prompt: str | None = None
     completion: str | None = None
     messages: str | None = None
+    extras: tuple[str, ...] = field(default=(), compare=False)  # columns to pass on beside the record
+
+    @property
+    def named(self) -> list[str]:
+        return [name for name in (self.text, self.pair, self.prompt, self.completion, self.messages) if name]
 
     def __post_init__(self) -> None:
         if sum(map(bool, (self.text or self.pair, self.prompt or self.completion, self.messages))) > 1:
@@ -67,7 +72,7 @@ def plain_name(name: Hashable) -> str:
 def recognise(columns: tuple[str, ...], fields: Fields) -> Shape:
     """The one shape that these columns have. Raises `RecordError` if they have none, or several."""
     names = {plain_name(column) for column in columns}
-    if any(astuple(fields)):
+    if fields.named:
         return _named_shape(columns, names, fields)
     shapes = _known_shapes(names)
     if len(shapes) == 1:
@@ -81,8 +86,8 @@ def recognise(columns: tuple[str, ...], fields: Fields) -> Shape:
 def is_header(cells: Iterable[str], fields: Fields) -> bool:
     """Whether a table's row could be its header."""
     names = {plain_name(cell) for cell in cells}
-    if named := [field for field in astuple(fields) if field]:
-        return any(_is_present(field, names) for field in named)
+    if fields.named:
+        return any(_is_present(name, names) for name in fields.named)
     return bool(_known_shapes(names))
 
 
@@ -115,14 +120,14 @@ def _named_shape(columns: tuple[str, ...], names: set[str], fields: Fields) -> S
     else:
         completion = fields.completion or ("completion" if "completion" in names else None)
         shape, flags = Shape("exchange", fields.prompt or "prompt", completion), ("prompt", "completion")
-    for field, flag in zip((shape.first, shape.second), flags, strict=True):
-        if field and not _is_present(field, names):
-            raise RecordError(f"{_listed(columns)}, and no {field!r}. Give --{flag}-field one of them")
+    for name, flag in zip((shape.first, shape.second), flags, strict=True):
+        if name and not _is_present(name, names):
+            raise RecordError(f"{_listed(columns)}, and no {name!r}. Give --{flag}-field one of them")
     return shape
 
 
-def _is_present(field: str, names: set[str]) -> bool:
-    return plain_name(field) in names or plain_name(field.partition(".")[0]) in names
+def _is_present(name: str, names: set[str]) -> bool:
+    return plain_name(name) in names or plain_name(name.partition(".")[0]) in names
 
 
 def _listed(columns: tuple[str, ...]) -> str:

@@ -16,7 +16,7 @@ from padwise.records.columns import Fields, is_header
 from padwise.records.json_rows import json_rows
 from padwise.records.paths import STDIN, expand, format_by_name
 from padwise.records.record import Record, Single, sequences_of, size_of
-from padwise.records.shapes import to_record
+from padwise.records.shapes import extras_of, to_record
 from padwise.records.streams import detect_encoding, encoding_problem, lines_of, open_bytes, open_text
 from padwise.records.table_rows import find_header, table_rows
 
@@ -32,6 +32,7 @@ class Row:
     number: int  # counts records from 1, without headers and blank lines
     line: int | None
     record: Record | RecordError
+    extras: Mapping[str, Any] | None = None  # its values in the columns that `Fields.extras` names
 
 
 def read_rows(data: Any, fields: Fields | None = None, encoding: str | None = None) -> Iterator[Row]:
@@ -114,7 +115,7 @@ def _numbered(file: str, values: Iterable[tuple[int | None, Any]], fields: Field
             record = value if isinstance(value, RecordError) else to_record(value, fields)
         except RecordError as error:
             record = error
-        row = Row(file, number, line, record)
+        row = Row(file, number, line, record, extras_of(value, fields.extras) if fields.extras else None)
         if held is None:
             yield row
         elif isinstance(record, RecordError):

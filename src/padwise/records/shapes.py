@@ -1,6 +1,8 @@
 """Turn a row of named values into a record."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from itertools import accumulate, cycle, pairwise
 from typing import Any
 
@@ -76,6 +78,16 @@ def to_record(row: Any, fields: Fields) -> Record:
             return Preference(_side(cells, "chosen"), _side(cells, "rejected"))
         case "tokenized":
             return _tokenized(cells)
+
+
+def extras_of(row: Any, names: Collection[str]) -> dict[str, Any]:
+    """The row's values in these columns. What a CSV file holds as text is read as JSON, where it is that."""
+    cells = row.items() if isinstance(row, Mapping) else ()
+    extras = {plain_name(name): value for name, value in cells if plain_name(name) in names and value not in (None, "")}
+    for name, value in extras.items():
+        with suppress(ValueError, TypeError, RecursionError):
+            extras[name] = value if name == "stop" and value[:2] != '["' else json.loads(value)
+    return extras
 
 
 def _chat(cells: _Cells, messages: list[dict[str, Any]], trained_from: int = 0, *, prompt_only: bool = False) -> Chat:

@@ -84,7 +84,7 @@ def load_weights(checkpoint: Checkpoint, loader: Any, dtype: Any) -> tuple[Any, 
             )
     except Exception as error:  # the hub, safetensors, torch and the model's own code all have their say
         raise ModelError(
-            f"{checkpoint.name}: cannot load its weights ({first_line(error)}). Give a model that transformers can load."
+            f"{checkpoint.name}: cannot load its weights ({first_line(error)}). Give one that transformers can load."
         ) from error
     return model, set(facts["missing_keys"])
 

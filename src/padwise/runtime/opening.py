@@ -93,6 +93,7 @@ def _load(checkpoint: Checkpoint, use: Use, kind: str, dtype: torch.dtype | None
     model, missing = load_weights(checkpoint, getattr(transformers, loader), dtype or "auto")
     if needed := sorted(name for name in missing if use != "embed" or "pooler" not in name):
         raise ModelError(
-            f"{checkpoint.name}: has no weights for {needed[0]}, which would be random. Give a model that was trained to {use}."
+            f"{checkpoint.name}: has no weights for {needed[0]}, which would be random. "
+            f"Give a model that was trained to {use}."
         )
     return model

@@ -80,7 +80,7 @@ def _switch(model: Any, spec: TokenSpec, attention: str) -> None:
     before = [config._attn_implementation for config in configs]
 
     sequences = sample_sequences(spec, _LENGTHS)
-    if (mask_id := getattr(model.config, "mask_token_id", None)) in range(spec.embedding_rows or 0):
+    if (mask_id := getattr(model.config, "mask_token_id", -1)) in range(spec.embedding_rows or 0):
         sequences[2][::2] = mask_id  # some embeddings are scaled by the share of these in their row
     layout = Layout.of(_LENGTHS, "left")
     padded = model_inputs(spec, layout, sequences, choose_pad_id(spec))

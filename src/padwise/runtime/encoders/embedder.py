@@ -71,7 +71,8 @@ class Embedder:
         self._modes = ({"last": "lasttoken"}.get(pooling, pooling),) if pooling else config.modes
         if not self._modes and "cls" not in checkpoint.role_texts:
             raise ModelError(
-                f"{checkpoint.name}: does not say how to pool its tokens. Pass --pooling mean or last (pooling= in Python)."
+                f"{checkpoint.name}: does not say how to pool its tokens. "
+                "Pass --pooling mean or last (pooling= in Python)."
             )
         if unknown := set(self._modes) - _POOLINGS.keys():
             raise ModelError(f"{checkpoint.name}: padwise has no pooling {unknown.pop()!r}. Pass --pooling.")

@@ -120,7 +120,7 @@ class Runner:
             return (len(example.input_ids), *example.input_ids, *(example.token_type_ids or ()))
 
         distinct = {key(example): example for example in examples if isinstance(example, Example)}
-        vectors = {}
+        vectors: dict[tuple[int, ...], NDArray[np.float32]] = {}
         for batch in self._batches(sorted(distinct.values(), key=lambda example: -len(example.input_ids))):
             vectors |= dict(
                 zip(map(key, batch), self._vectors(self._model, batch, head).float().cpu().numpy(), strict=True)

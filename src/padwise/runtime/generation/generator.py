@@ -207,7 +207,8 @@ class Generator:
             raise RecordError(f"the prompt has {prompt:,} tokens, and the context is {self._context:,}. Shorten it")
         if prompt > self._capacity:
             raise RecordError(
-                f"the prompt has {prompt:,} tokens, and the cache holds {self._capacity:,}. Shorten it, or enlarge the cache"
+                f"the prompt has {prompt:,} tokens, and the cache holds {self._capacity:,}. "
+                "Shorten it, or enlarge the cache"
             )
         used = prompt if is_decoder else 1
         room = min(self._context, self._capacity + 1) - used  # the last token is never cached

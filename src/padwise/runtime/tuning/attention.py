@@ -18,7 +18,6 @@ from padwise.runtime.tuning.vectors import (
     maximum,
     multiply,
     multiply_add,
-    prefetch,
     spread,
     store,
     total,
@@ -75,25 +74,24 @@ def _soften(scores: Any, start: int, end: int, sink: float) -> Any:
 
 @inlined
 def _mix_page(scores: Any, at: int, count: int, values: Any, start: int, width: int, out: Any, out_at: int) -> None:
-    """Add `count` weighted values to the output."""
-    for lane in range(0, width, LANES):
+    """Add `count` weighted values to the output, reading them in the order in which they lie."""
+    fours = width - width % (4 * LANES)
+    for lane in range(0, fours, 4 * LANES):
+        to = out_at + lane
+        a, b, c, d = load(out, to), load(out, to + LANES), load(out, to + 2 * LANES), load(out, to + 3 * LANES)
+        for i in range(count):
+            weight, row = spread(scores, at + i), start + i * width + lane
+            a = multiply_add(weight, load(values, row), a)
+            b = multiply_add(weight, load(values, row + LANES), b)
+            c = multiply_add(weight, load(values, row + 2 * LANES), c)
+            d = multiply_add(weight, load(values, row + 3 * LANES), d)
+        for index, sums in enumerate((a, b, c, d)):
+            store(out, to + index * LANES, sums)
+    for lane in range(fours, width, LANES):
         a = load(out, out_at + lane)
-        b = c = d = full(0.0)
-        for i in range(0, count - 3, 4):
+        for i in range(count):
             a = multiply_add(spread(scores, at + i), load(values, start + i * width + lane), a)
-            b = multiply_add(spread(scores, at + i + 1), load(values, start + (i + 1) * width + lane), b)
-            c = multiply_add(spread(scores, at + i + 2), load(values, start + (i + 2) * width + lane), c)
-            d = multiply_add(spread(scores, at + i + 3), load(values, start + (i + 3) * width + lane), d)
-        for i in range(count - count % 4, count):
-            a = multiply_add(spread(scores, at + i), load(values, start + i * width + lane), a)
-        store(out, out_at + lane, add(add(a, b), add(c, d)))
-
-
-@inlined
-def _prefetch_share(array: Any, start: int, size: int, member: int, members: int) -> None:
-    """Pages lie anywhere, so the processor cannot guess the next. Each head of a group asks for its part of it."""
-    for at in range(start + 16 * member, start + size, 16 * members):
-        prefetch(array, at)
+        store(out, out_at + lane, a)
 
 
 @inlined
@@ -119,9 +117,8 @@ def _attend_group(
     first_head = (token * heads + head) * group
 
     for page in range(first_page, pages):
-        here, following = table[page] * heads + head, table[min(page + 1, pages - 1)] * heads + head
+        here = table[page] * heads + head
         for member in range(group):
-            _prefetch_share(keys, following * size * LANES, size * LANES, member, group)
             dots = _score_page(query, (first_head + member) * size, keys, here * size * LANES, size)
             store(scores, member * stride + page * LANES, multiply(dots, full(scale)))
 
@@ -141,11 +138,10 @@ def _attend_group(
             store(out, (first_head + member) * width + lane, full(0.0))
 
     for page in range(first_page, pages):
-        here, following = table[page] * heads + head, table[min(page + 1, pages - 1)] * heads + head
+        here = table[page] * heads + head
         at = max(first, page * LANES)
         count, start = min(end, (page + 1) * LANES) - at, (here * LANES + at % LANES) * width
         for member in range(group):
-            _prefetch_share(values, following * width * LANES, width * LANES, member, group)
             _mix_page(scores, member * stride + at, count, values, start, width, out, (first_head + member) * width)
 
     for member in range(group):

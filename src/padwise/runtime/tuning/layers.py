@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from padwise.runtime.tuning.matmul import PackedWeight
-from padwise.runtime.tuning.pointwise import rms_norm, swiglu
+from padwise.runtime.tuning.pointwise import gelu, rms_norm, swiglu
 from padwise.runtime.tuning.vectors import LANES
 
 Rows = NDArray[np.float32]
@@ -22,10 +22,10 @@ Rows = NDArray[np.float32]
 class Kernel(nn.Module):
     """A layer that is a function of each token's vector."""
 
-    def __init__(self, function: Callable[[Rows], Rows], dtype_of: Tensor) -> None:
+    def __init__(self, function: Callable[[Rows], Rows]) -> None:
         super().__init__()
         self._function = function
-        self.weight = dtype_of.new_empty(0)  # models read a layer's dtype and device from this
+        self.weight = torch.empty(0, dtype=torch.float32)  # models read a layer's dtype and device from this
 
     def forward(self, x: Tensor) -> Tensor:
         rows = np.ascontiguousarray(x.numpy()).reshape(-1, x.shape[-1])
@@ -50,7 +50,7 @@ def tune(module: nn.Module) -> None:
     """In place, for inference only."""
     share_threads()
     for name, child in module.named_children():
-        if quicker := _linear(child) or _gated_mlp(child) or _norm(child):
+        if quicker := _linear(child) or _gated_mlp(child) or _norm(child) or _gelu(child):
             setattr(module, name, quicker)
         else:
             tune(child)
@@ -71,7 +71,7 @@ def _packed(*layers: Any) -> PackedWeight:
 
 
 def _linear(module: Any) -> Kernel | None:
-    return Kernel(_packed(module).times, module.weight) if _is_plain(module, nn.Linear, Conv1D) else None
+    return Kernel(_packed(module).times) if _is_plain(module, nn.Linear, Conv1D) else None
 
 
 def _gated_mlp(module: Any) -> Kernel | None:
@@ -83,7 +83,7 @@ def _gated_mlp(module: Any) -> Kernel | None:
     if not is_gated or last.in_features % LANES or len({layer.in_features for layer in firsts}) > 1:
         return None
     both, down = _packed(*firsts), _packed(last)
-    return _if_equal(Kernel(lambda x: down.times(swiglu(both.times(x))), last.weight), module, firsts[0].in_features)
+    return _if_equal(Kernel(lambda x: down.times(swiglu(both.times(x)))), module, firsts[0].in_features)
 
 
 def _norm(module: Any) -> Kernel | None:
@@ -91,10 +91,19 @@ def _norm(module: Any) -> Kernel | None:
     if len(weights) != 1 or weights[0].ndim != 1 or not isinstance(epsilon, float):
         return None
     for weight in (weights[0].detach().numpy(), 1 + weights[0].detach().numpy()):  # Gemma stores it less one
-        kernel = Kernel(lambda x, weight=weight: rms_norm(x, weight, epsilon), weights[0])  # type: ignore[misc]
+        kernel = Kernel(lambda x, weight=weight: rms_norm(x, weight, epsilon))  # type: ignore[misc]
         if _if_equal(kernel, module, len(weight)):
             return kernel
     return None
+
+
+def _gelu(module: Any) -> Kernel | None:
+    def for_any_width(x: Rows) -> Rows:
+        out: Rows = torch.nn.functional.gelu(torch.from_numpy(x)).numpy() if x.shape[1] % LANES else gelu(x)
+        return out
+
+    is_candidate = "gelu" in type(module).__name__.lower() and not list(module.parameters())
+    return _if_equal(Kernel(for_any_width), module, 8 * LANES) if is_candidate else None
 
 
 def _if_equal(kernel: Kernel, module: Any, width: int) -> Kernel | None:

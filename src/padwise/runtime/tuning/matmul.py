@@ -11,7 +11,7 @@ import numpy as np
 from numba import njit, prange
 from numpy.typing import NDArray
 
-from padwise.runtime.tuning.vectors import LANES, inlined, load, multiply_add, prefetch, spread, store
+from padwise.runtime.tuning.vectors import LANES, inlined, load, multiply_add, spread, store
 
 _TILE = 6  # rows whose sums stay in registers
 _BLOCK_FLOATS = 2**16  # of x at a time, which stay in the second-level cache
@@ -27,8 +27,8 @@ class PackedWeight:
     def of(weight: NDArray[np.float32], bias: NDArray[np.float32] | None) -> "PackedWeight":
         outputs, inputs = weight.shape
         spare = -outputs % LANES
-        bits = np.pad(weight, ((0, spare), (0, 0))) if spare else weight
-        bits = bits.view(np.uint32).reshape(-1, LANES, inputs)
+        bits: NDArray[Any] = (np.pad(weight, ((0, spare), (0, 0))) if spare else weight).view(np.uint32)
+        bits = bits.reshape(-1, LANES, inputs)
         is_short = not np.bitwise_or.reduce(bits, axis=None) & 0xFFFF
         if is_short:
             bits = bits[:, : LANES // 2] >> 16 | bits[:, LANES // 2 :]
@@ -51,17 +51,16 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     memory = np.zeros(size + 64, np.uint8)
     start = -memory.ctypes.data % 64
-    return memory[start : start + size].view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, memory, start)
 
 
 @inlined
-def _tile(rows: int, x: Any, row: int, panels: Any, panel: int, bias: Any, out: Any, ahead: int, pace: int) -> None:
+def _tile(rows: int, x: Any, row: int, panels: Any, panel: int, bias: Any, out: Any) -> None:
     """`rows` is a constant wherever this is inlined, so the conditions cost nothing."""
     _, inputs, width = panels.shape
     a = b = c = d = e = f = load(bias, panel * LANES)
     at, weights_at = row * inputs, panel * inputs * width
     for k in range(inputs):
-        prefetch(panels, ahead + k * pace)
         weights = load(panels, weights_at + k * width)
         a = multiply_add(spread(x, at + k), weights, a)
         if rows > 1:
@@ -81,26 +80,23 @@ def _tile(rows: int, x: Any, row: int, panels: Any, panel: int, bias: Any, out: 
 
 @inlined
 def _panel(x: Any, first: int, last: int, panels: Any, panel: int, bias: Any, out: Any) -> None:
-    """Tiles of even height, since a low one wastes time. Between them they prefetch the next panel."""
-    _, inputs, width = panels.shape
+    """Tiles of even height, since a low one wastes time."""
     tiles = -((first - last) // _TILE)
-    pace = -(-width // tiles)
     for tile in range(tiles):
         row = first + (last - first) * tile // tiles
         rows = first + (last - first) * (tile + 1) // tiles - row
-        ahead = (panel + 1) * inputs * width + min(tile * pace, width - pace) * inputs
         if rows == 6:
-            _tile(6, x, row, panels, panel, bias, out, ahead, pace)
+            _tile(6, x, row, panels, panel, bias, out)
         elif rows == 5:
-            _tile(5, x, row, panels, panel, bias, out, ahead, pace)
+            _tile(5, x, row, panels, panel, bias, out)
         elif rows == 4:
-            _tile(4, x, row, panels, panel, bias, out, ahead, pace)
+            _tile(4, x, row, panels, panel, bias, out)
         elif rows == 3:
-            _tile(3, x, row, panels, panel, bias, out, ahead, pace)
+            _tile(3, x, row, panels, panel, bias, out)
         elif rows == 2:
-            _tile(2, x, row, panels, panel, bias, out, ahead, pace)
+            _tile(2, x, row, panels, panel, bias, out)
         else:
-            _tile(1, x, row, panels, panel, bias, out, ahead, pace)
+            _tile(1, x, row, panels, panel, bias, out)
 
 
 @njit(parallel=True, cache=True, nogil=True)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numba import njit, prange
 
-from padwise.runtime.tuning.vectors import LANES, add, divide, exp, full, load, multiply, store
+from padwise.runtime.tuning.vectors import LANES, add, divide, exp, full, load, maximum, multiply, multiply_add, store
 
 
 @njit(cache=True, nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
@@ -31,4 +31,22 @@ def swiglu(x: Any) -> Any:
         for at in range(0, width, LANES):
             gate, up = load(x, 2 * row * width + at), load(x, (2 * row + 1) * width + at)
             store(out, row * width + at, divide(multiply(gate, up), add(full(1.0), exp(multiply(gate, full(-1.0))))))
+    return out
+
+
+@njit(parallel=True, cache=True, nogil=True)
+def gelu(x: Any) -> Any:
+    """max(x, 0) less |x| times the normal tail, by Abramowitz and Stegun's 7.1.26, which is within 1e-7."""
+    out = np.empty(x.shape, np.float32)
+    for index in prange(len(x)):
+        for at in range(np.int64(index) * x.shape[1], (np.int64(index) + 1) * x.shape[1], LANES):
+            value = load(x, at)
+            size = maximum(value, multiply(value, full(-1.0)))
+            t = divide(full(1.0), multiply_add(size, full(0.3275911 / 2**0.5), full(1.0)))
+            series = full(1.061405429)
+            for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
+                series = multiply_add(series, t, full(coefficient))
+            less = multiply(size, full(-0.5))
+            tail = multiply(multiply(series, t), exp(multiply(size, less)))
+            store(out, at, multiply_add(less, tail, maximum(value, full(0.0))))
     return out

@@ -74,17 +74,6 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
     return types.void(array, types.intp, _VECTOR), build
 
 
-@intrinsic
-def prefetch(_: Any, array: Any, offset: Any) -> Any:
-    """Ask for memory that will be read soon. An offset past the array is harmless."""
-
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = _address(context, builder, signature, arguments, ir.IntType(8))
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, _INT(0), _INT(2), _INT(1)])
-
-    return types.void(array, types.intp), build
-
-
 def _repeated(builder: Any, value: Any) -> Any:
     vector = builder.insert_element(ir.Constant(_FLOATS, ir.Undefined), value, _INT(0))
     return _shuffle(builder, vector, vector, [0] * LANES)

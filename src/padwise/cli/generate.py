@@ -1,0 +1,76 @@
+"""`padwise generate`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Context, Option
+
+import padwise
+from padwise.cli import inference, options
+from padwise.errors import PadwiseError, RecordError
+from padwise.records.columns import Fields
+
+
+def generate(
+    context: Context,
+    model: options.Model,
+    data: options.Data,
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The JSONL file to write.")],
+    max_new_tokens: Annotated[int | None, Option(metavar="N", help="The most tokens for each row.")] = None,
+    temperature: Annotated[float | None, Option(metavar="T", help="0 is greedy.")] = None,
+    top_k: Annotated[int | None, Option(metavar="N", help="Draw from the N likeliest tokens; 0 for all.")] = None,
+    top_p: Annotated[float | None, Option(metavar="P", help="Draw from the likeliest tokens that add up to P.")] = None,
+    min_p: Annotated[float | None, Option(metavar="P", help="Skip tokens under P times the likeliest.")] = None,
+    repetition_penalty: Annotated[float | None, Option(metavar="X", help="Above 1, discourages seen tokens.")] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="Makes each row's draws repeatable.")] = None,
+    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End a row before this text. Repeatable.")] = None,
+    logprobs: Annotated[int | None, Option(metavar="N", help="Give log-probabilities, with N alternatives.")] = None,
+    max_batch_size: Annotated[int, Option(min=1, metavar="N", help="The most rows that run at once.")] = 32,
+    cache_gb: Annotated[
+        float | None, Option(metavar="GB", help="The KV cache's memory; 4 on a CPU by default.")
+    ] = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    overwrite: options.Overwrite = False,
+    restart: options.Restart = False,
+    text_field: options.TextField = None,
+    prompt_field: options.PromptField = None,
+    messages_field: options.MessagesField = None,
+    encoding: options.Encoding = None,
+    no_template: options.NoTemplate = False,
+    allow_control: options.AllowControl = None,
+    revision: options.Revision = None,
+    tokenizer: options.Tokenizer = None,
+    chat_template: options.ChatTemplate = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+) -> None:
+    """Generate for each row, with continuous batching.
+
+    Chats and prompts go through the model's template, without their last answer; texts are continued as they stand.
+    Settings default to the model's generation config, and a column of the same name overrides one for its row. After a
+    kill, the same command resumes.
+    """
+    from padwise.runtime.generation.request import SETTING_NAMES, Settings
+
+    settings = {name: value for name in SETTING_NAMES if (value := context.params.get(name)) not in (None, ())}
+    try:
+        Settings().changed(settings)
+    except RecordError as error:
+        raise PadwiseError(f"{error}.") from error
+
+    def start(checkpoint: Any) -> Any:
+        generator = padwise.Generator(
+            checkpoint,
+            max_batch_size,
+            cache_gb=cache_gb,
+            device=device,
+            dtype=dtype,
+            allow_control=allow_control,
+            use_template=not no_template,
+        )
+        from padwise.jobs.generating import Generating
+
+        return Generating(generator, settings)
+
+    fields = Fields(text_field, None, prompt_field, None, messages_field, extras=SETTING_NAMES)
+    inference.run("generate", context.params, fields, start)

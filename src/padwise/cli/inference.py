@@ -1,0 +1,78 @@
+"""What `generate`, `embed` and `classify` do around their work: check the output, run, and sum up."""
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from typer import Exit
+
+from padwise.audit.terminal import cell, grid, print_trimmed
+from padwise.audit.wording import count, share
+from padwise.cli import options
+from padwise.records.columns import Fields
+from padwise.records.paths import expand
+
+if TYPE_CHECKING:
+    from padwise.jobs.inference import Summary, Work
+    from padwise.tokens.checkpoint import Checkpoint
+
+# The options that change how a run goes, and not what it gives.
+_FREE = {"data", "output", "overwrite", "restart", "max_batch_size", "max_batch_tokens", "device"}
+_MODEL_FILES = (".safetensors", ".bin", "config.json", "modules.json", "tokenizer.json", ".jinja", ".model")
+
+
+def run(command: str, given: Mapping[str, Any], fields: Fields, start: Callable[["Checkpoint"], "Work"]) -> None:
+    """`given` is the command's arguments by name."""
+    from padwise.jobs.inference import run_job
+    from padwise.jobs.journal import fingerprint, stamp
+    from padwise.records.reader import read_rows
+    from padwise.tokens.checkpoint import read_checkpoint
+
+    data, output = given["data"], Path(given["output"])
+    source = {key: given.get(key) for key in ("tokenizer", "chat_template", "revision")}
+    options.check_output(
+        output, given["overwrite"], data, [given["model"], source["tokenizer"], source["chat_template"]]
+    )
+    rows = read_rows(data, fields, given["encoding"])
+    checkpoint = read_checkpoint(given["model"], trust_remote_code=given["trust_remote_code"], **source)
+
+    header = None
+    if contents := fingerprint(expand(data)):
+        # A hub model's folder is named after its commit.
+        versions = [
+            stamp(p for name, p in files.paths.items() if name.endswith(_MODEL_FILES))
+            if files.is_local
+            else files.folder and files.folder.name
+            for files in (checkpoint.files, checkpoint.tokenizer_files)
+        ]
+        settings = {f"--{key.replace('_', '-')}": value for key, value in given.items() if key not in _FREE}
+        header = {"command": command, "input": contents, "model": [versions, checkpoint.given_template], **settings}
+    summary = run_job(lambda: start(checkpoint), rows, output, header, restart=given["restart"])
+
+    lines = [(cell(name, "bold"), text) for name, text in _lines(summary, is_generating=command == "generate")]
+    print_trimmed(options.console(), [cell(output, "bold"), grid(lines)])
+    raise Exit(1 if summary.failed else 0)
+
+
+def _lines(summary: "Summary", *, is_generating: bool) -> Iterator[tuple[str, str]]:
+    from padwise.jobs.inference import STATIC_BATCH
+
+    def in_and_out(counts: list[int]) -> str:
+        return f"{counts[0]:,} in" + f", {counts[1]:,} out" * is_generating
+
+    yield "rows", f"{summary.rows:,}" + f", of which {summary.resumed:,} from an earlier run" * bool(summary.resumed)
+    yield "tokens", in_and_out(summary.tokens)
+    rate = summary.new_tokens[is_generating] / max(summary.seconds, 1e-9)
+    yield "speed", f"{rate:,.0f} tokens a second {'out' if is_generating else 'in'}, over {summary.seconds:,.1f} s"
+    yield "UNK", in_and_out(summary.unk_tokens)
+    pads = summary.static_slots - sum(summary.tokens)
+    cost = f"{count(pads, 'pad')}, {share(pads, summary.static_slots)} of their slots"
+    yield "padding", f"static batches of {STATIC_BATCH} would have had {cost}"
+    if summary.cut:
+        yield (
+            "cut",
+            count(summary.cut, "row")
+            + (" ran to the limit without stopping" if is_generating else " passed the maximum length"),
+        )
+    if summary.failed:
+        yield "failed", f"{count(summary.failed, 'row')}. The first: {summary.first_error}"

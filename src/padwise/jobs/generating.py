@@ -1,0 +1,57 @@
+"""`padwise generate`'s work: keep the generator supplied, and give its completions in the input's order."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import IO, Any
+
+from padwise.errors import RecordError
+from padwise.jobs.inference import Entry, error_in, write_lines
+from padwise.records.reader import Row
+from padwise.runtime.generation.generator import Generator
+from padwise.runtime.generation.request import Completion
+
+_MOST_HELD = 16  # times the generator's look-ahead: finished rows that wait for an earlier, longer one
+
+
+@dataclass(frozen=True)
+class Generating:
+    generator: Generator
+    settings: Mapping[str, Any]
+
+    def entries(self, rows: Iterator[Row]) -> Iterator[Entry]:
+        generator = self.generator
+        running: dict[int, tuple[int, Row]] = {}
+        held: dict[int, Entry] = {}
+        read = given = 0
+        while True:
+            while len(running) < generator.look_ahead and len(held) < _MOST_HELD * generator.look_ahead:
+                if (row := next(rows, None)) is None:
+                    break
+                if isinstance(row.record, RecordError):
+                    held[read] = self._entry(row, Completion("", [], "error", [], str(row.record)))
+                else:
+                    running[generator.add(row.record, **{**self.settings, **(row.extras or {})})] = (read, row)
+                read += 1
+            if given == read:
+                return
+            for update in generator.step():
+                if update.completion:
+                    index, row = running.pop(update.request)
+                    held[index] = self._entry(row, update.completion)
+            while given in held:
+                yield held.pop(given)
+                given += 1
+
+    def write(self, file: IO[bytes], entries: Iterator[Entry], count: int) -> None:
+        write_lines(file, entries)
+
+    def _entry(self, row: Row, completion: Completion) -> Entry:
+        keys = ("text", "token_ids", "finish_reason", "logprobs", "top_logprobs")
+        sides, unk_id = (completion.prompt_ids, completion.token_ids), self.generator.vocabulary.unk_id
+        return {
+            "result": {key: value for key in keys if (value := getattr(completion, key)) is not None},
+            "error": error_in(row, completion.error),
+            "tokens": list(map(len, sides)),
+            "unk_tokens": [0 if unk_id is None else ids.count(unk_id) for ids in sides],
+            "is_cut": completion.finish_reason == "length",
+        }

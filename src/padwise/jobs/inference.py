@@ -1,0 +1,93 @@
+"""Run every row of some files through a model, into one output in the same order, resuming an unfinished run."""
+
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any, Protocol, TypedDict
+
+from tqdm.auto import tqdm
+
+from padwise.jobs.journal import Journal, open_journal
+from padwise.records.output import whole_file
+from padwise.records.reader import Row
+
+STATIC_BATCH = 32  # the batch size that padding is worked out for
+
+
+class Entry(TypedDict):
+    """One row's result, as the journal keeps it."""
+
+    result: Any
+    error: str | None
+    tokens: list[int]  # in and out
+    unk_tokens: list[int]  # in and out
+    is_cut: bool
+
+
+class Work(Protocol):
+    def entries(self, rows: Iterator[Row]) -> Iterator[Entry]:
+        """One for each row, in order."""
+
+    def write(self, file: IO[bytes], entries: Iterator[Entry], count: int) -> None: ...
+
+
+@dataclass
+class Summary:
+    rows: int = 0
+    resumed: int = 0  # rows from an earlier run
+    failed: int = 0
+    first_error: str | None = None
+    cut: int = 0
+    tokens: list[int] = field(default_factory=lambda: [0, 0])
+    unk_tokens: list[int] = field(default_factory=lambda: [0, 0])
+    static_slots: int = 0  # in padded batches of `STATIC_BATCH`, in the data's order
+    new_tokens: list[int] = field(default_factory=lambda: [0, 0])  # of this run alone
+    seconds: float = 0.0
+
+    def count(self, entries: Iterator[Any]) -> Iterator[Entry]:
+        """Passes the entries on."""
+        while batch := list(islice(entries, STATIC_BATCH)):
+            ran = [entry["tokens"] for entry in batch if not entry["error"]]
+            self.static_slots += len(ran) * sum(map(max, zip(*ran, strict=True)))
+            for entry in batch:
+                self.first_error = self.first_error or entry["error"]
+                self.failed += bool(entry["error"])
+                self.cut += entry["is_cut"]
+                for side in (0, 1) if not entry["error"] else ():
+                    self.tokens[side] += entry["tokens"][side]
+                    self.unk_tokens[side] += entry["unk_tokens"][side]
+                    self.new_tokens[side] += entry["tokens"][side] * (self.rows >= self.resumed)
+                self.rows += 1
+            yield from batch
+
+
+def run_job(
+    start: Callable[[], Work], rows: Iterator[Row], output: Path, header: Mapping[str, Any] | None, *, restart: bool
+) -> Summary:
+    """`start` loads the model, once it is known that the run can go ahead. `header` is all that results depend on."""
+    with open_journal(output, header, restart=restart) as journal:
+        summary, work = Summary(resumed=journal.rows), start()
+        began = time.perf_counter()
+        _fill(journal, work.entries(islice(rows, journal.rows, None)))
+        summary.seconds = time.perf_counter() - began
+        with whole_file(output) as file:
+            work.write(file, summary.count(journal.entries()), journal.rows)
+    return summary
+
+
+def _fill(journal: Journal, entries: Iterable[Entry]) -> None:
+    for entry in tqdm(entries, initial=journal.rows, unit=" rows", leave=False, smoothing=0, disable=None):
+        journal.append(entry)
+
+
+def error_in(row: Row, cause: object) -> str | None:
+    return None if cause is None else f"{row.file}, row {row.number}: {cause}."
+
+
+def write_lines(file: IO[bytes], entries: Iterator[Entry]) -> None:
+    for index, entry in enumerate(entries):
+        line = {"index": index, **entry["result"], **({"error": entry["error"]} if entry["error"] else {})}
+        file.write(json.dumps(line).encode() + b"\n")
