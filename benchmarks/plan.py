@@ -3,23 +3,19 @@
 import argparse
 import statistics
 import sys
-import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from limit import timed
 
 from padwise import plan_packing
 
 
-def timed(function, *arguments, **options):
-    start = time.perf_counter()
-    result = function(*arguments, **options)
-    return time.perf_counter() - start, result
-
-
 def compare(name, lengths, max_length, rounds):
     runs = [
-        (timed(plan_packing, lengths, max_length), timed(np.argsort, lengths, kind="stable")[0]) for _ in range(rounds)
+        (timed(plan_packing, lengths, max_length), timed(partial(np.argsort, kind="stable"), lengths)[0])
+        for _ in range(rounds)
     ]
     plan = runs[0][0][1]
     if np.bincount(plan.row_of, lengths).max() > max_length:

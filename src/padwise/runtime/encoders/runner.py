@@ -61,6 +61,8 @@ class Runner:
             if max_length > positions:
                 raise PadwiseError(f"{name} has {positions:,} positions. Lower max_length from {max_length:,}.")
         self._pad_id = architecture.config_pad_id if architecture.pools_by_pad else choose_pad_id(spec)
+        if self._pad_id is None:  # transformers then refuses any batch of two
+            self._budget = 1
         self._is_tuned = tuned and can_tune(model)
 
         samples = [Example(encoder.frame.around([ids.tolist()])[0]) for ids in sample_sequences(spec, (11, 4, 4))]

@@ -1,0 +1,125 @@
+import json
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from hub_models import BERT, GPT2, MINILM, MPNET, SST2, reference
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+from tiny import random_model
+from transformers import AutoModel, AutoModelForSequenceClassification
+
+from padwise import Classifier, Embedder, ModelError, PadwiseError, PadwiseWarning
+
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+TEXTS = [
+    "The harbour was quiet, and the boats lay still.",
+    "Yes!",
+    "No?",
+    "",
+    " Où est la gare? ",
+    "Yes!",
+    "A long text. " * 140,
+]
+
+
+@pytest.mark.parametrize("name", [MINILM, "intfloat/e5-small-v2", MPNET])
+def test_equals_sentence_transformers(name):
+    with pytest.warns(PadwiseWarning) as warned:
+        found = Embedder(name, max_batch_tokens=32).embed(TEXTS)
+    assert np.abs(found - SentenceTransformer(name).encode(TEXTS)).max() < 1e-4
+    messages = " ".join(str(each.message) for each in warned)
+    assert "1 of 7 texts were cut" in messages
+    assert ("runs on padded batches" in messages) == (name == MPNET)
+
+
+@pytest.mark.parametrize("mode", ["cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken", ("cls", "mean")])
+def test_pooling_prompts_and_dense_layers(mode, tmp_path):
+    for part in (reference(BERT), random_model("bert", AutoModel, vocab_size=30522)):
+        part.save_pretrained(tmp_path / "bert")
+    pooling = modules.Pooling(32, mode, include_prompt=False)
+    layers = [
+        modules.Transformer(str(tmp_path / "bert"), max_seq_length=24),
+        pooling,
+        modules.Dense(pooling.pooling_output_dimension, 8),
+    ]
+    theirs = SentenceTransformer(
+        modules=layers, prompts={"query": "ask this: ", "document": "doc: "}, default_prompt_name="document"
+    )
+    theirs.save(str(tmp_path / "model"), create_model_card=False)
+    ours = Embedder(tmp_path / "model")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", PadwiseWarning)
+        for options in ({}, {"prompt_name": "query"}, {"prompt": ""}):
+            assert np.abs(ours.embed(TEXTS, **options) - theirs.encode(TEXTS, **options)).max() < 1e-4
+    with pytest.raises(PadwiseError, match="no prompt 'other'"):
+        ours.embed(TEXTS, prompt_name="other")
+    listed = json.loads((tmp_path / "model/modules.json").read_text())
+    (tmp_path / "model/modules.json").write_text(json.dumps([*listed, {"type": "x.LSTM", "path": "3"}]))
+    with pytest.raises(ModelError, match="LSTM"):
+        Embedder(tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name", "pooling", "column"), [("bert", BERT, None, 0), ("gpt2", GPT2, "last", -1)]
+)
+def test_plain_models_compute_no_pad(model_type, name, pooling, column):
+    model, texts, computed = random_model(model_type, AutoModel, vocab_size=50257), TEXTS[:3], []
+    encoded = reference(name)(texts)["input_ids"]
+    expected = torch.cat([model(torch.tensor([ids]))[0][:, column] for ids in encoded]).detach()
+    embedder = Embedder(model, pooling, tokenizer=name)
+    embedder._runner._model.get_input_embeddings().register_forward_hook(
+        lambda _, ids, __: computed.append(ids[0].numel())
+    )
+    assert np.allclose(embedder.embed(texts), expected, atol=1e-4)
+    assert computed == [sum(map(len, encoded))]
+    assert embedder.embed([]).shape == (0, 32)
+    with pytest.warns(PadwiseWarning, match="1 of 2 texts failed. At index 0"):
+        assert np.isnan(embedder.embed([None, "a"])).all(1).tolist() == [True, False]
+
+
+def test_pooling_must_be_known():
+    with pytest.raises(ModelError, match="--pooling"):
+        Embedder(GPT2)
+
+
+@pytest.mark.parametrize("name", [SST2, RERANKER])
+def test_scores_equal_transformers(name):
+    model, classifier = AutoModelForSequenceClassification.from_pretrained(name), Classifier(name)
+    texts = [("Where are the boats?", text) if name == RERANKER else text for text in TEXTS[:3]]
+    assert classifier.fallback is None
+    for text, found in zip(texts, classifier.classify(texts), strict=True):
+        logits = model(**reference(name)([text], return_tensors="pt")).logits[0]
+        assert found.logits == pytest.approx(logits.tolist(), abs=1e-4)
+        assert found.scores == pytest.approx((logits if name == RERANKER else logits.softmax(0)).tolist(), abs=1e-4)
+        assert found.label == model.config.id2label[logits.argmax().item()]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "is_flat"),
+    [
+        ("roberta", {}, True),
+        ("modernbert", {"classifier_pooling": "mean"}, True),
+        ("llama", {}, True),
+        ("llama", {"pad_token_id": None}, False),
+        ("deberta-v2", {}, False),
+        ("fnet", {}, False),  # which no padding leaves alone
+    ],
+)
+def test_other_heads(model_type, settings, is_flat):
+    model, rows = (
+        random_model(model_type, AutoModelForSequenceClassification, **settings),
+        [[5, 6, 7], [9] * 12, [8, 6, 7]],
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", PadwiseWarning)
+        classifier = Classifier(model, tokenizer=GPT2)
+    found = [each.logits for each in classifier.classify([{"input_ids": ids} for ids in rows])]
+    assert np.allclose(found, [model(torch.tensor([ids])).logits[0].tolist() for ids in rows], atol=1e-4)
+    assert (classifier.fallback is None) == is_flat
+
+
+def test_a_head_that_would_be_random_is_refused():
+    with pytest.raises(ModelError, match="no weights for classifier"):
+        Classifier(MINILM)

@@ -1,0 +1,239 @@
+import threading
+
+import peft
+import pytest
+import torch
+from hub_models import GPT2, SMOL, reference
+from tiny import END, EOS, chat, random_model
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+from padwise import Generator, ModelError, PadwiseError, PadwiseWarning, unpad
+
+FLAN = "google/flan-t5-small"
+TEXTS = ["Translate to German: the boats lay still under the fog.", "Yes!", "Name a colour.", "1, 2, 3,"] * 2
+TEXTS = [f"{text} {'Now. ' * index}".strip() for index, text in enumerate(TEXTS)]
+PROMPTS = [[3 + (7 * n + i * i) % 290 for i in range(1 + 5 * n % 67)] for n in range(20)]
+PROMPTS += [PROMPTS[13] + [n] for n in range(5, 19)]  # which share a prefix
+GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
+WINDOWED = GROUPED | {"sliding_window": 6}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+PAGED = {
+    "qwen3": WINDOWED | {"use_sliding_window": True, "max_window_layers": 1},
+    "mistral": WINDOWED | {"head_dim": 160, "sliding_window": 40},
+    "gemma2": WINDOWED | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    "gemma3_text": WINDOWED,
+    "phi3": WINDOWED,
+    "gpt_oss": WINDOWED | EXPERTS,
+}
+PADDED = {
+    "mamba": {},
+    "bloom": {},
+    "recurrent_gemma": {"num_hidden_layers": 3, "lru_width": 32},
+    "llama4_text": GROUPED | EXPERTS | {"attention_chunk_size": 64, "intermediate_size_mlp": 16},
+    "bart": {
+        "decoder_layers": 1,
+        "decoder_attention_heads": 4,
+        "encoder_ffn_dim": 32,
+        "decoder_ffn_dim": 32,
+        "forced_eos_token_id": None,
+    },
+}
+
+
+def tiny(model_type="llama", **settings):
+    auto = AutoModelForSeq2SeqLM if model_type == "bart" else AutoModelForCausalLM
+    return random_model(
+        model_type, auto, **(PAGED | PADDED).get(model_type, {}) | {"tie_word_embeddings": False} | settings
+    )
+
+
+def alone(model, ids, tokens, **settings):
+    ids = torch.tensor([ids])
+    output = model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, do_sample=False, **settings
+    )
+    return output[0, 1 if model.config.is_encoder_decoder else ids.shape[1] :].tolist()
+
+
+def ids_of(completions):
+    return [completion.token_ids for completion in completions]
+
+
+def assert_equal_in_any_batch(model, prompts, expected, tokens, cache_tokens, **options):
+    for settings in (
+        {"max_batch_size": 1},
+        {"max_batch_size": 7, "max_step_tokens": 19},
+        {},
+        {"cache_tokens": cache_tokens},
+    ):
+        generator = Generator(model, **settings, **options)
+        assert ids_of(generator.generate(prompts, tokens, 0)) == expected
+    return generator
+
+
+@pytest.mark.parametrize("name", [SMOL, GPT2])
+def test_real_decoders_equal_transformers(name):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), reference(name)
+    prompts = [chat(text) if name == SMOL else text for text in TEXTS]
+    ids = [
+        tokenizer.apply_chat_template(p, add_generation_prompt=True)["input_ids"]
+        if name == SMOL
+        else tokenizer.encode(p)
+        for p in prompts
+    ]
+    expected = [alone(model, each, 10) for each in ids]
+    generator = assert_equal_in_any_batch(model, prompts, expected, 10, 96)
+    assert generator.fallback is None
+    assert generator.generate(prompts[:1], 10)[0].text == tokenizer.decode(expected[0], skip_special_tokens=True)
+
+
+def test_flan_t5_equals_transformers_and_says_that_it_pads():
+    model = AutoModelForSeq2SeqLM.from_pretrained(FLAN)
+    expected = [alone(model, reference(FLAN).encode(text), 10) for text in TEXTS]
+    with pytest.warns(PadwiseWarning, match="padded batches of similar length.*encoder-decoder"):
+        assert_equal_in_any_batch(model, TEXTS, expected, 10, 96)
+
+
+@pytest.mark.parametrize("model_type", PAGED)
+def test_past_windows_on_the_kernel_and_the_portable_path(model_type):
+    model = tiny(model_type)
+    expected = [alone(model, ids, 36) for ids in PROMPTS[::2]]
+    for tuned in (True, False):
+        engine = assert_equal_in_any_batch(model, PROMPTS[::2], expected, 36, 160, tuned=tuned)._engine
+        assert engine._cache.use_kernel == tuned
+        assert min(engine.scheduler.preemptions, engine.scheduler.reused_tokens) > 0
+        assert engine.scheduler.pool.free == engine.scheduler.pool.pages
+
+
+@pytest.mark.parametrize("model_type", PADDED)
+def test_other_models_run_on_padded_batches(model_type):
+    model = tiny(model_type)
+    with pytest.warns(PadwiseWarning, match="runs on"):
+        generator = Generator(model, 4)
+    assert ids_of(generator.generate(PROMPTS[::3], 6)) == [alone(model, ids, 6) for ids in PROMPTS[::3]]
+
+
+def test_lora_an_unpadded_model_and_half_precision_leave_the_model_as_it_was():
+    model = unpad(peft.get_peft_model(tiny(), peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))).train()
+    generator, half = Generator(model), Generator(model, dtype="bfloat16")
+    assert (generator.fallback, half.fallback, model.training, model.dtype) == (None, None, True, torch.float32)
+    assert ids_of(generator.generate(PROMPTS[:4], 6)) == [alone(model, ids, 6) for ids in PROMPTS[:4]]
+    exact, rounded = (each.generate(PROMPTS[:4], 1, logprobs=0) for each in (generator, half))
+    assert [each.logprobs[0] for each in rounded] == pytest.approx([each.logprobs[0] for each in exact], abs=0.2)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny(eos_token_id=None, max_position_embeddings=128)
+
+
+def test_a_seeded_request_does_not_depend_on_its_batch_mates(model):
+    settings = {"max_new_tokens": 20, "temperature": 1.0, "top_p": 0.9}
+    together = ids_of(Generator(model, cache_tokens=128).generate(PROMPTS, seed=1, **settings))
+    single = Generator(model, 1)
+    assert together[::5] == [single.generate([ids], seed=1, **settings)[0].token_ids for ids in PROMPTS[::5]]
+    rows = [{"input_ids": PROMPTS[0], "seed": seed} for seed in (1, 2, None, None)]
+    first, *others = ids_of(single.generate(rows, **settings))
+    assert first == together[0]
+    assert len({tuple(ids) for ids in [first, *others]}) == 4
+
+
+def test_penalty_logprobs_and_stop_ids(model):
+    generator, prompt = Generator(model), PROMPTS[4]
+    assert generator.generate([prompt], 30, repetition_penalty=3)[0].token_ids == alone(
+        model, prompt, 30, repetition_penalty=3.0
+    )
+    (found,) = generator.generate([prompt], 5, logprobs=3)
+    expected = model(torch.tensor([prompt + found.token_ids])).logits[0, -6:-1].log_softmax(-1)
+    assert found.logprobs == pytest.approx(expected.amax(1).tolist(), abs=1e-4)
+    assert [list(best) for best in found.top_logprobs] == expected.topk(3).indices.tolist()
+    (stopped,) = generator.generate([prompt], 5, stop_ids=[found.token_ids[2]])
+    assert (found.finish_reason, stopped.finish_reason, stopped.token_ids) == ("length", "stop", found.token_ids[:3])
+
+
+def test_defaults_come_from_the_generation_config(folder):
+    model = tiny(eos_token_id=EOS)
+    model.generation_config.update(do_sample=True, temperature=0.5, top_p=0.8, max_new_tokens=3, num_beams=2)
+    with pytest.warns(PadwiseWarning) as warned:
+        defaults = Generator(model, tokenizer=folder).defaults
+    assert (defaults.temperature, defaults.top_k, defaults.top_p, defaults.max_new_tokens) == (0.5, 50, 0.8, 3)
+    assert defaults.stop_ids == [EOS, END]
+    assert ["num_beams" in str(warned[0].message), "<|im_end|>" in str(warned[1].message)] == [True, True]
+
+
+def test_spare_rows_are_never_drawn_and_text_streams(folder):
+    generator = Generator(tiny(eos_token_id=END), tokenizer=folder)
+    settings = {"max_new_tokens": 60, "temperature": 50.0, "top_k": 0, "seed": 0, "stop_ids": []}
+    updates = list(generator.stream([{"text": "the user", "seed": seed} for seed in range(20)], **settings))
+    done = {update.request: update.completion for update in updates if update.completion}
+    assert 295 < max(max(each.token_ids) for each in done.values()) <= END
+    assert all("".join(u.text for u in updates if u.request == index) == each.text for index, each in done.items())
+    stop = done[0].text[20:23]
+    (stopped,) = generator.generate(["the user"], stop=stop, **settings)
+    assert (stopped.text, stopped.finish_reason) == (done[0].text.partition(stop)[0], "stop")
+
+
+def test_requests_come_and_go_while_others_run(model):
+    generator, done = Generator(model, 2), {}
+    kept, cancelled, waiting = (generator.add(ids, max_new_tokens=9) for ids in PROMPTS[:3])
+    generator.step()
+    other = threading.Thread(
+        target=lambda: [generator.cancel(cancelled), generator.cancel(waiting), generator.cancel(99)]
+    )
+    other.start()
+    other.join()
+    assert generator.generate([PROMPTS[5]], 3)[0].token_ids == alone(model, PROMPTS[5], 3)
+    abandoned = generator.stream(PROMPTS, max_new_tokens=9)
+    next(abandoned)
+    abandoned.close()
+    while generator.is_busy:
+        done |= {update.request: update.completion for update in generator.step() if update.completion}
+    assert {key: (each.finish_reason, len(each.token_ids)) for key, each in done.items()} == {
+        kept: ("length", 9),
+        cancelled: ("cancelled", 1),
+        waiting: ("cancelled", 0),
+    }
+    assert done[kept].token_ids == alone(model, PROMPTS[0], 9)
+    assert generator._engine.scheduler.pool.free == generator._engine.scheduler.pool.pages
+
+
+def test_an_interrupted_step_leaves_no_stale_cache(model):
+    generator = Generator(model)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with (
+        generator._engine._model.model.layers[1].register_forward_pre_hook(interrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        generator.generate([PROMPTS[13]], 3)
+    assert generator.generate([PROMPTS[13]], 3)[0].token_ids == alone(model, PROMPTS[13], 3)
+
+
+def test_a_bad_row_fails_alone(model, folder):
+    bad = {
+        "empty": "",
+        "context is 128": [5] * 128,
+        "cache holds 64": [5] * 65,
+        "outside 0 to 319": [320],
+        "temperature is -1": {"text": "a", "temperature": -1},
+        "max_new_tokens is '9'": {"text": "a", "max_new_tokens": "9"},
+        "should be a text": None,
+    }
+    with pytest.warns(PadwiseWarning, match="stop ids"):
+        generator = Generator(model, cache_tokens=64, tokenizer=folder)
+    *failed, full = generator.generate([*bad.values(), [5] * 60], 9)
+    assert [cause in each.error for cause, each in zip(bad, failed, strict=True)] == [True] * len(bad)
+    assert {each.finish_reason for each in failed} == {"error"}
+    assert (len(full.token_ids), full.finish_reason) == (5, "length")
+
+
+def test_what_cannot_generate(model):
+    with pytest.raises(ModelError, match="does not generate"):
+        Generator(random_model("bert", AutoModel))
+    for options in ({"device": "abacus"}, {"dtype": "int4"}, {"cache_gb": 1e-9}, {"max_batch_size": 0}):
+        with pytest.raises(PadwiseError, match=next(iter(options))):
+            Generator(model, **options)
+    with pytest.raises(PadwiseError, match="is a list"):
+        Generator(model).generate("one prompt")
