@@ -7,6 +7,7 @@ from tiny import random_model
 from transformers import AutoModel
 
 from padwise.runtime.opening import twin_of
+from padwise.runtime.tuning.flat_attention import attend_flat
 from padwise.runtime.tuning.layers import Kernel, tune
 from padwise.runtime.tuning.matmul import PackedWeight
 from padwise.runtime.tuning.pointwise import gelu, swiglu
@@ -26,6 +27,15 @@ def test_matmul(rows, inputs, outputs, stored):
     assert np.allclose(
         packed.times(x.numpy()), (x.double() @ weight.double().T + bias).numpy(), atol=1e-5 * inputs**0.5 + 1e-6
     )
+
+
+@given(st.lists(st.integers(1, 70), min_size=1, max_size=4), st.sampled_from([5, 32, 72]))
+def test_flat_attention(lengths, size):
+    torch.manual_seed(0)
+    parts, edges = 2 * torch.randn(3, sum(lengths), 2, size), torch.tensor([0, *lengths]).cumsum(0).int()
+    attend = torch.nn.functional.scaled_dot_product_attention
+    expected = torch.cat([attend(*each.transpose(1, 2)).transpose(0, 1) for each in parts.split(lengths, dim=1)])
+    assert torch.allclose(attend_flat(*parts, edges, None), expected, atol=1e-4)
 
 
 def test_activations_are_exact_to_float32_and_keep_nan():

@@ -102,6 +102,8 @@ def _attention(
     window = None if args else varlen.window_of(attention_mask.arguments, options, longest)
     if window and varlen.can_run(*tensors):
         output = varlen.attend(tensors, boundaries.edges, longest, window, options.get("scaling"))
+    elif window == (-1, -1) and key.shape[1] == query.shape[1] and (kernel := options.get("padwise_kernel")):
+        output = kernel(*tensors, boundaries.edges, options.get("scaling"))
     else:
         # One split, since the gradient of each separate slice would be as large as the whole row.
         parts = zip(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from padwise.batching.lengths import steps_within
 from padwise.runtime.opening import twin_of
+from padwise.runtime.tuning.flat_attention import attend_flat
 from padwise.runtime.tuning.layers import tune
 from padwise.runtime.unpad import make_ragged
 from padwise.tokens.spec import TokenSpec
@@ -22,6 +23,7 @@ def unpadded_twin(model: Any, spec: TokenSpec, *, tuned: bool) -> Any:
     backbone = twin.base_model
     if tuned:
         tune(twin)
+        backbone.forward = partial(backbone.forward, padwise_kernel=attend_flat)
     backbone.forward = partial(_through_flat_row, backbone, backbone.forward, spec.position_offset)
     return twin
 

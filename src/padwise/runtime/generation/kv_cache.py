@@ -15,8 +15,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from padwise.batching.lengths import steps_within
 from padwise.errors import ModelError
 from padwise.runtime.generation.scheduler import Chunk
-from padwise.runtime.tuning.attention import attend_paged
 from padwise.runtime.tuning.matmul import aligned_zeros
+from padwise.runtime.tuning.paged_attention import attend_paged
 from padwise.runtime.tuning.vectors import LANES
 
 NAME = "padwise_paged"

@@ -11,9 +11,10 @@ import numpy as np
 from numba import njit, prange
 from numpy.typing import NDArray
 
-from padwise.runtime.tuning.vectors import LANES, inlined, load, multiply_add, spread, store
+from padwise.runtime.tuning.vectors import LANES, inlined, load, multiply_add, spread, store, take_turn
 
 _TILE = 6  # rows whose sums stay in registers
+_TURN_WORK = 2**15  # floats of x times panels: some ten microseconds
 _BLOCK_FLOATS = 2**16  # of x at a time, which stay in the second-level cache
 
 
@@ -42,7 +43,7 @@ class PackedWeight:
         if x.shape[1] != self.panels.shape[1]:
             raise ValueError(f"This layer takes {self.panels.shape[1]} inputs, not {x.shape[1]}.")
         out = np.empty((len(x), len(self.bias)), np.float32)
-        _matmul(x, self.panels, self.bias, out)
+        _matmul(x, self.panels, self.bias, out, np.zeros(1, np.int64))
         return out if self.outputs == out.shape[1] else np.ascontiguousarray(out[:, : self.outputs])
 
 
@@ -99,10 +100,23 @@ def _panel(x: Any, first: int, last: int, panels: Any, panel: int, bias: Any, ou
             _tile(1, x, row, panels, panel, bias, out)
 
 
+@inlined
+def _take_turns(x: Any, blocks: int, turns: int, counter: Any, panels: Any, bias: Any, out: Any) -> None:
+    rows, count = len(x), len(panels)
+    for _ in range(blocks * turns):
+        block, turn = divmod(take_turn(counter), turns)
+        if block >= blocks:
+            break
+        for panel in range(count * turn // turns, count * (turn + 1) // turns):
+            _panel(x, rows * block // blocks, rows * (block + 1) // blocks, panels, panel, bias, out)
+
+
 @njit(parallel=True, cache=True, nogil=True)
-def _matmul(x: Any, panels: Any, bias: Any, out: Any) -> None:
+def _matmul(x: Any, panels: Any, bias: Any, out: Any, counter: Any) -> None:
     rows, count = len(x), len(panels)
     blocks = -(-rows // max(_BLOCK_FLOATS // x.shape[1], 8 * _TILE))
-    for task in prange(blocks * count):
-        block, panel = divmod(np.int64(task), count)
-        _panel(x, rows * block // blocks, rows * (block + 1) // blocks, panels, panel, bias, out)
+    # Threads take work as they get to it: with fixed shares, all would wait for a core that is slower or busy.
+    at_a_time = -(-_TURN_WORK // (max(rows // max(blocks, 1), _TILE) * x.shape[1]))
+    turns = -(-count // at_a_time)
+    for _ in prange(blocks * turns):
+        _take_turns(x, blocks, turns, counter, panels, bias, out)

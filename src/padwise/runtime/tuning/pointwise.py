@@ -36,17 +36,23 @@ def swiglu(x: Any) -> Any:
 
 @njit(parallel=True, cache=True, nogil=True)
 def gelu(x: Any) -> Any:
-    """max(x, 0) less |x| times the normal tail, by Abramowitz and Stegun's 7.1.26, which is within 1e-7."""
+    """max(x, 0) less |x| times the normal tail, by Abramowitz and Stegun's 7.1.28, which is within 2e-7."""
     out = np.empty(x.shape, np.float32)
     for index in prange(len(x)):
         for at in range(np.int64(index) * x.shape[1], (np.int64(index) + 1) * x.shape[1], LANES):
             value = load(x, at)
             size = maximum(value, multiply(value, full(-1.0)))
-            t = divide(full(1.0), multiply_add(size, full(0.3275911 / 2**0.5), full(1.0)))
-            series = full(1.061405429)
-            for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
-                series = multiply_add(series, t, full(coefficient))
-            less = multiply(size, full(-0.5))
-            tail = multiply(multiply(series, t), exp(multiply(size, less)))
-            store(out, at, multiply_add(less, tail, maximum(value, full(0.0))))
+            root = full(0.0000430638 / 2**3)
+            for term in (
+                0.0002765672 / 2**2.5,
+                0.0001520143 / 4,
+                0.0092705272 / 2**1.5,
+                0.0422820123 / 2,
+                0.0705230784 / 2**0.5,
+                1.0,
+            ):
+                root = multiply_add(root, size, full(term))
+            for _ in range(4):
+                root = multiply(root, root)
+            store(out, at, add(maximum(value, full(0.0)), divide(multiply(size, full(-0.5)), root)))
     return out

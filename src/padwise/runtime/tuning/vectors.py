@@ -74,6 +74,17 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
     return types.void(array, types.intp, _VECTOR), build
 
 
+@intrinsic
+def take_turn(_: Any, counter: Any) -> Any:
+    """Add one to an array's first element, atomically, and give what it was."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        return builder.atomic_rmw("add", data, ir.IntType(64)(1), "monotonic")
+
+    return types.int64(counter), build
+
+
 def _repeated(builder: Any, value: Any) -> Any:
     vector = builder.insert_element(ir.Constant(_FLOATS, ir.Undefined), value, _INT(0))
     return _shuffle(builder, vector, vector, [0] * LANES)
@@ -142,7 +153,11 @@ def exp(x: Any) -> Any:
     rounded = multiply_add(x, full(1.4426950408889634), full(_ROUNDER))
     n = add(rounded, full(-_ROUNDER))
     r = multiply_add(n, full(2.1219444e-4), multiply_add(n, full(-0.693359375), x))  # ln(2), in two parts
-    series = full(1 / 5040)
-    for coefficient in (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
-        series = multiply_add(series, r, full(coefficient))
+    # Pairs of terms, since one long chain of additions would leave the processor waiting.
+    square = multiply(r, r)
+    series = multiply_add(
+        multiply_add(r, full(1 / 5040), full(1 / 720)), square, multiply_add(r, full(1 / 120), full(1 / 24))
+    )
+    series = multiply_add(series, square, multiply_add(r, full(1 / 6), full(1 / 2)))
+    series = multiply_add(series, square, add(r, full(1.0)))
     return multiply(series, _shifted_into_exponent(rounded))
