@@ -23,9 +23,9 @@ def test_examples_in_pages(path):
     assert doctest.testfile(str(path), module_relative=False, encoding="utf-8").failed == 0
 
 
-@pytest.mark.parametrize("path", with_examples(sorted(ROOT.glob("src/padwise/*/*.py"))), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", with_examples(sorted(ROOT.glob("src/padwise/*/**/*.py"))), ids=lambda path: path.stem)
 def test_examples_in_docstrings(path):
-    assert doctest.testmod(import_module(f"padwise.{path.parent.name}.{path.stem}")).failed == 0
+    assert doctest.testmod(import_module(".".join(path.relative_to(ROOT / "src").with_suffix("").parts))).failed == 0
 
 
 def test_the_rules_page_is_current():
@@ -46,4 +46,4 @@ def test_links_lead_somewhere(path):
         assert target.exists()
         if anchor:
             headings = re.findall("^#+ (.+)", target.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [heading.lower().replace(",", "").replace(" ", "-") for heading in headings]
