@@ -47,7 +47,7 @@ def sorted_batches(name, model, tokenizer, tokens):
 def generate_batch(name, model, tokenizer, tokens):
     own = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     config = GenerationConfig(max_new_tokens=tokens, do_sample=False, eos_token_id=tokenizer.eos_token_id)
-    limits = ContinuousBatchingConfig(max_requests_per_batch=BATCH, max_batch_tokens=512, num_blocks=512, block_size=32)
+    limits = ContinuousBatchingConfig(max_requests_per_batch=BATCH, max_batch_tokens=512, num_blocks=512, page_size=32)
 
     def run(prompts):
         results = own.generate_batch(prompts, config, continuous_batching_config=limits, progress_bar=False)
