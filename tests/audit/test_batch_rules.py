@@ -12,7 +12,7 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling as TrlCollat
 from padwise import Collator, PadwiseError, check_batch, unpad
 from padwise.audit.rule import Stage
 from padwise.audit.rules import RULES
-from padwise.tokens.checkpoint import read_checkpoint
+from padwise.tokens.reading import read_checkpoint
 
 X, E = -100, 50256  # GPT-2's one special token; SmolLM2's BOS is 1, and its EOS and pad are 2
 checkpoint = cache(read_checkpoint)

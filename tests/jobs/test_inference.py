@@ -27,7 +27,7 @@ def test_generate_keeps_order_and_a_failed_rows_place(padwise, model, tmp_path):
     rows = [
         {"messages": chat("Hi", "Left out")},
         {"text": ""},
-        {"prompt": "Hi", "max_new_tokens": 2},
+        {"prompt": "Hi", "max_new_tokens": 2.0},
         {"text": "a", "top_p": 7},
         {"x": 1},
     ]
@@ -86,7 +86,10 @@ def test_after_a_kill_the_same_command_resumes_and_no_other(padwise, model, tmp_
     data.write_text(original.replace("asks 399", "asks 999"))
     assert "differs in its input" in padwise(*command)[2]
     data.write_text(original)
-    status, out, _ = padwise(*command)
+    (model / "added_tokens.json").write_text("{}")
+    assert "differs in its model" in padwise(*command)[2]
+    (model / "added_tokens.json").unlink()
+    status, out, _ = padwise(*command, "--cache-gb", 1)
     expected = Generator(model).generate(prompts, 12, 1, seed=3)
     assert (status, "from an earlier run" in out, journal.exists()) == (0, True, False)
     assert [(line["index"], line["token_ids"]) for line in lines_of(tmp_path / "out.jsonl")] == list(
@@ -120,8 +123,9 @@ def test_embed(padwise, tmp_path):
 
 
 def test_classify(padwise, tmp_path):
-    (tmp_path / "in.txt").write_text("A dull, tiresome film.\nWonderful!\n")
-    assert padwise("classify", SST2, "in.txt", "-o", "out.jsonl")[0] == 0
+    (tmp_path / "in.txt").write_text("A dull, tiresome film.\n\nWonderful!\n")
+    status, _, messages = padwise("classify", SST2, "in.txt", "-o", "out.jsonl")
+    assert (status, "line 3 is row 2" in messages) == (0, True)
     lines = lines_of(tmp_path / "out.jsonl")
     assert [(line["index"], line["label"], round(line["scores"][1])) for line in lines] == [
         (0, "NEGATIVE", 0),

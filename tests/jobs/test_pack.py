@@ -17,7 +17,7 @@ from padwise.encoding.encoder import Encoder
 from padwise.jobs.pack import pack
 from padwise.records import packed_file
 from padwise.records.reader import read_rows
-from padwise.tokens.checkpoint import read_checkpoint
+from padwise.tokens.reading import read_checkpoint
 from padwise.tokens.spec import build_spec
 
 ROWS = [

@@ -79,6 +79,13 @@ def test_plain_models_compute_no_pad(model_type, name, pooling, column):
         assert np.isnan(embedder.embed([None, "a"])).all(1).tolist() == [True, False]
 
 
+def test_a_loaded_model_keeps_its_pooling_and_a_bad_row_fails_alone():
+    embedder = Embedder(AutoModel.from_pretrained(MINILM), tokenizer=reference(MINILM))
+    bad, good = embedder.run([{"input_ids": [5, 6], "token_type_ids": [0, 7]}, "Yes!"])
+    assert "segment id 7" in bad.error
+    assert np.abs(good.vector - SentenceTransformer(MINILM).encode("Yes!")).max() < 1e-4
+
+
 def test_pooling_must_be_known():
     with pytest.raises(ModelError, match="--pooling"):
         Embedder(GPT2)
@@ -100,6 +107,7 @@ def test_scores_equal_transformers(name):
     ("model_type", "settings", "is_flat"),
     [
         ("roberta", {}, True),
+        ("albert", {}, True),
         ("modernbert", {"classifier_pooling": "mean"}, True),
         ("llama", {}, True),
         ("llama", {"pad_token_id": None}, False),

@@ -197,6 +197,33 @@ def test_requests_come_and_go_while_others_run(model):
     assert generator._engine.scheduler.pool.free == generator._engine.scheduler.pool.pages
 
 
+def test_two_streams_take_turns(model):
+    generator = Generator(model, 2)
+    first, second = (generator.stream(prompts, max_new_tokens=5) for prompts in (PROMPTS[:3], PROMPTS[3:6]))
+    updates = list(zip(first, second, strict=True))
+    for side, prompts in enumerate((PROMPTS[:3], PROMPTS[3:6])):
+        found = [[i for pair in updates if pair[side].request == n for i in pair[side].token_ids] for n in range(3)]
+        assert found == [alone(model, ids, 5) for ids in prompts]
+    assert not generator.is_busy
+
+
+def test_one_seed_gives_other_prompts_other_draws(model):
+    drawn = Generator(model).generate(PROMPTS[:6], 4, 1e6, top_k=0, seed=0)
+    assert len(set(map(tuple, ids_of(drawn)))) == 6
+
+
+def test_a_filter_without_a_temperature_warns(model):
+    with pytest.warns(PadwiseWarning, match="greedy, so top_p does nothing"):
+        Generator(model).generate(PROMPTS[:1], 1, top_p=0.5)
+
+
+def test_pads_do_not_count_towards_a_models_own_column_limit():
+    model = tiny("llama4_text", floor_scale=24, attn_scale=5.0, no_rope_layer_interval=1)
+    with pytest.warns(PadwiseWarning, match="runs on"):
+        generator = Generator(model)
+    assert ids_of(generator.generate(PROMPTS[:9], 6)) == [alone(model, ids, 6) for ids in PROMPTS[:9]]
+
+
 def test_an_interrupted_step_leaves_no_stale_cache(model):
     generator = Generator(model)
 
@@ -218,6 +245,7 @@ def test_a_bad_row_fails_alone(model, folder):
         "cache holds 64": [5] * 65,
         "outside 0 to 319": [320],
         "temperature is -1": {"text": "a", "temperature": -1},
+        "temperature is 1000": {"text": "a", "temperature": 10**400},
         "max_new_tokens is '9'": {"text": "a", "max_new_tokens": "9"},
         "should be a text": None,
     }
@@ -232,7 +260,13 @@ def test_a_bad_row_fails_alone(model, folder):
 def test_what_cannot_generate(model):
     with pytest.raises(ModelError, match="does not generate"):
         Generator(random_model("bert", AutoModel))
-    for options in ({"device": "abacus"}, {"dtype": "int4"}, {"cache_gb": 1e-9}, {"max_batch_size": 0}):
+    for options in (
+        {"device": "abacus"},
+        {"device": "meta"},
+        {"dtype": "int4"},
+        {"cache_gb": 1e-9},
+        {"max_batch_size": 0},
+    ):
         with pytest.raises(PadwiseError, match=next(iter(options))):
             Generator(model, **options)
     with pytest.raises(PadwiseError, match="is a list"):

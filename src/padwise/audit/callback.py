@@ -14,7 +14,8 @@ from padwise.audit.wording import listed, printable
 from padwise.batching.collator import Task
 from padwise.batching.lengths import require_count
 from padwise.errors import BatchError, PadwiseWarning
-from padwise.tokens.checkpoint import Checkpoint, read_checkpoint
+from padwise.tokens.checkpoint import Checkpoint
+from padwise.tokens.reading import read_checkpoint
 from padwise.tokens.spec import build_spec
 
 

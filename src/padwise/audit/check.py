@@ -17,8 +17,9 @@ from padwise.encoding.encoder import Encoder
 from padwise.errors import ModelError, PadwiseError
 from padwise.records.columns import Fields
 from padwise.records.reader import read_rows
-from padwise.tokens.checkpoint import Checkpoint, read_checkpoint
+from padwise.tokens.checkpoint import Checkpoint
 from padwise.tokens.files import CONFIG, TOKENIZER_CONFIG
+from padwise.tokens.reading import read_checkpoint
 from padwise.tokens.spec import TokenSpec, build_spec
 from padwise.tokens.weights import damaged_weights
 
@@ -68,6 +69,8 @@ def check(
     checkpoint = read_checkpoint(
         model, tokenizer=tokenizer, chat_template=chat_template, revision=revision, trust_remote_code=trust_remote_code
     )
+    if run and checkpoint.model is None and checkpoint.config is not None:
+        checkpoint = checkpoint.with_weights()
     spec = build_spec(checkpoint)
     scan: Scan | str = NO_DATA
     if rows is not None and checkpoint.backend is None:

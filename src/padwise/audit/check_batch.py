@@ -9,7 +9,7 @@ from padwise.audit.rules import apply_rules, require_known
 from padwise.audit.seen_batch import read_batch
 from padwise.batching.collator import Task
 from padwise.errors import require_one_of
-from padwise.tokens.checkpoint import read_checkpoint
+from padwise.tokens.reading import read_checkpoint
 from padwise.tokens.spec import build_spec
 
 

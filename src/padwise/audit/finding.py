@@ -1,7 +1,9 @@
 """What a check says: findings, where they are, and the rules that could not run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+from padwise.audit.edits import Fix
 
 Severity = Literal["error", "warning", "note"]
 
@@ -25,6 +27,12 @@ class Finding:
     remedy: str
     locations: tuple[Location, ...] = ()
     rows: int | None = None  # how many rows of data have it; `locations` lists the first of them
+    _fixes: tuple[Fix, ...] = field(default=(), repr=False, compare=False)  # the preferred first
+
+    @property
+    def fix(self) -> Literal["safe", "unsafe"] | None:
+        """Whether `padwise fix` has a repair for it, and whether that needs `--unsafe`."""
+        return "safe" if any(fix.is_safe for fix in self._fixes) else "unsafe" if self._fixes else None
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,7 @@ class Report:
             "embedding_rows": spec.embedding_rows,
             "context_length": spec.context_length,
             "sources": spec.sources,
-            "findings": [asdict(finding) for finding in self.findings],
+            "findings": [_finding(finding) for finding in self.findings],
             "skipped": [asdict(skipped) for skipped in self.skipped],
             "data": data,
             "probe": probe or None,
@@ -92,6 +92,11 @@ class Report:
         from padwise.audit.text_report import as_plain_text
 
         return as_plain_text(self)
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    public = {key: value for key, value in vars(finding).items() if not key.startswith("_")}
+    return public | {"locations": list(map(asdict, finding.locations)), "fix": finding.fix}
 
 
 def _as_json(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What a rule is: one function that checks, with its explanation as its docstring and a remedy in each problem."""
+"""What a rule is: one function that checks, with its explanation as its docstring and a fix in each problem."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from padwise.audit.edits import Fix
 from padwise.audit.evidence import Evidence
 from padwise.audit.finding import Finding, Location, Severity
 from padwise.audit.probe import Outcome
@@ -20,15 +21,19 @@ from padwise.batching.collator import Task
 from padwise.encoding.frame import Frame
 from padwise.tokens.chat_format import ChatFormat
 from padwise.tokens.checkpoint import Checkpoint
-from padwise.tokens.files import TOKENIZER_JSON
+from padwise.tokens.embeddings import Embeddings
+from padwise.tokens.files import TOKENIZER_CONFIG, TOKENIZER_JSON
+from padwise.tokens.gguf_file import ROLE_KEYS
 from padwise.tokens.spec import TokenSpec
 
 NO_DATA = "no data was given"
 NOT_RUN = "the model was not run"
+NO_WEIGHTS = "no weights"
 
 
 class Stage(Enum):
     FILES = "From the model's files"
+    WEIGHTS = "From the weights"
     DATA = "From the data"
     RUN = "From running the model"
     BATCH = "From a batch"
@@ -96,6 +101,19 @@ class Subject:
             raise Skip("the chat template fails")
         return self.checkpoint.chat
 
+    @property
+    def turn_ends(self) -> tuple[str, ...]:
+        chat = self.checkpoint.chat
+        return chat.reply.closing if isinstance(chat, ChatFormat) and chat.reply else ()
+
+    @property
+    def embeddings(self) -> Embeddings:
+        if (found := self.checkpoint.embeddings) is None:
+            raise Skip(NO_WEIGHTS)
+        if found.input.read is None or (found.quantised and not self.checkpoint.gguf):
+            raise Skip("the embeddings are quantised")
+        return found
+
     @cached_property
     def saved_tokenizer(self) -> Any:
         """tokenizer.json as the `tokenizers` library reads it; None if there is none, or it is broken."""
@@ -104,6 +122,13 @@ class Subject:
             return path and Tokenizer.from_file(str(path))
         except Exception:  # tokenizers raises plain Exception
             return None
+
+    def role_location(self, role: str) -> Location:
+        """Where the tokenizer names this role, or would."""
+        if gguf := self.checkpoint.tokenizer_files.gguf:
+            return Location(gguf.name, ROLE_KEYS[role])
+        token = self.spec.roles[role]
+        return Location(token.sources[0] if token else TOKENIZER_CONFIG, f"{role}_token")
 
     def require_readable(self, *files: str) -> None:
         paths = self.checkpoint.tokenizer_files.paths
@@ -121,6 +146,7 @@ class Problem:
     remedy: str
     where: Sequence[Location] | Evidence = ()
     severity: Severity | None = None
+    fixes: Sequence[Fix] = ()  # the preferred first
 
 
 Check = Callable[[Subject], Iterator[Problem]]
@@ -150,7 +176,9 @@ class Rule:
         for problem in self.check(subject):
             where, severity = problem.where, problem.severity or self.severities[0]
             locations, rows = (where.locations, where.rows) if isinstance(where, Evidence) else (where, None)
-            yield Finding(self.name, severity, problem.message, problem.remedy, tuple(locations), rows)
+            yield Finding(
+                self.name, severity, problem.message, problem.remedy, tuple(locations), rows, tuple(problem.fixes)
+            )
 
 
 def rule(name: str, stage: Stage, *severities: Severity) -> Callable[[Check], Rule]:

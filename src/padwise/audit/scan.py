@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from padwise.audit.census import Census
 from padwise.audit.evidence import Evidence, excerpt
+from padwise.audit.token_use import TokenUse
 from padwise.batching.fill import LengthTally
 from padwise.encoding.anchors import text_of
 from padwise.encoding.encoder import Encoder, Form, Plan
@@ -30,6 +31,7 @@ class Scan:
         self.batch_size, self.limit = batch_size, max_length
         self.lengths = LengthTally(batch_size, max_length)
         self.census = Census(encoder.pipeline)
+        self.use = TokenUse(encoder.spec.embedding_rows or 0)
         self.bad = Evidence()
         self.control_text = Evidence()  # counts the tokens spelled
         self.double_bos, self.double_eos = Evidence(), Evidence()
@@ -90,12 +92,15 @@ class Scan:
         self.lengths.add(length)
 
         for draft, each in zip(plan.drafts, tokens, strict=True):
+            self.use.add(row, each.array)
             if each.kept_as_text:
                 self.control_text.add(row, excerpt(draft.text, draft.spelled[0][0] if draft.spelled else 0))
                 self.control_text.counts.update(each.kept_as_text)
             if draft.left_out:
                 self.left_out.add(row)
                 self.left_out.counts.update(draft.left_out)
+        if plan.ready:
+            self.use.add(row, plan.ready.input_ids)
         if plan.ready and (unk_id := self._encoder.pipeline.unk_id) is not None and unk_id in plan.ready.input_ids:
             self.ready_unknown.add(row)
             self.census.unk_tokens += plan.ready.input_ids.count(unk_id)

@@ -11,7 +11,7 @@ from rich.text import Text
 from padwise.audit.finding import SEVERITIES, Finding, Location
 from padwise.audit.probe import LAYOUTS, Outcome
 from padwise.audit.report import DataSummary, Report
-from padwise.audit.rule import NO_DATA, NOT_RUN
+from padwise.audit.rule import NO_DATA, NO_WEIGHTS, NOT_RUN
 from padwise.audit.terminal import MAX_WIDTH, SEVERITY_STYLES, cell, grid, heading, print_trimmed
 from padwise.audit.wording import count, listed, share
 from padwise.tokens.spec import TokenSpec
@@ -154,11 +154,14 @@ def _verdict(report: Report) -> Iterator[Text]:
     for skipped in report.skipped:
         by_reason.setdefault(skipped.reason, []).append(skipped.rule)
     for reason, rules in by_reason.items():
-        if reason not in (NO_DATA, NOT_RUN):
+        if reason not in (NO_DATA, NOT_RUN) and not (reason == NO_WEIGHTS and NOT_RUN in by_reason):
             yield cell(f"Skipped ({reason}): {', '.join(rules)}", "dim")
     hints = {NO_DATA: "DATA files to see what they lose", NOT_RUN: "--run to test padding on the model itself"}
     if further := [hint for reason, hint in hints.items() if reason in by_reason]:
         yield cell(f"Add {', and '.join(further)}.", "dim")
+
+    if repairable := {finding.rule: None for finding in report.findings if finding.fix == "safe"}:
+        yield cell(f"`padwise fix` repairs {listed(repairable)}.", "dim")
 
     counts = Counter(finding.severity for finding in report.findings)
     tally = [count(counts[severity], severity) for severity in SEVERITIES if counts[severity]]

@@ -25,6 +25,9 @@ def generate(
     seed: Annotated[int | None, Option(metavar="N", help="Makes each row's draws repeatable.")] = None,
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End a row before this text. Repeatable.")] = None,
     logprobs: Annotated[int | None, Option(metavar="N", help="Give log-probabilities, with N alternatives.")] = None,
+    row_settings: Annotated[
+        bool, Option(help="Let a column named after a setting, such as seed, set it for its row; the default.")
+    ] = True,
     max_batch_size: Annotated[int, Option(min=1, metavar="N", help="The most rows that run at once.")] = 32,
     cache_gb: Annotated[
         float | None, Option(metavar="GB", help="The KV cache's memory; 4 on a CPU by default.")
@@ -72,5 +75,5 @@ def generate(
 
         return Generating(generator, settings)
 
-    fields = Fields(text_field, None, prompt_field, None, messages_field, extras=SETTING_NAMES)
+    fields = Fields(text_field, None, prompt_field, None, messages_field, extras=SETTING_NAMES if row_settings else ())
     inference.run("generate", context.params, fields, start)

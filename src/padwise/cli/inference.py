@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from typer import Exit
 
-from padwise.audit.terminal import cell, grid, print_trimmed
 from padwise.audit.wording import count, share
 from padwise.cli import options
 from padwise.records.columns import Fields
@@ -17,16 +16,15 @@ if TYPE_CHECKING:
     from padwise.tokens.checkpoint import Checkpoint
 
 # The options that change how a run goes, and not what it gives.
-_FREE = {"data", "output", "overwrite", "restart", "max_batch_size", "max_batch_tokens", "device"}
-_MODEL_FILES = (".safetensors", ".bin", "config.json", "modules.json", "tokenizer.json", ".jinja", ".model")
+_FREE = {"data", "output", "overwrite", "restart", "max_batch_size", "max_batch_tokens", "cache_gb"}
 
 
 def run(command: str, given: Mapping[str, Any], fields: Fields, start: Callable[["Checkpoint"], "Work"]) -> None:
     """`given` is the command's arguments by name."""
     from padwise.jobs.inference import run_job
-    from padwise.jobs.journal import fingerprint, stamp
+    from padwise.jobs.journal import fingerprint
     from padwise.records.reader import read_rows
-    from padwise.tokens.checkpoint import read_checkpoint
+    from padwise.tokens.reading import read_checkpoint
 
     data, output = given["data"], Path(given["output"])
     source = {key: given.get(key) for key in ("tokenizer", "chat_template", "revision")}
@@ -38,19 +36,18 @@ def run(command: str, given: Mapping[str, Any], fields: Fields, start: Callable[
 
     header = None
     if contents := fingerprint(expand(data)):
-        # A hub model's folder is named after its commit.
-        versions = [
-            stamp(p for name, p in files.paths.items() if name.endswith(_MODEL_FILES))
-            if files.is_local
-            else files.folder and files.folder.name
-            for files in (checkpoint.files, checkpoint.tokenizer_files)
+        parts = [
+            checkpoint.files,
+            checkpoint.tokenizer_files,
+            *([checkpoint.adapter.files] if checkpoint.adapter else []),
         ]
-        settings = {f"--{key.replace('_', '-')}": value for key, value in given.items() if key not in _FREE}
+        versions = [files.version for files in parts]
+        free = _FREE | ({"device"} if given["dtype"] else set())  # the device chooses the precision
+        settings = {f"--{key.replace('_', '-')}": value for key, value in given.items() if key not in free}
         header = {"command": command, "input": contents, "model": [versions, checkpoint.given_template], **settings}
     summary = run_job(lambda: start(checkpoint), rows, output, header, restart=given["restart"])
 
-    lines = [(cell(name, "bold"), text) for name, text in _lines(summary, is_generating=command == "generate")]
-    print_trimmed(options.console(), [cell(output, "bold"), grid(lines)])
+    options.print_summary(output, _lines(summary, is_generating=command == "generate"))
     raise Exit(1 if summary.failed else 0)
 
 

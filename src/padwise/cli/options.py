@@ -1,6 +1,7 @@
 """The arguments and options that several commands share."""
 
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -11,13 +12,17 @@ from padwise.records.output import check_target
 from padwise.records.paths import expand
 
 Model = Annotated[
-    str, Argument(metavar="MODEL", help="A hub id, a folder, a tokenizer.json or a SentencePiece .model file.")
+    str,
+    Argument(
+        metavar="MODEL", help="A hub id, a folder, a .gguf file, a tokenizer.json or a SentencePiece .model file."
+    ),
 ]
 Revision = Annotated[str | None, Option(metavar="REF", help="A branch, tag or commit of a hub model.")]
 Tokenizer = Annotated[str | None, Option(metavar="MODEL", help="Use this tokenizer in place of the model's.")]
 ChatTemplate = Annotated[str | None, Option(metavar="FILE", help="Use this Jinja template in place of the model's.")]
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run code that comes with the model.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output file if it exists.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
+OutputFolder = Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to write.")]
 Restart = Annotated[bool, Option("--restart", help="Discard an unfinished run, and do not resume it.")]
 Data = Annotated[list[str], Argument(metavar="DATA...", help="Files, folders, globs, or - for stdin.")]
 Device = Annotated[str | None, Option(metavar="NAME", help="Such as cpu or cuda:1; by default CUDA, if there is any.")]
@@ -43,6 +48,15 @@ def check_output(output: Path, overwrite: bool, data: list[str], model_parts: li
     named = [Path(name) for name in model_parts if name]
     inside = [file for path in named if path.is_dir() for file in path.iterdir()]
     check_target(output, overwrite=overwrite, inputs=[*map(Path, expand(data)), *named, *inside])
+
+
+def print_summary(output: Path, lines: Iterable[tuple[str, str]]) -> None:
+    """On standard error, if the output is itself a stream."""
+    from padwise.audit.terminal import cell, grid, print_trimmed
+
+    is_stream = output.exists() and not output.is_file() and not output.is_dir()
+    table = grid([(cell(name, "bold"), text) for name, text in lines])
+    print_trimmed(Console(stderr=True, highlight=False) if is_stream else console(), [cell(output, "bold"), table])
 
 
 def console() -> Console:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from padwise.audit.terminal import cell, grid, print_trimmed
 from padwise.audit.wording import count, listed, share
 from padwise.cli import options
 from padwise.errors import PadwiseWarning
@@ -58,7 +57,7 @@ def pack(
     from padwise.jobs.workers import default_workers
     from padwise.records.columns import Fields
     from padwise.records.reader import read_rows
-    from padwise.tokens.checkpoint import read_checkpoint
+    from padwise.tokens.reading import read_checkpoint
     from padwise.tokens.spec import build_spec
 
     options.check_output(output, overwrite, data, [model, tokenizer, chat_template])
@@ -77,8 +76,7 @@ def pack(
             f"The longest sequence has {summary.longest:,} tokens, and the model's context is {spec.context_length:,}."
         )
         warnings.warn(f"{message} Pack with --max-length {spec.context_length}.", PadwiseWarning, stacklevel=1)
-    lines = [(cell(name, "bold"), text) for name, text in _lines(summary, max_length, overflow)]
-    print_trimmed(options.console(), [cell(output, "bold"), grid(lines)])
+    options.print_summary(output, _lines(summary, max_length, overflow))
 
 
 def _lines(summary: "PackSummary", max_length: int, overflow: Overflow) -> Iterator[tuple[str, str]]:

@@ -51,7 +51,7 @@ def show(
     """
     from padwise.audit.drawing import draw_batch
     from padwise.audit.terminal import print_trimmed
-    from padwise.tokens.checkpoint import read_checkpoint
+    from padwise.tokens.reading import read_checkpoint
 
     if not (texts or data) or (row and not data):
         raise PadwiseError("There is nothing to show. Give TEXT, or --data FILE with --row N.")

@@ -14,7 +14,7 @@ from padwise.records.columns import Fields, is_header
 from padwise.records.record import IGNORED, Chat, Packed, Single, Text, sequences_of
 from padwise.records.shapes import to_record
 from padwise.records.values import as_messages
-from padwise.tokens.checkpoint import read_checkpoint
+from padwise.tokens.reading import read_checkpoint
 from padwise.tokens.spec import TokenSpec, build_spec
 
 

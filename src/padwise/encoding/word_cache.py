@@ -141,7 +141,8 @@ def _may_overlap(later: list[str], earlier: list[str]) -> bool:
 
 
 def steps_of(component: Any) -> list[dict[str, Any]]:
-    """A normaliser's or pre-tokenizer's steps, as tokenizer.json describes them."""
-    described = json.loads(component.__getstate__())
-    steps: list[dict[str, Any]] = described.get("normalizers", described.get("pretokenizers", [described]))
+    """A normaliser's, pre-tokenizer's or post-processor's steps, as tokenizer.json describes them."""
+    described = json.loads(component.__getstate__()) if component is not None else {"processors": []}
+    lists = [described[key] for key in ("normalizers", "pretokenizers", "processors") if key in described]
+    steps: list[dict[str, Any]] = lists[0] if lists else [described]
     return steps

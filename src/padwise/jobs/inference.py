@@ -2,6 +2,7 @@
 
 import json
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
@@ -10,8 +11,10 @@ from typing import IO, Any, Protocol, TypedDict
 
 from tqdm.auto import tqdm
 
+from padwise.errors import PadwiseWarning
 from padwise.jobs.journal import Journal, open_journal
 from padwise.records.output import whole_file
+from padwise.records.paths import format_by_name
 from padwise.records.reader import Row
 
 STATIC_BATCH = 32  # the batch size that padding is worked out for
@@ -71,11 +74,21 @@ def run_job(
     with open_journal(output, header, restart=restart) as journal:
         summary, work = Summary(resumed=journal.rows), start()
         began = time.perf_counter()
-        _fill(journal, work.entries(islice(rows, journal.rows, None)))
+        _fill(journal, work.entries(islice(_noting_blank_lines(rows), journal.rows, None)))
         summary.seconds = time.perf_counter() - began
         with whole_file(output) as file:
             work.write(file, summary.count(journal.entries()), journal.rows)
     return summary
+
+
+def _noting_blank_lines(rows: Iterable[Row]) -> Iterator[Row]:
+    told = set()
+    for row in rows:
+        if row.line not in (None, row.number) and row.file not in told and format_by_name(row.file) == "text":
+            told.add(row.file)
+            message = f"{row.file}: blank lines get no row in the output, so line {row.line} is row {row.number}."
+            warnings.warn(message, PadwiseWarning, stacklevel=1)
+        yield row
 
 
 def _fill(journal: Journal, entries: Iterable[Entry]) -> None:

@@ -8,7 +8,7 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -78,7 +78,7 @@ def open_journal(output: Path, header: Mapping[str, Any] | None, *, restart: boo
             finally:
                 if is_done or (journal and not journal.rows):
                     path.unlink()
-        Path(lock.lock_file).unlink(missing_ok=True)
+                    Path(lock.lock_file).unlink(missing_ok=True)
     except Timeout as error:
         raise PadwiseError(
             f"{output}: another padwise is writing it. Wait for that one, or choose another output."
@@ -94,11 +94,6 @@ def fingerprint(files: Sequence[str]) -> list[str] | None:
     if not all(Path(file).is_file() for file in files):
         return None
     return [_digest(file) for file in files]
-
-
-def stamp(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
-    """Names, sizes and times, for files that are too large to read for every run."""
-    return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
 
 
 def _digest(name: str) -> str:

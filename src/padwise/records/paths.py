@@ -4,6 +4,7 @@ import glob
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from padwise.errors import DataError
 
@@ -44,6 +45,13 @@ def expand(sources: Iterable[str | os.PathLike[str]]) -> list[str]:
             for file in _files_in(match) if match.is_dir() else [match]:
                 files.setdefault(os.path.realpath(file), str(file))
     return list(files.values())
+
+
+def files_named(data: Any) -> list[Path]:
+    """The files that `data` stands for; none if it is rows in memory."""
+    items = data if isinstance(data, list | tuple) else [data]
+    is_named = all(isinstance(item, str | os.PathLike) for item in items)
+    return [Path(file) for file in expand(items) if file != STDIN] if is_named else []
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -87,7 +87,8 @@ def extras_of(row: Any, names: Collection[str]) -> dict[str, Any]:
     for name, value in extras.items():
         with suppress(ValueError, TypeError, RecursionError):
             extras[name] = value if name == "stop" and value[:2] != '["' else json.loads(value)
-    return extras
+    # pandas writes a column of whole numbers with gaps as 3.0.
+    return {name: int(v) if isinstance(v, float) and v.is_integer() else v for name, v in extras.items()}
 
 
 def _chat(cells: _Cells, messages: list[dict[str, Any]], trained_from: int = 0, *, prompt_only: bool = False) -> Chat:

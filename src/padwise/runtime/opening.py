@@ -76,7 +76,7 @@ def warn_of_padding(name: str, reason: str, *, can_pad: bool) -> None:
 
 def _device(name: Any) -> torch.device:
     try:
-        return torch.empty(0, device=name).device
+        return torch.empty(1, device=name).cpu().to(name).device  # "meta" cannot give its values back
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:
         raise PadwiseError(
             f"There is no device {name!r} here ({first_line(error):.100}). Use cpu, or leave it out."

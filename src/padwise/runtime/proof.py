@@ -1,7 +1,7 @@
 """What the self-tests share: sample sequences, and how close is equal."""
 
+import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import TypeVar
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from padwise.errors import ModelError, first_line
+from padwise.errors import ModelError, PadwiseWarning, first_line
 from padwise.tokens.loading import quiet_transformers
 from padwise.tokens.spec import TokenSpec
 
@@ -31,11 +31,17 @@ def require_close(found: Tensor, expected: Tensor, problem: str, *, precision: t
 
 def tuned_or_plain(build: Callable[[bool], Built], *, tuned: bool) -> Built:
     """A model that reads its layers' weights itself cannot be tuned, and may still run without pads."""
+    problem = None
     with quiet_transformers():
         if tuned:
-            with suppress(Exception):
+            try:
                 return build(True)
-        return build(False)
+            except Exception as error:
+                problem = first_line(error)
+        built = build(False)
+    if problem:
+        warnings.warn(f"The tuned kernels do not fit this model ({problem}), so it runs slower.", PadwiseWarning, 3)
+    return built
 
 
 def reason_for(error: Exception) -> str:

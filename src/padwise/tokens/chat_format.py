@@ -10,7 +10,7 @@ from padwise.errors import TemplateError, TemplateTimeoutError
 from padwise.tokens.template import ChatTemplate, Message
 
 # What a marker looks like when the vocabulary has no token for it: <|user|>, <end_of_turn>, <<SYS>>, [INST].
-_MARKER_SHAPE = re.compile(r"<</?[A-Z]+>>|<[|｜][^<>\s]{1,40}>|</?[A-Za-z_]\w*\|?>|\[/?[A-Z][A-Z_]+\]")
+MARKER_SHAPE = re.compile(r"<</?[A-Z]+>>|<[|｜][^<>\s]{1,40}>|</?[A-Za-z_]\w*\|?>|\[/?[A-Z][A-Z_]+\]")
 
 _SYSTEM, _ASK, _REPLY, _ASK_AGAIN, _REPLY_AGAIN, _FUNCTION, _RESULT = (f"probe{n}text" for n in range(7))
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}, "required": []}
@@ -181,7 +181,7 @@ def _markers(plain: str, everything: str, added_tokens: Collection[str]) -> tupl
     """The added tokens that the template writes, and what looks like a marker in a plain chat, in order of use."""
     # Vocabularies also add runs of spaces and ordinary words, which are text wherever they stand.
     tokens = any_of(token for token in added_tokens if token in everything and re.search(r"[^\w\s]", token[:-1]))
-    found = {*tokens.findall(everything), *_MARKER_SHAPE.findall(tokens.sub("\0", plain))}
+    found = {*tokens.findall(everything), *MARKER_SHAPE.findall(tokens.sub("\0", plain))}
     return tuple(sorted(found, key=lambda marker: (everything.index(marker), marker)))
 
 

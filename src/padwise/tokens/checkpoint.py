@@ -1,26 +1,26 @@
-"""Gather what a model says about its tokens, from files or from loaded objects, without judging it."""
+"""What a model says about its tokens, without judging it."""
 
-import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from padwise.errors import ModelError, TemplateError
+from padwise.tokens.adapter import Adapter
 from padwise.tokens.chat_format import ChatFormat, learn_format
+from padwise.tokens.embeddings import Embeddings, find_embeddings
 from padwise.tokens.files import (
-    CONFIG,
-    GENERATION_CONFIG,
     TEMPLATE_FILE,
     TOKEN_MAP,
     TOKENIZER_CONFIG,
     ModelFiles,
-    find_files,
+    files_beside,
+    with_weights,
 )
-from padwise.tokens.loading import load_config, load_tokenizer, needs_vocabulary
+from padwise.tokens.gguf_file import Gguf
 from padwise.tokens.template import ChatTemplate
-from padwise.tokens.vocabulary import damaged_vocabularies
+from padwise.tokens.tensors import table_in_memory
+from padwise.tokens.weights import stored_tables, weight_files
 
 ROLES = ("pad", "bos", "eos", "unk", "cls", "sep", "mask")
 
@@ -45,10 +45,36 @@ class Checkpoint:
     given_template: str | None = None
     revision: str | None = None
     trust_remote_code: bool = False
+    adapter: Adapter | None = None  # `files` are then its base's
+    gguf: Gguf | None = None
 
     @property
     def name(self) -> str:
-        return self.files.name
+        return (self.adapter or self).files.name
+
+    @cached_property
+    def own_files(self) -> ModelFiles:
+        """Of a loaded model, those that it came from."""
+        return self.files if self.model is None else files_beside(self.config, self.revision)
+
+    @cached_property
+    def embeddings(self) -> Embeddings | None:
+        """As far as weights are in memory or on disk."""
+        if self.model is not None:
+            tensors = self.model.state_dict().items() if hasattr(self.model, "state_dict") else ()
+            return find_embeddings(table_in_memory(name, t) for name, t in tensors if getattr(t, "ndim", 0))
+        return find_embeddings(self.gguf.tables if self.gguf else stored_tables(self.files, weight_files(self.files)))
+
+    def with_weights(self) -> "Checkpoint":
+        """The same, after a hub model's safetensors are downloaded."""
+        return replace(
+            self, files=with_weights(self.files), adapter=self.adapter and Adapter(with_weights(self.adapter.files))
+        )
+
+    @cached_property
+    def token_count(self) -> int | None:
+        """The highest id, plus 1."""
+        return None if self.backend is None else max(self.backend.get_vocab().values()) + 1
 
     @property
     def backend(self) -> Any:
@@ -92,6 +118,7 @@ class Checkpoint:
     def template(self) -> ChatTemplate | None:
         files = self.tokenizer_files
         source = next((f for f in (TEMPLATE_FILE, TOKENIZER_CONFIG) if "chat_template" in files.document(f)), None)
+        source = self.gguf.path.name if self.gguf and files.gguf else source
         stored: Any
         if self.given_template is not None:
             stored, source = self.given_template, "the given template"
@@ -142,124 +169,3 @@ def token_text(value: object) -> str | None:
     """A token as configs store it: a string, or an object with a `content`."""
     text = value.get("content") if isinstance(value, dict) else value
     return text if isinstance(text, str) else None
-
-
-def read_checkpoint(
-    model: Any,
-    *,
-    tokenizer: Any = None,
-    chat_template: str | os.PathLike[str] | None = None,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
-) -> Checkpoint:
-    """Read a hub id, a path, or a loaded model or tokenizer. Downloads no weights."""
-    if isinstance(model, Checkpoint):
-        return model
-    unreadable: dict[str, str] = {}
-    config = loaded_model = None
-    if _is_name(model):
-        files = find_files(model, revision, with_code=trust_remote_code)
-        config = _config(files, unreadable, trust_remote_code)
-    elif _is_tokenizer(model):
-        files, tokenizer = ModelFiles(model.name_or_path or type(model).__name__), tokenizer or model
-    elif hasattr(getattr(model, "module", model), "config"):
-        loaded_model = getattr(model, "module", model)  # inside DistributedDataParallel
-        config = loaded_model.config
-        files = ModelFiles(config.name_or_path or type(loaded_model).__name__)
-    else:
-        raise ModelError(f"A model is a hub id, a path or a loaded transformers model, not {type(model).__name__}.")
-
-    if tokenizer is None:
-        tokenizer_files = files if loaded_model is None else _files_beside(config, revision, trust_remote_code)
-    elif _is_name(tokenizer):
-        tokenizer_files = find_files(tokenizer, with_code=trust_remote_code)
-    elif _is_tokenizer(tokenizer):
-        tokenizer_files = ModelFiles(tokenizer.name_or_path or type(tokenizer).__name__)
-    else:
-        raise ModelError(f"tokenizer= is a hub id, a path or a transformers tokenizer, not {type(tokenizer).__name__}.")
-
-    model_configs = (CONFIG, GENERATION_CONFIG)
-    unreadable |= {file: why for file, why in files.unreadable.items() if file in model_configs}
-    unreadable |= {file: why for file, why in tokenizer_files.unreadable.items() if file not in model_configs}
-    problem = ""
-    if not _is_tokenizer(tokenizer):
-        own_config = config if tokenizer_files is files else _config(tokenizer_files, {}, trust_remote_code)
-        tokenizer, problem = _tokenizer(tokenizer_files, own_config, unreadable, trust_remote_code)
-    template = None if chat_template is None else _template_text(chat_template)
-    return Checkpoint(
-        files,
-        tokenizer_files,
-        config,
-        tokenizer,
-        loaded_model,
-        unreadable,
-        problem,
-        template,
-        revision,
-        trust_remote_code,
-    )
-
-
-def _is_name(value: object) -> bool:
-    return isinstance(value, str | os.PathLike)
-
-
-def _is_tokenizer(value: object) -> bool:
-    return hasattr(value, "added_tokens_decoder")
-
-
-def _files_beside(config: Any, revision: str | None, trust_remote_code: bool) -> ModelFiles:
-    """The files that a loaded model came from; none if it was built in memory, or they are gone."""
-    try:
-        return find_files(config.name_or_path, revision, with_code=trust_remote_code)
-    except ModelError:
-        return ModelFiles(config.name_or_path or type(config).__name__)
-
-
-def _config(files: ModelFiles, unreadable: dict[str, str], trust_remote_code: bool) -> Any:
-    try:
-        return load_config(files, trust_remote_code=trust_remote_code)
-    except ModelError as error:
-        unreadable[CONFIG] = str(error)
-        return None
-
-
-def _tokenizer(files: ModelFiles, config: Any, unreadable: dict[str, str], trust_remote_code: bool) -> tuple[Any, str]:
-    """The tokenizer, or None and the reason. Files that prove to be broken are added to `unreadable`."""
-    if not files.paths:
-        return None, "the model does not say where its tokenizer is"
-    if not files.vocabularies and needs_vocabulary(files):
-        return None, NO_VOCABULARY  # transformers would make one up, and renumber the special tokens
-    try:
-        return load_tokenizer(files, config, leave_out=unreadable, trust_remote_code=trust_remote_code), ""
-    except ModelError as error:
-        if "auto_map" in files.document(TOKENIZER_CONFIG) and not trust_remote_code:
-            raise ModelError(
-                f"{files.name}: its tokenizer is code that comes with the model. "
-                "Read that code, then pass --trust-remote-code (trust_remote_code=True in Python)."
-            ) from error
-        damaged = damaged_vocabularies(files)
-        if not damaged and files.vocabularies == ["vocab.json"] and "merges.txt" not in files.paths:
-            damaged = {"merges.txt": "it is missing, and vocab.json is only half of a BPE"}
-        suspect = TOKENIZER_CONFIG if TOKENIZER_CONFIG in files.paths else next(iter(files.vocabularies), CONFIG)
-        unreadable |= damaged or {suspect: f"transformers cannot build a tokenizer from it ({error})"}
-    if damaged and set(files.vocabularies) - damaged.keys():  # a second copy of the vocabulary may be whole
-        try:
-            return load_tokenizer(files, config, leave_out=unreadable, trust_remote_code=trust_remote_code), ""
-        except ModelError:
-            pass
-    return None, "the tokenizer cannot be loaded"
-
-
-def _template_text(template: str | os.PathLike[str]) -> str:
-    """A template given as its text, or as the path of a file."""
-    if isinstance(template, str) and ("{{" in template or "{%" in template):
-        return template
-    try:
-        text = Path(template).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        reason = getattr(error, "strerror", "it is not UTF-8")
-        raise ModelError(f"{template}: cannot read this chat template ({reason}). Give a Jinja file.") from error
-    if not text.strip():
-        raise ModelError(f"{template}: this chat template is empty. Give a Jinja file.")
-    return text

@@ -2,14 +2,15 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from padwise.errors import ModelError
-from padwise.tokens.hub import fetch_small_files
+from padwise.tokens.hub import fetch_small_files, fetch_weights
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -18,9 +19,12 @@ TOKEN_MAP = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
 TOKENIZER_JSON = "tokenizer.json"
 TEMPLATE_FILE = "chat_template.jinja"
+ADAPTER_CONFIG = "adapter_config.json"
 
-_DOCUMENTS = (CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, TOKEN_MAP, ADDED_TOKENS)
+_DOCUMENTS = (CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, TOKEN_MAP, ADDED_TOKENS, ADAPTER_CONFIG)
 _VOCABULARIES = (TOKENIZER_JSON, "*vocab*.json", "vocab.txt", "tekken.json", "*.model", "*.spm", "*.tiktoken")
+_MODEL_FILES = (*_DOCUMENTS, ".safetensors", ".bin", ".jinja", "merges.txt", "modules.json", "transformers.json")
+_LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
 
 
 @dataclass(frozen=True)
@@ -42,13 +46,31 @@ class ModelFiles:
     def is_single_file(self) -> bool:
         return self.folder is None and bool(self.paths)
 
+    @property
+    def gguf(self) -> Path | None:
+        """The file, if this is a GGUF model."""
+        return next((path for name, path in self.paths.items() if name.endswith(".gguf") and not self.folder), None)
+
+    @property
+    def version(self) -> object:
+        """What changes when the model does: a hub model's commit, or else its files' names, sizes and times."""
+        if self.folder and not self.is_local:
+            return self.folder.name
+        modules = sorted(self.folder.glob("[0-9]*_*/*")) if self.folder else []  # sentence-transformers'
+        paths = [path for name, path in self.paths.items() if name.endswith(_MODEL_FILES) or name in self.vocabularies]
+        return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in (*paths, *modules)]
+
     def document(self, name: str) -> dict[str, Any]:
         """A parsed JSON file; empty if it is missing or broken."""
         return self.documents.get(name, {})
 
 
-def find_files(model: str | os.PathLike[str], revision: str | None = None, *, with_code: bool = False) -> ModelFiles:
-    """The files of a folder, a tokenizer file or a hub id."""
+def find_files(
+    model: str | os.PathLike[str] | ModelFiles, revision: str | None = None, *, with_code: bool = False
+) -> ModelFiles:
+    """The files of a folder, a GGUF or tokenizer file, or a hub id."""
+    if isinstance(model, ModelFiles):
+        return model
     name = os.fspath(model)
     if not name.strip():
         raise ModelError("The model's name is empty. Give a folder, or a hub id such as owner/name.")
@@ -69,9 +91,30 @@ def find_files(model: str | os.PathLike[str], revision: str | None = None, *, wi
             except (OSError, ValueError) as error:
                 unreadable[file] = describe_damage(paths[file], error)
     files = ModelFiles(name, paths, documents, unreadable, folder, is_local=folder == path)
-    if not files.vocabularies and CONFIG not in paths and TOKENIZER_CONFIG not in paths:
+    if files.vocabularies or paths.keys() & {CONFIG, TOKENIZER_CONFIG, ADAPTER_CONFIG}:
+        return files
+    ggufs = [file for file in paths if file.endswith(".gguf") and not _LATER_PART.search(file)]
+    if len(ggufs) > 1:
+        raise ModelError(f"{name}: holds several GGUF files. Name one, such as {ggufs[0]}.")
+    if not ggufs:
         raise ModelError(f"{name}: has no config.json and no tokenizer files. Give the folder that holds them.")
-    return files
+    return _single_file(name, paths[ggufs[0]])
+
+
+def files_beside(config: Any, revision: str | None, with_code: bool = False) -> ModelFiles:
+    """The files that a loaded model came from; none if it was built in memory, or they are gone."""
+    try:
+        return find_files(config.name_or_path, revision, with_code=with_code)
+    except ModelError:
+        return ModelFiles(config.name_or_path or type(config).__name__)
+
+
+def with_weights(files: ModelFiles) -> ModelFiles:
+    """The same, after a hub model's safetensors are downloaded."""
+    if files.is_local or files.folder is None:
+        return files
+    fetch_weights(files.name, files.folder.name)
+    return replace(files, paths={entry.name: entry for entry in sorted(files.folder.iterdir()) if entry.is_file()})
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -121,9 +164,11 @@ def _single_file(name: str, path: Path) -> ModelFiles:
     suffix = path.suffix.lower()
     if suffix == ".json" and path.name not in _DOCUMENTS:
         return ModelFiles(name, {TOKENIZER_JSON: path})
+    if suffix == ".gguf":
+        return ModelFiles(name, {f"{path.stem}.gguf": path})
     if ".model" in path.suffixes or suffix == ".spm":
         return ModelFiles(name, {"tokenizer.model": path})
     raise ModelError(
         f"{name}: padwise cannot read this file as a model. "
-        "Give the model's folder or hub id, a tokenizer.json or a SentencePiece .model file."
+        "Give the model's folder or hub id, a .gguf file, a tokenizer.json or a SentencePiece .model file."
     )

@@ -1,8 +1,10 @@
-"""Fetch a model's small files from the Hugging Face Hub, and leave its weights there."""
+"""Fetch a model's files from the Hugging Face Hub: the small ones, and its weights only when they are asked for."""
 
 import re
 import warnings
+from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import errors, hf_hub_download, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
@@ -12,6 +14,7 @@ from padwise.errors import ModelError, PadwiseWarning, first_line
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SMALL_FILES = [
     "config.json",
+    "adapter_config.json",
     "generation_config.json",
     "*token*.json",
     "*vocab*.json",
@@ -26,6 +29,12 @@ _SMALL_FILES = [
     "additional_chat_templates/*.jinja",
 ]
 _COPIES_IN_SUBFOLDERS = ["*/*.json", "*/*.txt", "*/*.model"]
+_WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"]
+_PICKLES = "pytorch_model*"
+_EXPORTS = [
+    *("*.h5", "*.msgpack", "*.ot", "*.tflite", "*.onnx", "*.onnx_data", "*.gguf", "*.mlmodel", "consolidated*"),
+    *("onnx/*", "openvino/*", "coreml/*", "original/*"),
+]
 
 
 class _NoBar(tqdm):
@@ -53,6 +62,26 @@ def fetch_small_files(name: str, revision: str | None, *, with_code: bool) -> Pa
             warnings.warn(message, PadwiseWarning, stacklevel=2)
             return Path(cached)
         raise ModelError(f"{name}: {_explain(error, revision)}") from error
+
+
+def fetch_weights(name: str, commit: str) -> None:
+    _download(name, commit, allow_patterns=_WEIGHTS)
+
+
+def fetch_everything(name: str, commit: str) -> dict[str, Path]:
+    """Each file by its path in the repository, without the copies of the weights that are in other formats."""
+    has_safetensors = any(_download(name, commit, allow_patterns=_WEIGHTS).glob("*.safetensors"))
+    left_out = [*_EXPORTS, *[_PICKLES] * has_safetensors]
+    folder = _download(name, commit, ignore_patterns=left_out)
+    found = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    return {file: path for file, path in found.items() if not any(fnmatch(file, each) for each in left_out)}
+
+
+def _download(name: str, commit: str, **patterns: Any) -> Path:
+    try:
+        return Path(snapshot_download(name, revision=commit, **patterns))
+    except Exception as error:
+        raise ModelError(f"{name}: {_explain(error, commit)}") from error
 
 
 def fetch_file(name: str, file: str, commit: str) -> Path | None:

@@ -36,11 +36,12 @@ class SentenceConfig:
     default_prompt: str | None = None  # a key of `prompts`
     max_length: int | None = None
     lower_case: bool = False
+    dimension: int | None = None  # vectors are cut to this
 
 
 def read_sentence_config(checkpoint: Checkpoint) -> SentenceConfig:
     """The defaults, for a model that has no such files."""
-    files = checkpoint.files if checkpoint.model is None else checkpoint.tokenizer_files
+    files = checkpoint.own_files
 
     def path_of(name: str) -> Path | None:
         if files.folder is None:
@@ -82,6 +83,7 @@ def read_sentence_config(checkpoint: Checkpoint) -> SentenceConfig:
             model.get("default_prompt_name"),
             text.get("max_seq_length"),
             bool(text.get("do_lower_case")),
+            model.get("truncate_dim"),
         )
     except ModelError:
         raise

@@ -3,16 +3,24 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from padwise.tokens.checkpoint import Checkpoint
+from padwise.tokens.checkpoint import ROLES, Checkpoint
 from padwise.tokens.files import CONFIG, GENERATION_CONFIG
+from padwise.tokens.gguf_file import ROLE_KEYS, STOP_KEYS
 
 LOADED_MODEL = "the loaded model"
+_ROLES = {f"{role}_token_id": role for role in (*ROLES, "decoder_start", "forced_bos", "forced_eos")}
+_ROLES |= {key: role for role, key in ROLE_KEYS.items()} | dict.fromkeys(STOP_KEYS, "eos")
 
 
 class Setting(NamedTuple):
     value: Any
     source: str
     key: str = ""
+
+    @property
+    def role(self) -> str | None:
+        """What the id that this holds is for; None for one without a role, such as an image's."""
+        return _ROLES.get(self.key.removeprefix("text_config."))
 
 
 def class_default(instance: object) -> str:
@@ -21,6 +29,9 @@ def class_default(instance: object) -> str:
 
 def config_setting(checkpoint: Checkpoint, key: str) -> Setting | None:
     """A value of the model config. The text model's own counts where a multimodal config has none."""
+    if gguf := checkpoint.gguf:
+        found, stored_as = gguf.setting(key)
+        return None if found is None else Setting(found, gguf.path.name, stored_as)
     config, document = checkpoint.config, checkpoint.files.document(CONFIG)
     nested = document.get("text_config")
     saved = {**(nested if isinstance(nested, dict) else {}), **{k: v for k, v in document.items() if v is not None}}
@@ -39,6 +50,8 @@ def generation_setting(checkpoint: Checkpoint, key: str) -> Setting | None:
     """A value that `generate` uses; None if no config says. A generation config replaces the model config whole."""
     if (loaded := getattr(checkpoint.model, "generation_config", None)) is not None:
         return Setting(getattr(loaded, key, None), LOADED_MODEL, key)
+    if (gguf := checkpoint.gguf) and key == "eos_token_id":
+        return Setting([gguf.metadata.get(each) for each in STOP_KEYS], gguf.path.name, STOP_KEYS[0])
     if GENERATION_CONFIG in checkpoint.unreadable:
         return None
     if GENERATION_CONFIG in checkpoint.files.documents:
@@ -49,6 +62,9 @@ def generation_setting(checkpoint: Checkpoint, key: str) -> Setting | None:
 
 def configured_ids(checkpoint: Checkpoint) -> Iterator[Setting]:
     """Every token id that the model and generation configs spell out, nested ones included, whatever its type."""
+    if gguf := checkpoint.gguf:
+        keys = [key for key in (*ROLE_KEYS.values(), *STOP_KEYS[1:]) if key in gguf.metadata]
+        yield from (Setting(gguf.metadata[key], gguf.path.name, key) for key in keys)
     documents: dict[str, Mapping[str, Any]] = {f: checkpoint.files.document(f) for f in (CONFIG, GENERATION_CONFIG)}
     if checkpoint.model is not None:
         documents[CONFIG] = checkpoint.config.to_dict()

@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 from padwise.tokens.architecture import Architecture, read_architecture
 from padwise.tokens.chat_format import ChatFormat
-from padwise.tokens.checkpoint import ROLES, Checkpoint, read_checkpoint, token_text
+from padwise.tokens.checkpoint import ROLES, Checkpoint, token_text
 from padwise.tokens.files import TOKEN_MAP, TOKENIZER_CONFIG, TOKENIZER_JSON
+from padwise.tokens.reading import read_checkpoint
 from padwise.tokens.settings import LOADED_MODEL, Setting, class_default, config_setting, generation_setting, ids_in
 
 _UNSET_LENGTH = 10**9  # transformers writes about 1e30 for "no limit"
@@ -68,7 +69,7 @@ class TokenSpec:
         revision: str | None = None,
         trust_remote_code: bool = False,
     ) -> "TokenSpec":
-        """Read a hub id, a folder, a tokenizer file or a loaded model. No weights are downloaded."""
+        """Read a hub id, a folder, a GGUF or tokenizer file, or a loaded model. No weights are downloaded."""
         checkpoint = read_checkpoint(
             model,
             tokenizer=tokenizer,
@@ -127,6 +128,8 @@ def _unnamed_source(checkpoint: Checkpoint) -> str:
     files = checkpoint.tokenizer_files
     if not files.paths:
         return "the loaded tokenizer"
+    if files.gguf:
+        return files.gguf.name
     if files.is_single_file or type(checkpoint.tokenizer).__name__ == "TokenizersBackend":  # which has no defaults
         return files.paths[TOKENIZER_JSON if TOKENIZER_JSON in files.paths else files.vocabularies[0]].name
     return class_default(checkpoint.tokenizer)
@@ -176,6 +179,8 @@ def _embedding_rows(checkpoint: Checkpoint) -> Setting | None:
             return Setting(checkpoint.model.get_input_embeddings().num_embeddings, LOADED_MODEL)
         except (AttributeError, NotImplementedError):
             pass
+    if checkpoint.adapter and (saved := checkpoint.adapter.saved_input):
+        return Setting(len(saved), saved.file or "")
     setting = config_setting(checkpoint, "vocab_size")
     return setting if ids_in(setting) else None
 

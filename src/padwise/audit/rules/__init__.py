@@ -5,12 +5,25 @@ from difflib import get_close_matches
 
 from padwise.audit.finding import SEVERITIES, Finding, Skipped
 from padwise.audit.rule import Rule, Skip, Stage, Subject
-from padwise.audit.rules import batch_ids, batch_labels, batch_layout, chat, data, files, pipeline, roles, running
+from padwise.audit.rules import (
+    batch_ids,
+    batch_labels,
+    batch_layout,
+    chat,
+    data,
+    files,
+    gguf,
+    ids,
+    pad,
+    pipeline,
+    running,
+    weights,
+)
 from padwise.errors import PadwiseError
 
 RULES: tuple[Rule, ...] = tuple(
     value
-    for module in (files, roles, chat, pipeline, data, running, batch_labels, batch_layout, batch_ids)
+    for module in (files, ids, pad, chat, pipeline, gguf, weights, data, running, batch_labels, batch_layout, batch_ids)
     for value in vars(module).values()
     if isinstance(value, Rule)
 )

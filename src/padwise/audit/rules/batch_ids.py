@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from padwise.audit.rule import Problem, Skip, Stage, Subject, rule
-from padwise.audit.rules.roles import placeholder_ids
+from padwise.audit.rules.ids import placeholder_ids
 from padwise.audit.seen_batch import Flags, among, places, shifted
 from padwise.audit.wording import count
 from padwise.records.record import IGNORED

@@ -1,13 +1,16 @@
-"""Rules on the chat template."""
+"""Rules on the chat template, and on where generation stops."""
 
 from collections.abc import Iterator
 
+from padwise.audit.edits import AddStop, safe
 from padwise.audit.finding import Location
-from padwise.audit.rule import Problem, Stage, Subject, rule
+from padwise.audit.rule import Problem, Skip, Stage, Subject, rule
 from padwise.audit.wording import listed
 from padwise.tokens.chat_format import Ending
 from padwise.tokens.files import GENERATION_CONFIG, TEMPLATE_FILE, TOKENIZER_CONFIG
-from padwise.tokens.weights import is_untrained
+from padwise.tokens.gguf_file import GUESSED_STOPS
+from padwise.tokens.settings import generation_setting
+from padwise.tokens.survey import untrained_tokens
 
 
 def _template_location(subject: Subject) -> Location:
@@ -36,8 +39,9 @@ def turn_end_not_stop(subject: Subject) -> Iterator[Problem]:
     """The token that ends an assistant's reply or tool call is not a stop id.
 
     The model ends its turn, generation goes on, and it writes the user's next message too. This is a warning where no
-    config gives the stop ids, and where weights on disk show that the token is untrained: a base model that ships a
-    template. A marker that also stands inside a turn, such as gpt-oss's `<|end|>`, need not stop anything.
+    config gives the stop ids; where weights on disk show that the token is untrained, as in a base model that ships a
+    template; and in a GGUF file, where llama.cpp guesses it by its spelling. A marker that also stands inside a turn,
+    such as gpt-oss's `<|end|>`, need not stop anything. `fix` adds the id to the others.
     """
     chat, spec = subject.chat, subject.spec
     if chat is None or not spec.architecture.generates:
@@ -56,7 +60,8 @@ def turn_end_not_stop(subject: Subject) -> Iterator[Problem]:
 
 def _unstopped(subject: Subject, what: str, ending: Ending) -> Problem:
     spec, token_id = subject.spec, subject.checkpoint.id_of(ending.last)
-    where = [Location(next(iter(spec.sources["stop_ids"]), GENERATION_CONFIG), "eos_token_id")]
+    stops, gguf = generation_setting(subject.checkpoint, "eos_token_id"), subject.checkpoint.gguf
+    where = [Location(stops.source, stops.key) if stops else Location(GENERATION_CONFIG, "eos_token_id")]
     ends = f"A {what} ends with {ending.last}"
     if token_id is None:
         return Problem(
@@ -65,22 +70,55 @@ def _unstopped(subject: Subject, what: str, ending: Ending) -> Problem:
             [_template_location(subject)],
             None if spec.stop_ids_known and subject.checkpoint.backend else "warning",
         )
+    fixes = [safe(AddStop(token_id))]
     if not spec.stop_ids_known:
         return Problem(
             f"{ends} ({token_id}), which is not the tokenizer's EOS, and no config says where generation stops.",
             f"Make sure that the model's eos_token_id includes {token_id}.",
             where,
             "warning",
+            fixes,
         )
-    is_base_model = is_untrained(subject.checkpoint.files, token_id)
-    effect = "Its row is untrained, so this is a base model; a chat fine-tune of it" if is_base_model else "The model"
+    effect, is_mild = "The model", True
+    if untrained_tokens(subject.checkpoint, [token_id]):
+        effect = "Its row is untrained, so this is a base model; a chat fine-tune of it"
+    elif gguf and ending.last in GUESSED_STOPS:
+        effect = "llama.cpp guesses it by its spelling; in a loader that does not, the model"
+    else:
+        is_mild = False
     return Problem(
         f"{ends} ({token_id}), and generation stops on {listed(spec.stop_ids) or 'no id'}. "
         f"{effect} will run on past its turn.",
-        f"Set eos_token_id to {[*spec.stop_ids, token_id]} in {GENERATION_CONFIG}.",
+        f"Set tokenizer.ggml.eot_token_id to {token_id}."
+        if gguf
+        else f"Set eos_token_id to {[*spec.stop_ids, token_id]} in {GENERATION_CONFIG}.",
         where,
-        "warning" if is_base_model else None,
+        "warning" if is_mild else None,
+        fixes,
     )
+
+
+@rule("eos-not-stop", Stage.FILES, "warning")
+def eos_not_stop(subject: Subject) -> Iterator[Problem]:
+    """With no chat template, the tokenizer's EOS is not a stop id.
+
+    A fine-tune learns to end its text with the tokenizer's EOS, and `generate` runs on past it. A generation config
+    replaces the model config's ids, so one without `eos_token_id` stops on nothing. `fix` adds the id to the others.
+    """
+    spec = subject.spec
+    if subject.checkpoint.template or not spec.architecture.generates or spec.eos is None:
+        return
+    stops = generation_setting(subject.checkpoint, "eos_token_id")
+    if stops is None:
+        raise Skip("no config gives the stop ids")
+    if spec.eos.id not in spec.stop_ids:
+        yield Problem(
+            f"The tokenizer's EOS is {spec.eos.token} ({spec.eos.id}), and generation stops on "
+            f"{listed(spec.stop_ids) or 'no id'}. The model will run on past the end of its text.",
+            f"Set eos_token_id to {[*spec.stop_ids, spec.eos.id]}.",
+            [Location(stops.source, stops.key)],
+            fixes=[safe(AddStop(spec.eos.id))],
+        )
 
 
 @rule("double-bos", Stage.FILES, "note")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from padwise.audit.edits import SetRole, safe
 from padwise.audit.finding import Location
 from padwise.audit.rule import Problem, Stage, Subject, rule
 from padwise.tokens.checkpoint import NO_VOCABULARY, ROLES, token_text
@@ -22,6 +23,7 @@ def unreadable_file(subject: Subject) -> Iterator[Problem]:
     # transformers reads only one copy of the vocabulary, and other tools read the others.
     parsed = [TOKENIZER_JSON] if subject.saved_tokenizer is not None else []
     damaged = damaged_vocabularies(checkpoint.tokenizer_files, skip=parsed)
+    damaged |= damaged_weights(checkpoint.adapter.files) if checkpoint.adapter else {}
     for file, reason in (damaged | dict(checkpoint.unreadable) | damaged_weights(checkpoint.files)).items():
         yield Problem(
             f"{file} cannot be read: {reason}. Whatever loads it will fail, or use defaults in its place.",
@@ -52,7 +54,8 @@ def stale_token_map(subject: Subject) -> Iterator[Problem]:
     """`special_tokens_map.json` contradicts `tokenizer_config.json`.
 
     transformers lets the map win, unless the config has `added_tokens_decoder`; other tools read one file or the other.
-    So an edit to one of them works in some places and is ignored in the rest.
+    So an edit to one of them works in some places and is ignored in the rest. `fix` writes the one that transformers
+    uses in both.
     """
     subject.require_readable(TOKEN_MAP, TOKENIZER_CONFIG)
     config, token_map = map(subject.checkpoint.tokenizer_files.document, (TOKENIZER_CONFIG, TOKEN_MAP))
@@ -66,4 +69,5 @@ def stale_token_map(subject: Subject) -> Iterator[Problem]:
                 f"transformers uses {in_use or 'none'}; other tools may not.",
                 "Write the same token in both.",
                 [Location(TOKEN_MAP, key), Location(TOKENIZER_CONFIG, key)],
+                fixes=[safe(SetRole(role, in_use or mapped))],
             )

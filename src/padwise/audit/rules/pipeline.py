@@ -3,19 +3,20 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from padwise.audit.edits import Edit, MatchWhole, SetKey, SetRole, safe, unsafe
 from padwise.audit.finding import Location
+from padwise.audit.post_processor import framing_with, with_real_ids
 from padwise.audit.rule import Problem, Stage, Subject, rule
 from padwise.audit.wording import character, listed
 from padwise.encoding.frame import Frame
 from padwise.encoding.loss import CharacterFates, Fate
 from padwise.encoding.pipeline import bare_copy
 from padwise.encoding.word_cache import steps_of
-from padwise.tokens.chat_format import ChatFormat
 from padwise.tokens.checkpoint import ROLES
 from padwise.tokens.files import TOKENIZER_CONFIG, TOKENIZER_JSON
 from padwise.tokens.vocabulary import read_sentencepiece
 
-_SAMPLES = (
+SAMPLES = (
     "The quick brown fox doesn't jump; it's 3.14 times TOO lazy!",
     "Steps:\n\n1. Mix 250 g\n2. Bake",
     "In 2024, 1234567 people paid $19.99.",
@@ -44,6 +45,7 @@ def flag_ignored(subject: Subject) -> Iterator[Problem]:
 
     Where there is a `tokenizer.json`, its post-processor decides and transformers ignores these flags. Converters still
     read them, so the converted model gets other input than the original; and whoever set one believes that it works.
+    `fix --unsafe` rewrites the post-processor to follow the flags.
     """
     config, frame = subject.checkpoint.tokenizer_files.document(TOKENIZER_CONFIG), subject.frame
     for role, added in (("bos", frame.prefix), ("eos", frame.suffix)):
@@ -55,7 +57,18 @@ def flag_ignored(subject: Subject) -> Iterator[Problem]:
                 f"{token.token if token else role.upper()}. Tools that trust the flag will give the model other input.",
                 f"Correct the flag, or the post-processor in {TOKENIZER_JSON}.",
                 [Location(TOKENIZER_CONFIG, key)],
+                fixes=[unsafe(_following_flags(subject))] if token else [],
             )
+
+
+def _following_flags(subject: Subject) -> Edit:
+    config, frame = subject.checkpoint.tokenizer_files.document(TOKENIZER_CONFIG), subject.frame
+    ends = {"bos": frame.prefix, "eos": frame.suffix}
+    for role, ids in ends.items():
+        if (token := subject.spec.roles[role]) and isinstance(flag := config.get(f"add_{role}_token"), bool):
+            others = [each for each in ids if each != token.id]
+            ends[role] = [token.id] * flag + others if role == "bos" else others + [token.id] * flag
+    return SetKey(TOKENIZER_JSON, "post_processor", framing_with(subject.backend, ends["bos"], ends["eos"]))
 
 
 @rule("stale-post-processor", Stage.FILES, "error")
@@ -63,7 +76,8 @@ def stale_post_processor(subject: Subject) -> Iterator[Problem]:
     """The post-processor's ids are not those of its tokens.
 
     It stores the ids of BOS, EOS, [CLS] and [SEP] apart from the vocabulary, so they go stale when that is retrained or
-    renumbered. Every text is then framed with the wrong tokens, while their names still look right.
+    renumbered. Every text is then framed with the wrong tokens, while their names still look right. `fix` writes
+    the real ids.
     """
     stale = {
         (text, token_id, pipeline.token_to_id(text))
@@ -73,12 +87,16 @@ def stale_post_processor(subject: Subject) -> Iterator[Problem]:
         for text, token_id in Frame.of(pipeline.post_processor, pair=pair).tokens
         if pipeline.token_to_id(text) != token_id
     }
+    saved = subject.saved_tokenizer
     for text, token_id, real_id in sorted(stale, key=str):
         truth = "which the vocabulary lacks" if real_id is None else f"whose id is {real_id}"
         yield Problem(
             f"The post-processor writes id {token_id} for {text}, {truth}. Every text is framed with the wrong token.",
             "Write the vocabulary's ids into the post-processor.",
             [Location(TOKENIZER_JSON, "post_processor")],
+            fixes=[safe(SetKey(TOKENIZER_JSON, "post_processor", with_real_ids(saved)))]
+            if saved and real_id is not None
+            else [],
         )
 
 
@@ -89,12 +107,13 @@ def marker_splits(subject: Subject) -> Iterator[Problem]:
     If the vocabulary has the marker, this is an error: in some places the model gets pieces of text where it expects
     its token, and may learn to spell its ending in place of stopping. `normalized: true` is the usual cause. If the
     vocabulary lacks it, this is a warning: the template was probably written for another model. Markers that were
-    designed as text, such as `[INST]` in Llama 2 and early Mistral, are left alone.
+    designed as text, such as `[INST]` in Llama 2 and early Mistral, are left alone. `fix` mends those that the
+    vocabulary has.
     """
-    chat, spec, backend = subject.checkpoint.chat, subject.spec, subject.backend
+    spec, backend = subject.spec, subject.backend
     roles = {token.token: token.id for role in ROLES if role != "unk" and (token := spec.roles[role])}
     markers = {marker.token: marker.id for marker in spec.markers}
-    for text, token_id in (markers | roles).items():
+    for text, token_id in ({} if subject.checkpoint.gguf else markers | roles).items():  # there, its type decides
         if token_id is not None and (context := _context_that_splits(subject, text, token_id)):
             pieces = [backend.id_to_token(each) for each in _ids(subject, context)]
             yield Problem(
@@ -102,9 +121,10 @@ def marker_splits(subject: Subject) -> Iterator[Problem]:
                 "There the model gets text in place of its token.",
                 'List it among the added tokens with "normalized": false and "single_word": false.',
                 [Location(TOKENIZER_JSON, "added_tokens")],
+                fixes=[safe(MatchWhole(text))],
             )
 
-    ends = chat.reply.closing if isinstance(chat, ChatFormat) and chat.reply else ()
+    ends = subject.turn_ends
     meant_as_token = (text for text in markers if text.startswith("<") and (text in ends or set(text) & set("|｜_")))
     if missing := [text for text in meant_as_token if markers[text] is None]:
         yield Problem(
@@ -127,12 +147,13 @@ def loaders_disagree(subject: Subject) -> Iterator[Problem]:
 
     `AutoTokenizer` rebuilds the pipeline of many tokenizer classes, and can drop a step that `tokenizer.json` has.
     Servers that read the file itself then see other ids than training did. padwise encodes as transformers does.
+    `fix --unsafe` makes transformers follow `tokenizer.json`.
     """
     subject.require_readable(TOKENIZER_JSON)
     backend, (file, encode) = subject.backend, _own_loader(subject)
     if encode is None:
         return
-    for sample in _SAMPLES:
+    for sample in SAMPLES:
         ours, theirs = _ids(subject, sample), encode(sample)
         if ours != theirs:
             first = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), 0)
@@ -144,8 +165,20 @@ def loaders_disagree(subject: Subject) -> Iterator[Problem]:
                 "Training and serving may see different ids.",
                 'Use one loader throughout. With tokenizer_class "TokenizersBackend", transformers follows the file.',
                 [Location(file)],
+                fixes=[unsafe(*_following_file(subject))],
             )
             return
+
+
+def _following_file(subject: Subject) -> Iterator[Edit]:
+    """The plain class, and in the config all that the present class supplies by default."""
+    tokenizer = subject.checkpoint.tokenizer
+    saved = subject.checkpoint.tokenizer_files.document(TOKENIZER_CONFIG)
+    yield SetKey(TOKENIZER_CONFIG, "tokenizer_class", "TokenizersBackend")
+    yield from (SetRole(r, text) for r, text in subject.checkpoint.role_texts.items() if f"{r}_token" not in saved)
+    for key, plain in (("padding_side", "right"), ("model_input_names", ["input_ids", "attention_mask"])):
+        if (value := getattr(tokenizer, key)) != plain:
+            yield SetKey(TOKENIZER_CONFIG, key, value)
 
 
 def _own_loader(subject: Subject) -> tuple[str, Callable[[str], list[int]] | None]:
@@ -175,12 +208,19 @@ def saved_padding(subject: Subject) -> Iterator[Problem]:
     """`tokenizer.json` has padding or truncation saved in it.
 
     It was saved after a call that padded or truncated. transformers switches both off again, but every tool that reads
-    the file itself pads and cuts each text to that length, without being asked.
+    the file itself pads and cuts each text to that length, without being asked. `fix` clears both.
     """
     subject.require_readable(TOKENIZER_JSON)
     if (saved := subject.saved_tokenizer) is None:
         return
-    effects = {}
+    effects, edits = {}, list[Edit]()
+    config, tokenizer = subject.checkpoint.tokenizer_files.document(TOKENIZER_CONFIG), subject.checkpoint.tokenizer
+    # transformers takes its pad token and its sides from these where the config has none.
+    for key in ("padding_side", "truncation_side"):
+        if tokenizer is not None and key not in config and getattr(tokenizer, key) != getattr(type(tokenizer), key):
+            edits.append(SetKey(TOKENIZER_CONFIG, key, getattr(tokenizer, key)))
+    if (pad := subject.spec.pad) and pad.sources == (TOKENIZER_JSON,):
+        edits.append(SetRole("pad", pad.token))
     if saved.padding:
         effects["padding"] = f"pads to {saved.padding['length'] or 'the longest text'}"
     if saved.truncation:
@@ -190,6 +230,7 @@ def saved_padding(subject: Subject) -> Iterator[Problem]:
             f"{TOKENIZER_JSON} {listed(effects.values())}, in every tool that reads the file itself.",
             f"Set {listed(effects)} to null in it.",
             [Location(TOKENIZER_JSON, key) for key in effects],
+            fixes=[safe(*edits, *(SetKey(TOKENIZER_JSON, key, None) for key in effects))],
         )
 
 
@@ -200,11 +241,11 @@ def text_can_vanish(subject: Subject) -> Iterator[Problem]:
     A BPE vocabulary without an UNK token deletes what it lacks, and nothing counts the loss. Only all 256 bytes make it
     safe. `text-dropped` tells whether your data has such characters.
     """
-    fates = CharacterFates(subject.backend)
+    fates, files = CharacterFates(subject.backend), subject.checkpoint.tokenizer_files
     if vanishing := sorted((c for c in _ALPHABET if fates[c] is Fate.DROPPED), key=lambda c: not c.isprintable()):
         kind = "Some characters" if vanishing[0].isprintable() else "Some control and unassigned characters"
         yield Problem(
             f"{kind} give neither a token nor UNK, and vanish from the text: {listed(map(character, vanishing), 4)}.",
             "Check your data for them with `padwise check MODEL DATA`.",
-            [Location(next(iter(subject.checkpoint.tokenizer_files.vocabularies), None))],
+            [Location(next(iter(files.vocabularies or files.paths), None))],
         )

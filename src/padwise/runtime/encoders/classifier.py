@@ -10,7 +10,7 @@ from padwise.encoding.control import AllowControl
 from padwise.encoding.encoder import Encoder
 from padwise.runtime.encoders.runner import Outcome, Runner, warn_of_losses
 from padwise.runtime.opening import open_model
-from padwise.tokens.checkpoint import read_checkpoint
+from padwise.tokens.reading import read_checkpoint
 
 
 @dataclass(frozen=True)

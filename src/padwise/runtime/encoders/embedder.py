@@ -16,7 +16,7 @@ from padwise.errors import ModelError, PadwiseError, require_one_of
 from padwise.records.record import Text
 from padwise.runtime.encoders.runner import Outcome, Runner, warn_of_losses
 from padwise.runtime.opening import open_model
-from padwise.tokens.checkpoint import read_checkpoint
+from padwise.tokens.reading import read_checkpoint
 from padwise.tokens.sentence_config import Dense, read_sentence_config
 
 
@@ -121,7 +121,7 @@ class Embedder:
         vectors = torch.cat([_POOLINGS[mode](states, mask) for mode in self._modes or ["cls"]], dim=1)
         for step in self._after:
             vectors = step(vectors)
-        return vectors
+        return vectors[:, : self._config.dimension]
 
 
 def _dense(dense: Dense, device: torch.device) -> Callable[[Tensor], Tensor]:

@@ -115,7 +115,13 @@ class Runner:
         examples = [
             p if isinstance(p, str) else self._encoder.assemble(p, next(tokens), self.max_length) for p in plans
         ]
-        return [e if isinstance(e, str) or e.input_ids else "it has no tokens. Give it some text" for e in examples]
+        return [each if isinstance(each, str) else self._fault(each) or each for each in examples]
+
+    def _fault(self, example: Example) -> str | None:
+        segments = getattr(self._model.config, "type_vocab_size", 0) if self._encoder.takes_type_ids else 0
+        if segments and (wrong := [each for each in example.token_type_ids or () if not 0 <= each < segments]):
+            return f"it has the segment id {wrong[0]}, outside 0 to {segments - 1}. Encode it for this model"
+        return None if example.input_ids else "it has no tokens. Give it some text"
 
     def _outcomes(self, examples: Sequence[Example | str], head: Head) -> Iterator[Outcome]:
         def key(example: Example) -> tuple[int, ...]:

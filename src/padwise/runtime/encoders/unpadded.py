@@ -41,5 +41,7 @@ def _through_flat_row(
     flat = output.last_hidden_state[0]
     output.last_hidden_state = flat.new_zeros(*real.shape, flat.shape[-1]).index_put_((real,), flat)
     if getattr(output, "pooler_output", None) is not None:
-        output.pooler_output = backbone.pooler(output.last_hidden_state)
+        states = output.last_hidden_state
+        activation = getattr(backbone, "pooler_activation", None)  # beside a pooler that is a bare layer
+        output.pooler_output = activation(backbone.pooler(states[:, 0])) if activation else backbone.pooler(states)
     return output

@@ -16,12 +16,12 @@ from padwise.errors import PadwiseError, RecordError
 from padwise.runtime.generation.padded_engine import PaddedEngine
 from padwise.runtime.generation.paged_engine import PagedEngine
 from padwise.runtime.generation.progress import Progress
-from padwise.runtime.generation.prompts import Vocabulary, default_settings
+from padwise.runtime.generation.prompts import Vocabulary, default_settings, warn_if_greedy
 from padwise.runtime.generation.request import SETTING_NAMES, Completion, Update
 from padwise.runtime.generation.scheduler import Sequence
 from padwise.runtime.opening import open_model, warn_of_padding
 from padwise.runtime.proof import reason_for, tuned_or_plain
-from padwise.tokens.checkpoint import read_checkpoint
+from padwise.tokens.reading import read_checkpoint
 from padwise.tokens.spec import TokenSpec
 
 _UNKNOWN_CONTEXT = 4096
@@ -93,6 +93,7 @@ class Generator:
         self._inbox: deque[Progress | Update | int] = deque()  # new requests, failed ones, and numbers to cancel
         self._running: dict[Sequence, Progress] = {}
         self._updates: deque[Update] = deque()
+        self._mailboxes: dict[int, deque[Update]] = {}  # for the requests of each open `stream`
         self._stepping = threading.RLock()
 
     def generate(
@@ -111,23 +112,25 @@ class Generator:
         """Updates as they come, in which `request` is the prompt's index. Closing this cancels what is unfinished."""
         if isinstance(prompts, str | Mapping):
             raise PadwiseError("prompts is a list. Put a single prompt in one: [prompt].")
-        waiting, index_of, others = enumerate(prompts), dict[int, int](), list[Update]()
-        with self._stepping:
-            try:
-                while True:
+        waiting, index_of, mail = enumerate(prompts), dict[int, int](), deque[Update]()
+        try:
+            while True:
+                with self._stepping:
                     for index, prompt in itertools.islice(waiting, self.look_ahead - len(index_of)):
-                        index_of[self.add(prompt, **settings)] = index
+                        number = self.add(prompt, **settings)
+                        index_of[number], self._mailboxes[number] = index, mail
                     if not index_of:
                         return
-                    updates = self.step()
-                    others += [update for update in updates if update.request not in index_of]
-                    for update in [update for update in updates if update.request in index_of]:
-                        index = index_of.pop(update.request) if update.completion else index_of[update.request]
-                        yield Update(index, update.text, update.token_ids, update.completion)
-            finally:
+                    if not mail:
+                        self._advance()
+                while mail:
+                    update = mail.popleft()
+                    index = index_of.pop(update.request) if update.completion else index_of[update.request]
+                    yield Update(index, update.text, update.token_ids, update.completion)
+        finally:
+            with self._stepping:
                 self._inbox.extend(index_of)
                 self._read_inbox()
-                self._updates = deque(update for update in (*others, *self._updates) if update.request not in index_of)
 
     @property
     def look_ahead(self) -> int:
@@ -145,6 +148,7 @@ class Generator:
         try:
             own = {name: prompt.get(name) for name in SETTING_NAMES} if isinstance(prompt, Mapping) else {}
             chosen = self.defaults.changed(settings).changed(own)
+            warn_if_greedy(chosen, {**settings, **{name: value for name, value in own.items() if value is not None}})
             ids = self.vocabulary.encode(prompt)
             room = self._room(len(ids), is_limited=chosen.max_new_tokens is not None)
             self._inbox.append(Progress(number, ids, chosen, room, self.vocabulary.decode))
@@ -159,17 +163,20 @@ class Generator:
     def step(self) -> list[Update]:
         """Run the model once, or on padded batches through one batch."""
         with self._stepping:
-            self._read_inbox()
-            try:
-                if self._running:
-                    self._engine.step(self._choose)
-            except BaseException:
-                if self.fallback:  # a padded batch cannot be taken up again
-                    for progress in [each for each in self._running.values() if each.has_started]:
-                        self._record(progress, progress.finish("error", "its batch was interrupted. Send it again"))
-                raise
+            self._advance()
             updates, self._updates = list(self._updates), deque()
             return updates
+
+    def _advance(self) -> None:
+        self._read_inbox()
+        try:
+            if self._running:
+                self._engine.step(self._choose)
+        except BaseException:
+            if self.fallback:  # a padded batch cannot be taken up again
+                for progress in [each for each in self._running.values() if each.has_started]:
+                    self._record(progress, progress.finish("error", "its batch was interrupted. Send it again"))
+            raise
 
     def _read_inbox(self) -> None:
         while self._inbox:
@@ -178,7 +185,7 @@ class Generator:
                     self._running[progress.sequence] = progress
                     self._engine.add(progress.sequence, progress.most_tokens)
                 case Update() as failure:
-                    self._updates.append(failure)
+                    self._deliver(failure)
                 case number:
                     for progress in [each for each in self._running.values() if each.request == number]:
                         self._record(progress, progress.finish("cancelled"))
@@ -195,16 +202,24 @@ class Generator:
             self._read_inbox()
 
     def _record(self, progress: Progress, update: Update) -> None:
-        self._updates.append(update)
+        self._deliver(update)
         if update.completion:
             del self._running[progress.sequence]
             self._engine.remove(progress.sequence)
+
+    def _deliver(self, update: Update) -> None:
+        self._mailboxes.get(update.request, self._updates).append(update)
+        if update.completion:
+            self._mailboxes.pop(update.request, None)
 
     def _room(self, prompt: int, *, is_limited: bool) -> int:
         """How many tokens can follow a prompt of this length."""
         is_decoder = self.spec.architecture.kind == "decoder"
         if prompt + is_decoder > self._context:
-            raise RecordError(f"the prompt has {prompt:,} tokens, and the context is {self._context:,}. Shorten it")
+            why = " in a batch, for this model's LongRoPE" if self._context < (self.spec.context_length or 0) else ""
+            raise RecordError(
+                f"the prompt has {prompt:,} tokens, and the context is {self._context:,}{why}. Shorten it"
+            )
         if prompt > self._capacity:
             raise RecordError(
                 f"the prompt has {prompt:,} tokens, and the cache holds {self._capacity:,}. "

@@ -18,6 +18,8 @@ from padwise.tokens.loading import quiet_transformers
 from padwise.tokens.spec import TokenSpec
 
 _LOOK_AHEAD = 8  # batches' worth of waiting sequences, among which batch mates are chosen
+# Past these many columns a model attends differently, and it counts pads among them.
+_COLUMN_LIMITS = ("attention_chunk_size", "floor_scale", "keep_window_size")
 
 
 class PaddedEngine:
@@ -35,6 +37,8 @@ class PaddedEngine:
             forced_bos_token_id=own.forced_bos_token_id,
             pad_token_id=choose_pad_id(spec),
         )
+        limits = (getattr(model.config.get_text_config(), key, None) for key in _COLUMN_LIMITS)
+        self._most_padded = min(filter(None, limits), default=float("inf"))
         self.can_pad = self._padding_is_harmless()
 
     def add(self, sequence: Sequence, most_tokens: int) -> None:
@@ -62,7 +66,8 @@ class PaddedEngine:
             # Finished rows run on with the others, and must not pass the end of a position table.
             end = max(len(each.tokens) for each in together) + max(map(self._live.__getitem__, together))
             fits = not self._is_decoder or end <= (self._spec.context_length or end)
-            if fits and (self.can_pad or len(sequence.tokens) == length) and len(batch) < self._max_sequences:
+            is_even = all(len(each.tokens) == length for each in together)
+            if fits and (is_even or (self.can_pad and end <= self._most_padded)) and len(batch) < self._max_sequences:
                 batch = together
         return batch
 

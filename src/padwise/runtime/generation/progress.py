@@ -1,5 +1,6 @@
 """One request on its way: from each step's logits to its next token, its text and its end."""
 
+import zlib
 from collections.abc import Callable
 
 import numpy as np
@@ -18,7 +19,9 @@ class Progress:
         self.request, self.sequence = request, Sequence(list(prompt))
         self.most_tokens = min(settings.max_new_tokens or room, room)
         self._prompt, self._settings = prompt, settings
-        self._random = np.random.default_rng(settings.seed)
+        # The prompt is part of the seed, or every row of a seeded run would make the same draws.
+        seed = None if settings.seed is None else [zlib.crc32(np.array(prompt, "<i8").tobytes()), settings.seed]
+        self._random = np.random.default_rng(seed)
         self._stream = TextStream(decode, settings.stop)
         self._logprobs: list[tuple[float, dict[int, float]]] = []
 

@@ -28,19 +28,35 @@ _UNSUPPORTED = {
     "typical_p": 1,
     "bad_words_ids": [],
     "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "sequence_bias": [],
+    "exponential_decay_length_penalty": None,
+    "forced_eos_token_id": None,
+    "encoder_no_repeat_ngram_size": 0,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
 }
 
 
 def default_settings(config: Any, checkpoint: Checkpoint, spec: TokenSpec) -> Settings:
     """From a generation config. Where it is silent, they are transformers' own, except that nothing stops at 20."""
-    if ignored := [name for name, plain in _UNSUPPORTED.items() if getattr(config, name, None) not in (None, plain)]:
+    unsupported = _UNSUPPORTED | ({"forced_bos_token_id": None} if spec.architecture.kind == "decoder" else {})
+    if ignored := [name for name, plain in unsupported.items() if getattr(config, name, None) not in (None, plain)]:
         _warn(f"The generation config sets {', '.join(ignored)}, which padwise does not apply.")
     given = {name: getattr(config, name, None) for name in SETTING_NAMES} | {"stop": config.stop_strings}
+    if given["top_k"] == -1:  # vLLM's way to keep all
+        given["top_k"] = 0
     try:
         settings = Settings(temperature=1.0, top_k=50).changed(given | {"stop_ids": _stop_ids(checkpoint, spec)})
     except RecordError as error:
         raise ModelError(f"{checkpoint.name}: in its generation config, {error}.") from error
     return settings if config.do_sample else replace(settings, temperature=0.0)
+
+
+def warn_if_greedy(chosen: Settings, given: Mapping[str, Any]) -> None:
+    idle = [name for name in ("top_k", "top_p", "min_p") if given.get(name) is not None]
+    if idle and chosen.temperature == 0 and given.get("temperature") is None:
+        _warn(f"The model's generation config is greedy, so {idle[0]} does nothing. Give a temperature too.")
 
 
 def _stop_ids(checkpoint: Checkpoint, spec: TokenSpec) -> list[int]:

@@ -1,6 +1,5 @@
 """What a caller asks of a `Generator`, and what comes back."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
@@ -44,8 +43,8 @@ def _is_whole(value: Any, least: int = 0) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
 
 
-def _is_number(value: Any, most: float = math.inf) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) <= most and value != math.inf
+def _is_number(value: Any, most: float = 1e30) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and not value < 0 and value <= most
 
 
 def _is_list_of(test: Callable[[Any], Any]) -> Callable[[Any], bool]:

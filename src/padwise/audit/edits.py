@@ -1,0 +1,75 @@
+"""What a rule's fix does, as data. `editing/` carries it out, on a folder or on a GGUF file."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class SetKey:
+    file: str
+    key: str  # `text_config.` may stand before it
+    value: Any
+
+
+@dataclass(frozen=True)
+class SetRole:
+    """Give a token that exists a role, in the tokenizer only."""
+
+    role: str
+    token: str
+
+
+@dataclass(frozen=True)
+class SetRoleId:
+    """Write a role's id into the model's configs."""
+
+    role: str
+    token_id: int
+
+
+@dataclass(frozen=True)
+class AddStop:
+    token_id: int
+
+
+@dataclass(frozen=True)
+class MatchWhole:
+    """Have a token of the vocabulary found in text before anything else is done to it."""
+
+    token: str
+
+
+@dataclass(frozen=True)
+class Retype:
+    token_id: int
+    token_type: int
+
+
+@dataclass(frozen=True)
+class GrowRows:
+    rows: int
+
+
+@dataclass(frozen=True)
+class AddToken:
+    """A new special token, with its embedding row."""
+
+    token: str
+    role: str
+
+
+Edit = SetKey | SetRole | SetRoleId | AddStop | MatchWhole | Retype | GrowRows | AddToken
+
+
+@dataclass(frozen=True)
+class Fix:
+    edits: tuple[Edit, ...]
+    is_safe: bool  # the ids of ordinary text and the model's logits stay as they were
+
+
+def safe(*edits: Edit) -> Fix:
+    return Fix(edits, is_safe=True)
+
+
+def unsafe(*edits: Edit) -> Fix:
+    return Fix(edits, is_safe=False)

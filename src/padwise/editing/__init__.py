@@ -1,0 +1,1 @@
+"""Repair models, add tokens to them, and train tokenizers."""

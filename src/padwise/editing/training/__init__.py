@@ -1,0 +1,1 @@
+"""Train a tokenizer with its special tokens in place."""
