@@ -6,7 +6,7 @@ from itertools import accumulate, groupby, pairwise
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -114,3 +114,19 @@ def loss_alone(model, examples, *, backward=False):
 def training_arguments(kind, folder, **settings):
     quiet = {"report_to": [], "use_cpu": True, "save_strategy": "no", "disable_tqdm": True, "bf16": False}
     return kind(str(folder), **quiet | settings)
+
+
+def save_weights(folder, dtype=torch.float32, shard="1GB", **settings):
+    """Gives the chat model's folder weights, and leaves its generation config as it is."""
+    generation = (folder / "generation_config.json").read_bytes()
+    ids = {"pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS, "max_position_embeddings": 256}
+    model = random_model("llama", AutoModelForCausalLM, **ids | settings)
+    with torch.no_grad():  # a trained row is no longer of the size that it started at, and a pad's starts at zero
+        model.get_input_embeddings().weight.normal_(0, 1)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    (folder / "generation_config.json").write_bytes(generation)
+    return model
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from padwise.batching.packing.dataset import pack_dataset
     from padwise.batching.packing.plan import PackingPlan, plan_packing
     from padwise.batching.sampler import TokenBudgetSampler
+    from padwise.editing.add_tokens import add_tokens
+    from padwise.editing.fix import fix
+    from padwise.editing.training.train import train_tokenizer
     from padwise.encoding.example import Example
     from padwise.encoding.tokenizer import SafeTokenizer
     from padwise.runtime.encoders.classifier import Classification, Classifier
@@ -62,10 +65,13 @@ __all__ = [
     "TokenBudgetSampler",
     "TokenSpec",
     "Update",
+    "add_tokens",
     "check",
     "check_batch",
+    "fix",
     "pack_dataset",
     "plan_packing",
+    "train_tokenizer",
     "unpad",
     "use_sampler",
 ]
@@ -87,10 +93,13 @@ _MODULE_OF = {
     "TokenBudgetSampler": "batching.sampler",
     "TokenSpec": "tokens.spec",
     "Update": "runtime.generation.request",
+    "add_tokens": "editing.add_tokens",
     "check": "audit.check",
     "check_batch": "audit.check_batch",
+    "fix": "editing.fix",
     "pack_dataset": "batching.packing.dataset",
     "plan_packing": "batching.packing.plan",
+    "train_tokenizer": "editing.training.train",
     "unpad": "runtime.unpad",
     "use_sampler": "runtime.trainer",
 }

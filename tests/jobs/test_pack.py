@@ -162,7 +162,8 @@ def start(folder, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems have no nameless files")
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_a_kill_leaves_no_file_and_no_worker(start, how):
-    with start() as process:
+    # A shell's background jobs inherit an ignored SIGINT.
+    with start(preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
         process.stdin.write((json.dumps(LONG) + "\n") * 1300)  # returns once it has read nearly all
         process.stdin.flush()
         children = [task / "children" for task in Path(f"/proc/{process.pid}/task").iterdir()]

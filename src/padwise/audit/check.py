@@ -6,6 +6,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from padwise.audit.comparison import compare
 from padwise.audit.probe import Outcome, require_torch, run_probe
 from padwise.audit.recipe import safe_recipe
 from padwise.audit.report import DataSummary, Report
@@ -14,7 +15,7 @@ from padwise.audit.rules import apply_rules, require_known
 from padwise.audit.scan import Scan
 from padwise.encoding.control import AllowControl
 from padwise.encoding.encoder import Encoder
-from padwise.errors import ModelError, PadwiseError
+from padwise.errors import PadwiseError
 from padwise.records.columns import Fields
 from padwise.records.reader import read_rows
 from padwise.tokens.checkpoint import Checkpoint
@@ -29,6 +30,7 @@ def check(
     data: Any = None,
     run: bool = False,
     *,
+    against: Any = None,
     ignore: Collection[str] = (),
     max_length: int | None = None,
     batch_size: int = 8,
@@ -69,6 +71,9 @@ def check(
     checkpoint = read_checkpoint(
         model, tokenizer=tokenizer, chat_template=chat_template, revision=revision, trust_remote_code=trust_remote_code
     )
+    base = None if against is None else read_checkpoint(against, trust_remote_code=trust_remote_code)
+    if base:
+        base.require_readable()
     if run and checkpoint.model is None and checkpoint.config is not None:
         checkpoint = checkpoint.with_weights()
     spec = build_spec(checkpoint)
@@ -91,14 +96,14 @@ def check(
         checkpoint.unreadable or checkpoint.tokenizer_files.document(TOKENIZER_CONFIG)
     )
     recipe = {} if is_broken else safe_recipe(spec, outcomes)
-    return Report(checkpoint.name, spec, findings, skipped, summary, outcomes, recipe)
+    return Report(
+        checkpoint.name, spec, findings, skipped, summary, outcomes, recipe, compare(checkpoint, base) if base else None
+    )
 
 
 def _probe(checkpoint: Checkpoint, spec: TokenSpec) -> Mapping[str, Outcome] | str:
     """The probe's results; or why it cannot run, where a finding explains that."""
     for file in (*checkpoint.unreadable.keys() & {CONFIG}, *damaged_weights(checkpoint.files)):
         return f"{file} cannot be read"
-    if checkpoint.config is None:
-        remedy = "pass --trust-remote-code" if "auto_map" in checkpoint.files.document(CONFIG) else "leave out --run"
-        raise ModelError(f"{checkpoint.name}: has no config.json of a model that transformers knows. So {remedy}.")
+    checkpoint.require_runnable()
     return run_probe(checkpoint, spec)

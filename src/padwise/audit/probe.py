@@ -13,6 +13,7 @@ from padwise.encoding.pipeline import bare_copy
 from padwise.errors import ModelError, first_line, missing_extra
 from padwise.tokens.checkpoint import Checkpoint
 from padwise.tokens.loading import quiet_transformers
+from padwise.tokens.samples import SENTENCES
 from padwise.tokens.spec import TokenSpec
 
 TOLERANCE = 1e-3  # float32 rounding stays under 2e-4
@@ -28,11 +29,6 @@ LAYOUTS = {
     "collator-left": "padwise.Collator, left",
 }
 
-_TEXTS = (
-    "The harbour was quiet that morning, and the boats lay still while the fog lifted slowly over the grey water.",
-    "Where is the station?",
-    "She added two eggs, stirred the batter and lit the oven.",
-)
 
 Batch = Mapping[str, Any]
 
@@ -74,10 +70,12 @@ def run_probe(checkpoint: Checkpoint, spec: TokenSpec) -> dict[str, Outcome]:
 
 
 def _sequences(checkpoint: Checkpoint, spec: TokenSpec) -> list[list[int]]:
-    rows, room = spec.embedding_rows or 2**31, min((spec.context_length or 2**31) // len(_TEXTS), 32)
+    rows, room = spec.embedding_rows or 2**31, min((spec.context_length or 2**31) // len(SENTENCES), 32)
     if checkpoint.backend is not None:
         frame, backend = Frame.of(checkpoint.backend.post_processor), bare_copy(checkpoint.backend)
-        sequences = [frame.around([backend.encode(text).ids[: max(room - len(frame.tokens), 1)]])[0] for text in _TEXTS]
+        sequences = [
+            frame.around([backend.encode(text).ids[: max(room - len(frame.tokens), 1)]])[0] for text in SENTENCES
+        ]
         if len(set(map(len, sequences))) > 1 and all(ids and max(ids) < rows for ids in sequences):
             return sequences
     # With no tokenizer that fits, any ids but the pad's will do.

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from padwise.audit.census import ScriptLoss
+from padwise.audit.comparison import Comparison
 from padwise.audit.finding import Finding, Skipped
 from padwise.audit.probe import Outcome
 from padwise.audit.scan import Scan
@@ -57,6 +58,7 @@ class Report:
     data: DataSummary | None
     probe: Mapping[str, Outcome] | None
     recipe: Mapping[str, str]
+    against: Comparison | None = None
 
     @property
     def ok(self) -> bool:
@@ -85,6 +87,7 @@ class Report:
             "data": data,
             "probe": probe or None,
             "recipe": self.recipe,
+            "against": self.against and asdict(self.against),
         }
         return {key: _as_json(value) for key, value in report.items()}
 

@@ -8,6 +8,7 @@ from itertools import accumulate
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+from padwise.audit.comparison import Comparison
 from padwise.audit.finding import SEVERITIES, Finding, Location
 from padwise.audit.probe import LAYOUTS, Outcome
 from padwise.audit.report import DataSummary, Report
@@ -33,6 +34,8 @@ def print_report(report: Report, console: Console) -> None:
     kind = f"{architecture.name}, {architecture.kind}" if architecture.name else ""
     parts: list[RenderableType] = [Text.assemble(cell(report.model, "bold"), "  ", cell(kind, "dim"))]
     parts += _tokens(report.spec)
+    if report.against:
+        parts += _comparison(report.against)
     if report.data:
         parts += _data(report.data, block)
     if report.probe:
@@ -68,6 +71,11 @@ def _tokens(spec: TokenSpec) -> Iterator[RenderableType]:
     if absent := [role for role, token in roles.items() if token is None and role != "decoder start"]:
         more.append([cell("not set", "dim"), cell(", ".join(absent), "dim")])
     yield grid(more)
+
+
+def _comparison(comparison: Comparison) -> Iterator[RenderableType]:
+    yield heading("Changes", f"from {comparison.base}" if comparison.changes else f"none from {comparison.base}")
+    yield grid([(cell(each.what, "bold"), "{} -> {}".format(*each.in_short)) for each in comparison.changes])
 
 
 def _data(data: DataSummary, block: str) -> Iterator[RenderableType]:

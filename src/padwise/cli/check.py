@@ -28,7 +28,10 @@ def check(
     output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Write the report here.")] = None,
     overwrite: options.Overwrite = False,
     strict: Annotated[bool, Option("--strict", help="Exit 1 on warnings too.")] = False,
-    ignore: Annotated[list[str] | None, Option(metavar="RULE", help="Silence a rule. Repeatable.")] = None,
+    against: Annotated[
+        str | None, Option(metavar="BASE", help="Report what changed from the model that this was made from.")
+    ] = None,
+    ignore: options.Ignore = None,
     max_length: Annotated[
         int | None, Option(min=1, metavar="N", help="The length that you train at; the model's context by default.")
     ] = None,
@@ -57,12 +60,13 @@ def check(
     from padwise.audit.text_report import print_report
 
     if output:
-        options.check_output(output, overwrite, data or [], [model, tokenizer, chat_template])
+        options.check_output(output, overwrite, data or [], [model, tokenizer, chat_template, against])
     report = padwise.check(
         model,
         data or None,
         run,
-        ignore=[*ignored_rules(Path.cwd()), *(name.strip() for names in ignore or () for name in names.split(","))],
+        against=against,
+        ignore=ignored_rules(Path.cwd(), ignore),
         max_length=max_length,
         batch_size=batch_size,
         max_lost=max_lost,

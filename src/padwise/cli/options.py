@@ -23,6 +23,7 @@ ChatTemplate = Annotated[str | None, Option(metavar="FILE", help="Use this Jinja
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run code that comes with the model.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
 OutputFolder = Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to write.")]
+Ignore = Annotated[list[str] | None, Option(metavar="RULE", help="Silence a rule. Repeatable.")]
 Restart = Annotated[bool, Option("--restart", help="Discard an unfinished run, and do not resume it.")]
 Data = Annotated[list[str], Argument(metavar="DATA...", help="Files, folders, globs, or - for stdin.")]
 Device = Annotated[str | None, Option(metavar="NAME", help="Such as cpu or cuda:1; by default CUDA, if there is any.")]

@@ -11,7 +11,12 @@ else:
     import tomli as tomllib
 
 
-def ignored_rules(start: Path) -> list[str]:
+def ignored_rules(start: Path, flags: list[str] | None) -> list[str]:
+    """Those of the project that `start` is in, and those that `--ignore` names."""
+    return [*_configured(start), *(name.strip() for names in flags or () for name in names.split(","))]
+
+
+def _configured(start: Path) -> list[str]:
     from padwise.audit.rules import require_known
 
     path = next((path for folder in (start, *start.parents) if (path := folder / "pyproject.toml").is_file()), None)

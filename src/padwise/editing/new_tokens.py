@@ -1,9 +1,15 @@
-"""What makes a text fit to be a new special token."""
+"""Whether a text can be a new special token, and which id it gets."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 
+from padwise.audit.rule import Skip, Subject
+from padwise.audit.rules.ids import appended_roles, placeholder_ids
+from padwise.editing.change import CannotEdit
 from padwise.errors import PadwiseError
+from padwise.tokens.checkpoint import Checkpoint
+from padwise.tokens.spec import TokenSpec, build_spec
 
 
 def require_usable(tokens: Sequence[str]) -> None:
@@ -15,3 +21,29 @@ def require_usable(tokens: Sequence[str]) -> None:
     for token, times in Counter(tokens).items():
         if times > 1:
             raise PadwiseError(f"The token {token} is given twice. Give it once.")
+
+
+def next_ids(checkpoint: Checkpoint, tokens: Sequence[str]) -> dict[str, int]:
+    """The ids that new tokens get. One that transformers has appended by itself, for a role, keeps its id."""
+    checkpoint.require_backend()
+    try:
+        appended = {
+            token.token: token.id for token in appended_roles(Subject(checkpoint, build_spec(checkpoint))).values()
+        }
+    except Skip:
+        appended = {}
+    free = itertools.count(checkpoint.token_count or 0)
+    ids = {token: appended[token] if token in appended else next(free) for token in tokens}
+    for token, token_id in ids.items():
+        if token not in appended and (present := checkpoint.id_of(token)) is not None:
+            raise CannotEdit(
+                f"{token} exists, with the id {present}. Leave it out; --reinit restarts an untrained row."
+            )
+        if token_id in placeholder_ids(checkpoint):
+            raise CannotEdit(f"{token} would get the id {token_id}, which the config gives to another use. Mend that.")
+    return ids
+
+
+def require_free_role(spec: TokenSpec, role: str) -> None:
+    if role == "pad" and spec.architecture.positions_follow_pad:
+        raise CannotEdit("This model counts positions from its pad id, so another pad would ruin it. Keep its own.")

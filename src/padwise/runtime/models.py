@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from padwise.errors import ModelError, first_line
+from padwise.runtime.adapters import base_loader, merged
 from padwise.tokens.architecture import Architecture
 from padwise.tokens.checkpoint import Checkpoint
 from padwise.tokens.loading import quiet_transformers
@@ -71,22 +72,29 @@ def transformers_model(model: Any) -> Any:
 
 def load_weights(checkpoint: Checkpoint, loader: Any, dtype: Any) -> tuple[Any, set[str]]:
     """The model, and the names of the weights that its files lack."""
-    files = checkpoint.files
+    files, adapter = checkpoint.files, checkpoint.adapter and checkpoint.with_weights().adapter
+    loader, options = base_loader(adapter, loader) if adapter else (loader, {})
     try:
         with quiet_transformers():
             model, facts = loader.from_pretrained(
                 files.folder if files.is_local else files.name,
-                revision=checkpoint.revision,
+                revision=None if files.is_local or not files.folder else files.folder.name,
                 dtype=dtype,
                 trust_remote_code=checkpoint.trust_remote_code,
                 weights_only=True,
                 output_loading_info=True,
+                **options,
             )
     except Exception as error:  # the hub, safetensors, torch and the model's own code all have their say
         raise ModelError(
             f"{checkpoint.name}: cannot load its weights ({first_line(error)}). Give one that transformers can load."
         ) from error
-    return model, set(facts["missing_keys"])
+    if (
+        adapter is None or adapter.files.folder == files.folder
+    ):  # transformers loads an adapter that lies with its model
+        return model, set(facts["missing_keys"])
+    saved = [table.name for table in adapter.tables]
+    return merged(model, adapter), {name for name in facts["missing_keys"] if not any(s.endswith(name) for s in saved)}
 
 
 def _load(checkpoint: Checkpoint, architecture: Architecture) -> Any:

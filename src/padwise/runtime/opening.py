@@ -28,10 +28,7 @@ def open_model(checkpoint: Checkpoint, use: Use, device: Any, dtype: Any) -> tup
     precision = _DTYPES.get(dtype, dtype) or (torch.float32 if place.type == "cpu" else None)
     if precision is not None and precision not in _DTYPES.values():
         raise PadwiseError(f"dtype is one of {', '.join(_DTYPES)}, not {dtype!r}.")
-    if checkpoint.config is None:
-        raise ModelError(
-            f"{checkpoint.name}: has no config.json of a model that transformers knows. Give a whole model."
-        )
+    checkpoint.require_runnable()
 
     kind = build_spec(checkpoint).architecture.kind
     if use == "generate" and (kind == "encoder" or (given and not given.can_generate())):
@@ -96,4 +93,6 @@ def _load(checkpoint: Checkpoint, use: Use, kind: str, dtype: torch.dtype | None
             f"{checkpoint.name}: has no weights for {needed[0]}, which would be random. "
             f"Give a model that was trained to {use}."
         )
+    if use != "embed" and not (model.can_generate() if use == "generate" else "Classification" in type(model).__name__):
+        raise ModelError(f"{checkpoint.name}: is an adapter for another task. Give one that was trained to {use}.")
     return model

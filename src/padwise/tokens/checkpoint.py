@@ -10,6 +10,7 @@ from padwise.tokens.adapter import Adapter
 from padwise.tokens.chat_format import ChatFormat, learn_format
 from padwise.tokens.embeddings import Embeddings, find_embeddings
 from padwise.tokens.files import (
+    CONFIG,
     TEMPLATE_FILE,
     TOKEN_MAP,
     TOKENIZER_CONFIG,
@@ -150,6 +151,14 @@ class Checkpoint:
         """Raise if a file is broken: values read around it could be wrong without a sign."""
         for file, reason in self.unreadable.items():
             raise ModelError(f"{self.name}: {file} cannot be read: {reason}. Repair it, or download it again.")
+
+    def require_runnable(self) -> None:
+        if self.gguf:
+            raise ModelError(f"{self.name}: padwise does not run GGUF files. Run the model that it was made from.")
+        if self.config is None:
+            is_code = "auto_map" in self.files.document(CONFIG)
+            remedy = "Pass --trust-remote-code" if is_code else "Give a whole model to run"
+            raise ModelError(f"{self.name}: has no config.json of a model that transformers knows. {remedy}.")
 
     def require_backend(self) -> Any:
         if self.backend is None:

@@ -12,7 +12,7 @@ from padwise.errors import ModelError, first_line
 from padwise.tokens.files import CONFIG, TOKENIZER_CONFIG, ModelFiles
 from padwise.tokens.vocabulary import roles_in_file
 
-_SMALL_FILE_SUFFIXES = (".json", ".txt", ".model", ".spm", ".tiktoken", ".codes", ".jinja", ".py")
+SMALL_FILE_SUFFIXES = (".json", ".txt", ".model", ".spm", ".tiktoken", ".codes", ".jinja", ".py")
 
 
 @contextmanager
@@ -94,7 +94,7 @@ def _folder_without(files: ModelFiles, leave_out: Collection[str]) -> Iterator[P
         return
     with tempfile.TemporaryDirectory(prefix="padwise-") as scratch:
         for name, path in files.paths.items():
-            if name not in leave_out and name.endswith(_SMALL_FILE_SUFFIXES):
+            if name not in leave_out and name.endswith(SMALL_FILE_SUFFIXES):
                 shutil.copyfile(path, Path(scratch, name))
         yield Path(scratch)
 

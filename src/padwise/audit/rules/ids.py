@@ -24,7 +24,7 @@ def token_not_in_vocabulary(subject: Subject) -> Iterator[Problem]:
     transformers appends it to the vocabulary without a word. Its id then has no embedding row, or a spare one that was
     never trained. A typing mistake in the token is the usual cause.
     """
-    for role, token in _appended(subject).items():
+    for role, token in appended_roles(subject).items():
         yield Problem(
             f"The {role} token {token.token} is in no vocabulary file. transformers appends it as id {token.id}, "
             "which the model never learned.",
@@ -33,7 +33,7 @@ def token_not_in_vocabulary(subject: Subject) -> Iterator[Problem]:
         )
 
 
-def _appended(subject: Subject) -> dict[str, Token]:
+def appended_roles(subject: Subject) -> dict[str, Token]:
     checkpoint, backend = subject.checkpoint, subject.backend
     files = checkpoint.tokenizer_files
     if not files.paths:
@@ -118,7 +118,7 @@ def _id_meant(checkpoint: Checkpoint, value: object) -> int | None:
 
 def _more_rows(subject: Subject, beyond: list[int]) -> list[Fix]:
     try:
-        if any(token.id in beyond for token in _appended(subject).values()):
+        if any(token.id in beyond for token in appended_roles(subject).values()):
             return []  # a row would make a typing mistake permanent
     except Skip:
         return []

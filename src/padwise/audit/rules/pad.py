@@ -40,7 +40,7 @@ def _first_pads(subject: Subject) -> Iterator[Fix]:
             yield safe(SetRole("pad", text))
     if unused := _unused_special(subject):
         yield safe(SetRole("pad", unused))
-    yield unsafe(_new_pad(subject))
+    yield from _new_pad(subject)
     if spec.eos:
         yield safe(SetRole("pad", spec.eos.token))
 
@@ -55,7 +55,7 @@ def pad_is_eos(subject: Subject) -> Iterator[Problem]:
     """
     spec = subject.spec
     if spec.pad and spec.eos and spec.pad.id == spec.eos.id:
-        fixes = [unsafe(_new_pad(subject))]
+        fixes = _new_pad(subject)
         if unused := _unused_special(subject):
             token_id = subject.checkpoint.added_tokens[unused].id
             fixes.insert(0, unsafe(SetRole("pad", unused), SetRoleId("pad", token_id)))
@@ -84,6 +84,7 @@ def _unused_special(subject: Subject) -> str | None:
     return max(unused, key=lambda t: ("pad" in t.lower(), bool(re.search("reserved|unused", t))), default=None)
 
 
-def _new_pad(subject: Subject) -> AddToken:
-    spellings = ("<|pad|>", "<|padding|>", "<|pad_token|>")
-    return AddToken(next((t for t in spellings if subject.checkpoint.id_of(t) is None), spellings[0]), "pad")
+def _new_pad(subject: Subject) -> list[Fix]:
+    checkpoint = subject.checkpoint
+    free = [text for text in ("<|pad|>", "<|padding|>", "<|pad_token|>") if checkpoint.id_of(text) is None]
+    return [unsafe(AddToken(free[0], "pad"))] if free and not checkpoint.gguf else []

@@ -14,16 +14,9 @@ from padwise.encoding.pipeline import bare_copy
 from padwise.encoding.word_cache import steps_of
 from padwise.tokens.checkpoint import ROLES
 from padwise.tokens.files import TOKENIZER_CONFIG, TOKENIZER_JSON
+from padwise.tokens.samples import SAMPLES
 from padwise.tokens.vocabulary import read_sentencepiece
 
-SAMPLES = (
-    "The quick brown fox doesn't jump; it's 3.14 times TOO lazy!",
-    "Steps:\n\n1. Mix 250 g\n2. Bake",
-    "In 2024, 1234567 people paid $19.99.",
-    "def f(x):\n    return x  # two spaces",
-    "Café naïve Straße Ελλάδα Москва",
-    "東京 こんにちは 한국어 العربية हिन्दी 🙂",
-)
 # Every byte that UTF-8 text can hold, short of the planes that Unicode has left empty, and letters of common scripts.
 _ALPHABET = (
     *map(chr, range(0x100)),

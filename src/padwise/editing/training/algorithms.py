@@ -84,11 +84,15 @@ def train_unigram(parts: Iterator[str], recipe: Recipe) -> Any:
 
     model = json.loads(tokenizer.to_str())["model"]
     pieces = [(piece, score) for piece, score in model["vocab"] if piece not in fallback]
-    # Under any six characters, or text that spells a byte's name would become that byte.
-    lowest = 7 * min(score for _, score in pieces)
-    pieces[len(specials) : len(specials)] = [(byte, lowest) for byte in fallback]
-    tokenizer.model = models.Unigram(pieces, model["unk_id"], recipe.byte_fallback)
+    pieces[len(specials) : len(specials)] = [(byte, 0.0) for byte in fallback]
+    tokenizer.model = models.Unigram(with_bytes_last(pieces), model["unk_id"], recipe.byte_fallback)
     return tokenizer
+
+
+def with_bytes_last(pieces: list[tuple[str, float]]) -> list[tuple[str, float]]:
+    """Scores each byte under any six characters, or text that spells a byte's name would become that byte."""
+    lowest, names = 7 * min(score for _, score in pieces), set(BYTES)
+    return [(piece, lowest if piece in names else score) for piece, score in pieces]
 
 
 def _settings(recipe: Recipe) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from sentencepiece import SentencePieceTrainer, sentencepiece_model_pb2
 
-from padwise.editing.training.algorithms import ALWAYS, Recipe, too_small
+from padwise.editing.training.algorithms import ALWAYS, Recipe, too_small, with_bytes_last
 from padwise.errors import PadwiseError, first_line
 
 MOST_SENTENCES = 2_000_000  # the trainer holds them in memory; of more, it draws this many
@@ -17,7 +17,7 @@ def train_sentencepiece(parts: Iterator[str], recipe: Recipe) -> tuple[Any, byte
     from transformers.convert_slow_tokenizer import SpmConverter
 
     model = _renumbered(_trained(parts, recipe), recipe)
-    scored = [(piece.piece, piece.score) for piece in model.pieces]
+    scored = with_bytes_last([(piece.piece, piece.score) for piece in model.pieces])
     vocabulary = scored if recipe.preset.pieces == "unigram" else {piece: i for i, (piece, _) in enumerate(scored)}
     return SpmConverter.build_tokenizer_from_spm_proto(model, vocabulary), model.SerializeToString()
 

@@ -1,0 +1,113 @@
+"""`add_tokens`: new special tokens and their embedding rows, in loaded objects or in a copy on disk."""
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from padwise.audit.probe import require_torch
+from padwise.editing.change import CannotEdit, Change
+from padwise.editing.folder_draft import FolderDraft
+from padwise.editing.folder_edits import declare, give_role, with_rows
+from padwise.editing.new_rows import peft_setting
+from padwise.editing.source import inputs_of, read_source
+from padwise.editing.token_plan import TokenPlan, plan_tokens
+from padwise.errors import PadwiseError
+from padwise.records.output_folder import check_folder_target, whole_folder
+from padwise.tokens.checkpoint import Checkpoint
+from padwise.tokens.reading import read_checkpoint
+from padwise.tokens.spec import build_spec
+
+
+@dataclass(frozen=True)
+class AddedTokens:
+    ids: Mapping[str, int]
+    rows_before: int | None  # None for a tokenizer without a model
+    rows: int | None
+    trainable_token_indices: list[int] | dict[str, list[int]]  # for PEFT's LoraConfig
+    changes: tuple[Change, ...] = ()  # to files
+    kl_divergence: float | None = None  # with `verify`, for a model that predicts tokens
+
+
+def add_tokens(
+    model: Any,
+    tokenizer: Any,
+    tokens: str | Sequence[str],
+    *,
+    role: str | Sequence[str] | None = None,
+    like: str | Sequence[str] | None = None,
+    reinit: bool = False,
+    output: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    verify: bool = False,
+    chat_template: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> AddedTokens:
+    """Add special tokens, with rows that leave the model's predictions as they were. On failure nothing changes.
+
+    A loaded model and tokenizer are changed in place. With `output`, `model` is a path or a hub id, `tokenizer` is None
+    or another one's name, and a copy is written. Roles and `like` texts pair with the tokens in order.
+    """
+    wanted = [[] if each is None else [each] if isinstance(each, str) else list(each) for each in (tokens, role, like)]
+    if output is None:
+        if not hasattr(model, "state_dict") or not hasattr(tokenizer, "add_special_tokens") or verify or chat_template:
+            raise PadwiseError(
+                "Without output=, add_tokens changes a loaded model and a loaded tokenizer, and takes neither verify "
+                "nor chat_template. Load them, or name the folder to write."
+            )
+        from padwise.editing.in_memory import add_in_memory
+
+        source = read_checkpoint(model, tokenizer=tokenizer)
+        result = _result(source, plan := plan_tokens(source, *wanted, reinit=reinit))
+        add_in_memory(source, plan)
+        return result
+
+    if verify:
+        require_torch()
+    source = read_source(
+        model, tokenizer=tokenizer, chat_template=chat_template, revision=revision, trust_remote_code=trust_remote_code
+    )
+    if source.gguf:
+        raise CannotEdit(
+            f"{source.name}: a GGUF file's rows cannot grow. Add the tokens to the original, and convert it."
+        )
+    check_folder_target(target := Path(output).expanduser(), overwrite=overwrite, inputs=inputs_of(source))
+    source = source.with_weights()
+    result = _result(source, plan := plan_tokens(source, *wanted, reinit=reinit))
+    with tempfile.TemporaryDirectory(prefix="padwise-") as scratch, whole_folder(target) as folder:
+        draft = _drafted(FolderDraft.of(source, Path(scratch)), plan)
+        draft.write(folder)
+        written = read_checkpoint(folder, trust_remote_code=trust_remote_code)
+        _require_as_planned(source, written, plan)
+        divergence = None
+        if verify:
+            from padwise.runtime.divergence import mean_divergence
+
+            divergence = mean_divergence(source, written, draft.fresh_ids)
+    return replace(result, changes=draft.changes, kl_divergence=divergence)
+
+
+def _result(source: Checkpoint, plan: TokenPlan) -> AddedTokens:
+    ids, embeddings = list(plan.ids.values()), source.embeddings
+    before = len(embeddings.input) if embeddings else build_spec(source).embedding_rows
+    setting = peft_setting(embeddings, ids) if embeddings and not embeddings.quantised else ids
+    return AddedTokens(plan.ids, before, before and max(before, max(ids) + 1), setting)
+
+
+def _drafted(draft: FolderDraft, plan: TokenPlan) -> FolderDraft:
+    draft = with_rows(declare(draft, plan.new) if plan.new else draft, list(plan.ids.values()), plan.likes)
+    for role, token in plan.roles.items():
+        draft = give_role(draft, role, token)
+    return draft
+
+
+def _require_as_planned(source: Checkpoint, written: Checkpoint, plan: TokenPlan) -> None:
+    written.require_readable()
+    if written.require_backend().get_vocab() != {**source.backend.get_vocab(), **plan.new}:
+        raise CannotEdit(
+            f"{source.name}: with the new tokens, transformers numbers its vocabulary differently. "
+            "Load and save the tokenizer once, and try again."
+        )

@@ -1,0 +1,139 @@
+"""`fix`: apply the rules' fixes one at a time, checking each, then write the copy and check that."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from padwise.audit.check import check
+from padwise.audit.edits import Edit, Fix
+from padwise.audit.finding import Finding
+from padwise.audit.report import Report
+from padwise.audit.rule import Stage
+from padwise.audit.rules import RULES, require_known
+from padwise.editing.change import CannotEdit, Change
+from padwise.editing.folder_draft import FolderDraft
+from padwise.editing.folder_edits import edit_folder
+from padwise.editing.gguf_draft import GgufDraft
+from padwise.editing.source import inputs_of, read_source
+from padwise.errors import PadwiseError
+from padwise.records.output import check_target, whole_file
+from padwise.records.output_folder import check_folder_target, whole_folder
+from padwise.tokens.checkpoint import Checkpoint
+from padwise.tokens.samples import SAMPLES
+
+Draft = FolderDraft | GgufDraft
+
+_WITHOUT_FIXES = [rule.name for rule in RULES if rule.stage is Stage.WEIGHTS]  # and too slow to run after each edit
+
+
+@dataclass(frozen=True)
+class Fixed:
+    finding: Finding
+    is_safe: bool
+    changes: tuple[Change, ...]
+
+
+@dataclass(frozen=True)
+class Repair:
+    fixed: list[Fixed]
+    changes: list[Change]  # those of `fixed`, after any that a given tokenizer or template needed
+    refusals: dict[str, str]  # why a rule's fix could not be applied
+    report: Report  # on the result
+
+
+def fix(
+    model: str | os.PathLike[str],
+    output: str | os.PathLike[str] | None = None,
+    *,
+    diff: bool = False,
+    unsafe: bool = False,
+    ignore: Collection[str] = (),
+    overwrite: bool = False,
+    tokenizer: str | os.PathLike[str] | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> Repair:
+    """Write a repaired copy of a model to `output`. With `diff`, or with no output, only say what would change.
+
+    >>> [(change.key, change.after) for change in fix("openai-community/gpt2").changes]
+    [('pad_token', '<|endoftext|>')]
+    """
+    require_known(ignore := [ignore] if isinstance(ignore, str) else ignore)
+    source = read_source(
+        model, tokenizer=tokenizer, chat_template=chat_template, revision=revision, trust_remote_code=trust_remote_code
+    )
+    target = None if output is None or diff else Path(output).expanduser()
+    if target:
+        is_file = source.gguf and target.suffix == ".gguf"
+        (check_target if is_file else check_folder_target)(target, overwrite=overwrite, inputs=inputs_of(source))
+        source = source.with_weights()
+
+    with tempfile.TemporaryDirectory(prefix="padwise-") as scratch:
+        start: Draft = GgufDraft.of(source) if source.gguf else FolderDraft.of(source, Path(scratch))
+        draft, fixed, refusals = _repaired(start, unsafe, [*ignore, *_WITHOUT_FIXES])
+        report = _write(draft, target, source, ignore) if target else check(draft.checkpoint, ignore=ignore)
+    left = {finding.rule for finding in report.findings}
+    refusals = {rule: reason for rule, reason in refusals.items() if rule in left}
+    return Repair(fixed, list(draft.changes), refusals, replace(report, model=str(target or source.name)))
+
+
+def _repaired(draft: Draft, unsafe: bool, ignore: list[str]) -> tuple[Draft, list[Fixed], dict[str, str]]:
+    """One fix can cause or cure another finding, so this goes on until none is left to try."""
+    fixed, refusals, tried = list[Fixed](), dict[str, str](), list[Fix]()
+    findings = check(draft.checkpoint, ignore=ignore).findings
+    while open_fixes := [
+        (finding, each)
+        for finding in findings
+        for each in finding._fixes
+        if (each.is_safe or unsafe) and each not in tried
+    ]:
+        finding, chosen = open_fixes[0]
+        tried.append(chosen)
+        try:
+            candidate = reduce(_edited, chosen.edits, draft)
+            remaining = check(candidate.checkpoint, ignore=ignore).findings
+            if finding in remaining or candidate.checkpoint.unreadable:
+                raise CannotEdit("transformers does not follow the edit for this model. Mend it by hand.")
+            if chosen.is_safe and _ordinary_ids(candidate.checkpoint) != _ordinary_ids(draft.checkpoint):
+                raise CannotEdit("The edit would change the ids of ordinary text. Mend it by hand.")
+        except CannotEdit as refusal:
+            refusals[finding.rule] = str(refusal)
+            continue
+        fixed.append(Fixed(finding, chosen.is_safe, candidate.changes[len(draft.changes) :]))
+        draft, findings = candidate, remaining
+    return draft, fixed, refusals
+
+
+def _edited(draft: Draft, edit: Edit) -> Draft:
+    return draft.edited(edit) if isinstance(draft, GgufDraft) else edit_folder(draft, edit)
+
+
+def _ordinary_ids(checkpoint: Checkpoint) -> Any:
+    tokenizer = checkpoint.tokenizer
+    return None if tokenizer is None else tokenizer(list(SAMPLES), add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def _write(draft: Draft, target: Path, source: Checkpoint, ignore: Collection[str]) -> Report:
+    if isinstance(draft, GgufDraft) and target.suffix == ".gguf":
+        if draft.other_parts:
+            raise PadwiseError(f"{source.name}: is split into several files. Give a folder as the output.")
+        with whole_file(target) as file:
+            draft.write(file)
+        return check(target, ignore=ignore)
+    with whole_folder(target) as folder:
+        if isinstance(draft, FolderDraft):
+            draft.write(folder)
+            return check(folder, ignore=ignore, trust_remote_code=source.trust_remote_code)
+        path = draft.gguf.path
+        beside = path.parent.iterdir() if Path(source.name).is_dir() else draft.other_parts
+        for other in (each for each in beside if each != path and each.is_file()):
+            shutil.copyfile(other, folder / other.name)
+        with (folder / path.name).open("wb") as file:
+            draft.write(file)
+        return check(folder / path.name, ignore=ignore)

@@ -1,0 +1,31 @@
+"""Read the model that is to be edited, and check where its copy goes."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from padwise.errors import ModelError
+from padwise.tokens.checkpoint import Checkpoint
+from padwise.tokens.reading import read_checkpoint
+from padwise.tokens.vocabulary import damaged_vocabularies
+from padwise.tokens.weights import damaged_weights
+
+
+def read_source(model: Any, **options: Any) -> Checkpoint:
+    """Refuses one with a broken file: an edit that was made around it could be wrong."""
+    for name in (model, options["tokenizer"] or ""):
+        if not isinstance(name, str | os.PathLike):
+            raise ModelError(
+                f"This edits files, and takes a path or a hub id, not {type(name).__name__}. Save it first."
+            )
+    source = read_checkpoint(model, **options)
+    source.require_readable()
+    for file, reason in (damaged_vocabularies(source.tokenizer_files) | damaged_weights(source.files)).items():
+        raise ModelError(f"{source.name}: {file} cannot be read: {reason}. Repair it, or download it again.")
+    return source
+
+
+def inputs_of(source: Checkpoint) -> list[Path]:
+    """The folders and files that an output must keep clear of."""
+    parts = [source.files, source.tokenizer_files, *([source.adapter.files] if source.adapter else [])]
+    return [path for files in parts for path in ([files.folder] if files.folder else files.paths.values())]

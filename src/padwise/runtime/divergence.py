@@ -1,0 +1,41 @@
+"""How far an edit to the embeddings moved a model's predictions."""
+
+from collections.abc import Collection
+
+import torch
+import transformers
+from torch import Tensor
+
+from padwise.runtime.models import load_weights
+from padwise.tokens.checkpoint import Checkpoint
+from padwise.tokens.samples import SAMPLES, SENTENCES
+from padwise.tokens.spec import build_spec
+
+_LOADERS = {"decoder": "ForCausalLM", "encoder": "ForMaskedLM", "encoder-decoder": "ForSeq2SeqLM"}
+
+
+def mean_divergence(before: Checkpoint, after: Checkpoint, fresh_ids: Collection[int]) -> float | None:
+    """The KL divergence at each position of some sample texts, averaged. None if the model predicts no tokens."""
+    limit = min(build_spec(before).context_length or 64, 64)
+    texts = before.tokenizer([*SENTENCES, *SAMPLES], truncation=True, max_length=limit)["input_ids"]
+    old, new = _logits(before, texts), _logits(after, texts)  # one model in memory at a time
+    if old is None or new is None:
+        return None
+    kept = [index for index in range(old.shape[1]) if index not in fresh_ids]
+    expected, found = old[:, kept].double().log_softmax(1), new.double().log_softmax(1)[:, kept]
+    return max(float((expected.exp() * (expected - found)).sum(1).mean()), 0.0)
+
+
+@torch.inference_mode()
+def _logits(checkpoint: Checkpoint, texts: list[list[int]]) -> Tensor | None:
+    spec = build_spec(checkpoint)
+    loader = getattr(transformers, f"AutoModel{_LOADERS[spec.architecture.kind]}")
+    has_head = type(checkpoint.config) in loader._model_mapping
+    model, missing = load_weights(checkpoint, loader if has_head else transformers.AutoModel, torch.float32)
+    if missing or not has_head:
+        return None
+    found = []
+    for text in texts:
+        ids = torch.tensor([[each for each in text if each < (spec.embedding_rows or 0)]])
+        found.append(model(input_ids=ids, **({"labels": ids} if spec.decoder_start else {})).logits[0])
+    return torch.cat(found)

@@ -1,0 +1,178 @@
+"""Faults to plant in a healthy model's folder, and near misses, for each rule on its files."""
+
+import json
+
+import torch
+from safetensors.torch import save_file
+from tiny import BOS, CHATML, END, EOS, PAD, edit, edit_tokenizer
+from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
+
+TOOL_TEMPLATE = CHATML.replace(
+    "<|im_end|>", "{% if m.tool_calls %}{{ m.tool_calls[0].function.name }}<s>{% else %}<|im_end|>{% endif %}"
+)
+
+
+def keys(file):
+    return lambda **changes: lambda folder: edit(folder / file, **changes)
+
+
+config, generation, tokenizer_config, token_map = map(
+    keys, ("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
+)
+
+
+def template(text):
+    return tokenizer_config(chat_template=text)
+
+
+def write(file, content):
+    return lambda folder: (folder / file).write_bytes(content)
+
+
+def remove(*files):
+    return lambda folder: [(folder / file).unlink() for file in files]
+
+
+def pipeline(change):
+    return lambda folder: edit_tokenizer(folder, change)
+
+
+def step(name, value):
+    return pipeline(lambda tokenizer: setattr(tokenizer, name, value))
+
+
+def adds_bos(token_id=BOS):
+    return step("post_processor", processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", token_id)]))
+
+
+def end_marker(**flags):
+    return pipeline(lambda tokenizer: tokenizer.add_special_tokens([AddedToken("<|im_end|>", special=True, **flags)]))
+
+
+def weights(end_row=None, cut=0):
+    def plant(folder):
+        table = torch.randn(320, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
+        table[END] = table[END] if end_row is None else end_row(table)
+        save_file({"model.embed_tokens.weight": table}, path := folder / "model.safetensors")
+        path.write_bytes(path.read_bytes()[: -cut or None])
+
+    return plant
+
+
+def letters_only(unk):
+    def change(folder):
+        document = json.loads((folder / "tokenizer.json").read_text("utf-8"))
+        edit(folder / "tokenizer.json", pre_tokenizer=None, model=document["model"] | {"unk_token": unk})
+
+    return change
+
+
+DIGITS = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)])
+AS_GPT2 = tokenizer_config(tokenizer_class="GPT2Tokenizer", unk_token="<pad>")
+NO_STOP = generation(eos_token_id=EOS)
+
+# A rule's cases: the severity that it must give, or None, and what to do to a healthy model.
+CASES = {
+    "unreadable-file": [
+        ("error", write("config.json", b'{"a": 1,}')),
+        ("error", write("generation_config.json", b"[]")),
+        ("error", write("tokenizer_config.json", b"\xef\xbb\xbf{}")),
+        ("error", write("tokenizer.json", b'{"model": 3}')),
+        ("error", write("tokenizer.model", b"version https://git-lfs.github.com/spec/v1")),
+        ("error", write("chat_template.jinja", b"\xff\xfe")),
+        ("error", config(hidden_size="wide")),
+        ("error", tokenizer_config(added_tokens_decoder=[1])),
+        ("error", weights(cut=10)),
+        (None, weights(), write("notes.json", b"{broken")),
+    ],
+    "missing-vocabulary": [
+        ("error", remove("tokenizer.json")),
+        (None, remove("tokenizer.json"), tokenizer_config(tokenizer_class="ByT5Tokenizer")),
+    ],
+    "token-not-in-vocabulary": [
+        ("error", tokenizer_config(pad_token="<padd>")),
+        (
+            None,
+            tokenizer_config(pad_token="<new>", added_tokens_decoder={"305": {"content": "<new>", "special": True}}),
+        ),
+    ],
+    "id-out-of-range": [
+        ("error", config(pad_token_id=-1)),
+        ("error", config(eos_token_id="</s>")),
+        ("error", config(pad_token_id=[PAD])),
+        ("error", generation(eos_token_id=[END, 320])),
+        ("error", config(text_config={"bos_token_id": 999})),
+        ("error", config(vocab_size=END)),
+        (None, config(vocab_size=END + 1, pad_token_id=None)),
+        (None, config(vocab_size=305, image_token_index=305), pipeline(lambda t: t.add_special_tokens(["<image>"]))),
+    ],
+    "ids-disagree": [
+        ("warning", config(pad_token_id=EOS)),
+        ("warning", generation(pad_token_id=EOS)),
+        ("warning", config(eos_token_id=65)),
+        ("error", config(pad_token_id=EOS, architectures=["LlamaForSequenceClassification"])),
+        ("error", config(pad_token_id=1, model_type="roberta", architectures=["RobertaModel"])),
+        (None, config(pad_token_id=None, eos_token_id=END)),
+        (None, tokenizer_config(bos_token=None)),
+    ],
+    "stale-token-map": [
+        ("warning", token_map(eos_token={"content": "<|im_end|>"})),
+        (None, token_map(eos_token={"content": "</s>"}, mask_token="<pad>")),
+    ],
+    "missing-pad": [("warning", tokenizer_config(pad_token=None)), (None, config(pad_token_id=None))],
+    "pad-is-eos": [("note", tokenizer_config(pad_token="</s>")), (None, tokenizer_config(unk_token="<pad>"))],
+    "turn-end-not-stop": [
+        ("error", NO_STOP),
+        ("error", NO_STOP, weights()),
+        ("error", template(TOOL_TEMPLATE)),
+        ("error", NO_STOP, template(CHATML.replace("{% endif %}", "{% else %}</s>{% endif %}"))),
+        ("error", template("{% for m in messages %}{{ m.content }}\n{% endfor %}")),
+        ("warning", remove("config.json", "generation_config.json")),
+        ("warning", NO_STOP, weights(lambda table: 0)),
+        ("warning", NO_STOP, weights(lambda table: table[7] * 1.5)),
+        (None, generation(eos_token_id=END)),
+        (None, template(TOOL_TEMPLATE), generation(eos_token_id=[END, BOS])),
+        (None, NO_STOP, template(CHATML.replace("<|im_end|>", "{{ '</s>' if loop.last else '<|im_end|>' }}"))),
+    ],
+    "eos-not-stop": [
+        ("warning", template(...), generation(eos_token_id=END)),
+        ("warning", template(...), generation(eos_token_id=...)),
+        (None, template(...)),
+        (None, generation(eos_token_id=END)),
+    ],
+    "double-bos": [
+        ("note", adds_bos(), template("{{ bos_token }}" + CHATML)),
+        (None, adds_bos()),
+        (None, template("{{ bos_token }}" + CHATML)),
+    ],
+    "flag-ignored": [
+        ("warning", tokenizer_config(add_eos_token=True)),
+        ("warning", adds_bos(), tokenizer_config(add_bos_token=False)),
+        (None, adds_bos(), tokenizer_config(add_bos_token=True, add_eos_token=False)),
+    ],
+    "stale-post-processor": [("error", adds_bos(1)), (None, adds_bos())],
+    "marker-splits": [
+        ("error", end_marker(normalized=True), step("normalizer", normalizers.Prepend("_"))),
+        ("error", end_marker(single_word=True)),
+        ("warning", template(CHATML.replace("<|im_start|>", "<|turn|>"))),
+        (None, end_marker(normalized=True, rstrip=True), step("normalizer", normalizers.NFC())),
+        (None, template(CHATML.replace("<|im_start|>", "[INST]<think>"))),
+    ],
+    "template-fails": [
+        ("error", template("{% for m in messages %}")),
+        ("error", template("{{ raise_exception('no') }}")),
+        ("error", template("the same for every chat")),
+        (None, template("{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + CHATML)),
+    ],
+    "loaders-disagree": [
+        ("warning", step("pre_tokenizer", DIGITS), AS_GPT2),
+        (None, step("pre_tokenizer", DIGITS)),
+        (None, AS_GPT2),
+    ],
+    "saved-padding": [
+        ("warning", pipeline(lambda tokenizer: tokenizer.enable_truncation(8))),
+        ("warning", pipeline(lambda tokenizer: tokenizer.enable_padding(pad_id=PAD, pad_token="<pad>"))),
+        (None, tokenizer_config(model_max_length=1e30, padding_side="left")),
+    ],
+    "text-can-vanish": [("warning", letters_only(None)), (None, letters_only("?"))],
+}
