@@ -47,6 +47,10 @@ def print_report(report: Report, console: Console) -> None:
     print_trimmed(console, [*parts, Text(), *_verdict(report)])
 
 
+def print_findings(report: Report, console: Console) -> None:
+    print_trimmed(console, [*map(_finding, report.findings), _tally(report)])
+
+
 def _tokens(spec: TokenSpec) -> Iterator[RenderableType]:
     facts = [f"pads on the {spec.padding_side}", f"positions from {spec.position_offset}"]
     facts += [f"{spec.embedding_rows:,} embedding rows"] if spec.embedding_rows else []
@@ -171,7 +175,11 @@ def _verdict(report: Report) -> Iterator[Text]:
     if repairable := {finding.rule: None for finding in report.findings if finding.fix == "safe"}:
         yield cell(f"`padwise fix` repairs {listed(repairable)}.", "dim")
 
+    yield _tally(report)
+
+
+def _tally(report: Report) -> Text:
     counts = Counter(finding.severity for finding in report.findings)
     tally = [count(counts[severity], severity) for severity in SEVERITIES if counts[severity]]
     summary = ", ".join(tally if not report.ok else ["No errors", *tally])
-    yield cell(f"{summary}.", "bold green" if report.ok else "bold red")
+    return cell(f"{summary}.", "bold green" if report.ok else "bold red")

@@ -16,12 +16,13 @@ from padwise.cli.encoders import classify, embed
 from padwise.cli.generate import generate
 from padwise.cli.pack import pack
 from padwise.cli.rules import rules
+from padwise.cli.serve import serve
 from padwise.cli.show import show
 from padwise.cli.train_tokenizer import train_tokenizer
 from padwise.errors import PadwiseError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (check, show, fix, add_tokens, train_tokenizer, pack, generate, embed, classify, rules):
+for command in (check, show, fix, add_tokens, train_tokenizer, pack, generate, embed, classify, serve, rules):
     app.command(no_args_is_help=command is not rules)(command)
 
 
@@ -46,7 +47,7 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    if not {"--run", "--verify", "--trust-remote-code", "generate", "embed", "classify"} & set(sys.argv):
+    if not {"--run", "--verify", "--trust-remote-code", "generate", "embed", "classify", "serve"} & set(sys.argv):
         # transformers imports torch wherever it is installed, which takes longer than the whole check.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     for stream in (sys.stdout, sys.stderr):

@@ -12,7 +12,6 @@ from padwise.records.columns import Fields
 MaxLength = Annotated[
     int | None, Option(min=1, metavar="N", help="Cut texts to N tokens; by default the model's limit.")
 ]
-MaxBatchTokens = Annotated[int, Option(min=1, metavar="N", help="The most tokens in a batch. Raise it on a GPU.")]
 
 
 def embed(
@@ -20,7 +19,7 @@ def embed(
     model: options.Model,
     data: options.Data,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The .npy file to write.")],
-    pooling: Annotated[str | None, Option(metavar="cls|mean|last", help="In place of the model's own.")] = None,
+    pooling: options.Pooling = None,
     normalize: Annotated[
         bool | None, Option(help="Scale to length 1, or do not; by default as the model does.")
     ] = None,
@@ -29,7 +28,7 @@ def embed(
         str | None, Option(metavar="NAME", help="One of the model's prompts, such as query.")
     ] = None,
     max_length: MaxLength = None,
-    max_batch_tokens: MaxBatchTokens = 1024,
+    max_batch_tokens: options.MaxBatchTokens = 1024,
     device: options.Device = None,
     dtype: options.Dtype = None,
     overwrite: options.Overwrite = False,
@@ -61,7 +60,7 @@ def classify(
     data: options.Data,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The JSONL file to write.")],
     max_length: MaxLength = None,
-    max_batch_tokens: MaxBatchTokens = 1024,
+    max_batch_tokens: options.MaxBatchTokens = 1024,
     device: options.Device = None,
     dtype: options.Dtype = None,
     overwrite: options.Overwrite = False,

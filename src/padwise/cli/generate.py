@@ -28,10 +28,8 @@ def generate(
     row_settings: Annotated[
         bool, Option(help="Let a column named after a setting, such as seed, set it for its row; the default.")
     ] = True,
-    max_batch_size: Annotated[int, Option(min=1, metavar="N", help="The most rows that run at once.")] = 32,
-    cache_gb: Annotated[
-        float | None, Option(metavar="GB", help="The KV cache's memory; 4 on a CPU by default.")
-    ] = None,
+    max_batch_size: options.MaxBatchSize = 32,
+    cache_gb: options.CacheGb = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
     overwrite: options.Overwrite = False,

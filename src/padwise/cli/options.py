@@ -32,6 +32,11 @@ Dtype = Annotated[
     Option(metavar="NAME", help="float32, bfloat16 or float16; by default float32 on a CPU, else the model's."),
 ]
 
+MaxBatchSize = Annotated[int, Option(min=1, metavar="N", help="The most sequences that are generated at once.")]
+CacheGb = Annotated[float | None, Option(metavar="GB", help="The KV cache's memory; 4 on a CPU by default.")]
+MaxBatchTokens = Annotated[int, Option(min=1, metavar="N", help="The most tokens in an encoder's batch.")]
+Pooling = Annotated[str | None, Option(metavar="cls|mean|last", help="In place of the model's own.")]
+
 TextField = Annotated[str | None, Option(metavar="COLUMN", help="The column of texts.")]
 PairField = Annotated[str | None, Option(metavar="COLUMN", help="The column of second texts, for pairs.")]
 PromptField = Annotated[str | None, Option(metavar="COLUMN", help="The column of prompts.")]

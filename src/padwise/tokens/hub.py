@@ -16,6 +16,7 @@ _SMALL_FILES = [
     "config.json",
     "adapter_config.json",
     "generation_config.json",
+    "modules.json",
     "*token*.json",
     "*vocab*.json",
     "tekken.json",

@@ -99,21 +99,25 @@ class Embedder:
 
     def run(self, texts: Iterable[Any], *, prompt: str | None = None, prompt_name: str | None = None) -> list[Outcome]:
         """Each text's vector or error, with its counts of tokens. Gives no warnings."""
-        config = self._config
-        if prompt is None and (name := prompt_name or config.default_prompt):
-            if name not in config.prompts:
-                raise PadwiseError(f"The model has no prompt {name!r}. It has: {', '.join(config.prompts) or 'none'}.")
-            prompt = config.prompts[name]
-
-        def prepare(text: Text) -> Text:
-            parts = [(prompt or "") + text.text, *([] if text.pair is None else [text.pair])]
-            return Text(*(part.lower() if config.lower_case else part for part in parts))
-
-        skipped = 0
-        if prompt and not config.pools_prompt:
+        prompt, skipped = self._prompt(prompt, prompt_name), 0
+        prepare = partial(self.prepare, prompt=prompt)
+        if prompt and not self._config.pools_prompt:
             (tokens,) = self._encoder.tokenize([self._encoder.plan(prepare(Text("")), training=False)])[0]
             skipped = len(self._encoder.frame.prefix) + len(tokens.ids)
         return self._runner.run(texts, prepare, partial(self._pool, skipped=skipped))
+
+    def prepare(self, text: Text, prompt: str | None = None) -> Text:
+        """A text as it is tokenized: after its prompt, and in the model's case."""
+        parts = [self._prompt(prompt, None) + text.text, *([] if text.pair is None else [text.pair])]
+        return Text(*(part.lower() if self._config.lower_case else part for part in parts))
+
+    def _prompt(self, prompt: str | None, name: str | None) -> str:
+        prompts = self._config.prompts
+        if prompt is not None or not (name := name or self._config.default_prompt):
+            return prompt or ""
+        if name not in prompts:
+            raise PadwiseError(f"The model has no prompt {name!r}. It has: {', '.join(prompts) or 'none'}.")
+        return prompts[name]
 
     def _pool(self, model: Any, batch: Mapping[str, Tensor], skipped: int = 0) -> Tensor:
         states, mask = model(**batch)[0].float(), batch["attention_mask"].float()

@@ -5,6 +5,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from padwise.runtime.generation.padded_engine import PaddedEngine
 from padwise.runtime.generation.paged_engine import PagedEngine
 from padwise.runtime.generation.progress import Progress
 from padwise.runtime.generation.prompts import Vocabulary, default_settings, warn_if_greedy
-from padwise.runtime.generation.request import SETTING_NAMES, Completion, Update
+from padwise.runtime.generation.request import SETTING_NAMES, Completion, Load, Update
 from padwise.runtime.generation.scheduler import Sequence
 from padwise.runtime.opening import open_model, warn_of_padding
 from padwise.runtime.proof import reason_for, tuned_or_plain
@@ -89,6 +90,7 @@ class Generator:
             )
             self._capacity = self._engine.capacity
 
+        self._batch: list[int] = []
         self._numbers = itertools.count()
         self._inbox: deque[Progress | Update | int] = deque()  # new requests, failed ones, and numbers to cancel
         self._running: dict[Sequence, Progress] = {}
@@ -126,7 +128,7 @@ class Generator:
                 while mail:
                     update = mail.popleft()
                     index = index_of.pop(update.request) if update.completion else index_of[update.request]
-                    yield Update(index, update.text, update.token_ids, update.completion)
+                    yield replace(update, request=index)
         finally:
             with self._stepping:
                 self._inbox.extend(index_of)
@@ -141,6 +143,18 @@ class Generator:
     def is_busy(self) -> bool:
         """Whether `step` has anything to do or to tell."""
         return bool(self._inbox or self._running or self._updates)
+
+    @property
+    def load(self) -> Load:
+        new = sum(isinstance(each, Progress) for each in self._inbox.copy())
+        if isinstance(self._engine, PaddedEngine):
+            return Load(self._batch, new + max(len(self._running) - len(self._batch), 0), 0.0)
+        scheduler = self._engine.scheduler
+        return Load(self._batch, new + len(scheduler.waiting), 1 - scheduler.pool.free / scheduler.pool.pages)
+
+    def room(self, prompt: int) -> int:
+        """How many tokens can follow a prompt of this length. Raises `RecordError` if none can."""
+        return self._room(prompt, is_limited=True)
 
     def add(self, prompt: Any, **settings: Any) -> int:
         """Queue a prompt, and give its request's number. A prompt that is a row may hold settings of its own."""
@@ -191,6 +205,7 @@ class Generator:
                         self._record(progress, progress.finish("cancelled"))
 
     def _choose(self, sequences: list[Sequence], logits: Tensor) -> None:
+        self._batch = [len(sequence.tokens) for sequence in sequences]
         rows, is_spare = logits.float().cpu().numpy(), self.vocabulary.is_spare
         if is_spare is not None:
             rows[:, len(is_spare) :] = -np.inf
@@ -213,7 +228,6 @@ class Generator:
             self._mailboxes.pop(update.request, None)
 
     def _room(self, prompt: int, *, is_limited: bool) -> int:
-        """How many tokens can follow a prompt of this length."""
         is_decoder = self.spec.architecture.kind == "decoder"
         if prompt + is_decoder > self._context:
             why = " in a batch, for this model's LongRoPE" if self._context < (self.spec.context_length or 0) else ""

@@ -42,7 +42,8 @@ class Progress:
         is_stop, is_full = token in settings.stop_ids, len(tokens) - len(self._prompt) == self.most_tokens
         text = self._stream.push(None if is_stop else token, is_last=is_stop or is_full)
         reason: FinishReason | None = "stop" if is_stop or self._stream.has_stopped else "length" if is_full else None
-        return Update(self.request, text, [token], reason and self._completion(reason))
+        logprob, best = self._logprobs[-1] if self._logprobs else (None, None)
+        return Update(self.request, text, [token], reason and self._completion(reason), logprob, best)
 
     def finish(self, reason: FinishReason, error: str | None = None) -> Update:
         return Update(self.request, self._stream.push(None, is_last=True), [], self._completion(reason, error))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from padwise.errors import RecordError
 
@@ -85,3 +85,11 @@ class Update:
     text: str
     token_ids: list[int]
     completion: Completion | None = None
+    logprob: float | None = None  # its token's, if that was asked for
+    top_logprobs: dict[int, float] | None = None
+
+
+class Load(NamedTuple):
+    batch: list[int]  # the lengths of the sequences that last got a token
+    waiting: int  # sequences that have no place in the batch yet
+    cache_use: float  # a share of the cache's pages

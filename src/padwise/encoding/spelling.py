@@ -1,0 +1,19 @@
+"""The bytes that one token stands for. Decoding it alone would lose its leading space, or half of a character."""
+
+import re
+from typing import Any
+
+_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+# A byte-level vocabulary spells printable bytes as themselves, and the others with the characters from U+0100 on.
+_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_BYTE_OF = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+
+
+def token_bytes(backend: Any, token_id: int) -> bytes:
+    piece: str = backend.id_to_token(token_id) or ""
+    if byte := _BYTE.fullmatch(piece):
+        return bytes.fromhex(byte[1])
+    text: str = backend.decode([token_id], skip_special_tokens=False)
+    if "\ufffd" in text and "\ufffd" not in piece:
+        return piece.translate(_BYTE_OF).encode("latin-1", "replace")
+    return (piece.replace("▁", " ") if piece.startswith("▁") else text).encode()

@@ -1,0 +1,1 @@
+"""The engines behind OpenAI's API: HTTP in, runtime out."""

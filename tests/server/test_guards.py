@@ -1,0 +1,172 @@
+"""Refusals, load and shutdown, on a tiny model that never stops by itself."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import pytest
+from serving import KEY, serving
+from tiny import chat, edit, save_weights, write_chat_model
+
+QUEUE = 8
+HELLO = {"model": "m", "messages": chat("Hello"), "max_tokens": 8}
+ENDLESS = {"prompt": "a", "max_tokens": 8000, "stream": True}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = write_chat_model(tmp_path_factory.mktemp("served") / "model")
+    model = save_weights(folder, max_position_embeddings=8192, tie_word_embeddings=False)
+    model.lm_head.weight.data[300:] = 0
+    model.generation_config.max_new_tokens = 20
+    model.save_pretrained(folder)
+    edit(folder / "generation_config.json", eos_token_id=304)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    with serving(model, "--max-queue", QUEUE, "--max-batch-size", 4, "--max-body-mb", 0.1) as server:
+        yield server
+
+
+def raw_request(server, body):
+    connection = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port))
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\nContent-Type: application/json"
+    connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+    return connection
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "param", "code"),
+    [
+        ({"frequency_penalty": 0.5}, 400, "frequency_penalty", "unsupported_parameter"),
+        ({"tools": [{"type": "function"}]}, 400, "tools", "unsupported_parameter"),
+        ({"response_format": {"type": "json_object"}}, 400, "response_format", "unsupported_parameter"),
+        ({"temperature": 3}, 400, "temperature", "invalid_value"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            400,
+            "messages[0].content[0].type",
+            "invalid_value",
+        ),
+        ({"messages": [{"role": "user"}]}, 400, "messages", None),
+        ({"messages": chat("\ud83d")}, 400, "messages", None),
+        ({"messages": chat("~" * 9000)}, 400, "messages", "context_length_exceeded"),
+        ({"max_tokens": 8190}, 400, "messages", "context_length_exceeded"),
+        ({"model": "other"}, 404, "model", "model_not_found"),
+        ({"user": "x" * 200_000}, 413, None, None),
+    ],
+)
+def test_refusals(change, status, param, code, server):
+    response = server.http.post(
+        "/v1/chat/completions", content=json.dumps(HELLO | change), headers={"Content-Type": "application/json"}
+    )
+    error = response.json()["error"]
+    assert (response.status_code, error["param"], error["code"], error["type"]) == (
+        status,
+        param,
+        code,
+        "invalid_request_error",
+    )
+
+
+def test_values_that_ask_for_nothing_pass(server):
+    idle = {"frequency_penalty": 0.0, "tools": [], "logit_bias": None, "user": "me"}
+    reply = server.client.chat.completions.create(**HELLO, **idle).choices[0].message
+    assert (
+        server.client.chat.completions.create(
+            **HELLO | {"messages": [*chat("Hi"), reply, *chat("Again")]}
+        ).usage.completion_tokens
+        == 8
+    )
+
+
+def test_the_key(server):
+    with pytest.raises(openai.AuthenticationError):
+        server.client.with_options(api_key="wrong").models.list()
+    assert [httpx.get(server.url + path).status_code for path in ("/health", "/metrics")] == [200, 401]
+    assert [each.id for each in server.client.models.list()] == [server.client.models.retrieve("m").id]
+
+
+def test_seeds_and_choices(server):
+    def texts(**options):
+        return [choice.message.content for choice in server.client.chat.completions.create(**HELLO, **options).choices]
+
+    three = texts(n=3, seed=-5)
+    assert (len(set(three)), texts(n=3, seed=-5), texts(seed=-5, temperature=1)) == (3, three, three[:1])
+    assert server.metric("time_to_first_token_seconds_count") >= 7 <= server.metric("finished_total", "length")
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_full_queue_refuses_and_leaving_frees_the_cache(stream, server):
+    before = server.metric("finished_total", "cancelled")
+    connections = [raw_request(server, json.dumps(ENDLESS | {"stream": stream})) for _ in range(QUEUE)]
+    server.wait_until(
+        lambda: (
+            server.metric("requests") == QUEUE
+            and server.metric("queue_depth") == QUEUE - 4
+            and server.metric("cache_use_ratio")
+        )
+    )
+    response = server.http.post("/v1/chat/completions", json=HELLO)
+    assert (response.status_code, response.headers["Retry-After"]) == (429, "1")
+    for connection in connections:
+        connection.close()
+    server.wait_until_idle()
+    server.wait_until(lambda: server.metric("finished_total", "cancelled") == before + QUEUE)
+
+
+def test_ten_times_the_queue_limit(server):
+    expected = server.client.chat.completions.create(**HELLO).choices[0].message.content
+
+    def visit(number):
+        if number % 4 == 0:
+            with raw_request(server, json.dumps(ENDLESS)) as connection:
+                return int(connection.recv(12)[9:])
+        body = json.dumps(HELLO)[: -number if number % 4 == 1 else None]
+        response = server.http.post("/v1/chat/completions", content=body, headers={"Content-Type": "application/json"})
+        assert response.status_code != 200 or response.json()["choices"][0]["message"]["content"] == expected
+        return response.status_code
+
+    statuses, memory = Counter(), []
+    for _ in range(12):
+        with ThreadPoolExecutor(10 * QUEUE) as pool:
+            statuses.update(pool.map(visit, range(10 * QUEUE)))
+        server.wait_until_idle()
+        memory.append(server.metric("process_resident_memory_bytes"))
+    assert (statuses.keys(), statuses.total()) == ({200, 400, 429}, 120 * QUEUE)
+    assert memory[-1] - memory[2] < 2**23
+
+
+def test_schemathesis_finds_no_server_error(server, tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "schemathesis.cli",
+        "run",
+        f"{server.url}/openapi.json",
+        "-H",
+        f"Authorization: Bearer {KEY}",
+    ]
+    options = ["--checks", "not_a_server_error", "--max-examples", "25", "--seed", "0", "--phases", "coverage,fuzzing"]
+    done = subprocess.run([*command, *options], capture_output=True, text=True, cwd=tmp_path, check=False)
+    assert (done.returncode, "Tested: 10" in done.stdout) == (0, True), done.stdout + done.stderr
+
+
+def test_sigterm_drains(model, padwise):
+    with serving(model) as server:
+        assert "Choose another" in padwise("serve", model, "--port", httpx.URL(server.url).port)[2]
+        stream = server.client.completions.create(
+            model="m", **ENDLESS | {"max_tokens": 600}, stream_options={"include_usage": True}
+        )
+        next(stream)
+        server.process.send_signal(signal.SIGTERM)
+        assert list(stream)[-1].usage.completion_tokens == 600
+        assert server.process.wait(60) == 0
