@@ -37,6 +37,13 @@ def test_an_untrained_row_matters_only_if_it_is_used(folder):
     assert finding.locations[0].row == 2
 
 
+def test_a_turn_end_that_the_head_never_learned(folder):
+    model = save_weights(folder, tie_word_embeddings=False)
+    model.lm_head.weight.data[END] = 0
+    model.save_pretrained(folder)
+    assert "is zero in the output head" in found(check(folder), "untrained-token")[0].message
+
+
 def test_a_base_model_with_its_chat_models_tokenizer():
     hf_hub_download(SMOL_BASE, "model.safetensors")
     (finding,) = found(check(SMOL_BASE, tokenizer=SMOL), "untrained-token")

@@ -130,6 +130,29 @@ def test_a_bias_stored_as_one_row(folder, tmp_path):
     assert torch.allclose(model(ids, labels=ids).loss, saved(ids, labels=ids).loss)
 
 
+@pytest.mark.parametrize("model_type", ["gpt_neox", "biogpt"])
+def test_other_names_for_the_head(model_type, folder, tmp_path):
+    random_model(model_type, AutoModelForCausalLM, vocab_size=305, tie_word_embeddings=False).save_pretrained(folder)
+    indices = add_tokens(folder, None, NEW, output=tmp_path / "out").trainable_token_indices
+    config = peft.LoraConfig(target_modules="all-linear", trainable_token_indices=indices)
+    tuned = peft.get_peft_model(load(tmp_path / "out")[0], config)
+    assert sum("trainable_tokens_delta" in name for name, _ in tuned.named_parameters()) == 2
+
+
+def test_what_changes_ordinary_use_warns_and_pickles_are_refused(folder, tmp_path):
+    torch.save(save_weights(folder).state_dict(), folder / "pytorch_model.bin")
+    edit(
+        folder / "tokenizer_config.json", chat_template="{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
+    )
+    with pytest.warns(PadwiseWarning) as warned:
+        add_tokens(folder, None, "END", role="eos", output=tmp_path / "out")
+    causes = ("inside ordinary words", "every chat changes", "pytorch_model.bin: copied without")
+    assert [cause in str(each.message) for cause, each in zip(causes, warned, strict=True)] == [True] * 3
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(PadwiseError, match="no safetensors"):
+        add_tokens(folder, None, NEW, output=tmp_path / "other")
+
+
 def test_like_starts_the_input_row_and_warns_of_a_tied_head(folder):
     save_weights(folder, tie_word_embeddings=False)
     model, tokenizer = load(folder)
@@ -149,6 +172,7 @@ def test_reinit_restarts_only_untrained_rows(folder, tmp_path):
     assert add_tokens(folder, None, [], reinit=True, output=tmp_path / "out").ids == {"<|im_end|>": END}
     changed = (tables(load(tmp_path / "out")[0])[0] != tables(model)[0]).any(1)
     assert changed.nonzero().tolist() == [[END]]
+    assert torch.equal(tables(load(tmp_path / "out")[0])[1], tables(model)[1])
     with pytest.raises(PadwiseError, match="looks trained"):
         add_tokens(folder, None, "<s>", reinit=True, output=tmp_path / "other")
 
@@ -178,7 +202,7 @@ def test_a_role_token_that_no_file_has_can_be_added(folder, tmp_path):
         (["<a>", "<a>"], {}, "twice"),
         ([], {}, "No token"),
         (["<a>"], {"role": "start"}, "A role is"),
-        (["<a>"], {"role": ["pad", "eos"]}, "more often"),
+        (["<a>"], {"role": ["pad", "eos"]}, "pair with"),
         (["<a>"], {"like": ""}, "gives no token"),
         (["<a>"], {}, "quantised"),
     ],

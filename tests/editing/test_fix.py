@@ -67,9 +67,13 @@ def test_only_the_key_concerned_changes_and_every_other_file_is_kept(folder, tmp
     (folder / "generation_config.json").write_text(f'{{\n\t"top_p": 9e-1,\n\t"eos_token_id": {EOS}\n}}')
     (folder / "notes").mkdir()
     (folder / "notes/a.txt").write_text("mine")
+    (folder / "linked").symlink_to(folder / "notes")
     fix(folder, tmp_path / "fixed")
     expected = f'{{\n\t"top_p": 9e-1,\n\t"eos_token_id": [{EOS}, {END}]\n}}'.encode()
-    assert contents(tmp_path / "fixed") == contents(folder) | {"generation_config.json": expected}
+    assert contents(tmp_path / "fixed") == contents(folder) | {
+        "generation_config.json": expected,
+        "linked/a.txt": b"mine",
+    }
 
 
 def test_a_new_generation_config_carries_the_models_settings(folder, tmp_path):

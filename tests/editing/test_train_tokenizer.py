@@ -13,7 +13,7 @@ ALGORITHMS, PRESETS = (
     ("bert", "roberta", "gpt2", "t5", "llama", "chatml"),
 )
 ROWS = [{"text": f"the user asks {n} things, and the assistant answers {n * 37} of them"} for n in range(200)]
-AWKWARD = ["  two spaces\n\n\ta tab ", "Ünï ＜/s＞ ﬁ 🙂", "<0x41>"]
+AWKWARD = ["  two spaces\n\n\ta tab ", "Ünï ＜/s＞ ﬁ 🙂", "<0x41> byte <0x0A> here"]
 
 
 @pytest.fixture(scope="module")

@@ -106,8 +106,7 @@ class Subject:
         chat = self.checkpoint.chat
         return chat.reply.closing if isinstance(chat, ChatFormat) and chat.reply else ()
 
-    @property
-    def embeddings(self) -> Embeddings:
+    def require_weights(self) -> Embeddings:
         if (found := self.checkpoint.embeddings) is None:
             raise Skip(NO_WEIGHTS)
         if found.input.read is None or (found.quantised and not self.checkpoint.gguf):

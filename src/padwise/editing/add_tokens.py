@@ -74,8 +74,12 @@ def add_tokens(
         raise CannotEdit(
             f"{source.name}: a GGUF file's rows cannot grow. Add the tokens to the original, and convert it."
         )
-    check_folder_target(target := Path(output).expanduser(), overwrite=overwrite, inputs=inputs_of(source))
+    check_folder_target(
+        target := Path(output).expanduser(), overwrite=overwrite, inputs=inputs_of(source, chat_template)
+    )
     source = source.with_weights()
+    if verify and source.embeddings is None:
+        raise CannotEdit(f"{source.name}: has no safetensors, so there is no model to verify. Leave out --verify.")
     result = _result(source, plan := plan_tokens(source, *wanted, reinit=reinit))
     with tempfile.TemporaryDirectory(prefix="padwise-") as scratch, whole_folder(target) as folder:
         draft = _drafted(FolderDraft.of(source, Path(scratch)), plan)
@@ -93,12 +97,12 @@ def add_tokens(
 def _result(source: Checkpoint, plan: TokenPlan) -> AddedTokens:
     ids, embeddings = list(plan.ids.values()), source.embeddings
     before = len(embeddings.input) if embeddings else build_spec(source).embedding_rows
-    setting = peft_setting(embeddings, ids) if embeddings and not embeddings.quantised else ids
+    setting = peft_setting(embeddings, source.config, ids) if embeddings and not embeddings.quantised else ids
     return AddedTokens(plan.ids, before, before and max(before, max(ids) + 1), setting)
 
 
 def _drafted(draft: FolderDraft, plan: TokenPlan) -> FolderDraft:
-    draft = with_rows(declare(draft, plan.new) if plan.new else draft, list(plan.ids.values()), plan.likes)
+    draft = with_rows(declare(draft, plan.new) if plan.new else draft, list(plan.ids.values()), plan.starts)
     for role, token in plan.roles.items():
         draft = give_role(draft, role, token)
     return draft

@@ -19,7 +19,7 @@ from padwise.editing.change import CannotEdit, Change
 from padwise.editing.folder_draft import FolderDraft
 from padwise.editing.folder_edits import edit_folder
 from padwise.editing.gguf_draft import GgufDraft
-from padwise.editing.source import inputs_of, read_source
+from padwise.editing.source import files_under, inputs_of, read_source
 from padwise.errors import PadwiseError
 from padwise.records.output import check_target, whole_file
 from padwise.records.output_folder import check_folder_target, whole_folder
@@ -71,7 +71,9 @@ def fix(
     target = None if output is None or diff else Path(output).expanduser()
     if target:
         is_file = source.gguf and target.suffix == ".gguf"
-        (check_target if is_file else check_folder_target)(target, overwrite=overwrite, inputs=inputs_of(source))
+        (check_target if is_file else check_folder_target)(
+            target, overwrite=overwrite, inputs=inputs_of(source, chat_template)
+        )
         source = source.with_weights()
 
     with tempfile.TemporaryDirectory(prefix="padwise-") as scratch:
@@ -85,16 +87,16 @@ def fix(
 
 def _repaired(draft: Draft, unsafe: bool, ignore: list[str]) -> tuple[Draft, list[Fixed], dict[str, str]]:
     """One fix can cause or cure another finding, so this goes on until none is left to try."""
-    fixed, refusals, tried = list[Fixed](), dict[str, str](), list[Fix]()
+    fixed, refusals, tried = list[Fixed](), dict[str, str](), list[tuple[str, Fix]]()
     findings = check(draft.checkpoint, ignore=ignore).findings
     while open_fixes := [
         (finding, each)
         for finding in findings
         for each in finding._fixes
-        if (each.is_safe or unsafe) and each not in tried
+        if (each.is_safe or unsafe) and (finding.rule, each) not in tried
     ]:
         finding, chosen = open_fixes[0]
-        tried.append(chosen)
+        tried.append((finding.rule, chosen))
         try:
             candidate = reduce(_edited, chosen.edits, draft)
             remaining = check(candidate.checkpoint, ignore=ignore).findings
@@ -131,9 +133,10 @@ def _write(draft: Draft, target: Path, source: Checkpoint, ignore: Collection[st
             draft.write(folder)
             return check(folder, ignore=ignore, trust_remote_code=source.trust_remote_code)
         path = draft.gguf.path
-        beside = path.parent.iterdir() if Path(source.name).is_dir() else draft.other_parts
-        for other in (each for each in beside if each != path and each.is_file()):
-            shutil.copyfile(other, folder / other.name)
+        for other in files_under(path.parent) if Path(source.name).is_dir() else draft.other_parts:
+            if other != path:
+                (copy := folder / other.relative_to(path.parent)).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(other, copy)
         with (folder / path.name).open("wb") as file:
             draft.write(file)
         return check(folder / path.name, ignore=ignore)

@@ -1,10 +1,11 @@
 """A model's folder with edits that are not yet written. Each edit gives a new draft."""
 
 import json
+import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from functools import cached_property
@@ -13,14 +14,17 @@ from typing import Any
 
 from padwise.editing.change import CannotEdit, Change
 from padwise.editing.json_text import with_value
-from padwise.editing.new_rows import start_rows
+from padwise.editing.new_rows import Start, start_rows
 from padwise.editing.shards import copy_with_rows
+from padwise.editing.source import files_under
 from padwise.errors import PadwiseWarning
 from padwise.tokens.checkpoint import Checkpoint
 from padwise.tokens.files import (
+    ADDED_TOKENS,
     CONFIG,
     GENERATION_CONFIG,
     TEMPLATE_FILE,
+    TOKEN_MAP,
     TOKENIZER_CONFIG,
     TOKENIZER_JSON,
     ModelFiles,
@@ -31,8 +35,16 @@ from padwise.tokens.loading import SMALL_FILE_SUFFIXES
 from padwise.tokens.reading import read_checkpoint
 from padwise.tokens.weights import INDEX, weight_files
 
-_TOKENIZER_FILES = ("*token*.json", "merges.txt", "*.codes", "chat_template.*", "tokenization_*.py")
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".h5", ".msgpack", ".onnx", ".gguf", ".ot", ".tflite")
+_TOKENIZER_FILES = (
+    TOKENIZER_CONFIG,
+    TOKEN_MAP,
+    ADDED_TOKENS,
+    "merges.txt",
+    "*.codes",
+    "chat_template.*",
+    "tokenization_*.py",
+)
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".h5", ".msgpack", ".onnx", ".gguf", ".ot", ".tflite")
 
 
 @dataclass(frozen=True)
@@ -42,7 +54,7 @@ class FolderDraft:
     paths: Mapping[str, Path]  # the files that the copy starts from
     texts: Mapping[str, str] = field(default_factory=dict)  # those that were edited or are new
     fresh_ids: tuple[int, ...] = ()  # the rows to start anew
-    likes: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    starts: Mapping[int, Start] = field(default_factory=dict)
     changes: tuple[Change, ...] = ()
 
     @staticmethod
@@ -52,10 +64,15 @@ class FolderDraft:
         is_replaced = given is not own and given is not source.files
         paths = {name: path for name, path in own.paths.items() if not (is_replaced and _is_tokenizer(own, name))}
         paths |= {name: path for name, path in given.paths.items() if is_replaced and _is_tokenizer(given, name)}
-        draft = FolderDraft(source, scratch, paths)
+        swapped = sorted(name for name in own.paths.keys() | paths.keys() if own.paths.get(name) != paths.get(name))
+        changes = [
+            Change(n, "", *(str(each[n]) if n in each else None for each in (own.paths, paths))) for n in swapped
+        ]
+        draft = FolderDraft(source, scratch, paths, changes=tuple(changes))
         if source.given_template is not None:
+            draft._require_own(TEMPLATE_FILE)
             change = Change(TEMPLATE_FILE, "", None, source.given_template)
-            draft = replace(draft, texts={TEMPLATE_FILE: source.given_template}, changes=(change,))
+            draft = replace(draft, texts={TEMPLATE_FILE: source.given_template}, changes=(*changes, change))
             if "chat_template" in draft.document(TOKENIZER_CONFIG):
                 draft = draft.set(TOKENIZER_CONFIG, "chat_template", source.given_template)
         # A tokenizer's class and roles may have come from its file's name, its hub id or another model's config.
@@ -70,7 +87,7 @@ class FolderDraft:
     def checkpoint(self) -> Checkpoint:
         """As transformers will read the copy, except that its weights are still the old ones."""
         stage = Path(tempfile.mkdtemp(dir=self.scratch))
-        self._write_small(stage, {name: p for name, p in self.paths.items() if name.endswith(SMALL_FILE_SUFFIXES)})
+        self._put(stage, {name: p for name, p in self.paths.items() if name.endswith(SMALL_FILE_SUFFIXES)})
         files = find_files(stage)
         files = replace(files, paths={**self.paths, **files.paths}, is_local=self._own.is_local)
         return read_checkpoint(files, trust_remote_code=self.source.trust_remote_code)
@@ -105,10 +122,8 @@ class FolderDraft:
     def write(self, folder: Path) -> None:
         paths = {**self._other_files(), **self.paths}
         shards = self._write_rows(folder) if self.fresh_ids else set()
-        self._write_small(folder, {name: path for name, path in paths.items() if name not in shards})
-        loaded = weight_files(self.weights.files) if shards else []
-        stale = [name for name in paths if name.endswith(_WEIGHT_SUFFIXES) and name not in loaded]
-        if shards and (stale := [name for name in stale if "training_args" not in name and not name[0].isdigit()]):
+        self._put(folder, {name: path for name, path in paths.items() if name not in shards})
+        if shards and (stale := self._other_copies_of_the_weights(paths)):
             message = f"{', '.join(stale)}: copied without the new rows. Convert the model again, or delete that."
             warnings.warn(message, PadwiseWarning, stacklevel=3)
 
@@ -135,12 +150,20 @@ class FolderDraft:
         if own.folder is None:
             return {}
         if own.is_local:
-            found = {path.relative_to(own.folder).as_posix(): path for path in own.folder.rglob("*") if path.is_file()}
+            found = {path.relative_to(own.folder).as_posix(): path for path in files_under(own.folder)}
         else:
             found = fetch_everything(own.name, own.folder.name)
-        return {name: path for name, path in found.items() if name not in own.paths and not name.startswith(".git/")}
+        return {name: path for name, path in found.items() if name not in own.paths}
 
-    def _write_small(self, folder: Path, paths: Mapping[str, Path]) -> None:
+    def _other_copies_of_the_weights(self, names: Iterable[str]) -> list[str]:
+        loaded = weight_files(self.weights.files)
+        # Neither Trainer's state nor sentence-transformers' numbered modules hold embeddings.
+        is_unrelated = re.compile(r"\d+_|training_args|optimizer|scheduler|rng_state").match
+        return [
+            name for name in names if name.endswith(WEIGHT_SUFFIXES) and name not in loaded and not is_unrelated(name)
+        ]
+
+    def _put(self, folder: Path, paths: Mapping[str, Path]) -> None:
         for name, path in paths.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             if name not in self.texts:
@@ -152,7 +175,7 @@ class FolderDraft:
         """Gives the names of the files that it wrote."""
         files, embeddings = self.weights.files, self.weights.embeddings
         assert embeddings is not None
-        rows = start_rows(embeddings, self.fresh_ids, self.source.token_count or len(embeddings.input), self.likes)
+        rows = start_rows(embeddings, self.fresh_ids, self.source.token_count or len(embeddings.input), self.starts)
         shards = {table.file for table in (*embeddings.inputs, *embeddings.heads, *embeddings.biases) if table.file}
         added = [copy_with_rows(files.paths[name], folder / name, self.fresh_ids, rows) for name in shards]
         if INDEX not in files.paths:

@@ -7,8 +7,8 @@ from typing import Any
 
 from padwise.audit.edits import AddStop, AddToken, Edit, GrowRows, MatchWhole, SetKey, SetRole, SetRoleId
 from padwise.editing.change import CannotEdit, Change
-from padwise.editing.folder_draft import FolderDraft
-from padwise.editing.new_rows import require_editable
+from padwise.editing.folder_draft import WEIGHT_SUFFIXES, FolderDraft
+from padwise.editing.new_rows import Start, require_editable
 from padwise.editing.new_tokens import next_ids, require_free_role
 from padwise.errors import PadwiseWarning
 from padwise.tokens.checkpoint import token_text
@@ -79,12 +79,13 @@ def give_role(draft: FolderDraft, role: str, token: str) -> FolderDraft:
     return _write_role_id(_name_role(draft, role, token), role, token_id)
 
 
-def with_rows(draft: FolderDraft, ids: Sequence[int], likes: Mapping[int, Sequence[int]]) -> FolderDraft:
+def with_rows(draft: FolderDraft, ids: Sequence[int], starts: Mapping[int, Start]) -> FolderDraft:
     """Rows for new tokens. A tokenizer without a model needs none, and a model without weights needs spare ones."""
     source = draft.weights
     rows = build_spec(source).embedding_rows
-    if source.embeddings or source.adapter or max(ids) >= (rows or 2**31):
-        return _start_afresh(draft, ids, likes)
+    has_weights = any(name.endswith(WEIGHT_SUFFIXES) for name in source.files.paths) or not source.files.is_local
+    if (rows and has_weights) or source.adapter or max(ids) >= (rows or 2**31):
+        return _start_afresh(draft, ids, starts)
     if rows:
         warnings.warn(
             f"{source.name}: has no safetensors, so new tokens take spare rows as those are.", PadwiseWarning, 4
@@ -92,7 +93,7 @@ def with_rows(draft: FolderDraft, ids: Sequence[int], likes: Mapping[int, Sequen
     return draft
 
 
-def _start_afresh(draft: FolderDraft, ids: Sequence[int], likes: Mapping[int, Sequence[int]]) -> FolderDraft:
+def _start_afresh(draft: FolderDraft, ids: Sequence[int], starts: Mapping[int, Start]) -> FolderDraft:
     """Give these ids new rows: spare ones, or else more."""
     if draft.source.adapter and draft.source.adapter.files is not draft.source.files:
         raise CannotEdit(f"The rows belong to the base model, {draft.source.files.name}. Edit that, or merge the two.")
@@ -118,7 +119,7 @@ def _start_afresh(draft: FolderDraft, ids: Sequence[int], likes: Mapping[int, Se
         for table in (*embeddings.inputs, *embeddings.heads, *embeddings.biases)
     ]
     fresh = tuple(sorted({*draft.fresh_ids, *new}))
-    return replace(draft, fresh_ids=fresh, likes={**draft.likes, **likes}, changes=(*draft.changes, *changes))
+    return replace(draft, fresh_ids=fresh, starts={**draft.starts, **starts}, changes=(*draft.changes, *changes))
 
 
 def _entry(token: Any) -> dict[str, Any]:

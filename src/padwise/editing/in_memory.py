@@ -26,7 +26,7 @@ def add_in_memory(checkpoint: Checkpoint, plan: TokenPlan) -> None:
     rows = max(present, max(plan.ids.values()) + 1)
     require_editable(embeddings, rows, model.config.get_text_config().to_dict())
     ids = sorted({*plan.ids.values(), *range(present, rows)})
-    started = start_rows(embeddings, ids, checkpoint.token_count or present, plan.likes)
+    started = start_rows(embeddings, ids, checkpoint.token_count or present, plan.starts)
     tensors = model.state_dict(keep_vars=True)
     replacements = {id(tensors[name]): _with_rows(tensors[name], rows, ids, values) for name, values in started.items()}
 

@@ -1,49 +1,62 @@
 """The values that new embedding rows start from."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from padwise.editing.change import CannotEdit
-from padwise.tokens.embeddings import Embeddings
+from padwise.tokens.architecture import modeling_source
+from padwise.tokens.embeddings import Embeddings, module_of
 from padwise.tokens.tensors import Rows
 
 # Of each column's spread. It sets the rows apart in bfloat16 too, and moves their logits far less than they trail by.
 _NOISE = 0.04
 
 
-def start_rows(
-    embeddings: Embeddings, ids: Sequence[int], tokens: int, likes: Mapping[int, Sequence[int]]
-) -> dict[str, Rows]:
+class Start(NamedTuple):
+    like: Sequence[int] = ()  # the input row is the mean of these ids'
+    keeps_input: bool = False  # where the head is not tied, one of a token's two rows may be trained
+    keeps_head: bool = False
+
+
+def start_rows(embeddings: Embeddings, ids: Sequence[int], tokens: int, starts: Mapping[int, Start]) -> dict[str, Rows]:
     """For each tensor, a row for each of `ids`: near the mean of its first `tokens` rows.
 
-    A mean row's logit is the mean logit, so it takes less than an even share of the probability. An id in `likes` gets
-    the mean input row of the ids that it maps to.
+    A mean row's logit is the mean logit, so it takes less than an even share of the probability.
     """
     inputs = [*embeddings.inputs, *(() if embeddings.own_head else embeddings.heads)]
     started = {}
     for table in (*embeddings.inputs, *embeddings.heads, *embeddings.biases):
         mean, spread = table.mean_and_spread(tokens)
-        rows = np.stack([table[likes[i]].mean(0) if i in likes and table in inputs else mean for i in ids])
-        if rows.ndim == 2:  # by id, so that the copies of a tied table get the same
-            rows += _NOISE * spread * np.stack([np.random.default_rng(i).standard_normal(len(mean)) for i in ids])
-        started[table.name] = rows
+        started[table.name] = rows = np.empty((len(ids), *mean.shape), np.float32)
+        for index, token_id in enumerate(ids):
+            start, is_input = starts.get(token_id, Start()), table in inputs
+            if start.keeps_input if is_input else start.keeps_head:
+                rows[index] = table[[token_id]][0]
+                continue
+            rows[index] = table[start.like].mean(0) if start.like and is_input else mean
+            if mean.ndim:  # seeded by id, so that the copies of a tied table get the same
+                rows[index] += _NOISE * spread * np.random.default_rng(token_id).standard_normal(len(mean))
     return started
 
 
 def require_editable(embeddings: Embeddings, rows: int, config: Mapping[str, Any]) -> None:
     """Refuse to give a model `rows` rows where that would damage it."""
-    for table in embeddings.quantised:
-        raise CannotEdit(f"{table.name} is quantised. Edit the model in full precision, and quantise it afterwards.")
+    if embeddings.quantised:
+        name = embeddings.quantised[0].name
+        raise CannotEdit(f"{name} is quantised. Edit the model in full precision, and quantise it afterwards.")
     present = len(embeddings.input)
-    is_ambiguous = any(value == present for key, value in config.items() if "vocab_size" not in key)
-    for table in embeddings.strangers if rows > present and not is_ambiguous else ():
-        raise CannotEdit(f"{table.name} has a row for each token too, and padwise cannot grow it. Resize it by hand.")
+    is_coincidence = any(value == present for key, value in config.items() if "vocab_size" not in key)
+    if rows > present and embeddings.strangers and not is_coincidence:
+        name = embeddings.strangers[0].name
+        raise CannotEdit(f"{name} has a row for each token too, and padwise cannot grow it. Resize it by hand.")
 
 
-def peft_setting(embeddings: Embeddings, ids: Sequence[int]) -> list[int] | dict[str, list[int]]:
+def peft_setting(embeddings: Embeddings, config: Any, ids: Sequence[int]) -> list[int] | dict[str, list[int]]:
     """The `trainable_token_indices` that train these rows. A head that is not tied has to be named."""
     if (head := embeddings.own_head) is None:
         return list(ids)
-    return {table.name.removesuffix(".weight"): list(ids) for table in (embeddings.input, head)}
+    name, source = module_of(head.name), modeling_source(config)
+    is_renamed_on_loading = f"self.{name} =" not in source and "self.lm_head =" in source
+    return {module_of(embeddings.input.name): list(ids), "lm_head" if is_renamed_on_loading else name: list(ids)}

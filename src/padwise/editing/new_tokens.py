@@ -1,13 +1,14 @@
 """Whether a text can be a new special token, and which id it gets."""
 
 import itertools
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 
 from padwise.audit.rule import Skip, Subject
 from padwise.audit.rules.ids import appended_roles, placeholder_ids
 from padwise.editing.change import CannotEdit
-from padwise.errors import PadwiseError
+from padwise.errors import PadwiseError, PadwiseWarning
 from padwise.tokens.checkpoint import Checkpoint
 from padwise.tokens.spec import TokenSpec, build_spec
 
@@ -18,6 +19,12 @@ def require_usable(tokens: Sequence[str]) -> None:
             raise PadwiseError(f"The token {token!r} is empty, or is no text. Give one such as '<|tool|>'.")
         if token != token.strip() or not token.isprintable():
             raise PadwiseError(f"The token {token!r} has spaces at an end, or invisible characters. Leave them out.")
+        if len(token) == 1:
+            raise PadwiseError(f"The token {token} is one character, which text could then not use. Write <|{token}|>.")
+        if token.isalnum():
+            warnings.warn(
+                f"{token} will be matched inside ordinary words too. <|{token}|> is safer.", PadwiseWarning, 4
+            )
     for token, times in Counter(tokens).items():
         if times > 1:
             raise PadwiseError(f"The token {token} is given twice. Give it once.")
@@ -47,3 +54,5 @@ def next_ids(checkpoint: Checkpoint, tokens: Sequence[str]) -> dict[str, int]:
 def require_free_role(spec: TokenSpec, role: str) -> None:
     if role == "pad" and spec.architecture.positions_follow_pad:
         raise CannotEdit("This model counts positions from its pad id, so another pad would ruin it. Keep its own.")
+    if role == "eos" and spec.architecture.kind == "encoder-decoder" and not spec.architecture.generates:
+        raise CannotEdit("This model classifies the EOS that ends each text, so another would break it. Keep its own.")

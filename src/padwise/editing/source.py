@@ -1,6 +1,7 @@
 """Read the model that is to be edited, and check where its copy goes."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,17 @@ def read_source(model: Any, **options: Any) -> Checkpoint:
     return source
 
 
-def inputs_of(source: Checkpoint) -> list[Path]:
+def inputs_of(source: Checkpoint, template: str | os.PathLike[str] | None) -> list[Path]:
     """The folders and files that an output must keep clear of."""
     parts = [source.files, source.tokenizer_files, *([source.adapter.files] if source.adapter else [])]
-    return [path for files in parts for path in ([files.folder] if files.folder else files.paths.values())]
+    paths = [path for files in parts for path in ([files.folder] if files.folder else files.paths.values())]
+    return [*paths, Path(template)] if template and template != source.given_template else paths
+
+
+def files_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Through links too, and without git's own."""
+    for path in sorted(folder.iterdir()):
+        if path.is_file():
+            yield path
+        elif path.is_dir() and path.name != ".git" and path.resolve() not in (inside := (*above, folder.resolve())):
+            yield from files_under(path, inside)

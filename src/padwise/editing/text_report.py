@@ -49,7 +49,7 @@ def _edits(changes: Sequence[Change]) -> RenderableType:
             )
         lines.append(cell(": ".join(filter(None, (change.file, change.key))), "dim"))
         lines += [] if before is None else [cell(f"- {_shown(before)}", "red")]
-        lines.append(cell(f"+ {_shown(after)}", "green"))
+        lines += [cell(f"+ {_shown(after)}", "green")] if change.key or after else []
     return grid([[line] for line in lines])
 
 

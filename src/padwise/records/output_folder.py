@@ -22,7 +22,7 @@ def check_folder_target(path: Path, *, overwrite: bool, inputs: Iterable[Path] =
     if target.exists() and not target.is_dir():
         raise PadwiseError(f"{path}: is a file. Give the name of a folder.")
     if target.exists() and not overwrite:
-        raise PadwiseError(f"{path}: exists. Pass --overwrite to replace it.")
+        raise PadwiseError(f"{path}: exists. Name a new folder; --overwrite would delete all that is in this one.")
 
 
 @contextmanager

@@ -53,7 +53,7 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
     listed = setting("architectures")
     name = type(model).__name__ if model is not None else str(listed[0]) if isinstance(listed, list) and listed else ""
 
-    source = _modeling_source(checkpoint.config)
+    source = modeling_source(checkpoint.config)
     if name.endswith("EncoderModel"):
         kind: Kind = "encoder"
     elif setting("is_encoder_decoder"):
@@ -94,7 +94,7 @@ def _is_decoder(family: list[str], has_cls: bool) -> bool:
     return any(name.endswith(_GENERATING_HEADS) for name in family) or not has_cls
 
 
-def _modeling_source(config: Any) -> str:
+def modeling_source(config: Any) -> str:
     """The text of modeling_x.py, which stands beside configuration_x.py; empty if there is none."""
     if config is None:
         return ""

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from padwise.tokens.tensors import Table
 
 _INPUTS = ("shared", "embed_tokens", "word_embeddings", "wte", "embed_in", "tok_embeddings", "token_embd", "embeddings")
-_HEADS = ("lm_head", "embed_out", "decoder", "vocab_projector", "predictions", "output", "output_layer", "head")
+_HEADS = (
+    *("lm_head", "embed_out", "decoder", "vocab_projector", "predictions", "generator_lm_head"),
+    *("output", "output_layer", "output_projection", "head"),
+)
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|modules_to_save(\.default)?)(?=\.)")  # PEFT's
 _IN_A_LAYER = re.compile(r"\.\d+\.")
 

@@ -91,9 +91,9 @@ def find_files(
             except (OSError, ValueError) as error:
                 unreadable[file] = describe_damage(paths[file], error)
     files = ModelFiles(name, paths, documents, unreadable, folder, is_local=folder == path)
-    if files.vocabularies or paths.keys() & {CONFIG, TOKENIZER_CONFIG, ADAPTER_CONFIG}:
-        return files
     ggufs = [file for file in paths if file.endswith(".gguf") and not _LATER_PART.search(file)]
+    if files.vocabularies or (paths.keys() & {CONFIG, TOKENIZER_CONFIG, ADAPTER_CONFIG} and not ggufs):
+        return files
     if len(ggufs) > 1:
         raise ModelError(f"{name}: holds several GGUF files. Name one, such as {ggufs[0]}.")
     if not ggufs:

@@ -16,3 +16,13 @@ def untrained_tokens(checkpoint: Checkpoint, ids: Collection[int], *, in_base: b
     spread = config_setting(checkpoint, "initializer_range") or config_setting(checkpoint, "initializer_factor")
     is_known = spread is not None and isinstance(spread.value, float | int)
     return untrained_rows(table, ids, checkpoint.token_count, spread.value if spread and is_known else None)
+
+
+def untrained_outputs(checkpoint: Checkpoint, ids: Collection[int]) -> dict[int, str]:
+    """The same for the rows of an output head that is not tied."""
+    head = (
+        checkpoint.embeddings.own_head
+        if ids and checkpoint.embeddings and not checkpoint.embeddings.quantised
+        else None
+    )
+    return untrained_rows(head, ids, checkpoint.token_count, None) if head else {}

@@ -7,7 +7,7 @@ from padwise.audit.rule import Problem, Skip, Stage, Subject, rule
 from padwise.audit.wording import listed
 from padwise.tokens.files import ADAPTER_CONFIG, CONFIG
 from padwise.tokens.settings import config_setting
-from padwise.tokens.survey import untrained_tokens
+from padwise.tokens.survey import untrained_outputs, untrained_tokens
 
 
 def _used(subject: Subject) -> dict[int, Location]:
@@ -32,12 +32,14 @@ def untrained_token(subject: Subject) -> Iterator[Problem]:
     The model cannot tell such tokens apart, and with frozen embeddings, as under LoRA, never learns to. Chat markers in
     a base model are the usual case. A row counts as untrained if it is zero, is still the mean row, is still a random
     start, or lies in a tight cluster, since rows with no gradient of their own drift together. Each limit is set
-    against this model's typical rows.
+    against this model's typical rows. Where the output head is not tied, a turn end's row in it counts too.
     """
-    _ = subject.embeddings
+    subject.require_weights()
     adapter, used = subject.checkpoint.adapter, _used(subject)
     frozen = [each for each in used if not adapter or adapter.saves() or not adapter.trains(each)]
-    signs = untrained_tokens(subject.checkpoint, frozen)
+    ends = [] if adapter else [each for each in frozen if subject.checkpoint.text_of(each) in subject.turn_ends]
+    signs = {each: f"{sign} in the output head" for each, sign in untrained_outputs(subject.checkpoint, ends).items()}
+    signs |= untrained_tokens(subject.checkpoint, frozen)
     for sign in dict.fromkeys(signs.values()):
         ids = [token_id for token_id in signs if signs[token_id] == sign]
         yield Problem(
@@ -56,7 +58,7 @@ def tie_mismatch(subject: Subject) -> Iterator[Problem]:
     head learned is lost. Merging an adapter that saved only one of the two is the usual cause. A T5 with
     `scale_decoder_outputs: false` is how transformers 5 saves a separate head, and is left alone.
     """
-    checkpoint, embeddings = subject.checkpoint, subject.embeddings
+    checkpoint, embeddings = subject.checkpoint, subject.require_weights()
     saved = checkpoint.files.document(CONFIG)
     if checkpoint.model is not None:
         raise Skip("the model was not read from files")
@@ -96,4 +98,4 @@ def adapter_freezes_token(subject: Subject) -> Iterator[Problem]:
             "in modules_to_save.",
             [Location(ADAPTER_CONFIG, "trainable_token_indices")],
         )
-    _ = subject.embeddings  # without them, only the new rows could be judged
+    subject.require_weights()  # without them, only the new rows could be judged
