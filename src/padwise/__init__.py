@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from padwise.editing.training.train import train_tokenizer
     from padwise.encoding.example import Example
     from padwise.encoding.tokenizer import SafeTokenizer
+    from padwise.jobs.cluster import Cluster
     from padwise.runtime.encoders.classifier import Classification, Classifier
     from padwise.runtime.encoders.embedder import Embedder
     from padwise.runtime.generation.generator import Generator
@@ -47,6 +48,7 @@ __all__ = [
     "CheckCallback",
     "Classification",
     "Classifier",
+    "Cluster",
     "Collator",
     "Completion",
     "DataError",
@@ -81,6 +83,7 @@ _MODULE_OF = {
     "CheckCallback": "audit.callback",
     "Classification": "runtime.encoders.classifier",
     "Classifier": "runtime.encoders.classifier",
+    "Cluster": "jobs.cluster",
     "Collator": "batching.collator",
     "Completion": "runtime.generation.request",
     "Embedder": "runtime.encoders.embedder",

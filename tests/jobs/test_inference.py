@@ -125,7 +125,7 @@ def test_embed(padwise, tmp_path):
 def test_classify(padwise, tmp_path):
     (tmp_path / "in.txt").write_text("A dull, tiresome film.\n\nWonderful!\n")
     status, _, messages = padwise("classify", SST2, "in.txt", "-o", "out.jsonl")
-    assert (status, "line 3 is row 2" in messages) == (0, True)
+    assert (status, "blank lines get no row" in messages) == (0, True)
     lines = lines_of(tmp_path / "out.jsonl")
     assert [(line["index"], line["label"], round(line["scores"][1])) for line in lines] == [
         (0, "NEGATIVE", 0),

@@ -15,8 +15,10 @@ from tokenizers import processors
 from padwise import DataError, PadwiseError, SafeTokenizer, check
 from padwise.encoding.encoder import Encoder
 from padwise.jobs.pack import pack
+from padwise.jobs.workers import Processes
 from padwise.records import packed_file
-from padwise.records.reader import read_rows
+from padwise.records.columns import Fields
+from padwise.records.source import Source
 from padwise.tokens.reading import read_checkpoint
 from padwise.tokens.spec import build_spec
 
@@ -33,7 +35,10 @@ def packed(tmp_path):
     def run(model, rows, max_length, overflow="error"):
         checkpoint, output = read_checkpoint(model), tmp_path / "out.parquet"
         encoder = Encoder(checkpoint, build_spec(checkpoint))
-        summary = pack(encoder, read_rows(rows), output, max_length, overflow=overflow, seed=0, workers=1)
+        source = Source.of(
+            write_rows(tmp_path / "rows.jsonl", rows) if isinstance(rows, list) else rows, Fields(), None
+        )
+        summary = pack(encoder, source, output, max_length, overflow=overflow, seed=0, site=Processes(1))
         return pyarrow.parquet.read_table(output), summary.tally
 
     return run
@@ -133,7 +138,7 @@ def test_encoders_keep_their_frame_segments_and_first_position(packed):
 def test_a_row_that_cannot_be_packed_is_named(packed, folder, tmp_path, row, cause):
     with pytest.raises(DataError, match=f"row 4: .*{cause}"):
         packed(folder, [*ROWS, row], 128)
-    assert list(tmp_path.iterdir()) == [folder]
+    assert {path.name for path in tmp_path.iterdir()} == {"model", "rows.jsonl"}
 
 
 @pytest.fixture

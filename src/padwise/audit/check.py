@@ -1,7 +1,7 @@
 """`check`: read a model, scan its data, run it, and apply every rule."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -12,17 +12,21 @@ from padwise.audit.recipe import safe_recipe
 from padwise.audit.report import DataSummary, Report
 from padwise.audit.rule import NO_DATA, NOT_RUN, Subject
 from padwise.audit.rules import apply_rules, require_known
-from padwise.audit.scan import Scan
+from padwise.audit.scan import Scan, Seen
+from padwise.audit.scanner import Scanner
 from padwise.encoding.control import AllowControl
 from padwise.encoding.encoder import Encoder
 from padwise.errors import PadwiseError
 from padwise.records.columns import Fields
 from padwise.records.reader import read_rows
+from padwise.records.source import ShardMapper, Source, shards_by_file
 from padwise.tokens.checkpoint import Checkpoint
 from padwise.tokens.files import CONFIG, TOKENIZER_CONFIG
 from padwise.tokens.reading import read_checkpoint
 from padwise.tokens.spec import TokenSpec, build_spec
 from padwise.tokens.weights import damaged_weights
+
+_SHARD = 2**20  # characters
 
 
 def check(
@@ -48,6 +52,7 @@ def check(
     revision: str | None = None,
     trust_remote_code: bool = False,
     progress: bool = False,
+    cluster: ShardMapper | None = None,
 ) -> Report:
     """Audit a model's special tokens, the data as it will see it and, with `run`, its behaviour under padding.
 
@@ -84,9 +89,12 @@ def check(
         scan = checkpoint.backend_problem
     elif rows is not None:
         encoder = Encoder(checkpoint, spec, allow_control=allow_control, use_template=use_template)
-        scan = Scan(encoder, batch_size=batch_size, max_length=max_length or spec.context_length)
-        with tqdm(rows, "Scanning", unit=" rows", leave=False, delay=1, disable=None if progress else True) as counted:
-            scan.read(counted)
+        scanner = Scanner(encoder, limit := max_length or spec.context_length)
+        if cluster:
+            shards = cluster.map(lambda: scanner, Source.of(data, fields, encoding), _SHARD)
+        else:
+            shards = map(scanner, shards_by_file(rows, _SHARD))
+        scan = Scan(_with_progress(shards) if progress else shards, batch_size, limit)
     probe = _probe(checkpoint, spec) if run else NOT_RUN
 
     findings, skipped = apply_rules(Subject(checkpoint, spec, max_lost, scan, probe), ignore)
@@ -96,9 +104,15 @@ def check(
         checkpoint.unreadable or checkpoint.tokenizer_files.document(TOKENIZER_CONFIG)
     )
     recipe = {} if is_broken else safe_recipe(spec, outcomes)
-    return Report(
-        checkpoint.name, spec, findings, skipped, summary, outcomes, recipe, compare(checkpoint, base) if base else None
-    )
+    comparison, samples = compare(checkpoint, base) if base else None, () if isinstance(scan, str) else scan.samples
+    return Report(checkpoint.name, spec, findings, skipped, summary, outcomes, recipe, comparison, samples)
+
+
+def _with_progress(shards: Iterable[Seen]) -> Iterator[Seen]:
+    with tqdm(desc="Scanning", unit=" rows", leave=False, delay=1, disable=None) as bar:
+        for seen in shards:
+            bar.update(seen.rows)
+            yield seen
 
 
 def _probe(checkpoint: Checkpoint, spec: TokenSpec) -> Mapping[str, Outcome] | str:

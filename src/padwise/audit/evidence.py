@@ -29,6 +29,9 @@ class Evidence:
             self.locations.append(Location(row.file, None, row.number, row.line, excerpt))
         return True
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_last": None}
+
     def absorb(self, other: "Evidence") -> None:
         self.rows += other.rows
         self.locations += other.locations[: MAX_LOCATIONS - len(self.locations)]

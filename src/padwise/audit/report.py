@@ -1,6 +1,7 @@
 """The result of a check, and its JSON form."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -8,11 +9,13 @@ from padwise.audit.census import ScriptLoss
 from padwise.audit.comparison import Comparison
 from padwise.audit.finding import Finding, Skipped
 from padwise.audit.probe import Outcome
+from padwise.audit.samples import Sample
 from padwise.audit.scan import Scan
 from padwise.batching.fill import Fill
 from padwise.tokens.spec import TokenSpec
 
 SCHEMA = 1
+_MAX_BINS = 8
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,18 @@ class DataSummary:
     batch_size: int
     max_length: int
     fill: Fill | None
+
+    @property
+    def histogram(self) -> dict[str, int]:
+        """Counts in bins that double in width, as lengths have a long tail."""
+        powers = {length: max(length - 1, 0).bit_length() for length in self.lengths}
+        top = max(powers.values(), default=-1)
+        bottom = max(min(powers.values(), default=0), top - _MAX_BINS + 1)
+        counts: Counter[int] = Counter()
+        for length, number in self.lengths.items():
+            counts[max(powers[length], bottom)] += number
+        starts = {n: "up to " if n == bottom else f"{2 ** (n - 1) + 1:,}-" for n in range(bottom, top + 1)}
+        return {f"{start}{2**n:,}": counts[n] for n, start in starts.items()}
 
     @staticmethod
     def of(scan: Scan) -> "DataSummary":
@@ -59,6 +74,7 @@ class Report:
     probe: Mapping[str, Outcome] | None
     recipe: Mapping[str, str]
     against: Comparison | None = None
+    samples: Sequence[Sample] = ()  # the data's first rows
 
     @property
     def ok(self) -> bool:
@@ -90,6 +106,16 @@ class Report:
             "against": self.against and asdict(self.against),
         }
         return {key: _as_json(value) for key, value in report.items()}
+
+    def to_sarif(self) -> dict[str, Any]:
+        from padwise.audit.sarif import as_sarif
+
+        return as_sarif(self)
+
+    def to_html(self) -> str:
+        from padwise.audit.html_report import as_html
+
+        return as_html(self)
 
     def __str__(self) -> str:
         from padwise.audit.text_report import as_plain_text

@@ -1,37 +1,19 @@
-"""Encode every row as the model will see it, and keep what the data rules need, in bounded memory."""
+"""What the data rules need to know of some rows: of one shard, and of all of them, in bounded memory."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from collections.abc import Iterable
 
 from padwise.audit.census import Census
-from padwise.audit.evidence import Evidence, excerpt
+from padwise.audit.evidence import Evidence
+from padwise.audit.samples import MOST_SAMPLES, Sample
 from padwise.audit.token_use import TokenUse
 from padwise.batching.fill import LengthTally
-from padwise.encoding.anchors import text_of
-from padwise.encoding.encoder import Encoder, Form, Plan
-from padwise.encoding.tokens import Tokens
-from padwise.errors import DataError, RecordError, TemplateTimeoutError
-from padwise.records.reader import Row, in_shards
-from padwise.records.record import IGNORED, Chat, Exchange, Single, Text, sequences_of
-
-_MAX_TIMEOUTS = 3
 
 
-class _Planned(NamedTuple):
-    row: Row
-    record: Single
-    plan: Plan
-
-
-class Scan:
-    def __init__(self, encoder: Encoder, *, batch_size: int, max_length: int | None) -> None:
+class _Counts:
+    def __init__(self, use: TokenUse) -> None:
         self.rows = self.tokens = 0
-        self.batch_size, self.limit = batch_size, max_length
-        self.lengths = LengthTally(batch_size, max_length)
-        self.census = Census(encoder.pipeline)
-        self.use = TokenUse(encoder.spec.embedding_rows or 0)
+        self.use, self.census = use, Census()
+        self.samples: list[Sample] = []
         self.bad = Evidence()
         self.control_text = Evidence()  # counts the tokens spelled
         self.double_bos, self.double_eos = Evidence(), Evidence()
@@ -39,124 +21,40 @@ class Scan:
         self.left_out = Evidence()  # counts what the template does not render
         self.unsupervised = Evidence()
         self.ready_unknown = Evidence()
-        self._encoder = encoder
-        self._prompts: dict[str, Evidence] = {}  # rows with no answer, which are a fault only among rows with one
-        self._training_files: set[str] = set()
+        self.prompts: dict[str, Evidence] = {}  # rows with no answer, which are a fault only among rows with one
+        self.training_files: set[str] = set()
 
-    def read(self, rows: Iterable[Row]) -> None:
-        for batch, tokenized in self._tokenized(self._planned_batches(rows)):
-            texts = []
-            for planned, tokens in zip(batch, tokenized, strict=True):
-                self._observe(planned, tokens)
-                texts += [(planned.row, draft, each) for draft, each in zip(planned.plan.drafts, tokens, strict=True)]
-            self.census.add(texts)
-        for file, prompts in self._prompts.items():
-            if file in self._training_files:
+
+class Seen(_Counts):
+    """Of one shard. It pickles, and holds no tokenizer."""
+
+    def __init__(self, use: TokenUse) -> None:
+        super().__init__(use)
+        self.lengths: list[int] = []
+
+
+class Scan(_Counts):
+    """Of all the shards, which must come in the data's order."""
+
+    def __init__(self, shards: Iterable[Seen], batch_size: int, limit: int | None) -> None:
+        super().__init__(TokenUse(0))
+        self.batch_size, self.limit, self.lengths = batch_size, limit, LengthTally(batch_size, limit)
+        for seen in shards:
+            self._absorb(seen)
+        for file, prompts in self.prompts.items():
+            if file in self.training_files:
                 self.unsupervised.absorb(prompts)
         self.unsupervised.locations.sort(key=lambda location: (location.file, location.row))
 
-    def _tokenized(self, batches: Iterable[list[_Planned]]) -> Iterator[tuple[list[_Planned], list[list[Tokens]]]]:
-        """Tokenize one batch on other cores while this one reads and renders the next."""
-        running: deque[tuple[list[_Planned], Future[list[list[Tokens]]]]] = deque()
-        with ThreadPoolExecutor(1) as pool:
-            for batch in batches:
-                running.append((batch, pool.submit(self._encoder.tokenize, [planned.plan for planned in batch])))
-                if len(running) > 1:
-                    earlier, tokens = running.popleft()
-                    yield earlier, tokens.result()
-            yield from ((batch, tokens.result()) for batch, tokens in running)
-
-    def _planned_batches(self, rows: Iterable[Row]) -> Iterator[list[_Planned]]:
-        timeouts = 0
-        for shard in in_shards(rows):
-            self.rows += len(shard)
-            batch: list[_Planned] = []
-            for row in shard:
-                try:
-                    if isinstance(row.record, RecordError):
-                        raise row.record
-                    batch += [_Planned(row, record, self._encoder.plan(record)) for record in sequences_of(row.record)]
-                except RecordError as error:
-                    self.bad.add(row, str(error))
-                    timeouts += isinstance(error, TemplateTimeoutError)
-                    if timeouts == _MAX_TIMEOUTS:
-                        cause = f"{error}, as on {timeouts - 1} earlier rows"
-                        raise DataError(f"{row.file}, row {row.number}: {cause}. Mend its loops.") from error
-            yield batch
-
-    def _observe(self, planned: _Planned, tokens: Sequence[Tokens]) -> None:
-        row, _, plan = planned
-        length = self._encoder.length(plan, tokens)
-        answer_length = len(tokens[1].ids) + len(self._encoder.frame.tokens) if plan.form is Form.TRANSLATION else 0
-        self.tokens += length + answer_length
-        self.lengths.add(length)
-
-        for draft, each in zip(plan.drafts, tokens, strict=True):
-            self.use.add(row, each.array)
-            if each.kept_as_text:
-                self.control_text.add(row, excerpt(draft.text, draft.spelled[0][0] if draft.spelled else 0))
-                self.control_text.counts.update(each.kept_as_text)
-            if draft.left_out:
-                self.left_out.add(row)
-                self.left_out.counts.update(draft.left_out)
-        if plan.ready:
-            self.use.add(row, plan.ready.input_ids)
-        if plan.ready and (unk_id := self._encoder.pipeline.unk_id) is not None and unk_id in plan.ready.input_ids:
-            self.ready_unknown.add(row)
-            self.census.unk_tokens += plan.ready.input_ids.count(unk_id)
-        self._observe_frame(row, plan)
-        self._observe_lesson(planned)
-        if self.limit is not None and max(length, answer_length) > self.limit:
-            is_new = self.over_length.add(row, f"{max(length, answer_length):,} tokens")
-            labels = self._encoder.assemble(plan, tokens).labels or []
-            if is_new and any(label != IGNORED for label in labels[self.limit :]):
-                self.over_length.counts["ending"] += 1
-                self.over_length.counts["answer"] += all(label == IGNORED for label in labels[: self.limit])
-
-    def _observe_frame(self, row: Row, plan: Plan) -> None:
-        encoder = self._encoder
-        if plan.ready:
-            ids = plan.ready.input_ids
-            first, last = encoder.spec.bos or encoder.spec.cls, encoder.spec.eos or encoder.spec.sep
-            if first and ids[:2] == [first.id] * 2:
-                self.double_bos.add(row, f"input_ids starts with {ids[:4]}")
-            if last and ids[-2:] == [last.id] * 2:
-                self.double_eos.add(row, f"input_ids ends with {ids[-4:]}")
-        elif plan.form is not Form.CHAT:
-            opening, closing = plan.drafts[0].text, plan.drafts[-1].text
-            if encoder.frame.opening and opening.lstrip().startswith(encoder.frame.opening):
-                self.double_bos.add(row, excerpt(opening))
-            if encoder.frame.closing and closing.rstrip().endswith(encoder.frame.closing):
-                self.double_eos.add(row, excerpt(closing, len(closing) - 40))
-
-    def _observe_lesson(self, planned: _Planned) -> None:
-        row, record, plan = planned
-        answered = _has_answer(record)
-        if answered is None:
-            self._prompts.setdefault(row.file, Evidence()).add(row, "it has no answer")
-            return
-        if plan.form is Form.FRAMED or (plan.ready and plan.ready.labels is None):
-            return
-        self._training_files.add(row.file)
-        if plan.ready and plan.ready.labels is not None:
-            labels = plan.ready.labels[
-                self._encoder.spec.architecture.kind == "decoder" :
-            ]  # nothing predicts the first
-            is_masked = labels.count(IGNORED) == len(labels)
-        else:
-            is_masked = plan.drafts[0].trained == ()
-        if not answered:
-            self.unsupervised.add(row, "its text is empty" if isinstance(record, Text) else "its answer is empty")
-        elif is_masked:
-            self.unsupervised.add(row, "all its labels are -100")
-
-
-def _has_answer(record: Single) -> bool | None:
-    """Whether the part to be learned holds anything; None if the row is only a prompt."""
-    match record:
-        case Chat(messages, _, _, trained_from):
-            replies = [message for message in messages[trained_from:] if message["role"] == "assistant"]
-            return any(text_of(reply).strip() or reply.get("tool_calls") for reply in replies) if replies else None
-        case Exchange(_, text) | Text(text):
-            return None if text is None else bool(text.strip())
-    return True
+    def _absorb(self, seen: Seen) -> None:
+        self.rows += seen.rows
+        self.tokens += seen.tokens
+        self.samples += seen.samples[: MOST_SAMPLES - len(self.samples)]
+        self.training_files |= seen.training_files
+        for length in seen.lengths:
+            self.lengths.add(length)
+        for file, prompts in seen.prompts.items():
+            self.prompts.setdefault(file, Evidence()).absorb(prompts)
+        for name, part in vars(seen).items():
+            if isinstance(part, Evidence | Census | TokenUse):
+                getattr(self, name).absorb(part)

@@ -18,7 +18,6 @@ from padwise.audit.wording import count, listed, share
 from padwise.tokens.spec import TokenSpec
 
 _BAR_WIDTH = 30
-_MAX_BINS = 8
 _ROWS_WITH_EXCERPTS = 3
 
 
@@ -87,7 +86,7 @@ def _data(data: DataSummary, block: str) -> Iterator[RenderableType]:
     yield heading("Data", f"{count(data.rows, 'row')}, {count(data.tokens, 'token')}, {lost}")
     if not data.fill:
         return
-    bins = _histogram(data.lengths)
+    bins = data.histogram
     tallest = max(bins.values())
     yield grid([(span, f"{n:,}", _bar(n / tallest, block)) for span, n in bins.items()], right=[0, 1])
     lengths, running = list(data.lengths), list(accumulate(data.lengths.values()))
@@ -98,18 +97,6 @@ def _data(data: DataSummary, block: str) -> Iterator[RenderableType]:
         "Fill", f"the share of real tokens, in batches of {data.batch_size} and rows up to {data.max_length:,}"
     )
     yield grid([(name, share(value), _bar(value, block)) for name, value in vars(data.fill).items()], right=[1])
-
-
-def _histogram(lengths: Mapping[int, int]) -> dict[str, int]:
-    """Counts in bins that double in width, as lengths have a long tail."""
-    top = max(max(lengths) - 1, 0).bit_length()
-    bottom = max(max(min(lengths) - 1, 0).bit_length(), top - _MAX_BINS + 1)
-    counts: Counter[int] = Counter()
-    for length, number in lengths.items():
-        counts[max(max(length - 1, 0).bit_length(), bottom)] += number
-    return {
-        f"{'up to ' if n == bottom else f'{2 ** (n - 1) + 1:,}-'}{2**n:,}": counts[n] for n in range(bottom, top + 1)
-    }
 
 
 def _bar(fraction: float, block: str) -> Text:
@@ -129,7 +116,7 @@ def _probe(probe: Mapping[str, Outcome]) -> Iterator[RenderableType]:
 
 
 def _finding(finding: Finding) -> RenderableType:
-    places = listed(dict.fromkeys(map(_place, finding.locations)), most=3)
+    places = listed(dict.fromkeys(map(place_of, finding.locations)), most=3)
     lines = [Text.assemble((finding.rule, "bold"), "  ", cell(places, "dim")), cell(finding.message)]
     if finding.rows is not None:
         lines += _rows(finding.locations, finding.rows, finding.message)
@@ -137,7 +124,7 @@ def _finding(finding: Finding) -> RenderableType:
     return grid([(cell(finding.severity.ljust(7), SEVERITY_STYLES[finding.severity]), Text("\n").join(lines))])
 
 
-def _place(location: Location) -> str:
+def place_of(location: Location) -> str:
     if location.file is None and location.excerpt:  # a place in a batch
         return location.excerpt
     return ": ".join(filter(None, (location.file, location.key)))
@@ -179,7 +166,10 @@ def _verdict(report: Report) -> Iterator[Text]:
 
 
 def _tally(report: Report) -> Text:
+    return cell(tally(report), "bold green" if report.ok else "bold red")
+
+
+def tally(report: Report) -> str:
     counts = Counter(finding.severity for finding in report.findings)
-    tally = [count(counts[severity], severity) for severity in SEVERITIES if counts[severity]]
-    summary = ", ".join(tally if not report.ok else ["No errors", *tally])
-    return cell(f"{summary}.", "bold green" if report.ok else "bold red")
+    found = [count(counts[severity], severity) for severity in SEVERITIES if counts[severity]]
+    return ", ".join(["No errors"] * report.ok + found) + "."

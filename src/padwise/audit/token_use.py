@@ -16,6 +16,9 @@ class TokenUse:
         self._is_known = np.zeros(rows + 1, bool)
         self._is_known[rows] = True  # which stands for every id past the rows
 
+    def absorb(self, later: "TokenUse") -> None:
+        self.first_places |= {key: place for key, place in later.first_places.items() if key not in self.first_places}
+
     def add(self, row: Row, ids: NDArray[Any] | Sequence[int]) -> None:
         if len(ids) and not (is_known := self._is_known.take(ids, mode="clip")).all():
             new = np.asarray(ids)[~is_known].clip(0)

@@ -47,7 +47,9 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    if not {"--run", "--verify", "--trust-remote-code", "generate", "embed", "classify", "serve"} & set(sys.argv):
+    if not {"--run", "--ray", "--verify", "--trust-remote-code", "generate", "embed", "classify", "serve"} & {
+        word.partition("=")[0] for word in sys.argv
+    }:
         # transformers imports torch wherever it is installed, which takes longer than the whole check.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     for stream in (sys.stdout, sys.stderr):

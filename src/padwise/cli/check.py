@@ -10,22 +10,25 @@ from typer import Argument, Exit, Option
 import padwise
 from padwise.cli import options
 from padwise.cli.project import ignored_rules
+from padwise.errors import PadwiseError
 from padwise.records.output import whole_file
 
 
 class Format(str, Enum):
     text = "text"
     json = "json"
+    sarif = "sarif"
+    html = "html"
 
 
 def check(
     model: options.Model,
     data: Annotated[
-        list[str] | None, Argument(metavar="[DATA]...", help="Files, folders, globs, or - for stdin.")
+        list[str] | None, Argument(metavar="[DATA]...", help="Files, folders, globs, URIs, or - for stdin.")
     ] = None,
     run: Annotated[bool, Option("--run", help="Load the weights, and test each way of padding.")] = False,
     form: Annotated[Format, Option("--format", help="The report's format.")] = Format.text,
-    output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Write the report here.")] = None,
+    output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help="Write the report here.")] = None,
     overwrite: options.Overwrite = False,
     strict: Annotated[bool, Option("--strict", help="Exit 1 on warnings too.")] = False,
     against: Annotated[
@@ -39,6 +42,8 @@ def check(
     max_lost: Annotated[
         float, Option(min=0, max=1, metavar="SHARE", help="Losing more than this share of characters is an error.")
     ] = 0.01,
+    ray: options.Ray = None,
+    workers: options.Workers = None,
     text_field: options.TextField = None,
     pair_field: options.PairField = None,
     prompt_field: options.PromptField = None,
@@ -61,34 +66,38 @@ def check(
 
     if output:
         options.check_output(output, overwrite, data or [], [model, tokenizer, chat_template, against])
-    report = padwise.check(
-        model,
-        data or None,
-        run,
-        against=against,
-        ignore=ignored_rules(Path.cwd(), ignore),
-        max_length=max_length,
-        batch_size=batch_size,
-        max_lost=max_lost,
-        allow_control=allow_control,
-        use_template=not no_template,
-        text_field=text_field,
-        pair_field=pair_field,
-        prompt_field=prompt_field,
-        completion_field=completion_field,
-        messages_field=messages_field,
-        encoding=encoding,
-        tokenizer=tokenizer,
-        chat_template=chat_template,
-        revision=revision,
-        trust_remote_code=trust_remote_code,
-        progress=True,
-    )
+    if (ray and not data) or (workers and not ray):
+        raise PadwiseError("--ray shares out DATA, and --workers counts its workers. Give those, or leave it out.")
+    with options.cluster(ray, workers) as cluster:
+        report = padwise.check(
+            model,
+            data or None,
+            run,
+            against=against,
+            ignore=ignored_rules(Path.cwd(), ignore),
+            max_length=max_length,
+            batch_size=batch_size,
+            max_lost=max_lost,
+            allow_control=allow_control,
+            use_template=not no_template,
+            text_field=text_field,
+            pair_field=pair_field,
+            prompt_field=prompt_field,
+            completion_field=completion_field,
+            messages_field=messages_field,
+            encoding=encoding,
+            tokenizer=tokenizer,
+            chat_template=chat_template,
+            revision=revision,
+            trust_remote_code=trust_remote_code,
+            progress=True,
+            cluster=cluster,
+        )
 
     if form is Format.text and not output:
         print_report(report, options.console())
     else:
-        text = str(report) if form is Format.text else json.dumps(report.to_dict(), indent=2) + "\n"
+        text = _written(report, form)
         if output:
             with whole_file(output) as file:
                 file.write(text.encode(errors="backslashreplace"))
@@ -96,3 +105,9 @@ def check(
             print(text, end="")
     has_warnings = any(finding.severity == "warning" for finding in report.findings)
     raise Exit(0 if report.ok and not (strict and has_warnings) else 1)
+
+
+def _written(report: "padwise.Report", form: Format) -> str:
+    if form in (Format.json, Format.sarif):
+        return json.dumps(report.to_dict() if form is Format.json else report.to_sarif(), indent=2) + "\n"
+    return str(report) if form is Format.text else report.to_html().encode("ascii", "xmlcharrefreplace").decode()

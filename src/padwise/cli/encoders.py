@@ -1,6 +1,5 @@
 """`padwise embed` and `padwise classify`."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Context, Option
@@ -18,7 +17,7 @@ def embed(
     context: Context,
     model: options.Model,
     data: options.Data,
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The .npy file to write.")],
+    output: Annotated[str, Option("--output", "-o", metavar="FILE", help="The .npy file to write.")],
     pooling: options.Pooling = None,
     normalize: Annotated[
         bool | None, Option(help="Scale to length 1, or do not; by default as the model does.")
@@ -33,6 +32,8 @@ def embed(
     dtype: options.Dtype = None,
     overwrite: options.Overwrite = False,
     restart: options.Restart = False,
+    ray: options.Ray = None,
+    workers: options.Workers = None,
     text_field: options.TextField = None,
     encoding: options.Encoding = None,
     allow_control: options.AllowControl = None,
@@ -44,9 +45,10 @@ def embed(
 
     Writes a float32 array with a row for each; of NaN where one failed. After a kill, the same command resumes.
     """
+    engine = _engine_options(context)
 
     def start(checkpoint: Any) -> Any:
-        embedder = padwise.Embedder(checkpoint, pooling, normalize=normalize, **_engine_options(context))
+        embedder = padwise.Embedder(checkpoint, pooling, normalize=normalize, **engine)
         from padwise.jobs.encoders import Embedding
 
         return Embedding(embedder, prompt, prompt_name)
@@ -58,13 +60,15 @@ def classify(
     context: Context,
     model: options.Model,
     data: options.Data,
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The JSONL file to write.")],
+    output: Annotated[str, Option("--output", "-o", metavar="FILE", help="The JSONL file to write.")],
     max_length: MaxLength = None,
     max_batch_tokens: options.MaxBatchTokens = 1024,
     device: options.Device = None,
     dtype: options.Dtype = None,
     overwrite: options.Overwrite = False,
     restart: options.Restart = False,
+    ray: options.Ray = None,
+    workers: options.Workers = None,
     text_field: options.TextField = None,
     pair_field: options.PairField = None,
     encoding: options.Encoding = None,
@@ -77,9 +81,10 @@ def classify(
 
     Writes a line for each row, with its label and scores. After a kill, the same command resumes.
     """
+    engine = _engine_options(context)
 
     def start(checkpoint: Any) -> Any:
-        classifier = padwise.Classifier(checkpoint, **_engine_options(context))
+        classifier = padwise.Classifier(checkpoint, **engine)
         from padwise.jobs.encoders import Classifying
 
         return Classifying(classifier)

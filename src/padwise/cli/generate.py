@@ -1,6 +1,5 @@
 """`padwise generate`."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Context, Option
@@ -15,7 +14,7 @@ def generate(
     context: Context,
     model: options.Model,
     data: options.Data,
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The JSONL file to write.")],
+    output: Annotated[str, Option("--output", "-o", metavar="FILE", help="The JSONL file to write.")],
     max_new_tokens: Annotated[int | None, Option(metavar="N", help="The most tokens for each row.")] = None,
     temperature: Annotated[float | None, Option(metavar="T", help="0 is greedy.")] = None,
     top_k: Annotated[int | None, Option(metavar="N", help="Draw from the N likeliest tokens; 0 for all.")] = None,
@@ -34,6 +33,8 @@ def generate(
     dtype: options.Dtype = None,
     overwrite: options.Overwrite = False,
     restart: options.Restart = False,
+    ray: options.Ray = None,
+    workers: options.Workers = None,
     text_field: options.TextField = None,
     prompt_field: options.PromptField = None,
     messages_field: options.MessagesField = None,

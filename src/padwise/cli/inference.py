@@ -1,51 +1,53 @@
 """What `generate`, `embed` and `classify` do around their work: check the output, run, and sum up."""
 
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from typer import Exit
 
 from padwise.audit.wording import count, share
 from padwise.cli import options
+from padwise.errors import PadwiseError
 from padwise.records.columns import Fields
-from padwise.records.paths import expand
 
 if TYPE_CHECKING:
     from padwise.jobs.inference import Summary, Work
     from padwise.tokens.checkpoint import Checkpoint
 
 # The options that change how a run goes, and not what it gives.
-_FREE = {"data", "output", "overwrite", "restart", "max_batch_size", "max_batch_tokens", "cache_gb"}
+_FREE = {"data", "output", "overwrite", "restart", "max_batch_size", "max_batch_tokens", "cache_gb", "ray", "workers"}
 
 
 def run(command: str, given: Mapping[str, Any], fields: Fields, start: Callable[["Checkpoint"], "Work"]) -> None:
     """`given` is the command's arguments by name."""
-    from padwise.jobs.inference import run_job
+    from padwise.jobs.inference import Job, run_job, write_array, write_lines
     from padwise.jobs.journal import fingerprint
-    from padwise.records.reader import read_rows
-    from padwise.tokens.reading import read_checkpoint
+    from padwise.records.source import Source
+    from padwise.tokens.reading import read_checkpoint, reader_of
 
-    data, output = given["data"], Path(given["output"])
-    source = {key: given.get(key) for key in ("tokenizer", "chat_template", "revision")}
+    output, parts = given["output"], {key: given.get(key) for key in ("tokenizer", "chat_template", "revision")}
+    if given["workers"] and not given["ray"]:
+        raise PadwiseError("--workers counts a cluster's workers. Add --ray local, or leave it out.")
     options.check_output(
-        output, given["overwrite"], data, [given["model"], source["tokenizer"], source["chat_template"]]
+        output, given["overwrite"], given["data"], [given["model"], parts["tokenizer"], parts["chat_template"]]
     )
-    rows = read_rows(data, fields, given["encoding"])
-    checkpoint = read_checkpoint(given["model"], trust_remote_code=given["trust_remote_code"], **source)
+    source = Source.of(given["data"], fields, given["encoding"])
+    checkpoint = read_checkpoint(given["model"], trust_remote_code=given["trust_remote_code"], **parts)
 
     header = None
-    if contents := fingerprint(expand(data)):
-        parts = [
-            checkpoint.files,
-            checkpoint.tokenizer_files,
-            *([checkpoint.adapter.files] if checkpoint.adapter else []),
-        ]
-        versions = [files.version for files in parts]
+    if contents := fingerprint(source.files):
+        versions = [files.version for files in checkpoint.all_files]
         free = _FREE | ({"device"} if given["dtype"] else set())  # the device chooses the precision
         settings = {f"--{key.replace('_', '-')}": value for key, value in given.items() if key not in free}
         header = {"command": command, "input": contents, "model": [versions, checkpoint.given_template], **settings}
-    summary = run_job(lambda: start(checkpoint), rows, output, header, restart=given["restart"])
+    read = reader_of(checkpoint) if given["ray"] else lambda: checkpoint
+    job = Job(
+        lambda: start(read()),
+        write_array if command == "embed" else write_lines,
+        2 ** (15 if command == "generate" else 17),
+    )
+    with options.cluster(given["ray"], given["workers"]) as cluster:
+        summary = run_job(job, source, output, header, restart=given["restart"], cluster=cluster)
 
     options.print_summary(output, _lines(summary, is_generating=command == "generate"))
     raise Exit(1 if summary.failed else 0)

@@ -1,15 +1,22 @@
 """The arguments and options that several commands share."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from rich.console import Console
 from typer import Argument, Option
 
+import padwise
+from padwise.errors import PadwiseError
 from padwise.records.output import check_target
 from padwise.records.paths import expand
+from padwise.records.remote import is_uri, remote_stamp
+
+if TYPE_CHECKING:
+    from padwise.jobs.cluster import Cluster
 
 Model = Annotated[
     str,
@@ -25,13 +32,15 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it
 OutputFolder = Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to write.")]
 Ignore = Annotated[list[str] | None, Option(metavar="RULE", help="Silence a rule. Repeatable.")]
 Restart = Annotated[bool, Option("--restart", help="Discard an unfinished run, and do not resume it.")]
-Data = Annotated[list[str], Argument(metavar="DATA...", help="Files, folders, globs, or - for stdin.")]
+Data = Annotated[list[str], Argument(metavar="DATA...", help="Files, folders, globs, URIs, or - for stdin.")]
 Device = Annotated[str | None, Option(metavar="NAME", help="Such as cpu or cuda:1; by default CUDA, if there is any.")]
 Dtype = Annotated[
     str | None,
     Option(metavar="NAME", help="float32, bfloat16 or float16; by default float32 on a CPU, else the model's."),
 ]
 
+Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Work on this Ray cluster; local starts one.")]
+Workers = Annotated[int | None, Option(min=1, metavar="N", help="How many workers --ray uses.")]
 MaxBatchSize = Annotated[int, Option(min=1, metavar="N", help="The most sequences that are generated at once.")]
 CacheGb = Annotated[float | None, Option(metavar="GB", help="The KV cache's memory; 4 on a CPU by default.")]
 MaxBatchTokens = Annotated[int, Option(min=1, metavar="N", help="The most tokens in an encoder's batch.")]
@@ -49,18 +58,37 @@ AllowControl = Annotated[
 ]
 
 
-def check_output(output: Path, overwrite: bool, data: list[str], model_parts: list[str | None]) -> None:
+def check_output(output: str, overwrite: bool, data: list[str], model_parts: list[str | None]) -> None:
     """Refuse an output that exists, or that is one of the data's or the model's files."""
+    files = expand(data)
+    if is_uri(output) and not output.startswith("file://"):
+        if output in files or (remote_stamp(output) and not overwrite):
+            cause = (
+                "is one of the inputs. Write elsewhere" if output in files else "exists. Pass --overwrite to replace it"
+            )
+            raise PadwiseError(f"{output}: {cause}.")
+        return
     named = [Path(name) for name in model_parts if name]
     inside = [file for path in named if path.is_dir() for file in path.iterdir()]
-    check_target(output, overwrite=overwrite, inputs=[*map(Path, expand(data)), *named, *inside])
+    target, *inputs = (Path(name.removeprefix("file://")) for name in (output, *files))
+    check_target(target, overwrite=overwrite, inputs=[*inputs, *named, *inside])
 
 
-def print_summary(output: Path, lines: Iterable[tuple[str, str]]) -> None:
+@contextmanager
+def cluster(address: str | None, workers: int | None) -> Iterator["Cluster | None"]:
+    """Ray prints its news, such as a worker's death, on standard output, which is for results."""
+    if address is None:
+        yield None
+        return
+    with redirect_stdout(sys.stderr), padwise.Cluster(address, workers) as connected:
+        yield connected
+
+
+def print_summary(output: str | Path, lines: Iterable[tuple[str, str]]) -> None:
     """On standard error, if the output is itself a stream."""
     from padwise.audit.terminal import cell, grid, print_trimmed
 
-    is_stream = output.exists() and not output.is_file() and not output.is_dir()
+    is_stream = Path(output).is_char_device() or Path(output).is_fifo()
     table = grid([(cell(name, "bold"), text) for name, text in lines])
     print_trimmed(Console(stderr=True, highlight=False) if is_stream else console(), [cell(output, "bold"), table])
 

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator
 from enum import Enum
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -27,12 +26,14 @@ def pack(
     model: options.Model,
     data: options.Data,
     max_length: Annotated[int, Option(min=1, metavar="N", help="The most tokens in a row.")],
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The Parquet file to write.")],
+    output: Annotated[str, Option("--output", "-o", metavar="FILE", help="The Parquet file to write.")],
     overflow: Annotated[Overflow, Option(help="What to do with a sequence that is too long.")] = Overflow.error,
     seed: Annotated[int, Option(min=0, metavar="N", help="Shuffles the rows.")] = 0,
     workers: Annotated[
-        int | None, Option(min=1, metavar="N", help="Processes that encode; by default one a core, up to 8.")
+        int | None,
+        Option(min=1, metavar="N", help="Processes that encode; by default one a core, and without --ray up to 8."),
     ] = None,
+    ray: options.Ray = None,
     overwrite: options.Overwrite = False,
     text_field: options.TextField = None,
     pair_field: options.PairField = None,
@@ -54,23 +55,23 @@ def pack(
     """
     from padwise.encoding.encoder import Encoder
     from padwise.jobs.pack import pack as pack_rows
-    from padwise.jobs.workers import default_workers
+    from padwise.jobs.workers import Processes
     from padwise.records.columns import Fields
-    from padwise.records.reader import read_rows
+    from padwise.records.source import Source
     from padwise.tokens.reading import read_checkpoint
     from padwise.tokens.spec import build_spec
 
     options.check_output(output, overwrite, data, [model, tokenizer, chat_template])
-    rows = read_rows(data, Fields(text_field, pair_field, prompt_field, completion_field, messages_field), encoding)
+    source = Source.of(data, Fields(text_field, pair_field, prompt_field, completion_field, messages_field), encoding)
     checkpoint = read_checkpoint(
         model, tokenizer=tokenizer, chat_template=chat_template, revision=revision, trust_remote_code=trust_remote_code
     )
     checkpoint.require_readable()
     spec = build_spec(checkpoint)
     encoder = Encoder(checkpoint, spec, allow_control=allow_control, use_template=not no_template)
-    summary = pack_rows(
-        encoder, rows, output, max_length, overflow=overflow.value, seed=seed, workers=workers or default_workers()
-    )
+    with options.cluster(ray, workers) as cluster:
+        site = cluster or Processes(workers)
+        summary = pack_rows(encoder, source, output, max_length, overflow=overflow.value, seed=seed, site=site)
     if spec.context_length and summary.longest > spec.context_length:
         message = (
             f"The longest sequence has {summary.longest:,} tokens, and the model's context is {spec.context_length:,}."

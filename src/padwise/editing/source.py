@@ -28,8 +28,7 @@ def read_source(model: Any, **options: Any) -> Checkpoint:
 
 def inputs_of(source: Checkpoint, template: str | os.PathLike[str] | None) -> list[Path]:
     """The folders and files that an output must keep clear of."""
-    parts = [source.files, source.tokenizer_files, *([source.adapter.files] if source.adapter else [])]
-    paths = [path for files in parts for path in ([files.folder] if files.folder else files.paths.values())]
+    paths = [path for files in source.all_files for path in ([files.folder] if files.folder else files.paths.values())]
     return [*paths, Path(template)] if template and template != source.given_template else paths
 
 

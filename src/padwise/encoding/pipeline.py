@@ -16,6 +16,7 @@ from tokenizers import Tokenizer
 
 from padwise.encoding.control import ControlTokens
 from padwise.encoding.draft import SECRET, Draft, Span
+from padwise.encoding.loss import CharacterFates
 from padwise.encoding.tokens import Tokens
 from padwise.encoding.word_cache import WordCache
 from padwise.errors import ModelError
@@ -54,7 +55,7 @@ class Pipeline:
         self._is_control[list(control.ids.values())] = True
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in self.__dict__.items() if key not in ("_renamed", "_word_cache")}
+        return {key: value for key, value in self.__dict__.items() if key not in ("_renamed", "_word_cache", "fates")}
 
     def tokenize(self, drafts: Sequence[Draft]) -> list[Tokens]:
         texts = [draft.text for draft in drafts]
@@ -113,6 +114,10 @@ class Pipeline:
                 (_back(a - lead, marks, origins), _back(b - lead, marks, origins)) for a, b in encoding.offsets[skip:]
             ]
         return Tokens(ids, lambda: offsets, kept_as_text)
+
+    @cached_property
+    def fates(self) -> CharacterFates:
+        return CharacterFates(self.backend)
 
     @cached_property
     def _word_cache(self) -> WordCache | None:

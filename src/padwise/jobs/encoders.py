@@ -4,12 +4,12 @@ import base64
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from padwise.errors import RecordError
-from padwise.jobs.inference import Entry, error_in, write_lines
+from padwise.jobs.inference import Entry, error_in
 from padwise.records.reader import Row
 from padwise.runtime.encoders.classifier import Classifier
 from padwise.runtime.encoders.embedder import Embedder
@@ -31,12 +31,6 @@ class Embedding:
             rows, lambda texts: self.embedder.run(texts, prompt=self.prompt, prompt_name=self.prompt_name), as_text
         )
 
-    def write(self, file: IO[bytes], entries: Iterator[Entry], count: int) -> None:
-        header = {"descr": "<f4", "fortran_order": False, "shape": (count, self.embedder.dimension)}
-        np.lib.format.write_array_header_1_0(file, header)
-        for entry in entries:
-            file.write(base64.b64decode(entry["result"]))
-
 
 @dataclass(frozen=True)
 class Classifying:
@@ -48,9 +42,6 @@ class Classifying:
             return {"label": found.label, "scores": found.scores, "logits": found.logits}
 
         return _entries(rows, self.classifier.run, as_line)
-
-    def write(self, file: IO[bytes], entries: Iterator[Entry], count: int) -> None:
-        write_lines(file, entries)
 
 
 def _entries(

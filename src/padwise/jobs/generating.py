@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any
 
 from padwise.errors import RecordError
-from padwise.jobs.inference import Entry, error_in, write_lines
+from padwise.jobs.inference import Entry, error_in
 from padwise.records.reader import Row
 from padwise.runtime.generation.generator import Generator
 from padwise.runtime.generation.request import Completion
@@ -41,9 +41,6 @@ class Generating:
             while given in held:
                 yield held.pop(given)
                 given += 1
-
-    def write(self, file: IO[bytes], entries: Iterator[Entry], count: int) -> None:
-        write_lines(file, entries)
 
     def _entry(self, row: Row, completion: Completion) -> Entry:
         keys = ("text", "token_ids", "finish_reason", "logprobs", "top_logprobs")

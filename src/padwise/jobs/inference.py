@@ -1,21 +1,24 @@
 """Run every row of some files through a model, into one output in the same order, resuming an unfinished run."""
 
+import base64
 import json
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import islice
-from pathlib import Path
-from typing import IO, Any, Protocol, TypedDict
+from itertools import chain, islice
+from typing import IO, Any, NamedTuple, Protocol, TypedDict
 
+import numpy as np
 from tqdm.auto import tqdm
 
 from padwise.errors import PadwiseWarning
+from padwise.jobs.cluster import Cluster
 from padwise.jobs.journal import Journal, open_journal
 from padwise.records.output import whole_file
 from padwise.records.paths import format_by_name
 from padwise.records.reader import Row
+from padwise.records.source import Source
 
 STATIC_BATCH = 32  # the batch size that padding is worked out for
 
@@ -34,7 +37,11 @@ class Work(Protocol):
     def entries(self, rows: Iterator[Row]) -> Iterator[Entry]:
         """One for each row, in order."""
 
-    def write(self, file: IO[bytes], entries: Iterator[Entry], count: int) -> None: ...
+
+class Job(NamedTuple):
+    start: Callable[[], Work]  # loads the model, where the work is done
+    write: Callable[[IO[bytes], Iterator[Entry], int], None]  # takes the entries, and their number
+    shard: int  # characters for a cluster's worker at a time: enough for full batches, and little to lose
 
 
 @dataclass
@@ -68,16 +75,25 @@ class Summary:
 
 
 def run_job(
-    start: Callable[[], Work], rows: Iterator[Row], output: Path, header: Mapping[str, Any] | None, *, restart: bool
+    job: Job, source: Source, output: str, header: Mapping[str, Any] | None, *, restart: bool, cluster: Cluster | None
 ) -> Summary:
-    """`start` loads the model, once it is known that the run can go ahead. `header` is all that results depend on."""
+    """`header` is all that results depend on."""
+
+    def start_worker() -> Callable[[list[Row]], list[Entry]]:
+        work = job.start()
+        return lambda shard: list(work.entries(_noting_blank_lines(shard)))
+
     with open_journal(output, header, restart=restart) as journal:
-        summary, work = Summary(resumed=journal.rows), start()
+        summary, rest = Summary(resumed=journal.rows), source.after(journal.rows) if journal.rows else source
+        if cluster:
+            entries: Iterator[Entry] = chain.from_iterable(cluster.map(start_worker, rest, job.shard, runs_model=True))
+        else:
+            entries = job.start().entries(_noting_blank_lines(rest.rows()))
         began = time.perf_counter()
-        _fill(journal, work.entries(islice(_noting_blank_lines(rows), journal.rows, None)))
+        _fill(journal, entries)
         summary.seconds = time.perf_counter() - began
         with whole_file(output) as file:
-            work.write(file, summary.count(journal.entries()), journal.rows)
+            job.write(file, summary.count(journal.entries()), journal.rows)
     return summary
 
 
@@ -86,7 +102,7 @@ def _noting_blank_lines(rows: Iterable[Row]) -> Iterator[Row]:
     for row in rows:
         if row.line not in (None, row.number) and row.file not in told and format_by_name(row.file) == "text":
             told.add(row.file)
-            message = f"{row.file}: blank lines get no row in the output, so line {row.line} is row {row.number}."
+            message = f"{row.file}: blank lines get no row in the output, so its rows are not numbered as its lines."
             warnings.warn(message, PadwiseWarning, stacklevel=1)
         yield row
 
@@ -100,7 +116,17 @@ def error_in(row: Row, cause: object) -> str | None:
     return None if cause is None else f"{row.file}, row {row.number}: {cause}."
 
 
-def write_lines(file: IO[bytes], entries: Iterator[Entry]) -> None:
+def write_array(file: IO[bytes], entries: Iterator[Entry], count: int) -> None:
+    """Each result is float32, in base64."""
+    for index, entry in enumerate(entries):
+        vector = base64.b64decode(entry["result"])
+        if index == 0:
+            header = {"descr": "<f4", "fortran_order": False, "shape": (count, len(vector) // 4)}
+            np.lib.format.write_array_header_1_0(file, header)
+        file.write(vector)
+
+
+def write_lines(file: IO[bytes], entries: Iterator[Entry], count: int) -> None:
     for index, entry in enumerate(entries):
         line = {"index": index, **entry["result"], **({"error": entry["error"]} if entry["error"] else {})}
         file.write(json.dumps(line).encode() + b"\n")

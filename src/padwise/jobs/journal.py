@@ -16,6 +16,7 @@ from typing import IO, Any
 from filelock import FileLock, Timeout
 
 from padwise.errors import PadwiseError
+from padwise.records.remote import is_uri, remote_stamp
 
 FORMAT_VERSION = 1
 _SYNC_SECONDS = 5.0
@@ -61,13 +62,14 @@ class Journal:
 
 
 @contextmanager
-def open_journal(output: Path, header: Mapping[str, Any] | None, *, restart: bool) -> Iterator[Journal]:
+def open_journal(name: str | Path, header: Mapping[str, Any] | None, *, restart: bool) -> Iterator[Journal]:
     """It is deleted when the block ends well, or has no rows. Without a header it is nameless, and for one run."""
+    output = Path(name)
     if header is None or (output.exists() and not output.is_file()):
         with tempfile.TemporaryFile() as nameless:
             yield Journal(nameless, {})
         return
-    path = output.with_name(f".{output.name}.unfinished")
+    path = (Path() if is_uri(name) else output.parent) / f".{output.name}.unfinished"
     lock, journal, is_done = FileLock(f"{path}.lock", timeout=0), None, False
     try:
         with lock:
@@ -90,10 +92,10 @@ def open_journal(output: Path, header: Mapping[str, Any] | None, *, restart: boo
 
 
 def fingerprint(files: Sequence[str]) -> list[str] | None:
-    """Of each file's content. None if one is a pipe, which cannot be read twice."""
-    if not all(Path(file).is_file() for file in files):
+    """Of each file's content, or a remote one's size and time. None if one is a pipe, which cannot be read twice."""
+    if not all(is_uri(file) or Path(file).is_file() for file in files):
         return None
-    return [_digest(file) for file in files]
+    return [str(remote_stamp(file)) if is_uri(file) else _digest(file) for file in files]
 
 
 def _digest(name: str) -> str:

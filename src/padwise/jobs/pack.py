@@ -2,7 +2,7 @@
 
 import hashlib
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,11 +17,12 @@ from padwise.encoding.encoder import Encoder
 from padwise.errors import PadwiseError
 from padwise.jobs.spill import Spill
 from padwise.jobs.training_rows import Tally, TrainingRows
-from padwise.jobs.workers import map_shards
 from padwise.records import packed_file
 from padwise.records.output import whole_file
-from padwise.records.reader import Row, in_shards
+from padwise.records.remote import is_uri
+from padwise.records.source import ShardMapper, Source
 
+_SHARD = 2**19  # characters
 # For token ids, this is both smaller and quicker than Parquet's defaults.
 _PARQUET = {"compression": "zstd", "use_dictionary": False, "write_statistics": False}
 
@@ -35,7 +36,14 @@ class PackSummary:
 
 
 def pack(
-    encoder: Encoder, rows: Iterable[Row], output: Path, max_length: int, *, overflow: Overflow, seed: int, workers: int
+    encoder: Encoder,
+    source: Source,
+    output: str | Path,
+    max_length: int,
+    *,
+    overflow: Overflow,
+    seed: int,
+    site: ShardMapper,
 ) -> PackSummary:
     architecture = encoder.spec.architecture
     if architecture.kind == "encoder-decoder" or (architecture.name or "").endswith("Classification"):
@@ -44,11 +52,12 @@ def pack(
         )
     encode, tally = TrainingRows(encoder, max_length, overflow), Tally()
     # Beside the output, since the usual temporary folder is often small, or in memory.
-    folder = output.resolve().parent if output.is_file() or not output.exists() else None
+    path = Path(output)
+    folder = path.resolve().parent if not is_uri(output) and (path.is_file() or not path.exists()) else None
     with whole_file(output) as file, tempfile.TemporaryFile(dir=folder) as scratch:
         spill = Spill(scratch, encode.columns)
         with _progress("Encoding") as bar:
-            for shard in map_shards(encode, in_shards(rows), workers):
+            for shard in site.map(lambda: encode, source, _SHARD):
                 spill.add(shard.tokens, shard.lengths)
                 tally += shard.tally
                 bar.update(shard.tally.rows)

@@ -11,10 +11,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, TypeVar
 
 from padwise.errors import PadwiseError
+from padwise.records.reader import Row, in_shards
+from padwise.records.source import Source
 
 Shard = TypeVar("Shard")
 Result = TypeVar("Result")
@@ -23,6 +26,17 @@ _MOST_BY_DEFAULT = 8  # one process reads for all, and cannot feed more
 _WORTH_WORKERS = 200  # shards; fewer are done before a process has started
 
 _work: Callable[[Any], Any]  # set in each worker
+
+
+@dataclass(frozen=True)
+class Processes:
+    """This machine's cores, in the place of a cluster."""
+
+    workers: int | None
+
+    def map(self, start: Callable[[], Callable[[list[Row]], Result]], source: Source, size: int) -> Iterator[Result]:
+        # Smaller shards than a cluster's, since handing one over costs little.
+        return map_shards(start(), in_shards(source.rows()), self.workers or default_workers())
 
 
 def default_workers() -> int:

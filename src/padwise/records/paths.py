@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from padwise.errors import DataError
+from padwise.records.remote import files_at, is_uri
 
 STDIN = "-"
 
@@ -36,6 +37,13 @@ def expand(sources: Iterable[str | os.PathLike[str]]) -> list[str]:
         if source == STDIN:
             files[STDIN] = STDIN
             continue
+        if is_uri(source):
+            inside = files_at(source)
+            found = (
+                [source] if inside is None else [f"{source.rstrip('/')}/{name}" for name in _data_among(inside, source)]
+            )
+            files |= {file: file for file in found}
+            continue
         # A name such as "run [2]" is a file first, and a glob only if there is none.
         is_there = os.path.exists(path) and source  # noqa: PTH110 - Path.exists raises on a name that is too long
         matches = [path] if is_there else sorted(map(Path, glob.glob(str(path), recursive=True) if source else ()))  # noqa: PTH207
@@ -51,17 +59,20 @@ def files_named(data: Any) -> list[Path]:
     """The files that `data` stands for; none if it is rows in memory."""
     items = data if isinstance(data, list | tuple) else [data]
     is_named = all(isinstance(item, str | os.PathLike) for item in items)
-    return [Path(file) for file in expand(items) if file != STDIN] if is_named else []
+    return [Path(file) for file in expand(items) if file != STDIN and not is_uri(file)] if is_named else []
 
 
 def _files_in(folder: Path) -> list[Path]:
+    names = [path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")) if path.is_file()]
+    return [folder / name for name in _data_among(names, folder)]
+
+
+def _data_among(names: Iterable[str], folder: object) -> list[str]:
     files = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if path.is_file()
-        and format_by_name(path.name)
-        and path.stem.lower() not in _NOT_DATA
-        and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
+        name
+        for name in names
+        if format_by_name(name) and Path(name).stem.lower() not in _NOT_DATA
+        if not any(part.startswith((".", "__MACOSX")) for part in name.split("/"))
     ]
     if not files:
         raise DataError(f"{folder}: has no JSONL, JSON, CSV, TSV, Parquet, Arrow or text files. Name the files.")

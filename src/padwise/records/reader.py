@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from padwise.errors import DataError, PadwiseError, RecordError, first_line
@@ -16,6 +17,7 @@ from padwise.records.columns import Fields, is_header
 from padwise.records.json_rows import json_rows
 from padwise.records.paths import STDIN, expand, format_by_name
 from padwise.records.record import Record, Single, sequences_of, size_of
+from padwise.records.remote import is_uri
 from padwise.records.shapes import extras_of, to_record
 from padwise.records.streams import detect_encoding, encoding_problem, lines_of, open_bytes, open_text
 from padwise.records.table_rows import find_header, table_rows
@@ -41,12 +43,11 @@ def read_rows(data: Any, fields: Fields | None = None, encoding: str | None = No
     Missing files are reported at once; all else as the rows are taken.
     """
     fields = fields or Fields()
-    if encoding:
-        _require_known(encoding)
+    require_known_encoding(encoding)
     if isinstance(data, str | os.PathLike):
         data = [data]
     if isinstance(data, list | tuple) and data and all(isinstance(item, str | os.PathLike) for item in data):
-        return _read_files(expand(data), fields, encoding)
+        return (row for name in expand(data) for row in read_file(name, fields, encoding, Path()))
     if hasattr(data, "to_batches"):  # an Arrow table, which iterates over its columns
         data = (row for batch in data.to_batches(128) for row in batch.to_pylist())
     elif hasattr(data, "iterrows"):  # a DataFrame, likewise
@@ -95,17 +96,17 @@ def pick_rows(rows: Iterable[Row], numbers: Sequence[int]) -> list[tuple[str, Si
     return picked
 
 
-def _require_known(encoding: str) -> None:
+def require_known_encoding(encoding: str | None) -> None:
     try:
-        b"x".decode(encoding, "ignore")
+        b"x".decode(encoding or "utf-8", "ignore")
     except LookupError as error:
         raise PadwiseError(f"{encoding!r} is no known encoding. Common ones: utf-8, cp1252, shift_jis, gbk.") from error
 
 
-def _read_files(names: list[str], fields: Fields, encoding: str | None) -> Iterator[Row]:
-    for name in names:
-        shown = "<stdin>" if name == STDIN else name
-        yield from _numbered(shown, _values_of_file(name, shown, fields, encoding), fields)
+def read_file(name: str, fields: Fields, encoding: str | None, folder: Path) -> Iterator[Row]:
+    """A relative name starts from `folder`."""
+    shown, place = "<stdin>" if name == STDIN else name, name if name == STDIN or is_uri(name) else str(folder / name)
+    return _numbered(shown, _values_of_file(place, shown, fields, encoding), fields)
 
 
 def _numbered(file: str, values: Iterable[tuple[int | None, Any]], fields: Fields) -> Iterator[Row]:
@@ -164,7 +165,9 @@ def _values_of_file(name: str, shown: str, fields: Fields, encoding: str | None)
             raise DataError(f"{shown}: is not {encoding} ({error}). Give its real --encoding.") from error
         except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, NotImplementedError) as error:
             if isinstance(error, OSError) and error.strerror:
-                raise DataError(f"{shown}: cannot be read ({error.strerror}). Check its permissions.") from error
+                raise DataError(
+                    f"{shown}: cannot be read ({error.strerror}). Check its path and permissions."
+                ) from error
             problem = f"it is damaged or cut short ({first_line(error)}). Export or download it again"
             raise DataError(f"{shown}: {problem}.") from error
 

@@ -16,6 +16,7 @@ from typing import IO, Any
 from padwise.errors import DataError, RecordError
 from padwise.records.paths import STDIN
 from padwise.records.record import MAX_ROW_CHARACTERS
+from padwise.records.remote import is_uri, open_remote
 
 HEAD_BYTES = 2**16
 TOO_LONG = f"it is longer than the limit of {MAX_ROW_CHARACTERS:,} characters a row. Split it"
@@ -56,7 +57,9 @@ class _Replayed(io.RawIOBase):
 
 def open_bytes(name: str, stack: ExitStack) -> tuple[bytes, IO[bytes]]:
     """A file's first bytes and a stream of all of them, decompressed. `stack` closes what is opened."""
-    stream: Any = sys.stdin.buffer if name == STDIN else stack.enter_context(Path(name).open("rb"))  # noqa: SIM115
+    stream: Any = sys.stdin.buffer
+    if name != STDIN:
+        stream = stack.enter_context(open_remote(name) if is_uri(name) else Path(name).open("rb"))  # noqa: SIM115
     head, stream = _peek(stream, rewind=name != STDIN and stream.seekable())
     if head.startswith(b"\x1f\x8b"):
         inner: Any = gzip.GzipFile(fileobj=stream)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from padwise.encoding.encoder import Encoder, Plan
 from padwise.encoding.example import Example
-from padwise.encoding.loss import CharacterFates, Fate, unknown_runs
+from padwise.encoding.loss import Fate, unknown_runs
 from padwise.encoding.tokens import Tokens
 from padwise.errors import PadwiseError
 from padwise.records.record import Single, size_of
@@ -17,7 +17,7 @@ from padwise.server.refusal import Refusal
 class Intake:
     def __init__(self, encoder: Encoder, metrics: Metrics) -> None:
         self.encoder, self._metrics = encoder, metrics
-        self._fates, self._thread = CharacterFates(encoder.pipeline.backend), ThreadPoolExecutor(1)
+        self._thread = ThreadPoolExecutor(1)
 
     async def encode(
         self, records: Sequence[Single], param: str, *, limit: int | None = None, cut: bool = False, count: bool = True
@@ -59,7 +59,7 @@ class Intake:
         metrics.inputs_cut.inc(example.truncated > 0)
         for draft, tokens in zip(plan.drafts, tokenized, strict=True):
             content = "".join(draft.content)
-            lost = sum(content.count(each) for each in set(content) if self._fates[each] is Fate.DROPPED)
+            lost = sum(content.count(each) for each in set(content) if pipeline.fates[each] is Fate.DROPPED)
             if unknown:
                 runs = unknown_runs(draft.text, tokens, pipeline.unk_id, pipeline.backend.id_to_token(pipeline.unk_id))
                 lost += sum(len(run) for _, run in runs)

@@ -53,6 +53,10 @@ class Checkpoint:
     def name(self) -> str:
         return (self.adapter or self).files.name
 
+    @property
+    def all_files(self) -> list[ModelFiles]:
+        return [self.files, self.tokenizer_files, *([self.adapter.files] if self.adapter else [])]
+
     @cached_property
     def own_files(self) -> ModelFiles:
         """Of a loaded model, those that it came from."""

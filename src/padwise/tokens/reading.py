@@ -1,6 +1,8 @@
 """Gather a `Checkpoint` from a hub id, a folder, one file or loaded objects."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +89,23 @@ def read_checkpoint(
         trust_remote_code,
         adapter,
         gguf,
+    )
+
+
+def reader_of(checkpoint: Checkpoint) -> Callable[[], Checkpoint]:
+    """Reads the same model in another process, from any folder, and a hub model at the same commit."""
+
+    def name(files: ModelFiles) -> str:
+        return str(Path(files.name).expanduser().absolute()) if files.is_local else files.name
+
+    own, tokenizer = (checkpoint.adapter or checkpoint).files, checkpoint.tokenizer_files
+    return partial(
+        read_checkpoint,
+        name(own),
+        tokenizer=None if tokenizer in (own, checkpoint.files) else name(tokenizer),
+        chat_template=checkpoint.given_template,
+        revision=own.folder.name if own.folder and not own.is_local else None,
+        trust_remote_code=checkpoint.trust_remote_code,
     )
 
 

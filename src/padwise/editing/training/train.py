@@ -171,8 +171,8 @@ def _try_out(folder: Path, corpus: Corpus) -> HeldOut | None:
     tokenized = pipeline.tokenize([draft for _, draft in drafts])
     if not (tokens := sum(len(each.array) for each in tokenized)):
         return None
-    census = Census(pipeline)
-    census.add([(row, draft, each) for (row, draft), each in zip(drafts, tokenized, strict=True)])
+    census = Census()
+    census.add([(row, draft, each) for (row, draft), each in zip(drafts, tokenized, strict=True)], pipeline)
     lost = census.lost + census.removed.counts
     return HeldOut(
         rows=len(corpus.held),

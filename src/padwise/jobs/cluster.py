@@ -1,0 +1,181 @@
+"""Apply a function to shards on a Ray cluster. One task reads each file, and all the workers share its shards."""
+
+import logging
+import os
+import pickle
+import secrets
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+from padwise.errors import PadwiseError, PadwiseWarning, first_line, missing_extra
+from padwise.records.reader import Row
+from padwise.records.source import Result, Source, shards_by_file
+
+_TRIES = 4  # for each shard, so that one which kills every worker ends the job
+_CORES_A_MODEL = 8
+
+
+class Cluster:
+    """A connection to Ray, for a `with` block. `address` is Ray's own, or "local" for a new cluster on this machine."""
+
+    def __init__(self, address: str, workers: int | None = None) -> None:
+        self._address, self._workers = address, workers
+
+    def __enter__(self) -> "Cluster":
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        if self._address == "local":  # Ray's switch for one machine, on the loopback address alone
+            os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        try:
+            import ray.data
+        except ImportError as error:
+            raise missing_extra("ray", "--ray") from error
+        self._ray, self._is_ours = ray, not ray.is_initialized()
+        quiet = {"logging_level": logging.CRITICAL, "log_to_driver": False}
+        try:
+            if self._is_ours and self._address == "local":
+                cores = self._workers and max(self._workers, os.cpu_count() or 1)
+                with _without_api_server():
+                    ray.init("local", num_cpus=cores, include_dashboard=False, **quiet)
+            elif self._is_ours:
+                ray.init(self._address, **quiet)
+        except (OSError, ValueError, RuntimeError) as error:
+            cause = f"Cannot reach Ray at {self._address} ({first_line(error)})"
+            raise PadwiseError(f"{cause}. Give a running cluster's address, or local.") from error
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_ours:
+            self._ray.shutdown()
+
+    def map(
+        self, start: Callable[[], Callable[[list[Row]], Result]], source: Source, size: int, *, runs_model: bool = False
+    ) -> Iterator[Result]:
+        """Each shard's result, in order. The shards of a worker that dies are done again."""
+        from ray import cloudpickle
+
+        source.require_shared()
+        if not source.files:
+            return
+        ray, (workers, resources) = self._ray, self._placement(runs_model)
+
+        def read(batch: Any) -> Iterator[dict[str, Any]]:
+            for part in batch["part"]:
+                try:
+                    yield from (
+                        {"shard": [pickle.dumps(shard)]} for shard in shards_by_file(pickle.loads(part).rows(), size)
+                    )
+                except PadwiseError as error:
+                    yield {"shard": [pickle.dumps(error)]}
+
+        job = (
+            ray.remote(_Job)
+            .options(name=(name := f"padwise-{secrets.token_hex(6)}"), num_cpus=0)
+            .remote(cloudpickle.dumps(start))
+        )
+        parts = [{"part": pickle.dumps(part)} for part in source.by_file()]
+        dataset = ray.data.from_items(parts, override_num_blocks=len(parts))
+        _configure(dataset.context)
+        one_by_one = {"batch_size": 1, "batch_format": "numpy"}
+        results = dataset.map_batches(
+            read, num_cpus=0, compute=ray.data.TaskPoolStrategy(size=min(workers, len(parts))), **one_by_one
+        ).map_batches(
+            _Worker,
+            fn_constructor_args=(name,),
+            compute=ray.data.ActorPoolStrategy(size=workers),
+            **resources,
+            **one_by_one,
+        )
+        told: set[str] = set()
+        try:
+            for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
+                for result, messages in map(pickle.loads, batch["result"]):
+                    for message in [each for each in messages if each not in told]:
+                        told.add(message)
+                        warnings.warn(message, PadwiseWarning, stacklevel=1)
+                    if isinstance(result, PadwiseError):
+                        raise result
+                    yield result
+        except ray.exceptions.RayError as error:
+            cause = f"The cluster failed ({first_line(getattr(error, 'cause', None) or error)})"
+            raise PadwiseError(
+                f"{cause}. Check that its nodes have this padwise, and memory; try fewer --workers."
+            ) from error
+        finally:
+            ray.kill(job)
+
+    def _placement(self, runs_model: bool) -> tuple[int, dict[str, int]]:
+        """How many workers there are, and what each takes."""
+        nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        cores, gpus = [int(node["CPU"]) for node in nodes], int(sum(node.get("GPU", 0) for node in nodes)) * runs_model
+        usual = sum(max(each // _CORES_A_MODEL, min(each, 2)) for each in cores) if runs_model else sum(cores)
+        workers = self._workers or gpus or usual
+        if not 0 < workers <= (room := gpus or sum(cores)):
+            raise PadwiseError(f"The cluster has room for {room} workers. Add nodes, or give fewer --workers.")
+        if gpus or not runs_model:
+            return workers, {"num_cpus": 1, "num_gpus": int(gpus > 0)}
+        fitting = (n for n in range(max(cores), 0, -1) if sum(each // n for each in cores) >= workers)
+        return workers, {"num_cpus": next(fitting)}
+
+
+class _Job:
+    """What outlives the workers: how to start one, and each shard's tries, since Ray would go on for ever."""
+
+    def __init__(self, start: bytes) -> None:
+        self._start, self._counts = start, Counter[str]()
+
+    def start(self) -> bytes:
+        return self._start
+
+    def count(self, shard: str) -> int:
+        self._counts[shard] += 1
+        return self._counts[shard]
+
+
+class _Worker:
+    """Errors and warnings travel as results, and so reach the user as they do from one process."""
+
+    def __init__(self, job: str) -> None:
+        import ray
+
+        self._job, self._work = ray.get_actor(job), None
+
+    def __call__(self, batch: Any) -> dict[str, list[bytes]]:
+        return {"result": [pickle.dumps(self._result(pickle.loads(shard))) for shard in batch["shard"]]}
+
+    def _result(self, shard: list[Row] | PadwiseError) -> tuple[Any, list[str]]:
+        import ray
+
+        if isinstance(shard, PadwiseError):
+            return shard, []
+        place = f"{shard[0].file}, rows {shard[0].number} to {shard[-1].number}"
+        if ray.get(self._job.count.remote(place)) > _TRIES:
+            return PadwiseError(f"{place}: {_TRIES} workers died on them, perhaps for memory. Try fewer --workers."), []
+        with warnings.catch_warnings(record=True) as caught:
+            try:
+                work = self._work = self._work or pickle.loads(ray.get(self._job.start.remote()))()
+                result = work(shard)
+            except PadwiseError as error:
+                result = error
+        return result, [str(each.message) for each in caught if each.category is PadwiseWarning]
+
+
+def _configure(context: Any) -> None:
+    context.execution_options.preserve_order = True
+    context.target_max_block_size = 1  # a block for each shard, or one worker would get them all
+    context.enable_progress_bars = context.print_on_execution_start = context.enable_auto_log_stats = False
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+
+
+@contextmanager
+def _without_api_server() -> Iterator[None]:
+    """With the dashboard and usage reports both off, that process still asks clouds' metadata addresses who it is."""
+
+    def skip(node: Any, **_: Any) -> None:
+        node._webui_url = ""
+
+    with patch("ray._private.node.Node.start_api_server", skip):
+        yield
