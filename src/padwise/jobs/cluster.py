@@ -27,6 +27,7 @@ class Cluster:
 
     def __enter__(self) -> "Cluster":
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # or Ray logs an error about each of its own actors
         if self._address == "local":  # Ray's switch for one machine, on the loopback address alone
             os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         try:
@@ -73,7 +74,7 @@ class Cluster:
 
         job = (
             ray.remote(_Job)
-            .options(name=(name := f"padwise-{secrets.token_hex(6)}"), num_cpus=0)
+            .options(name=(name := f"padwise-{secrets.token_hex(6)}"), num_cpus=0, max_restarts=-1, max_task_retries=-1)
             .remote(cloudpickle.dumps(start))
         )
         parts = [{"part": pickle.dumps(part)} for part in source.by_file()]
