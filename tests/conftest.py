@@ -16,7 +16,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def shared():
-    """A folder of public data sets and tokenizers, laid out as docs/development.md describes."""
+    """A folder of public data sets and tokenizers, laid out as CONTRIBUTING.md describes."""
     if not (folder := os.environ.get("PADWISE_TEST_DATA")):
         pytest.skip("PADWISE_TEST_DATA is not set")
     return Path(folder)
