@@ -36,6 +36,8 @@ class Scanner:
             for planned, tokens in zip(batch, tokenized, strict=True):
                 self._observe(seen, planned, tokens)
                 texts += [(planned.row, draft, each) for draft, each in zip(planned.plan.drafts, tokens, strict=True)]
+            ready = [(row, plan.ready.input_ids) for row, _, plan in batch if plan.ready]
+            seen.use.add([*((row, each.array) for row, _, each in texts), *ready])
             seen.census.add(texts, self._encoder.pipeline)
         return seen
 
@@ -77,15 +79,12 @@ class Scanner:
             seen.samples.append(Sample.of(row, self._encoder.assemble(plan, tokens), self._encoder))
 
         for draft, each in zip(plan.drafts, tokens, strict=True):
-            seen.use.add(row, each.array)
             if each.kept_as_text:
                 seen.control_text.add(row, excerpt(draft.text, draft.spelled[0][0] if draft.spelled else 0))
                 seen.control_text.counts.update(each.kept_as_text)
             if draft.left_out:
                 seen.left_out.add(row)
                 seen.left_out.counts.update(draft.left_out)
-        if plan.ready:
-            seen.use.add(row, plan.ready.input_ids)
         if plan.ready and (unk_id := self._encoder.pipeline.unk_id) is not None and unk_id in plan.ready.input_ids:
             seen.ready_unknown.add(row)
             seen.census.unk_tokens += plan.ready.input_ids.count(unk_id)

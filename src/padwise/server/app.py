@@ -3,6 +3,7 @@
 import gc
 import signal
 import socket
+import sys
 from typing import Any
 
 import uvicorn
@@ -63,6 +64,7 @@ def serve(app: ASGIApp, listener: socket.socket) -> None:
     """On SIGTERM or Ctrl-C it takes no more requests, finishes those that it has, and returns."""
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again when it is done
         signal.signal(number, lambda *_: None)
+    sys.setswitchinterval(0.0005)  # the model's thread needs the interpreter after each kernel, and must not wait long
     gc.freeze()  # searching all that was imported for garbage would stall every stream
     config = uvicorn.Config(
         app, log_level="warning", access_log=False, lifespan="off", ws="none", timeout_keep_alive=75

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 Rows = NDArray[np.float32]
 
 STORAGE = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}  # numpy has no bfloat16
-_BLOCK = 2**21  # values at a time
+_BLOCK = 2**20  # values at a time
 
 
 @dataclass(frozen=True)
@@ -88,5 +88,5 @@ def as_stored(rows: Rows, dtype: str) -> bytes:
 def _read(path: Path, offset: int, dtype: str, shape: tuple[int, ...], index: Any) -> Rows:
     stored = np.memmap(path, STORAGE[dtype], "r", offset, shape)[index]  # mapped anew, so that no page stays resident
     if dtype == "BF16":  # the upper half of a float32
-        return (np.array(stored, np.uint32) << 16).view(np.float32)
+        return np.asarray(np.left_shift(stored, 16, dtype=np.uint32)).view(np.float32)
     return np.array(stored, np.float32)

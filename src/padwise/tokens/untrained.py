@@ -4,7 +4,7 @@ Distances are 1 - cosine. Each limit is a share of the typical row's value, and 
 trained rows of SmolLM2, GPT-2, BERT, DistilBERT, RoBERTa, ModernBERT and T5.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,8 @@ _TWIN = 0.01  # of the distance to the nearest row
 _IN_A_CLUSTER = 0.1  # the same, for a row that is as close to its neighbours as they are to each other
 _NEIGHBOURS = 8
 _TYPICAL = 96
-_MOST_COMPARED = 512  # with every row
+_MOST_COMPARED = 256  # with every row
+_SKETCH = 128  # columns, which are enough to choose those
 
 
 def untrained_rows(
@@ -42,19 +43,21 @@ def untrained_rows(
     is_fresh_size = np.abs(_norms(rows) / ((start_spread or np.inf) * width**0.5) - 1) < 3 / (2 * width) ** 0.5
 
     suspects = _suspects(table, asked, rows, is_fresh_size)
-    neighbours, distances = _nearest(table, np.concatenate([typical, asked[suspects]]))
-    usual = np.median(distances[: len(typical), 0])
+    distances = _nearest_distance(table, np.concatenate([typical, asked[suspects]]))
+    usual, nearest = np.median(distances[: len(typical)]), distances[len(typical) :]
     by_chance = 1 - (np.sqrt(2 * np.log(len(table))) + 0.5) / width**0.5  # a random row has nothing nearer
-    for index, near, (nearest, *_) in zip(suspects, neighbours[len(typical) :], distances[len(typical) :], strict=True):
-        if nearest < _TWIN * usual or (nearest < _IN_A_CLUSTER * usual and nearest < 3 * _tightness(table[near])):
-            signs.setdefault(int(asked[index]), "is nearly the same as other unused rows")
-        elif is_fresh_size[index] and usual < by_chance < nearest:
-            signs.setdefault(int(asked[index]), "is still random")
+    for token_id in asked[suspects][is_fresh_size[suspects] & (usual < by_chance) & (by_chance < nearest)].tolist():
+        signs.setdefault(token_id, "is still random")
+    close = nearest < _IN_A_CLUSTER * usual
+    ids_close = asked[suspects][close]
+    for token_id, distance, near in zip(ids_close.tolist(), nearest[close], _neighbours(table, ids_close), strict=True):
+        if distance < _TWIN * usual or distance < 3 * _tightness(table[near]):
+            signs.setdefault(token_id, "is nearly the same as other unused rows")
     return dict(sorted(signs.items()))
 
 
 def _norms(rows: Rows) -> Rows:
-    norms: Rows = np.linalg.norm(rows, axis=1)
+    norms: Rows = np.sqrt(np.einsum("ij,ij->i", rows, rows))
     return norms
 
 
@@ -68,22 +71,31 @@ def _suspects(table: Table, asked: NDArray[np.int64], rows: Rows, is_fresh_size:
         return np.arange(len(asked))
     edge = np.arange(min(384, len(table)))
     landmarks = np.unique([*edge, *(len(table) - 1 - edge), *np.linspace(0, len(table) - 1, 512).astype(int)])
-    cosines = _unit(rows) @ _unit(table[landmarks]).T
+    cosines = _unit(rows[:, :_SKETCH]) @ _unit(table[landmarks][:, :_SKETCH]).T
     cosines[asked[:, None] == landmarks] = -1
     return np.argsort(-np.maximum(cosines.max(1), 0.9 * is_fresh_size))[:_MOST_COMPARED]
 
 
-def _nearest(table: Table, ids: NDArray[np.int64]) -> tuple[NDArray[np.int64], Rows]:
-    """Each row's nearest others, and their distances, the nearest first."""
-    own, found = _unit(table[ids]), np.empty((len(ids), 0), np.int64)
-    distances = np.empty((len(ids), 0), np.float32)
-    for start, block in table.blocks():
-        columns = np.arange(start, start + len(block))
-        new = np.where(ids[:, None] == columns, np.float32(2), 1 - own @ _unit(block).T)
-        best = np.argpartition(new, min(_NEIGHBOURS, len(block)) - 1, axis=1)[:, :_NEIGHBOURS]
-        found, distances = np.hstack([found, columns[best]]), np.hstack([distances, np.take_along_axis(new, best, 1)])
-    order = distances.argsort(1)[:, :_NEIGHBOURS]
-    return np.take_along_axis(found, order, 1), np.take_along_axis(distances, order, 1)
+def _cosines(table: Table, ids: NDArray[np.int64]) -> Iterator[tuple[int, Rows]]:
+    """Of these rows with each block of the table. A row's with itself is -1."""
+    own = _unit(table[ids])
+    for start, block in table.blocks() if len(ids) else ():
+        cosines = own @ _unit(block).T
+        inside = np.flatnonzero((start <= ids) & (ids < start + len(block)))
+        cosines[inside, ids[inside] - start] = -1
+        yield start, cosines
+
+
+def _nearest_distance(table: Table, ids: NDArray[np.int64]) -> Rows:
+    return np.asarray(1 - np.max([cosines.max(1) for _, cosines in _cosines(table, ids)], axis=0), np.float32)
+
+
+def _neighbours(table: Table, ids: NDArray[np.int64]) -> NDArray[np.int64]:
+    found, best = np.empty((len(ids), 0), np.int64), np.empty((len(ids), 0), np.float32)
+    for start, cosines in _cosines(table, ids):
+        columns = np.argpartition(-cosines, min(_NEIGHBOURS, cosines.shape[1]) - 1, axis=1)[:, :_NEIGHBOURS]
+        found, best = np.hstack([found, start + columns]), np.hstack([best, np.take_along_axis(cosines, columns, 1)])
+    return np.take_along_axis(found, (-best).argsort(1)[:, :_NEIGHBOURS], 1)
 
 
 def _tightness(rows: Rows) -> float:
