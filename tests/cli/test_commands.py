@@ -113,6 +113,16 @@ def test_show_draws_what_is_trained(padwise, folder, tmp_path):
     assert [token for token, trained in drawn if trained == "yes"] == ["z", "<|im_end|>"]
 
 
+def test_uris_with_odd_names_are_read_and_never_overwritten(padwise, folder, tmp_path):
+    (tmp_path / "data").mkdir()
+    for name in ("a #1.txt", "b%20c.txt"):
+        (tmp_path / "data" / name).write_text("text\n")
+    arguments = ["check", folder, (tmp_path / "data").as_uri(), "--format", "json", "--overwrite", "-o"]
+    assert "one of the inputs" in padwise(*arguments, (tmp_path / "data/a #1.txt").as_uri())[2]
+    assert padwise(*arguments, (tmp_path / "my report").as_uri())[0] == 0
+    assert json.loads((tmp_path / "my report").read_text())["data"]["rows"] == 2
+
+
 def test_show_draws_the_padding(padwise):
     out = padwise("show", GPT2, "a b c", "a", "--task", "generate")[1]
     assert ("".join(lines_named(out, "mask")), "".join(lines_named(out, "position"))) == ("111001", "012000")

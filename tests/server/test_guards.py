@@ -49,6 +49,10 @@ def raw_request(server, body):
         ({"frequency_penalty": 0.5}, 400, "frequency_penalty", "unsupported_parameter"),
         ({"tools": [{"type": "function"}]}, 400, "tools", "unsupported_parameter"),
         ({"response_format": {"type": "json_object"}}, 400, "response_format", "unsupported_parameter"),
+        ({"top-p": 0.3}, 400, "top-p", "unsupported_parameter"),
+        ({"chat_template_kwargs": {"thinkng": False}}, 400, "chat_template_kwargs", "unsupported_parameter"),
+        ({"messages": [{"role": "user", "content": "a", "name": "b"}]}, 400, "messages", "unsupported_parameter"),
+        ({"stream_options": {"include_usage": True}}, 400, "stream_options", None),
         ({"temperature": 3}, 400, "temperature", "invalid_value"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
@@ -60,6 +64,7 @@ def raw_request(server, body):
         ({"messages": chat("\ud83d")}, 400, "messages", None),
         ({"messages": chat("~" * 9000)}, 400, "messages", "context_length_exceeded"),
         ({"max_tokens": 8190}, 400, "messages", "context_length_exceeded"),
+        ({"max_tokens": 8192}, 400, "max_tokens", "context_length_exceeded"),
         ({"model": "other"}, 404, "model", "model_not_found"),
         ({"user": "x" * 200_000}, 413, None, None),
     ],
@@ -78,7 +83,7 @@ def test_refusals(change, status, param, code, server):
 
 
 def test_values_that_ask_for_nothing_pass(server):
-    idle = {"frequency_penalty": 0.0, "tools": [], "logit_bias": None, "user": "me"}
+    idle = {"frequency_penalty": 0.0, "tools": [], "logit_bias": None, "user": "me", "metadata": {}}
     reply = server.client.chat.completions.create(**HELLO, **idle).choices[0].message
     assert (
         server.client.chat.completions.create(
@@ -100,8 +105,21 @@ def test_seeds_and_choices(server):
         return [choice.message.content for choice in server.client.chat.completions.create(**HELLO, **options).choices]
 
     three = texts(n=3, seed=-5)
+    firsts = server.client.completions.create(
+        model="m", prompt="a", n=128, seed=0, temperature=2, max_tokens=1, logprobs=0
+    )
+    assert len({choice.logprobs.tokens[0] for choice in firsts.choices}) > 50  # which is transformers' top_k
     assert (len(set(three)), texts(n=3, seed=-5), texts(seed=-5, temperature=1)) == (3, three, three[:1])
-    assert server.metric("time_to_first_token_seconds_count") >= 7 <= server.metric("finished_total", "length")
+    assert min(server.metric("time_to_first_token_seconds_count"), server.metric("finished_total", "length")) >= 3
+
+
+def test_a_large_request_takes_turns_with_a_small_one(server):
+    before = server.metric("finished_total", "length")
+    with raw_request(server, json.dumps({"prompt": "a", "n": 128, "max_tokens": 100})):
+        server.wait_until(lambda: server.metric("cache_use_ratio"))
+        server.client.chat.completions.create(**HELLO)
+        assert server.metric("finished_total", "length") - before < 100
+    server.wait_until_idle()
 
 
 @pytest.mark.parametrize("stream", [True, False])

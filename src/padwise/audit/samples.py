@@ -1,5 +1,6 @@
 """A few rows of the data, token by token, for a report to draw."""
 
+import codecs
 from dataclasses import dataclass
 from typing import Literal
 
@@ -35,8 +36,11 @@ class Sample:
         labels = None if encoder.spec.architecture.kind == "encoder-decoder" else example.labels
         trained = [bool(labels and index and labels[index] != IGNORED) for index in range(len(ids))]
 
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
         def piece(index: int) -> Piece:
-            text = token_bytes(pipeline.backend, token_id := ids[index]).decode(errors="backslashreplace")
+            # A character of several tokens is drawn in its last.
+            text = decoder.decode(token_bytes(pipeline.backend, token_id := ids[index])) or "·"
             if token_id == pipeline.unk_id:
                 return Piece(text, token_id, "unknown", trained[index])
             return Piece(text, token_id, "control" if token_id in control else "text", trained[index])

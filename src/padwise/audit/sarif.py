@@ -64,6 +64,8 @@ def _location(report: Report, place: Location) -> dict[str, Any]:
     else:
         name = str(model / place.file if place.file and "." in place.file and not model.is_file() else model)
         line = _line_of(Path(name), place.key)
+        if not model.exists():
+            name = f"https://huggingface.co/{name.replace(f'{model}/', f'{model}/blob/main/', 1)}"
     physical = {"artifactLocation": {"uri": _uri(name)}} | ({"region": {"startLine": line}} if line else {})
     label = place.key or (place.row and f"row {place.row}")
     return {"physicalLocation": physical} | ({"logicalLocations": [{"name": label}]} if label else {})

@@ -15,7 +15,7 @@ MaxLength = Annotated[
 
 def embed(
     context: Context,
-    model: options.Model,
+    model: options.WholeModel,
     data: options.Data,
     output: Annotated[str, Option("--output", "-o", metavar="FILE", help="The .npy file to write.")],
     pooling: options.Pooling = None,
@@ -58,7 +58,7 @@ def embed(
 
 def classify(
     context: Context,
-    model: options.Model,
+    model: options.WholeModel,
     data: options.Data,
     output: Annotated[str, Option("--output", "-o", metavar="FILE", help="The JSONL file to write.")],
     max_length: MaxLength = None,

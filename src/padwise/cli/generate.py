@@ -12,7 +12,7 @@ from padwise.records.columns import Fields
 
 def generate(
     context: Context,
-    model: options.Model,
+    model: options.WholeModel,
     data: options.Data,
     output: Annotated[str, Option("--output", "-o", metavar="FILE", help="The JSONL file to write.")],
     max_new_tokens: Annotated[int | None, Option(metavar="N", help="The most tokens for each row.")] = None,

@@ -13,7 +13,7 @@ import padwise
 from padwise.errors import PadwiseError
 from padwise.records.output import check_target
 from padwise.records.paths import expand
-from padwise.records.remote import is_uri, remote_stamp
+from padwise.records.remote import local_path, remote_stamp
 
 if TYPE_CHECKING:
     from padwise.jobs.cluster import Cluster
@@ -24,6 +24,7 @@ Model = Annotated[
         metavar="MODEL", help="A hub id, a folder, a .gguf file, a tokenizer.json or a SentencePiece .model file."
     ),
 ]
+WholeModel = Annotated[str, Argument(metavar="MODEL", help="A hub id, or the folder of a model or an adapter.")]
 Revision = Annotated[str | None, Option(metavar="REF", help="A branch, tag or commit of a hub model.")]
 Tokenizer = Annotated[str | None, Option(metavar="MODEL", help="Use this tokenizer in place of the model's.")]
 ChatTemplate = Annotated[str | None, Option(metavar="FILE", help="Use this Jinja template in place of the model's.")]
@@ -61,7 +62,7 @@ AllowControl = Annotated[
 def check_output(output: str, overwrite: bool, data: list[str], model_parts: list[str | None]) -> None:
     """Refuse an output that exists, or that is one of the data's or the model's files."""
     files = expand(data)
-    if is_uri(output) and not output.startswith("file://"):
+    if (target := local_path(output)) is None:
         if output in files or (remote_stamp(output) and not overwrite):
             cause = (
                 "is one of the inputs. Write elsewhere" if output in files else "exists. Pass --overwrite to replace it"
@@ -70,8 +71,7 @@ def check_output(output: str, overwrite: bool, data: list[str], model_parts: lis
         return
     named = [Path(name) for name in model_parts if name]
     inside = [file for path in named if path.is_dir() for file in path.iterdir()]
-    target, *inputs = (Path(name.removeprefix("file://")) for name in (output, *files))
-    check_target(target, overwrite=overwrite, inputs=[*inputs, *named, *inside])
+    check_target(target, overwrite=overwrite, inputs=[*filter(None, map(local_path, files)), *named, *inside])
 
 
 @contextmanager

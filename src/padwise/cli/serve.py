@@ -23,7 +23,7 @@ class Task(Enum):
 
 
 def serve(
-    model: options.Model,
+    model: options.WholeModel,
     host: Annotated[str, Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
     name: Annotated[
@@ -35,6 +35,7 @@ def serve(
     ] = None,
     max_queue: Annotated[int, Option(min=1, metavar="N", help="The most requests, running or waiting.")] = 256,
     max_body_mb: Annotated[float, Option(min=0.001, max=1024, metavar="MB", help="The largest body.")] = 4,
+    drain_seconds: Annotated[int, Option(min=1, metavar="N", help="How long requests get after SIGTERM.")] = 120,
     max_batch_size: options.MaxBatchSize = 32,
     cache_gb: options.CacheGb = None,
     max_batch_tokens: options.MaxBatchTokens = 1024,
@@ -97,4 +98,4 @@ def serve(
         listener.listen()
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         print(f"Serving {service.name} at {url}, on {service.routes}", file=sys.stderr, flush=True)
-        app.serve(app.build_app(service, limits), listener)
+        app.serve(app.build_app(service, limits), listener, drain_seconds)

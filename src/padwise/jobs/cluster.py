@@ -91,6 +91,7 @@ class Cluster:
             **one_by_one,
         )
         told: set[str] = set()
+        warnings.filterwarnings("ignore", "The minimum number of concurrent actors")  # Ray counts files, not shards
         try:
             for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
                 for result, messages in map(pickle.loads, batch["result"]):

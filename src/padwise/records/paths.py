@@ -5,9 +5,10 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from padwise.errors import DataError
-from padwise.records.remote import files_at, is_uri
+from padwise.records.remote import files_at, is_uri, local_path
 
 STDIN = "-"
 
@@ -40,7 +41,9 @@ def expand(sources: Iterable[str | os.PathLike[str]]) -> list[str]:
         if is_uri(source):
             inside = files_at(source)
             found = (
-                [source] if inside is None else [f"{source.rstrip('/')}/{name}" for name in _data_among(inside, source)]
+                [source]
+                if inside is None
+                else [f"{source.rstrip('/')}/{quote(name)}" for name in _data_among(inside, source)]
             )
             files |= {file: file for file in found}
             continue
@@ -59,7 +62,7 @@ def files_named(data: Any) -> list[Path]:
     """The files that `data` stands for; none if it is rows in memory."""
     items = data if isinstance(data, list | tuple) else [data]
     is_named = all(isinstance(item, str | os.PathLike) for item in items)
-    return [Path(file) for file in expand(items) if file != STDIN and not is_uri(file)] if is_named else []
+    return list(filter(None, map(local_path, expand(items)))) if is_named else []
 
 
 def _files_in(folder: Path) -> list[Path]:

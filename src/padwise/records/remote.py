@@ -4,6 +4,7 @@ import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO, Any
 
 from padwise.errors import DataError, PadwiseError, first_line
@@ -13,6 +14,14 @@ _URI = re.compile(r"[a-z][a-z0-9+]+://")
 
 def is_uri(name: object) -> bool:
     return isinstance(name, str) and _URI.match(name) is not None
+
+
+def local_path(name: str) -> Path | None:
+    """The file on this machine that a path or a file:// URI names."""
+    if not name.startswith("file:") or not is_uri(name):
+        return None if is_uri(name) else Path(name)
+    with _reaching(name) as (_, path):
+        return Path(path)
 
 
 def files_at(uri: str) -> list[str] | None:

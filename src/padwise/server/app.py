@@ -60,13 +60,19 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(app: ASGIApp, listener: socket.socket) -> None:
+def serve(app: ASGIApp, listener: socket.socket, drain_seconds: int) -> None:
     """On SIGTERM or Ctrl-C it takes no more requests, finishes those that it has, and returns."""
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again when it is done
         signal.signal(number, lambda *_: None)
     sys.setswitchinterval(0.0005)  # the model's thread needs the interpreter after each kernel, and must not wait long
     gc.freeze()  # searching all that was imported for garbage would stall every stream
     config = uvicorn.Config(
-        app, log_level="warning", access_log=False, lifespan="off", ws="none", timeout_keep_alive=75
+        app,
+        log_level="warning",
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=drain_seconds,
     )
     uvicorn.Server(config).run([listener])

@@ -44,7 +44,11 @@ class _Strict(BaseModel):
 
 class Body(_Strict):
     model: str | None = None
-    user: str | None = Field(default=None, description="A label for the caller's own use.")
+    # Labels for the caller's own use.
+    user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    metadata: dict[str, str] | None = None
 
 
 class TextPart(_Strict):
@@ -62,7 +66,9 @@ class Message(_Strict):
     def for_template(self) -> dict[str, Any]:
         message = {key: value for key, value in self if value is not None}
         if isinstance(self.content, list):
-            message["content"] = "".join(part.text for part in self.content)
+            message["content"] = "\n".join(part.text for part in self.content)
+        if self.tool_calls:  # templates read a content that OpenAI's clients leave out
+            message.setdefault("content", "")
         return message | {"role": "system" if self.role == "developer" else self.role}
 
 
@@ -81,7 +87,7 @@ class GenerationBody(Body):
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     stop: Stop | Annotated[list[Stop], Field(max_length=16)] | None = None
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: StreamOptions | None = None
 
 
 class ChatBody(GenerationBody):

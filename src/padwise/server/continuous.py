@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
@@ -15,9 +16,9 @@ from padwise.server.refusal import Refusal
 
 
 @dataclass
-class _Waiter:
+class _Request:
     mail: asyncio.Queue[Update]
-    choice: int
+    unsent: deque[tuple[int, list[int], Mapping[str, Any]]]  # each choice's index, prompt and settings
     arrived: float | None  # None once it has a token
 
 
@@ -26,24 +27,30 @@ class ContinuousBatcher:
 
     def __init__(self, generator: Generator, thread: Executor, metrics: Metrics) -> None:
         self.generator, self._thread, self._metrics = generator, thread, metrics
-        self._waiters: dict[int, _Waiter] = {}
+        self._waiters: dict[int, tuple[_Request, int]] = {}  # by the generator's number, with the choice
         self._stepping: asyncio.Task[None] | None = None
         metrics.queue_depth.set_function(lambda: generator.load.waiting)
         metrics.cache_use.set_function(lambda: generator.load.cache_use)
 
     def submit(self, choices: Sequence[tuple[list[int], Mapping[str, Any]]], state: Any) -> AsyncIterator[Update]:
         """Updates in which `request` is an index into `choices`. What is unfinished ends with the HTTP request."""
-        mail: asyncio.Queue[Update] = asyncio.Queue()
-        for choice, (ids, settings) in enumerate(choices):
-            number = self.generator.add(ids, **settings)
-            self._waiters[number] = _Waiter(mail, choice, state.arrived)
-            state.cleanup.callback(self._cancel, number)
+        request = _Request(asyncio.Queue(), deque((n, *choice) for n, choice in enumerate(choices)), state.arrived)
+        state.cleanup.callback(self._cancel, request)
+        # The rest go to the back of the queue as these end, so that a large request takes turns with the others.
+        for _ in range(self.generator.max_batch_size):
+            self._send_next(request)
         if self._stepping is None or self._stepping.done():
             self._stepping = asyncio.create_task(self._step_while_busy())
-        return _until_finished(mail, len(choices))
+        return _until_finished(request.mail, len(choices))
 
-    def _cancel(self, number: int) -> None:
-        if number in self._waiters:
+    def _send_next(self, request: _Request) -> None:
+        if request.unsent:
+            choice, ids, settings = request.unsent.popleft()
+            self._waiters[self.generator.add(ids, **settings)] = request, choice
+
+    def _cancel(self, request: _Request) -> None:
+        request.unsent.clear()
+        for number in [number for number, (owner, _) in self._waiters.items() if owner is request]:
             self.generator.cancel(number)
 
     async def _step_while_busy(self) -> None:
@@ -59,20 +66,23 @@ class ContinuousBatcher:
             self._metrics.count_batch(self.generator.load.batch if any(u.token_ids for u in updates) else ())
             for update in updates:
                 if waiter := self._waiters.get(update.request):
-                    self._count(update, waiter)
-                    waiter.mail.put_nowait(replace(update, request=waiter.choice))
+                    request, choice = waiter
+                    self._count(update, request)
+                    request.mail.put_nowait(replace(update, request=choice))
+                    if update.completion:
+                        del self._waiters[update.request]
+                        self._send_next(request)
 
-    def _count(self, update: Update, waiter: _Waiter) -> None:
+    def _count(self, update: Update, request: _Request) -> None:
         metrics = self._metrics
-        if update.token_ids and waiter.arrived is not None:
-            metrics.first_token.observe(time.monotonic() - waiter.arrived)
-            waiter.arrived = None
+        if update.token_ids and request.arrived is not None:
+            metrics.first_token.observe(time.monotonic() - request.arrived)
+            request.arrived = None
         metrics.tokens.labels("out").inc(len(update.token_ids))
         if self.generator.vocabulary.unk_id in update.token_ids:
             metrics.unk_tokens.labels("out").inc()
         if update.completion:
             metrics.finished.labels(update.completion.finish_reason).inc()
-            del self._waiters[update.request]
 
 
 async def _until_finished(mail: asyncio.Queue[Update], unfinished: int) -> AsyncIterator[Update]:

@@ -13,8 +13,9 @@ from padwise.records.record import Text
 from padwise.runtime.encoders.runner import Outcome
 from padwise.server.bodies import EmbeddingBody, RerankBody
 from padwise.server.inputs import as_records
+from padwise.server.intake import Fit
 from padwise.server.refusal import Refusal, json_response
-from padwise.server.service import service_for
+from padwise.server.service import Service, service_for
 
 router = APIRouter()
 
@@ -28,7 +29,7 @@ async def embed(body: EmbeddingBody, request: Request) -> Response:
         message = f"This model's vectors have {embedder.dimension} dimensions. Leave dimensions out."
         raise Refusal(message, param="dimensions", code="unsupported_parameter")
     records = [embedder.prepare(each) if isinstance(each, Text) else each for each in as_records(body.input)]
-    examples = await service.intake.encode(records, "input", limit=embedder.max_length, cut=body.truncate)
+    examples = await service.intake.encode(records, "input", _fit(service, body.truncate))
 
     def written(vector: Any) -> Any:
         is_float = body.encoding_format == "float"
@@ -46,7 +47,7 @@ async def rerank(body: RerankBody, request: Request) -> Response:
     classifier, pairs = service.engine, [Text(body.query, document) for document in body.documents]
     if len(body.query) * len(pairs) > service.most_characters:
         raise Refusal("The query, once for each document, is over the limit of a body. Send fewer.", status=413)
-    examples = await service.intake.encode(pairs, "documents", limit=classifier.max_length, cut=body.truncate)
+    examples = await service.intake.encode(pairs, "documents", _fit(service, body.truncate))
     results: list[dict[str, Any]] = [
         {"index": index, "relevance_score": classifier.read(Outcome(logits)).scores[-1]}
         | ({"document": {"text": body.documents[index]}} if body.return_documents else {})
@@ -55,6 +56,10 @@ async def rerank(body: RerankBody, request: Request) -> Response:
     results.sort(key=lambda result: -result["relevance_score"])
     identity = {"id": f"rerank-{secrets.token_hex(12)}", "model": service.name}
     return json_response(identity | {"results": results[: body.top_n], "usage": _usage(examples)})
+
+
+def _fit(service: Service, may_cut: bool) -> Fit:
+    return Fit(service.max_length, None if may_cut else "Shorten it, or set truncate.")
 
 
 def _usage(examples: Sequence[Example]) -> dict[str, int]:

@@ -38,14 +38,12 @@ async def tokenize(body: TokenizeBody, request: Request) -> Response:
     service = service_for(request, body)
     if (body.prompt is None) == (body.messages is None):
         raise Refusal("Give either prompt or messages.", param="prompt")
-    chat = body.messages and as_chat(body.messages, None, add_generation_prompt=body.add_generation_prompt)
+    chat = body.messages and as_chat(service, body.messages, None, add_generation_prompt=body.add_generation_prompt)
     param = "messages" if chat else "prompt"
-    (example,) = await service.intake.encode([chat or Text(body.prompt or "")], param, count=False)
+    (example,) = await service.intake.encode([chat or Text(body.prompt or "")], param, None)
     encoder, ids = service.intake.encoder, example.input_ids
     names = list(map(encoder.pipeline.backend.id_to_token, ids))
-    return json_response(
-        {"count": len(ids), "max_model_len": encoder.spec.context_length, "tokens": ids, "token_strs": names}
-    )
+    return json_response({"count": len(ids), "max_model_len": service.max_length, "tokens": ids, "token_strs": names})
 
 
 @router.post("/detokenize")

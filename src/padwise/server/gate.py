@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import math
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from padwise.server.metrics import Metrics
 from padwise.server.refusal import Refusal
 
-_BODY_SECONDS = 30
+_PATIENCE = 30  # seconds for a client to send its body, or to read on
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,9 @@ class Gate:
             with ExitStack() as cleanup:
                 scope["state"] = {"arrived": time.monotonic(), "cleanup": cleanup}
                 try:
-                    body = await asyncio.wait_for(self._read_body(receive), _BODY_SECONDS)
+                    body = await asyncio.wait_for(self._read_body(receive), _PATIENCE)
                 except asyncio.TimeoutError as error:
-                    raise Refusal(f"The body took over {_BODY_SECONDS} seconds. Send it again.", status=408) from error
+                    raise Refusal(f"The body took over {_PATIENCE} seconds. Send it again.", status=408) from error
                 if body is not None:
                     await self._run_while_connected(scope, body, receive, send)
         finally:
@@ -82,9 +83,18 @@ class Gate:
     async def _run_while_connected(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         replay: asyncio.Queue[Message] = asyncio.Queue()
         replay.put_nowait({"type": "http.request", "body": body})
-        work, leaving = asyncio.ensure_future(self._app(scope, replay.get, send)), asyncio.ensure_future(receive())
+        sending_since = math.inf
+
+        async def timed(message: Message) -> None:
+            nonlocal sending_since
+            sending_since = time.monotonic()
+            await send(message)
+            sending_since = math.inf
+
+        work, leaving = asyncio.ensure_future(self._app(scope, replay.get, timed)), asyncio.ensure_future(receive())
         try:
-            await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
+            while not (work.done() or leaving.done() or time.monotonic() - sending_since > _PATIENCE):
+                await asyncio.wait([work, leaving], timeout=_PATIENCE / 4, return_when=asyncio.FIRST_COMPLETED)
             if work.done():
                 work.result()
         finally:

@@ -3,15 +3,25 @@
 import asyncio
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from padwise.encoding.encoder import Encoder, Plan
 from padwise.encoding.example import Example
 from padwise.encoding.loss import Fate, unknown_runs
 from padwise.encoding.tokens import Tokens
 from padwise.errors import PadwiseError
-from padwise.records.record import Single, size_of
+from padwise.records.record import Chat, Single, size_of
 from padwise.server.metrics import Metrics
 from padwise.server.refusal import Refusal
+
+
+class Fit(NamedTuple):
+    tokens: int | None
+    remedy: str | None  # for an input with more; None cuts it
+
+
+def _too_long(message: str, param: str) -> Refusal:
+    return Refusal(message, param=param, code="context_length_exceeded")
 
 
 class Intake:
@@ -19,28 +29,29 @@ class Intake:
         self.encoder, self._metrics = encoder, metrics
         self._thread = ThreadPoolExecutor(1)
 
-    async def encode(
-        self, records: Sequence[Single], param: str, *, limit: int | None = None, cut: bool = False, count: bool = True
-    ) -> list[Example]:
-        """Refuses the whole request for one bad record, and for one longer than `limit` unless it may be `cut`."""
+    async def encode(self, records: Sequence[Single], param: str, fit: Fit | None) -> list[Example]:
+        """Refuses the whole request for one bad record. Without `fit` it is not for the model, and is not counted."""
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self._encode, records, param, fit)
 
-        def work() -> list[Example]:
-            plans = [self._plan(record, param) for record in records]
-            tokenized = self.encoder.tokenize(plans)
-            examples = [self.encoder.assemble(*pair, limit) for pair in zip(plans, tokenized, strict=True)]
-            for index, example in enumerate(examples):
-                where = f"{param}[{index}]" if len(examples) > 1 else param
-                if example.truncated and not cut:
-                    length = len(example.input_ids) + example.truncated
-                    message = f"{where} has {length:,} tokens, and the limit is {limit:,}. Shorten it, or set truncate."
-                    raise Refusal(message, param=param, code="context_length_exceeded")
-                if count and not (size_of(records[index]) and example.input_ids):
-                    raise Refusal(f"{where} is empty. Give it some text.", param=param)
-            for each in zip(plans, tokenized, examples, strict=True) if count else ():
-                self._count(*each)
+    def _encode(self, records: Sequence[Single], param: str, fit: Fit | None) -> list[Example]:
+        names = [f"{param}[{index}]" for index in range(len(records))] if len(records) > 1 else [param]
+        context = self.encoder.spec.context_length
+        if context and any(isinstance(record, Chat) and len(record.messages) > context for record in records):
+            raise _too_long(f"There are more messages than the context's {context:,} tokens. Send fewer.", param)
+        plans = [self._plan(record, param) for record in records]
+        tokenized = self.encoder.tokenize(plans)
+        examples = [self.encoder.assemble(*pair, fit and fit.tokens) for pair in zip(plans, tokenized, strict=True)]
+        if fit is None:
             return examples
-
-        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+        for name, record, example in zip(names, records, examples, strict=True):
+            if example.truncated and fit.remedy:
+                length = len(example.input_ids) + example.truncated
+                raise _too_long(f"{name} has {length:,} tokens, and the limit is {fit.tokens:,}. {fit.remedy}", param)
+            if not size_of(record) or not example.input_ids:
+                raise Refusal(f"There is no text in {name}. Give it some.", param=param)
+        for each in zip(plans, tokenized, examples, strict=True):
+            self._count(*each)
+        return examples
 
     def _plan(self, record: Single, param: str) -> Plan:
         try:

@@ -1,11 +1,13 @@
 """Errors, in the shape that OpenAI's clients read."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from starlette.responses import Response
 
+_TYPE_NAME = re.compile(r"str|int|constrained-\w+|.*\[.*\]")
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 
 
@@ -37,7 +39,7 @@ def invalid_body(problems: list[dict[str, Any]]) -> Refusal:
     first = problems[0]["loc"][:2]
     problem = max((each for each in problems if each["loc"][:2] == first), key=lambda each: len(each["loc"]))
     # Its paths also name the union's types, such as list[str].
-    steps = [step for step in problem["loc"][1:] if step not in ("str", "int") and not set("[-") & set(str(step))]
+    steps = [step for step in problem["loc"][1:] if not _TYPE_NAME.fullmatch(str(step))]
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
     if problem["type"] == "json_invalid" or not param:
         return Refusal("The body is no JSON object. Send one, with Content-Type: application/json.")

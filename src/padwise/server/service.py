@@ -20,6 +20,7 @@ from padwise.server.intake import Intake
 from padwise.server.metrics import Metrics
 from padwise.server.refusal import Refusal
 from padwise.tokens.checkpoint import Checkpoint
+from padwise.tokens.settings import generation_setting
 from padwise.tokens.spec import build_spec
 
 Task = Literal["generate", "embed", "rerank"]
@@ -49,6 +50,11 @@ class Service:
         thread = ThreadPoolExecutor(1)
         self.engine = thread.submit(_engine, checkpoint, self.task, options).result()
         self.intake = Intake(Encoder(checkpoint, self.engine.spec, allow_control=options.allow_control), self.metrics)
+        self.max_length: int | None = self.engine.max_length
+        self.template = checkpoint.template.text if checkpoint.template else ""
+        # Where the model's config is silent, transformers keeps 50 tokens, and OpenAI's API all of them.
+        configured = generation_setting(checkpoint, "top_k")
+        self.top_k = None if configured and configured.value is not None else 0
         self.continuous = self.dynamic = None
         if self.task == "generate":
             self.continuous = ContinuousBatcher(self.engine, thread, self.metrics)
@@ -86,8 +92,9 @@ def _engine(checkpoint: Checkpoint, task: Task, options: EngineOptions) -> Any:
     if task == "embed":
         return Embedder(checkpoint, options.pooling, max_batch_tokens=options.max_batch_tokens, **shared)
     classifier = Classifier(checkpoint, max_batch_tokens=options.max_batch_tokens, **shared)
-    if len(classifier.labels) > 2:
+    if len(classifier.labels) > (2 if options.task else 1):
         raise ModelError(
-            f"{checkpoint.name}: has {len(classifier.labels)} labels, and is no reranker. Use `padwise classify`."
+            f"{checkpoint.name}: has {len(classifier.labels)} labels, and is no reranker. "
+            "Use `padwise classify`; or, if the second of two means relevant, pass --task rerank."
         )
     return classifier

@@ -15,11 +15,15 @@ MOST_SENTENCES = 2_000_000  # the trainer holds them in memory; of more, it draw
 
 def train_sentencepiece(parts: Iterator[str], recipe: Recipe) -> tuple[Any, bytes]:
     from transformers.convert_slow_tokenizer import SpmConverter
+    from transformers.tokenization_utils_base import generate_merges
 
     model = _renumbered(_trained(parts, recipe), recipe)
     scored = with_bytes_last([(piece.piece, piece.score) for piece in model.pieces])
-    vocabulary = scored if recipe.preset.pieces == "unigram" else {piece: i for i, (piece, _) in enumerate(scored)}
-    return SpmConverter.build_tokenizer_from_spm_proto(model, vocabulary), model.SerializeToString()
+    if recipe.preset.pieces == "unigram":
+        return SpmConverter.build_tokenizer_from_spm_proto(model, scored), model.SerializeToString()
+    ids = {piece: index for index, (piece, _) in enumerate(scored)}
+    merges = generate_merges(ids, {piece.piece: piece.score for piece in model.pieces if piece.type == piece.NORMAL})
+    return SpmConverter.build_tokenizer_from_spm_proto(model, ids, merges), model.SerializeToString()
 
 
 def _trained(parts: Iterator[str], recipe: Recipe) -> Any:

@@ -152,9 +152,10 @@ class Generator:
         scheduler = self._engine.scheduler
         return Load(self._batch, new + len(scheduler.waiting), 1 - scheduler.pool.free / scheduler.pool.pages)
 
-    def room(self, prompt: int) -> int:
-        """How many tokens can follow a prompt of this length. Raises `RecordError` if none can."""
-        return self._room(prompt, is_limited=True)
+    @property
+    def max_length(self) -> int:
+        """The most tokens in a prompt and its answer together, or in each for an encoder-decoder."""
+        return min(self._context, self._capacity)
 
     def add(self, prompt: Any, **settings: Any) -> int:
         """Queue a prompt, and give its request's number. A prompt that is a row may hold settings of its own."""
@@ -228,6 +229,7 @@ class Generator:
             self._mailboxes.pop(update.request, None)
 
     def _room(self, prompt: int, *, is_limited: bool) -> int:
+        """How many tokens can follow a prompt of this length."""
         is_decoder = self.spec.architecture.kind == "decoder"
         if prompt + is_decoder > self._context:
             why = " in a batch, for this model's LongRoPE" if self._context < (self.spec.context_length or 0) else ""
