@@ -52,9 +52,13 @@ def run_and_kill_a_worker(tmp_path, *arguments):
 def test_check(padwise, folder, data, monkeypatch):
     with (data / "b.jsonl").open("a") as file:
         file.write('{"broken\n{"prompt": "no answer"}\n')
-    status, out, messages = padwise("check", "model", "data", "--format", "json", *RAY)
+    status, out, messages = padwise("check", "model", "data", "--format", "json", "--max-length", 128, *RAY)
     monkeypatch.chdir(data.parent)
-    assert (status, "warning" in messages, json.loads(out)) == (1, False, check("model", "data").to_dict())
+    assert (status, "warning" in messages, json.loads(out)) == (
+        1,
+        False,
+        check("model", "data", max_length=128).to_dict(),
+    )
     assert {"bad-record", "control-text-in-data", "over-length", "no-supervised-tokens"} < {
         each["rule"] for each in json.loads(out)["findings"]
     }

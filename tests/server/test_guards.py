@@ -108,7 +108,7 @@ def test_seeds_and_choices(server):
     firsts = server.client.completions.create(
         model="m", prompt="a", n=128, seed=0, temperature=2, max_tokens=1, logprobs=0
     )
-    assert len({choice.logprobs.tokens[0] for choice in firsts.choices}) > 50  # which is transformers' top_k
+    assert len({tuple(choice.logprobs.tokens) for choice in firsts.choices}) > 50  # which is transformers' top_k
     assert (len(set(three)), texts(n=3, seed=-5), texts(seed=-5, temperature=1)) == (3, three, three[:1])
     assert min(server.metric("time_to_first_token_seconds_count"), server.metric("finished_total", "length")) >= 3
 
