@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,24 @@ os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+
+# Left to `make test-all`: more models for a test that has others, and tests that mostly wait for processes to start.
+SLOW = [
+    "xlm-roberta",
+    r"(test_real_models|test_the_padding_table).*\[.*(ModernBERT|roberta|gpt2|flan)",
+    r"test_real_decoders.*SmolLM2|test_flan_t5|test_equals_sentence_transformers.*(mpnet|e5)",
+    r"test_past_windows.*(mistral|gpt_oss|phi3)",
+    r"test_each_pairing.*(roberta|gpt2|chatml)",
+    r"test_cluster.py::(?!test_check)",
+    r"test_after_a_kill|test_a_kill_leaves|test_sigterm|test_two_processes|sft_packed",
+]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if re.search("|".join(SLOW), item.nodeid):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 45
     strategy:
       fail-fast: false
       matrix:
@@ -29,4 +29,4 @@ jobs:
           key: models-${{ hashFiles('tests/hub_models.py') }}
       - run: make lint
         if: matrix.python == '3.13'
-      - run: make test
+      - run: make test-all
