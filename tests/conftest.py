@@ -21,6 +21,8 @@ SLOW = [
     r"test_real_decoders.*SmolLM2|test_flan_t5|test_equals_sentence_transformers.*(mpnet|e5)",
     r"test_past_windows.*(mistral|gpt_oss|phi3)",
     r"test_each_pairing.*(roberta|gpt2|chatml)",
+    r"test_healthy_models_raise_nothing\[(?!Hugging|google-bert)|test_published_files.*phi",
+    r"test_trains_the_replies.*-known\]|test_real_models\[google-bert|test_rerank",
     r"test_cluster.py::(?!test_check)",
     r"test_after_a_kill|test_a_kill_leaves|test_sigterm|test_two_processes|sft_packed",
 ]
