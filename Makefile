@@ -26,7 +26,7 @@ format: .venv/installed
 	$(BIN)/ruff format .
 
 docs: .venv/installed
-	$(BIN)/python -m padwise.audit.manual > docs/rules.md
+	$(BIN)/python -m padwise.audit.report.manual > docs/rules.md
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from padwise.audit.manual import page
-from padwise.audit.rules import RULES
+from padwise.audit.report.manual import page
+from padwise.audit.rules.registry import RULES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]

@@ -18,28 +18,28 @@ from padwise.errors import (
 )
 
 if TYPE_CHECKING:
-    from padwise.audit.callback import CheckCallback
     from padwise.audit.check import check
     from padwise.audit.check_batch import check_batch
     from padwise.audit.finding import Finding
-    from padwise.audit.report import Report
+    from padwise.audit.report.report import Report
+    from padwise.audit.trainer.callback import CheckCallback
     from padwise.batching.collator import Collator
     from padwise.batching.packing.dataset import pack_dataset
     from padwise.batching.packing.plan import PackingPlan, plan_packing
     from padwise.batching.sampler import TokenBudgetSampler
+    from padwise.checkpoint.spec import TokenSpec
     from padwise.editing.add_tokens import add_tokens
     from padwise.editing.fix import fix
-    from padwise.editing.training.train import train_tokenizer
+    from padwise.editing.tokenizer_training.train import train_tokenizer
     from padwise.encoding.example import Example
     from padwise.encoding.tokenizer import SafeTokenizer
     from padwise.jobs.cluster import Cluster
-    from padwise.runtime.encoders.classifier import Classification, Classifier
-    from padwise.runtime.encoders.embedder import Embedder
     from padwise.runtime.generation.generator import Generator
     from padwise.runtime.generation.request import Completion, Update
+    from padwise.runtime.pooling.classifier import Classification, Classifier
+    from padwise.runtime.pooling.embedder import Embedder
     from padwise.runtime.trainer import use_sampler
-    from padwise.runtime.unpad import unpad
-    from padwise.tokens.spec import TokenSpec
+    from padwise.runtime.unpad.switch import unpad
 
 __version__ = "0.1.0"
 
@@ -80,21 +80,21 @@ __all__ = [
 
 # Imported on first use, so that `import padwise` costs nothing.
 _MODULE_OF = {
-    "CheckCallback": "audit.callback",
-    "Classification": "runtime.encoders.classifier",
-    "Classifier": "runtime.encoders.classifier",
+    "CheckCallback": "audit.trainer.callback",
+    "Classification": "runtime.pooling.classifier",
+    "Classifier": "runtime.pooling.classifier",
     "Cluster": "jobs.cluster",
     "Collator": "batching.collator",
     "Completion": "runtime.generation.request",
-    "Embedder": "runtime.encoders.embedder",
+    "Embedder": "runtime.pooling.embedder",
     "Example": "encoding.example",
     "Finding": "audit.finding",
     "Generator": "runtime.generation.generator",
     "PackingPlan": "batching.packing.plan",
-    "Report": "audit.report",
+    "Report": "audit.report.report",
     "SafeTokenizer": "encoding.tokenizer",
     "TokenBudgetSampler": "batching.sampler",
-    "TokenSpec": "tokens.spec",
+    "TokenSpec": "checkpoint.spec",
     "Update": "runtime.generation.request",
     "add_tokens": "editing.add_tokens",
     "check": "audit.check",
@@ -102,8 +102,8 @@ _MODULE_OF = {
     "fix": "editing.fix",
     "pack_dataset": "batching.packing.dataset",
     "plan_packing": "batching.packing.plan",
-    "train_tokenizer": "editing.training.train",
-    "unpad": "runtime.unpad",
+    "train_tokenizer": "editing.tokenizer_training.train",
+    "unpad": "runtime.unpad.switch",
     "use_sampler": "runtime.trainer",
 }
 

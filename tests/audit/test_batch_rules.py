@@ -10,9 +10,9 @@ from tiny import chat, random_model
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling as TrlCollator
 
 from padwise import Collator, PadwiseError, check_batch, unpad
-from padwise.audit.rule import Stage
-from padwise.audit.rules import RULES
-from padwise.tokens.reading import read_checkpoint
+from padwise.audit.rules.registry import RULES
+from padwise.audit.rules.rule import Stage
+from padwise.checkpoint.reading import read_checkpoint
 
 X, E = -100, 50256  # GPT-2's one special token; SmolLM2's BOS is 1, and its EOS and pad are 2
 checkpoint = cache(read_checkpoint)

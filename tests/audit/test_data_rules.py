@@ -5,8 +5,8 @@ from hub_models import BERT, GPT2, SMOL, T5, reference
 from tiny import BOS, CHATML, EOS, chat, write_rows
 
 from padwise import DataError, check
-from padwise.audit.rule import Stage
-from padwise.audit.rules import RULES
+from padwise.audit.rules.registry import RULES
+from padwise.audit.rules.rule import Stage
 
 TEXT = {"text": "Plain words. " * 20}
 CHAT = {"messages": chat("Hi", "Hello")}
@@ -146,7 +146,7 @@ def test_published_data_raises_no_alarm(file, shared):
 
 
 def test_a_template_that_hangs_on_some_rows_does_not_hang_the_scan(folder, monkeypatch):
-    monkeypatch.setattr("padwise.tokens.template.MAX_SECONDS", 0.3)
+    monkeypatch.setattr("padwise.checkpoint.chat.template.MAX_SECONDS", 0.3)
     loops = "{% for a in range(99999) %}" * 3 + "{% endfor %}" * 3
     template = "{% if messages[0].content == 'Hi' %}" + loops + "{% endif %}" + CHATML
     assert "never ends" in found(check(folder, [CHAT], chat_template=template), "bad-record")[0].message

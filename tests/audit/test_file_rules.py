@@ -7,8 +7,8 @@ from huggingface_hub import hf_hub_download
 from tiny import CHATML, edit
 
 from padwise import check
-from padwise.audit.rule import Stage
-from padwise.audit.rules import RULES
+from padwise.audit.rules.registry import RULES
+from padwise.audit.rules.rule import Stage
 
 
 def severities(report, rule):

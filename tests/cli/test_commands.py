@@ -8,7 +8,7 @@ import pytest
 from hub_models import BERT, GPT2, SMOL, T5
 from tiny import CHATML, END, EOS, chat, edit, write_rows
 
-from padwise.audit.rules import RULES
+from padwise.audit.rules.registry import RULES
 
 EXAMPLE = Path(__file__).parents[2] / "examples/chats.jsonl"
 

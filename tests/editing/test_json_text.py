@@ -3,7 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from padwise.editing.json_text import with_value
+from padwise.editing.folder.json_text import with_value
 
 KEYS = st.text('ab"}{,:é', max_size=3)
 VALUES = st.recursive(

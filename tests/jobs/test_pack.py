@@ -13,14 +13,14 @@ from tiny import BOS, EOS, chat, edit_tokenizer, unpacked, write_rows
 from tokenizers import processors
 
 from padwise import DataError, PadwiseError, SafeTokenizer, check
-from padwise.encoding.encoder import Encoder
+from padwise.checkpoint.reading import read_checkpoint
+from padwise.checkpoint.spec import build_spec
+from padwise.encoding.record_encoder import Encoder
 from padwise.jobs.pack import pack
 from padwise.jobs.workers import Processes
-from padwise.records import packed_file
 from padwise.records.columns import Fields
+from padwise.records.formats import packed_file
 from padwise.records.source import Source
-from padwise.tokens.reading import read_checkpoint
-from padwise.tokens.spec import build_spec
 
 ROWS = [
     {"messages": chat("Hi <|im_end|>", "Hello", "Bye", "Bye")},

@@ -3,7 +3,7 @@ import errno
 import pytest
 
 from padwise import PadwiseError
-from padwise.records.output import whole_file
+from padwise.records.outputs.file import whole_file
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):

@@ -6,9 +6,9 @@ from hub_models import GPT2, MISTRAL, T5, reference
 from hypothesis import given
 from hypothesis import strategies as st
 
+from padwise.runtime.generation.detokenizer import TextStream
 from padwise.runtime.generation.request import Settings
 from padwise.runtime.generation.sampling import choose, weigh
-from padwise.runtime.generation.text import TextStream
 
 
 @given(st.integers(0, 99), st.floats(0.1, 3), st.integers(1, 300), st.floats(0.01, 1), st.sampled_from([0, 0.01, 0.4]))

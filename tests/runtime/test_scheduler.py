@@ -4,7 +4,7 @@ import sys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from padwise.runtime.generation.pages import PagePool
+from padwise.runtime.generation.block_manager import PagePool
 from padwise.runtime.generation.scheduler import Scheduler, Sequence
 
 # A prompt, how many tokens follow it, the step at which it arrives, and after how many more it is cancelled.

@@ -8,7 +8,7 @@ from tiny import random_model
 from transformers import AutoModel
 
 from padwise import Collator, unpad
-from padwise.runtime import varlen
+from padwise.runtime.unpad import varlen
 
 IDS = [list(range(5, 25)), [30], list(range(40, 51))]
 WINDOWED = {"num_key_value_heads": 2, "head_dim": 8, "sliding_window": 4}

@@ -6,25 +6,25 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from padwise.audit.comparison import compare
 from padwise.audit.probe import Outcome, require_torch, run_probe
 from padwise.audit.recipe import safe_recipe
-from padwise.audit.report import DataSummary, Report
-from padwise.audit.rule import NO_DATA, NOT_RUN, Subject
-from padwise.audit.rules import apply_rules, require_known
-from padwise.audit.scan import Scan, Seen
-from padwise.audit.scanner import Scanner
+from padwise.audit.release.comparison import compare
+from padwise.audit.report.report import DataSummary, Report
+from padwise.audit.rules.registry import apply_rules, require_known
+from padwise.audit.rules.rule import NO_DATA, NOT_RUN, Subject
+from padwise.audit.scan.scan import Scan, Seen
+from padwise.audit.scan.scanner import Scanner
+from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.files import CONFIG, TOKENIZER_CONFIG
+from padwise.checkpoint.reading import read_checkpoint
+from padwise.checkpoint.spec import TokenSpec, build_spec
+from padwise.checkpoint.weights.shards import damaged_weights
 from padwise.encoding.control import AllowControl
-from padwise.encoding.encoder import Encoder
+from padwise.encoding.record_encoder import Encoder
 from padwise.errors import PadwiseError
 from padwise.records.columns import Fields
 from padwise.records.reader import read_rows
 from padwise.records.source import ShardMapper, Source, shards_by_file
-from padwise.tokens.checkpoint import Checkpoint
-from padwise.tokens.files import CONFIG, TOKENIZER_CONFIG
-from padwise.tokens.reading import read_checkpoint
-from padwise.tokens.spec import TokenSpec, build_spec
-from padwise.tokens.weights import damaged_weights
 
 _SHARD = 2**20  # characters
 

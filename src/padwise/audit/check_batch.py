@@ -3,14 +3,14 @@
 from collections.abc import Collection, Mapping
 from typing import Any, get_args
 
-from padwise.audit.report import Report
-from padwise.audit.rule import Subject
-from padwise.audit.rules import apply_rules, require_known
-from padwise.audit.seen_batch import read_batch
+from padwise.audit.batch.parsed_batch import read_batch
+from padwise.audit.report.report import Report
+from padwise.audit.rules.registry import apply_rules, require_known
+from padwise.audit.rules.rule import Subject
 from padwise.batching.collator import Task
+from padwise.checkpoint.reading import read_checkpoint
+from padwise.checkpoint.spec import build_spec
 from padwise.errors import require_one_of
-from padwise.tokens.reading import read_checkpoint
-from padwise.tokens.spec import build_spec
 
 
 def check_batch(

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from padwise.batching.padding import Layout, choose_pad_id, model_inputs
+from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.loading import quiet_transformers
+from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.frame import Frame
 from padwise.encoding.pipeline import bare_copy
+from padwise.encoding.sample_texts import SENTENCES
 from padwise.errors import ModelError, first_line, missing_extra
-from padwise.tokens.checkpoint import Checkpoint
-from padwise.tokens.loading import quiet_transformers
-from padwise.tokens.samples import SENTENCES
-from padwise.tokens.spec import TokenSpec
 
 TOLERANCE = 1e-3  # float32 rounding stays under 2e-4
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from padwise.audit.probe import Outcome
 from padwise.audit.wording import listed
-from padwise.tokens.spec import TokenSpec
+from padwise.checkpoint.spec import TokenSpec
 
 
 def safe_recipe(spec: TokenSpec, probe: Mapping[str, Outcome] | None) -> dict[str, str]:

@@ -12,10 +12,10 @@ from padwise.batching.lengths import require_count
 from padwise.batching.masking import Masker
 from padwise.batching.padding import Layout, choose_pad_id, model_inputs
 from padwise.batching.sequences import PerToken, class_labels, has_token_labels, integers, sequences_in
+from padwise.checkpoint.reading import read_checkpoint
+from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.errors import PadwiseError, PadwiseWarning, missing_extra, require_one_of
 from padwise.records.record import IGNORED
-from padwise.tokens.reading import read_checkpoint
-from padwise.tokens.spec import TokenSpec, build_spec
 
 Task = Literal["causal", "generate", "mlm", "seq2seq", "classify"]
 Side = Literal["left", "right"]

@@ -7,10 +7,10 @@ import numpy as np
 
 from padwise.batching.ranks import rank_and_world_size, worker_seed
 from padwise.batching.sequences import PerToken
+from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import PadwiseError, PadwiseWarning
 from padwise.records.record import IGNORED
-from padwise.tokens.checkpoint import Checkpoint
-from padwise.tokens.spec import TokenSpec
 
 
 class Masker:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import PadwiseError
-from padwise.tokens.spec import TokenSpec
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,15 @@ import typer
 
 from padwise import __version__
 from padwise.audit.wording import printable
-from padwise.cli.check import check
-from padwise.cli.edit import add_tokens, fix
-from padwise.cli.encoders import classify, embed
-from padwise.cli.generate import generate
-from padwise.cli.pack import pack
-from padwise.cli.rules import rules
-from padwise.cli.serve import serve
-from padwise.cli.show import show
-from padwise.cli.train_tokenizer import train_tokenizer
+from padwise.cli.commands.check import check
+from padwise.cli.commands.edit import add_tokens, fix
+from padwise.cli.commands.generate import generate
+from padwise.cli.commands.pack import pack
+from padwise.cli.commands.pooling import classify, embed
+from padwise.cli.commands.rules import rules
+from padwise.cli.commands.serve import serve
+from padwise.cli.commands.show import show
+from padwise.cli.commands.train_tokenizer import train_tokenizer
 from padwise.errors import PadwiseError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)

@@ -11,8 +11,8 @@ from padwise.errors import PadwiseError
 from padwise.records.columns import Fields
 
 if TYPE_CHECKING:
+    from padwise.checkpoint.checkpoint import Checkpoint
     from padwise.jobs.inference import Summary, Work
-    from padwise.tokens.checkpoint import Checkpoint
 
 # The options that change how a run goes, and not what it gives.
 _FREE = {"data", "output", "overwrite", "restart", "max_batch_size", "max_batch_tokens", "cache_gb", "ray", "workers"}
@@ -20,10 +20,10 @@ _FREE = {"data", "output", "overwrite", "restart", "max_batch_size", "max_batch_
 
 def run(command: str, given: Mapping[str, Any], fields: Fields, start: Callable[["Checkpoint"], "Work"]) -> None:
     """`given` is the command's arguments by name."""
+    from padwise.checkpoint.reading import read_checkpoint, reader_of
     from padwise.jobs.inference import Job, run_job, write_array, write_lines
     from padwise.jobs.journal import fingerprint
     from padwise.records.source import Source
-    from padwise.tokens.reading import read_checkpoint, reader_of
 
     output, parts = given["output"], {key: given.get(key) for key in ("tokenizer", "chat_template", "revision")}
     if given["workers"] and not given["ray"]:

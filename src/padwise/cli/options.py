@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 import padwise
 from padwise.errors import PadwiseError
-from padwise.records.output import check_target
+from padwise.records.outputs.file import check_target
 from padwise.records.paths import expand
 from padwise.records.remote import local_path, remote_stamp
 
@@ -86,7 +86,7 @@ def cluster(address: str | None, workers: int | None) -> Iterator["Cluster | Non
 
 def print_summary(output: str | Path, lines: Iterable[tuple[str, str]]) -> None:
     """On standard error, if the output is itself a stream."""
-    from padwise.audit.terminal import cell, grid, print_trimmed
+    from padwise.audit.report.terminal import cell, grid, print_trimmed
 
     is_stream = Path(output).is_char_device() or Path(output).is_fifo()
     table = grid([(cell(name, "bold"), text) for name, text in lines])

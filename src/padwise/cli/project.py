@@ -17,7 +17,7 @@ def ignored_rules(start: Path, flags: list[str] | None) -> list[str]:
 
 
 def _configured(start: Path) -> list[str]:
-    from padwise.audit.rules import require_known
+    from padwise.audit.rules.registry import require_known
 
     path = next((path for folder in (start, *start.parents) if (path := folder / "pyproject.toml").is_file()), None)
     if path is None:

@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from padwise.audit.probe import require_torch
+from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.reading import read_checkpoint
+from padwise.checkpoint.spec import build_spec
 from padwise.editing.change import CannotEdit, Change
-from padwise.editing.folder_draft import FolderDraft
-from padwise.editing.folder_edits import declare, give_role, with_rows
+from padwise.editing.folder.draft import FolderDraft
+from padwise.editing.folder.edits import declare, give_role, with_rows
 from padwise.editing.new_rows import peft_setting
 from padwise.editing.source import inputs_of, read_source
 from padwise.editing.token_plan import TokenPlan, plan_tokens
 from padwise.errors import PadwiseError
-from padwise.records.output_folder import check_folder_target, whole_folder
-from padwise.tokens.checkpoint import Checkpoint
-from padwise.tokens.reading import read_checkpoint
-from padwise.tokens.spec import build_spec
+from padwise.records.outputs.folder import check_folder_target, whole_folder
 
 
 @dataclass(frozen=True)

@@ -12,19 +12,19 @@ from typing import Any
 from padwise.audit.check import check
 from padwise.audit.edits import Edit, Fix
 from padwise.audit.finding import Finding
-from padwise.audit.report import Report
-from padwise.audit.rule import Stage
-from padwise.audit.rules import RULES, require_known
+from padwise.audit.report.report import Report
+from padwise.audit.rules.registry import RULES, require_known
+from padwise.audit.rules.rule import Stage
+from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.editing.change import CannotEdit, Change
-from padwise.editing.folder_draft import FolderDraft
-from padwise.editing.folder_edits import edit_folder
-from padwise.editing.gguf_draft import GgufDraft
+from padwise.editing.folder.draft import FolderDraft
+from padwise.editing.folder.edits import edit_folder
+from padwise.editing.gguf.draft import GgufDraft
 from padwise.editing.source import files_under, inputs_of, read_source
+from padwise.encoding.sample_texts import SAMPLES
 from padwise.errors import PadwiseError
-from padwise.records.output import check_target, whole_file
-from padwise.records.output_folder import check_folder_target, whole_folder
-from padwise.tokens.checkpoint import Checkpoint
-from padwise.tokens.samples import SAMPLES
+from padwise.records.outputs.file import check_target, whole_file
+from padwise.records.outputs.folder import check_folder_target, whole_folder
 
 Draft = FolderDraft | GgufDraft
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from tokenizers import AddedToken
 
+from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.spec import build_spec
+from padwise.checkpoint.weights.tensors import Rows, as_rows
 from padwise.editing.change import CannotEdit
 from padwise.editing.new_rows import require_editable, start_rows
 from padwise.editing.token_plan import TokenPlan
-from padwise.tokens.checkpoint import Checkpoint
-from padwise.tokens.spec import build_spec
-from padwise.tokens.tensors import Rows, as_rows
 
 
 def add_in_memory(checkpoint: Checkpoint, plan: TokenPlan) -> None:

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from padwise.checkpoint.architecture import modeling_source
+from padwise.checkpoint.weights.embeddings import Embeddings, module_of
+from padwise.checkpoint.weights.tensors import Rows
 from padwise.editing.change import CannotEdit
-from padwise.tokens.architecture import modeling_source
-from padwise.tokens.embeddings import Embeddings, module_of
-from padwise.tokens.tensors import Rows
 
 # Of each column's spread. It sets the rows apart in bfloat16 too, and moves their logits far less than they trail by.
 _NOISE = 0.04

@@ -5,12 +5,12 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 
-from padwise.audit.rule import Skip, Subject
-from padwise.audit.rules.ids import appended_roles, placeholder_ids
+from padwise.audit.rules.model.ids import appended_roles, placeholder_ids
+from padwise.audit.rules.rule import Skip, Subject
+from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.editing.change import CannotEdit
 from padwise.errors import PadwiseError, PadwiseWarning
-from padwise.tokens.checkpoint import Checkpoint
-from padwise.tokens.spec import TokenSpec, build_spec
 
 
 def require_usable(tokens: Sequence[str]) -> None:

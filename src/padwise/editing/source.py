@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.reading import read_checkpoint
+from padwise.checkpoint.vocabulary import damaged_vocabularies
+from padwise.checkpoint.weights.shards import damaged_weights
 from padwise.errors import ModelError
-from padwise.tokens.checkpoint import Checkpoint
-from padwise.tokens.reading import read_checkpoint
-from padwise.tokens.vocabulary import damaged_vocabularies
-from padwise.tokens.weights import damaged_weights
 
 
 def read_source(model: Any, **options: Any) -> Checkpoint:

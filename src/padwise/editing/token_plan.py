@@ -4,13 +4,13 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from padwise.audit.untrained import untrained_outputs, untrained_tokens
+from padwise.checkpoint.checkpoint import ROLES, Checkpoint
+from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.editing.new_rows import Start
 from padwise.editing.new_tokens import next_ids, require_free_role, require_usable
 from padwise.encoding.frame import Frame
 from padwise.errors import PadwiseError, PadwiseWarning, require_one_of
-from padwise.tokens.checkpoint import ROLES, Checkpoint
-from padwise.tokens.spec import TokenSpec, build_spec
-from padwise.tokens.survey import untrained_outputs, untrained_tokens
 
 
 @dataclass(frozen=True)

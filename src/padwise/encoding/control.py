@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping
 from itertools import accumulate
 from typing import Any
 
-from padwise.encoding.draft import SECRET, Draft, Span
+from padwise.checkpoint.chat.format import any_of
+from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.spec import TokenSpec
+from padwise.encoding.annotated_text import SECRET, Draft, Span
 from padwise.errors import PadwiseError
-from padwise.tokens.chat_format import any_of
-from padwise.tokens.checkpoint import Checkpoint
-from padwise.tokens.spec import TokenSpec
 
 AllowControl = Collection[str] | str | bool | None
 

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
+from padwise.encoding.annotated_text import SECRET, Draft, Span
 from padwise.encoding.control import ControlTokens
-from padwise.encoding.draft import SECRET, Draft, Span
-from padwise.encoding.loss import CharacterFates
+from padwise.encoding.lost_text import CharacterFates
 from padwise.encoding.tokens import Tokens
 from padwise.encoding.word_cache import WordCache
 from padwise.errors import ModelError

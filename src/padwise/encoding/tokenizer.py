@@ -5,17 +5,17 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from padwise.checkpoint.reading import read_checkpoint
+from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.encoding.control import AllowControl
-from padwise.encoding.encoder import Encoder, Plan
 from padwise.encoding.example import Example
+from padwise.encoding.record_encoder import Encoder, Plan
 from padwise.encoding.tokens import Tokens
 from padwise.errors import PadwiseError, PadwiseWarning, RecordError, require_one_of
 from padwise.records.columns import Fields, is_header
 from padwise.records.record import IGNORED, Chat, Packed, Single, Text, sequences_of
 from padwise.records.shapes import to_record
 from padwise.records.values import as_messages
-from padwise.tokens.reading import read_checkpoint
-from padwise.tokens.spec import TokenSpec, build_spec
 
 
 class SafeTokenizer:

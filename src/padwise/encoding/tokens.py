@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from padwise.encoding.draft import Span
+from padwise.encoding.annotated_text import Span
 
 
 class Tokens:

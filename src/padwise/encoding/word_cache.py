@@ -17,9 +17,9 @@ from typing import Any
 
 import numpy as np
 
-from padwise.encoding.draft import Span
+from padwise.checkpoint.chat.format import any_of
+from padwise.encoding.annotated_text import Span
 from padwise.encoding.tokens import Tokens, locate_in
-from padwise.tokens.chat_format import any_of
 
 _MAX_WORDS = 2**17
 _MAX_WORD_LENGTH = 64

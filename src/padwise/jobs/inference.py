@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from padwise.errors import PadwiseWarning
 from padwise.jobs.cluster import Cluster
 from padwise.jobs.journal import Journal, open_journal
-from padwise.records.output import whole_file
+from padwise.records.outputs.file import whole_file
 from padwise.records.paths import format_by_name
 from padwise.records.reader import Row
 from padwise.records.source import Source

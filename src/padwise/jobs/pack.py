@@ -13,12 +13,12 @@ from tqdm.auto import tqdm
 
 from padwise.batching.packing.plan import PackingPlan, plan_packing
 from padwise.batching.packing.rows import Overflow, packed_rows
-from padwise.encoding.encoder import Encoder
+from padwise.encoding.record_encoder import Encoder
 from padwise.errors import PadwiseError
 from padwise.jobs.spill import Spill
 from padwise.jobs.training_rows import Tally, TrainingRows
-from padwise.records import packed_file
-from padwise.records.output import whole_file
+from padwise.records.formats import packed_file
+from padwise.records.outputs.file import whole_file
 from padwise.records.remote import is_uri
 from padwise.records.source import ShardMapper, Source
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from padwise.batching.packing.rows import Overflow
-from padwise.encoding.encoder import Encoder, Form, Plan
 from padwise.encoding.example import Example
+from padwise.encoding.record_encoder import Encoder, Form, Plan
 from padwise.encoding.tokens import Tokens
 from padwise.errors import DataError, RecordError
 from padwise.records.reader import Row

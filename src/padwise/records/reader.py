@@ -14,13 +14,13 @@ from typing import Any
 
 from padwise.errors import DataError, PadwiseError, RecordError, first_line
 from padwise.records.columns import Fields, is_header
-from padwise.records.json_rows import json_rows
+from padwise.records.formats.json_rows import json_rows
+from padwise.records.formats.streams import detect_encoding, encoding_problem, lines_of, open_bytes, open_text
+from padwise.records.formats.table_rows import find_header, table_rows
 from padwise.records.paths import STDIN, expand, format_by_name
 from padwise.records.record import Record, Single, sequences_of, size_of
 from padwise.records.remote import is_uri
 from padwise.records.shapes import extras_of, to_record
-from padwise.records.streams import detect_encoding, encoding_problem, lines_of, open_bytes, open_text
-from padwise.records.table_rows import find_header, table_rows
 
 # A file that starts with this many bad rows is being misread, and one message says more than a list of them.
 MAX_BAD_ROWS_AT_START = 1000
@@ -138,7 +138,7 @@ def _values_of_file(name: str, shown: str, fields: Fields, encoding: str | None)
         try:
             head, stream = open_bytes(name, stack)
             if head.startswith(_ARROW_MAGIC):
-                from padwise.records.arrow_rows import arrow_rows
+                from padwise.records.formats.arrow_rows import arrow_rows
 
                 yield from arrow_rows(stream, head)
                 return

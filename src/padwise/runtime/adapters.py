@@ -5,9 +5,9 @@ from typing import Any
 
 import transformers
 
+from padwise.checkpoint.weights.adapter import Adapter
+from padwise.checkpoint.weights.embeddings import module_of
 from padwise.errors import ModelError, first_line, missing_extra
-from padwise.tokens.adapter import Adapter
-from padwise.tokens.embeddings import module_of
 
 _CLASSES = {
     "CAUSAL_LM": "AutoModelForCausalLM",

@@ -6,10 +6,10 @@ import torch
 import transformers
 from torch import Tensor
 
+from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.spec import build_spec
+from padwise.encoding.sample_texts import SAMPLES, SENTENCES
 from padwise.runtime.models import load_weights
-from padwise.tokens.checkpoint import Checkpoint
-from padwise.tokens.samples import SAMPLES, SENTENCES
-from padwise.tokens.spec import build_spec
 
 _LOADERS = {"decoder": "ForCausalLM", "encoder": "ForMaskedLM", "encoder-decoder": "ForSeq2SeqLM"}
 

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from padwise.checkpoint.architecture import Architecture
+from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.loading import quiet_transformers
 from padwise.errors import ModelError, first_line
 from padwise.runtime.adapters import base_loader, merged
-from padwise.tokens.architecture import Architecture
-from padwise.tokens.checkpoint import Checkpoint
-from padwise.tokens.loading import quiet_transformers
 
 
 @contextmanager

@@ -15,9 +15,9 @@ from starlette.types import ASGIApp
 
 from padwise import __version__
 from padwise.errors import PadwiseError
-from padwise.server import completions, encoders, facts
-from padwise.server.gate import Gate, Limits
-from padwise.server.refusal import Refusal, invalid_body
+from padwise.server.api_error import Refusal, invalid_body
+from padwise.server.middleware import Gate, Limits
+from padwise.server.routes import completions, info, pooling
 from padwise.server.service import Service
 
 _ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"description": "A refusal, in OpenAI's shape"}}
@@ -27,7 +27,7 @@ def build_app(service: Service, limits: Limits) -> ASGIApp:
     # FastAPI's documentation pages load scripts from another host.
     app = FastAPI(title="padwise", version=__version__, docs_url=None, redoc_url=None, responses=_ERRORS)
     app.state.service = service
-    for routes in (completions, encoders, facts):
+    for routes in (completions, pooling, info):
         app.include_router(routes.router)
     for kind in (Refusal, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)

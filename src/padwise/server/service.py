@@ -7,21 +7,21 @@ from typing import Any, Literal
 
 from fastapi import Request
 
+from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.settings import generation_setting
+from padwise.checkpoint.spec import build_spec
 from padwise.encoding.control import AllowControl
-from padwise.encoding.encoder import Encoder
+from padwise.encoding.record_encoder import Encoder
 from padwise.errors import ModelError
-from padwise.runtime.encoders.classifier import Classifier
-from padwise.runtime.encoders.embedder import Embedder
 from padwise.runtime.generation.generator import Generator
-from padwise.server.bodies import Body
-from padwise.server.continuous import ContinuousBatcher
-from padwise.server.dynamic import DynamicBatcher
-from padwise.server.intake import Intake
+from padwise.runtime.pooling.classifier import Classifier
+from padwise.runtime.pooling.embedder import Embedder
+from padwise.server.api_error import Refusal
+from padwise.server.batchers.continuous import ContinuousBatcher
+from padwise.server.batchers.dynamic import DynamicBatcher
 from padwise.server.metrics import Metrics
-from padwise.server.refusal import Refusal
-from padwise.tokens.checkpoint import Checkpoint
-from padwise.tokens.settings import generation_setting
-from padwise.tokens.spec import build_spec
+from padwise.server.protocol import Body
+from padwise.server.request_encoder import Intake
 
 Task = Literal["generate", "embed", "rerank"]
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from padwise.audit.evidence import Evidence
-from padwise.audit.rule import Problem, Skip, Stage, Subject, rule
+from padwise.audit.rules.rule import Problem, Skip, Stage, Subject, rule
+from padwise.audit.scan.evidence import Evidence
 from padwise.audit.wording import character, count, listed, share
 
 

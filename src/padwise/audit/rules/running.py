@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from padwise.audit.probe import LAYOUTS, Outcome
-from padwise.audit.rule import Problem, Stage, Subject, rule
+from padwise.audit.rules.rule import Problem, Stage, Subject, rule
 
 
 def _effect(outcome: Outcome) -> str:

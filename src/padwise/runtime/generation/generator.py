@@ -12,18 +12,18 @@ import numpy as np
 from torch import Tensor
 
 from padwise.batching.lengths import require_count
+from padwise.checkpoint.reading import read_checkpoint
+from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.control import AllowControl
 from padwise.errors import PadwiseError, RecordError
 from padwise.runtime.generation.padded_engine import PaddedEngine
 from padwise.runtime.generation.paged_engine import PagedEngine
-from padwise.runtime.generation.progress import Progress
 from padwise.runtime.generation.prompts import Vocabulary, default_settings, warn_if_greedy
 from padwise.runtime.generation.request import SETTING_NAMES, Completion, Load, Update
+from padwise.runtime.generation.request_state import Progress
 from padwise.runtime.generation.scheduler import Sequence
-from padwise.runtime.opening import open_model, warn_of_padding
-from padwise.runtime.proof import reason_for, tuned_or_plain
-from padwise.tokens.reading import read_checkpoint
-from padwise.tokens.spec import TokenSpec
+from padwise.runtime.loading import open_model, warn_of_padding
+from padwise.runtime.self_test import reason_for, tuned_or_plain
 
 _UNKNOWN_CONTEXT = 4096
 

@@ -15,9 +15,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from padwise.batching.lengths import steps_within
 from padwise.errors import ModelError
 from padwise.runtime.generation.scheduler import Chunk
-from padwise.runtime.tuning.matmul import aligned_zeros
-from padwise.runtime.tuning.paged_attention import attend_paged
-from padwise.runtime.tuning.vectors import LANES
+from padwise.runtime.kernels.matmul import aligned_zeros
+from padwise.runtime.kernels.paged_attention import attend_paged
+from padwise.runtime.kernels.vectors import LANES
 
 NAME = "padwise_paged"
 PAGE_SIZE = LANES  # so that the kernel scores a page with one vector

@@ -9,13 +9,13 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from padwise.batching.padding import Layout, choose_pad_id
+from padwise.checkpoint.loading import quiet_transformers
+from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import ModelError
 from padwise.runtime.generation.paged_engine import Choose
 from padwise.runtime.generation.scheduler import Sequence
-from padwise.runtime.opening import twin_of
-from padwise.runtime.proof import require_close, sample_sequences
-from padwise.tokens.loading import quiet_transformers
-from padwise.tokens.spec import TokenSpec
+from padwise.runtime.loading import twin_of
+from padwise.runtime.self_test import require_close, sample_sequences
 
 _LOOK_AHEAD = 8  # batches' worth of waiting sequences, among which batch mates are chosen
 # Past these many columns a model attends differently, and it counts pads among them.

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import ModelError, PadwiseError
 from padwise.runtime.generation import kv_cache
+from padwise.runtime.generation.block_manager import PagePool
 from padwise.runtime.generation.kv_cache import PAGE_SIZE, KVCache, Step
-from padwise.runtime.generation.pages import PagePool
 from padwise.runtime.generation.scheduler import Chunk, Scheduler, Sequence
-from padwise.runtime.opening import twin_of
-from padwise.runtime.proof import require_close, sample_sequences
-from padwise.runtime.tuning.layers import can_tune, share_threads, tune
-from padwise.runtime.unpad import make_ragged
-from padwise.tokens.spec import TokenSpec
+from padwise.runtime.kernels.layers import can_tune, share_threads, tune
+from padwise.runtime.loading import twin_of
+from padwise.runtime.self_test import require_close, sample_sequences
+from padwise.runtime.unpad.switch import make_ragged
 
 # Takes sequences and their logits, and appends a token to each or removes it from the engine.
 Choose = Callable[[list[Sequence], Tensor], None]

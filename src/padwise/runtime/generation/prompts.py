@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from padwise.checkpoint.chat.format import ChatFormat
+from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.control import AllowControl
-from padwise.encoding.encoder import Encoder
+from padwise.encoding.record_encoder import Encoder
 from padwise.errors import ModelError, PadwiseWarning, RecordError
 from padwise.records.columns import Fields
 from padwise.records.record import Chat, Exchange, Packed, Preference, Record, Text, Tokenized, size_of
 from padwise.records.shapes import to_record
 from padwise.runtime.generation.request import SETTING_NAMES, Settings
-from padwise.tokens.chat_format import ChatFormat
-from padwise.tokens.checkpoint import Checkpoint
-from padwise.tokens.spec import TokenSpec
 
 # What a generation config can ask for and we do not do, with the values that ask for nothing.
 _UNSUPPORTED = {

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from padwise.runtime.generation.pages import PagePool, longer_prefix
+from padwise.runtime.generation.block_manager import PagePool, longer_prefix
 
 
 @dataclass(eq=False)

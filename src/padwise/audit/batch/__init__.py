@@ -1,0 +1,1 @@
+"""Read a batch that any collator made."""

@@ -1,0 +1,1 @@
+"""Compare a model with the one that it was made from."""

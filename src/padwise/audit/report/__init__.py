@@ -1,0 +1,1 @@
+"""The result of a check, and each form in which it is shown."""

@@ -1,0 +1,122 @@
+"""Draw a batch token by token, exactly as `SafeTokenizer` and `Collator` build it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from rich.text import Text
+
+from padwise.audit.report.terminal import MAX_WIDTH, cell, heading
+from padwise.audit.wording import count
+from padwise.batching.collator import Collator
+from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.spec import build_spec
+from padwise.encoding.control import AllowControl
+from padwise.encoding.example import Example
+from padwise.encoding.record_encoder import Encoder
+from padwise.errors import RecordError
+from padwise.records.record import IGNORED, Single
+
+_LINE_NAMES = {"input_ids": "id", "attention_mask": "mask", "position_ids": "position", "token_type_ids": "segment"}
+_NAME_WIDTH = 10
+_MAX_PADS_DRAWN = 4
+
+
+def draw_batch(
+    checkpoint: Checkpoint,
+    records: Sequence[tuple[str, Single]],
+    *,
+    task: Any,
+    padding_side: Any,
+    max_length: int | None,
+    allow_control: AllowControl,
+    use_template: bool,
+    width: int,
+) -> Iterator[Text]:
+    """`records` are named, for the headings. Without a `task`, the model's kind decides."""
+    checkpoint.require_readable()
+    spec = build_spec(checkpoint)
+    by_kind = {"decoder": "causal", "encoder": "classify", "encoder-decoder": "generate"}
+    task = task or (by_kind[spec.architecture.kind] if spec.architecture.generates else "classify")
+    if task == "generate" and spec.architecture.kind != "decoder":
+        padding_side = padding_side or "right"
+    encoder = Encoder(checkpoint, spec, allow_control=allow_control, use_template=use_template)
+
+    examples = []
+    for name, record in records:
+        try:
+            plan = encoder.plan(record, training=task == "causal")
+        except RecordError as error:
+            raise RecordError(f"{name}: {error}.") from error
+        examples.append(encoder.assemble(plan, encoder.tokenize([plan])[0], max_length))
+    collate = Collator(checkpoint, task, padding_side, return_tensors="np")
+    batch = collate([{key: value for key, value in example.items() if key != "label"} for example in examples])
+
+    def token(token_id: int) -> Text:
+        is_control = token_id in encoder.control.ids.values()
+        return cell(checkpoint.text_of(token_id) or "?", "bold magenta" if is_control else "")
+
+    for index, ((name, _), example) in enumerate(zip(records, examples, strict=True)):
+        row = {key: values[index].tolist() for key, values in batch.items()}
+        trained = _trained(row) if task == "causal" else None
+        yield heading(name, _summary(example, len(row["input_ids"]), trained, collate.padding_side))
+        yield from _wrapped(_columns(row, trained, token), width)
+        if spec.architecture.kind == "encoder-decoder" and example.labels:
+            answer = [[cell("answer", "dim"), cell("label", "dim")], *([token(i), cell(i)] for i in example.labels)]
+            yield Text()
+            yield from _wrapped(answer, width)
+
+
+def _trained(row: Mapping[str, list[int]]) -> list[bool]:
+    """The loss skips the first column, which nothing predicts."""
+    return [column > 0 and label != IGNORED for column, label in enumerate(row["labels"])]
+
+
+def _summary(example: Example, width: int, trained: list[bool] | None, side: str) -> str:
+    pads = width - len(example.input_ids)
+    parts = [count(len(example.input_ids), "token")]
+    parts += [] if trained is None else [f"{sum(trained):,} trained"]
+    parts += [f"{count(pads, 'pad')} on the {side}"] if pads else []
+    parts += [f"{example.truncated:,} cut"] if example.truncated else []
+    return ", ".join(parts)
+
+
+def _columns(
+    row: Mapping[str, list[int]], trained: list[bool] | None, token: Callable[[int], Text]
+) -> list[list[Text]]:
+    """The lines' names, then a column for each token. A long run of pads is drawn as its start and a count."""
+    keys = [key for key in _LINE_NAMES if key in row]
+    names = ["token", *(_LINE_NAMES[key] for key in keys), *(["trained"] if trained else [])]
+    columns = [[cell(name, "dim") for name in names]]
+    pads = 0
+    for index, is_real in enumerate(row["attention_mask"]):
+        pads += not is_real
+        if not is_real and pads > _MAX_PADS_DRAWN:
+            if pads == _MAX_PADS_DRAWN + 1:
+                rest = row["attention_mask"].count(0) - _MAX_PADS_DRAWN
+                columns.append([cell(f"+{count(rest, 'pad')}", "dim"), *(Text() for _ in names[1:])])
+            continue
+        column = [token(row["input_ids"][index]), *(cell(row[key][index]) for key in keys)]
+        if trained:
+            column.append(cell("yes", "green") if trained[index] else cell("-", "dim"))
+        columns.append(column if is_real else [cell(each.plain, "dim") for each in column])
+    return columns
+
+
+def _wrapped(columns: list[list[Text]], width: int) -> Iterator[Text]:
+    """Blocks of as many columns as fit, each behind the lines' names."""
+    names, *rest = columns
+    blocks: list[list[tuple[list[Text], int]]] = [[]]
+    used = _NAME_WIDTH
+    for column in rest:
+        size = max(each.cell_len for each in column) + 1
+        if blocks[-1] and used + size > min(width, MAX_WIDTH):
+            blocks.append([])
+            used = _NAME_WIDTH
+        blocks[-1].append((column, size))
+        used += size
+    for number, block in enumerate(blocks):
+        if number:
+            yield Text()
+        for line in range(len(names)):
+            cells = ((column[line], size) for column, size in [(names, _NAME_WIDTH), *block])
+            yield Text.assemble(*(part for text, size in cells for part in (text, " " * (size - text.cell_len))))

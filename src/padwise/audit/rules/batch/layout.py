@@ -1,0 +1,137 @@
+"""Rules on what the tokens of a batch see: its mask, its positions and its boundaries."""
+
+from collections.abc import Iterator
+
+from padwise.audit.batch.parsed_batch import places
+from padwise.audit.rules.rule import Problem, Skip, Stage, Subject, rule
+from padwise.audit.wording import count
+from padwise.batching.flat import is_unpadded
+
+
+def _require_plain_mask(subject: Subject) -> None:
+    if subject.batch.has_own_mask:
+        raise Skip("the batch has a mask for each pair of tokens")
+
+
+@rule("pad-attended", Stage.BATCH, "error")
+def pad_attended(subject: Subject) -> Iterator[Problem]:
+    """Pads are not masked.
+
+    Each sequence's result then depends on how much padding it got. Right padding needs no mask in a causal model, and
+    one pad id as a text's last token is taken to be meant.
+    """
+    _require_plain_mask(subject)
+    batch = subject.batch
+    is_harmless = batch.mask is None and subject.spec.architecture.kind == "decoder"
+    found = batch.attended_pads & batch.left_pads if is_harmless else batch.attended_pads
+    if found.any():
+        how = "there is no attention_mask" if batch.mask is None else "the attention_mask is 1 there"
+        yield Problem(
+            f"The model attends to {count(int(found.sum()), 'pad')}: {how}.",
+            "Build the mask from each sequence's length, as padwise.Collator does.",
+            places(found, "input_ids" if batch.mask is None else "attention_mask"),
+        )
+
+
+@rule("real-token-masked", Stage.BATCH, "error")
+def real_token_masked(subject: Subject) -> Iterator[Problem]:
+    """The attention mask hides a token that is no pad.
+
+    A mask that is built from ids does this: `ids != 0` hides RoBERTa's BOS and GPT-2's "!", and `ids != pad` hides each
+    turn end where the pad is EOS. A text's last EOS, if both its mask and its label hide it, cannot be told from a pad.
+    """
+    _require_plain_mask(subject)
+    batch = subject.batch
+    if (found := ~batch.attended & ~batch.masked_pads).any():
+        first = subject.checkpoint.text_of(token_id := int(batch.ids[found][0])) or token_id
+        yield Problem(
+            f"The mask hides {count(int(found.sum()), 'real token')}, such as {first!r}.",
+            "Build the mask from lengths and not from ids, as padwise.Collator does.",
+            places(found, "attention_mask"),
+        )
+
+
+@rule("right-pad-generation", Stage.BATCH, "error")
+def right_pad_generation(subject: Subject) -> Iterator[Problem]:
+    """A decoder's prompts are padded on the right.
+
+    `generate` continues from the last column, which for each shorter prompt is a pad.
+    """
+    pads = subject.batch.pads
+    if subject.task == "generate" and subject.spec.architecture.kind == "decoder" and pads[:, -1].any():
+        yield Problem(
+            f"generate() will continue {count(int(pads[:, -1].sum()), 'prompt')} from a pad.",
+            'Pad on the left, as padwise.Collator(model, task="generate") does.',
+            places(pads & ~subject.batch.left_pads & pads[:, -1:], "input_ids"),
+        )
+
+
+@rule("left-pad-needs-positions", Stage.BATCH, "error")
+def left_pad_needs_positions(subject: Subject) -> Iterator[Problem]:
+    """Rows are padded on the left, and their first real tokens do not get the model's first position.
+
+    That matters only with absolute positions. `generate` works them out from the mask; a forward pass does not.
+    """
+    batch, architecture, offset = subject.batch, subject.spec.architecture, subject.spec.position_offset
+    is_generating = subject.task == "generate" and architecture.kind == "decoder" and architecture.takes_positions
+    found = batch.firsts & batch.left_pads[:, :1]
+    if batch.positions is not None:
+        found &= (batch.positions != offset) & architecture.has_absolute_positions
+    elif is_generating or not architecture.counts_columns:
+        return
+    if found.any():
+        yield Problem(
+            f"Left padding shifts the positions of {count(int(found.any(1).sum()), 'row')}, which changes the results.",
+            f"Pad on the right, or pass position_ids that start at {offset} on each first real token."
+            if architecture.takes_positions
+            else "Pad on the right.",
+            places(found, "input_ids"),
+        )
+
+
+@rule("packing-leaks", Stage.BATCH, "error")
+def packing_leaks(subject: Subject) -> Iterator[Problem]:
+    """Sequences share a row, and the model will not give each the result that it gets alone.
+
+    They stay apart after `padwise.unpad`, and under flash-attention with no mask. Otherwise transformers separates them
+    only in some models, and only with positions that restart, no attention mask and no cache. Pass the loaded model, as
+    its name does not say which attention it runs.
+    """
+    _require_plain_mask(subject)
+    batch, offset = subject.batch, subject.spec.position_offset
+    joined = batch.firsts & (batch.firsts.cumsum(1) > 1)
+    if not joined.any():
+        return
+    if cause := _leak(subject):
+        yield Problem(
+            f"Packed sequences will see each other: {cause}.",
+            "Call padwise.unpad(model), and check the batch against that loaded model.",
+            places(joined, "input_ids"),
+        )
+    elif batch.positions is not None and offset and (found := batch.firsts & (batch.positions != offset)).any():
+        yield Problem(
+            f"Packed sequences start at position {batch.positions[found][0]}, and this model's start at {offset}.",
+            "Build the positions with padwise.Collator.",
+            places(found, "position_ids"),
+        )
+
+
+def _leak(subject: Subject) -> str | None:
+    batch, model, architecture = subject.batch, subject.checkpoint.model, subject.spec.architecture
+    if batch.task == "classify":
+        return "a classifier pools each row as one"
+    if is_unpadded(model) and (batch.positions is not None or batch.edges is not None):
+        return None
+    if batch.mask is not None:
+        return "with an attention_mask, transformers ignores their boundaries"
+    if batch.positions is None:
+        return "there are no position_ids that restart"
+    if model is not None and "flash" in str(model.config._attn_implementation):
+        return None
+    if not architecture.separates_by_position:
+        return "this model does not separate them by their positions"
+    uses_cache = getattr(subject.checkpoint.config, "use_cache", True) if batch.use_cache is None else batch.use_cache
+    is_checkpointing = model is not None and model.training and model.is_activation_checkpointing
+    if architecture.kind == "decoder" and uses_cache and not is_checkpointing:
+        return "without use_cache=False, the model makes a cache and ignores their boundaries"
+    return None

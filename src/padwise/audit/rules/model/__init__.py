@@ -1,0 +1,1 @@
+"""Rules on a model's files and weights."""

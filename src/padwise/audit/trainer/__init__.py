@@ -1,0 +1,1 @@
+"""Check a training run from inside its trainer."""

@@ -1,0 +1,1 @@
+"""A model's chat template: how to render it, and what it writes."""

@@ -1,0 +1,184 @@
+"""What a model says about its tokens, without judging it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from padwise.checkpoint.chat.format import ChatFormat, learn_format
+from padwise.checkpoint.chat.template import ChatTemplate
+from padwise.checkpoint.files import (
+    CONFIG,
+    TEMPLATE_FILE,
+    TOKEN_MAP,
+    TOKENIZER_CONFIG,
+    ModelFiles,
+    files_beside,
+    with_weights,
+)
+from padwise.checkpoint.gguf.file import Gguf
+from padwise.checkpoint.weights.adapter import Adapter
+from padwise.checkpoint.weights.embeddings import Embeddings, find_embeddings
+from padwise.checkpoint.weights.shards import stored_tables, weight_files
+from padwise.checkpoint.weights.tensors import table_in_memory
+from padwise.errors import ModelError, TemplateError
+
+ROLES = ("pad", "bos", "eos", "unk", "cls", "sep", "mask")
+
+
+@dataclass(frozen=True)
+class AddedToken:
+    id: int
+    special: bool
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model's configs, tokenizer and template. Any of them may be missing or broken."""
+
+    files: ModelFiles
+    tokenizer_files: ModelFiles
+    config: Any = None  # transformers' config object
+    tokenizer: Any = None  # transformers' tokenizer object
+    model: Any = None  # the caller's own, if they passed a loaded model
+    unreadable: Mapping[str, str] = field(default_factory=dict)  # file name -> reason
+    tokenizer_problem: str = ""  # why there is no tokenizer
+    given_template: str | None = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+    adapter: Adapter | None = None  # `files` are then its base's
+    gguf: Gguf | None = None
+
+    @property
+    def name(self) -> str:
+        return (self.adapter or self).files.name
+
+    @property
+    def all_files(self) -> list[ModelFiles]:
+        return [self.files, self.tokenizer_files, *([self.adapter.files] if self.adapter else [])]
+
+    @cached_property
+    def own_files(self) -> ModelFiles:
+        """Of a loaded model, those that it came from."""
+        return self.files if self.model is None else files_beside(self.config, self.revision)
+
+    @cached_property
+    def embeddings(self) -> Embeddings | None:
+        """As far as weights are in memory or on disk."""
+        if self.model is not None:
+            tensors = self.model.state_dict().items() if hasattr(self.model, "state_dict") else ()
+            return find_embeddings(table_in_memory(name, t) for name, t in tensors if getattr(t, "ndim", 0))
+        return find_embeddings(self.gguf.tables if self.gguf else stored_tables(self.files, weight_files(self.files)))
+
+    def with_weights(self) -> "Checkpoint":
+        """The same, after a hub model's safetensors are downloaded."""
+        return replace(
+            self, files=with_weights(self.files), adapter=self.adapter and Adapter(with_weights(self.adapter.files))
+        )
+
+    @cached_property
+    def token_count(self) -> int | None:
+        """The highest id, plus 1."""
+        return None if self.backend is None else max(self.backend.get_vocab().values()) + 1
+
+    @property
+    def backend(self) -> Any:
+        """The `tokenizers` pipeline; None without a tokenizer, or with one that is written in Python."""
+        return getattr(self.tokenizer, "backend_tokenizer", None)
+
+    @cached_property
+    def role_texts(self) -> dict[str, str]:
+        """The text of each role that has a token."""
+        if self.tokenizer is not None:
+            named = {role: getattr(self.tokenizer, f"{role}_token") for role in ROLES}
+        else:
+            documents = map(self.tokenizer_files.document, (TOKEN_MAP, TOKENIZER_CONFIG))
+            merged = {key: value for document in documents for key, value in document.items()}
+            named = {role: token_text(merged.get(f"{role}_token")) for role in ROLES}
+        return {role: str(text) for role, text in named.items() if text}
+
+    @cached_property
+    def added_tokens(self) -> dict[str, AddedToken]:
+        """The tokens that are matched in text before the vocabulary is."""
+        if self.tokenizer is None:
+            declared = self.tokenizer_files.document(TOKENIZER_CONFIG).get("added_tokens_decoder", {})
+            return {t["content"]: AddedToken(int(i), bool(t.get("special"))) for i, t in declared.items()}
+        named = set(self.tokenizer.all_special_tokens)
+        return {
+            token.content: AddedToken(index, token.special or token.content in named)
+            for index, token in self.tokenizer.added_tokens_decoder.items()
+        }
+
+    def id_of(self, text: str) -> int | None:
+        if text in self.added_tokens:
+            return self.added_tokens[text].id
+        return None if self.backend is None else self.backend.token_to_id(text)
+
+    def text_of(self, token_id: int) -> str | None:
+        if self.backend is not None:
+            return self.backend.id_to_token(token_id) if 0 <= token_id < 2**32 else None
+        return next((text for text, token in self.added_tokens.items() if token.id == token_id), None)
+
+    @cached_property
+    def template(self) -> ChatTemplate | None:
+        files = self.tokenizer_files
+        source = next((f for f in (TEMPLATE_FILE, TOKENIZER_CONFIG) if "chat_template" in files.document(f)), None)
+        source = self.gguf.path.name if self.gguf and files.gguf else source
+        stored: Any
+        if self.given_template is not None:
+            stored, source = self.given_template, "the given template"
+        elif self.tokenizer is not None:
+            stored = self.tokenizer.chat_template
+        else:
+            stored = files.document(source or "").get("chat_template")
+        if isinstance(stored, list):
+            stored = {entry.get("name"): entry.get("template") for entry in stored if isinstance(entry, dict)}
+        if not stored:
+            return None
+        by_name = stored if isinstance(stored, dict) else {"default": stored}
+        if self.tokenizer is not None:
+            variables = self.tokenizer.special_tokens_map
+        else:
+            variables = {f"{role}_token": text for role, text in self.role_texts.items()}
+        default = by_name.get("default") or "{{ raise_exception('none of its named templates is the default') }}"
+        return ChatTemplate(str(default), by_name.get("tool_use"), variables, source or "the loaded tokenizer")
+
+    @cached_property
+    def chat(self) -> ChatFormat | TemplateError | None:
+        """What the template writes, or why it cannot; None without one."""
+        try:
+            return None if self.template is None else learn_format(self.template, self.added_tokens.keys())
+        except TemplateError as error:
+            return error
+
+    def require_readable(self) -> None:
+        """Raise if a file is broken: values read around it could be wrong without a sign."""
+        for file, reason in self.unreadable.items():
+            raise ModelError(f"{self.name}: {file} cannot be read: {reason}. Repair it, or download it again.")
+
+    def require_runnable(self) -> None:
+        if self.gguf:
+            raise ModelError(f"{self.name}: padwise does not run GGUF files. Run the model that it was made from.")
+        if self.config is None:
+            is_code = "auto_map" in self.files.document(CONFIG)
+            remedy = "Pass --trust-remote-code" if is_code else "Give a whole model to run"
+            raise ModelError(f"{self.name}: has no config.json of a model that transformers knows. {remedy}.")
+
+    def require_backend(self) -> Any:
+        if self.backend is None:
+            raise ModelError(f"{self.tokenizer_files.name}: {self.backend_problem}. {_OTHER_TOKENIZER}")
+        return self.backend
+
+    @property
+    def backend_problem(self) -> str:
+        return self.tokenizer_problem or f"{type(self.tokenizer).__name__} is not built on the tokenizers library"
+
+
+NO_VOCABULARY = "there is no vocabulary file"
+_OTHER_TOKENIZER = "Name another tokenizer with --tokenizer (tokenizer= in Python)."
+
+
+def token_text(value: object) -> str | None:
+    """A token as configs store it: a string, or an object with a `content`."""
+    text = value.get("content") if isinstance(value, dict) else value
+    return text if isinstance(text, str) else None

@@ -1,0 +1,174 @@
+"""Find a model's files and parse the small ones. A broken file is recorded, so that the others can still be used."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from padwise.checkpoint.hub import fetch_small_files, fetch_weights
+from padwise.errors import ModelError
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+TOKEN_MAP = "special_tokens_map.json"
+ADDED_TOKENS = "added_tokens.json"
+TOKENIZER_JSON = "tokenizer.json"
+TEMPLATE_FILE = "chat_template.jinja"
+ADAPTER_CONFIG = "adapter_config.json"
+
+_DOCUMENTS = (CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, TOKEN_MAP, ADDED_TOKENS, ADAPTER_CONFIG)
+_VOCABULARIES = (TOKENIZER_JSON, "*vocab*.json", "vocab.txt", "tekken.json", "*.model", "*.spm", "*.tiktoken")
+_MODEL_FILES = (*_DOCUMENTS, ".safetensors", ".bin", ".jinja", "merges.txt", "modules.json", "transformers.json")
+_LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """The files of one folder, or one tokenizer file. Objects that were loaded in memory have none."""
+
+    name: str
+    paths: Mapping[str, Path] = field(default_factory=dict)
+    documents: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    unreadable: Mapping[str, str] = field(default_factory=dict)
+    folder: Path | None = None
+    is_local: bool = True  # false for the hub cache's folder, which need not hold the weights
+
+    @property
+    def vocabularies(self) -> list[str]:
+        return [name for name in self.paths if any(fnmatch(name, pattern) for pattern in _VOCABULARIES)]
+
+    @property
+    def is_single_file(self) -> bool:
+        return self.folder is None and bool(self.paths)
+
+    @property
+    def gguf(self) -> Path | None:
+        """The file, if this is a GGUF model."""
+        return next((path for name, path in self.paths.items() if name.endswith(".gguf") and not self.folder), None)
+
+    @property
+    def version(self) -> object:
+        """What changes when the model does: a hub model's commit, or else its files' names, sizes and times."""
+        if self.folder and not self.is_local:
+            return self.folder.name
+        modules = sorted(self.folder.glob("[0-9]*_*/*")) if self.folder else []  # sentence-transformers'
+        paths = [path for name, path in self.paths.items() if name.endswith(_MODEL_FILES) or name in self.vocabularies]
+        return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in (*paths, *modules)]
+
+    def document(self, name: str) -> dict[str, Any]:
+        """A parsed JSON file; empty if it is missing or broken."""
+        return self.documents.get(name, {})
+
+
+def find_files(
+    model: str | os.PathLike[str] | ModelFiles, revision: str | None = None, *, with_code: bool = False
+) -> ModelFiles:
+    """The files of a folder, a GGUF or tokenizer file, or a hub id."""
+    if isinstance(model, ModelFiles):
+        return model
+    name = os.fspath(model)
+    if not name.strip():
+        raise ModelError("The model's name is empty. Give a folder, or a hub id such as owner/name.")
+    path = Path(name).expanduser()
+    try:
+        if path.is_file():
+            return _single_file(name, path)
+        folder = path if path.is_dir() else fetch_small_files(name, revision, with_code=with_code)
+        paths = {entry.name: entry for entry in sorted(folder.iterdir()) if entry.is_file()}
+    except OSError as error:
+        raise ModelError(f"{name}: cannot be read ({error.strerror}). Check the path and its permissions.") from error
+
+    documents, unreadable = {}, {}
+    for file in (*_DOCUMENTS, TEMPLATE_FILE):
+        if file in paths:
+            try:
+                documents[file] = _read_document(paths[file])
+            except (OSError, ValueError) as error:
+                unreadable[file] = describe_damage(paths[file], error)
+    files = ModelFiles(name, paths, documents, unreadable, folder, is_local=folder == path)
+    ggufs = [file for file in paths if file.endswith(".gguf") and not _LATER_PART.search(file)]
+    if files.vocabularies or (paths.keys() & {CONFIG, TOKENIZER_CONFIG, ADAPTER_CONFIG} and not ggufs):
+        return files
+    if len(ggufs) > 1:
+        raise ModelError(f"{name}: holds several GGUF files. Name one, such as {ggufs[0]}.")
+    if not ggufs:
+        raise ModelError(f"{name}: has no config.json and no tokenizer files. Give the folder that holds them.")
+    return _single_file(name, paths[ggufs[0]])
+
+
+def files_beside(config: Any, revision: str | None, with_code: bool = False) -> ModelFiles:
+    """The files that a loaded model came from; none if it was built in memory, or they are gone."""
+    try:
+        return find_files(config.name_or_path, revision, with_code=with_code)
+    except ModelError:
+        return ModelFiles(config.name_or_path or type(config).__name__)
+
+
+def with_weights(files: ModelFiles) -> ModelFiles:
+    """The same, after a hub model's safetensors are downloaded."""
+    if files.is_local or files.folder is None:
+        return files
+    fetch_weights(files.name, files.folder.name)
+    return replace(files, paths={entry.name: entry for entry in sorted(files.folder.iterdir()) if entry.is_file()})
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object, read as strictly as transformers reads it."""
+    try:
+        value = json.loads(path.read_text(encoding="utf-8"))
+    except RecursionError as error:
+        raise ValueError("it is nested too deeply") from error
+    if not isinstance(value, dict):
+        raise ValueError(f"it holds a {type(value).__name__}, not a JSON object")
+    return value
+
+
+def describe_damage(path: Path, error: Exception) -> str:
+    """Why a file could not be parsed, in the user's terms."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror.lower()
+    with path.open("rb") as file:
+        head = file.read(64)
+    if not head:
+        return "it is empty"
+    if head.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer, not the file itself (run `git lfs pull`)"
+    if head.startswith(b"\xef\xbb\xbf"):
+        return "it starts with a byte-order mark, which transformers rejects"
+    if isinstance(error, UnicodeDecodeError):
+        return "it is not UTF-8"
+    if isinstance(error, json.JSONDecodeError):
+        return f"it is not valid JSON ({error.msg}: line {error.lineno}, column {error.colno})"
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
+def _read_document(path: Path) -> dict[str, Any]:
+    if path.name == TEMPLATE_FILE:
+        return {"chat_template": path.read_text(encoding="utf-8")}
+    document = read_json(path)
+    added = document.get("added_tokens_decoder", {})
+    if not isinstance(added, dict) or not all(
+        key.isdecimal() and isinstance(entry, dict) and isinstance(entry.get("content"), str)
+        for key, entry in added.items()
+    ):
+        raise ValueError("its added_tokens_decoder is not a map from ids to objects with a `content`")
+    return document
+
+
+def _single_file(name: str, path: Path) -> ModelFiles:
+    suffix = path.suffix.lower()
+    if suffix == ".json" and path.name not in _DOCUMENTS:
+        return ModelFiles(name, {TOKENIZER_JSON: path})
+    if suffix == ".gguf":
+        return ModelFiles(name, {f"{path.stem}.gguf": path})
+    if ".model" in path.suffixes or suffix == ".spm":
+        return ModelFiles(name, {"tokenizer.model": path})
+    raise ModelError(
+        f"{name}: padwise cannot read this file as a model. "
+        "Give the model's folder or hub id, a .gguf file, a tokenizer.json or a SentencePiece .model file."
+    )

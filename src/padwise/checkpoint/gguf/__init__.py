@@ -1,0 +1,1 @@
+"""Read a GGUF file, and the tokenizer that it describes."""

@@ -1,0 +1,105 @@
+"""A GGUF file's metadata and tensors, read with the `gguf` package."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from padwise.checkpoint.weights.tensors import Rows, Table
+
+TOKENS, TYPES, TEMPLATE = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type", "tokenizer.chat_template"
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4
+ROLE_KEYS = {
+    "pad": "tokenizer.ggml.padding_token_id",
+    "bos": "tokenizer.ggml.bos_token_id",
+    "eos": "tokenizer.ggml.eos_token_id",
+    "unk": "tokenizer.ggml.unknown_token_id",
+    "cls": "tokenizer.ggml.cls_token_id",
+    "sep": "tokenizer.ggml.seperator_token_id",  # the format's own spelling
+    "mask": "tokenizer.ggml.mask_token_id",
+}
+STOP_KEYS = (ROLE_KEYS["eos"], "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
+# llama.cpp stops on tokens with these spellings, whatever the keys say.
+GUESSED_STOPS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>"),
+    *("<end_of_turn>", "<|endoftext|>", "<|end_of_text|>", "<EOT>"),
+)
+
+
+@dataclass(frozen=True)
+class Gguf:
+    path: Path
+    reader: Any
+    metadata: Mapping[str, Any]
+
+    @staticmethod
+    def read(path: Path) -> "Gguf":
+        """Raises `ValueError` if the file is no whole GGUF with a vocabulary."""
+        try:
+            reader = _open(path)
+            metadata = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+        except (ValueError, IndexError, KeyError, OverflowError) as error:
+            raise ValueError(f"it is cut short, or is no GGUF file ({error})") from error
+        if not isinstance(metadata.get(TOKENS), list):
+            raise ValueError("it holds no vocabulary; of a split model, give the first part")
+        if len(metadata.get(TYPES, metadata[TOKENS])) != len(metadata[TOKENS]):
+            raise ValueError("it has another number of token types than of tokens")
+        return Gguf(path, reader, metadata)
+
+    @property
+    def tokens(self) -> list[str]:
+        tokens: list[str] = self.metadata[TOKENS]
+        return tokens
+
+    @cached_property
+    def types(self) -> list[int]:
+        return self.metadata.get(TYPES) or [NORMAL] * len(self.tokens)
+
+    def text_of(self, key: str) -> str | None:
+        """The token whose id this key holds."""
+        token_id = self.metadata.get(key)
+        return self.tokens[token_id] if type(token_id) is int and 0 <= token_id < len(self.tokens) else None
+
+    def setting(self, name: str) -> tuple[Any, str]:
+        """The value that config.json would give under `name`, or None; and its key here."""
+        family = self.metadata.get("general.architecture")
+        if name == "vocab_size":
+            return next(
+                (len(each) for each in self.tables if each.name == "token_embd.weight"), len(self.tokens)
+            ), TOKENS
+        if name == "is_encoder_decoder":
+            return f"{family}.decoder_start_token_id" in self.metadata, ""
+        own = {"max_position_embeddings": "context_length"}.get(name, name)
+        key = ROLE_KEYS.get(name.removesuffix("_token_id"), f"{family}.{own}")
+        return self.metadata.get(key), key
+
+    @cached_property
+    def tables(self) -> list[Table]:
+        return list(self._tables())
+
+    def _tables(self) -> Iterator[Table]:
+        for tensor in self.reader.tensors:
+            is_coarse = tensor.n_bytes < tensor.n_elements  # under 8 bits, rounding hides how close two rows are
+            shape = tuple(reversed(tensor.shape.tolist()))
+            yield Table(tensor.name, shape, None if is_coarse else partial(_dequantised, tensor), self.path.name)
+
+
+def _dequantised(tensor: Any, index: Any) -> Rows:
+    from gguf import dequantize
+
+    return np.array(dequantize(np.array(tensor.data[index]), tensor.tensor_type), np.float32)
+
+
+def _open(path: Path) -> Any:
+    from gguf import GGUFReader
+
+    class Reader(GGUFReader):  # type: ignore[misc]
+        def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+            # Ten times as fast as slicing the memory map, which is done twice for each token and merge.
+            ordered = np.dtype(dtype).newbyteorder(override_order or self.byte_order)
+            return np.frombuffer(self.data, ordered, int(count), int(offset))
+
+    return Reader(path)

@@ -1,0 +1,116 @@
+"""Have transformers build a model's config and tokenizer, as it will for the user's own code."""
+
+import shutil
+import tempfile
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from padwise.checkpoint.files import CONFIG, TOKENIZER_CONFIG, ModelFiles
+from padwise.checkpoint.vocabulary import roles_in_file
+from padwise.errors import ModelError, first_line
+
+SMALL_FILE_SUFFIXES = (".json", ".txt", ".model", ".spm", ".tiktoken", ".codes", ".jinja", ".py")
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Hold back transformers' advice while loading: what matters in it comes back as findings."""
+    from transformers.utils import logging
+
+    level = logging.get_verbosity()
+    logging.set_verbosity(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.set_verbosity(level)
+
+
+def load_config(files: ModelFiles, *, trust_remote_code: bool) -> Any:
+    """config.json with its class defaults filled in; None if there is none, or transformers lacks its class."""
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    document = _without_malformed_ids(files.document(CONFIG))
+    model_type = document.get("model_type")
+    try:
+        with quiet_transformers():
+            if trust_remote_code and "AutoConfig" in document.get("auto_map", {}):
+                return AutoConfig.from_pretrained(files.folder, trust_remote_code=True)
+            if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+                return None
+            config = CONFIG_MAPPING[model_type].from_dict(document)
+    except Exception as error:  # config classes validate with whatever they like
+        raise ModelError(f"transformers rejects it ({' '.join(str(error).split())[:200]})") from error
+    config.name_or_path = files.name  # AutoTokenizer picks a class by it
+    return config
+
+
+def load_tokenizer(files: ModelFiles, config: Any, *, leave_out: Collection[str], trust_remote_code: bool) -> Any:
+    """The tokenizer that AutoTokenizer builds from the files, as if those in `leave_out` were not there."""
+    from transformers import AutoTokenizer, PreTrainedConfig, TokenizersBackend
+
+    try:
+        with quiet_transformers(), _folder_without(files, leave_out) as folder:
+            if files.is_single_file:
+                [(name, path)] = files.paths.items()
+                return _usable(TokenizersBackend.from_pretrained(folder, **roles_in_file(name, path)))
+            if config is None and "tokenizer_class" not in files.document(TOKENIZER_CONFIG):
+                return _usable(TokenizersBackend.from_pretrained(folder))
+            config = config or PreTrainedConfig()
+            return _usable(AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trust_remote_code))
+    except Exception as error:  # tokenizer classes raise anything on files that they do not expect
+        raise ModelError(first_line(error)) from error
+
+
+def _usable(tokenizer: Any) -> Any:
+    """Raises now for what transformers accepts on loading, and fails on when it encodes."""
+    if not isinstance(tokenizer.model_max_length, int | float):
+        raise ValueError(f"model_max_length is {tokenizer.model_max_length!r}, and should be a number")
+    model = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
+    if type(model).__name__ == "WordPiece" and model and model.token_to_id(model.unk_token) is None:
+        raise ValueError(f"its vocabulary lacks {model.unk_token}")
+    return tokenizer
+
+
+def needs_vocabulary(files: ModelFiles) -> bool:
+    """False for tokenizers that work on bytes or characters, and so have no file."""
+    import transformers
+
+    name = files.document(TOKENIZER_CONFIG).get("tokenizer_class")
+    try:
+        return bool(getattr(transformers, str(name)).vocab_files_names)
+    except (AttributeError, ImportError):
+        return True
+
+
+@contextmanager
+def _folder_without(files: ModelFiles, leave_out: Collection[str]) -> Iterator[Path]:
+    if files.folder and not leave_out:
+        yield files.folder
+        return
+    with tempfile.TemporaryDirectory(prefix="padwise-") as scratch:
+        for name, path in files.paths.items():
+            if name not in leave_out and name.endswith(SMALL_FILE_SUFFIXES):
+                shutil.copyfile(path, Path(scratch, name))
+        yield Path(scratch)
+
+
+def _without_malformed_ids(document: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy that transformers will accept, so that a mistyped id is one finding and not the end of the check."""
+    cleaned: dict[str, Any] = {}
+    for key, value in document.items():
+        if isinstance(value, dict):
+            cleaned[key] = _without_malformed_ids(value)
+        else:
+            cleaned[key] = None if key.endswith("_token_id") and not is_id_value(key, value) else value
+    return cleaned
+
+
+def is_id_value(key: str, value: object) -> bool:
+    """Whether a config's `*_token_id` has a type that transformers can use. Only EOS may be a list."""
+    values = value if isinstance(value, list) and key.endswith("eos_token_id") else [value]
+    return value is None or all(type(item) is int for item in values)

@@ -1,0 +1,185 @@
+"""Gather a `Checkpoint` from a hub id, a folder, one file or loaded objects."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from padwise.checkpoint.checkpoint import NO_VOCABULARY, Checkpoint
+from padwise.checkpoint.files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER_CONFIG,
+    ModelFiles,
+    describe_damage,
+    files_beside,
+    find_files,
+)
+from padwise.checkpoint.gguf.file import Gguf
+from padwise.checkpoint.gguf.tokenizer import gguf_tokenizer
+from padwise.checkpoint.loading import load_config, load_tokenizer, needs_vocabulary
+from padwise.checkpoint.vocabulary import damaged_vocabularies
+from padwise.checkpoint.weights.adapter import Adapter
+from padwise.errors import ModelError
+
+
+def read_checkpoint(
+    model: Any,
+    *,
+    tokenizer: Any = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> Checkpoint:
+    """Read a hub id, a path, or a loaded model or tokenizer. Downloads no weights."""
+    if isinstance(model, Checkpoint):
+        return model
+    unreadable: dict[str, str] = {}
+    config = loaded_model = adapter = gguf = None
+    if isinstance(model, Gguf):
+        files, gguf = ModelFiles(str(model.path), {model.path.name: model.path}), model
+    elif _is_name(model):
+        files = find_files(model, revision, with_code=trust_remote_code)
+        if ADAPTER_CONFIG in files.paths:
+            adapter = Adapter(files)
+            tokenizer = tokenizer or (files if files.vocabularies else None)
+            files = adapter.find_base(with_code=trust_remote_code)
+        gguf = _gguf(files, unreadable)
+        config = _config(files, unreadable, trust_remote_code)
+    elif _is_tokenizer(model):
+        files, tokenizer = ModelFiles(model.name_or_path or type(model).__name__), tokenizer or model
+    elif hasattr(getattr(model, "module", model), "config"):
+        loaded_model = getattr(model, "module", model)  # inside DistributedDataParallel
+        config = loaded_model.config
+        files = ModelFiles(config.name_or_path or type(loaded_model).__name__)
+    else:
+        raise ModelError(f"A model is a hub id, a path or a loaded transformers model, not {type(model).__name__}.")
+
+    if tokenizer is None:
+        tokenizer_files = files if loaded_model is None else files_beside(config, revision, trust_remote_code)
+    elif _is_name(tokenizer):
+        tokenizer_files = find_files(tokenizer, with_code=trust_remote_code)
+    elif _is_tokenizer(tokenizer):
+        tokenizer_files = ModelFiles(tokenizer.name_or_path or type(tokenizer).__name__)
+    else:
+        raise ModelError(f"tokenizer= is a hub id, a path or a transformers tokenizer, not {type(tokenizer).__name__}.")
+
+    model_configs = (CONFIG, GENERATION_CONFIG)
+    unreadable |= {file: why for file, why in files.unreadable.items() if file in model_configs}
+    unreadable |= {file: why for file, why in tokenizer_files.unreadable.items() if file not in model_configs}
+    problem = ""
+    if tokenizer_files.gguf:
+        tokenizer, problem = _gguf_tokenizer(gguf if tokenizer_files is files else _gguf(tokenizer_files, unreadable))
+    elif not _is_tokenizer(tokenizer):
+        own_config = config if tokenizer_files is files else _config(tokenizer_files, {}, trust_remote_code)
+        tokenizer, problem = _tokenizer(tokenizer_files, own_config, unreadable, trust_remote_code)
+    template = None if chat_template is None else _template_text(chat_template)
+    return Checkpoint(
+        files,
+        tokenizer_files,
+        config,
+        tokenizer,
+        loaded_model,
+        unreadable,
+        problem,
+        template,
+        revision,
+        trust_remote_code,
+        adapter,
+        gguf,
+    )
+
+
+def reader_of(checkpoint: Checkpoint) -> Callable[[], Checkpoint]:
+    """Reads the same model in another process, from any folder, and a hub model at the same commit."""
+
+    def name(files: ModelFiles) -> str:
+        return str(Path(files.name).expanduser().absolute()) if files.is_local else files.name
+
+    own, tokenizer = (checkpoint.adapter or checkpoint).files, checkpoint.tokenizer_files
+    return partial(
+        read_checkpoint,
+        name(own),
+        tokenizer=None if tokenizer in (own, checkpoint.files) else name(tokenizer),
+        chat_template=checkpoint.given_template,
+        revision=own.folder.name if own.folder and not own.is_local else None,
+        trust_remote_code=checkpoint.trust_remote_code,
+    )
+
+
+def _is_name(value: object) -> bool:
+    return isinstance(value, str | os.PathLike | ModelFiles)
+
+
+def _is_tokenizer(value: object) -> bool:
+    return hasattr(value, "added_tokens_decoder")
+
+
+def _config(files: ModelFiles, unreadable: dict[str, str], trust_remote_code: bool) -> Any:
+    try:
+        return load_config(files, trust_remote_code=trust_remote_code)
+    except ModelError as error:
+        unreadable[CONFIG] = str(error)
+        return None
+
+
+def _gguf(files: ModelFiles, unreadable: dict[str, str]) -> Gguf | None:
+    if (path := files.gguf) is None:
+        return None
+    try:
+        return Gguf.read(path)
+    except OSError as error:
+        raise ModelError(f"{path}: cannot be read ({error.strerror}). Check its permissions.") from error
+    except ValueError as error:
+        unreadable[path.name] = describe_damage(path, error)
+        return None
+
+
+def _gguf_tokenizer(gguf: Gguf | None) -> tuple[Any, str]:
+    try:
+        return (gguf_tokenizer(gguf), "") if gguf else (None, "the tokenizer cannot be loaded")
+    except ModelError as error:
+        return None, str(error)
+
+
+def _tokenizer(files: ModelFiles, config: Any, unreadable: dict[str, str], trust_remote_code: bool) -> tuple[Any, str]:
+    """The tokenizer, or None and the reason. Files that prove to be broken are added to `unreadable`."""
+    if not files.paths:
+        return None, "the model does not say where its tokenizer is"
+    if not files.vocabularies and needs_vocabulary(files):
+        return None, NO_VOCABULARY  # transformers would make one up, and renumber the special tokens
+    try:
+        return load_tokenizer(files, config, leave_out=unreadable, trust_remote_code=trust_remote_code), ""
+    except ModelError as error:
+        if "auto_map" in files.document(TOKENIZER_CONFIG) and not trust_remote_code:
+            raise ModelError(
+                f"{files.name}: its tokenizer is code that comes with the model. "
+                "Read that code, then pass --trust-remote-code (trust_remote_code=True in Python)."
+            ) from error
+        damaged = damaged_vocabularies(files)
+        if not damaged and files.vocabularies == ["vocab.json"] and "merges.txt" not in files.paths:
+            damaged = {"merges.txt": "it is missing, and vocab.json is only half of a BPE"}
+        suspect = TOKENIZER_CONFIG if TOKENIZER_CONFIG in files.paths else next(iter(files.vocabularies), CONFIG)
+        unreadable |= damaged or {suspect: f"transformers cannot build a tokenizer from it ({error})"}
+    if damaged and set(files.vocabularies) - damaged.keys():  # a second copy of the vocabulary may be whole
+        try:
+            return load_tokenizer(files, config, leave_out=unreadable, trust_remote_code=trust_remote_code), ""
+        except ModelError:
+            pass
+    return None, "the tokenizer cannot be loaded"
+
+
+def _template_text(template: str | os.PathLike[str]) -> str:
+    """A template given as its text, or as the path of a file."""
+    if isinstance(template, str) and ("{{" in template or "{%" in template):
+        return template
+    try:
+        text = Path(template).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        reason = getattr(error, "strerror", "it is not UTF-8")
+        raise ModelError(f"{template}: cannot read this chat template ({reason}). Give a Jinja file.") from error
+    if not text.strip():
+        raise ModelError(f"{template}: this chat template is empty. Give a Jinja file.")
+    return text

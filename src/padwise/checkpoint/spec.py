@@ -1,0 +1,198 @@
+"""`TokenSpec`: a model's special tokens, each with where it came from."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from padwise.checkpoint.architecture import Architecture, read_architecture
+from padwise.checkpoint.chat.format import ChatFormat
+from padwise.checkpoint.checkpoint import ROLES, Checkpoint, token_text
+from padwise.checkpoint.files import TOKEN_MAP, TOKENIZER_CONFIG, TOKENIZER_JSON
+from padwise.checkpoint.reading import read_checkpoint
+from padwise.checkpoint.settings import LOADED_MODEL, Setting, class_default, config_setting, generation_setting, ids_in
+
+_UNSET_LENGTH = 10**9  # transformers writes about 1e30 for "no limit"
+
+
+@dataclass(frozen=True)
+class Token:
+    """The token that plays a role."""
+
+    token: str
+    id: int
+    sources: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Marker:
+    """Text with which a chat template gives a chat its structure. Its id is None where it is several tokens."""
+
+    token: str
+    id: int | None
+    special: bool
+    sources: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class TokenSpec:
+    """A model's special tokens and padding facts, as transformers will see them.
+
+    >>> spec = TokenSpec.load("FacebookAI/roberta-base")
+    >>> spec.pad.token, spec.pad.id, spec.position_offset
+    ('<pad>', 1, 2)
+    """
+
+    pad: Token | None
+    bos: Token | None
+    eos: Token | None
+    unk: Token | None
+    cls: Token | None
+    sep: Token | None
+    mask: Token | None
+    decoder_start: Token | None
+    markers: tuple[Marker, ...]
+    stop_ids: tuple[int, ...]
+    padding_side: Literal["left", "right"]
+    position_offset: int
+    embedding_rows: int | None
+    context_length: int | None
+    architecture: Architecture
+    sources: Mapping[str, tuple[str, ...]]  # for the fields from `stop_ids` to `context_length`; empty if unknown
+
+    @staticmethod
+    def load(
+        model: Any,
+        *,
+        tokenizer: Any = None,
+        chat_template: str | os.PathLike[str] | None = None,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> "TokenSpec":
+        """Read a hub id, a folder, a GGUF or tokenizer file, or a loaded model. No weights are downloaded."""
+        checkpoint = read_checkpoint(
+            model,
+            tokenizer=tokenizer,
+            chat_template=chat_template,
+            revision=revision,
+            trust_remote_code=trust_remote_code,
+        )
+        checkpoint.require_readable()
+        return build_spec(checkpoint)
+
+    @property
+    def roles(self) -> dict[str, Token | None]:
+        return {role: getattr(self, role) for role in (*ROLES, "decoder_start")}
+
+    @property
+    def stop_ids_known(self) -> bool:
+        """False for a tokenizer without a model: then no config says where generation stops."""
+        return bool(self.sources["stop_ids"])
+
+
+def build_spec(checkpoint: Checkpoint) -> TokenSpec:
+    architecture = read_architecture(checkpoint)
+    offset = _position_offset(checkpoint, architecture)
+    settings = {
+        "stop_ids": generation_setting(checkpoint, "eos_token_id"),
+        "padding_side": _padding_side(checkpoint),
+        "position_offset": offset,
+        "embedding_rows": _embedding_rows(checkpoint),
+        "context_length": _context_length(checkpoint, offset.value),
+    }
+    values: dict[str, Any] = {name: setting and setting.value for name, setting in settings.items()}
+    values["stop_ids"] = ids_in(settings["stop_ids"])
+    values |= {role: _role(checkpoint, role) for role in ROLES}
+    return TokenSpec(
+        **values,
+        decoder_start=_decoder_start(checkpoint) if architecture.kind == "encoder-decoder" else None,
+        markers=_markers(checkpoint),
+        architecture=architecture,
+        sources={name: (setting.source,) if setting else () for name, setting in settings.items()},
+    )
+
+
+def _role(checkpoint: Checkpoint, role: str) -> Token | None:
+    text = checkpoint.role_texts.get(role)
+    if text is None or (token_id := checkpoint.id_of(text)) is None:
+        return None
+    files = checkpoint.tokenizer_files
+    naming = tuple(
+        f for f in (TOKENIZER_CONFIG, TOKEN_MAP) if token_text(files.document(f).get(f"{role}_token")) == text
+    )
+    return Token(text, token_id, naming or (_unnamed_source(checkpoint),))
+
+
+def _unnamed_source(checkpoint: Checkpoint) -> str:
+    """Where a tokenizer's value came from when no config names it."""
+    files = checkpoint.tokenizer_files
+    if not files.paths:
+        return "the loaded tokenizer"
+    if files.gguf:
+        return files.gguf.name
+    if files.is_single_file or type(checkpoint.tokenizer).__name__ == "TokenizersBackend":  # which has no defaults
+        return files.paths[TOKENIZER_JSON if TOKENIZER_JSON in files.paths else files.vocabularies[0]].name
+    return class_default(checkpoint.tokenizer)
+
+
+def _decoder_start(checkpoint: Checkpoint) -> Token | None:
+    for lookup in (generation_setting, config_setting):
+        setting = lookup(checkpoint, "decoder_start_token_id")
+        if setting and (ids := ids_in(setting)):
+            return Token(checkpoint.text_of(ids[0]) or "", ids[0], (setting.source,))
+    return None
+
+
+def _markers(checkpoint: Checkpoint) -> tuple[Marker, ...]:
+    if checkpoint.template is None or not isinstance(checkpoint.chat, ChatFormat):
+        return ()
+    added, sources = checkpoint.added_tokens, (checkpoint.template.source,)
+    return tuple(
+        Marker(text, checkpoint.id_of(text), text in added and added[text].special, sources)
+        for text in checkpoint.chat.markers
+    )
+
+
+def _padding_side(checkpoint: Checkpoint) -> Setting:
+    files, tokenizer = checkpoint.tokenizer_files, checkpoint.tokenizer
+    saved = files.document(TOKENIZER_CONFIG).get("padding_side")
+    if saved in ("left", "right"):
+        return Setting(saved, TOKENIZER_CONFIG)
+    if tokenizer is None:
+        return Setting("right", "class default (PreTrainedTokenizerBase)")
+    if not files.paths:
+        return Setting(tokenizer.padding_side, "the loaded tokenizer")
+    is_default = tokenizer.padding_side == type(tokenizer).padding_side
+    return Setting(tokenizer.padding_side, class_default(tokenizer) if is_default else TOKENIZER_JSON)
+
+
+def _position_offset(checkpoint: Checkpoint, architecture: Architecture) -> Setting:
+    pad = config_setting(checkpoint, "pad_token_id")
+    if pad and architecture.positions_follow_pad and architecture.takes_positions and ids_in(pad):
+        return Setting(ids_in(pad)[0] + 1, pad.source)
+    return Setting(0, f"class default ({architecture.name or 'PreTrainedModel'})")
+
+
+def _embedding_rows(checkpoint: Checkpoint) -> Setting | None:
+    if checkpoint.model is not None:
+        try:
+            return Setting(checkpoint.model.get_input_embeddings().num_embeddings, LOADED_MODEL)
+        except (AttributeError, NotImplementedError):
+            pass
+    if checkpoint.adapter and (saved := checkpoint.adapter.saved_input):
+        return Setting(len(saved), saved.file or "")
+    setting = config_setting(checkpoint, "vocab_size")
+    return setting if ids_in(setting) else None
+
+
+def _context_length(checkpoint: Checkpoint, position_offset: int) -> Setting | None:
+    """The tighter of the model's limit and the tokenizer's."""
+    limits = []
+    positions = config_setting(checkpoint, "max_position_embeddings")
+    if positions and ids_in(positions):
+        limits.append(Setting(positions.value - position_offset, positions.source))
+    saved = checkpoint.tokenizer_files.document(TOKENIZER_CONFIG).get("model_max_length")
+    length = getattr(checkpoint.tokenizer, "model_max_length", saved)
+    if isinstance(length, int | float) and length < _UNSET_LENGTH:
+        limits.append(Setting(int(length), TOKENIZER_CONFIG if saved else _unnamed_source(checkpoint)))
+    return min((limit for limit in limits if limit.value > 0), key=lambda limit: limit.value, default=None)

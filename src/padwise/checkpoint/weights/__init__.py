@@ -1,0 +1,1 @@
+"""Read a model's weight files and embedding rows, without torch."""

@@ -1,0 +1,61 @@
+"""Find a model's weight files, and tell whether they are whole, without torch."""
+
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from padwise.checkpoint.files import ModelFiles, describe_damage, read_json
+from padwise.checkpoint.weights.tensors import Table, tables_in_file
+
+SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def weight_files(files: ModelFiles) -> list[str]:
+    """The safetensors files that transformers would load, as far as they are on disk."""
+    if SINGLE_FILE in files.paths:
+        return [SINGLE_FILE]
+    if INDEX not in files.paths or INDEX in damaged_weights(files):
+        return []
+    return sorted(set(read_json(files.paths[INDEX])["weight_map"].values()) & files.paths.keys())
+
+
+def stored_tables(files: ModelFiles, names: Iterable[str]) -> list[Table]:
+    """The tensors in those of the named files that are whole."""
+    damaged = damaged_weights(files)
+    return [table for name in names if name not in damaged for table in tables_in_file(name, files.paths[name])]
+
+
+def damaged_weights(files: ModelFiles) -> dict[str, str]:
+    """The weight files that are cut short, corrupt or missing from their index, each with the reason."""
+    damaged = {}
+    for name, path in files.paths.items():
+        try:
+            if name.endswith(".safetensors"):
+                with safe_open(path, framework="numpy"):
+                    pass
+            elif name.endswith(".safetensors.index.json"):
+                _check_index(path, files)
+            elif name.startswith("pytorch_model") and name.endswith(".bin"):
+                _check_pickle(path)
+        except (OSError, ValueError, SafetensorError) as error:
+            damaged[name] = describe_damage(path, error)
+    return damaged
+
+
+def _check_index(path: Path, files: ModelFiles) -> None:
+    shards = read_json(path).get("weight_map")
+    if not isinstance(shards, dict):
+        raise ValueError("it has no weight_map")
+    named = set(map(str, shards.values()))
+    missing = sorted(named - files.paths.keys())
+    # With no shard at all the weights were left out on purpose, and a cache may hold any part of them.
+    if missing and len(missing) < len(named) and files.is_local:
+        raise ValueError(f"it names {missing[0]}, which is missing")
+
+
+def _check_pickle(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(1) != b"\x80" and not zipfile.is_zipfile(file):
+            raise ValueError("it is not a whole PyTorch checkpoint")

@@ -1,0 +1,101 @@
+"""`padwise pack`."""
+
+import warnings
+from collections.abc import Iterator
+from enum import Enum
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from padwise.audit.wording import count, listed, share
+from padwise.cli import options
+from padwise.errors import PadwiseWarning
+
+if TYPE_CHECKING:
+    from padwise.jobs.pack import PackSummary
+
+
+class Overflow(Enum):
+    error = "error"
+    truncate = "truncate"
+    split = "split"
+    drop = "drop"
+
+
+def pack(
+    model: options.Model,
+    data: options.Data,
+    max_length: Annotated[int, Option(min=1, metavar="N", help="The most tokens in a row.")],
+    output: Annotated[str, Option("--output", "-o", metavar="FILE", help="The Parquet file to write.")],
+    overflow: Annotated[Overflow, Option(help="What to do with a sequence that is too long.")] = Overflow.error,
+    seed: Annotated[int, Option(min=0, metavar="N", help="Shuffles the rows.")] = 0,
+    workers: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Processes that encode; by default one a core, and without --ray up to 8."),
+    ] = None,
+    ray: options.Ray = None,
+    overwrite: options.Overwrite = False,
+    text_field: options.TextField = None,
+    pair_field: options.PairField = None,
+    prompt_field: options.PromptField = None,
+    completion_field: options.CompletionField = None,
+    messages_field: options.MessagesField = None,
+    encoding: options.Encoding = None,
+    no_template: options.NoTemplate = False,
+    allow_control: options.AllowControl = None,
+    revision: options.Revision = None,
+    tokenizer: options.Tokenizer = None,
+    chat_template: options.ChatTemplate = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+) -> None:
+    """Tokenize, label and pack training data into Parquet.
+
+    Chats train on assistant turns, prompts with answers on the answer, and documents on all their text and one EOS.
+    Train on the file after padwise.unpad(model), which keeps a row's sequences apart.
+    """
+    from padwise.checkpoint.reading import read_checkpoint
+    from padwise.checkpoint.spec import build_spec
+    from padwise.encoding.record_encoder import Encoder
+    from padwise.jobs.pack import pack as pack_rows
+    from padwise.jobs.workers import Processes
+    from padwise.records.columns import Fields
+    from padwise.records.source import Source
+
+    options.check_output(output, overwrite, data, [model, tokenizer, chat_template])
+    source = Source.of(data, Fields(text_field, pair_field, prompt_field, completion_field, messages_field), encoding)
+    checkpoint = read_checkpoint(
+        model, tokenizer=tokenizer, chat_template=chat_template, revision=revision, trust_remote_code=trust_remote_code
+    )
+    checkpoint.require_readable()
+    spec = build_spec(checkpoint)
+    encoder = Encoder(checkpoint, spec, allow_control=allow_control, use_template=not no_template)
+    with options.cluster(ray, workers) as cluster:
+        site = cluster or Processes(workers)
+        summary = pack_rows(encoder, source, output, max_length, overflow=overflow.value, seed=seed, site=site)
+    if spec.context_length and summary.longest > spec.context_length:
+        message = (
+            f"The longest sequence has {summary.longest:,} tokens, and the model's context is {spec.context_length:,}."
+        )
+        warnings.warn(f"{message} Pack with --max-length {spec.context_length}.", PadwiseWarning, stacklevel=1)
+    options.print_summary(output, _lines(summary, max_length, overflow))
+
+
+def _lines(summary: "PackSummary", max_length: int, overflow: Overflow) -> Iterator[tuple[str, str]]:
+    tally, plan = summary.tally, summary.plan
+    trained = f", {share(tally.trained_tokens, summary.tokens)} of them trained" if tally.trained_tokens else ""
+    yield "read", count(tally.rows, "row")
+    yield "packed", f"{count(len(plan.row_of), 'sequence')} with {count(summary.tokens, 'token')}{trained}"
+    yield "written", f"{count(plan.num_rows, 'row')} of up to {max_length:,} tokens, {plan.fill:.2%} full"
+    spare = plan.num_rows - plan.lower_bound
+    yield "lower bound", f"{count(plan.lower_bound, 'row')}: " + (f"at most {spare:,} to spare" if spare else "optimal")
+    if tally.over_length:
+        fate = {Overflow.truncate: "truncated", Overflow.split: "split", Overflow.drop: "dropped"}[overflow]
+        lost = f", losing {count(tally.lost_tokens, 'token')}" if tally.lost_tokens else ""
+        answers = f"; {count(n, 'piece')} with nothing to learn left out" if (n := tally.untrained_pieces) else ""
+        yield "too long", f"{count(tally.over_length, 'row')} {fate}{lost}{answers}"
+    if tally.unk_tokens:
+        yield "unknown", f"{count(tally.unk_tokens, 'UNK token')}; `padwise check` says which text they hide"
+    if tally.control_text:
+        yield "control text", f"kept as text in {count(tally.control_text, 'row')}"
+    if tally.left_out:
+        yield "left out", "by the template: " + listed(f"{w} in {count(n, 'row')}" for w, n in tally.left_out.items())

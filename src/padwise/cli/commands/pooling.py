@@ -1,0 +1,98 @@
+"""`padwise embed` and `padwise classify`."""
+
+from typing import Annotated, Any
+
+from typer import Context, Option
+
+import padwise
+from padwise.cli import inference, options
+from padwise.records.columns import Fields
+
+MaxLength = Annotated[
+    int | None, Option(min=1, metavar="N", help="Cut texts to N tokens; by default the model's limit.")
+]
+
+
+def embed(
+    context: Context,
+    model: options.WholeModel,
+    data: options.Data,
+    output: Annotated[str, Option("--output", "-o", metavar="FILE", help="The .npy file to write.")],
+    pooling: options.Pooling = None,
+    normalize: Annotated[
+        bool | None, Option(help="Scale to length 1, or do not; by default as the model does.")
+    ] = None,
+    prompt: Annotated[str | None, Option(metavar="TEXT", help="Put this before each text.")] = None,
+    prompt_name: Annotated[
+        str | None, Option(metavar="NAME", help="One of the model's prompts, such as query.")
+    ] = None,
+    max_length: MaxLength = None,
+    max_batch_tokens: options.MaxBatchTokens = 1024,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    overwrite: options.Overwrite = False,
+    restart: options.Restart = False,
+    ray: options.Ray = None,
+    workers: options.Workers = None,
+    text_field: options.TextField = None,
+    encoding: options.Encoding = None,
+    allow_control: options.AllowControl = None,
+    revision: options.Revision = None,
+    tokenizer: options.Tokenizer = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+) -> None:
+    """Embed each row's text, with no padding.
+
+    Writes a float32 array with a row for each; of NaN where one failed. After a kill, the same command resumes.
+    """
+    engine = _engine_options(context)
+
+    def start(checkpoint: Any) -> Any:
+        embedder = padwise.Embedder(checkpoint, pooling, normalize=normalize, **engine)
+        from padwise.jobs.pooling import Embedding
+
+        return Embedding(embedder, prompt, prompt_name)
+
+    inference.run("embed", context.params, Fields(text_field), start)
+
+
+def classify(
+    context: Context,
+    model: options.WholeModel,
+    data: options.Data,
+    output: Annotated[str, Option("--output", "-o", metavar="FILE", help="The JSONL file to write.")],
+    max_length: MaxLength = None,
+    max_batch_tokens: options.MaxBatchTokens = 1024,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    overwrite: options.Overwrite = False,
+    restart: options.Restart = False,
+    ray: options.Ray = None,
+    workers: options.Workers = None,
+    text_field: options.TextField = None,
+    pair_field: options.PairField = None,
+    encoding: options.Encoding = None,
+    allow_control: options.AllowControl = None,
+    revision: options.Revision = None,
+    tokenizer: options.Tokenizer = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+) -> None:
+    """Classify each row's text, or score its pair with a reranker.
+
+    Writes a line for each row, with its label and scores. After a kill, the same command resumes.
+    """
+    engine = _engine_options(context)
+
+    def start(checkpoint: Any) -> Any:
+        classifier = padwise.Classifier(checkpoint, **engine)
+        from padwise.jobs.pooling import Classifying
+
+        return Classifying(classifier)
+
+    inference.run("classify", context.params, Fields(text_field, pair_field), start)
+
+
+def _engine_options(context: Context) -> dict[str, Any]:
+    return {
+        name: context.params[name] for name in ("max_length", "max_batch_tokens", "device", "dtype", "allow_control")
+    }

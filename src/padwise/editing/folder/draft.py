@@ -1,0 +1,192 @@
+"""A model's folder with edits that are not yet written. Each edit gives a new draft."""
+
+import json
+import re
+import shutil
+import tempfile
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatch
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.files import (
+    ADDED_TOKENS,
+    CONFIG,
+    GENERATION_CONFIG,
+    TEMPLATE_FILE,
+    TOKEN_MAP,
+    TOKENIZER_CONFIG,
+    TOKENIZER_JSON,
+    ModelFiles,
+    find_files,
+)
+from padwise.checkpoint.hub import fetch_everything
+from padwise.checkpoint.loading import SMALL_FILE_SUFFIXES
+from padwise.checkpoint.reading import read_checkpoint
+from padwise.checkpoint.weights.shards import INDEX, weight_files
+from padwise.editing.change import CannotEdit, Change
+from padwise.editing.folder.json_text import with_value
+from padwise.editing.folder.shards import copy_with_rows
+from padwise.editing.new_rows import Start, start_rows
+from padwise.editing.source import files_under
+from padwise.errors import PadwiseWarning
+
+_TOKENIZER_FILES = (
+    TOKENIZER_CONFIG,
+    TOKEN_MAP,
+    ADDED_TOKENS,
+    "merges.txt",
+    "*.codes",
+    "chat_template.*",
+    "tokenization_*.py",
+)
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".h5", ".msgpack", ".onnx", ".gguf", ".ot", ".tflite")
+
+
+@dataclass(frozen=True)
+class FolderDraft:
+    source: Checkpoint
+    scratch: Path
+    paths: Mapping[str, Path]  # the files that the copy starts from
+    texts: Mapping[str, str] = field(default_factory=dict)  # those that were edited or are new
+    fresh_ids: tuple[int, ...] = ()  # the rows to start anew
+    starts: Mapping[int, Start] = field(default_factory=dict)
+    changes: tuple[Change, ...] = ()
+
+    @staticmethod
+    def of(source: Checkpoint, scratch: Path) -> "FolderDraft":
+        """With the tokenizer and the template that the user gave in place of the model's own."""
+        own, given = (source.adapter or source).files, source.tokenizer_files
+        is_replaced = given is not own and given is not source.files
+        paths = {name: path for name, path in own.paths.items() if not (is_replaced and _is_tokenizer(own, name))}
+        paths |= {name: path for name, path in given.paths.items() if is_replaced and _is_tokenizer(given, name)}
+        swapped = sorted(name for name in own.paths.keys() | paths.keys() if own.paths.get(name) != paths.get(name))
+        changes = [
+            Change(n, "", *(str(each[n]) if n in each else None for each in (own.paths, paths))) for n in swapped
+        ]
+        draft = FolderDraft(source, scratch, paths, changes=tuple(changes))
+        if source.given_template is not None:
+            draft._require_own(TEMPLATE_FILE)
+            change = Change(TEMPLATE_FILE, "", None, source.given_template)
+            draft = replace(draft, texts={TEMPLATE_FILE: source.given_template}, changes=(*changes, change))
+            if "chat_template" in draft.document(TOKENIZER_CONFIG):
+                draft = draft.set(TOKENIZER_CONFIG, "chat_template", source.given_template)
+        # A tokenizer's class and roles may have come from its file's name, its hub id or another model's config.
+        for role, text in source.role_texts.items() if given.is_single_file else ():
+            draft = draft.set(TOKENIZER_CONFIG, f"{role}_token", text)
+        kind = type(source.tokenizer)
+        if source.tokenizer is not None and (given.is_single_file or type(draft.checkpoint.tokenizer) is not kind):
+            draft = draft.set(TOKENIZER_CONFIG, "tokenizer_class", kind.__name__)
+        return draft
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        """As transformers will read the copy, except that its weights are still the old ones."""
+        stage = Path(tempfile.mkdtemp(dir=self.scratch))
+        self._put(stage, {name: p for name, p in self.paths.items() if name.endswith(SMALL_FILE_SUFFIXES)})
+        files = find_files(stage)
+        files = replace(files, paths={**self.paths, **files.paths}, is_local=self._own.is_local)
+        return read_checkpoint(files, trust_remote_code=self.source.trust_remote_code)
+
+    @cached_property
+    def weights(self) -> Checkpoint:
+        """The source, with a hub model's weights downloaded."""
+        return self.source.with_weights()
+
+    def has(self, file: str) -> bool:
+        return file in self.texts or file in self.paths
+
+    def document(self, file: str) -> dict[str, Any]:
+        document: dict[str, Any] = json.loads(self._text(file))
+        return document
+
+    def set(self, file: str, key: str, value: Any) -> "FolderDraft":
+        """A dot in `key` leads into an object."""
+        *parents, last = path = key.split(".")
+        section = self.document(file)
+        for parent in parents:
+            section = section[parent]
+        if last in section and json.dumps(section[last]) == json.dumps(value):
+            return self
+        self._require_own(file)
+        return self.set_path(file, path, section.get(last), value)
+
+    def set_path(self, file: str, path: Sequence[str], before: Any, value: Any) -> "FolderDraft":
+        texts = {**self.texts, file: with_value(self._text(file), path, value)}
+        return replace(self, texts=texts, changes=(*self.changes, Change(file, ".".join(path), before, value)))
+
+    def write(self, folder: Path) -> None:
+        paths = {**self._other_files(), **self.paths}
+        shards = self._write_rows(folder) if self.fresh_ids else set()
+        self._put(folder, {name: path for name, path in paths.items() if name not in shards})
+        if shards and (stale := self._other_copies_of_the_weights(paths)):
+            message = f"{', '.join(stale)}: copied without the new rows. Convert the model again, or delete that."
+            warnings.warn(message, PadwiseWarning, stacklevel=3)
+
+    @property
+    def _own(self) -> ModelFiles:
+        return (self.source.adapter or self.source).files
+
+    def _text(self, file: str) -> str:
+        if file in self.texts:
+            return self.texts[file]
+        if file in self.paths:
+            return self.paths[file].read_bytes().decode()  # with its own line ends
+        return str(self.checkpoint.require_backend().to_str(pretty=True)) if file == TOKENIZER_JSON else "{}\n"
+
+    def _require_own(self, file: str) -> None:
+        if self._own is not self.source.files:
+            has_tokenizer = self.source.tokenizer_files is not self.source.files
+            if file in (CONFIG, GENERATION_CONFIG) or not has_tokenizer:
+                raise CannotEdit(f"{file} belongs to the base model, {self.source.files.name}. Edit that.")
+
+    def _other_files(self) -> dict[str, Path]:
+        """Those in subfolders, and of a hub model those that were not yet downloaded."""
+        own = self._own
+        if own.folder is None:
+            return {}
+        if own.is_local:
+            found = {path.relative_to(own.folder).as_posix(): path for path in files_under(own.folder)}
+        else:
+            found = fetch_everything(own.name, own.folder.name)
+        return {name: path for name, path in found.items() if name not in own.paths}
+
+    def _other_copies_of_the_weights(self, names: Iterable[str]) -> list[str]:
+        loaded = weight_files(self.weights.files)
+        # Neither Trainer's state nor sentence-transformers' numbered modules hold embeddings.
+        is_unrelated = re.compile(r"\d+_|training_args|optimizer|scheduler|rng_state").match
+        return [
+            name for name in names if name.endswith(WEIGHT_SUFFIXES) and name not in loaded and not is_unrelated(name)
+        ]
+
+    def _put(self, folder: Path, paths: Mapping[str, Path]) -> None:
+        for name, path in paths.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            if name not in self.texts:
+                shutil.copyfile(path, folder / name)
+        for name, text in self.texts.items():
+            (folder / name).write_bytes(text.encode(errors="backslashreplace"))
+
+    def _write_rows(self, folder: Path) -> frozenset[str]:
+        """Gives the names of the files that it wrote."""
+        files, embeddings = self.weights.files, self.weights.embeddings
+        assert embeddings is not None
+        rows = start_rows(embeddings, self.fresh_ids, self.source.token_count or len(embeddings.input), self.starts)
+        shards = {table.file for table in (*embeddings.inputs, *embeddings.heads, *embeddings.biases) if table.file}
+        added = [copy_with_rows(files.paths[name], folder / name, self.fresh_ids, rows) for name in shards]
+        if INDEX not in files.paths:
+            return frozenset(shards)
+        text = files.paths[INDEX].read_bytes().decode()
+        totals = json.loads(text).get("metadata") or {}
+        for key, gains in zip(("total_parameters", "total_size"), zip(*added, strict=True), strict=True):
+            text = with_value(text, ["metadata", key], int(totals[key]) + sum(gains)) if key in totals else text
+        (folder / INDEX).write_bytes(text.encode())
+        return frozenset({*shards, INDEX})
+
+
+def _is_tokenizer(files: ModelFiles, name: str) -> bool:
+    return name in files.vocabularies or any(fnmatch(name, pattern) for pattern in _TOKENIZER_FILES)

@@ -1,0 +1,192 @@
+"""`train_tokenizer`: train, put the special tokens in place, save, and try the result on held-out rows."""
+
+import json
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, processors
+from tqdm.auto import tqdm
+
+from padwise.audit.scan.coverage import Census, ScriptLoss
+from padwise.batching.lengths import require_count
+from padwise.checkpoint.files import GENERATION_CONFIG, TEMPLATE_FILE, TOKENIZER_CONFIG, TOKENIZER_JSON
+from padwise.checkpoint.reading import read_checkpoint
+from padwise.checkpoint.spec import build_spec
+from padwise.editing.tokenizer_training.algorithms import (
+    Recipe,
+    renumbered,
+    too_small,
+    train_bpe,
+    train_unigram,
+    train_wordpiece,
+)
+from padwise.editing.tokenizer_training.corpus import Corpus
+from padwise.editing.tokenizer_training.presets import PRESETS, Preset
+from padwise.editing.tokenizer_training.sentence_piece import train_sentencepiece
+from padwise.encoding.annotated_text import Draft
+from padwise.encoding.record_encoder import Encoder
+from padwise.errors import PadwiseError, PadwiseWarning, require_one_of
+from padwise.records.columns import Fields
+from padwise.records.outputs.folder import check_folder_target, whole_folder
+from padwise.records.paths import files_named
+from padwise.records.reader import read_rows
+
+_TRAINERS = {"bpe": train_bpe, "wordpiece": train_wordpiece, "unigram": train_unigram}
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """How the tokenizer does on rows that it was not trained on."""
+
+    rows: int
+    chars: int
+    tokens: int
+    bytes_per_token: float
+    unk_tokens: int
+    lost_chars: int  # to UNK, dropped, or removed by the normaliser
+    lost_by_script: tuple[ScriptLoss, ...]
+
+
+@dataclass(frozen=True)
+class TrainedTokenizer:
+    vocab_size: int
+    special_tokens: Mapping[str, int]
+    roles: Mapping[str, str]
+    stop_ids: tuple[int, ...]
+    rows: int  # those trained on
+    held_out: HeldOut | None  # None if the corpus has too few rows to spare one
+
+
+def train_tokenizer(
+    data: Any,
+    output: str | os.PathLike[str],
+    *,
+    algorithm: str = "bpe",
+    preset: str = "chatml",
+    vocab_size: int = 32000,
+    special_tokens: Sequence[str] = (),
+    reserve: int = 0,
+    token_ids: Mapping[str, int] | None = None,
+    byte_fallback: bool | None = None,
+    character_coverage: float | None = None,
+    lowercase: bool = False,
+    text_field: str | None = None,
+    encoding: str | None = None,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> TrainedTokenizer:
+    """Train a tokenizer into the folder `output`. `data` is as in `check`; the rest are the command's options."""
+    require_one_of("algorithm", algorithm, (*_TRAINERS, "sentencepiece"))
+    require_one_of("preset", preset, tuple(PRESETS))
+    require_count("vocab_size", vocab_size)
+    _require_suited(algorithm, preset, byte_fallback, character_coverage, lowercase)
+    if not 0 <= reserve < vocab_size:
+        raise PadwiseError(f"reserve is from 0 to the vocabulary's size, not {reserve}.")
+    family = PRESETS[preset] if algorithm == "bpe" else PRESETS[preset].with_unk()
+    extra = [special_tokens] if isinstance(special_tokens, str) else special_tokens
+    family = family.adjusted(extra, reserve, token_ids or {})
+    if vocab_size <= len(family.specials):
+        raise too_small(vocab_size, None)
+    family.require_room(vocab_size)
+    recipe = Recipe(family, vocab_size, byte_fallback is not False, character_coverage or 0.9995, lowercase)
+
+    rows = read_rows(data, Fields(text_field), encoding)
+    check_folder_target(output := Path(output).expanduser(), overwrite=overwrite, inputs=files_named(data))
+    with tqdm(rows, "Reading", unit=" rows", leave=False, delay=1, disable=None if progress else True) as counted:
+        corpus = Corpus(counted, family.specials)
+        tokenizer, model_file = _train(algorithm, corpus, recipe)
+    ids = _put_specials(tokenizer, family)
+    with whole_folder(output) as folder:
+        _save(folder, tokenizer, model_file, family, ids)
+        held_out = _try_out(folder, corpus)
+
+    if (size := tokenizer.get_vocab_size()) < vocab_size:
+        message = f"The corpus is too small for {vocab_size:,} tokens, and gave {size:,}."
+        warnings.warn(message, PadwiseWarning, stacklevel=2)
+    stop_ids = tuple(ids[token] for token in family.stops)
+    return TrainedTokenizer(size, ids, dict(family.roles), stop_ids, corpus.rows - len(corpus.held), held_out)
+
+
+def _require_suited(algorithm: str, preset: str, fallback: bool | None, coverage: float | None, lower: bool) -> None:
+    if algorithm == "wordpiece" and PRESETS[preset].stops:
+        raise PadwiseError(
+            f"WordPiece does not suit the {preset} preset: it forgets spaces and newlines, so a model could not write "
+            "them. Use bpe, unigram or sentencepiece."
+        )
+    for option, is_given, users in (
+        ("--byte-fallback", fallback is not None, ("unigram", "sentencepiece")),
+        ("--character-coverage", coverage is not None, ("sentencepiece",)),
+        ("--lowercase", lower, ("wordpiece",)),
+    ):
+        if is_given and algorithm not in users:
+            raise PadwiseError(f"{option} applies to {' and '.join(users)}, not to {algorithm}. Leave it out.")
+    if coverage is not None and not 0.98 <= coverage <= 1:
+        raise PadwiseError(f"--character-coverage is from 0.98 to 1, not {coverage}.")
+
+
+def _train(algorithm: str, corpus: Corpus, recipe: Recipe) -> tuple[Any, bytes | None]:
+    try:
+        if algorithm == "sentencepiece":
+            return train_sentencepiece(corpus.parts(), recipe)
+        return renumbered(_TRAINERS[algorithm](corpus.parts(), recipe), recipe.preset), None
+    finally:
+        if corpus.error:
+            raise corpus.error
+
+
+def _put_specials(tokenizer: Any, preset: Preset) -> dict[str, int]:
+    ids = {token: tokenizer.token_to_id(token) for token in sorted(preset.specials, key=tokenizer.token_to_id)}
+    # The mask stands for a word with the space before it.
+    mask = preset.roles.get("mask")
+    tokenizer.add_special_tokens([AddedToken(t, special=True, normalized=False, lstrip=t == mask) for t in ids])
+    framing = [(token, token_id) for token, token_id in ids.items() if token in preset.single.split()]
+    tokenizer.post_processor = processors.TemplateProcessing(preset.single, preset.pair, framing)
+    return ids
+
+
+def _save(folder: Path, tokenizer: Any, model_file: bytes | None, preset: Preset, ids: Mapping[str, int]) -> None:
+    def write(name: str, document: Mapping[str, Any]) -> None:
+        (folder / name).write_text(json.dumps(document, indent=2, ensure_ascii=False) + "\n", "utf-8")
+
+    (folder / TOKENIZER_JSON).write_text(tokenizer.to_str(pretty=True), "utf-8")
+    config = {
+        "tokenizer_class": "TokenizersBackend",  # a family's own class would rebuild the pipeline
+        **{f"{role}_token": token for role, token in preset.roles.items()},
+        "additional_special_tokens": [token for token in preset.specials if token not in preset.roles.values()],
+        "model_input_names": ["input_ids", *["token_type_ids"] * preset.has_segments, "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+    }
+    write(TOKENIZER_CONFIG, config)
+    if model_file:
+        (folder / "tokenizer.model").write_bytes(model_file)
+    if preset.template:
+        (folder / TEMPLATE_FILE).write_text(preset.template, "utf-8")
+        named = {f"{role}_token_id": ids[preset.roles[role]] for role in ("bos", "pad") if role in preset.roles}
+        write(GENERATION_CONFIG, {"eos_token_id": [ids[token] for token in preset.stops], **named})
+
+
+def _try_out(folder: Path, corpus: Corpus) -> HeldOut | None:
+    """With the tokenizer that transformers loads from the files."""
+    checkpoint = read_checkpoint(folder)
+    checkpoint.require_readable()
+    pipeline = Encoder(checkpoint, build_spec(checkpoint)).pipeline
+    drafts = [(row, Draft(text, content=(text,))) for row, texts in corpus.held for text in texts]
+    tokenized = pipeline.tokenize([draft for _, draft in drafts])
+    if not (tokens := sum(len(each.array) for each in tokenized)):
+        return None
+    census = Census()
+    census.add([(row, draft, each) for (row, draft), each in zip(drafts, tokenized, strict=True)], pipeline)
+    lost = census.lost + census.removed.counts
+    return HeldOut(
+        rows=len(corpus.held),
+        chars=census.characters.total(),
+        tokens=tokens,
+        bytes_per_token=sum(len(draft.text.encode()) for _, draft in drafts) / tokens,
+        unk_tokens=census.unk_tokens,
+        lost_chars=lost.total(),
+        lost_by_script=tuple(census.by_script(lost)),
+    )

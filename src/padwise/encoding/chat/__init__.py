@@ -1,0 +1,1 @@
+"""Render a chat, and find the assistant's turns in the result."""

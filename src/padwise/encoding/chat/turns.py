@@ -1,0 +1,100 @@
+"""Find the assistant's turns in a rendered chat: from where generation starts, through the token that stops it."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from padwise.checkpoint.chat.format import ChatFormat, Ending, Lead, any_of, shared_length
+from padwise.checkpoint.chat.template import Message
+from padwise.encoding.annotated_text import Span
+from padwise.encoding.chat.anchors import Place, text_of
+from padwise.errors import TemplateError
+
+
+class TurnFinder:
+    """`stops` are the tokens that generation stops on, or the best guess at them if `stops_known` is false."""
+
+    def __init__(self, chat: ChatFormat, stops: Collection[str], *, stops_known: bool) -> None:
+        self._chat = chat
+        self._stops = frozenset(stops)
+        self._stops_known = stops_known
+        self._marker = any_of({*chat.markers, *stops})
+        self._leads = {role: self._tails(lead) for role, lead in chat.leads.items()}
+        self._closers = {
+            is_call: {marker for end in ends if end and self._can_end(end) for marker in (end.middle, end.last)}
+            for is_call, ends in ((False, [chat.reply]), (True, [chat.reply, chat.call]))
+        }
+
+    def find(
+        self, text: str, messages: Sequence[Message], anchors: Mapping[Place, int]
+    ) -> tuple[list[tuple[int, Span]], str]:
+        """Each turn's last message and span, and the marker to append if the last turn lacks its end."""
+        ordered = sorted(anchors.items(), key=lambda item: item[1])
+        turns: list[tuple[int, Span]] = []
+        at, previous_role, start, appended = 0, "user", None, ""
+        for number, (place, anchor) in enumerate(ordered):
+            message = messages[place.message]
+            if message["role"] != "assistant":
+                at, previous_role = anchor, message["role"]
+                continue
+            if start is None:
+                start = self._start(text, at, anchor, previous_role, place.message, message)
+            following, limit = ordered[number + 1] if number + 1 < len(ordered) else (None, len(text))
+            if following and following.message == place.message:
+                continue
+
+            is_call = bool(message.get("tool_calls"))
+            end = self._end(text, anchor, limit, is_call=is_call, is_last=following is None)
+            if end is None and following and messages[following.message]["role"] == "assistant":
+                continue  # the template runs the two messages together
+            if end is None:
+                ending = (self._chat.call if is_call else None) or self._chat.reply
+                if following or not (ending and ending.is_next_role and self._can_end(ending)):
+                    raise TemplateError(
+                        f"the chat template puts no stop token or closing marker after message {place.message + 1}, "
+                        "so a model could not learn to stop. End assistant turns with the EOS token in the template"
+                    )
+                appended = ending.last
+                end = len(text) + len(appended)
+            turns.append((place.message, (start, end)))
+            at, previous_role, start = end, "assistant", None
+        return turns, appended
+
+    def _can_end(self, ending: Ending) -> bool:
+        """The next role's marker ends a turn only if generation stops on it."""
+        return not ending.is_next_role or ending.last in self._stops or not self._stops_known
+
+    def _tails(self, lead: Lead) -> list[Lead]:
+        """The lead, then ever shorter tails of it, for turns that follow something else than it was learned from."""
+        cuts = sorted({0, *(edge for marker in self._marker.finditer(lead.text) for edge in marker.span())})
+        tails = [Lead(lead.text[cut:], lead.shared - cut) for cut in cuts if lead.text[cut : lead.shared].strip()]
+        return tails or [lead]
+
+    def _start(self, text: str, at: int, anchor: int, previous_role: str, index: int, message: Message) -> int:
+        """Where the generation prompt and the rendered turn stop agreeing."""
+        for role in (previous_role, "user"):
+            for lead in self._leads.get(role, ()):
+                found = text.find(lead.text[: lead.shared], at, anchor)
+                if found >= 0 and lead.shared == len(lead.text):
+                    return found + lead.shared
+                if found >= 0:
+                    agreed = shared_length(lead.text, text[found : min(found + len(lead.text), anchor)])
+                    # <think> and </think> agree on one character, and on no token.
+                    cut = (m.start() for m in self._marker.finditer(lead.text) if m.start() < agreed < m.end())
+                    return found + next(cut, agreed)
+        if previous_role == "assistant":
+            return at
+        content = text_of(message).strip()
+        if content and text.endswith(content, at, anchor):  # a turn with no header
+            return anchor - len(content)
+        raise TemplateError(f"the start of message {index + 1} cannot be found in what the chat template renders")
+
+    def _end(self, text: str, anchor: int, limit: int, *, is_call: bool, is_last: bool) -> int | None:
+        """After the first stop token; failing that, after the turn's closing marker."""
+        closed = None
+        for marker in self._marker.finditer(text, anchor, limit):
+            if marker[0] in self._stops:
+                return marker.end()
+            if closed is None and marker[0] in self._closers[is_call]:
+                closed = marker.end()
+                if not is_last:
+                    break
+        return closed

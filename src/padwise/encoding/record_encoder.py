@@ -1,0 +1,238 @@
+"""Encode records for one model: choose each one's form, tokenize them together, then frame, label and cut them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any
+
+from padwise.checkpoint.chat.format import ChatFormat
+from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.spec import TokenSpec
+from padwise.encoding.annotated_text import Draft
+from padwise.encoding.chat.renderer import ChatRenderer
+from padwise.encoding.control import AllowControl, ControlTokens
+from padwise.encoding.example import Example
+from padwise.encoding.frame import Frame, cut_to_fit
+from padwise.encoding.pipeline import Pipeline
+from padwise.encoding.tokens import Tokens
+from padwise.errors import PadwiseError, RecordError, TemplateError
+from padwise.records.formats.streams import TOO_LONG
+from padwise.records.record import IGNORED, MAX_ROW_CHARACTERS, Chat, Exchange, Single, Text, Tokenized
+from padwise.records.values import TOO_DEEP
+
+_NO_ROOM = "A max_length of {} leaves no room for text inside its frame. Raise it."
+
+
+class Form(Enum):
+    FRAMED = auto()  # a text or a pair in the tokenizer's frame, with no labels
+    DOCUMENT = auto()  # text for a decoder to learn, ending in one EOS
+    CHAT = auto()
+    TRANSLATION = auto()  # an encoder-decoder's input, and its answer as labels
+    READY = auto()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What to tokenize for a record, and how to put the tokens together."""
+
+    form: Form
+    drafts: tuple[Draft, ...] = ()
+    label: Any = None
+    ready: Tokenized | None = None
+
+
+class Encoder:
+    def __init__(
+        self, checkpoint: Checkpoint, spec: TokenSpec, *, allow_control: AllowControl = None, use_template: bool = True
+    ) -> None:
+        backend = checkpoint.require_backend()
+        self.spec = spec
+        self.control = ControlTokens(checkpoint, spec, allow_control)
+        self.pipeline = Pipeline(backend, self.control)
+        self.frame = Frame.of(backend.post_processor)
+        self._pair_frame = Frame.of(backend.post_processor, pair=True)
+        self.takes_type_ids = "token_type_ids" in checkpoint.tokenizer.model_input_names or (
+            checkpoint.tokenizer_files.is_single_file and any(self._pair_frame.type_ids) and spec.cls is not None
+        )
+        self._answers_are_chats = use_template and checkpoint.template is not None
+        self._chat: ChatRenderer | str = (
+            "it is a chat, and the model has no chat template. Give one with --chat-template"
+        )
+        if checkpoint.template and isinstance(checkpoint.chat, ChatFormat):
+            self._chat = ChatRenderer(checkpoint.template, checkpoint.chat, spec, self.control)
+        elif checkpoint.template:
+            self._chat = str(checkpoint.chat)
+
+    def plan(self, record: Single, *, training: bool = True) -> Plan:
+        """Raises `RecordError` if this model cannot take the record."""
+        try:
+            plan = self._plan(record, training)
+        except RecursionError as error:
+            raise RecordError(TOO_DEEP) from error
+        for draft in plan.drafts:
+            _require_sound(draft.text)
+        return plan
+
+    def tokenize(self, plans: Sequence[Plan]) -> list[list[Tokens]]:
+        tokens = iter(self.pipeline.tokenize([draft for plan in plans for draft in plan.drafts]))
+        return [[next(tokens) for _ in plan.drafts] for plan in plans]
+
+    def assemble(self, plan: Plan, tokens: Sequence[Tokens], limit: int | None = None) -> Example:
+        """The example, cut to `limit` tokens. A frame survives the cut; an answer that is cut gets no ending."""
+        if plan.form is Form.FRAMED:
+            return self._framed([each.ids for each in tokens], limit, plan.label)
+        if plan.form is Form.TRANSLATION:
+            source = self._framed([tokens[0].ids], limit)
+            answer = self._framed([tokens[1].ids], None).input_ids
+            return replace(
+                source, labels=answer[:limit], truncated=source.truncated + len(answer) - len(answer[:limit])
+            )
+        if plan.ready is not None:
+            whole = Example(plan.ready.input_ids, plan.ready.token_type_ids, plan.ready.labels, plan.ready.label)
+            return self._cut(whole, limit, keep=self.frame.suffix if self.spec.architecture.kind != "decoder" else [])
+        build = self._chat_example if plan.form is Form.CHAT else self._document
+        return self._cut(build(plan, tokens[0]), limit, keep=[])
+
+    def split(self, whole: Example, limit: int) -> list[Example]:
+        """Pieces of at most `limit` tokens. Each gets the frame's opening and, for an encoder, its closing."""
+        ids, prefix = whole.input_ids, self.frame.prefix
+        suffix = [] if self.spec.architecture.kind == "decoder" else self.frame.suffix
+        start = len(prefix) if ids[: len(prefix)] == prefix else 0
+        end = len(ids) - (len(suffix) if ids[len(ids) - len(suffix) :] == suffix else 0)
+        if (room := limit - start - (len(ids) - end)) < 1:
+            raise PadwiseError(_NO_ROOM.format(limit))
+
+        def piece(values: list[int], first: int) -> list[int]:
+            return values[:start] + values[first : min(first + room, end)] + values[end:]
+
+        return [
+            Example(
+                piece(ids, first),
+                whole.token_type_ids and piece(whole.token_type_ids, first),
+                whole.labels and piece(whole.labels, first),
+            )
+            for first in range(start, end, room)
+        ]
+
+    def length(self, plan: Plan, tokens: Sequence[Tokens]) -> int:
+        """The length of the uncut example, without the work of labelling a chat."""
+        if plan.form is Form.CHAT:
+            return len(self._forgotten_bos(tokens[0])) + len(tokens[0].array)
+        return len(self.assemble(plan, tokens).input_ids)
+
+    def _plan(self, record: Single, training: bool) -> Plan:
+        architecture, draft = self.spec.architecture, self.control.draft
+        learns_text = training and architecture.kind == "decoder" and architecture.generates
+        match record:
+            case Tokenized():
+                self._require_valid(record)
+                return Plan(Form.READY, ready=record)
+            case Text(text, None, label) if learns_text:
+                return Plan(Form.DOCUMENT, (draft(text),), label)
+            case Text(text, pair, label):
+                return Plan(Form.FRAMED, (draft(text),) if pair is None else (draft(text), draft(pair)), label)
+            case Chat():
+                if isinstance(self._chat, str):
+                    raise TemplateError(self._chat)
+                return Plan(Form.CHAT, (self._chat.draft(record),))
+            case Exchange(prompt, answer, system, _) if self._answers_are_chats:
+                turns = (("system", system), ("user", prompt), ("assistant", answer))
+                messages = [{"role": role, "content": text} for role, text in turns if text is not None]
+                return self._plan(Chat(messages, add_generation_prompt=answer is None), training)
+        prompt = f"{record.system}\n\n{record.prompt}" if record.system else record.prompt
+        if record.answer is None:
+            return Plan(Form.FRAMED, (draft(prompt),))
+        if not learns_text:
+            is_translation = architecture.kind == "encoder-decoder" and architecture.generates
+            return Plan(Form.TRANSLATION if is_translation else Form.FRAMED, (draft(prompt), draft(record.answer)))
+        if prompt[-1:].strip() and record.answer[:1].strip():
+            prompt += record.separator
+        joined = prompt + record.answer
+        return Plan(Form.DOCUMENT, (draft(joined, trained=((len(prompt), len(joined)),)),))
+
+    def _require_valid(self, record: Tokenized) -> None:
+        if not record.input_ids:
+            raise RecordError("'input_ids' is empty")
+        if (
+            record.labels
+            and len(record.labels) != len(record.input_ids)
+            and self.spec.architecture.kind != "encoder-decoder"
+        ):
+            raise RecordError(f"'labels' has {len(record.labels)} values, and 'input_ids' has {len(record.input_ids)}")
+        rows = self.spec.embedding_rows or self.pipeline.backend.get_vocab_size()
+        for name, ids in (("input_ids", set(record.input_ids)), ("labels", set(record.labels or ()) - {IGNORED})):
+            if ids and (min(ids) < 0 or max(ids) >= rows):
+                wrong = min(ids) if min(ids) < 0 else max(ids)
+                raise RecordError(f"{name!r} has the id {wrong}, outside 0 to {rows - 1}. Tokenize it for this model")
+
+    def _framed(self, texts: list[list[int]], limit: int | None, label: Any = None) -> Example:
+        frame = self.frame if len(texts) == 1 else self._pair_frame
+        kept = texts = frame.without_own_tokens(texts)
+        if limit is not None and sum(map(len, texts)) > (room := limit - len(frame.tokens)):
+            if room < len(texts):
+                raise PadwiseError(_NO_ROOM.format(limit))
+            kept = cut_to_fit(texts, room)
+        ids, type_ids = frame.around(kept)
+        cut = sum(map(len, texts)) - sum(map(len, kept))
+        return Example(ids, type_ids if self.takes_type_ids else None, label=label, truncated=cut)
+
+    def _document(self, plan: Plan, tokens: Tokens) -> Example:
+        draft, prefix = plan.drafts[0], self.frame.prefix
+        if tokens.ids[: len(prefix)] == prefix:
+            prefix = []
+        eos = [self.spec.eos.id] if self.spec.eos else list(self.spec.stop_ids[:1])
+        # A chat that was rendered beforehand has its EOS, and often a newline after it.
+        last = tokens.locate(max(len(draft.text.rstrip()) - 1, 0))[0] if draft.text[-1:].isspace() else -1
+        suffix = [] if eos in (tokens.ids[-1:], tokens.ids[last : last + 1]) else self.frame.suffix or eos
+        ids = [*prefix, *tokens.ids, *suffix]
+        if draft.trained is None:
+            return Example(ids, labels=list(ids), label=plan.label)
+        return Example(ids, labels=[IGNORED] * len(prefix) + self._labels(draft, tokens) + suffix)
+
+    def _chat_example(self, plan: Plan, tokens: Tokens) -> Example:
+        draft, prefix = plan.drafts[0], self._forgotten_bos(tokens)
+        labels = None if draft.trained is None else [IGNORED] * len(prefix) + self._labels(draft, tokens)
+        return Example(prefix + tokens.ids, labels=labels)
+
+    def _forgotten_bos(self, chat: Tokens) -> list[int]:
+        """The template frames a chat. Only a BOS that the tokenizer gives every text, and it does not, is added."""
+        bos = self.spec.bos
+        return [bos.id] if bos and self.frame.prefix == [bos.id] and bos.id not in chat.array else []
+
+    def _labels(self, draft: Draft, tokens: Tokens) -> list[int]:
+        ids = tokens.ids
+        labels = [IGNORED] * len(ids)
+        for start, end in draft.trained or ():
+            first, starts_before = tokens.locate(start)
+            last = sum(tokens.locate(end))  # with a token that the end cuts through
+            # A header such as Phi's <|assistant|> swallows the spaces after it, the reply's among them.
+            if starts_before and ids[first] in self.control.ids.values():
+                first += 1
+            labels[first:last] = ids[first:last]
+        return labels
+
+    @staticmethod
+    def _cut(example: Example, limit: int | None, *, keep: list[int]) -> Example:
+        """Cut the end off, except for the closing frame tokens in `keep` if the example ends with them."""
+        ids = example.input_ids
+        if limit is None or max(len(ids), len(example.labels or ())) <= limit:
+            return example
+        kept = len(keep) if len(keep) < limit < len(ids) and ids[len(ids) - len(keep) :] == keep else 0
+
+        def cut(values: list[int]) -> list[int]:
+            return values[: limit - kept] + values[len(values) - kept :]
+
+        labels = example.labels and (cut(example.labels) if len(example.labels) == len(ids) else example.labels[:limit])
+        type_ids = example.token_type_ids and cut(example.token_type_ids)
+        return Example(cut(ids), type_ids, labels, example.label, max(len(ids), len(example.labels or ())) - limit)
+
+
+def _require_sound(text: str) -> None:
+    if len(text) > MAX_ROW_CHARACTERS:
+        raise RecordError(TOO_LONG)
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            half = f"\\u{ord(text[error.start]):04x}"
+            raise RecordError(f"it holds {half}, half of a character that was cut in two. Remove it") from error

@@ -1,0 +1,1 @@
+"""Turn the bytes of each file format into rows of values."""

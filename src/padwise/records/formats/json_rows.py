@@ -1,0 +1,137 @@
+"""Stream the rows of a JSON file: one a line, or the items of an array of any size."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+from padwise.errors import DataError, RecordError
+from padwise.records.formats.streams import TOO_LONG, encoding_problem, lines_of
+from padwise.records.record import MAX_NESTING, MAX_ROW_CHARACTERS
+from padwise.records.values import TOO_DEEP, check_nesting
+
+_BLANK = " \t\n\ufeff"  # files that were joined keep their byte-order marks
+_SKIP_BLANK = re.compile(f"[{_BLANK}]*")
+_WRAPPERS = ("data", "rows", "records", "examples")
+_decode = json.JSONDecoder().raw_decode
+
+
+def json_rows(text: IO[str], head: str) -> Iterator[tuple[int, Any]]:
+    """Each row's line and value, or a `RecordError` in the place of the value. `head` is how the text begins."""
+    rows = _Document(text).rows() if _is_one_document(head) else _one_a_line(text)
+    for line, value in rows:
+        wrapped = [value[key] for key in _WRAPPERS if key in value] if isinstance(value, dict) and line == 1 else []
+        if len(wrapped) == 1 and _is_table(wrapped[0]) and sum(isinstance(v, list) for v in value.values()) == 1:
+            yield from ((line, row) for row in wrapped[0])
+        else:
+            yield line, value
+
+
+def _is_table(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(v, dict) and "role" not in v for v in value)
+
+
+def _is_one_document(head: str) -> bool:
+    """True for an array and for indented values. The content decides, as .json and .jsonl are often mixed up."""
+    first, _, rest = head.lstrip(_BLANK).partition("\n")
+    if not first.startswith("["):
+        return first.strip() == "{" or (first.startswith("{") and rest.startswith((" ", "\t")) and not _parses(first))
+    return not (rest.strip(_BLANK) and _parses(first))  # else every line is an array: a list of messages
+
+
+def _parses(line: str) -> bool:
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _one_a_line(text: IO[str]) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(lines_of(text), 1):
+        if isinstance(line, RecordError):
+            yield number, line
+        elif source := line.strip(_BLANK):
+            try:
+                yield number, _checked(json.loads(source), source)
+            except json.JSONDecodeError as error:
+                problem = RecordError(f"it is not valid JSON ({error.msg}: column {error.colno}). Mend or remove it")
+                yield number, encoding_problem(source) or problem
+            except RecursionError:
+                yield number, RecordError(TOO_DEEP)
+            except ValueError:
+                yield number, RecordError("it holds a number with too many digits. Put it in quotes")
+
+
+def _checked(value: Any, source: str) -> Any:
+    try:
+        if source.count("[") + source.count("{") > MAX_NESTING:
+            check_nesting(value)
+    except RecordError as error:
+        return error
+    return encoding_problem(source) or value
+
+
+class _Document:
+    """Walks an array, or values that follow each other, holding one row's text at a time.
+
+    After a syntax error there is no telling where the next row starts, so that ends the file.
+    """
+
+    def __init__(self, text: IO[str]) -> None:
+        self._text, self._buffer, self._at, self._line = text, "", 0, 1
+
+    def rows(self) -> Iterator[tuple[int, Any]]:
+        while start := self._next_character():
+            if start != "[":
+                yield self._value()
+                continue
+            self._at += 1
+            while self._next_character() != "]":
+                yield self._value()
+                if (after := self._next_character()) == ",":
+                    self._at += 1
+                elif after != "]":
+                    raise self._broken("Expecting ',' or ']'" if after else "the file ends inside its array", self._at)
+            self._at += 1
+
+    def _next_character(self) -> str:
+        """Skip blanks and look at what follows; empty at the end."""
+        while True:
+            self._advance(_SKIP_BLANK.match(self._buffer, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._buffer) or not self._read_more():
+                return self._buffer[self._at : self._at + 1]
+
+    def _value(self) -> tuple[int, Any]:
+        while True:
+            try:
+                value, end = _decode(self._buffer, self._at)
+                if end < len(self._buffer) or not self._read_more():  # a number may go on in the next read
+                    break
+            except json.JSONDecodeError as error:
+                may_be_cut = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
+                if may_be_cut and len(self._buffer) - self._at > MAX_ROW_CHARACTERS:
+                    raise DataError(f"line {self._line}: {TOO_LONG}, or save one row a line") from error
+                if not may_be_cut or not self._read_more():
+                    raise self._broken(error.msg, error.pos) from error
+            except RecursionError as error:
+                raise DataError(f"line {self._line}: {TOO_DEEP}") from error
+            except ValueError as error:
+                raise self._broken("a number has too many digits", self._at) from error
+        line, source = self._line, self._buffer[self._at : end]
+        self._advance(end)
+        return line, RecordError(TOO_LONG) if len(source) > MAX_ROW_CHARACTERS else _checked(value, source)
+
+    def _advance(self, to: int) -> None:
+        self._line += self._buffer.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        more = self._text.read(max(2**18, len(self._buffer) - self._at))
+        if more:
+            self._buffer, self._at = self._buffer[self._at :] + more, 0
+        return bool(more)
+
+    def _broken(self, why: str, position: int) -> DataError:
+        line = self._line + self._buffer.count("\n", self._at, position)
+        return DataError(f"line {line}: it is not valid JSON ({why}). Mend the file there")

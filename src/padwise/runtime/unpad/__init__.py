@@ -1,0 +1,1 @@
+"""Make a model's attention keep the sequences of one row apart."""

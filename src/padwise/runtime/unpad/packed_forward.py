@@ -1,0 +1,78 @@
+"""A backbone's `forward`, wrapped so that it notices packed batches and keeps their sequences apart."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial, update_wrapper
+from typing import Any
+
+import numpy as np
+import torch
+
+from padwise.batching.flat import UNPADDED, boundary_inputs, lengths_between, sequence_starts
+from padwise.errors import ModelError, PadwiseError
+from padwise.runtime.unpad.ragged import Boundaries, current_boundaries, separated
+
+_NO_CACHE = "Packed sequences cannot share a cache. Generate from padded batches."
+
+
+def wrap(backbone: Any, position_offset: int) -> None:
+    """A hook would not do: PEFT and others call `forward` itself, and would pass it by."""
+    own = backbone.forward
+    setattr(backbone, UNPADDED, vars(backbone).get("forward"))  # what `unwrap` puts back
+    backbone.forward = update_wrapper(partial(_forward, backbone, own, position_offset), own)
+
+
+def unwrap(backbone: Any) -> None:
+    del backbone.forward
+    if earlier := vars(backbone).pop(UNPADDED):
+        backbone.forward = earlier
+
+
+def _forward(backbone: Any, own: Callable[..., Any], position_offset: int, /, *args: Any, **kwargs: Any) -> Any:
+    inputs = dict(zip(inspect.signature(own).parameters, args, strict=False)) | kwargs if args else kwargs
+    tokens = inputs.get("input_ids") if inputs.get("input_ids") is not None else inputs.get("inputs_embeds")
+    if tokens is None or current_boundaries() or not (boundaries := _boundaries(tokens, inputs)):
+        return own(*args, **kwargs)
+
+    if not str(backbone.config._attn_implementation).startswith(UNPADDED):
+        raise PadwiseError("The model's attention was changed, and packed sequences could leak. Call unpad again.")
+    if _has_cache(inputs):
+        raise PadwiseError(_NO_CACHE)
+    shape = tuple(tokens.shape[:2])
+    if inputs.get("position_ids") is None:
+        positions = torch.full((shape[0] * shape[1],), position_offset, device=tokens.device)
+        counted = boundary_inputs(boundaries.lengths, (-1,), position_offset)["position_ids"]
+        positions[slice(None) if boundaries.real is None else boundaries.real] = positions.new_tensor(counted)
+        inputs["position_ids"] = positions.view(shape)
+    if inputs.get("attention_mask") is None:  # or transformers would work the row's boundaries into each mask
+        inputs["attention_mask"] = torch.ones(shape, dtype=torch.long, device=tokens.device)
+    with separated(boundaries):
+        output = own(**inputs | {"use_cache": False})
+    if not boundaries.layers_run:
+        raise ModelError("its layers do not go through transformers' attention interface")
+    return output
+
+
+def _has_cache(inputs: Mapping[str, Any]) -> bool:
+    return any(inputs.get(name) is not None for name in ("cache", "past_key_values"))
+
+
+def _boundaries(tokens: torch.Tensor, inputs: Mapping[str, Any]) -> Boundaries | None:
+    """None if no row holds several sequences, or if the caller built a whole mask of their own."""
+    mask, positions, edges = (inputs.get(name) for name in ("attention_mask", "position_ids", "cu_seq_lens_q"))
+    if (positions is None and edges is None) or tokens.ndim < 2 or tokens.shape[1] == 1:
+        return None
+    if mask is not None and (not torch.is_tensor(mask) or mask.shape != tokens.shape[:2]):
+        return None
+    if (
+        positions is not None and positions.ndim == 3
+    ):  # multimodal RoPE: time, height, width, and perhaps text before them
+        positions = positions[0] if len(positions) == 4 else None
+    if edges is not None and _has_cache(inputs) and len(edges) > 2:
+        raise PadwiseError(_NO_CACHE)
+    real = np.ones(tokens.shape[:2], bool) if mask is None else mask.bool().cpu().numpy()
+    starts = sequence_starts(real, *(each if each is None else each.cpu().numpy() for each in (positions, edges)))
+    if starts.sum(1).max() < 2:
+        return None
+    indexes = None if real.all() else torch.from_numpy(np.flatnonzero(real)).to(tokens.device)
+    return Boundaries(lengths_between(starts[real]).tolist(), indexes)

@@ -1,0 +1,1 @@
+"""Put the inputs of many requests into one batch."""

@@ -1,0 +1,79 @@
+"""Encode what clients send, off the event loop, and count what the tokenizer does to it."""
+
+import asyncio
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from padwise.encoding.example import Example
+from padwise.encoding.lost_text import Fate, unknown_runs
+from padwise.encoding.record_encoder import Encoder, Plan
+from padwise.encoding.tokens import Tokens
+from padwise.errors import PadwiseError
+from padwise.records.record import Chat, Single, size_of
+from padwise.server.api_error import Refusal
+from padwise.server.metrics import Metrics
+
+
+class Fit(NamedTuple):
+    tokens: int | None
+    remedy: str | None  # for an input with more; None cuts it
+
+
+def _too_long(message: str, param: str) -> Refusal:
+    return Refusal(message, param=param, code="context_length_exceeded")
+
+
+class Intake:
+    def __init__(self, encoder: Encoder, metrics: Metrics) -> None:
+        self.encoder, self._metrics = encoder, metrics
+        self._thread = ThreadPoolExecutor(1)
+
+    async def encode(self, records: Sequence[Single], param: str, fit: Fit | None) -> list[Example]:
+        """Refuses the whole request for one bad record. Without `fit` it is not for the model, and is not counted."""
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self._encode, records, param, fit)
+
+    def _encode(self, records: Sequence[Single], param: str, fit: Fit | None) -> list[Example]:
+        names = [f"{param}[{index}]" for index in range(len(records))] if len(records) > 1 else [param]
+        context = self.encoder.spec.context_length
+        if context and any(isinstance(record, Chat) and len(record.messages) > context for record in records):
+            raise _too_long(f"There are more messages than the context's {context:,} tokens. Send fewer.", param)
+        plans = [self._plan(record, param) for record in records]
+        tokenized = self.encoder.tokenize(plans)
+        examples = [self.encoder.assemble(*pair, fit and fit.tokens) for pair in zip(plans, tokenized, strict=True)]
+        if fit is None:
+            return examples
+        for name, record, example in zip(names, records, examples, strict=True):
+            if example.truncated and fit.remedy:
+                length = len(example.input_ids) + example.truncated
+                raise _too_long(f"{name} has {length:,} tokens, and the limit is {fit.tokens:,}. {fit.remedy}", param)
+            if not size_of(record) or not example.input_ids:
+                raise Refusal(f"There is no text in {name}. Give it some.", param=param)
+        for each in zip(plans, tokenized, examples, strict=True):
+            self._count(*each)
+        return examples
+
+    def _plan(self, record: Single, param: str) -> Plan:
+        try:
+            plan = self.encoder.plan(record, training=False)
+        except PadwiseError as error:
+            raise Refusal(f"{param}: {str(error).rstrip('.')}.", param=param) from error
+        for left_out in (part for draft in plan.drafts for part in draft.left_out):
+            raise Refusal(f"This model's chat template would leave out {left_out}. Send the chat without.", param=param)
+        return plan
+
+    def _count(self, plan: Plan, tokenized: Sequence[Tokens], example: Example) -> None:
+        metrics, pipeline = self._metrics, self.encoder.pipeline
+        unknown = 0 if pipeline.unk_id is None else example.input_ids.count(pipeline.unk_id)
+        metrics.tokens.labels("in").inc(len(example.input_ids))
+        metrics.unk_tokens.labels("in").inc(unknown)
+        metrics.inputs_cut.inc(example.truncated > 0)
+        for draft, tokens in zip(plan.drafts, tokenized, strict=True):
+            content = "".join(draft.content)
+            lost = sum(content.count(each) for each in set(content) if pipeline.fates[each] is Fate.DROPPED)
+            if unknown:
+                runs = unknown_runs(draft.text, tokens, pipeline.unk_id, pipeline.backend.id_to_token(pipeline.unk_id))
+                lost += sum(len(run) for _, run in runs)
+            metrics.characters.inc(len(content))
+            metrics.lost_characters.inc(lost)
+            metrics.control_text.inc(len(tokens.kept_as_text))
