@@ -15,7 +15,7 @@ from tokenizers import processors
 from padwise import DataError, PadwiseError, SafeTokenizer, check
 from padwise.checkpoint.reading import read_checkpoint
 from padwise.checkpoint.spec import build_spec
-from padwise.encoding.record_encoder import Encoder
+from padwise.encoding.record_encoder import RecordEncoder
 from padwise.jobs.pack import pack
 from padwise.jobs.workers import Processes
 from padwise.records.columns import Fields
@@ -34,7 +34,7 @@ LONG = {"text": "word " * 1700}
 def packed(tmp_path):
     def run(model, rows, max_length, overflow="error"):
         checkpoint, output = read_checkpoint(model), tmp_path / "out.parquet"
-        encoder = Encoder(checkpoint, build_spec(checkpoint))
+        encoder = RecordEncoder(checkpoint, build_spec(checkpoint))
         source = Source.of(
             write_rows(tmp_path / "rows.jsonl", rows) if isinstance(rows, list) else rows, Fields(), None
         )

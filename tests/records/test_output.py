@@ -3,12 +3,12 @@ import errno
 import pytest
 
 from padwise import PadwiseError
-from padwise.records.outputs.file import whole_file
+from padwise.records.outputs.file import atomic_file
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
     def fill_the_disk():
-        with whole_file(tmp_path / "report") as file:
+        with atomic_file(tmp_path / "report") as file:
             file.write(b"half")
             raise OSError(errno.ENOSPC, "No space left on device")
 

@@ -102,7 +102,7 @@ def test_past_windows_on_the_kernel_and_the_portable_path(model_type):
         engine = assert_equal_in_any_batch(model, PROMPTS[::2], expected, 36, 160, tuned=tuned)._engine
         assert engine._cache.use_kernel == tuned
         assert min(engine.scheduler.preemptions, engine.scheduler.reused_tokens) > 0
-        assert engine.scheduler.pool.free == engine.scheduler.pool.pages
+        assert engine.scheduler.block_manager.num_free_blocks == engine.scheduler.block_manager.num_blocks
 
 
 @pytest.mark.parametrize("model_type", PADDED)
@@ -194,7 +194,10 @@ def test_requests_come_and_go_while_others_run(model):
         waiting: ("cancelled", 0),
     }
     assert done[kept].token_ids == alone(model, PROMPTS[0], 9)
-    assert generator._engine.scheduler.pool.free == generator._engine.scheduler.pool.pages
+    assert (
+        generator._engine.scheduler.block_manager.num_free_blocks
+        == generator._engine.scheduler.block_manager.num_blocks
+    )
 
 
 def test_two_streams_take_turns(model):

@@ -10,7 +10,7 @@ from padwise.runtime.kernels.flat_attention import attend_flat
 from padwise.runtime.kernels.layers import Kernel, tune
 from padwise.runtime.kernels.matmul import PackedWeight
 from padwise.runtime.kernels.pointwise import gelu, swiglu
-from padwise.runtime.loading import twin_of
+from padwise.runtime.loading import copy_sharing_weights
 
 
 @given(
@@ -32,10 +32,10 @@ def test_matmul(rows, inputs, outputs, stored):
 @given(st.lists(st.integers(1, 70), min_size=1, max_size=4), st.sampled_from([5, 32, 72]))
 def test_flat_attention(lengths, size):
     torch.manual_seed(0)
-    parts, edges = 2 * torch.randn(3, sum(lengths), 2, size), torch.tensor([0, *lengths]).cumsum(0).int()
+    parts, cu_seqlens = 2 * torch.randn(3, sum(lengths), 2, size), torch.tensor([0, *lengths]).cumsum(0).int()
     attend = torch.nn.functional.scaled_dot_product_attention
     expected = torch.cat([attend(*each.transpose(1, 2)).transpose(0, 1) for each in parts.split(lengths, dim=1)])
-    assert torch.allclose(attend_flat(*parts, edges, None), expected, atol=1e-4)
+    assert torch.allclose(attend_flat(*parts, cu_seqlens, None), expected, atol=1e-4)
 
 
 def test_activations_are_exact_to_float32_and_keep_nan():
@@ -61,7 +61,7 @@ def test_layers_are_swapped_by_what_they_compute(model_type, swapped, kept):
         random_model(model_type, AutoModel, intermediate_size=64, num_key_value_heads=2),
         torch.arange(5, 30)[None],
     )
-    tune(twin := twin_of(model))
+    tune(twin := copy_sharing_weights(model))
     assert [isinstance(twin.get_submodule(name), Kernel) for name in swapped + kept] == [True] * len(swapped) + [
         False
     ] * len(kept)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from padwise.runtime.generation.detokenizer import TextStream
-from padwise.runtime.generation.request import Settings
+from padwise.runtime.generation.request import SamplingParams
 from padwise.runtime.generation.sampling import choose, weigh
 
 
@@ -22,14 +22,14 @@ def test_the_odds_are_transformers(seed, temperature, top_k, top_p, min_p):
             transformers.MinPLogitsWarper(min_p),
         ]
     )
-    ids, weights = weigh(logits, Settings(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p))
+    ids, weights = weigh(logits, SamplingParams(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p))
     expected = warpers(None, torch.tensor(logits[None]).double()).softmax(-1)[0]
     assert np.bincount(ids, weights / weights.sum(), 200) == pytest.approx(expected.numpy(), abs=1e-5)
 
 
 def test_draws_follow_the_odds():
     logits, random = np.array([0, -np.inf, np.log(3), -np.inf], np.float32), np.random.default_rng(0)
-    draws = [choose(logits, [], Settings(temperature=1), random) for _ in range(4000)]
+    draws = [choose(logits, [], SamplingParams(temperature=1), random) for _ in range(4000)]
     assert np.bincount(draws) / 4000 == pytest.approx([0.25, 0, 0.75], abs=0.02)
 
 

@@ -4,7 +4,7 @@ import sys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from padwise.runtime.generation.block_manager import PagePool
+from padwise.runtime.generation.block_manager import BlockManager
 from padwise.runtime.generation.scheduler import Scheduler, Sequence
 
 # A prompt, how many tokens follow it, the step at which it arrives, and after how many more it is cancelled.
@@ -20,11 +20,12 @@ def compute(chunks, memory, size):
     """As a layer does: write every chunk, then read. Each place holds the whole prefix that its keys came from."""
     for chunk in chunks:
         for position in range(chunk.start, chunk.end):
-            memory[chunk.sequence.pages[position // size], position % size] = chunk.sequence.tokens[: position + 1]
+            memory[chunk.sequence.blocks[position // size], position % size] = chunk.sequence.tokens[: position + 1]
     for chunk in chunks:
         for position in range(chunk.end):
             assert (
-                memory[chunk.sequence.pages[position // size], position % size] == chunk.sequence.tokens[: position + 1]
+                memory[chunk.sequence.blocks[position // size], position % size]
+                == chunk.sequence.tokens[: position + 1]
             )
 
 
@@ -36,9 +37,9 @@ def compute(chunks, memory, size):
     st.integers(1, 5),
     st.integers(1, 16),
 )
-def test_every_request_ends_reading_its_own_keys_and_every_page_comes_back(requests, size, spare, batch, budget):
-    pages = -(-max(len(prompt) + new - 1 for prompt, new, _, _ in requests) // size) + spare
-    scheduler, memory, live = Scheduler(PagePool(pages, size), batch, budget), {}, {}
+def test_every_request_ends_reading_its_own_keys_and_every_block_comes_back(requests, size, spare, batch, budget):
+    blocks = -(-max(len(prompt) + new - 1 for prompt, new, _, _ in requests) // size) + spare
+    scheduler, memory, live = Scheduler(BlockManager(blocks, size), batch, budget), {}, {}
     for step in range(13 + 21 * 21 * len(requests)):
         for prompt, new, arrival, patience in requests:
             if arrival == step:
@@ -62,12 +63,14 @@ def test_every_request_ends_reading_its_own_keys_and_every_page_comes_back(reque
         if step > 12 and not live:
             break
     assert (live, scheduler.running, list(scheduler.waiting)) == ({}, [], [])
-    assert sorted(scheduler.pool.take() for _ in range(scheduler.pool.free)) == list(range(pages))
+    assert sorted(scheduler.block_manager.allocate() for _ in range(scheduler.block_manager.num_free_blocks)) == list(
+        range(blocks)
+    )
 
 
 def test_prefill_shares_a_step_with_decoding_and_reuses_a_prefix():
     scheduler, first, second = (
-        Scheduler(PagePool(20, 2), 4, 5),
+        Scheduler(BlockManager(20, 2), 4, 5),
         Sequence([1, 2, 3, 4, 5]),
         Sequence([1, 2, 3, 4, *range(9)]),
     )
@@ -76,15 +79,15 @@ def test_prefill_shares_a_step_with_decoding_and_reuses_a_prefix():
     first.tokens.append(6)
     scheduler.add(second)
     assert [(chunk.start, chunk.end) for chunk in scheduler.schedule()] == [(5, 6), (4, 8)]
-    assert second.pages[:2] == first.pages[:2]
+    assert second.blocks[:2] == first.blocks[:2]
 
 
 def test_prefixes_that_nobody_uses_do_not_fill_a_large_cache():
-    scheduler, highest = Scheduler(PagePool(10**6, 16), 1, 512), 0
+    scheduler, highest = Scheduler(BlockManager(10**6, 16), 1, 512), 0
     for number in range(2000):
         scheduler.add(sequence := Sequence([number] * 64))
         scheduler.schedule()
-        highest = max(highest, *sequence.pages)
+        highest = max(highest, *sequence.blocks)
         scheduler.remove(sequence)
     assert highest < 300
 

@@ -36,10 +36,10 @@ def test_the_call_describes_the_models_own_attention(model_type, monkeypatch):
 
     def as_documented(*arguments, **options):
         shape = kernel(*(each.to("meta") if torch.is_tensor(each) else each for each in arguments), **options).shape
-        (before, after), edges = options["window_size"], arguments[3].tolist()
+        (before, after), cu_seqlens = options["window_size"], arguments[3].tolist()
         windows.add((before, after))
         outputs = []
-        for start, end in pairwise(edges):
+        for start, end in pairwise(cu_seqlens):
             mask = torch.ones(end - start, end - start, dtype=torch.bool)
             mask = mask.triu(-before if before >= 0 else -end).tril(after if after >= 0 else end)
             parts = (each[start:end].transpose(0, 1) for each in arguments[:3])

@@ -6,13 +6,13 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from padwise.audit.probe import Outcome, require_torch, run_probe
+from padwise.audit.probe import LayoutResult, require_torch, run_probe
 from padwise.audit.recipe import safe_recipe
 from padwise.audit.release.comparison import compare
 from padwise.audit.report.report import DataSummary, Report
 from padwise.audit.rules.registry import apply_rules, require_known
 from padwise.audit.rules.rule import NO_DATA, NOT_RUN, Subject
-from padwise.audit.scan.scan import Scan, Seen
+from padwise.audit.scan.scan import Scan, ShardScan
 from padwise.audit.scan.scanner import Scanner
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.files import CONFIG, TOKENIZER_CONFIG
@@ -20,7 +20,7 @@ from padwise.checkpoint.reading import read_checkpoint
 from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.checkpoint.weights.shards import damaged_weights
 from padwise.encoding.control import AllowControl
-from padwise.encoding.record_encoder import Encoder
+from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import PadwiseError
 from padwise.records.columns import Fields
 from padwise.records.reader import read_rows
@@ -88,7 +88,7 @@ def check(
             checkpoint.require_backend()
         scan = checkpoint.backend_problem
     elif rows is not None:
-        encoder = Encoder(checkpoint, spec, allow_control=allow_control, use_template=use_template)
+        encoder = RecordEncoder(checkpoint, spec, allow_control=allow_control, use_template=use_template)
         scanner = Scanner(encoder, limit := max_length or spec.context_length)
         if cluster:
             shards = cluster.map(lambda: scanner, Source.of(data, fields, encoding), _SHARD)
@@ -98,24 +98,24 @@ def check(
     probe = _probe(checkpoint, spec) if run else NOT_RUN
 
     findings, skipped = apply_rules(Subject(checkpoint, spec, max_lost, scan, probe), ignore)
-    outcomes = None if isinstance(probe, str) else probe
+    results = None if isinstance(probe, str) else probe
     summary = None if isinstance(scan, str) else DataSummary.of(scan)
     is_broken = checkpoint.tokenizer is None and (
         checkpoint.unreadable or checkpoint.tokenizer_files.document(TOKENIZER_CONFIG)
     )
-    recipe = {} if is_broken else safe_recipe(spec, outcomes)
+    recipe = {} if is_broken else safe_recipe(spec, results)
     comparison, samples = compare(checkpoint, base) if base else None, () if isinstance(scan, str) else scan.samples
-    return Report(checkpoint.name, spec, findings, skipped, summary, outcomes, recipe, comparison, samples)
+    return Report(checkpoint.name, spec, findings, skipped, summary, results, recipe, comparison, samples)
 
 
-def _with_progress(shards: Iterable[Seen]) -> Iterator[Seen]:
+def _with_progress(shards: Iterable[ShardScan]) -> Iterator[ShardScan]:
     with tqdm(desc="Scanning", unit=" rows", leave=False, delay=1, disable=None) as bar:
         for seen in shards:
             bar.update(seen.rows)
             yield seen
 
 
-def _probe(checkpoint: Checkpoint, spec: TokenSpec) -> Mapping[str, Outcome] | str:
+def _probe(checkpoint: Checkpoint, spec: TokenSpec) -> Mapping[str, LayoutResult] | str:
     """The probe's results; or why it cannot run, where a finding explains that."""
     for file in (*checkpoint.unreadable.keys() & {CONFIG}, *damaged_weights(checkpoint.files)):
         return f"{file} cannot be read"

@@ -37,5 +37,5 @@ def check_batch(
     checkpoint = read_checkpoint(model, tokenizer=tokenizer, revision=revision, trust_remote_code=trust_remote_code)
     checkpoint.require_readable()
     spec = build_spec(checkpoint)
-    subject = Subject(checkpoint, spec, seen_batch=read_batch(batch, checkpoint, spec, task))
+    subject = Subject(checkpoint, spec, parsed_batch=read_batch(batch, checkpoint, spec, task))
     return Report(checkpoint.name, spec, *apply_rules(subject, ignore), None, None, {})

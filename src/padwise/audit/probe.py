@@ -34,7 +34,7 @@ Batch = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class LayoutResult:
     max_diff: float | None  # None if the model raised, or gave NaN
     error: str | None = None
 
@@ -50,7 +50,7 @@ def require_torch() -> None:
         raise missing_extra("torch", "Running the model") from error
 
 
-def run_probe(checkpoint: Checkpoint, spec: TokenSpec) -> dict[str, Outcome]:
+def run_probe(checkpoint: Checkpoint, spec: TokenSpec) -> dict[str, LayoutResult]:
     """A decoder is judged by its logits, and an encoder by its last hidden states."""
     from padwise.runtime.models import float32_model, per_token_outputs
 
@@ -112,9 +112,11 @@ def _layouts(spec: TokenSpec, sequences: list[list[int]]) -> dict[str, tuple[Bat
     return layouts
 
 
-def _compare(run: Callable[[Batch], NDArray[Any]], batch: Batch, mask: NDArray[Any], alone: NDArray[Any]) -> Outcome:
+def _compare(
+    run: Callable[[Batch], NDArray[Any]], batch: Batch, mask: NDArray[Any], alone: NDArray[Any]
+) -> LayoutResult:
     try:
         difference = float(np.abs(run(batch)[mask == 1] - alone).max())
     except Exception as error:  # a layout that the model rejects is a result too
-        return Outcome(None, first_line(error))
-    return Outcome(difference) if np.isfinite(difference) else Outcome(None, "its output is not a number")
+        return LayoutResult(None, first_line(error))
+    return LayoutResult(difference) if np.isfinite(difference) else LayoutResult(None, "its output is not a number")

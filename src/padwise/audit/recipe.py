@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-from padwise.audit.probe import Outcome
+from padwise.audit.probe import LayoutResult
 from padwise.audit.wording import listed
 from padwise.checkpoint.spec import TokenSpec
 
 
-def safe_recipe(spec: TokenSpec, probe: Mapping[str, Outcome] | None) -> dict[str, str]:
+def safe_recipe(spec: TokenSpec, probe: Mapping[str, LayoutResult] | None) -> dict[str, str]:
     """A sentence for each use of the model."""
     architecture = spec.architecture
     if probe and not probe["collator-right"].ok:

@@ -13,9 +13,9 @@ def untrained_tokens(checkpoint: Checkpoint, ids: Collection[int], *, in_base: b
     table = saved or (checkpoint.embeddings.input if checkpoint.embeddings else None)
     if table is None or table.read is None:
         return {}
-    spread = config_setting(checkpoint, "initializer_range") or config_setting(checkpoint, "initializer_factor")
-    is_known = spread is not None and isinstance(spread.value, float | int)
-    return untrained_rows(table, ids, checkpoint.token_count, spread.value if spread and is_known else None)
+    std = config_setting(checkpoint, "initializer_range") or config_setting(checkpoint, "initializer_factor")
+    is_known = std is not None and isinstance(std.value, float | int)
+    return untrained_rows(table, ids, checkpoint.token_count, std.value if std and is_known else None)
 
 
 def untrained_outputs(checkpoint: Checkpoint, ids: Collection[int]) -> dict[int, str]:

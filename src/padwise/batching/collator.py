@@ -15,7 +15,7 @@ from padwise.batching.sequences import PerToken, class_labels, has_token_labels,
 from padwise.checkpoint.reading import read_checkpoint
 from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.errors import PadwiseError, PadwiseWarning, missing_extra, require_one_of
-from padwise.records.record import IGNORED
+from padwise.records.record import IGNORE_INDEX
 
 Task = Literal["causal", "generate", "mlm", "seq2seq", "classify"]
 Side = Literal["left", "right"]
@@ -118,7 +118,7 @@ class Collator:
         for sequence in sequences:
             labels = sequence.setdefault("labels", sequence["input_ids"].copy())
             if have_neighbours and self.spec.architecture.kind == "decoder":
-                labels[0] = IGNORED  # or the pad or the sequence before it would be taught to predict it
+                labels[0] = IGNORE_INDEX  # or the pad or the sequence before it would be taught to predict it
 
     def _padded(self, sequences: Sequence[PerToken]) -> dict[str, Any]:
         ids = [sequence["input_ids"] for sequence in sequences]
@@ -153,15 +153,15 @@ class Collator:
             if example.get("labels") is None or not len(answer := integers(example, "labels", index)):
                 raise PadwiseError(f"Example {index} has no 'labels', and others have. Give each its answer.")
             if self.spec.pad and self.spec.eos and self.spec.pad.id != self.spec.eos.id:
-                answer[answer == self.spec.pad.id] = IGNORED  # pads that it brought, for which there is no mask
+                answer[answer == self.spec.pad.id] = IGNORE_INDEX  # pads that it brought, for which there is no mask
             answers.append(answer)
-        return Layout.of(list(map(len, answers)), "right", None, self.pad_to_multiple_of).pad(answers, IGNORED)
+        return Layout.of(list(map(len, answers)), "right", None, self.pad_to_multiple_of).pad(answers, IGNORE_INDEX)
 
 
 def _beside_ids(layout: Layout, sequences: Sequence[PerToken]) -> dict[str, NDArray[np.int64]]:
     return {
         key: layout.pad([each.get(key, np.full_like(each["input_ids"], filler)) for each in sequences], filler)
-        for key, filler in (("token_type_ids", 0), ("labels", IGNORED))
+        for key, filler in (("token_type_ids", 0), ("labels", IGNORE_INDEX))
         if any(key in sequence for sequence in sequences)
     }
 

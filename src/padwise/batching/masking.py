@@ -10,7 +10,7 @@ from padwise.batching.sequences import PerToken
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import PadwiseError, PadwiseWarning
-from padwise.records.record import IGNORED
+from padwise.records.record import IGNORE_INDEX
 
 
 class Masker:
@@ -42,7 +42,7 @@ class Masker:
         if candidates.size and not targets.size:  # the loss would be NaN
             targets = random.choice(candidates, 1)
 
-        labels = np.full_like(ids, IGNORED)
+        labels = np.full_like(ids, IGNORE_INDEX)
         labels[targets] = ids[targets]
         fate = random.random(targets.size)
         ids[targets[fate < 0.8]] = self._mask_id

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from padwise.batching.flat import sequence_starts
 from padwise.errors import PadwiseError
-from padwise.records.record import IGNORED, LOSS_MASKS
+from padwise.records.record import IGNORE_INDEX, LOSS_MASKS
 
 PerToken = dict[str, NDArray[Any]]  # one sequence's `input_ids`, and perhaps `token_type_ids` and `labels`
 
@@ -29,15 +29,15 @@ def sequences_in(example: Mapping[str, Any], index: int, *, with_labels: bool) -
     if not real.any():
         raise PadwiseError(f"Example {index} has no tokens. Remove empty rows from the data.")
     for mask in [row.pop(key) for key in LOSS_MASKS if key in row]:
-        row["labels"] = np.where(mask, row.get("labels", row["input_ids"]), IGNORED)
+        row["labels"] = np.where(mask, row.get("labels", row["input_ids"]), IGNORE_INDEX)
 
-    edges = None
+    cu_seqlens = None
     if example.get("seq_lengths") is not None:
         lengths = integers(example, "seq_lengths", index)
         if lengths.sum() not in (size, real.sum()) or lengths.min() < 1:
             raise PadwiseError(f"In example {index}, 'seq_lengths' should be positive and add up to its {size} tokens.")
-        edges = lengths.cumsum()
-    cuts = np.flatnonzero(sequence_starts(real[None], row.pop("position_ids", None), edges)[0, real])[1:]
+        cu_seqlens = lengths.cumsum()
+    cuts = np.flatnonzero(sequence_starts(real[None], row.pop("position_ids", None), cu_seqlens)[0, real])[1:]
     parts = {key: np.split(values[real], cuts) for key, values in row.items()}
     return [dict(zip(parts, values, strict=True)) for values in zip(*parts.values(), strict=True)]
 

@@ -18,7 +18,7 @@ from padwise.editing.new_rows import peft_setting
 from padwise.editing.source import inputs_of, read_source
 from padwise.editing.token_plan import TokenPlan, plan_tokens
 from padwise.errors import PadwiseError
-from padwise.records.outputs.folder import check_folder_target, whole_folder
+from padwise.records.outputs.folder import atomic_folder, check_folder_target
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def add_tokens(
     if verify and source.embeddings is None:
         raise CannotEdit(f"{source.name}: has no safetensors, so there is no model to verify. Leave out --verify.")
     result = _result(source, plan := plan_tokens(source, *wanted, reinit=reinit))
-    with tempfile.TemporaryDirectory(prefix="padwise-") as scratch, whole_folder(target) as folder:
+    with tempfile.TemporaryDirectory(prefix="padwise-") as scratch, atomic_folder(target) as folder:
         draft = _drafted(FolderDraft.of(source, Path(scratch)), plan)
         draft.write(folder)
         written = read_checkpoint(folder, trust_remote_code=trust_remote_code)

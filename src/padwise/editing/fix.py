@@ -23,8 +23,8 @@ from padwise.editing.gguf.draft import GgufDraft
 from padwise.editing.source import files_under, inputs_of, read_source
 from padwise.encoding.sample_texts import SAMPLES
 from padwise.errors import PadwiseError
-from padwise.records.outputs.file import check_target, whole_file
-from padwise.records.outputs.folder import check_folder_target, whole_folder
+from padwise.records.outputs.file import atomic_file, check_target
+from padwise.records.outputs.folder import atomic_folder, check_folder_target
 
 Draft = FolderDraft | GgufDraft
 
@@ -125,10 +125,10 @@ def _write(draft: Draft, target: Path, source: Checkpoint, ignore: Collection[st
     if isinstance(draft, GgufDraft) and target.suffix == ".gguf":
         if draft.other_parts:
             raise PadwiseError(f"{source.name}: is split into several files. Give a folder as the output.")
-        with whole_file(target) as file:
+        with atomic_file(target) as file:
             draft.write(file)
         return check(target, ignore=ignore)
-    with whole_folder(target) as folder:
+    with atomic_folder(target) as folder:
         if isinstance(draft, FolderDraft):
             draft.write(folder)
             return check(folder, ignore=ignore, trust_remote_code=source.trust_remote_code)

@@ -28,7 +28,7 @@ def start_rows(embeddings: Embeddings, ids: Sequence[int], tokens: int, starts: 
     inputs = [*embeddings.inputs, *(() if embeddings.own_head else embeddings.heads)]
     started = {}
     for table in (*embeddings.inputs, *embeddings.heads, *embeddings.biases):
-        mean, spread = table.mean_and_spread(tokens)
+        mean, std = table.mean_and_std(tokens)
         started[table.name] = rows = np.empty((len(ids), *mean.shape), np.float32)
         for index, token_id in enumerate(ids):
             start, is_input = starts.get(token_id, Start()), table in inputs
@@ -37,7 +37,7 @@ def start_rows(embeddings: Embeddings, ids: Sequence[int], tokens: int, starts: 
                 continue
             rows[index] = table[start.like].mean(0) if start.like and is_input else mean
             if mean.ndim:  # seeded by id, so that the copies of a tied table get the same
-                rows[index] += _NOISE * spread * np.random.default_rng(token_id).standard_normal(len(mean))
+                rows[index] += _NOISE * std * np.random.default_rng(token_id).standard_normal(len(mean))
     return started
 
 
@@ -48,8 +48,8 @@ def require_editable(embeddings: Embeddings, rows: int, config: Mapping[str, Any
         raise CannotEdit(f"{name} is quantised. Edit the model in full precision, and quantise it afterwards.")
     present = len(embeddings.input)
     is_coincidence = any(value == present for key, value in config.items() if "vocab_size" not in key)
-    if rows > present and embeddings.strangers and not is_coincidence:
-        name = embeddings.strangers[0].name
+    if rows > present and embeddings.unrecognised and not is_coincidence:
+        name = embeddings.unrecognised[0].name
         raise CannotEdit(f"{name} has a row for each token too, and padwise cannot grow it. Resize it by hand.")
 
 

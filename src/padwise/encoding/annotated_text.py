@@ -11,7 +11,7 @@ SECRET = f"9{secrets.randbelow(8**24):024o}"
 
 
 @dataclass(frozen=True)
-class Draft:
+class AnnotatedText:
     text: str
     spelled: tuple[Span, ...] = ()  # content that spells a control token, and must stay text
     fragments: tuple[Span, ...] = ()  # content that could complete one with what stands next to it

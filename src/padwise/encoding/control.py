@@ -9,12 +9,12 @@ from typing import Any
 from padwise.checkpoint.chat.format import any_of
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
-from padwise.encoding.annotated_text import SECRET, Draft, Span
+from padwise.encoding.annotated_text import SECRET, AnnotatedText, Span
 from padwise.errors import PadwiseError
 
 AllowControl = Collection[str] | str | bool | None
 
-_STAND_IN = re.compile(f"{SECRET}0([0-9]{{8}})")
+_PLACEHOLDER = re.compile(f"{SECRET}0([0-9]{{8}})")
 
 
 class ControlTokens:
@@ -37,24 +37,24 @@ class ControlTokens:
         self.barred_everywhere = _Spellings(special - allowed)
         self.barred_from_users = _Spellings(self.ids.keys() - allowed)
 
-    def draft(self, text: str, trained: tuple[Span, ...] | None = None) -> Draft:
+    def annotate(self, text: str, trained: tuple[Span, ...] | None = None) -> AnnotatedText:
         """Plain text, with no template around it."""
         spelled = tuple(match.span() for match in self.barred_everywhere.pattern.finditer(text))
-        return Draft(text, spelled, trained=trained, content=(text,))
+        return AnnotatedText(text, spelled, trained=trained, content=(text,))
 
-    def written_in(self, draft: Draft) -> list[re.Match[str]]:
-        """The control tokens that a draft is meant to have: the template's, and those that the user allows."""
+    def written_in(self, annotated: AnnotatedText) -> list[re.Match[str]]:
+        """The control tokens that a text is meant to have: the template's, and those that the user allows."""
         written: list[re.Match[str]] = []
         at = 0
-        for start, end in (*sorted(draft.spelled + draft.fragments), (len(draft.text), 0)):
-            written += self.pattern.finditer(draft.text, at, start)
+        for start, end in (*sorted(annotated.spelled + annotated.fragments), (len(annotated.text), 0)):
+            written += self.pattern.finditer(annotated.text, at, start)
             at = end
         return written
 
-    def ids_written_in(self, draft: Draft) -> list[int]:
-        if draft.spelled or draft.fragments:
-            return [self.ids[match[0]] for match in self.written_in(draft)]
-        return list(map(self.ids.__getitem__, self.pattern.findall(draft.text)))
+    def ids_written_in(self, annotated: AnnotatedText) -> list[int]:
+        if annotated.spelled or annotated.fragments:
+            return [self.ids[match[0]] for match in self.written_in(annotated)]
+        return list(map(self.ids.__getitem__, self.pattern.findall(annotated.text)))
 
 
 def _allowed(allow: AllowControl, control: Collection[str], added: Collection[str]) -> set[str]:
@@ -100,29 +100,29 @@ class _Spellings:
         return spans
 
 
-class Shield:
+class ControlTokenEscaper:
     """Swaps the control text in one chat for stand-ins before it is rendered, and back afterwards."""
 
     def __init__(self, control: ControlTokens) -> None:
         self._control = control
-        self._hidden: list[tuple[str, bool]] = []  # the text, and whether it is a whole token
+        self._escaped: list[tuple[str, bool]] = []  # the text, and whether it is a whole token
         self.content: list[str] = []
 
-    def hide_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
+    def escape_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
         trusted = message["role"] in ("assistant", "system", "developer")
         barred = self._control.barred_everywhere if trusted else self._control.barred_from_users
-        return {key: value if key == "role" else self._hide(value, barred) for key, value in message.items()}
+        return {key: value if key == "role" else self._escape(value, barred) for key, value in message.items()}
 
-    def hide(self, value: Any) -> Any:
+    def escape(self, value: Any) -> Any:
         """For tool schemas and template variables, which come from the developer, as a system prompt does."""
-        return self._hide(value, self._control.barred_everywhere)
+        return self._escape(value, self._control.barred_everywhere)
 
-    def restore(self, text: str, trained: list[Span] | None, left_out: tuple[str, ...]) -> Draft:
+    def restore(self, text: str, trained: list[Span] | None, left_out: tuple[str, ...]) -> AnnotatedText:
         """The rendered chat with its own text back in place, and `trained` moved to match."""
         spelled: list[Span] = []
         fragments: list[Span] = []
-        if self._hidden:
-            found = [(match, *self._hidden[int(match[1])]) for match in _STAND_IN.finditer(text)]
+        if self._escaped:
+            found = [(match, *self._escaped[int(match[1])]) for match in _PLACEHOLDER.finditer(text)]
             shifts = [0, *accumulate(len(original) - len(match[0]) for match, original, _ in found)]
             for (match, original, is_token), shift in zip(found, shifts, strict=False):
                 (spelled if is_token else fragments).append(
@@ -131,29 +131,29 @@ class Shield:
             ends = [match.end() for match, _, _ in found]
             if trained is not None:
                 trained = [(a + shifts[bisect_right(ends, a)], b + shifts[bisect_right(ends, b)]) for a, b in trained]
-            text = _STAND_IN.sub(lambda match: self._hidden[int(match[1])][0], text)
+            text = _PLACEHOLDER.sub(lambda match: self._escaped[int(match[1])][0], text)
         spans = None if trained is None else tuple(trained)
-        return Draft(text, tuple(spelled), tuple(fragments), spans, True, tuple(self.content), left_out)
+        return AnnotatedText(text, tuple(spelled), tuple(fragments), spans, True, tuple(self.content), left_out)
 
-    def _hide(self, value: Any, barred: _Spellings) -> Any:
+    def _escape(self, value: Any, barred: _Spellings) -> Any:
         if isinstance(value, str):
             self.content.append(value)
-            return self._hide_text(value, barred)
+            return self._escape_text(value, barred)
         if value is None or isinstance(value, int | float):
             return value
         if isinstance(value, Mapping):
-            return {self._hide_text(str(key), barred): self._hide(item, barred) for key, item in value.items()}
+            return {self._escape_text(str(key), barred): self._escape(item, barred) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self._hide(item, barred) for item in value]
+            return [self._escape(item, barred) for item in value]
         return f"<{type(value).__name__}>"  # an image, say: a template must not reach a live object's methods
 
-    def _hide_text(self, text: str, barred: _Spellings) -> str:
+    def _escape_text(self, text: str, barred: _Spellings) -> str:
         if barred.pattern.search(text):
-            text = barred.pattern.sub(lambda match: self._stand_in(match[0], is_token=True), text)
+            text = barred.pattern.sub(lambda match: self._placeholder(match[0], is_token=True), text)
         for start, end in reversed(barred.fragments(text)):
-            text = text[:start] + self._stand_in(text[start:end], is_token=False) + text[end:]
+            text = text[:start] + self._placeholder(text[start:end], is_token=False) + text[end:]
         return text
 
-    def _stand_in(self, text: str, *, is_token: bool) -> str:
-        self._hidden.append((text, is_token))
-        return f"{SECRET}0{len(self._hidden) - 1:08}"
+    def _placeholder(self, text: str, *, is_token: bool) -> str:
+        self._escaped.append((text, is_token))
+        return f"{SECRET}0{len(self._escaped) - 1:08}"

@@ -8,7 +8,7 @@ from typing import Any
 from padwise.encoding.tokens import Tokens
 
 
-class Fate(Enum):
+class CharacterFate(Enum):
     KEPT = "kept"  # as a token, or as UNK
     REMOVED = "removed"  # on purpose, before the vocabulary is asked
     DROPPED = "dropped"  # the vocabulary lacks it, and gives no UNK either
@@ -20,22 +20,22 @@ class CharacterFates:
     def __init__(self, backend: Any) -> None:
         self._normalizer, self._pre_tokenizer, self._model = backend.normalizer, backend.pre_tokenizer, backend.model
         self._added = {token.content for token in backend.get_added_tokens_decoder().values()}
-        self._known: dict[str, Fate] = {}
+        self._known: dict[str, CharacterFate] = {}
 
-    def __getitem__(self, character: str) -> Fate:
+    def __getitem__(self, character: str) -> CharacterFate:
         if character not in self._known:
             self._known[character] = self._work_out(character)
         return self._known[character]
 
-    def _work_out(self, character: str) -> Fate:
+    def _work_out(self, character: str) -> CharacterFate:
         if character in self._added:
-            return Fate.KEPT
+            return CharacterFate.KEPT
         # Between digits: pipelines treat the edges of a text apart, and an accent would compose with a letter.
         symbols, around = self._symbols(f"0{character}0"), self._symbols("00")
         if len(symbols) <= len(around):
             is_accent = unicodedata.category(character) == "Mn" and "\u0300" <= character <= "\u036f"
-            return Fate.KEPT if character.isspace() or is_accent else Fate.REMOVED
-        return Fate.DROPPED if any(map(self._vanishes, set(symbols) - set(around))) else Fate.KEPT
+            return CharacterFate.KEPT if character.isspace() or is_accent else CharacterFate.REMOVED
+        return CharacterFate.DROPPED if any(map(self._vanishes, set(symbols) - set(around))) else CharacterFate.KEPT
 
     def _symbols(self, text: str) -> str:
         """What reaches the vocabulary: for a byte-level pipeline, one symbol a byte."""

@@ -1,4 +1,4 @@
-"""Tokenize drafts, so that control ids come from the template and never from content.
+"""Tokenize texts, so that control ids come from the template and never from content.
 
 Clean text goes through the model's own pipeline, and so gets transformers' ids. Text that spells a control token, as
 it stands or once normalised, goes through a copy in which the control tokens have secret names.
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from padwise.encoding.annotated_text import SECRET, Draft, Span
+from padwise.encoding.annotated_text import SECRET, AnnotatedText, Span
 from padwise.encoding.control import ControlTokens
 from padwise.encoding.lost_text import CharacterFates
 from padwise.encoding.tokens import Tokens
@@ -57,25 +57,25 @@ class Pipeline:
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in self.__dict__.items() if key not in ("_renamed", "_word_cache", "fates")}
 
-    def tokenize(self, drafts: Sequence[Draft]) -> list[Tokens]:
-        texts = [draft.text for draft in drafts]
-        if sum(map(len, texts)) >= _WORTH_A_CACHE and self._word_cache:
-            results = self._word_cache.tokenize(texts)
+    def tokenize(self, texts: Sequence[AnnotatedText]) -> list[Tokens]:
+        strings = [annotated.text for annotated in texts]
+        if sum(map(len, strings)) >= _WORTH_A_CACHE and self._word_cache:
+            results = self._word_cache.tokenize(strings)
         else:
-            encodings = self.backend.encode_batch(texts, add_special_tokens=False)
+            encodings = self.backend.encode_batch(strings, add_special_tokens=False)
             results = [Tokens(encoding.ids, partial(getattr, encoding, "offsets")) for encoding in encodings]
-        for index, draft in enumerate(drafts):
-            spelled = tuple([draft.text[start:end] for start, end in draft.spelled])
-            if forged := spelled or self._forged(draft, results[index]):
-                results[index] = self._tokenize_guarded(draft, forged)
+        for index, annotated in enumerate(texts):
+            spelled = tuple([annotated.text[start:end] for start, end in annotated.spelled])
+            if forged := spelled or self._forged(annotated, results[index]):
+                results[index] = self._tokenize_guarded(annotated, forged)
         return results
 
-    def _forged(self, draft: Draft, tokens: Tokens) -> tuple[str, ...]:
+    def _forged(self, annotated: AnnotatedText, tokens: Tokens) -> tuple[str, ...]:
         """The control tokens that nobody wrote: the normaliser made them, or two texts did together."""
         found = tokens.array[self._is_control.take(tokens.array, mode="clip")].tolist()
         if not found:
             return ()
-        written = self._control.ids_written_in(draft)
+        written = self._control.ids_written_in(annotated)
         if found == written:
             return ()
         forged = {i: self.backend.id_to_token(i) for i in set(found) if found.count(i) > written.count(i)}
@@ -83,27 +83,27 @@ class Pipeline:
             self.unk_id is not None and self.unk_id in forged
         ):  # which is right for unknown characters, and wrong for its own name
             normalizer = self.backend.normalizer
-            normalized = normalizer.normalize_str(draft.text) if normalizer else draft.text
+            normalized = normalizer.normalize_str(annotated.text) if normalizer else annotated.text
             if normalized.count(forged[self.unk_id]) <= written.count(self.unk_id):
                 del forged[self.unk_id]
         return tuple(sorted(forged.values()))
 
-    def _tokenize_guarded(self, draft: Draft, kept_as_text: tuple[str, ...]) -> Tokens:
+    def _tokenize_guarded(self, annotated: AnnotatedText, kept_as_text: tuple[str, ...]) -> Tokens:
         # In a chat, transformers' `sanitize_control_tokens` encodes each spelling apart from its neighbours, after a
         # newline that takes any space that a text's start would get. Doing the same gives the same ids.
         newline = self._renamed.encode("\n").ids
-        edges = [edge for span in draft.spelled for edge in span] if draft.is_chat and newline else []
-        written = self._control.written_in(draft)[::-1]
+        edges = [edge for span in annotated.spelled for edge in span] if annotated.is_chat and newline else []
+        written = self._control.written_in(annotated)[::-1]
         ids: list[int] = []
         offsets: list[Span] = []
-        for start, end in pairwise(dict.fromkeys([0, *edges, len(draft.text)])):
+        for start, end in pairwise(dict.fromkeys([0, *edges, len(annotated.text)])):
             piece, marks, origins = "", [0], [start]  # offset marks[i] of the piece is offset origins[i] of the text
             while written and written[-1].start() < end:
                 token = written.pop()
-                piece += draft.text[origins[-1] : token.start()] + _secret_name(self._control.ids[token[0]])
+                piece += annotated.text[origins[-1] : token.start()] + _secret_name(self._control.ids[token[0]])
                 marks.append(len(piece))
                 origins.append(token.end())
-            piece += draft.text[origins[-1] : end]
+            piece += annotated.text[origins[-1] : end]
 
             encoding = self._renamed.encode("\n" + piece) if start else None
             lead, skip = 1, len(newline)

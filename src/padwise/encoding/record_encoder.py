@@ -8,7 +8,7 @@ from typing import Any
 from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
-from padwise.encoding.annotated_text import Draft
+from padwise.encoding.annotated_text import AnnotatedText
 from padwise.encoding.chat.renderer import ChatRenderer
 from padwise.encoding.control import AllowControl, ControlTokens
 from padwise.encoding.example import Example
@@ -17,7 +17,7 @@ from padwise.encoding.pipeline import Pipeline
 from padwise.encoding.tokens import Tokens
 from padwise.errors import PadwiseError, RecordError, TemplateError
 from padwise.records.formats.streams import TOO_LONG
-from padwise.records.record import IGNORED, MAX_ROW_CHARACTERS, Chat, Exchange, Single, Text, Tokenized
+from padwise.records.record import IGNORE_INDEX, MAX_ROW_CHARACTERS, Chat, Exchange, Single, Text, Tokenized
 from padwise.records.values import TOO_DEEP
 
 _NO_ROOM = "A max_length of {} leaves no room for text inside its frame. Raise it."
@@ -36,12 +36,12 @@ class Plan:
     """What to tokenize for a record, and how to put the tokens together."""
 
     form: Form
-    drafts: tuple[Draft, ...] = ()
+    texts: tuple[AnnotatedText, ...] = ()
     label: Any = None
     ready: Tokenized | None = None
 
 
-class Encoder:
+class RecordEncoder:
     def __init__(
         self, checkpoint: Checkpoint, spec: TokenSpec, *, allow_control: AllowControl = None, use_template: bool = True
     ) -> None:
@@ -69,13 +69,13 @@ class Encoder:
             plan = self._plan(record, training)
         except RecursionError as error:
             raise RecordError(TOO_DEEP) from error
-        for draft in plan.drafts:
-            _require_sound(draft.text)
+        for annotated in plan.texts:
+            _require_sound(annotated.text)
         return plan
 
     def tokenize(self, plans: Sequence[Plan]) -> list[list[Tokens]]:
-        tokens = iter(self.pipeline.tokenize([draft for plan in plans for draft in plan.drafts]))
-        return [[next(tokens) for _ in plan.drafts] for plan in plans]
+        tokens = iter(self.pipeline.tokenize([annotated for plan in plans for annotated in plan.texts]))
+        return [[next(tokens) for _ in plan.texts] for plan in plans]
 
     def assemble(self, plan: Plan, tokens: Sequence[Tokens], limit: int | None = None) -> Example:
         """The example, cut to `limit` tokens. A frame survives the cut; an answer that is cut gets no ending."""
@@ -121,34 +121,36 @@ class Encoder:
         return len(self.assemble(plan, tokens).input_ids)
 
     def _plan(self, record: Single, training: bool) -> Plan:
-        architecture, draft = self.spec.architecture, self.control.draft
+        architecture, annotate = self.spec.architecture, self.control.annotate
         learns_text = training and architecture.kind == "decoder" and architecture.generates
         match record:
             case Tokenized():
                 self._require_valid(record)
                 return Plan(Form.READY, ready=record)
             case Text(text, None, label) if learns_text:
-                return Plan(Form.DOCUMENT, (draft(text),), label)
+                return Plan(Form.DOCUMENT, (annotate(text),), label)
             case Text(text, pair, label):
-                return Plan(Form.FRAMED, (draft(text),) if pair is None else (draft(text), draft(pair)), label)
+                return Plan(Form.FRAMED, (annotate(text),) if pair is None else (annotate(text), annotate(pair)), label)
             case Chat():
                 if isinstance(self._chat, str):
                     raise TemplateError(self._chat)
-                return Plan(Form.CHAT, (self._chat.draft(record),))
+                return Plan(Form.CHAT, (self._chat.render(record),))
             case Exchange(prompt, answer, system, _) if self._answers_are_chats:
                 turns = (("system", system), ("user", prompt), ("assistant", answer))
                 messages = [{"role": role, "content": text} for role, text in turns if text is not None]
                 return self._plan(Chat(messages, add_generation_prompt=answer is None), training)
         prompt = f"{record.system}\n\n{record.prompt}" if record.system else record.prompt
         if record.answer is None:
-            return Plan(Form.FRAMED, (draft(prompt),))
+            return Plan(Form.FRAMED, (annotate(prompt),))
         if not learns_text:
             is_translation = architecture.kind == "encoder-decoder" and architecture.generates
-            return Plan(Form.TRANSLATION if is_translation else Form.FRAMED, (draft(prompt), draft(record.answer)))
+            return Plan(
+                Form.TRANSLATION if is_translation else Form.FRAMED, (annotate(prompt), annotate(record.answer))
+            )
         if prompt[-1:].strip() and record.answer[:1].strip():
             prompt += record.separator
         joined = prompt + record.answer
-        return Plan(Form.DOCUMENT, (draft(joined, trained=((len(prompt), len(joined)),)),))
+        return Plan(Form.DOCUMENT, (annotate(joined, trained=((len(prompt), len(joined)),)),))
 
     def _require_valid(self, record: Tokenized) -> None:
         if not record.input_ids:
@@ -160,7 +162,7 @@ class Encoder:
         ):
             raise RecordError(f"'labels' has {len(record.labels)} values, and 'input_ids' has {len(record.input_ids)}")
         rows = self.spec.embedding_rows or self.pipeline.backend.get_vocab_size()
-        for name, ids in (("input_ids", set(record.input_ids)), ("labels", set(record.labels or ()) - {IGNORED})):
+        for name, ids in (("input_ids", set(record.input_ids)), ("labels", set(record.labels or ()) - {IGNORE_INDEX})):
             if ids and (min(ids) < 0 or max(ids) >= rows):
                 wrong = min(ids) if min(ids) < 0 else max(ids)
                 raise RecordError(f"{name!r} has the id {wrong}, outside 0 to {rows - 1}. Tokenize it for this model")
@@ -177,21 +179,21 @@ class Encoder:
         return Example(ids, type_ids if self.takes_type_ids else None, label=label, truncated=cut)
 
     def _document(self, plan: Plan, tokens: Tokens) -> Example:
-        draft, prefix = plan.drafts[0], self.frame.prefix
+        annotated, prefix = plan.texts[0], self.frame.prefix
         if tokens.ids[: len(prefix)] == prefix:
             prefix = []
         eos = [self.spec.eos.id] if self.spec.eos else list(self.spec.stop_ids[:1])
         # A chat that was rendered beforehand has its EOS, and often a newline after it.
-        last = tokens.locate(max(len(draft.text.rstrip()) - 1, 0))[0] if draft.text[-1:].isspace() else -1
+        last = tokens.locate(max(len(annotated.text.rstrip()) - 1, 0))[0] if annotated.text[-1:].isspace() else -1
         suffix = [] if eos in (tokens.ids[-1:], tokens.ids[last : last + 1]) else self.frame.suffix or eos
         ids = [*prefix, *tokens.ids, *suffix]
-        if draft.trained is None:
+        if annotated.trained is None:
             return Example(ids, labels=list(ids), label=plan.label)
-        return Example(ids, labels=[IGNORED] * len(prefix) + self._labels(draft, tokens) + suffix)
+        return Example(ids, labels=[IGNORE_INDEX] * len(prefix) + self._labels(annotated, tokens) + suffix)
 
     def _chat_example(self, plan: Plan, tokens: Tokens) -> Example:
-        draft, prefix = plan.drafts[0], self._forgotten_bos(tokens)
-        labels = None if draft.trained is None else [IGNORED] * len(prefix) + self._labels(draft, tokens)
+        annotated, prefix = plan.texts[0], self._forgotten_bos(tokens)
+        labels = None if annotated.trained is None else [IGNORE_INDEX] * len(prefix) + self._labels(annotated, tokens)
         return Example(prefix + tokens.ids, labels=labels)
 
     def _forgotten_bos(self, chat: Tokens) -> list[int]:
@@ -199,10 +201,10 @@ class Encoder:
         bos = self.spec.bos
         return [bos.id] if bos and self.frame.prefix == [bos.id] and bos.id not in chat.array else []
 
-    def _labels(self, draft: Draft, tokens: Tokens) -> list[int]:
+    def _labels(self, annotated: AnnotatedText, tokens: Tokens) -> list[int]:
         ids = tokens.ids
-        labels = [IGNORED] * len(ids)
-        for start, end in draft.trained or ():
+        labels = [IGNORE_INDEX] * len(ids)
+        for start, end in annotated.trained or ():
             first, starts_before = tokens.locate(start)
             last = sum(tokens.locate(end))  # with a token that the end cuts through
             # A header such as Phi's <|assistant|> swallows the spaces after it, the reply's among them.

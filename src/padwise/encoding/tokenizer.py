@@ -9,11 +9,11 @@ from padwise.checkpoint.reading import read_checkpoint
 from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.encoding.control import AllowControl
 from padwise.encoding.example import Example
-from padwise.encoding.record_encoder import Encoder, Plan
+from padwise.encoding.record_encoder import Plan, RecordEncoder
 from padwise.encoding.tokens import Tokens
 from padwise.errors import PadwiseError, PadwiseWarning, RecordError, require_one_of
 from padwise.records.columns import Fields, is_header
-from padwise.records.record import IGNORED, Chat, Packed, Single, Text, sequences_of
+from padwise.records.record import IGNORE_INDEX, Chat, Packed, Single, Text, sequences_of
 from padwise.records.shapes import to_record
 from padwise.records.values import as_messages
 
@@ -62,7 +62,7 @@ class SafeTokenizer:
         self.overflow = overflow
         self.max_length = max_length or (self.spec.context_length if overflow == "truncate" else None)
         self._fields = Fields(text_field, pair_field, prompt_field, completion_field, messages_field)
-        self._encoder = Encoder(checkpoint, self.spec, allow_control=allow_control, use_template=use_template)
+        self._encoder = RecordEncoder(checkpoint, self.spec, allow_control=allow_control, use_template=use_template)
 
     def encode(self, text: str, pair: str | None = None) -> Example:
         """A text or a pair in the tokenizer's frame, without labels."""
@@ -95,7 +95,7 @@ class SafeTokenizer:
     def decode(self, ids: Any, *, skip_special_tokens: bool = False) -> str:
         """The text of `ids`. It skips -100, so that decoding labels shows what is trained."""
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
-        kept = [int(token_id) for token_id in ([ids] if isinstance(ids, int) else ids) if token_id != IGNORED]
+        kept = [int(token_id) for token_id in ([ids] if isinstance(ids, int) else ids) if token_id != IGNORE_INDEX]
         text: str = self._encoder.pipeline.backend.decode(kept, skip_special_tokens=skip_special_tokens)
         return text
 
@@ -135,7 +135,7 @@ class SafeTokenizer:
         return self._finish(plan, self._encoder.tokenize([plan])[0])
 
     def _finish(self, plan: Plan, tokens: Sequence[Tokens]) -> Example:
-        for what in plan.drafts[0].left_out if plan.drafts else ():
+        for what in plan.texts[0].left_out if plan.texts else ():
             warnings.warn(
                 f"The chat template leaves out {what}: the model will not see them.", PadwiseWarning, stacklevel=4
             )

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from padwise.errors import PadwiseWarning
 from padwise.jobs.cluster import Cluster
 from padwise.jobs.journal import Journal, open_journal
-from padwise.records.outputs.file import whole_file
+from padwise.records.outputs.file import atomic_file
 from padwise.records.paths import format_by_name
 from padwise.records.reader import Row
 from padwise.records.source import Source
@@ -92,7 +92,7 @@ def run_job(
         began = time.perf_counter()
         _fill(journal, entries)
         summary.seconds = time.perf_counter() - began
-        with whole_file(output) as file:
+        with atomic_file(output) as file:
             job.write(file, summary.count(journal.entries()), journal.rows)
     return summary
 

@@ -13,12 +13,12 @@ from tqdm.auto import tqdm
 
 from padwise.batching.packing.plan import PackingPlan, plan_packing
 from padwise.batching.packing.rows import Overflow, packed_rows
-from padwise.encoding.record_encoder import Encoder
+from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import PadwiseError
 from padwise.jobs.spill import Spill
 from padwise.jobs.training_rows import Tally, TrainingRows
 from padwise.records.formats import packed_file
-from padwise.records.outputs.file import whole_file
+from padwise.records.outputs.file import atomic_file
 from padwise.records.remote import is_uri
 from padwise.records.source import ShardMapper, Source
 
@@ -36,7 +36,7 @@ class PackSummary:
 
 
 def pack(
-    encoder: Encoder,
+    encoder: RecordEncoder,
     source: Source,
     output: str | Path,
     max_length: int,
@@ -54,7 +54,7 @@ def pack(
     # Beside the output, since the usual temporary folder is often small, or in memory.
     path = Path(output)
     folder = path.resolve().parent if not is_uri(output) and (path.is_file() or not path.exists()) else None
-    with whole_file(output) as file, tempfile.TemporaryFile(dir=folder) as scratch:
+    with atomic_file(output) as file, tempfile.TemporaryFile(dir=folder) as scratch:
         spill = Spill(scratch, encode.columns)
         with _progress("Encoding") as bar:
             for shard in site.map(lambda: encode, source, _SHARD):

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from padwise.batching.packing.rows import Overflow
 from padwise.encoding.example import Example
-from padwise.encoding.record_encoder import Encoder, Form, Plan
+from padwise.encoding.record_encoder import Form, Plan, RecordEncoder
 from padwise.encoding.tokens import Tokens
 from padwise.errors import DataError, RecordError
 from padwise.records.reader import Row
-from padwise.records.record import IGNORED, Preference, sequences_of
+from padwise.records.record import IGNORE_INDEX, Preference, sequences_of
 
 
 @dataclass
@@ -41,7 +41,7 @@ class EncodedShard:
 
 @dataclass(frozen=True)
 class TrainingRows:
-    encoder: Encoder
+    encoder: RecordEncoder
     max_length: int
     overflow: Overflow
 
@@ -72,7 +72,7 @@ class TrainingRows:
                 values.fromlist(_column(example, name))
             table[:, index] = values
         if "labels" in self.columns:
-            trained = table[:, 1] != IGNORED
+            trained = table[:, 1] != IGNORE_INDEX
             tally.trained_tokens = int(trained.sum() - trained[np.cumsum(lengths, dtype=int) - lengths].sum())
         if (unk_id := self.encoder.pipeline.unk_id) is not None:
             tally.unk_tokens = int((table[:, 0] == unk_id).sum())
@@ -96,10 +96,10 @@ class TrainingRows:
             raise RecordError("it has no answer to train on. Give it one, or remove it")
         if "labels" not in self.columns and whole.labels is not None:
             raise RecordError("it brings labels, which are not kept for an encoder. Pack it with padwise.pack_dataset")
-        for draft, each in zip(plan.drafts, tokens, strict=True):
+        for annotated, each in zip(plan.texts, tokens, strict=True):
             tally.control_text += bool(each.kept_as_text)
-            if draft.left_out:
-                tally.left_out.update(draft.left_out)
+            if annotated.left_out:
+                tally.left_out.update(annotated.left_out)
 
         length = len(whole.input_ids)
         if length <= self.max_length:
@@ -127,7 +127,7 @@ class TrainingRows:
 
 
 def _is_untrained(example: Example) -> bool:
-    return example.labels is not None and example.labels.count(IGNORED) == len(example.labels)
+    return example.labels is not None and example.labels.count(IGNORE_INDEX) == len(example.labels)
 
 
 def _column(example: Example, name: str) -> list[int]:

@@ -6,7 +6,7 @@ from typing import Any
 
 MAX_ROW_CHARACTERS = 16 * 2**20
 MAX_NESTING = 100
-IGNORED = -100  # the label that the loss leaves out
+IGNORE_INDEX = -100  # the label that the loss leaves out
 LOSS_MASKS = ("completion_mask", "assistant_masks")  # TRL's and transformers' columns, with 1 where a token is trained
 
 

@@ -52,7 +52,7 @@ def remote_stamp(uri: str) -> str | None:
 
 
 @contextmanager
-def whole_remote_file(uri: str) -> Iterator[IO[bytes]]:
+def atomic_remote_file(uri: str) -> Iterator[IO[bytes]]:
     with _reaching(uri) as (system, path):
         partial = f"{path.rpartition('/')[0]}/.padwise-{secrets.token_hex(6)}.partial"
         try:

@@ -8,7 +8,7 @@ from typing import Any
 
 from padwise.errors import RecordError
 from padwise.records.columns import Fields, Shape, plain_name, recognise
-from padwise.records.record import IGNORED, LOSS_MASKS, Chat, Exchange, Packed, Preference, Record, Text, Tokenized
+from padwise.records.record import IGNORE_INDEX, LOSS_MASKS, Chat, Exchange, Packed, Preference, Record, Text, Tokenized
 from padwise.records.values import as_ids, as_label, as_messages, as_nested, as_text
 
 _TURNS = ("user", "assistant")
@@ -156,7 +156,9 @@ def _tokenized(cells: _Cells) -> Tokenized | Packed:
             raise RecordError(f"{name!r} has {len(values)} values, and 'input_ids' has {length}")
     for mask in (columns[name] for name in LOSS_MASKS if name in columns):
         labels = columns.get("labels", columns["input_ids"])
-        columns["labels"] = [label if is_trained else IGNORED for label, is_trained in zip(labels, mask, strict=False)]
+        columns["labels"] = [
+            label if is_trained else IGNORE_INDEX for label, is_trained in zip(labels, mask, strict=False)
+        ]
 
     def part(keep: list[int] | range) -> Tokenized:
         cut = {name: [v[i] for i in keep] if len(v) == length != len(keep) else v for name, v in columns.items()}

@@ -37,7 +37,7 @@ def open_model(checkpoint: Checkpoint, use: Use, device: Any, dtype: Any) -> tup
         raise ModelError(
             f"{type(given).__name__} is no sequence classifier. Load it with AutoModelForSequenceClassification."
         )
-    model = twin_of(given) if given else _load(checkpoint, use, kind, precision)
+    model = copy_sharing_weights(given) if given else _load(checkpoint, use, kind, precision)
     if given and precision is not None:  # not the buffers, such as RoPE's frequencies, which need their digits
         for weight in model.parameters():
             if weight.is_floating_point():
@@ -51,7 +51,7 @@ def open_model(checkpoint: Checkpoint, use: Use, device: Any, dtype: Any) -> tup
     return model.eval(), build_spec(replace(checkpoint, model=model, config=model.config))
 
 
-def twin_of(model: Any) -> Any:
+def copy_sharing_weights(model: Any) -> Any:
     """A model with the same weights in memory, whose layers and config can be changed without touching the original."""
     shared: dict[int, Any] = {
         id(weight): torch.nn.Parameter(weight.data, requires_grad=False)

@@ -11,7 +11,7 @@ _TYPE_NAME = re.compile(r"str|int|constrained-\w+|.*\[.*\]")
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     def __init__(
         self,
         message: str,
@@ -34,7 +34,7 @@ def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | Non
     return Response(json.dumps(body), status, headers, "application/json")
 
 
-def invalid_body(problems: list[dict[str, Any]]) -> Refusal:
+def invalid_body(problems: list[dict[str, Any]]) -> ApiError:
     """From pydantic's problems. Of a value that fits no type of a union, the deepest says most."""
     first = problems[0]["loc"][:2]
     problem = max((each for each in problems if each["loc"][:2] == first), key=lambda each: len(each["loc"]))
@@ -42,7 +42,7 @@ def invalid_body(problems: list[dict[str, Any]]) -> Refusal:
     steps = [step for step in problem["loc"][1:] if not _TYPE_NAME.fullmatch(str(step))]
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
     if problem["type"] == "json_invalid" or not param:
-        return Refusal("The body is no JSON object. Send one, with Content-Type: application/json.")
+        return ApiError("The body is no JSON object. Send one, with Content-Type: application/json.")
     if problem["type"] == "extra_forbidden":
-        return Refusal(f"padwise cannot honour {param:.80}. Leave it out.", param=param, code="unsupported_parameter")
-    return Refusal(f"{param:.80}: {problem['msg']}.", param=param, code="invalid_value")
+        return ApiError(f"padwise cannot honour {param:.80}. Leave it out.", param=param, code="unsupported_parameter")
+    return ApiError(f"{param:.80}: {problem['msg']}.", param=param, code="invalid_value")

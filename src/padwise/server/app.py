@@ -15,8 +15,8 @@ from starlette.types import ASGIApp
 
 from padwise import __version__
 from padwise.errors import PadwiseError
-from padwise.server.api_error import Refusal, invalid_body
-from padwise.server.middleware import Gate, Limits
+from padwise.server.api_error import ApiError, invalid_body
+from padwise.server.middleware import Limits, LimitsMiddleware
 from padwise.server.routes import completions, info, pooling
 from padwise.server.service import Service
 
@@ -29,21 +29,21 @@ def build_app(service: Service, limits: Limits) -> ASGIApp:
     app.state.service = service
     for routes in (completions, pooling, info):
         app.include_router(routes.router)
-    for kind in (Refusal, RequestValidationError, HTTPException, Exception):
+    for kind in (ApiError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
-    return Gate(app, limits, service.metrics)
+    return LimitsMiddleware(app, limits, service.metrics)
 
 
 async def _refuse(_: Request, error: Exception) -> Response:
     match error:
-        case Refusal():
+        case ApiError():
             return error.response()
         case RequestValidationError():
             return invalid_body(list(error.errors())).response()
         case HTTPException():
             message = f"{error.detail}. /openapi.json lists the routes, and what they take."
-            return Refusal(message, status=error.status_code, headers=error.headers).response()
-    return Refusal("padwise failed on this request. The server's log has the cause.", status=500).response()
+            return ApiError(message, status=error.status_code, headers=error.headers).response()
+    return ApiError("padwise failed on this request. The server's log has the cause.", status=500).response()
 
 
 def listen(host: str, port: int) -> socket.socket:

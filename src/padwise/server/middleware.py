@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from padwise.server.api_error import Refusal
+from padwise.server.api_error import ApiError
 from padwise.server.metrics import Metrics
 
 _PATIENCE = 30  # seconds for a client to send its body, or to read on
@@ -23,7 +23,7 @@ class Limits:
     max_requests: int
 
 
-class Gate:
+class LimitsMiddleware:
     """A POST route finds `arrived` in its request's state, and `cleanup`, which runs however the request ends."""
 
     def __init__(self, app: ASGIApp, limits: Limits, metrics: Metrics) -> None:
@@ -42,20 +42,20 @@ class Gate:
         try:
             self._require_key(Headers(scope=scope))
             await (self._admit if scope["method"] == "POST" else self._app)(scope, receive, counted)
-        except Refusal as refusal:
-            await refusal.response()(scope, receive, counted)
+        except ApiError as error:
+            await error.response()(scope, receive, counted)
 
     def _require_key(self, headers: Headers) -> None:
         scheme, _, given = headers.get("authorization", "").partition(" ")
         key = self._limits.api_key
         if key and not (scheme.lower() == "bearer" and hmac.compare_digest(given.encode("latin-1"), key.encode())):
             message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
-            raise Refusal(message, status=401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+            raise ApiError(message, status=401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._inside >= self._limits.max_requests:
             message = f"The server holds {self._inside} requests, which is its limit. Try again shortly."
-            raise Refusal(message, status=429, code="rate_limit_exceeded", headers={"Retry-After": "1"})
+            raise ApiError(message, status=429, code="rate_limit_exceeded", headers={"Retry-After": "1"})
         self._inside += 1
         try:
             with ExitStack() as cleanup:
@@ -63,7 +63,7 @@ class Gate:
                 try:
                     body = await asyncio.wait_for(self._read_body(receive), _PATIENCE)
                 except asyncio.TimeoutError as error:
-                    raise Refusal(f"The body took over {_PATIENCE} seconds. Send it again.", status=408) from error
+                    raise ApiError(f"The body took over {_PATIENCE} seconds. Send it again.", status=408) from error
                 if body is not None:
                     await self._run_while_connected(scope, body, receive, send)
         finally:
@@ -75,7 +75,7 @@ class Gate:
         while (message := await receive())["type"] == "http.request":
             body += message.get("body", b"")
             if len(body) > most:
-                raise Refusal(f"The body is over the limit of {most:,} bytes. Send less at a time.", status=413)
+                raise ApiError(f"The body is over the limit of {most:,} bytes. Send less at a time.", status=413)
             if not message.get("more_body"):
                 return bytes(body)
         return None

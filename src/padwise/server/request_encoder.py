@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from padwise.encoding.example import Example
-from padwise.encoding.lost_text import Fate, unknown_runs
-from padwise.encoding.record_encoder import Encoder, Plan
+from padwise.encoding.lost_text import CharacterFate, unknown_runs
+from padwise.encoding.record_encoder import Plan, RecordEncoder
 from padwise.encoding.tokens import Tokens
 from padwise.errors import PadwiseError
 from padwise.records.record import Chat, Single, size_of
-from padwise.server.api_error import Refusal
+from padwise.server.api_error import ApiError
 from padwise.server.metrics import Metrics
 
 
@@ -20,12 +20,12 @@ class Fit(NamedTuple):
     remedy: str | None  # for an input with more; None cuts it
 
 
-def _too_long(message: str, param: str) -> Refusal:
-    return Refusal(message, param=param, code="context_length_exceeded")
+def _too_long(message: str, param: str) -> ApiError:
+    return ApiError(message, param=param, code="context_length_exceeded")
 
 
-class Intake:
-    def __init__(self, encoder: Encoder, metrics: Metrics) -> None:
+class RequestEncoder:
+    def __init__(self, encoder: RecordEncoder, metrics: Metrics) -> None:
         self.encoder, self._metrics = encoder, metrics
         self._thread = ThreadPoolExecutor(1)
 
@@ -48,7 +48,7 @@ class Intake:
                 length = len(example.input_ids) + example.truncated
                 raise _too_long(f"{name} has {length:,} tokens, and the limit is {fit.tokens:,}. {fit.remedy}", param)
             if not size_of(record) or not example.input_ids:
-                raise Refusal(f"There is no text in {name}. Give it some.", param=param)
+                raise ApiError(f"There is no text in {name}. Give it some.", param=param)
         for each in zip(plans, tokenized, examples, strict=True):
             self._count(*each)
         return examples
@@ -57,9 +57,11 @@ class Intake:
         try:
             plan = self.encoder.plan(record, training=False)
         except PadwiseError as error:
-            raise Refusal(f"{param}: {str(error).rstrip('.')}.", param=param) from error
-        for left_out in (part for draft in plan.drafts for part in draft.left_out):
-            raise Refusal(f"This model's chat template would leave out {left_out}. Send the chat without.", param=param)
+            raise ApiError(f"{param}: {str(error).rstrip('.')}.", param=param) from error
+        for left_out in (part for annotated in plan.texts for part in annotated.left_out):
+            raise ApiError(
+                f"This model's chat template would leave out {left_out}. Send the chat without.", param=param
+            )
         return plan
 
     def _count(self, plan: Plan, tokenized: Sequence[Tokens], example: Example) -> None:
@@ -68,11 +70,13 @@ class Intake:
         metrics.tokens.labels("in").inc(len(example.input_ids))
         metrics.unk_tokens.labels("in").inc(unknown)
         metrics.inputs_cut.inc(example.truncated > 0)
-        for draft, tokens in zip(plan.drafts, tokenized, strict=True):
-            content = "".join(draft.content)
-            lost = sum(content.count(each) for each in set(content) if pipeline.fates[each] is Fate.DROPPED)
+        for annotated, tokens in zip(plan.texts, tokenized, strict=True):
+            content = "".join(annotated.content)
+            lost = sum(content.count(each) for each in set(content) if pipeline.fates[each] is CharacterFate.DROPPED)
             if unknown:
-                runs = unknown_runs(draft.text, tokens, pipeline.unk_id, pipeline.backend.id_to_token(pipeline.unk_id))
+                runs = unknown_runs(
+                    annotated.text, tokens, pipeline.unk_id, pipeline.backend.id_to_token(pipeline.unk_id)
+                )
                 lost += sum(len(run) for _, run in runs)
             metrics.characters.inc(len(content))
             metrics.lost_characters.inc(lost)

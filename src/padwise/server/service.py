@@ -11,26 +11,26 @@ from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.settings import generation_setting
 from padwise.checkpoint.spec import build_spec
 from padwise.encoding.control import AllowControl
-from padwise.encoding.record_encoder import Encoder
+from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import ModelError
 from padwise.runtime.generation.generator import Generator
 from padwise.runtime.pooling.classifier import Classifier
 from padwise.runtime.pooling.embedder import Embedder
-from padwise.server.api_error import Refusal
+from padwise.server.api_error import ApiError
 from padwise.server.batchers.continuous import ContinuousBatcher
 from padwise.server.batchers.dynamic import DynamicBatcher
 from padwise.server.metrics import Metrics
 from padwise.server.protocol import Body
-from padwise.server.request_encoder import Intake
+from padwise.server.request_encoder import RequestEncoder
 
-Task = Literal["generate", "embed", "rerank"]
+ServedTask = Literal["generate", "embed", "rerank"]
 
 _ROUTES = {"generate": "/v1/chat/completions and /v1/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
 
 
 @dataclass(frozen=True)
 class EngineOptions:
-    task: Task | None
+    task: ServedTask | None
     pooling: str | None
     max_batch_size: int
     max_batch_tokens: int
@@ -49,7 +49,9 @@ class Service:
         # One thread loads and runs the model: a second would start a pool of its own, and the two slow each other.
         thread = ThreadPoolExecutor(1)
         self.engine = thread.submit(_engine, checkpoint, self.task, options).result()
-        self.intake = Intake(Encoder(checkpoint, self.engine.spec, allow_control=options.allow_control), self.metrics)
+        self.request_encoder = RequestEncoder(
+            RecordEncoder(checkpoint, self.engine.spec, allow_control=options.allow_control), self.metrics
+        )
         self.max_length: int | None = self.engine.max_length
         self.template = checkpoint.template.text if checkpoint.template else ""
         # Where the model's config is silent, transformers keeps 50 tokens, and OpenAI's API all of them.
@@ -68,24 +70,24 @@ class Service:
         return _ROUTES[self.task]
 
 
-def service_for(request: Request, body: Body | None = None, task: Task | None = None) -> Service:
+def service_for(request: Request, body: Body | None = None, task: ServedTask | None = None) -> Service:
     service: Service = request.app.state.service
     if body and body.model not in (None, service.name):
         message = f"This server has no model {body.model!r:.80}. Ask for {service.name!r}."
-        raise Refusal(message, status=404, param="model", code="model_not_found")
+        raise ApiError(message, status=404, param="model", code="model_not_found")
     if task not in (None, service.task):
-        raise Refusal(f"{service.name} is not served to {task}. Use {service.routes}.", param="model")
+        raise ApiError(f"{service.name} is not served to {task}. Use {service.routes}.", param="model")
     return service
 
 
-def _usual_task(checkpoint: Checkpoint) -> Task:
+def _usual_task(checkpoint: Checkpoint) -> ServedTask:
     architecture, files = build_spec(checkpoint).architecture, checkpoint.files
     if (architecture.name or "").endswith("ForSequenceClassification"):
         return "rerank"
     return "generate" if architecture.generates and "modules.json" not in files.paths else "embed"
 
 
-def _engine(checkpoint: Checkpoint, task: Task, options: EngineOptions) -> Any:
+def _engine(checkpoint: Checkpoint, task: ServedTask, options: EngineOptions) -> Any:
     shared: dict[str, Any] = {"device": options.device, "dtype": options.dtype}
     if task == "generate":
         return Generator(checkpoint, options.max_batch_size, cache_gb=options.cache_gb, **shared)

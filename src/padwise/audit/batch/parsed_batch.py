@@ -20,7 +20,7 @@ from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.settings import config_setting, ids_in
 from padwise.checkpoint.spec import Token, TokenSpec
 from padwise.errors import PadwiseError
-from padwise.records.record import IGNORED
+from padwise.records.record import IGNORE_INDEX
 
 Flags = NDArray[np.bool_]  # one for each token: [rows, width]
 
@@ -54,12 +54,12 @@ class RoleIds:
 
 
 @dataclass(frozen=True)
-class SeenBatch:
+class ParsedBatch:
     ids: NDArray[np.int64]
     mask: Flags | None
     has_own_mask: bool  # one for each pair of tokens, which is not looked into
     positions: NDArray[np.int64] | None
-    edges: NDArray[np.int64] | None
+    cu_seqlens: NDArray[np.int64] | None
     segments: NDArray[np.int64] | None  # a number for each sequence, which transformers' attention does not read
     labels: NDArray[np.int64] | None  # None too where they are classes for whole rows
     use_cache: bool | None
@@ -73,7 +73,7 @@ class SeenBatch:
     @cached_property
     def starts(self) -> Flags:
         """The first attended token of each sequence."""
-        starts = sequence_starts(self.attended, self.positions, self.edges)
+        starts = sequence_starts(self.attended, self.positions, self.cu_seqlens)
         if self.segments is not None:
             starts[:, 1:] |= (np.diff(self.segments) != 0) & self.attended[:, 1:]
         return starts
@@ -97,7 +97,7 @@ class SeenBatch:
         """Where the pad is EOS, the first masked one after a text, if its label shows that it is the text's own."""
         endings = filler & shifted(self.attended)
         if self.task == "causal" and self.labels is not None:
-            trained: Flags = filler & (self.labels != IGNORED)
+            trained: Flags = filler & (self.labels != IGNORE_INDEX)
             if trained.any() and not (trained & ~endings).any() and (filler & ~trained).any():
                 return trained
         return np.zeros_like(filler)
@@ -159,7 +159,7 @@ class SeenBatch:
         return self.roles.pads - self.roles.ends - self.roles.openers - self.roles.closers
 
 
-def read_batch(batch: Any, checkpoint: Checkpoint, spec: TokenSpec, task: Task | None) -> SeenBatch:
+def read_batch(batch: Any, checkpoint: Checkpoint, spec: TokenSpec, task: Task | None) -> ParsedBatch:
     if not isinstance(batch, Mapping) or (ids := _rows(batch, "input_ids")) is None or not ids.size:
         raise PadwiseError("A batch is a mapping with 'input_ids', as a collator returns it.")
     given_mask = batch.get("attention_mask")
@@ -175,7 +175,7 @@ def read_batch(batch: Any, checkpoint: Checkpoint, spec: TokenSpec, task: Task |
         if values is not None and values.shape != ids.shape:
             hint = " For a classifier, pass task='classify'." if key == "labels" else " Pad them alike."
             raise PadwiseError(f"The batch's {key!r} has the shape {values.shape}, and 'input_ids' {ids.shape}.{hint}")
-    return SeenBatch(
+    return ParsedBatch(
         ids,
         None if mask is None else mask.astype(bool),
         has_own_mask,

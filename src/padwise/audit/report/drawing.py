@@ -12,9 +12,9 @@ from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import build_spec
 from padwise.encoding.control import AllowControl
 from padwise.encoding.example import Example
-from padwise.encoding.record_encoder import Encoder
+from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import RecordError
-from padwise.records.record import IGNORED, Single
+from padwise.records.record import IGNORE_INDEX, Single
 
 _LINE_NAMES = {"input_ids": "id", "attention_mask": "mask", "position_ids": "position", "token_type_ids": "segment"}
 _NAME_WIDTH = 10
@@ -39,7 +39,7 @@ def draw_batch(
     task = task or (by_kind[spec.architecture.kind] if spec.architecture.generates else "classify")
     if task == "generate" and spec.architecture.kind != "decoder":
         padding_side = padding_side or "right"
-    encoder = Encoder(checkpoint, spec, allow_control=allow_control, use_template=use_template)
+    encoder = RecordEncoder(checkpoint, spec, allow_control=allow_control, use_template=use_template)
 
     examples = []
     for name, record in records:
@@ -68,7 +68,7 @@ def draw_batch(
 
 def _trained(row: Mapping[str, list[int]]) -> list[bool]:
     """The loss skips the first column, which nothing predicts."""
-    return [column > 0 and label != IGNORED for column, label in enumerate(row["labels"])]
+    return [column > 0 and label != IGNORE_INDEX for column, label in enumerate(row["labels"])]
 
 
 def _summary(example: Example, width: int, trained: list[bool] | None, side: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from padwise.audit.finding import Finding, Skipped
-from padwise.audit.probe import Outcome
+from padwise.audit.probe import LayoutResult
 from padwise.audit.release.comparison import Comparison
 from padwise.audit.scan.coverage import ScriptLoss
 from padwise.audit.scan.samples import Sample
@@ -46,15 +46,15 @@ class DataSummary:
 
     @staticmethod
     def of(scan: Scan) -> "DataSummary":
-        census = scan.census
+        coverage = scan.coverage
         return DataSummary(
             rows=scan.rows,
             bad_rows=scan.bad.rows,
             tokens=scan.tokens,
-            chars=census.characters.total(),
-            unk_tokens=census.unk_tokens,
-            lost_chars=census.lost.total(),
-            lost_by_script=tuple(census.by_script(census.lost)),
+            chars=coverage.characters.total(),
+            unk_tokens=coverage.unk_tokens,
+            lost_chars=coverage.lost.total(),
+            lost_by_script=tuple(coverage.by_script(coverage.lost)),
             lengths=dict(sorted(scan.lengths.counts.items())),
             batch_size=scan.batch_size,
             max_length=scan.lengths.max_length,
@@ -71,7 +71,7 @@ class Report:
     findings: list[Finding]  # the worst first
     skipped: list[Skipped]
     data: DataSummary | None
-    probe: Mapping[str, Outcome] | None
+    probe: Mapping[str, LayoutResult] | None
     recipe: Mapping[str, str]
     against: Comparison | None = None
     samples: Sequence[Sample] = ()  # the data's first rows
@@ -85,7 +85,7 @@ class Report:
         """The report as `--format json` writes it."""
         spec = self.spec
         data = self.data and asdict(self.data) | {"lengths": list(self.data.lengths.items())}
-        probe = {name: asdict(outcome) | {"ok": outcome.ok} for name, outcome in (self.probe or {}).items()}
+        probe = {name: asdict(result) | {"ok": result.ok} for name, result in (self.probe or {}).items()}
         report = {
             "schema": SCHEMA,
             "model": self.model,

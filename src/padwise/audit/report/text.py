@@ -9,7 +9,7 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from padwise.audit.finding import SEVERITIES, Finding, Location
-from padwise.audit.probe import LAYOUTS, Outcome
+from padwise.audit.probe import LAYOUTS, LayoutResult
 from padwise.audit.release.comparison import Comparison
 from padwise.audit.report.report import DataSummary, Report
 from padwise.audit.report.terminal import MAX_WIDTH, SEVERITY_STYLES, cell, grid, heading, print_trimmed
@@ -103,15 +103,15 @@ def _bar(fraction: float, block: str) -> Text:
     return Text(block * max(round(fraction * _BAR_WIDTH), fraction > 0), style="blue")
 
 
-def _probe(probe: Mapping[str, Outcome]) -> Iterator[RenderableType]:
+def _probe(probe: Mapping[str, LayoutResult]) -> Iterator[RenderableType]:
     yield heading("Padding", "the largest difference from running alone, in float32")
     rows = []
-    for name, outcome in probe.items():
+    for name, result in probe.items():
         difference = (
-            "" if outcome.max_diff is None else f"{outcome.max_diff:.0e}" if outcome.ok else f"{outcome.max_diff:.3g}"
+            "" if result.max_diff is None else f"{result.max_diff:.0e}" if result.ok else f"{result.max_diff:.3g}"
         )
-        verdict = cell("ok", "green") if outcome.ok else cell("fails" if outcome.error else "differs", "yellow")
-        rows.append((LAYOUTS[name], "0" if outcome.max_diff == 0 else difference, verdict))
+        verdict = cell("ok", "green") if result.ok else cell("fails" if result.error else "differs", "yellow")
+        rows.append((LAYOUTS[name], "0" if result.max_diff == 0 else difference, verdict))
     yield grid(rows, right=[1])
 
 

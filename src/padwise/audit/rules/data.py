@@ -9,7 +9,7 @@ from padwise.audit.wording import character, count, listed, share
 
 def _losses(subject: Subject, evidence: Evidence) -> str:
     """Which scripts and characters are concerned."""
-    scripts = subject.scan.census.by_script(evidence.counts)
+    scripts = subject.scan.coverage.by_script(evidence.counts)
     by_script = (f"{each.script} {each.lost_chars:,} ({share(each.lost_chars, each.chars)})" for each in scripts)
     commonest = " ".join(character(each) for each, _ in evidence.counts.most_common(6))
     return f"By script: {listed(by_script, most=30)}. Commonest: {commonest}"
@@ -17,7 +17,7 @@ def _losses(subject: Subject, evidence: Evidence) -> str:
 
 def _amount(subject: Subject, evidence: Evidence) -> str:
     lost = evidence.counts.total()
-    of_all = share(lost, subject.scan.census.characters.total())
+    of_all = share(lost, subject.scan.coverage.characters.total())
     return f"{count(lost, 'character')} ({of_all}) in {count(evidence.rows, 'row')}"
 
 
@@ -45,9 +45,9 @@ def unk_in_data(subject: Subject) -> Iterator[Problem]:
     and grouped by Unicode script, with the share of that script that is lost. It is an error past `--max-lost`, which
     is 1% of all characters.
     """
-    census = subject.scan.census
-    if unknown := census.unknown:
-        is_too_much = census.lost.total() > subject.max_lost * census.characters.total()
+    coverage = subject.scan.coverage
+    if unknown := coverage.unknown:
+        is_too_much = coverage.lost.total() > subject.max_lost * coverage.characters.total()
         yield Problem(
             f"The model will see UNK in place of {_amount(subject, unknown)}. {_losses(subject, unknown)}",
             "Use a model whose vocabulary covers these scripts, or replace the characters.",
@@ -71,7 +71,7 @@ def text_dropped(subject: Subject) -> Iterator[Problem]:
     Characters that the normaliser removes by design, beyond case, accents and spaces, are a note.
     """
     scan = subject.scan
-    if dropped := scan.census.dropped:
+    if dropped := scan.coverage.dropped:
         yield Problem(
             f"The tokenizer deletes {_amount(subject, dropped)}, without an UNK. {_losses(subject, dropped)}",
             "Replace these characters, or use a tokenizer that has all 256 bytes.",
@@ -84,7 +84,7 @@ def text_dropped(subject: Subject) -> Iterator[Problem]:
             "Move that text into a message that the template renders, or use another template.",
             scan.left_out,
         )
-    if removed := scan.census.removed:
+    if removed := scan.coverage.removed:
         yield Problem(
             f"The normaliser removes {_amount(subject, removed)}. {_losses(subject, removed)}",
             "If they carry meaning, as vowel signs do, use a tokenizer that keeps them.",

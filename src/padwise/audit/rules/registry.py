@@ -25,7 +25,7 @@ def apply_rules(subject: Subject, ignore: Collection[str]) -> tuple[list[Finding
     findings: list[Finding] = []
     skipped: list[Skipped] = []
     for rule in RULES:
-        if (rule.stage is Stage.BATCH) != (subject.seen_batch is not None):
+        if (rule.stage is Stage.BATCH) != (subject.parsed_batch is not None):
             continue
         try:
             if rule.name in ignore:

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from padwise.audit.batch.parsed_batch import SeenBatch
+from padwise.audit.batch.parsed_batch import ParsedBatch
 from padwise.audit.edits import Fix
 from padwise.audit.finding import Finding, Location, Severity
-from padwise.audit.probe import Outcome
+from padwise.audit.probe import LayoutResult
 from padwise.audit.scan.evidence import Evidence
 from padwise.audit.scan.scan import Scan
 from padwise.batching.collator import Task
@@ -51,14 +51,14 @@ class Subject:
     spec: TokenSpec
     max_lost: float = 0.0
     scan_or_reason: Scan | str = NO_DATA
-    probe_or_reason: Mapping[str, Outcome] | str = NOT_RUN
-    seen_batch: SeenBatch | None = None
+    probe_or_reason: Mapping[str, LayoutResult] | str = NOT_RUN
+    parsed_batch: ParsedBatch | None = None
 
     @property
-    def batch(self) -> SeenBatch:
-        if self.seen_batch is None:
+    def batch(self) -> ParsedBatch:
+        if self.parsed_batch is None:
             raise Skip("no batch was given")
-        return self.seen_batch
+        return self.parsed_batch
 
     @property
     def task(self) -> Task:
@@ -79,7 +79,7 @@ class Subject:
         return self.scan_or_reason
 
     @property
-    def probe(self) -> Mapping[str, Outcome]:
+    def probe(self) -> Mapping[str, LayoutResult]:
         if isinstance(self.probe_or_reason, str):
             raise Skip(self.probe_or_reason)
         return self.probe_or_reason

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from padwise.audit.probe import LAYOUTS, Outcome
+from padwise.audit.probe import LAYOUTS, LayoutResult
 from padwise.audit.rules.rule import Problem, Stage, Subject, rule
 
 
-def _effect(outcome: Outcome) -> str:
-    if outcome.max_diff is None:
-        return f"the model fails ({outcome.error})"
-    return f"results differ by up to {outcome.max_diff:.3g} from running alone"
+def _effect(result: LayoutResult) -> str:
+    if result.max_diff is None:
+        return f"the model fails ({result.error})"
+    return f"results differ by up to {result.max_diff:.3g} from running alone"
 
 
 @rule("padding-changes-output", Stage.RUN, "error")

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from padwise.audit.scan.evidence import Evidence, excerpt
-from padwise.encoding.annotated_text import Draft
-from padwise.encoding.lost_text import Fate, unknown_runs
+from padwise.encoding.annotated_text import AnnotatedText
+from padwise.encoding.lost_text import CharacterFate, unknown_runs
 from padwise.encoding.pipeline import Pipeline
 from padwise.encoding.tokens import Tokens
 from padwise.records.reader import Row
@@ -21,13 +21,13 @@ class ScriptLoss:
     chars: int
 
 
-class Census:
+class CharacterCoverage:
     def __init__(self) -> None:
         self.characters: Counter[str] = Counter()
         self.unknown, self.dropped, self.removed = Evidence(), Evidence(), Evidence()  # each counts characters
         self.unk_tokens = 0
 
-    def absorb(self, later: "Census") -> None:
+    def absorb(self, later: "CharacterCoverage") -> None:
         self.characters += later.characters
         self.unk_tokens += later.unk_tokens
         for name in ("unknown", "dropped", "removed"):
@@ -37,24 +37,26 @@ class Census:
     def lost(self) -> Counter[str]:
         return self.unknown.counts + self.dropped.counts
 
-    def add(self, texts: Sequence[tuple[Row, Draft, Tokens]], pipeline: Pipeline) -> None:
-        content = "".join(text for _, draft, _ in texts for text in draft.content)
+    def add(self, texts: Sequence[tuple[Row, AnnotatedText, Tokens]], pipeline: Pipeline) -> None:
+        content = "".join(text for _, annotated, _ in texts for text in annotated.content)
         counts = np.bincount(np.frombuffer(content.encode("utf-32-le", "replace"), np.uint32))
         seen = {chr(code): int(counts[code]) for code in np.flatnonzero(counts)}
         self.characters.update(seen)
         # Rows are searched only for the characters, usually none, that this batch is known to lose.
-        for fate, evidence in ((Fate.DROPPED, self.dropped), (Fate.REMOVED, self.removed)):
+        for fate, evidence in ((CharacterFate.DROPPED, self.dropped), (CharacterFate.REMOVED, self.removed)):
             if lost := {character: n for character, n in seen.items() if pipeline.fates[character] is fate}:
                 evidence.counts.update(lost)
-                for row, draft, _ in texts:
-                    if present := lost.keys() & set("".join(draft.content)):
-                        evidence.add(row, excerpt(draft.text, min(map(draft.text.find, present))))
+                for row, annotated, _ in texts:
+                    if present := lost.keys() & set("".join(annotated.content)):
+                        evidence.add(row, excerpt(annotated.text, min(map(annotated.text.find, present))))
         if (unk_id := pipeline.unk_id) is not None:
-            for row, draft, tokens in texts:
+            for row, annotated, tokens in texts:
                 if found := int(np.count_nonzero(tokens.array == unk_id)):
                     self.unk_tokens += found
-                    for offset, run in unknown_runs(draft.text, tokens, unk_id, pipeline.backend.id_to_token(unk_id)):
-                        self.unknown.add(row, excerpt(draft.text, offset))
+                    for offset, run in unknown_runs(
+                        annotated.text, tokens, unk_id, pipeline.backend.id_to_token(unk_id)
+                    ):
+                        self.unknown.add(row, excerpt(annotated.text, offset))
                         self.unknown.counts.update(run)
 
     def by_script(self, lost: Mapping[str, int]) -> list[ScriptLoss]:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from padwise.encoding.example import Example
-from padwise.encoding.record_encoder import Encoder
+from padwise.encoding.record_encoder import RecordEncoder
 from padwise.encoding.spelling import token_bytes
 from padwise.records.reader import Row
-from padwise.records.record import IGNORED
+from padwise.records.record import IGNORE_INDEX
 
 MOST_SAMPLES = 4
 _HALF = 200  # tokens, from each end of a long row
@@ -31,10 +31,10 @@ class Sample:
     runs: tuple[tuple[Piece, ...], ...]  # two, if its middle is left out
 
     @staticmethod
-    def of(row: Row, example: Example, encoder: Encoder) -> "Sample":
+    def of(row: Row, example: Example, encoder: RecordEncoder) -> "Sample":
         ids, pipeline, control = example.input_ids, encoder.pipeline, set(encoder.control.ids.values())
         labels = None if encoder.spec.architecture.kind == "encoder-decoder" else example.labels
-        trained = [bool(labels and index and labels[index] != IGNORED) for index in range(len(ids))]
+        trained = [bool(labels and index and labels[index] != IGNORE_INDEX) for index in range(len(ids))]
 
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from padwise.audit.scan.coverage import Census
+from padwise.audit.scan.coverage import CharacterCoverage
 from padwise.audit.scan.evidence import Evidence
 from padwise.audit.scan.samples import MOST_SAMPLES, Sample
 from padwise.audit.scan.token_use import TokenUse
@@ -12,7 +12,7 @@ from padwise.batching.fill import LengthTally
 class _Counts:
     def __init__(self, use: TokenUse) -> None:
         self.rows = self.tokens = 0
-        self.use, self.census = use, Census()
+        self.use, self.coverage = use, CharacterCoverage()
         self.samples: list[Sample] = []
         self.bad = Evidence()
         self.control_text = Evidence()  # counts the tokens spelled
@@ -25,7 +25,7 @@ class _Counts:
         self.training_files: set[str] = set()
 
 
-class Seen(_Counts):
+class ShardScan(_Counts):
     """Of one shard. It pickles, and holds no tokenizer."""
 
     def __init__(self, use: TokenUse) -> None:
@@ -36,7 +36,7 @@ class Seen(_Counts):
 class Scan(_Counts):
     """Of all the shards, which must come in the data's order."""
 
-    def __init__(self, shards: Iterable[Seen], batch_size: int, limit: int | None) -> None:
+    def __init__(self, shards: Iterable[ShardScan], batch_size: int, limit: int | None) -> None:
         super().__init__(TokenUse(0))
         self.batch_size, self.limit, self.lengths = batch_size, limit, LengthTally(batch_size, limit)
         for seen in shards:
@@ -46,7 +46,7 @@ class Scan(_Counts):
                 self.unsupervised.absorb(prompts)
         self.unsupervised.locations.sort(key=lambda location: (location.file, location.row))
 
-    def _absorb(self, seen: Seen) -> None:
+    def _absorb(self, seen: ShardScan) -> None:
         self.rows += seen.rows
         self.tokens += seen.tokens
         self.samples += seen.samples[: MOST_SAMPLES - len(self.samples)]
@@ -56,5 +56,5 @@ class Scan(_Counts):
         for file, prompts in seen.prompts.items():
             self.prompts.setdefault(file, Evidence()).absorb(prompts)
         for name, part in vars(seen).items():
-            if isinstance(part, Evidence | Census | TokenUse):
+            if isinstance(part, Evidence | CharacterCoverage | TokenUse):
                 getattr(self, name).absorb(part)

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from padwise.audit.scan.evidence import Evidence, excerpt
 from padwise.audit.scan.samples import MOST_SAMPLES, Sample
-from padwise.audit.scan.scan import Seen
+from padwise.audit.scan.scan import ShardScan
 from padwise.audit.scan.token_use import TokenUse
 from padwise.encoding.chat.anchors import text_of
-from padwise.encoding.record_encoder import Encoder, Form, Plan
+from padwise.encoding.record_encoder import Form, Plan, RecordEncoder
 from padwise.encoding.tokens import Tokens
 from padwise.errors import DataError, RecordError, TemplateTimeoutError
 from padwise.records.reader import Row, in_shards
-from padwise.records.record import IGNORED, Chat, Exchange, Single, Text, sequences_of
+from padwise.records.record import IGNORE_INDEX, Chat, Exchange, Single, Text, sequences_of
 
 _MAX_TIMEOUTS = 3
 
@@ -26,19 +26,21 @@ class _Planned(NamedTuple):
 
 
 class Scanner:
-    def __init__(self, encoder: Encoder, limit: int | None) -> None:
+    def __init__(self, encoder: RecordEncoder, limit: int | None) -> None:
         self._encoder, self._limit, self._timeouts = encoder, limit, 0
 
-    def __call__(self, rows: Iterable[Row]) -> Seen:
-        seen = Seen(TokenUse(self._encoder.spec.embedding_rows or 0))
+    def __call__(self, rows: Iterable[Row]) -> ShardScan:
+        seen = ShardScan(TokenUse(self._encoder.spec.embedding_rows or 0))
         for batch, tokenized in self._tokenized(self._planned_batches(seen, rows)):
             texts = []
             for planned, tokens in zip(batch, tokenized, strict=True):
                 self._observe(seen, planned, tokens)
-                texts += [(planned.row, draft, each) for draft, each in zip(planned.plan.drafts, tokens, strict=True)]
+                texts += [
+                    (planned.row, annotated, each) for annotated, each in zip(planned.plan.texts, tokens, strict=True)
+                ]
             ready = [(row, plan.ready.input_ids) for row, _, plan in batch if plan.ready]
             seen.use.add([*((row, each.array) for row, _, each in texts), *ready])
-            seen.census.add(texts, self._encoder.pipeline)
+            seen.coverage.add(texts, self._encoder.pipeline)
         return seen
 
     def _tokenized(self, batches: Iterable[list[_Planned]]) -> Iterator[tuple[list[_Planned], list[list[Tokens]]]]:
@@ -52,7 +54,7 @@ class Scanner:
                     yield earlier, tokens.result()
             yield from ((batch, tokens.result()) for batch, tokens in running)
 
-    def _planned_batches(self, seen: Seen, rows: Iterable[Row]) -> Iterator[list[_Planned]]:
+    def _planned_batches(self, seen: ShardScan, rows: Iterable[Row]) -> Iterator[list[_Planned]]:
         for shard in in_shards(rows):
             seen.rows += len(shard)
             batch: list[_Planned] = []
@@ -69,7 +71,7 @@ class Scanner:
                         raise DataError(f"{row.file}, row {row.number}: {cause}. Mend its loops.") from error
             yield batch
 
-    def _observe(self, seen: Seen, planned: _Planned, tokens: Sequence[Tokens]) -> None:
+    def _observe(self, seen: ShardScan, planned: _Planned, tokens: Sequence[Tokens]) -> None:
         row, _, plan = planned
         length = self._encoder.length(plan, tokens)
         answer_length = len(tokens[1].ids) + len(self._encoder.frame.tokens) if plan.form is Form.TRANSLATION else 0
@@ -78,26 +80,26 @@ class Scanner:
         if len(seen.samples) < MOST_SAMPLES:
             seen.samples.append(Sample.of(row, self._encoder.assemble(plan, tokens), self._encoder))
 
-        for draft, each in zip(plan.drafts, tokens, strict=True):
+        for annotated, each in zip(plan.texts, tokens, strict=True):
             if each.kept_as_text:
-                seen.control_text.add(row, excerpt(draft.text, draft.spelled[0][0] if draft.spelled else 0))
+                seen.control_text.add(row, excerpt(annotated.text, annotated.spelled[0][0] if annotated.spelled else 0))
                 seen.control_text.counts.update(each.kept_as_text)
-            if draft.left_out:
+            if annotated.left_out:
                 seen.left_out.add(row)
-                seen.left_out.counts.update(draft.left_out)
+                seen.left_out.counts.update(annotated.left_out)
         if plan.ready and (unk_id := self._encoder.pipeline.unk_id) is not None and unk_id in plan.ready.input_ids:
             seen.ready_unknown.add(row)
-            seen.census.unk_tokens += plan.ready.input_ids.count(unk_id)
+            seen.coverage.unk_tokens += plan.ready.input_ids.count(unk_id)
         self._observe_frame(seen, row, plan)
         self._observe_lesson(seen, planned)
         if self._limit is not None and max(length, answer_length) > self._limit:
             is_new = seen.over_length.add(row, f"{max(length, answer_length):,} tokens")
             labels = self._encoder.assemble(plan, tokens).labels or []
-            if is_new and any(label != IGNORED for label in labels[self._limit :]):
+            if is_new and any(label != IGNORE_INDEX for label in labels[self._limit :]):
                 seen.over_length.counts["ending"] += 1
-                seen.over_length.counts["answer"] += all(label == IGNORED for label in labels[: self._limit])
+                seen.over_length.counts["answer"] += all(label == IGNORE_INDEX for label in labels[: self._limit])
 
-    def _observe_frame(self, seen: Seen, row: Row, plan: Plan) -> None:
+    def _observe_frame(self, seen: ShardScan, row: Row, plan: Plan) -> None:
         encoder = self._encoder
         if plan.ready:
             ids = plan.ready.input_ids
@@ -107,13 +109,13 @@ class Scanner:
             if last and ids[-2:] == [last.id] * 2:
                 seen.double_eos.add(row, f"input_ids ends with {ids[-4:]}")
         elif plan.form is not Form.CHAT:
-            opening, closing = plan.drafts[0].text, plan.drafts[-1].text
+            opening, closing = plan.texts[0].text, plan.texts[-1].text
             if encoder.frame.opening and opening.lstrip().startswith(encoder.frame.opening):
                 seen.double_bos.add(row, excerpt(opening))
             if encoder.frame.closing and closing.rstrip().endswith(encoder.frame.closing):
                 seen.double_eos.add(row, excerpt(closing, len(closing) - 40))
 
-    def _observe_lesson(self, seen: Seen, planned: _Planned) -> None:
+    def _observe_lesson(self, seen: ShardScan, planned: _Planned) -> None:
         row, record, plan = planned
         answered = _has_answer(record)
         if answered is None:
@@ -126,9 +128,9 @@ class Scanner:
             labels = plan.ready.labels[
                 self._encoder.spec.architecture.kind == "decoder" :
             ]  # nothing predicts the first
-            is_masked = labels.count(IGNORED) == len(labels)
+            is_masked = labels.count(IGNORE_INDEX) == len(labels)
         else:
-            is_masked = plan.drafts[0].trained == ()
+            is_masked = plan.texts[0].trained == ()
         if not answered:
             seen.unsupervised.add(row, "its text is empty" if isinstance(record, Text) else "its answer is empty")
         elif is_masked:

@@ -13,7 +13,7 @@ from padwise.batching.lengths import require_count, steps_within
 from padwise.batching.packing.plan import plan_packing
 from padwise.batching.packing.rows import Overflow, packed_rows
 from padwise.errors import PadwiseError, PadwiseWarning, require_one_of
-from padwise.records.record import IGNORED, LOSS_MASKS
+from padwise.records.record import IGNORE_INDEX, LOSS_MASKS
 
 
 def pack_dataset(dataset: Any, max_length: int, *, overflow: Overflow = "error", seed: int = 0) -> Any:
@@ -62,21 +62,21 @@ def _sequences(table: Any) -> tuple[dict[str, NDArray[Any]], NDArray[np.int64], 
                 "Only data for causal or masked language modelling can be packed."
             )
     for mask in [columns.pop(name) for name in LOSS_MASKS if name in columns]:  # which Trainer would drop
-        columns["labels"] = np.where(mask, columns.get("labels", columns["input_ids"]).astype(np.int64), IGNORED)
+        columns["labels"] = np.where(mask, columns.get("labels", columns["input_ids"]).astype(np.int64), IGNORE_INDEX)
     real = columns.pop("attention_mask", np.ones(sizes.sum())).astype(bool)
     row_of_token = np.repeat(np.arange(len(table)), sizes)[real]
     if (empty := np.flatnonzero(np.bincount(row_of_token, minlength=len(table)) == 0)).size:
         raise PadwiseError(f"The row at index {empty[0]} has no tokens. Remove empty rows from the data.")
 
-    edges = sizes.cumsum()
+    cu_seqlens = sizes.cumsum()
     if "seq_lengths" in table.column_names:  # packed before
         inner = _values(table, "seq_lengths").cumsum()
-        if not np.isin(edges, inner).all() or inner[-1] != edges[-1]:
+        if not np.isin(cu_seqlens, inner).all() or inner[-1] != cu_seqlens[-1]:
             raise PadwiseError(
                 "In each row, 'seq_lengths' should add up to the length of 'input_ids'. Mend or remove it."
             )
-        edges = inner
-    is_start = sequence_starts(real[None], columns.pop("position_ids", None), edges)[0, real]
+        cu_seqlens = inner
+    is_start = sequence_starts(real[None], columns.pop("position_ids", None), cu_seqlens)[0, real]
     return {name: values[real] for name, values in columns.items()}, lengths_between(is_start), row_of_token[is_start]
 
 

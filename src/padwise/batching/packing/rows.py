@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from padwise.batching.lengths import steps_within
 from padwise.batching.packing.plan import PackingPlan
-from padwise.records.record import IGNORED
+from padwise.records.record import IGNORE_INDEX
 
 Overflow = Literal["error", "truncate", "split", "drop"]
 # For some sequences, each per-token column's values, end to end, in new arrays.
@@ -29,7 +29,7 @@ def packed_rows(plan: PackingPlan, lengths: NDArray[np.int64], fetch: Fetch, pos
         starts = np.concatenate([[0], sizes.cumsum()])
         columns = {**fetch(members), "position_ids": (steps_within(sizes) + position_offset).astype(np.int32)}
         if "labels" in columns:  # so that no collator can train a first token from the sequence before it
-            columns["labels"][starts[:-1]] = IGNORED
+            columns["labels"][starts[:-1]] = IGNORE_INDEX
         arrays = {name: _lists(starts[sequence_edges], values) for name, values in columns.items()}
         yield pyarrow.record_batch(arrays | {"seq_lengths": _lists(sequence_edges, sizes.astype(np.int32))})
 

@@ -29,7 +29,7 @@ class Ending:
 
 
 @dataclass(frozen=True)
-class Lead:
+class TurnHeader:
     """What stands between a message's text and the first token that the model generates after it."""
 
     text: str
@@ -44,7 +44,7 @@ class ChatFormat:
     takes_parts: bool
     sample: str
     markers: tuple[str, ...]
-    leads: Mapping[str, Lead]  # by the role of the message before the turn
+    headers: Mapping[str, TurnHeader]  # by the role of the message before the turn
     reply: Ending | None
     call: Ending | None
     inner_markers: frozenset[str]  # the model writes on after these, within one turn
@@ -93,17 +93,17 @@ def learn_format(template: ChatTemplate, added_tokens: Collection[str]) -> ChatF
     markers = _markers(plain, everything, added_tokens)
     pattern = any_of(markers)
 
-    ask_lead = _after(prompt, _ASK)
-    leads = {"user": _lead(ask_lead, _after(last, _ASK), _after(middle, _ASK), _after(call_last, _ASK))}
+    ask_header = _after(prompt, _ASK)
+    headers = {"user": _header(ask_header, _after(last, _ASK), _after(middle, _ASK), _after(call_last, _ASK))}
     if _RESULT in call_middle:
         tool_prompt = probe.render(used_tool, _TOOLS, prompt=True)
         calls_again = probe.render([*used_tool, *used_tool[1:], exchange[1]], _TOOLS).partition(_RESULT)[2]
-        leads["tool"] = _lead(_after(tool_prompt, _RESULT), _after(call_middle, _RESULT), calls_again)
+        headers["tool"] = _header(_after(tool_prompt, _RESULT), _after(call_middle, _RESULT), calls_again)
 
     reply = _reply_ending(
         middle=pattern.findall(_after(middle.partition(_ASK_AGAIN)[0], _REPLY)),
         last=pattern.findall(_after(last, _REPLY)),
-        lead=pattern.findall(ask_lead),
+        header=pattern.findall(ask_header),
     )
     call_ending = None
     if reply and call:
@@ -115,7 +115,7 @@ def learn_format(template: ChatTemplate, added_tokens: Collection[str]) -> ChatF
     reply_then_call = probe.render([exchange[0], {**call, "content": _REPLY}], _TOOLS) if call else ""
     between, name, _ = _after(reply_then_call, _REPLY).partition(_FUNCTION)
     inner_markers = frozenset(pattern.findall(between) if name else ())
-    return ChatFormat(takes_text, takes_parts, last, markers, leads, reply, call_ending, inner_markers)
+    return ChatFormat(takes_text, takes_parts, last, markers, headers, reply, call_ending, inner_markers)
 
 
 @dataclass(frozen=True)
@@ -185,13 +185,13 @@ def _markers(plain: str, everything: str, added_tokens: Collection[str]) -> tupl
     return tuple(sorted(found, key=lambda marker: (everything.index(marker), marker)))
 
 
-def _lead(prompt: str, *turns: str) -> Lead:
-    return Lead(prompt, shared_length(prompt, *filter(None, turns)))
+def _header(prompt: str, *turns: str) -> TurnHeader:
+    return TurnHeader(prompt, shared_length(prompt, *filter(None, turns)))
 
 
-def _reply_ending(middle: list[str], last: list[str], lead: list[str]) -> Ending | None:
+def _reply_ending(middle: list[str], last: list[str], header: list[str]) -> Ending | None:
     """How a reply ends, from the markers after it in mid-chat, at the chat's end, and after a user's text."""
-    if len(last) > 1 and last == lead:  # the template appends the generation prompt even when not asked
+    if len(last) > 1 and last == header:  # the template appends the generation prompt even when not asked
         last = last[:1]
     if closing := tuple(last[: shared_length(middle, last)]):
         return Ending(closing[-1], closing[-1], closing)

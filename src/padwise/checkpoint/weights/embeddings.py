@@ -20,7 +20,7 @@ class Embeddings:
     inputs: tuple[Table, ...]  # an encoder-decoder may store one table under several names
     heads: tuple[Table, ...]  # none where a tied head is not stored
     biases: tuple[Table, ...]
-    strangers: tuple[Table, ...]  # as many rows as there are tokens, under a name that says nothing
+    unrecognised: tuple[Table, ...]  # as many rows as there are tokens, under a name that says nothing
     quantised: tuple[Table, ...]
 
     @property
@@ -53,7 +53,7 @@ def find_embeddings(tables: Iterable[Table]) -> Embeddings | None:
         return None
     first = min(named, key=lambda table: (not table.name.endswith("weight"), _INPUTS.index(module_of(table.name))))
     inputs, quantised = [first], [first] * (first.read is None)
-    heads, biases, strangers = list[Table](), list[Table](), list[Table]()
+    heads, biases, unrecognised = list[Table](), list[Table](), list[Table]()
     for table in outside:
         module, leaf = module_of(table.name), table.name.rpartition(".")[2]
         is_known = is_input(module) or is_head(module) or leaf == "final_logits_bias"
@@ -63,8 +63,8 @@ def find_embeddings(tables: Iterable[Table]) -> Embeddings | None:
             quantised.append(table)
         elif len(table) == len(first):
             kind = biases if len(table.shape) == 1 else inputs if is_input(module) else heads
-            (strangers if not is_known else kind if table.read else quantised).append(table)
-    return Embeddings(tuple(inputs), tuple(heads), tuple(biases), tuple(strangers), tuple(quantised))
+            (unrecognised if not is_known else kind if table.read else quantised).append(table)
+    return Embeddings(tuple(inputs), tuple(heads), tuple(biases), tuple(unrecognised), tuple(quantised))
 
 
 def _are_equal(first: Table, second: Table) -> bool:

@@ -37,7 +37,7 @@ class Table:
         end, step = min(rows or len(self), len(self)), max(_BLOCK // int(np.prod(self.shape[1:])), 1)
         return ((start, self[start : min(start + step, end)]) for start in range(0, end, step))
 
-    def mean_and_spread(self, rows: int | None = None) -> tuple[Rows, Rows]:
+    def mean_and_std(self, rows: int | None = None) -> tuple[Rows, Rows]:
         """Of each column, over the first `rows` rows."""
         count, sums, squares = 0, np.zeros(self.shape[1:]), np.zeros(self.shape[1:])
         for _, block in self.blocks(rows):

@@ -21,26 +21,24 @@ _MOST_COMPARED = 256  # with every row
 _SKETCH = 128  # columns, which are enough to choose those
 
 
-def untrained_rows(
-    table: Table, ids: Collection[int], tokens: int | None, start_spread: float | None
-) -> dict[int, str]:
+def untrained_rows(table: Table, ids: Collection[int], tokens: int | None, initial_std: float | None) -> dict[int, str]:
     """Those of `ids` whose rows look untrained, each with the sign of it.
 
-    `tokens` rows have a token, and the rest are spare. `start_spread` is the standard deviation of a fresh row.
+    `tokens` rows have a token, and the rest are spare. `initial_std` is the standard deviation of a fresh row.
     """
     asked = np.array(sorted(each for each in set(ids) if 0 <= each < len(table)), np.int64)
     if not len(asked):
         return {}
     tokens = min(tokens or len(table), len(table))
     typical = np.random.default_rng(0).choice(tokens, min(_TYPICAL, tokens), replace=False)
-    mean, _ = table.mean_and_spread(tokens)
+    mean, _ = table.mean_and_std(tokens)
     usual_norm, usual_reach = (np.median(_norms(table[typical] - centre)) for centre in (0, mean))
 
     rows = table[asked]
     signs = dict.fromkeys(asked[_norms(rows - mean) < AT_THE_MEAN * usual_reach].tolist(), "is still the mean row")
     signs |= dict.fromkeys(asked[_norms(rows) <= _ZERO * usual_norm].tolist(), "is zero")
     width = rows.shape[1]
-    is_fresh_size = np.abs(_norms(rows) / ((start_spread or np.inf) * width**0.5) - 1) < 3 / (2 * width) ** 0.5
+    is_fresh_size = np.abs(_norms(rows) / ((initial_std or np.inf) * width**0.5) - 1) < 3 / (2 * width) ** 0.5
 
     suspects = _suspects(table, asked, rows, is_fresh_size)
     distances = _nearest_distance(table, np.concatenate([typical, asked[suspects]]))

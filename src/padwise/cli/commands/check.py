@@ -11,7 +11,7 @@ import padwise
 from padwise.cli import options
 from padwise.cli.project import ignored_rules
 from padwise.errors import PadwiseError
-from padwise.records.outputs.file import whole_file
+from padwise.records.outputs.file import atomic_file
 
 
 class Format(str, Enum):
@@ -99,7 +99,7 @@ def check(
     else:
         text = _written(report, form)
         if output:
-            with whole_file(output) as file:
+            with atomic_file(output) as file:
                 file.write(text.encode(errors="backslashreplace"))
         else:
             print(text, end="")

@@ -52,11 +52,11 @@ def generate(
     Settings default to the model's generation config, and a column of the same name overrides one for its row. After a
     kill, the same command resumes.
     """
-    from padwise.runtime.generation.request import SETTING_NAMES, Settings
+    from padwise.runtime.generation.request import SAMPLING_PARAM_NAMES, SamplingParams
 
-    settings = {name: value for name in SETTING_NAMES if (value := context.params.get(name)) not in (None, ())}
+    settings = {name: value for name in SAMPLING_PARAM_NAMES if (value := context.params.get(name)) not in (None, ())}
     try:
-        Settings().changed(settings)
+        SamplingParams().changed(settings)
     except RecordError as error:
         raise PadwiseError(f"{error}.") from error
 
@@ -74,5 +74,7 @@ def generate(
 
         return Generating(generator, settings)
 
-    fields = Fields(text_field, None, prompt_field, None, messages_field, extras=SETTING_NAMES if row_settings else ())
+    fields = Fields(
+        text_field, None, prompt_field, None, messages_field, extras=SAMPLING_PARAM_NAMES if row_settings else ()
+    )
     inference.run("generate", context.params, fields, start)

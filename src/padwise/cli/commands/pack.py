@@ -55,7 +55,7 @@ def pack(
     """
     from padwise.checkpoint.reading import read_checkpoint
     from padwise.checkpoint.spec import build_spec
-    from padwise.encoding.record_encoder import Encoder
+    from padwise.encoding.record_encoder import RecordEncoder
     from padwise.jobs.pack import pack as pack_rows
     from padwise.jobs.workers import Processes
     from padwise.records.columns import Fields
@@ -68,7 +68,7 @@ def pack(
     )
     checkpoint.require_readable()
     spec = build_spec(checkpoint)
-    encoder = Encoder(checkpoint, spec, allow_control=allow_control, use_template=not no_template)
+    encoder = RecordEncoder(checkpoint, spec, allow_control=allow_control, use_template=not no_template)
     with options.cluster(ray, workers) as cluster:
         site = cluster or Processes(workers)
         summary = pack_rows(encoder, source, output, max_length, overflow=overflow.value, seed=seed, site=site)

@@ -16,7 +16,7 @@ from padwise.cli.project import ignored_rules
 from padwise.errors import PadwiseError, PadwiseWarning, missing_extra
 
 
-class Task(Enum):
+class ServedTask(Enum):
     generate = "generate"
     embed = "embed"
     rerank = "rerank"
@@ -29,7 +29,7 @@ def serve(
     name: Annotated[
         str | None, Option("--name", metavar="NAME", help="What clients call it; MODEL by default.")
     ] = None,
-    task: Annotated[Task | None, Option(help="By default, what the model was made for.")] = None,
+    task: Annotated[ServedTask | None, Option(help="By default, what the model was made for.")] = None,
     api_key: Annotated[
         str | None, Option(metavar="KEY", envvar="PADWISE_API_KEY", help="Require this as a bearer token.")
     ] = None,

@@ -12,7 +12,7 @@ from padwise.records.reader import pick_rows, read_rows
 from padwise.records.record import Chat, Single, Text
 
 
-class Task(str, Enum):
+class ShownTask(str, Enum):
     causal = "causal"
     generate = "generate"
     classify = "classify"
@@ -29,7 +29,7 @@ def show(
     data: Annotated[str | None, Option(metavar="FILE", help="Take rows from this data.")] = None,
     row: Annotated[list[int] | None, Option(min=1, metavar="N", help="A row of --data, from 1. Repeatable.")] = None,
     chat: Annotated[bool, Option("--chat", help="Read the texts as one chat: user, assistant, user...")] = False,
-    task: Annotated[Task | None, Option(help="What the batch is for; by default, what the model does.")] = None,
+    task: Annotated[ShownTask | None, Option(help="What the batch is for; by default, what the model does.")] = None,
     padding_side: Annotated[Side | None, Option(help="By default, left for generate and else right.")] = None,
     max_length: Annotated[int | None, Option(min=1, metavar="N", help="Cut rows to this length.")] = None,
     text_field: options.TextField = None,

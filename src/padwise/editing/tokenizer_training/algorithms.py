@@ -17,7 +17,7 @@ BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TrainingOptions:
     preset: Preset
     size: int
     byte_fallback: bool
@@ -33,36 +33,36 @@ def too_small(size: int, needed: int | None, other_remedy: str = "") -> PadwiseE
     )
 
 
-def train_bpe(parts: Iterator[str], recipe: Recipe) -> Any:
-    if recipe.size < (needed := len(recipe.preset.specials) + 256):
-        raise too_small(recipe.size, needed)
+def train_bpe(parts: Iterator[str], options: TrainingOptions) -> Any:
+    if options.size < (needed := len(options.preset.specials) + 256):
+        raise too_small(options.size, needed)
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    tokenizer.train_from_iterator(parts, trainers.BpeTrainer(**_settings(recipe), initial_alphabet=alphabet))
+    tokenizer.train_from_iterator(parts, trainers.BpeTrainer(**_settings(options), initial_alphabet=alphabet))
     return tokenizer
 
 
-def train_wordpiece(parts: Iterator[str], recipe: Recipe) -> Any:
-    tokenizer = Tokenizer(models.WordPiece(unk_token=recipe.preset.roles["unk"]))
-    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=recipe.lowercase, strip_accents=False)
+def train_wordpiece(parts: Iterator[str], options: TrainingOptions) -> Any:
+    tokenizer = Tokenizer(models.WordPiece(unk_token=options.preset.roles["unk"]))
+    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=options.lowercase, strip_accents=False)
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.decoder = decoders.WordPiece()
-    alphabet = (ALWAYS.lower() if recipe.lowercase else ALWAYS).strip()
+    alphabet = (ALWAYS.lower() if options.lowercase else ALWAYS).strip()
 
     def with_alphabet() -> Iterator[str]:  # each character at a word's start and inside one
         yield from parts
         yield " ".join(character * 2 for character in alphabet)
 
-    tokenizer.train_from_iterator(with_alphabet(), trainers.WordPieceTrainer(**_settings(recipe)))
-    if (needed := tokenizer.get_vocab_size()) > recipe.size:  # the trainer keeps the alphabet, and says nothing
-        raise too_small(recipe.size, needed)
+    tokenizer.train_from_iterator(with_alphabet(), trainers.WordPieceTrainer(**_settings(options)))
+    if (needed := tokenizer.get_vocab_size()) > options.size:  # the trainer keeps the alphabet, and says nothing
+        raise too_small(options.size, needed)
     return tokenizer
 
 
-def train_unigram(parts: Iterator[str], recipe: Recipe) -> Any:
-    specials, fallback = recipe.preset.specials, BYTES if recipe.byte_fallback else []
+def train_unigram(parts: Iterator[str], options: TrainingOptions) -> Any:
+    specials, fallback = options.preset.specials, BYTES if options.byte_fallback else []
     alphabet = set(ALWAYS.replace(" ", "▁"))
 
     def noting_alphabet() -> Iterator[str]:
@@ -74,18 +74,18 @@ def train_unigram(parts: Iterator[str], recipe: Recipe) -> Any:
     tokenizer.normalizer = normalizers.Replace(" ", "▁")
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex("▁?[^▁]+|▁+(?![^▁])"), "isolated")
     tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
-    settings = _settings(recipe) | {"vocab_size": max(recipe.size - len(fallback), 1)}
-    trainer = trainers.UnigramTrainer(**settings, unk_token=recipe.preset.roles["unk"], initial_alphabet=[*alphabet])
+    settings = _settings(options) | {"vocab_size": max(options.size - len(fallback), 1)}
+    trainer = trainers.UnigramTrainer(**settings, unk_token=options.preset.roles["unk"], initial_alphabet=[*alphabet])
     try:
         tokenizer.train_from_iterator(noting_alphabet(), trainer)
     finally:
-        if recipe.size <= (needed := len(specials) + len(fallback) + len(alphabet)):
-            raise too_small(recipe.size, needed)
+        if options.size <= (needed := len(specials) + len(fallback) + len(alphabet)):
+            raise too_small(options.size, needed)
 
     model = json.loads(tokenizer.to_str())["model"]
     pieces = [(piece, score) for piece, score in model["vocab"] if piece not in fallback]
     pieces[len(specials) : len(specials)] = [(byte, 0.0) for byte in fallback]
-    tokenizer.model = models.Unigram(with_bytes_last(pieces), model["unk_id"], recipe.byte_fallback)
+    tokenizer.model = models.Unigram(with_bytes_last(pieces), model["unk_id"], options.byte_fallback)
     return tokenizer
 
 
@@ -95,8 +95,8 @@ def with_bytes_last(pieces: list[tuple[str, float]]) -> list[tuple[str, float]]:
     return [(piece, lowest if piece in names else score) for piece, score in pieces]
 
 
-def _settings(recipe: Recipe) -> dict[str, Any]:
-    return {"vocab_size": recipe.size, "special_tokens": list(recipe.preset.specials), "show_progress": False}
+def _settings(options: TrainingOptions) -> dict[str, Any]:
+    return {"vocab_size": options.size, "special_tokens": list(options.preset.specials), "show_progress": False}
 
 
 def renumbered(tokenizer: Any, preset: Preset) -> Any:

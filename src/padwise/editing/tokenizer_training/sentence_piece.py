@@ -7,27 +7,27 @@ from typing import Any
 
 from sentencepiece import SentencePieceTrainer, sentencepiece_model_pb2
 
-from padwise.editing.tokenizer_training.algorithms import ALWAYS, Recipe, too_small, with_bytes_last
+from padwise.editing.tokenizer_training.algorithms import ALWAYS, TrainingOptions, too_small, with_bytes_last
 from padwise.errors import PadwiseError, first_line
 
 MOST_SENTENCES = 2_000_000  # the trainer holds them in memory; of more, it draws this many
 
 
-def train_sentencepiece(parts: Iterator[str], recipe: Recipe) -> tuple[Any, bytes]:
+def train_sentencepiece(parts: Iterator[str], options: TrainingOptions) -> tuple[Any, bytes]:
     from transformers.convert_slow_tokenizer import SpmConverter
     from transformers.tokenization_utils_base import generate_merges
 
-    model = _renumbered(_trained(parts, recipe), recipe)
+    model = _renumbered(_trained(parts, options), options)
     scored = with_bytes_last([(piece.piece, piece.score) for piece in model.pieces])
-    if recipe.preset.pieces == "unigram":
+    if options.preset.pieces == "unigram":
         return SpmConverter.build_tokenizer_from_spm_proto(model, scored), model.SerializeToString()
     ids = {piece: index for index, (piece, _) in enumerate(scored)}
     merges = generate_merges(ids, {piece.piece: piece.score for piece in model.pieces if piece.type == piece.NORMAL})
     return SpmConverter.build_tokenizer_from_spm_proto(model, ids, merges), model.SerializeToString()
 
 
-def _trained(parts: Iterator[str], recipe: Recipe) -> Any:
-    unk, written = recipe.preset.roles["unk"], io.BytesIO()
+def _trained(parts: Iterator[str], options: TrainingOptions) -> Any:
+    unk, written = options.preset.roles["unk"], io.BytesIO()
 
     def with_alphabet() -> Iterator[str]:  # the trainer aborts on a required character that it has not seen
         yield from parts
@@ -37,11 +37,11 @@ def _trained(parts: Iterator[str], recipe: Recipe) -> Any:
         SentencePieceTrainer.train(
             sentence_iterator=with_alphabet(),
             model_writer=written,
-            model_type=recipe.preset.pieces,
-            vocab_size=recipe.size,
+            model_type=options.preset.pieces,
+            vocab_size=options.size,
             hard_vocab_limit=False,
-            character_coverage=recipe.character_coverage,
-            byte_fallback=recipe.byte_fallback,
+            character_coverage=options.character_coverage,
+            byte_fallback=options.byte_fallback,
             required_chars=ALWAYS.replace(" ", "▁"),
             input_sentence_size=MOST_SENTENCES,
             # Text comes back from decoding as it went in only without these three.
@@ -52,23 +52,23 @@ def _trained(parts: Iterator[str], recipe: Recipe) -> Any:
             unk_piece=unk,
             bos_id=-1,
             eos_id=-1,
-            control_symbols=[token for token in recipe.preset.specials if token != unk],
+            control_symbols=[token for token in options.preset.specials if token != unk],
             minloglevel=2,
         )
     except (RuntimeError, ValueError, OSError) as error:
         if sizes := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
-            raise too_small(recipe.size, int(sizes[1]), ", or lower --character-coverage") from error
+            raise too_small(options.size, int(sizes[1]), ", or lower --character-coverage") from error
         raise PadwiseError(f"SentencePiece cannot train on this ({first_line(error)}). Change that setting.") from error
     return sentencepiece_model_pb2.ModelProto.FromString(written.getvalue())
 
 
-def _renumbered(model: Any, recipe: Recipe) -> Any:
+def _renumbered(model: Any, options: TrainingOptions) -> Any:
     pieces = {piece.piece: piece for piece in model.pieces}
-    order = recipe.preset.in_order(list(pieces))
+    order = options.preset.in_order(list(pieces))
     result = sentencepiece_model_pb2.ModelProto(trainer_spec=model.trainer_spec, normalizer_spec=model.normalizer_spec)
     result.pieces.extend(pieces[piece] for piece in order)
     for role in ("pad", "bos", "eos", "unk"):
-        if token := recipe.preset.roles.get(role):
+        if token := options.preset.roles.get(role):
             setattr(result.trainer_spec, f"{role}_piece", token)
             setattr(result.trainer_spec, f"{role}_id", order.index(token))
     return result

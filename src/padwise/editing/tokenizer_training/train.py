@@ -11,13 +11,13 @@ from typing import Any
 from tokenizers import AddedToken, processors
 from tqdm.auto import tqdm
 
-from padwise.audit.scan.coverage import Census, ScriptLoss
+from padwise.audit.scan.coverage import CharacterCoverage, ScriptLoss
 from padwise.batching.lengths import require_count
 from padwise.checkpoint.files import GENERATION_CONFIG, TEMPLATE_FILE, TOKENIZER_CONFIG, TOKENIZER_JSON
 from padwise.checkpoint.reading import read_checkpoint
 from padwise.checkpoint.spec import build_spec
 from padwise.editing.tokenizer_training.algorithms import (
-    Recipe,
+    TrainingOptions,
     renumbered,
     too_small,
     train_bpe,
@@ -27,11 +27,11 @@ from padwise.editing.tokenizer_training.algorithms import (
 from padwise.editing.tokenizer_training.corpus import Corpus
 from padwise.editing.tokenizer_training.presets import PRESETS, Preset
 from padwise.editing.tokenizer_training.sentence_piece import train_sentencepiece
-from padwise.encoding.annotated_text import Draft
-from padwise.encoding.record_encoder import Encoder
+from padwise.encoding.annotated_text import AnnotatedText
+from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import PadwiseError, PadwiseWarning, require_one_of
 from padwise.records.columns import Fields
-from padwise.records.outputs.folder import check_folder_target, whole_folder
+from padwise.records.outputs.folder import atomic_folder, check_folder_target
 from padwise.records.paths import files_named
 from padwise.records.reader import read_rows
 
@@ -92,15 +92,15 @@ def train_tokenizer(
     if vocab_size <= len(family.specials):
         raise too_small(vocab_size, None)
     family.require_room(vocab_size)
-    recipe = Recipe(family, vocab_size, byte_fallback is not False, character_coverage or 0.9995, lowercase)
+    options = TrainingOptions(family, vocab_size, byte_fallback is not False, character_coverage or 0.9995, lowercase)
 
     rows = read_rows(data, Fields(text_field), encoding)
     check_folder_target(output := Path(output).expanduser(), overwrite=overwrite, inputs=files_named(data))
     with tqdm(rows, "Reading", unit=" rows", leave=False, delay=1, disable=None if progress else True) as counted:
         corpus = Corpus(counted, family.specials)
-        tokenizer, model_file = _train(algorithm, corpus, recipe)
+        tokenizer, model_file = _train(algorithm, corpus, options)
     ids = _put_specials(tokenizer, family)
-    with whole_folder(output) as folder:
+    with atomic_folder(output) as folder:
         _save(folder, tokenizer, model_file, family, ids)
         held_out = _try_out(folder, corpus)
 
@@ -128,11 +128,11 @@ def _require_suited(algorithm: str, preset: str, fallback: bool | None, coverage
         raise PadwiseError(f"--character-coverage is from 0.98 to 1, not {coverage}.")
 
 
-def _train(algorithm: str, corpus: Corpus, recipe: Recipe) -> tuple[Any, bytes | None]:
+def _train(algorithm: str, corpus: Corpus, options: TrainingOptions) -> tuple[Any, bytes | None]:
     try:
         if algorithm == "sentencepiece":
-            return train_sentencepiece(corpus.parts(), recipe)
-        return renumbered(_TRAINERS[algorithm](corpus.parts(), recipe), recipe.preset), None
+            return train_sentencepiece(corpus.parts(), options)
+        return renumbered(_TRAINERS[algorithm](corpus.parts(), options), options.preset), None
     finally:
         if corpus.error:
             raise corpus.error
@@ -173,20 +173,20 @@ def _try_out(folder: Path, corpus: Corpus) -> HeldOut | None:
     """With the tokenizer that transformers loads from the files."""
     checkpoint = read_checkpoint(folder)
     checkpoint.require_readable()
-    pipeline = Encoder(checkpoint, build_spec(checkpoint)).pipeline
-    drafts = [(row, Draft(text, content=(text,))) for row, texts in corpus.held for text in texts]
-    tokenized = pipeline.tokenize([draft for _, draft in drafts])
+    pipeline = RecordEncoder(checkpoint, build_spec(checkpoint)).pipeline
+    texts = [(row, AnnotatedText(text, content=(text,))) for row, texts in corpus.held for text in texts]
+    tokenized = pipeline.tokenize([annotated for _, annotated in texts])
     if not (tokens := sum(len(each.array) for each in tokenized)):
         return None
-    census = Census()
-    census.add([(row, draft, each) for (row, draft), each in zip(drafts, tokenized, strict=True)], pipeline)
-    lost = census.lost + census.removed.counts
+    coverage = CharacterCoverage()
+    coverage.add([(row, annotated, each) for (row, annotated), each in zip(texts, tokenized, strict=True)], pipeline)
+    lost = coverage.lost + coverage.removed.counts
     return HeldOut(
         rows=len(corpus.held),
-        chars=census.characters.total(),
+        chars=coverage.characters.total(),
         tokens=tokens,
-        bytes_per_token=sum(len(draft.text.encode()) for _, draft in drafts) / tokens,
-        unk_tokens=census.unk_tokens,
+        bytes_per_token=sum(len(annotated.text.encode()) for _, annotated in texts) / tokens,
+        unk_tokens=coverage.unk_tokens,
         lost_chars=lost.total(),
-        lost_by_script=tuple(census.by_script(lost)),
+        lost_by_script=tuple(coverage.by_script(lost)),
     )

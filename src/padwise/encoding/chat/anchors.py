@@ -66,7 +66,7 @@ def find_anchors(render: Render, messages: Sequence[Message], text: str) -> dict
 
 
 @dataclass(frozen=True)
-class Stencil:
+class TemplateSkeleton:
     """What a template writes around the texts of a plain chat, which is the same for all chats with the same roles.
 
     Checking a rendering against it finds the anchors without a second rendering.
@@ -76,16 +76,18 @@ class Stencil:
     slots: tuple[tuple[Place, str], ...]  # each text's place, and what follows it
 
     @staticmethod
-    def of(render: Render, roles: Sequence[str]) -> "Stencil | None":
+    def of(render: Render, roles: Sequence[str]) -> "TemplateSkeleton | None":
         blank = [{"role": role, "content": ""} for role in roles]
         start, *rest = _TAG.split(_render_tagged(render, blank, places_of(blank)) or "")
         places = [Place(int(number) // 2, False) for number in rest[0::2]]
         return (
-            Stencil(start, tuple(zip(places, rest[1::2], strict=True))) if sorted(places) == places_of(blank) else None
+            TemplateSkeleton(start, tuple(zip(places, rest[1::2], strict=True)))
+            if sorted(places) == places_of(blank)
+            else None
         )
 
     def anchors(self, messages: Sequence[Message], text: str) -> dict[Place, int] | None:
-        """None unless `text` is this stencil around the messages' texts, each whole or trimmed."""
+        """None unless `text` is this skeleton around the messages' texts, each whole or trimmed."""
         anchors, at = {}, len(self.start)
         for place, following in self.slots:
             content = messages[place.message]["content"]

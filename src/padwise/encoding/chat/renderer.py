@@ -1,4 +1,4 @@
-"""Render a chat into a draft that knows which text is the user's, and which the assistant is trained on."""
+"""Render a chat into annotated text, which knows which text is the user's, and which the assistant is trained on."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -7,15 +7,15 @@ from typing import Any
 from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.chat.template import ChatTemplate, Message
 from padwise.checkpoint.spec import TokenSpec
-from padwise.encoding.annotated_text import Draft, Span
-from padwise.encoding.chat.anchors import Place, Render, Stencil, find_anchors, places_of, text_of
+from padwise.encoding.annotated_text import AnnotatedText, Span
+from padwise.encoding.chat.anchors import Place, Render, TemplateSkeleton, find_anchors, places_of, text_of
 from padwise.encoding.chat.turns import TurnFinder
-from padwise.encoding.control import ControlTokens, Shield
+from padwise.encoding.control import ControlTokenEscaper, ControlTokens
 from padwise.errors import RecordError, TemplateError
 from padwise.records.record import Chat
 
 _USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
-_MAX_STENCILS = 256
+_MAX_SKELETONS = 256
 
 
 class ChatRenderer:
@@ -25,19 +25,19 @@ class ChatRenderer:
         if spec.eos and not stops:
             stops = {spec.eos.token}
         self._turns = TurnFinder(chat, stops, stops_known=spec.stop_ids_known)
-        self._stencils: dict[tuple[object, ...], Stencil | None] = {}
+        self._skeletons: dict[tuple[object, ...], TemplateSkeleton | None] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_stencils": {}}  # so that a data set's fingerprint does not depend on past use
+        return {**self.__dict__, "_skeletons": {}}  # so that a data set's fingerprint does not depend on past use
 
-    def draft(self, chat: Chat) -> Draft:
-        shield = Shield(self._control)
-        messages = [shield.hide_message(self._in_template_form(m, n)) for n, m in enumerate(chat.messages, 1)]
+    def render(self, chat: Chat) -> AnnotatedText:
+        escaper = ControlTokenEscaper(self._control)
+        messages = [escaper.escape_message(self._in_template_form(m, n)) for n, m in enumerate(chat.messages, 1)]
         render = partial(
             self._template.render,
-            tools=shield.hide(chat.tools),
+            tools=escaper.escape(chat.tools),
             add_generation_prompt=chat.add_generation_prompt,
-            variables=shield.hide(chat.variables),
+            variables=escaper.escape(chat.variables),
         )
         text = render(messages)
         trained: list[Span] | None
@@ -52,15 +52,15 @@ class ChatRenderer:
             trained, ending, left_out = None, "", ()  # a prompt is of use without labels
         if ending and chat.add_generation_prompt:
             trained, ending = None, ""
-        return shield.restore(text + ending, trained, left_out + self._template.never_reads(messages, chat.tools))
+        return escaper.restore(text + ending, trained, left_out + self._template.never_reads(messages, chat.tools))
 
     def _anchors(self, chat: Chat, render: Render, messages: Sequence[Message], text: str) -> dict[Place, int]:
         roles = [m["role"] for m in messages if len(m) == 2 and type(m.get("content")) is str]
         if len(roles) == len(messages) and chat.tools is None and not chat.variables:
             key = (chat.add_generation_prompt, *roles)
-            if key not in self._stencils and len(self._stencils) < _MAX_STENCILS:
-                self._stencils[key] = Stencil.of(render, roles)
-            if (stencil := self._stencils.get(key)) and (anchors := stencil.anchors(messages, text)):
+            if key not in self._skeletons and len(self._skeletons) < _MAX_SKELETONS:
+                self._skeletons[key] = TemplateSkeleton.of(render, roles)
+            if (skeleton := self._skeletons.get(key)) and (anchors := skeleton.anchors(messages, text)):
                 return anchors
         return find_anchors(render, messages, text)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from padwise.checkpoint.chat.format import ChatFormat, Ending, Lead, any_of, shared_length
+from padwise.checkpoint.chat.format import ChatFormat, Ending, TurnHeader, any_of, shared_length
 from padwise.checkpoint.chat.template import Message
 from padwise.encoding.annotated_text import Span
 from padwise.encoding.chat.anchors import Place, text_of
@@ -17,7 +17,7 @@ class TurnFinder:
         self._stops = frozenset(stops)
         self._stops_known = stops_known
         self._marker = any_of({*chat.markers, *stops})
-        self._leads = {role: self._tails(lead) for role, lead in chat.leads.items()}
+        self._headers = {role: self._tails(header) for role, header in chat.headers.items()}
         self._closers = {
             is_call: {marker for end in ends if end and self._can_end(end) for marker in (end.middle, end.last)}
             for is_call, ends in ((False, [chat.reply]), (True, [chat.reply, chat.call]))
@@ -62,23 +62,27 @@ class TurnFinder:
         """The next role's marker ends a turn only if generation stops on it."""
         return not ending.is_next_role or ending.last in self._stops or not self._stops_known
 
-    def _tails(self, lead: Lead) -> list[Lead]:
-        """The lead, then ever shorter tails of it, for turns that follow something else than it was learned from."""
-        cuts = sorted({0, *(edge for marker in self._marker.finditer(lead.text) for edge in marker.span())})
-        tails = [Lead(lead.text[cut:], lead.shared - cut) for cut in cuts if lead.text[cut : lead.shared].strip()]
-        return tails or [lead]
+    def _tails(self, header: TurnHeader) -> list[TurnHeader]:
+        """The header, then ever shorter tails of it, for turns that follow something else than it was learned from."""
+        cuts = sorted({0, *(edge for marker in self._marker.finditer(header.text) for edge in marker.span())})
+        tails = [
+            TurnHeader(header.text[cut:], header.shared - cut)
+            for cut in cuts
+            if header.text[cut : header.shared].strip()
+        ]
+        return tails or [header]
 
     def _start(self, text: str, at: int, anchor: int, previous_role: str, index: int, message: Message) -> int:
         """Where the generation prompt and the rendered turn stop agreeing."""
         for role in (previous_role, "user"):
-            for lead in self._leads.get(role, ()):
-                found = text.find(lead.text[: lead.shared], at, anchor)
-                if found >= 0 and lead.shared == len(lead.text):
-                    return found + lead.shared
+            for header in self._headers.get(role, ()):
+                found = text.find(header.text[: header.shared], at, anchor)
+                if found >= 0 and header.shared == len(header.text):
+                    return found + header.shared
                 if found >= 0:
-                    agreed = shared_length(lead.text, text[found : min(found + len(lead.text), anchor)])
+                    agreed = shared_length(header.text, text[found : min(found + len(header.text), anchor)])
                     # <think> and </think> agree on one character, and on no token.
-                    cut = (m.start() for m in self._marker.finditer(lead.text) if m.start() < agreed < m.end())
+                    cut = (m.start() for m in self._marker.finditer(header.text) if m.start() < agreed < m.end())
                     return found + next(cut, agreed)
         if previous_role == "assistant":
             return at

@@ -26,7 +26,7 @@ def check_folder_target(path: Path, *, overwrite: bool, inputs: Iterable[Path] =
 
 
 @contextmanager
-def whole_folder(path: Path) -> Iterator[Path]:
+def atomic_folder(path: Path) -> Iterator[Path]:
     """A folder that takes the name `path`, in place of any other, only once it is complete."""
     target = path.resolve()
     scratch = target.with_name(f".padwise-{secrets.token_hex(6)}.partial")

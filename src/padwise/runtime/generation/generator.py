@@ -18,9 +18,9 @@ from padwise.encoding.control import AllowControl
 from padwise.errors import PadwiseError, RecordError
 from padwise.runtime.generation.padded_engine import PaddedEngine
 from padwise.runtime.generation.paged_engine import PagedEngine
-from padwise.runtime.generation.prompts import Vocabulary, default_settings, warn_if_greedy
-from padwise.runtime.generation.request import SETTING_NAMES, Completion, Load, Update
-from padwise.runtime.generation.request_state import Progress
+from padwise.runtime.generation.prompts import PromptCodec, default_sampling_params, warn_if_greedy
+from padwise.runtime.generation.request import SAMPLING_PARAM_NAMES, Completion, Load, Update
+from padwise.runtime.generation.request_state import RequestState
 from padwise.runtime.generation.scheduler import Sequence
 from padwise.runtime.loading import open_model, warn_of_padding
 from padwise.runtime.self_test import reason_for, tuned_or_plain
@@ -71,8 +71,8 @@ class Generator:
         )
         loaded, self.spec = open_model(checkpoint, "generate", device, dtype)
         self.max_batch_size = max_batch_size
-        self.defaults = default_settings(loaded.generation_config, checkpoint, self.spec)
-        self.vocabulary = Vocabulary(checkpoint, self.spec, allow_control, use_template)
+        self.defaults = default_sampling_params(loaded.generation_config, checkpoint, self.spec)
+        self.vocabulary = PromptCodec(checkpoint, self.spec, allow_control, use_template)
         self._max_length, self._context = loaded.generation_config.max_length, _context(loaded.config, self.spec)
         self._capacity = self._context
 
@@ -92,8 +92,8 @@ class Generator:
 
         self._batch: list[int] = []
         self._numbers = itertools.count()
-        self._inbox: deque[Progress | Update | int] = deque()  # new requests, failed ones, and numbers to cancel
-        self._running: dict[Sequence, Progress] = {}
+        self._inbox: deque[RequestState | Update | int] = deque()  # new requests, failed ones, and numbers to cancel
+        self._running: dict[Sequence, RequestState] = {}
         self._updates: deque[Update] = deque()
         self._mailboxes: dict[int, deque[Update]] = {}  # for the requests of each open `stream`
         self._stepping = threading.RLock()
@@ -146,11 +146,15 @@ class Generator:
 
     @property
     def load(self) -> Load:
-        new = sum(isinstance(each, Progress) for each in self._inbox.copy())
+        new = sum(isinstance(each, RequestState) for each in self._inbox.copy())
         if isinstance(self._engine, PaddedEngine):
             return Load(self._batch, new + max(len(self._running) - len(self._batch), 0), 0.0)
         scheduler = self._engine.scheduler
-        return Load(self._batch, new + len(scheduler.waiting), 1 - scheduler.pool.free / scheduler.pool.pages)
+        return Load(
+            self._batch,
+            new + len(scheduler.waiting),
+            1 - scheduler.block_manager.num_free_blocks / scheduler.block_manager.num_blocks,
+        )
 
     @property
     def max_length(self) -> int:
@@ -161,12 +165,12 @@ class Generator:
         """Queue a prompt, and give its request's number. A prompt that is a row may hold settings of its own."""
         number, ids = next(self._numbers), []
         try:
-            own = {name: prompt.get(name) for name in SETTING_NAMES} if isinstance(prompt, Mapping) else {}
+            own = {name: prompt.get(name) for name in SAMPLING_PARAM_NAMES} if isinstance(prompt, Mapping) else {}
             chosen = self.defaults.changed(settings).changed(own)
             warn_if_greedy(chosen, {**settings, **{name: value for name, value in own.items() if value is not None}})
             ids = self.vocabulary.encode(prompt)
             room = self._room(len(ids), is_limited=chosen.max_new_tokens is not None)
-            self._inbox.append(Progress(number, ids, chosen, room, self.vocabulary.decode))
+            self._inbox.append(RequestState(number, ids, chosen, room, self.vocabulary.decode))
         except RecordError as error:
             self._inbox.append(Update(number, "", [], Completion("", [], "error", ids, str(error))))
         return number
@@ -189,21 +193,21 @@ class Generator:
                 self._engine.step(self._choose)
         except BaseException:
             if self.fallback:  # a padded batch cannot be taken up again
-                for progress in [each for each in self._running.values() if each.has_started]:
-                    self._record(progress, progress.finish("error", "its batch was interrupted. Send it again"))
+                for state in [each for each in self._running.values() if each.has_started]:
+                    self._record(state, state.finish("error", "its batch was interrupted. Send it again"))
             raise
 
     def _read_inbox(self) -> None:
         while self._inbox:
             match self._inbox.popleft():
-                case Progress() as progress:
-                    self._running[progress.sequence] = progress
-                    self._engine.add(progress.sequence, progress.most_tokens)
+                case RequestState() as state:
+                    self._running[state.sequence] = state
+                    self._engine.add(state.sequence, state.most_tokens)
                 case Update() as failure:
                     self._deliver(failure)
                 case number:
-                    for progress in [each for each in self._running.values() if each.request == number]:
-                        self._record(progress, progress.finish("cancelled"))
+                    for state in [each for each in self._running.values() if each.request == number]:
+                        self._record(state, state.finish("cancelled"))
 
     def _choose(self, sequences: list[Sequence], logits: Tensor) -> None:
         self._batch = [len(sequence.tokens) for sequence in sequences]
@@ -212,16 +216,16 @@ class Generator:
             rows[:, len(is_spare) :] = -np.inf
             rows[:, np.flatnonzero(is_spare[: rows.shape[1]])] = -np.inf
         for sequence, row in zip(sequences, rows, strict=True):
-            progress = self._running[sequence]
-            self._record(progress, progress.advance(row, penalise_prompt=self.spec.architecture.kind == "decoder"))
+            state = self._running[sequence]
+            self._record(state, state.advance(row, penalise_prompt=self.spec.architecture.kind == "decoder"))
         if self.fallback:  # whose step is a whole batch, too long for a cancellation to wait
             self._read_inbox()
 
-    def _record(self, progress: Progress, update: Update) -> None:
+    def _record(self, state: RequestState, update: Update) -> None:
         self._deliver(update)
         if update.completion:
-            del self._running[progress.sequence]
-            self._engine.remove(progress.sequence)
+            del self._running[state.sequence]
+            self._engine.remove(state.sequence)
 
     def _deliver(self, update: Update) -> None:
         self._mailboxes.get(update.request, self._updates).append(update)

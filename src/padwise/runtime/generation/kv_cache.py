@@ -1,4 +1,4 @@
-"""The paged cache of keys and values, and attention that reads each sequence's own pages only."""
+"""The paged cache of keys and values, and attention that reads each sequence's own blocks only."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -20,29 +20,29 @@ from padwise.runtime.kernels.paged_attention import attend_paged
 from padwise.runtime.kernels.vectors import LANES
 
 NAME = "padwise_paged"
-PAGE_SIZE = LANES  # so that the kernel scores a page with one vector
+BLOCK_SIZE = LANES  # so that the kernel scores a block with one vector
 
 
 class KVCache:
-    """For each layer, keys as [pages, heads, head size, page size] and values as [pages, heads, page size, head size].
+    """Each layer's keys, [blocks, heads, head size, block size], and values, [blocks, heads, block size, head size].
 
     A layer's memory is made when it first attends, which is how its shape is learned. On a CPU, it is only taken from
-    the system as pages are written.
+    the system as blocks are written.
     """
 
-    def __init__(self, pages: int, *, use_kernel: bool) -> None:
-        self.pages, self.use_kernel = pages, use_kernel
+    def __init__(self, blocks: int, *, use_kernel: bool) -> None:
+        self.num_blocks, self.use_kernel = blocks, use_kernel
         self._layers: dict[Any, tuple[Tensor, Tensor]] = {}
 
     @property
-    def bytes_a_page(self) -> int:
-        return sum(each.nbytes for layer in self._layers.values() for each in layer) // self.pages
+    def bytes_per_block(self) -> int:
+        return sum(each.nbytes for layer in self._layers.values() for each in layer) // self.num_blocks
 
     def of_layer(self, module: Any, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if module not in self._layers:
             heads, width = key.shape[1], value.shape[-1] + (-value.shape[-1] % LANES if self.use_kernel else 0)
-            keys = _zeros((self.pages, heads, key.shape[-1], PAGE_SIZE), key)
-            self._layers[module] = keys, _zeros((self.pages, heads, PAGE_SIZE, width), key)
+            keys = _zeros((self.num_blocks, heads, key.shape[-1], BLOCK_SIZE), key)
+            self._layers[module] = keys, _zeros((self.num_blocks, heads, BLOCK_SIZE, width), key)
         return self._layers[module]
 
 
@@ -53,42 +53,48 @@ def _zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
 
 
 @dataclass
-class Step:
+class StepMetadata:
     """Where a step's tokens stand in their sequences and in the cache. Built once, for all layers."""
 
     cache: KVCache
     sizes: NDArray[np.int64]  # each chunk's tokens
-    tables: NDArray[np.int64]  # each chunk's pages
+    block_tables: NDArray[np.int64]  # each chunk's blocks
     chunk_of: NDArray[np.int64]  # for each token
     positions: NDArray[np.int64]
     device: torch.device
 
     @staticmethod
-    def of(chunks: Sequence[Chunk], cache: KVCache, device: torch.device) -> "Step":
+    def of(chunks: Sequence[Chunk], cache: KVCache, device: torch.device) -> "StepMetadata":
         starts, ends = np.array([(chunk.start, chunk.end) for chunk in chunks], np.int64).T
-        tables = np.zeros((len(chunks), max(len(chunk.sequence.pages) for chunk in chunks)), np.int64)
-        for table, chunk in zip(tables, chunks, strict=True):
-            table[: len(chunk.sequence.pages)] = chunk.sequence.pages
+        block_tables = np.zeros((len(chunks), max(len(chunk.sequence.blocks) for chunk in chunks)), np.int64)
+        for block_table, chunk in zip(block_tables, chunks, strict=True):
+            block_table[: len(chunk.sequence.blocks)] = chunk.sequence.blocks
         chunk_of = np.repeat(np.arange(len(chunks)), ends - starts)
-        return Step(cache, ends - starts, tables, chunk_of, starts[chunk_of] + steps_within(ends - starts), device)
+        return StepMetadata(
+            cache, ends - starts, block_tables, chunk_of, starts[chunk_of] + steps_within(ends - starts), device
+        )
 
     @cached_property
     def slots(self) -> tuple[Tensor, Tensor]:
-        """Each token's page, and its place in it."""
-        index, place = np.divmod(self.positions, PAGE_SIZE)
-        return self._tensor(self.tables[self.chunk_of, index]), self._tensor(place)
+        """Each token's block, and its place in it."""
+        index, place = np.divmod(self.positions, BLOCK_SIZE)
+        return self._tensor(self.block_tables[self.chunk_of, index]), self._tensor(place)
 
     @cached_property
     def groups(self) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """The tokens, positions and pages of chunks that have as many of each, and so can share a call."""
+        """The tokens, positions and blocks of chunks that have as many of each, and so can share a call."""
         ends, alike = self.sizes.cumsum(), defaultdict(list)
         for chunk, end in enumerate(ends):
-            alike[self.sizes[chunk], self.positions[end - 1] // PAGE_SIZE + 1].append(chunk)
+            alike[self.sizes[chunk], self.positions[end - 1] // BLOCK_SIZE + 1].append(chunk)
         groups = []
-        for (size, pages), chunks in alike.items():
+        for (size, blocks), chunks in alike.items():
             tokens = ends[chunks, None] + np.arange(-size, 0)
             groups.append(
-                (self._tensor(tokens), self._tensor(self.positions[tokens]), self._tensor(self.tables[chunks, :pages]))
+                (
+                    self._tensor(tokens),
+                    self._tensor(self.positions[tokens]),
+                    self._tensor(self.block_tables[chunks, :blocks]),
+                )
             )
         return groups
 
@@ -120,7 +126,7 @@ def _attention(
     value: Tensor,
     attention_mask: Any,
     *,
-    padwise_step: Step,
+    padwise_step: StepMetadata,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
@@ -131,19 +137,19 @@ def _attention(
     step, window, scale = padwise_step, attention_mask.size, scaling or query.shape[-1] ** -0.5
     layer = step.cache.of_layer(module, key, value)
     if step.cache.use_kernel:
-        where = (step.tables, step.chunk_of, step.positions)
+        where = (step.block_tables, step.chunk_of, step.positions)
         return attend_paged(query, key, value, layer, where, window, scale, softcap or 0.0, s_aux), None
 
     query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))  # [tokens, heads, head size]
-    (keys, values), (pages, places) = layer, step.slots
-    keys[pages, :, :, places], values[pages, :, places] = key, value.to(values.dtype)
+    (keys, values), (blocks, places) = layer, step.slots
+    keys[blocks, :, :, places], values[blocks, :, places] = key, value.to(values.dtype)
     output = query.new_empty(*query.shape[:2], value.shape[-1])
-    for tokens, positions, tables in step.groups:
-        own_keys = keys[tables].permute(0, 2, 1, 4, 3).flatten(2, 3)  # [chunks, heads, keys, head size]
-        own_values = values[tables].transpose(1, 2).flatten(2, 3)
+    for tokens, positions, block_tables in step.groups:
+        own_keys = keys[block_tables].permute(0, 2, 1, 4, 3).flatten(2, 3)  # [chunks, heads, keys, head size]
+        own_values = values[block_tables].transpose(1, 2).flatten(2, 3)
         distance = positions[:, None, :, None] - torch.arange(own_keys.shape[2], device=query.device)
         visible = (distance >= 0) & (distance < window) if window else distance >= 0
-        # The end of a last page holds what an earlier sequence left there, and 0 times NaN is NaN.
+        # The end of a last block holds what an earlier sequence left there, and 0 times NaN is NaN.
         stale = distance[:, :, -1, :, None] < 0
         own = (own_keys.masked_fill_(stale, 0), own_values.masked_fill_(stale, 0))
         output[tokens] = _dense(query[tokens].transpose(1, 2), *own, visible, scale, softcap, s_aux).transpose(1, 2)

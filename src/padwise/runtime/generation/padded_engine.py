@@ -14,7 +14,7 @@ from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import ModelError
 from padwise.runtime.generation.paged_engine import Choose
 from padwise.runtime.generation.scheduler import Sequence
-from padwise.runtime.loading import twin_of
+from padwise.runtime.loading import copy_sharing_weights
 from padwise.runtime.self_test import require_close, sample_sequences
 
 _LOOK_AHEAD = 8  # batches' worth of waiting sequences, among which batch mates are chosen
@@ -26,7 +26,7 @@ class PaddedEngine:
     """A step runs one batch to its end."""
 
     def __init__(self, model: Any, spec: TokenSpec, max_sequences: int) -> None:
-        self._model, self._spec, self._max_sequences = twin_of(model), spec, max_sequences
+        self._model, self._spec, self._max_sequences = copy_sharing_weights(model), spec, max_sequences
         self._is_decoder = spec.architecture.kind == "decoder"
         self._live: dict[Sequence, int] = {}  # each with the most tokens that it may get
         own = model.generation_config
@@ -63,7 +63,7 @@ class PaddedEngine:
         length, batch = len(candidates[0].tokens), list[Sequence]()
         for sequence in sorted(candidates, key=lambda each: abs(len(each.tokens) - length)):
             together = [*batch, sequence]
-            # Finished rows run on with the others, and must not pass the end of a position table.
+            # Finished rows run on with the others, and must not pass the end of a position block_table.
             end = max(len(each.tokens) for each in together) + max(map(self._live.__getitem__, together))
             fits = not self._is_decoder or end <= (self._spec.context_length or end)
             is_even = all(len(each.tokens) == length for each in together)

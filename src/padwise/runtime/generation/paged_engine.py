@@ -11,11 +11,11 @@ from torch import Tensor
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import ModelError, PadwiseError
 from padwise.runtime.generation import kv_cache
-from padwise.runtime.generation.block_manager import PagePool
-from padwise.runtime.generation.kv_cache import PAGE_SIZE, KVCache, Step
+from padwise.runtime.generation.block_manager import BlockManager
+from padwise.runtime.generation.kv_cache import BLOCK_SIZE, KVCache, StepMetadata
 from padwise.runtime.generation.scheduler import Chunk, Scheduler, Sequence
 from padwise.runtime.kernels.layers import can_tune, share_threads, tune
-from padwise.runtime.loading import twin_of
+from padwise.runtime.loading import copy_sharing_weights
 from padwise.runtime.self_test import require_close, sample_sequences
 from padwise.runtime.unpad.switch import make_ragged
 
@@ -29,15 +29,15 @@ _GPU_CACHE_SHARE = 0.7  # of the free memory; the rest is for a step's own tenso
 class PagedEngine:
     def __init__(self, model: Any, spec: TokenSpec, *, tuned: bool) -> None:
         """Raises `ModelError` unless the model proves to give the logits that it gives one sequence at a time."""
-        make_ragged(twin_of(model), spec)  # whose test for layers that mix tokens is exact
-        self._model, self._offset, self._device = twin_of(model), spec.position_offset, model.device
+        make_ragged(copy_sharing_weights(model), spec)  # whose test for layers that mix tokens is exact
+        self._model, self._offset, self._device = copy_sharing_weights(model), spec.position_offset, model.device
         self._model.set_attn_implementation(kv_cache.NAME)
         self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._is_tuned = tuned and can_tune(model)
         if self._is_tuned:
             tune(self._model)
-        self._start(pages=16, max_sequences=2, max_tokens=7)
-        self._prove(model, spec)
+        self._start(blocks=16, max_sequences=2, max_tokens=7)
+        self._self_test(model, spec)
 
     def allot(self, max_sequences: int, max_tokens: int, most_cached: int, cache_gb: float | None) -> None:
         """Make the cache, for `most_cached` tokens or as many as the memory allows."""
@@ -45,17 +45,17 @@ class PagedEngine:
             budget = (cache_gb or _CPU_CACHE_GB) * 2**30
         else:
             budget = _GPU_CACHE_SHARE * torch.cuda.mem_get_info(self._device)[0]
-        pages = min(int(budget // self._cache.bytes_a_page), -(-most_cached // PAGE_SIZE))
-        if not pages:
+        blocks = min(int(budget // self._cache.bytes_per_block), -(-most_cached // BLOCK_SIZE))
+        if not blocks:
             raise PadwiseError(
-                f"One page of the cache takes {self._cache.bytes_a_page / 2**30:.2g} GB. Raise cache_gb."
+                f"One block of the cache takes {self._cache.bytes_per_block / 2**30:.2g} GB. Raise cache_gb."
             )
-        self._start(pages, max_sequences, max_tokens)
+        self._start(blocks, max_sequences, max_tokens)
 
     @property
     def capacity(self) -> int:
         """The most tokens that one sequence can have."""
-        return self._cache.pages * PAGE_SIZE
+        return self._cache.num_blocks * BLOCK_SIZE
 
     def add(self, sequence: Sequence, most_tokens: int) -> None:
         self.scheduler.add(sequence)
@@ -68,20 +68,20 @@ class PagedEngine:
             chunks = self.scheduler.schedule()
             ready = [chunk.sequence for chunk in chunks if chunk.is_last]
             choose(ready, self._logits(chunks)[: len(ready)])
-        except BaseException:  # Ctrl-C too: pages may be half written
+        except BaseException:  # Ctrl-C too: blocks may be half written
             self.scheduler.restart()
             raise
 
-    def _start(self, pages: int, max_sequences: int, max_tokens: int) -> None:
-        self._cache = KVCache(pages, use_kernel=self._is_tuned)
-        self.scheduler = Scheduler(PagePool(pages, PAGE_SIZE), max_sequences, max_tokens)
+    def _start(self, blocks: int, max_sequences: int, max_tokens: int) -> None:
+        self._cache = KVCache(blocks, use_kernel=self._is_tuned)
+        self.scheduler = Scheduler(BlockManager(blocks, BLOCK_SIZE), max_sequences, max_tokens)
 
     @torch.inference_mode()
     def _logits(self, chunks: list[Chunk]) -> Tensor:
         """Only where a token is to be chosen; if that is nowhere, at one place."""
         if self._is_tuned:
             share_threads()
-        step = Step.of(chunks, self._cache, self._device)
+        step = StepMetadata.of(chunks, self._cache, self._device)
         ids = [token for chunk in chunks for token in chunk.sequence.tokens[chunk.start : chunk.end]]
         lasts = (step.sizes.cumsum() - 1)[[chunk.is_last for chunk in chunks]].tolist() or [0]
         inputs = torch.from_numpy(np.stack([ids, step.positions + self._offset])[:, None]).to(self._device)
@@ -96,7 +96,7 @@ class PagedEngine:
         ).logits[0]
         return logits if self._keeps_logits else logits[wanted]
 
-    def _prove(self, model: Any, spec: TokenSpec) -> None:
+    def _self_test(self, model: Any, spec: TokenSpec) -> None:
         """Prefill two sequences in chunks and decode them together, feeding in the tokens of a sample."""
         samples = {Sequence(ids[:-3].tolist()): ids for ids in sample_sequences(spec, (13, 6))}
         found: dict[Sequence, list[Tensor]] = {sequence: [] for sequence in samples}
@@ -113,7 +113,7 @@ class PagedEngine:
             self.add(sequence, 3)
         while self.scheduler.running or self.scheduler.waiting:
             self.step(follow_sample)
-        if not self._cache.bytes_a_page:
+        if not self._cache.bytes_per_block:
             raise ModelError("its attention does not go through transformers' attention interface")
         with torch.inference_mode():
             for sequence, ids in samples.items():

@@ -12,12 +12,12 @@ from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.control import AllowControl
-from padwise.encoding.record_encoder import Encoder
+from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import ModelError, PadwiseWarning, RecordError
 from padwise.records.columns import Fields
 from padwise.records.record import Chat, Exchange, Packed, Preference, Record, Text, Tokenized, size_of
 from padwise.records.shapes import to_record
-from padwise.runtime.generation.request import SETTING_NAMES, Settings
+from padwise.runtime.generation.request import SAMPLING_PARAM_NAMES, SamplingParams
 
 # What a generation config can ask for and we do not do, with the values that ask for nothing.
 _UNSUPPORTED = {
@@ -38,22 +38,22 @@ _UNSUPPORTED = {
 }
 
 
-def default_settings(config: Any, checkpoint: Checkpoint, spec: TokenSpec) -> Settings:
+def default_sampling_params(config: Any, checkpoint: Checkpoint, spec: TokenSpec) -> SamplingParams:
     """From a generation config. Where it is silent, they are transformers' own, except that nothing stops at 20."""
     unsupported = _UNSUPPORTED | ({"forced_bos_token_id": None} if spec.architecture.kind == "decoder" else {})
     if ignored := [name for name, plain in unsupported.items() if getattr(config, name, None) not in (None, plain)]:
         _warn(f"The generation config sets {', '.join(ignored)}, which padwise does not apply.")
-    given = {name: getattr(config, name, None) for name in SETTING_NAMES} | {"stop": config.stop_strings}
+    given = {name: getattr(config, name, None) for name in SAMPLING_PARAM_NAMES} | {"stop": config.stop_strings}
     if given["top_k"] == -1:  # vLLM's way to keep all
         given["top_k"] = 0
     try:
-        settings = Settings(temperature=1.0, top_k=50).changed(given | {"stop_ids": _stop_ids(checkpoint, spec)})
+        settings = SamplingParams(temperature=1.0, top_k=50).changed(given | {"stop_ids": _stop_ids(checkpoint, spec)})
     except RecordError as error:
         raise ModelError(f"{checkpoint.name}: in its generation config, {error}.") from error
     return settings if config.do_sample else replace(settings, temperature=0.0)
 
 
-def warn_if_greedy(chosen: Settings, given: Mapping[str, Any]) -> None:
+def warn_if_greedy(chosen: SamplingParams, given: Mapping[str, Any]) -> None:
     idle = [name for name in ("top_k", "top_p", "min_p") if given.get(name) is not None]
     if idle and chosen.temperature == 0 and given.get("temperature") is None:
         _warn(f"The model's generation config is greedy, so {idle[0]} does nothing. Give a temperature too.")
@@ -73,7 +73,7 @@ def _warn(message: str) -> None:
     warnings.warn(message, PadwiseWarning, stacklevel=5)
 
 
-class Vocabulary:
+class PromptCodec:
     """Between prompts, ids and text. Without a tokenizer, prompts are ids and there is no text."""
 
     def __init__(
@@ -82,7 +82,7 @@ class Vocabulary:
         self._rows, self._problem = spec.embedding_rows or 0, checkpoint.backend_problem
         self._encoder = self.unk_id = self.is_spare = None
         if checkpoint.backend is not None:
-            self._encoder = Encoder(checkpoint, spec, allow_control=allow_control, use_template=use_template)
+            self._encoder = RecordEncoder(checkpoint, spec, allow_control=allow_control, use_template=use_template)
             self.unk_id = self._encoder.pipeline.unk_id
             self.is_spare = ~np.isin(np.arange(self._rows), [*checkpoint.backend.get_vocab().values(), *spec.stop_ids])
 

@@ -11,7 +11,7 @@ FinishReason = Literal["stop", "length", "error", "cancelled"]
 
 
 @dataclass(frozen=True)
-class Settings:
+class SamplingParams:
     """How to choose one request's tokens, and when to stop."""
 
     max_new_tokens: int | None = None  # None: until the context or the cache is full
@@ -25,14 +25,14 @@ class Settings:
     stop_ids: Sequence[int] = ()
     logprobs: int | None = None  # how many alternatives to give beside each token's own
 
-    def changed(self, changes: Mapping[str, Any]) -> "Settings":
+    def changed(self, changes: Mapping[str, Any]) -> "SamplingParams":
         """With each change that is not None. Raises `RecordError` for one that is unknown or out of range."""
         given = {name: value for name, value in changes.items() if value is not None}
         if isinstance(given.get("stop"), str):
             given["stop"] = [given["stop"]]
         for name, value in given.items():
             if name not in _VALID:
-                raise RecordError(f"there is no setting {name!r}. Use {', '.join(SETTING_NAMES)}")
+                raise RecordError(f"there is no setting {name!r}. Use {', '.join(SAMPLING_PARAM_NAMES)}")
             is_valid, expected = _VALID[name]
             if not is_valid(value):
                 raise RecordError(f"{name} is {value!r:.40}, and should be {expected}")
@@ -51,7 +51,7 @@ def _is_list_of(test: Callable[[Any], Any]) -> Callable[[Any], bool]:
     return lambda value: isinstance(value, list | tuple) and all(map(test, value))
 
 
-SETTING_NAMES = tuple(field.name for field in fields(Settings))
+SAMPLING_PARAM_NAMES = tuple(field.name for field in fields(SamplingParams))
 _VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
     "max_new_tokens": (lambda value: _is_whole(value, 1), "a whole number from 1"),
     "temperature": (_is_number, "0 or more"),
@@ -92,4 +92,4 @@ class Update:
 class Load(NamedTuple):
     batch: list[int]  # the lengths of the sequences that last got a token
     waiting: int  # sequences that have no place in the batch yet
-    cache_use: float  # a share of the cache's pages
+    cache_use: float  # a share of the cache's blocks

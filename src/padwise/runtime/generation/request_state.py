@@ -7,14 +7,14 @@ import numpy as np
 
 from padwise.errors import RecordError
 from padwise.runtime.generation.detokenizer import TextStream
-from padwise.runtime.generation.request import Completion, FinishReason, Settings, Update
+from padwise.runtime.generation.request import Completion, FinishReason, SamplingParams, Update
 from padwise.runtime.generation.sampling import Logits, choose, log_probabilities
 from padwise.runtime.generation.scheduler import Sequence
 
 
-class Progress:
+class RequestState:
     def __init__(
-        self, request: int, prompt: list[int], settings: Settings, room: int, decode: Callable[[list[int]], str]
+        self, request: int, prompt: list[int], settings: SamplingParams, room: int, decode: Callable[[list[int]], str]
     ) -> None:
         self.request, self.sequence = request, Sequence(list(prompt))
         self.most_tokens = min(settings.max_new_tokens or room, room)

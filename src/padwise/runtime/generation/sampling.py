@@ -6,12 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from padwise.errors import RecordError
-from padwise.runtime.generation.request import Settings
+from padwise.runtime.generation.request import SamplingParams
 
 Logits = NDArray[np.float32]
 
 
-def choose(logits: Logits, seen: Sequence[int], settings: Settings, random: np.random.Generator) -> int:
+def choose(logits: Logits, seen: Sequence[int], settings: SamplingParams, random: np.random.Generator) -> int:
     """The settings apply in transformers' order: the penalty, the temperature, top-k, top-p, then min-p."""
     if (penalty := settings.repetition_penalty) != 1:
         logits, ids = logits.copy(), [each for each in set(seen) if each < len(logits)]
@@ -26,7 +26,7 @@ def choose(logits: Logits, seen: Sequence[int], settings: Settings, random: np.r
     return int(candidates[np.searchsorted(running, random.random() * running[-1], side="right")])
 
 
-def weigh(logits: Logits, settings: Settings) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+def weigh(logits: Logits, settings: SamplingParams) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
     """The ids that can be drawn, and their odds. They stay in order of id, so that rounding cannot reorder them."""
     floor = np.partition(logits, -settings.top_k)[-settings.top_k] if 0 < settings.top_k < len(logits) else -np.inf
     ids = np.flatnonzero(logits >= floor)

@@ -10,6 +10,7 @@ from torch import Tensor
 from padwise.runtime.kernels.vectors import (
     LANES,
     add,
+    broadcast,
     divide,
     exp,
     full,
@@ -18,17 +19,16 @@ from padwise.runtime.kernels.vectors import (
     maximum,
     multiply,
     multiply_add,
-    spread,
     store,
     take_turn,
 )
 
 
-def attend_flat(query: Tensor, key: Tensor, value: Tensor, edges: Tensor, scale: float | None) -> Tensor:
+def attend_flat(query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, scale: float | None) -> Tensor:
     """All are [tokens, heads, head size], and each token sees its whole sequence."""
     parts = [np.ascontiguousarray(each.numpy()) for each in (query, key, value)]
     out = np.empty(value.shape, np.float32)
-    _attend(*parts, edges.numpy(), np.float32(scale or query.shape[-1] ** -0.5), out, np.zeros(1, np.int64))
+    _attend(*parts, cu_seqlens.numpy(), np.float32(scale or query.shape[-1] ** -0.5), out, np.zeros(1, np.int64))
     return torch.from_numpy(out)
 
 
@@ -41,10 +41,10 @@ def _combine(x: Any, outer: tuple[int, int], inner: tuple[int, int], vectors: An
         a = b = c = d = full(0.0)
         for j in range(inner[0]):
             vector, at = load(vectors, j * LANES), j * inner[1]
-            a = multiply_add(spread(x, at + i * stride), vector, a)
-            b = multiply_add(spread(x, at + i1 * stride), vector, b)
-            c = multiply_add(spread(x, at + i2 * stride), vector, c)
-            d = multiply_add(spread(x, at + i3 * stride), vector, d)
+            a = multiply_add(broadcast(x, at + i * stride), vector, a)
+            b = multiply_add(broadcast(x, at + i1 * stride), vector, b)
+            c = multiply_add(broadcast(x, at + i2 * stride), vector, c)
+            d = multiply_add(broadcast(x, at + i3 * stride), vector, d)
         store(out, i * LANES, a)
         store(out, i1 * LANES, b)
         store(out, i2 * LANES, c)
@@ -52,7 +52,7 @@ def _combine(x: Any, outer: tuple[int, int], inner: tuple[int, int], vectors: An
 
 
 @inlined
-def _weigh(scores: Any, length: int) -> Any:
+def _softmax_numerators(scores: Any, length: int) -> Any:
     """Turn each lane's scores into unnormalised weights, and give their sums."""
     peaks, sums = full(-np.inf), full(0.0)
     for at in range(0, length * LANES, LANES):
@@ -89,7 +89,7 @@ def _attend_head(query: Any, key: Any, value: Any, start: int, length: int, head
             for i in range(size):
                 queries[i, lane] = own[i] * scale
         _combine(keys, (length, size), (size, 1), queries, scores)
-        shares = divide(full(1.0), _weigh(scores, length))
+        shares = divide(full(1.0), _softmax_numerators(scores, length))
         _combine(values, (width, 1), (length, width), scores, mixed)
         for at in range(0, width * LANES, LANES):
             store(mixed, at, multiply(load(mixed, at), shares))
@@ -100,15 +100,17 @@ def _attend_head(query: Any, key: Any, value: Any, start: int, length: int, head
 
 
 @njit(error_model="numpy")
-def _take_turns(query: Any, key: Any, value: Any, edges: Any, scale: float, out: Any, counter: Any) -> None:
-    for _ in range(len(edges) * query.shape[1]):
+def _take_turns(query: Any, key: Any, value: Any, cu_seqlens: Any, scale: float, out: Any, counter: Any) -> None:
+    for _ in range(len(cu_seqlens) * query.shape[1]):
         sequence, head = divmod(take_turn(counter), query.shape[1])
-        if sequence >= len(edges) - 1:
+        if sequence >= len(cu_seqlens) - 1:
             break
-        _attend_head(query, key, value, edges[sequence], edges[sequence + 1] - edges[sequence], head, scale, out)
+        _attend_head(
+            query, key, value, cu_seqlens[sequence], cu_seqlens[sequence + 1] - cu_seqlens[sequence], head, scale, out
+        )
 
 
 @njit(parallel=True, cache=True, nogil=True)
-def _attend(query: Any, key: Any, value: Any, edges: Any, scale: float, out: Any, counter: Any) -> None:
-    for _ in prange(len(edges) * query.shape[1]):
-        _take_turns(query, key, value, edges, scale, out, counter)
+def _attend(query: Any, key: Any, value: Any, cu_seqlens: Any, scale: float, out: Any, counter: Any) -> None:
+    for _ in prange(len(cu_seqlens) * query.shape[1]):
+        _take_turns(query, key, value, cu_seqlens, scale, out, counter)

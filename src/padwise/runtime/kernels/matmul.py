@@ -11,7 +11,7 @@ import numpy as np
 from numba import njit, prange
 from numpy.typing import NDArray
 
-from padwise.runtime.kernels.vectors import LANES, inlined, load, multiply_add, spread, store, take_turn
+from padwise.runtime.kernels.vectors import LANES, broadcast, inlined, load, multiply_add, store, take_turn
 
 _TILE = 6  # rows whose sums stay in registers
 _TURN_WORK = 2**15  # floats of x times panels: some ten microseconds
@@ -63,17 +63,17 @@ def _tile(rows: int, x: Any, row: int, panels: Any, panel: int, bias: Any, out: 
     at, weights_at = row * inputs, panel * inputs * width
     for k in range(inputs):
         weights = load(panels, weights_at + k * width)
-        a = multiply_add(spread(x, at + k), weights, a)
+        a = multiply_add(broadcast(x, at + k), weights, a)
         if rows > 1:
-            b = multiply_add(spread(x, at + inputs + k), weights, b)
+            b = multiply_add(broadcast(x, at + inputs + k), weights, b)
         if rows > 2:
-            c = multiply_add(spread(x, at + 2 * inputs + k), weights, c)
+            c = multiply_add(broadcast(x, at + 2 * inputs + k), weights, c)
         if rows > 3:
-            d = multiply_add(spread(x, at + 3 * inputs + k), weights, d)
+            d = multiply_add(broadcast(x, at + 3 * inputs + k), weights, d)
         if rows > 4:
-            e = multiply_add(spread(x, at + 4 * inputs + k), weights, e)
+            e = multiply_add(broadcast(x, at + 4 * inputs + k), weights, e)
         if rows > 5:
-            f = multiply_add(spread(x, at + 5 * inputs + k), weights, f)
+            f = multiply_add(broadcast(x, at + 5 * inputs + k), weights, f)
     for index, sums in enumerate((a, b, c, d, e, f)):
         if index < rows:
             store(out, (row + index) * out.shape[1] + panel * LANES, sums)

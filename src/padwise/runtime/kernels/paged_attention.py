@@ -1,4 +1,4 @@
-"""Attention over a paged cache, in float32. A page holds one vector's worth of tokens."""
+"""Attention over a paged cache, in float32. A block holds one vector's worth of tokens."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from padwise.runtime.kernels.vectors import (
     LANES,
     add,
+    broadcast,
     exp,
     full,
     inlined,
@@ -18,7 +19,6 @@ from padwise.runtime.kernels.vectors import (
     maximum,
     multiply,
     multiply_add,
-    spread,
     store,
     total,
 )
@@ -35,7 +35,7 @@ def attend_paged(
     softcap: float,
     sinks: Tensor | None,
 ) -> Tensor:
-    """Write a step's keys and values, then attend. `where` is the page tables, and each token's chunk and position."""
+    """Write a step's keys and values, then attend. `where` is the block tables, and each token's chunk and position."""
     parts = [np.ascontiguousarray(each.numpy()[0].swapaxes(0, 1)) for each in (query, key, value)]
     keys, values = (each.numpy() for each in layer)
     out = np.empty((1, *parts[0].shape[:2], values.shape[-1]), np.float32)
@@ -45,21 +45,21 @@ def attend_paged(
 
 
 @inlined
-def _score_page(query: Any, at: int, keys: Any, start: int, size: int) -> Any:
-    """One query against a page. Four sums, so that no addition waits for the one before."""
+def _score_block(query: Any, at: int, keys: Any, start: int, size: int) -> Any:
+    """One query against a block. Four sums, so that no addition waits for the one before."""
     a = b = c = d = full(0.0)
     for i in range(0, size - 3, 4):
-        a = multiply_add(spread(query, at + i), load(keys, start + i * LANES), a)
-        b = multiply_add(spread(query, at + i + 1), load(keys, start + (i + 1) * LANES), b)
-        c = multiply_add(spread(query, at + i + 2), load(keys, start + (i + 2) * LANES), c)
-        d = multiply_add(spread(query, at + i + 3), load(keys, start + (i + 3) * LANES), d)
+        a = multiply_add(broadcast(query, at + i), load(keys, start + i * LANES), a)
+        b = multiply_add(broadcast(query, at + i + 1), load(keys, start + (i + 1) * LANES), b)
+        c = multiply_add(broadcast(query, at + i + 2), load(keys, start + (i + 2) * LANES), c)
+        d = multiply_add(broadcast(query, at + i + 3), load(keys, start + (i + 3) * LANES), d)
     for i in range(size - size % 4, size):
-        a = multiply_add(spread(query, at + i), load(keys, start + i * LANES), a)
+        a = multiply_add(broadcast(query, at + i), load(keys, start + i * LANES), a)
     return add(add(a, b), add(c, d))
 
 
 @inlined
-def _soften(scores: Any, start: int, end: int, sink: float) -> Any:
+def _softmax_numerators(scores: Any, start: int, end: int, sink: float) -> Any:
     """Turn scores into unnormalised weights, and give their sum."""
     peaks = full(sink)
     for at in range(start, end, LANES):
@@ -73,14 +73,14 @@ def _soften(scores: Any, start: int, end: int, sink: float) -> Any:
 
 
 @inlined
-def _mix_page(scores: Any, at: int, count: int, values: Any, start: int, width: int, out: Any, out_at: int) -> None:
+def _mix_block(scores: Any, at: int, count: int, values: Any, start: int, width: int, out: Any, out_at: int) -> None:
     """Add `count` weighted values to the output, reading them in the order in which they lie."""
     fours = width - width % (4 * LANES)
     for lane in range(0, fours, 4 * LANES):
         to = out_at + lane
         a, b, c, d = load(out, to), load(out, to + LANES), load(out, to + 2 * LANES), load(out, to + 3 * LANES)
         for i in range(count):
-            weight, row = spread(scores, at + i), start + i * width + lane
+            weight, row = broadcast(scores, at + i), start + i * width + lane
             a = multiply_add(weight, load(values, row), a)
             b = multiply_add(weight, load(values, row + LANES), b)
             c = multiply_add(weight, load(values, row + 2 * LANES), c)
@@ -90,7 +90,7 @@ def _mix_page(scores: Any, at: int, count: int, values: Any, start: int, width: 
     for lane in range(fours, width, LANES):
         a = load(out, out_at + lane)
         for i in range(count):
-            a = multiply_add(spread(scores, at + i), load(values, start + i * width + lane), a)
+            a = multiply_add(broadcast(scores, at + i), load(values, start + i * width + lane), a)
         store(out, out_at + lane, a)
 
 
@@ -101,7 +101,7 @@ def _attend_group(
     head: int,
     keys: Any,
     values: Any,
-    table: Any,
+    block_table: Any,
     seen: tuple[int, int],
     scale: float,
     softcap: float,
@@ -113,36 +113,36 @@ def _attend_group(
     heads, size, width = keys.shape[1], keys.shape[2], values.shape[3]
     group, stride = query.shape[1] // heads, scores.shape[1]
     first, end = seen
-    first_page, pages = first // LANES, (end - 1) // LANES + 1
+    first_block, blocks = first // LANES, (end - 1) // LANES + 1
     first_head = (token * heads + head) * group
 
-    for page in range(first_page, pages):
-        here = table[page] * heads + head
+    for block in range(first_block, blocks):
+        here = block_table[block] * heads + head
         for member in range(group):
-            dots = _score_page(query, (first_head + member) * size, keys, here * size * LANES, size)
-            store(scores, member * stride + page * LANES, multiply(dots, full(scale)))
+            dots = _score_block(query, (first_head + member) * size, keys, here * size * LANES, size)
+            store(scores, member * stride + block * LANES, multiply(dots, full(scale)))
 
     for member in range(group):
         if softcap:
             for at in range(first, end):
                 scores[member, at] = softcap * np.tanh(scores[member, at] / softcap)
-        for at in range(first_page * LANES, first):
+        for at in range(first_block * LANES, first):
             scores[member, at] = -np.inf
-        for at in range(end, pages * LANES):
+        for at in range(end, blocks * LANES):
             scores[member, at] = -np.inf
         start = member * stride
-        scores[member, -1] = _soften(
-            scores, start + first_page * LANES, start + pages * LANES, sinks[head * group + member]
+        scores[member, -1] = _softmax_numerators(
+            scores, start + first_block * LANES, start + blocks * LANES, sinks[head * group + member]
         )
         for lane in range(0, width, LANES):
             store(out, (first_head + member) * width + lane, full(0.0))
 
-    for page in range(first_page, pages):
-        here = table[page] * heads + head
-        at = max(first, page * LANES)
-        count, start = min(end, (page + 1) * LANES) - at, (here * LANES + at % LANES) * width
+    for block in range(first_block, blocks):
+        here = block_table[block] * heads + head
+        at = max(first, block * LANES)
+        count, start = min(end, (block + 1) * LANES) - at, (here * LANES + at % LANES) * width
         for member in range(group):
-            _mix_page(scores, member * stride + at, count, values, start, width, out, (first_head + member) * width)
+            _mix_block(scores, member * stride + at, count, values, start, width, out, (first_head + member) * width)
 
     for member in range(group):
         for at in range((first_head + member) * width, (first_head + member + 1) * width, LANES):
@@ -156,7 +156,7 @@ def _attend(
     value: Any,
     keys: Any,
     values: Any,
-    tables: Any,
+    block_tables: Any,
     chunk_of: Any,
     positions: Any,
     window: int,
@@ -169,19 +169,32 @@ def _attend(
     tokens, heads, _ = key.shape
     for task in prange(tokens * heads):
         token, head = divmod(np.int64(task), heads)
-        page, place = tables[chunk_of[token], positions[token] // LANES], positions[token] % LANES
+        block, place = block_tables[chunk_of[token], positions[token] // LANES], positions[token] % LANES
         for i in range(key.shape[2]):
-            keys[page, head, i, place] = key[token, head, i]
+            keys[block, head, i, place] = key[token, head, i]
         for i in range(value.shape[2]):
-            values[page, head, place, i] = value[token, head, i]
+            values[block, head, place, i] = value[token, head, i]
 
     # Threads take turns at the tasks, since sequences differ in length and neighbours have about the same.
     for thread in prange(threads):
-        scores = np.empty((query.shape[1] // heads, (tables.shape[1] + 1) * LANES), np.float32)  # each ends in its sum
+        scores = np.empty(
+            (query.shape[1] // heads, (block_tables.shape[1] + 1) * LANES), np.float32
+        )  # each ends in its sum
         for task in range(np.int64(thread), tokens * heads, threads):
             head, token = divmod(task, tokens)
             end = positions[token] + 1
             seen = (max(end - window, 0) if window else 0, end)
             _attend_group(
-                query, token, head, keys, values, tables[chunk_of[token]], seen, scale, softcap, sinks, scores, out
+                query,
+                token,
+                head,
+                keys,
+                values,
+                block_tables[chunk_of[token]],
+                seen,
+                scale,
+                softcap,
+                sinks,
+                scores,
+                out,
             )

@@ -96,7 +96,7 @@ def full(_: Any, value: Any) -> Any:
 
 
 @intrinsic
-def spread(_: Any, array: Any, offset: Any) -> Any:
+def broadcast(_: Any, array: Any, offset: Any) -> Any:
     """One element, in every lane."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

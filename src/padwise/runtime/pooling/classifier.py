@@ -8,9 +8,9 @@ import torch
 
 from padwise.checkpoint.reading import read_checkpoint
 from padwise.encoding.control import AllowControl
-from padwise.encoding.record_encoder import Encoder
+from padwise.encoding.record_encoder import RecordEncoder
 from padwise.runtime.loading import open_model
-from padwise.runtime.pooling.runner import Outcome, Runner, warn_of_losses
+from padwise.runtime.pooling.runner import PooledOutput, Runner, warn_of_losses
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Classifier:
         self._activation = _activation(loaded.config)
         self.labels: list[str] = [loaded.config.id2label[index] for index in range(loaded.config.num_labels)]
         self.max_length = self.spec.context_length if max_length is None else max_length
-        encoder = Encoder(checkpoint, self.spec, allow_control=allow_control)
+        encoder = RecordEncoder(checkpoint, self.spec, allow_control=allow_control)
         self._runner = Runner(
             checkpoint.name,
             loaded,
@@ -62,18 +62,18 @@ class Classifier:
 
     def classify(self, texts: Iterable[Any]) -> list[Classification]:
         """Each is a text or a pair of texts. Those that fail or are cut give a warning."""
-        outcomes = self.run(texts)
-        warn_of_losses(outcomes, self.max_length)
-        return list(map(self.read, outcomes))
+        outputs = self.run(texts)
+        warn_of_losses(outputs, self.max_length)
+        return list(map(self.read, outputs))
 
-    def run(self, texts: Iterable[Any]) -> list[Outcome]:
+    def run(self, texts: Iterable[Any]) -> list[PooledOutput]:
         """Each text's logits or error, with its counts of tokens. Gives no warnings."""
         return self._runner.run(texts)
 
-    def read(self, outcome: Outcome) -> Classification:
-        if outcome.vector is None:
-            return Classification(None, [], [], outcome.error)
-        logits = torch.from_numpy(outcome.vector)
+    def read(self, output: PooledOutput) -> Classification:
+        if output.vector is None:
+            return Classification(None, [], [], output.error)
+        logits = torch.from_numpy(output.vector)
         return Classification(self.labels[int(logits.argmax())], self._activation(logits).tolist(), logits.tolist())
 
 

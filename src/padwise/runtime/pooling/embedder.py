@@ -13,11 +13,11 @@ from torch import Tensor
 from padwise.checkpoint.reading import read_checkpoint
 from padwise.checkpoint.sentence_config import Dense, read_sentence_config
 from padwise.encoding.control import AllowControl
-from padwise.encoding.record_encoder import Encoder
+from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import ModelError, PadwiseError, require_one_of
 from padwise.records.record import Text
 from padwise.runtime.loading import open_model
-from padwise.runtime.pooling.runner import Outcome, Runner, warn_of_losses
+from padwise.runtime.pooling.runner import PooledOutput, Runner, warn_of_losses
 
 
 def _weighted_mean(states: Tensor, weights: Tensor) -> Tensor:
@@ -81,7 +81,7 @@ class Embedder:
 
         steps = [step for step in config.after_pooling if step or normalize is not False] + [None] * bool(normalize)
         self._after = [_dense(step, loaded.device) if step else torch.nn.functional.normalize for step in steps]
-        self._encoder = Encoder(checkpoint, self.spec, allow_control=allow_control)
+        self._encoder = RecordEncoder(checkpoint, self.spec, allow_control=allow_control)
         limit = max_length if max_length is not None else config.max_length or self.spec.context_length
         self._runner = Runner(checkpoint.name, loaded, self._encoder, self._pool, limit, max_batch_tokens, tuned=tuned)
         self.dimension, self.max_length, self.fallback = self._runner.width, limit, self._runner.fallback
@@ -90,14 +90,16 @@ class Embedder:
         self, texts: Iterable[Any], *, prompt: str | None = None, prompt_name: str | None = None
     ) -> NDArray[np.float32]:
         """A row for each text; of NaN, with a warning, for one that fails. Texts that are cut give a warning too."""
-        outcomes = self.run(texts, prompt=prompt, prompt_name=prompt_name)
-        warn_of_losses(outcomes, self.max_length)
+        outputs = self.run(texts, prompt=prompt, prompt_name=prompt_name)
+        warn_of_losses(outputs, self.max_length)
         failed = np.full(self.dimension, np.nan, np.float32)
-        return np.array([failed if each.vector is None else each.vector for each in outcomes], np.float32).reshape(
+        return np.array([failed if each.vector is None else each.vector for each in outputs], np.float32).reshape(
             -1, self.dimension
         )
 
-    def run(self, texts: Iterable[Any], *, prompt: str | None = None, prompt_name: str | None = None) -> list[Outcome]:
+    def run(
+        self, texts: Iterable[Any], *, prompt: str | None = None, prompt_name: str | None = None
+    ) -> list[PooledOutput]:
         """Each text's vector or error, with its counts of tokens. Gives no warnings."""
         prompt, skipped = self._prompt(prompt, prompt_name), 0
         prepare = partial(self.prepare, prompt=prompt)

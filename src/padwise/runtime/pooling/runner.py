@@ -14,14 +14,14 @@ from torch import Tensor
 from padwise.batching.lengths import require_count
 from padwise.batching.padding import Layout, choose_pad_id
 from padwise.encoding.example import Example
-from padwise.encoding.record_encoder import Encoder, Plan
+from padwise.encoding.record_encoder import Plan, RecordEncoder
 from padwise.errors import PadwiseError, PadwiseWarning, RecordError
 from padwise.records.columns import Fields
 from padwise.records.record import Exchange, Record, Text, Tokenized
 from padwise.records.shapes import to_record
 from padwise.runtime.kernels.layers import can_tune, share_threads
 from padwise.runtime.loading import warn_of_padding
-from padwise.runtime.pooling.unpadded import unpadded_twin
+from padwise.runtime.pooling.unpadded import unpadded_copy
 from padwise.runtime.self_test import reason_for, require_close, sample_sequences, tuned_or_plain
 
 # From a model and a padded batch to a vector for each row.
@@ -31,7 +31,7 @@ TEXTS_AT_A_TIME = 2048  # enough to find many of each length, which share their 
 
 
 @dataclass(frozen=True)
-class Outcome:
+class PooledOutput:
     vector: NDArray[np.float32] | None  # None if the text failed
     error: str | None = None
     tokens: int = 0
@@ -44,7 +44,7 @@ class Runner:
         self,
         name: str,
         model: Any,
-        encoder: Encoder,
+        encoder: RecordEncoder,
         head: Head,
         max_length: int | None,
         max_batch_tokens: int,
@@ -77,7 +77,7 @@ class Runner:
         self._model, self._can_pad = model, True
         try:
             self._model = tuned_or_plain(
-                lambda tuned: proven(unpadded_twin(model, spec, tuned=tuned)), tuned=self._is_tuned
+                lambda tuned: proven(unpadded_copy(model, spec, tuned=tuned)), tuned=self._is_tuned
             )
         except Exception as error:  # the model's own code, given what it did not expect
             self.fallback = reason_for(error)
@@ -89,14 +89,14 @@ class Runner:
 
     def run(
         self, texts: Iterable[Any], prepare: Callable[[Text], Text] | None = None, head: Head | None = None
-    ) -> list[Outcome]:
+    ) -> list[PooledOutput]:
         if isinstance(texts, str | Mapping):
             raise PadwiseError("texts is a list. Put a single text in one: [text].")
-        outcomes: list[Outcome] = []
+        outputs: list[PooledOutput] = []
         texts = iter(texts)
         while some := list(islice(texts, TEXTS_AT_A_TIME)):
-            outcomes += self._outcomes(self._examples(some, prepare), head or self._head)
-        return outcomes
+            outputs += self._outputs(self._examples(some, prepare), head or self._head)
+        return outputs
 
     def _examples(self, texts: Sequence[Any], prepare: Callable[[Text], Text] | None) -> list[Example | str]:
         """Each text's example, or why it has none."""
@@ -123,7 +123,7 @@ class Runner:
             return f"it has the segment id {wrong[0]}, outside 0 to {segments - 1}. Encode it for this model"
         return None if example.input_ids else "it has no tokens. Give it some text"
 
-    def _outcomes(self, examples: Sequence[Example | str], head: Head) -> Iterator[Outcome]:
+    def _outputs(self, examples: Sequence[Example | str], head: Head) -> Iterator[PooledOutput]:
         def key(example: Example) -> tuple[int, ...]:
             return (len(example.input_ids), *example.input_ids, *(example.token_type_ids or ()))
 
@@ -135,12 +135,14 @@ class Runner:
             )
         for example in examples:
             if isinstance(example, str):
-                yield Outcome(None, example)
+                yield PooledOutput(None, example)
             elif not np.isfinite(vector := vectors[key(example)]).all():
-                yield Outcome(None, "the model's output is not a number. Run it in float32, and check its weights")
+                yield PooledOutput(None, "the model's output is not a number. Run it in float32, and check its weights")
             else:
                 ids, unk_id = example.input_ids, self._encoder.pipeline.unk_id
-                yield Outcome(vector, None, len(ids), 0 if unk_id is None else ids.count(unk_id), example.truncated)
+                yield PooledOutput(
+                    vector, None, len(ids), 0 if unk_id is None else ids.count(unk_id), example.truncated
+                )
 
     def _batches(self, longest_first: Sequence[Example]) -> Iterator[list[Example]]:
         batch: list[Example] = []
@@ -182,14 +184,12 @@ def _as_record(text: Any) -> Text | Tokenized:
     return record
 
 
-def warn_of_losses(outcomes: Sequence[Outcome], max_length: int | None) -> None:
-    if cut := [index for index, outcome in enumerate(outcomes) if outcome.cut_tokens]:
+def warn_of_losses(outputs: Sequence[PooledOutput], max_length: int | None) -> None:
+    if cut := [index for index, output in enumerate(outputs) if output.cut_tokens]:
         message = (
-            f"{len(cut):,} of {len(outcomes):,} texts were cut to {max_length:,} tokens, the first at index {cut[0]}."
+            f"{len(cut):,} of {len(outputs):,} texts were cut to {max_length:,} tokens, the first at index {cut[0]}."
         )
         warnings.warn(message, PadwiseWarning, stacklevel=3)
-    if failed := [index for index, outcome in enumerate(outcomes) if outcome.error]:
-        message = (
-            f"{len(failed):,} of {len(outcomes):,} texts failed. At index {failed[0]}, {outcomes[failed[0]].error}."
-        )
+    if failed := [index for index, output in enumerate(outputs) if output.error]:
+        message = f"{len(failed):,} of {len(outputs):,} texts failed. At index {failed[0]}, {outputs[failed[0]].error}."
         warnings.warn(message, PadwiseWarning, stacklevel=3)

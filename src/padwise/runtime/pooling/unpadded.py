@@ -12,13 +12,13 @@ from padwise.batching.lengths import steps_within
 from padwise.checkpoint.spec import TokenSpec
 from padwise.runtime.kernels.flat_attention import attend_flat
 from padwise.runtime.kernels.layers import tune
-from padwise.runtime.loading import twin_of
+from padwise.runtime.loading import copy_sharing_weights
 from padwise.runtime.unpad.switch import make_ragged
 
 
-def unpadded_twin(model: Any, spec: TokenSpec, *, tuned: bool) -> Any:
+def unpadded_copy(model: Any, spec: TokenSpec, *, tuned: bool) -> Any:
     """Raises `ModelError` if the model cannot keep the sequences of a flat row apart."""
-    twin = twin_of(model)
+    twin = copy_sharing_weights(model)
     make_ragged(twin, spec)
     backbone = twin.base_model
     if tuned:

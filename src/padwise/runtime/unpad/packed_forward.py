@@ -59,8 +59,8 @@ def _has_cache(inputs: Mapping[str, Any]) -> bool:
 
 def _boundaries(tokens: torch.Tensor, inputs: Mapping[str, Any]) -> Boundaries | None:
     """None if no row holds several sequences, or if the caller built a whole mask of their own."""
-    mask, positions, edges = (inputs.get(name) for name in ("attention_mask", "position_ids", "cu_seq_lens_q"))
-    if (positions is None and edges is None) or tokens.ndim < 2 or tokens.shape[1] == 1:
+    mask, positions, cu_seqlens = (inputs.get(name) for name in ("attention_mask", "position_ids", "cu_seq_lens_q"))
+    if (positions is None and cu_seqlens is None) or tokens.ndim < 2 or tokens.shape[1] == 1:
         return None
     if mask is not None and (not torch.is_tensor(mask) or mask.shape != tokens.shape[:2]):
         return None
@@ -68,10 +68,10 @@ def _boundaries(tokens: torch.Tensor, inputs: Mapping[str, Any]) -> Boundaries |
         positions is not None and positions.ndim == 3
     ):  # multimodal RoPE: time, height, width, and perhaps text before them
         positions = positions[0] if len(positions) == 4 else None
-    if edges is not None and _has_cache(inputs) and len(edges) > 2:
+    if cu_seqlens is not None and _has_cache(inputs) and len(cu_seqlens) > 2:
         raise PadwiseError(_NO_CACHE)
     real = np.ones(tokens.shape[:2], bool) if mask is None else mask.bool().cpu().numpy()
-    starts = sequence_starts(real, *(each if each is None else each.cpu().numpy() for each in (positions, edges)))
+    starts = sequence_starts(real, *(each if each is None else each.cpu().numpy() for each in (positions, cu_seqlens)))
     if starts.sum(1).max() < 2:
         return None
     indexes = None if real.all() else torch.from_numpy(np.flatnonzero(real)).to(tokens.device)

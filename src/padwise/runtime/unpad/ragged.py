@@ -38,7 +38,7 @@ class Boundaries:
         return [(length, len(list(group))) for length, group in groupby(self.lengths)]
 
     @cached_property
-    def edges(self) -> Tensor:
+    def cu_seqlens(self) -> Tensor:
         return torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32)
 
 
@@ -101,9 +101,9 @@ def _attention(
     longest = max(boundaries.lengths)
     window = None if args else varlen.window_of(attention_mask.arguments, options, longest)
     if window and varlen.can_run(*tensors):
-        output = varlen.attend(tensors, boundaries.edges, longest, window, options.get("scaling"))
+        output = varlen.attend(tensors, boundaries.cu_seqlens, longest, window, options.get("scaling"))
     elif window == (-1, -1) and key.shape[1] == query.shape[1] and (kernel := options.get("padwise_kernel")):
-        output = kernel(*tensors, boundaries.edges, options.get("scaling"))
+        output = kernel(*tensors, boundaries.cu_seqlens, options.get("scaling"))
     else:
         # One split, since the gradient of each separate slice would be as large as the whole row.
         parts = zip(

@@ -36,14 +36,14 @@ def can_run(query: Tensor, key: Tensor, value: Tensor) -> bool:
     )
 
 
-def attend(tensors: Sequence[Tensor], edges: Tensor, longest: int, window: Window, scale: float | None) -> Tensor:
+def attend(tensors: Sequence[Tensor], cu_seqlens: Tensor, longest: int, window: Window, scale: float | None) -> Tensor:
     """The query, key, value and result are [tokens, heads, head size]."""
     # Under autocast, rotary positions leave the query and the key in float32.
     query, key, value = (each.to(tensors[-1].dtype).contiguous() for each in tensors)
-    edges = edges.to(query.device, non_blocking=True)
+    cu_seqlens = cu_seqlens.to(query.device, non_blocking=True)
     grouped = key.shape[1] != query.shape[1]
     output: Tensor = _kernel()(
-        query, key, value, edges, edges, longest, longest, scale=scale, window_size=window, enable_gqa=grouped
+        query, key, value, cu_seqlens, cu_seqlens, longest, longest, scale=scale, window_size=window, enable_gqa=grouped
     )
     return output
 

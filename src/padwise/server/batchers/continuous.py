@@ -11,7 +11,7 @@ from typing import Any
 
 from padwise.runtime.generation.generator import Generator
 from padwise.runtime.generation.request import Completion, Update
-from padwise.server.api_error import Refusal
+from padwise.server.api_error import ApiError
 from padwise.server.metrics import Metrics
 
 
@@ -89,6 +89,6 @@ async def _until_finished(mail: asyncio.Queue[Update], unfinished: int) -> Async
     while unfinished:
         update = await mail.get()
         if update.completion and update.completion.error:
-            raise Refusal(f"Generation failed: {update.completion.error}.", status=500)
+            raise ApiError(f"Generation failed: {update.completion.error}.", status=500)
         unfinished -= update.completion is not None
         yield update

@@ -11,20 +11,25 @@ from typing import Any, NamedTuple
 
 from padwise.encoding.example import Example
 from padwise.records.record import Tokenized
-from padwise.runtime.pooling.runner import Outcome
-from padwise.server.api_error import Refusal
+from padwise.runtime.pooling.runner import PooledOutput
+from padwise.server.api_error import ApiError
 from padwise.server.metrics import Metrics
 
 
 class _Input(NamedTuple):
     record: Tokenized
     arrived: float
-    outcome: asyncio.Future[Outcome]
+    output: asyncio.Future[PooledOutput]
 
 
 class DynamicBatcher:
     def __init__(
-        self, run: Callable[[list[Any]], list[Outcome]], thread: Executor, metrics: Metrics, budget: int, wait: float
+        self,
+        run: Callable[[list[Any]], list[PooledOutput]],
+        thread: Executor,
+        metrics: Metrics,
+        budget: int,
+        wait: float,
     ) -> None:
         self._run, self._thread, self._metrics, self._budget, self._wait = run, thread, metrics, budget, wait
         self._queue: deque[_Input] = deque()
@@ -42,10 +47,10 @@ class DynamicBatcher:
             self._is_full.set()
         if self._running is None or self._running.done():
             self._running = asyncio.create_task(self._run_while_busy())
-        outcomes = await asyncio.gather(*(each.outcome for each in inputs))
-        for error in filter(None, (outcome.error for outcome in outcomes)):
-            raise Refusal(f"An input failed: {error}.", status=500)
-        return [outcome.vector for outcome in outcomes]
+        outputs = await asyncio.gather(*(each.output for each in inputs))
+        for error in filter(None, (output.error for output in outputs)):
+            raise ApiError(f"An input failed: {error}.", status=500)
+        return [output.vector for output in outputs]
 
     async def _run_while_busy(self) -> None:
         while self._queue:
@@ -56,29 +61,29 @@ class DynamicBatcher:
             batch = self._take()
             self._metrics.count_batch(list(map(_length, batch)))
             records = [each.record for each in batch]
-            outcomes = await asyncio.get_running_loop().run_in_executor(self._thread, self._outcomes, records)
-            for each, outcome in zip(batch, outcomes, strict=True):
-                if not each.outcome.cancelled():
-                    each.outcome.set_result(outcome)
+            outputs = await asyncio.get_running_loop().run_in_executor(self._thread, self._outputs, records)
+            for each, output in zip(batch, outputs, strict=True):
+                if not each.output.cancelled():
+                    each.output.set_result(output)
 
     def _take(self) -> list[_Input]:
         batch, room = list[_Input](), self._budget
         while self._queue and (not batch or _length(self._queue[0]) <= room):
             self._tokens -= _length(each := self._queue.popleft())
-            if not each.outcome.cancelled():
+            if not each.output.cancelled():
                 batch.append(each)
                 room -= _length(each)
         return batch
 
-    def _outcomes(self, records: list[Tokenized]) -> list[Outcome]:
+    def _outputs(self, records: list[Tokenized]) -> list[PooledOutput]:
         """A batch that fails is run again one by one, so that only the input at fault does."""
         try:
             return self._run(records)
         except Exception:
             if len(records) > 1:
-                return [outcome for record in records for outcome in self._outcomes([record])]
+                return [output for record in records for output in self._outputs([record])]
             logging.getLogger("padwise").exception("The model failed on an input.")
-            return [Outcome(None, "the model raised an error")]
+            return [PooledOutput(None, "the model raised an error")]
 
 
 def _length(each: _Input) -> int:

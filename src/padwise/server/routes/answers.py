@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from padwise.runtime.generation.request import Update
-from padwise.server.api_error import Refusal
+from padwise.server.api_error import ApiError
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
@@ -49,8 +49,8 @@ class Answer:
                 started.add(update.request)
             if with_usage:
                 yield event([], self._usage())
-        except Refusal as refusal:  # too late for a status
-            yield f"data: {json.dumps(refusal.body)}\n\n"
+        except ApiError as error:  # too late for a status
+            yield f"data: {json.dumps(error.body)}\n\n"
         yield "data: [DONE]\n\n"
 
     def _object(self, choices: list[dict[str, Any]], chat_kind: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from starlette.responses import Response, StreamingResponse
 
 from padwise.encoding.spelling import token_bytes
 from padwise.records.record import Single
-from padwise.server.api_error import Refusal, json_response
+from padwise.server.api_error import ApiError, json_response
 from padwise.server.protocol import MOST_CHOICES, ChatBody, CompletionBody, GenerationBody
 from padwise.server.request_encoder import Fit
 from padwise.server.routes.answers import Answer
@@ -24,9 +24,9 @@ _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
 @router.post("/v1/chat/completions")
 async def chat(body: ChatBody, request: Request) -> Response:
     if body.top_logprobs and not body.logprobs:
-        raise Refusal("top_logprobs needs logprobs. Set that to true.", param="top_logprobs")
+        raise ApiError("top_logprobs needs logprobs. Set that to true.", param="top_logprobs")
     if len({body.max_tokens, body.max_completion_tokens} - {None}) > 1:
-        raise Refusal("max_tokens and max_completion_tokens differ. Give one.", param="max_tokens")
+        raise ApiError("max_tokens and max_completion_tokens differ. Give one.", param="max_tokens")
     prompt = as_chat(
         service_for(request, body, "generate"), body.messages, body.chat_template_kwargs, add_generation_prompt=True
     )
@@ -46,11 +46,11 @@ async def _answer(
     assert service.continuous is not None
     param, generator = "messages" if is_chat else "prompt", service.continuous.generator
     if len(prompts) * body.n > MOST_CHOICES:
-        raise Refusal(f"A request has at most {MOST_CHOICES} choices: n for each prompt. Send fewer.", param="n")
+        raise ApiError(f"A request has at most {MOST_CHOICES} choices: n for each prompt. Send fewer.", param="n")
     if body.stream_options and not body.stream:
-        raise Refusal("stream_options needs stream. Set that to true.", param="stream_options")
+        raise ApiError("stream_options needs stream. Set that to true.", param="stream_options")
     fit = _fit(service, most)
-    encoded = [example.input_ids for example in await service.intake.encode(prompts, param, fit)]
+    encoded = [example.input_ids for example in await service.request_encoder.encode(prompts, param, fit)]
 
     settings = _sampling(body, service) | {"stop": body.stop, "logprobs": logprobs}
     settings["max_new_tokens"] = most or (None if is_chat else _DEFAULT_COMPLETION_TOKENS)
@@ -58,7 +58,7 @@ async def _answer(
     choices = [(ids, settings | {"seed": seed}) for ids in encoded for seed in seeds]
     updates = service.continuous.submit(choices, request.state)
 
-    spell = None if logprobs is None else partial(token_bytes, service.intake.encoder.pipeline.backend)
+    spell = None if logprobs is None else partial(token_bytes, service.request_encoder.encoder.pipeline.backend)
     answer = Answer(is_chat, service.name, sum(map(len, encoded)), spell, generator.defaults.stop_ids)
     if not body.stream:
         return json_response(await answer.whole(updates))
@@ -71,7 +71,7 @@ def _fit(service: Service, most: int | None) -> Fit:
     total, is_decoder = service.max_length or 0, service.engine.spec.architecture.kind == "decoder"
     if (most or 0) >= total:
         message = f"The context and the cache allow {total:,} tokens in all. Ask for fewer than {most:,}."
-        raise Refusal(message, param="max_tokens", code="context_length_exceeded")
+        raise ApiError(message, param="max_tokens", code="context_length_exceeded")
     remedy = f"The context and the cache allow {total:,}, with the answer. Shorten it, or ask for fewer."
     return Fit(total - (most or 1) * is_decoder, remedy)
 

@@ -5,7 +5,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.responses import Response
 
 from padwise.records.record import Text
-from padwise.server.api_error import Refusal, json_response
+from padwise.server.api_error import ApiError, json_response
 from padwise.server.protocol import Body, DetokenizeBody, TokenizeBody
 from padwise.server.routes.inputs import as_chat
 from padwise.server.service import Service, service_for
@@ -37,20 +37,20 @@ async def model(name: str, request: Request) -> Response:
 async def tokenize(body: TokenizeBody, request: Request) -> Response:
     service = service_for(request, body)
     if (body.prompt is None) == (body.messages is None):
-        raise Refusal("Give either prompt or messages.", param="prompt")
+        raise ApiError("Give either prompt or messages.", param="prompt")
     chat = body.messages and as_chat(service, body.messages, None, add_generation_prompt=body.add_generation_prompt)
     param = "messages" if chat else "prompt"
-    (example,) = await service.intake.encode([chat or Text(body.prompt or "")], param, None)
-    encoder, ids = service.intake.encoder, example.input_ids
+    (example,) = await service.request_encoder.encode([chat or Text(body.prompt or "")], param, None)
+    encoder, ids = service.request_encoder.encoder, example.input_ids
     names = list(map(encoder.pipeline.backend.id_to_token, ids))
     return json_response({"count": len(ids), "max_model_len": service.max_length, "tokens": ids, "token_strs": names})
 
 
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeBody, request: Request) -> Response:
-    backend = service_for(request, body).intake.encoder.pipeline.backend
+    backend = service_for(request, body).request_encoder.encoder.pipeline.backend
     for token_id in (each for each in set(body.tokens) if backend.id_to_token(each) is None):
-        raise Refusal(f"No token has the id {token_id}. Send ids of this model's vocabulary.", param="tokens")
+        raise ApiError(f"No token has the id {token_id}. Send ids of this model's vocabulary.", param="tokens")
     return json_response({"prompt": backend.decode(body.tokens, skip_special_tokens=False)})
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from padwise.errors import RecordError
 from padwise.records.record import Chat, Text, Tokenized
 from padwise.records.values import as_messages, check_nesting
-from padwise.server.api_error import Refusal
+from padwise.server.api_error import ApiError
 from padwise.server.protocol import MOST_INPUTS, Message
 from padwise.server.service import Service
 
@@ -17,7 +17,7 @@ _NOT_SWITCHES = ("messages", "tools", "documents", "add_generation_prompt")
 def as_records(inputs: Any) -> list[Text | Tokenized]:
     several = inputs if isinstance(inputs, list) and inputs and not isinstance(inputs[0], int) else [inputs]
     if len(several) > MOST_INPUTS:
-        raise Refusal(f"A request has at most {MOST_INPUTS:,} inputs. Send fewer.")
+        raise ApiError(f"A request has at most {MOST_INPUTS:,} inputs. Send fewer.")
     return [Text(each) if isinstance(each, str) else Tokenized(each) for each in several]
 
 
@@ -28,12 +28,12 @@ def as_chat(
     for name in switches or ():
         if name not in words or name in _NOT_SWITCHES or name.endswith("_token"):
             message = f"This model's chat template has no switch {name!r:.80}. Leave it out."
-            raise Refusal(message, param="chat_template_kwargs", code="unsupported_parameter")
+            raise ApiError(message, param="chat_template_kwargs", code="unsupported_parameter")
     if "name" not in words and any(each.name and each.role != "tool" for each in messages):
         message = "This model's chat template does not read a message's name. Put it in the content."
-        raise Refusal(message, param="messages", code="unsupported_parameter")
+        raise ApiError(message, param="messages", code="unsupported_parameter")
     try:
         checked = as_messages(check_nesting([message.for_template() for message in messages]), "messages")
     except RecordError as error:
-        raise Refusal(f"messages: {error}.", param="messages") from error
+        raise ApiError(f"messages: {error}.", param="messages") from error
     return Chat(checked, None, switches, add_generation_prompt=add_generation_prompt)

@@ -10,8 +10,8 @@ from starlette.responses import Response
 
 from padwise.encoding.example import Example
 from padwise.records.record import Text
-from padwise.runtime.pooling.runner import Outcome
-from padwise.server.api_error import Refusal, json_response
+from padwise.runtime.pooling.runner import PooledOutput
+from padwise.server.api_error import ApiError, json_response
 from padwise.server.protocol import EmbeddingBody, RerankBody
 from padwise.server.request_encoder import Fit
 from padwise.server.routes.inputs import as_records
@@ -27,9 +27,9 @@ async def embed(body: EmbeddingBody, request: Request) -> Response:
     embedder = service.engine
     if body.dimensions not in (None, embedder.dimension):
         message = f"This model's vectors have {embedder.dimension} dimensions. Leave dimensions out."
-        raise Refusal(message, param="dimensions", code="unsupported_parameter")
+        raise ApiError(message, param="dimensions", code="unsupported_parameter")
     records = [embedder.prepare(each) if isinstance(each, Text) else each for each in as_records(body.input)]
-    examples = await service.intake.encode(records, "input", _fit(service, body.truncate))
+    examples = await service.request_encoder.encode(records, "input", _fit(service, body.truncate))
 
     def written(vector: Any) -> Any:
         is_float = body.encoding_format == "float"
@@ -46,10 +46,10 @@ async def rerank(body: RerankBody, request: Request) -> Response:
     assert service.dynamic is not None
     classifier, pairs = service.engine, [Text(body.query, document) for document in body.documents]
     if len(body.query) * len(pairs) > service.most_characters:
-        raise Refusal("The query, once for each document, is over the limit of a body. Send fewer.", status=413)
-    examples = await service.intake.encode(pairs, "documents", _fit(service, body.truncate))
+        raise ApiError("The query, once for each document, is over the limit of a body. Send fewer.", status=413)
+    examples = await service.request_encoder.encode(pairs, "documents", _fit(service, body.truncate))
     results: list[dict[str, Any]] = [
-        {"index": index, "relevance_score": classifier.read(Outcome(logits)).scores[-1]}
+        {"index": index, "relevance_score": classifier.read(PooledOutput(logits)).scores[-1]}
         | ({"document": {"text": body.documents[index]}} if body.return_documents else {})
         for index, logits in enumerate(await service.dynamic.vectors(examples))
     ]

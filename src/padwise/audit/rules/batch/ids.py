@@ -8,7 +8,7 @@ from padwise.audit.batch.parsed_batch import Flags, among, places, shifted
 from padwise.audit.rules.model.ids import placeholder_ids
 from padwise.audit.rules.rule import Problem, Skip, Stage, Subject, rule
 from padwise.audit.wording import count
-from padwise.records.record import IGNORED
+from padwise.records.record import IGNORE_INDEX
 
 
 def _doubled(subject: Subject, wanted: frozenset[int]) -> Flags:
@@ -66,7 +66,7 @@ def id_out_of_range(subject: Subject) -> Iterator[Problem]:
     if rows is None:
         raise Skip("the number of embedding rows is unknown")
     media = frozenset(placeholder_ids(subject.checkpoint))
-    for key, ids, allowed in (("input_ids", batch.ids, media), ("labels", batch.labels, frozenset({IGNORED}))):
+    for key, ids, allowed in (("input_ids", batch.ids, media), ("labels", batch.labels, frozenset({IGNORE_INDEX}))):
         if ids is not None and (found := ((ids < 0) | (ids >= rows)) & ~among(ids, allowed)).any():
             yield Problem(
                 f"{key} holds {ids[found][0]}, and the model has rows for 0 to {rows - 1}.",

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from padwise.audit.batch.parsed_batch import among, places, shifted
 from padwise.audit.rules.rule import Problem, Stage, Subject, rule
 from padwise.audit.wording import count
-from padwise.records.record import IGNORED
+from padwise.records.record import IGNORE_INDEX
 
 
 @rule("eos-not-trained", Stage.BATCH, "error")
@@ -18,7 +18,7 @@ def eos_not_trained(subject: Subject) -> Iterator[Problem]:
     batch = subject.batch
     if (labels := subject.labels("causal", "seq2seq")) is None:
         return
-    trained = labels != IGNORED
+    trained = labels != IGNORE_INDEX
     if subject.task == "seq2seq":  # only the longest answers can have been cut, so each of the others ended
         is_short = trained.sum(1, keepdims=True) < trained.sum(1).max()
         has_end = among(labels, batch.roles.ends).any(1, keepdims=True)
@@ -48,7 +48,7 @@ def pad_trained(subject: Subject) -> Iterator[Problem]:
         is_pad = among(labels, batch.roles.pads)
         found = is_pad & shifted(is_pad) if batch.roles.pads & batch.roles.ends else is_pad
     else:
-        found = batch.pads & (labels != IGNORED)
+        found = batch.pads & (labels != IGNORE_INDEX)
     if found.any():
         yield Problem(
             f"The batch trains {count(int(found.sum()), 'pad')}: the model learns them, and the loss is too low.",
@@ -65,7 +65,7 @@ def first_label_trained(subject: Subject) -> Iterator[Problem]:
     """
     if (labels := subject.labels("causal")) is None:
         return
-    found = subject.batch.firsts & (labels != IGNORED)
+    found = subject.batch.firsts & (labels != IGNORE_INDEX)
     found[:, 0] = False
     if found.any():
         yield Problem(
@@ -83,7 +83,7 @@ def no_supervised_tokens(subject: Subject) -> Iterator[Problem]:
     """
     if (labels := subject.labels("causal", "mlm", "seq2seq")) is None:
         return
-    trained = labels[:, subject.task == "causal" :] != IGNORED  # nothing predicts a first token
+    trained = labels[:, subject.task == "causal" :] != IGNORE_INDEX  # nothing predicts a first token
     empty = ~trained.any(1, keepdims=True)
     if empty.all() or (empty.any() and subject.task != "mlm"):
         yield Problem(

@@ -120,7 +120,7 @@ def _leak(subject: Subject) -> str | None:
     batch, model, architecture = subject.batch, subject.checkpoint.model, subject.spec.architecture
     if batch.task == "classify":
         return "a classifier pools each row as one"
-    if is_unpadded(model) and (batch.positions is not None or batch.edges is not None):
+    if is_unpadded(model) and (batch.positions is not None or batch.cu_seqlens is not None):
         return None
     if batch.mask is not None:
         return "with an attention_mask, transformers ignores their boundaries"

@@ -12,7 +12,7 @@ from padwise.checkpoint.checkpoint import ROLES
 from padwise.checkpoint.files import TOKENIZER_CONFIG, TOKENIZER_JSON
 from padwise.checkpoint.vocabulary import read_sentencepiece
 from padwise.encoding.frame import Frame
-from padwise.encoding.lost_text import CharacterFates, Fate
+from padwise.encoding.lost_text import CharacterFate, CharacterFates
 from padwise.encoding.pipeline import bare_copy
 from padwise.encoding.sample_texts import SAMPLES
 from padwise.encoding.word_cache import steps_of
@@ -235,7 +235,9 @@ def text_can_vanish(subject: Subject) -> Iterator[Problem]:
     safe. `text-dropped` tells whether your data has such characters.
     """
     fates, files = CharacterFates(subject.backend), subject.checkpoint.tokenizer_files
-    if vanishing := sorted((c for c in _ALPHABET if fates[c] is Fate.DROPPED), key=lambda c: not c.isprintable()):
+    if vanishing := sorted(
+        (c for c in _ALPHABET if fates[c] is CharacterFate.DROPPED), key=lambda c: not c.isprintable()
+    ):
         kind = "Some characters" if vanishing[0].isprintable() else "Some control and unassigned characters"
         yield Problem(
             f"{kind} give neither a token nor UNK, and vanish from the text: {listed(map(character, vanishing), 4)}.",
