@@ -11,7 +11,7 @@ from padwise.audit.recipe import safe_recipe
 from padwise.audit.release.comparison import compare
 from padwise.audit.report.report import DataSummary, Report
 from padwise.audit.rules.registry import apply_rules, require_known
-from padwise.audit.rules.rule import NO_DATA, NOT_RUN, Subject
+from padwise.audit.rules.subject import NO_DATA, NOT_RUN, Subject
 from padwise.audit.scan.scan import Scan, ShardScan
 from padwise.audit.scan.scanner import Scanner
 from padwise.checkpoint.checkpoint import Checkpoint

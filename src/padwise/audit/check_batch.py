@@ -6,7 +6,7 @@ from typing import Any, get_args
 from padwise.audit.batch.parsed_batch import read_batch
 from padwise.audit.report.report import Report
 from padwise.audit.rules.registry import apply_rules, require_known
-from padwise.audit.rules.rule import Subject
+from padwise.audit.rules.subject import Subject
 from padwise.batching.collator import Task
 from padwise.checkpoint.reading import read_checkpoint
 from padwise.checkpoint.spec import build_spec

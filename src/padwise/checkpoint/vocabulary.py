@@ -1,5 +1,6 @@
 """Read vocabulary files with their own libraries, with nothing of transformers in between."""
 
+import json
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -76,3 +77,11 @@ def _is_tiktoken(path: Path) -> bool:
     """tiktoken files share SentencePiece's file name. Their lines are a base64 token and its rank."""
     with path.open("rb") as file:
         return file.readline(64).split()[1:] == [b"0"]
+
+
+def steps_of(component: Any) -> list[dict[str, Any]]:
+    """A normaliser's, pre-tokenizer's or post-processor's steps, as tokenizer.json describes them."""
+    described = json.loads(component.__getstate__()) if component is not None else {"processors": []}
+    lists = [described[key] for key in ("normalizers", "pretokenizers", "processors") if key in described]
+    steps: list[dict[str, Any]] = lists[0] if lists else [described]
+    return steps

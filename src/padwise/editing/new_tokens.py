@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from padwise.audit.rules.model.ids import appended_roles, placeholder_ids
-from padwise.audit.rules.rule import Skip, Subject
+from padwise.audit.rules.subject import Skip, Subject
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.editing.change import CannotEdit

@@ -5,7 +5,6 @@ So a text's ids are those of its words, joined, and looking a word up is several
 on it again. Every id still comes from the pipeline; one for which this cannot be shown to hold gets no cache.
 """
 
-import json
 import random
 import re
 from array import array
@@ -17,7 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from padwise.checkpoint.chat.format import any_of
+from padwise.checkpoint.chat.matching import any_of
+from padwise.checkpoint.vocabulary import steps_of
 from padwise.encoding.annotated_text import Span
 from padwise.encoding.tokens import Tokens, locate_in
 
@@ -138,11 +138,3 @@ def _may_overlap(later: list[str], earlier: list[str]) -> bool:
     return not {text[0] for text in earlier}.isdisjoint("".join(text[1:] for text in later)) or any(
         text.startswith(tuple(earlier)) for text in later
     )
-
-
-def steps_of(component: Any) -> list[dict[str, Any]]:
-    """A normaliser's, pre-tokenizer's or post-processor's steps, as tokenizer.json describes them."""
-    described = json.loads(component.__getstate__()) if component is not None else {"processors": []}
-    lists = [described[key] for key in ("normalizers", "pretokenizers", "processors") if key in described]
-    steps: list[dict[str, Any]] = lists[0] if lists else [described]
-    return steps

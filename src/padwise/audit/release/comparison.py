@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from padwise.audit.scan.evidence import excerpt
-from padwise.checkpoint.chat.format import ChatFormat, shared_length
+from padwise.checkpoint.chat.format import ChatFormat
+from padwise.checkpoint.chat.matching import shared_length
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import build_spec
 from padwise.encoding.frame import Frame

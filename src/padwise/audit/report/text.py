@@ -13,7 +13,7 @@ from padwise.audit.probe import LAYOUTS, LayoutResult
 from padwise.audit.release.comparison import Comparison
 from padwise.audit.report.report import DataSummary, Report
 from padwise.audit.report.terminal import MAX_WIDTH, SEVERITY_STYLES, cell, grid, heading, print_trimmed
-from padwise.audit.rules.rule import NO_DATA, NO_WEIGHTS, NOT_RUN
+from padwise.audit.rules.subject import NO_DATA, NO_WEIGHTS, NOT_RUN
 from padwise.audit.wording import count, listed, share
 from padwise.checkpoint.spec import TokenSpec
 

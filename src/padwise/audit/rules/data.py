@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from padwise.audit.rules.rule import Problem, Skip, Stage, Subject, rule
+from padwise.audit.rules.rule import Problem, Stage, rule
+from padwise.audit.rules.subject import Skip, Subject
 from padwise.audit.scan.evidence import Evidence
 from padwise.audit.wording import character, count, listed, share
 

@@ -9,7 +9,8 @@ from padwise.audit.rules.batch import ids as batch_ids
 from padwise.audit.rules.batch import labels as batch_labels
 from padwise.audit.rules.batch import layout as batch_layout
 from padwise.audit.rules.model import chat, files, gguf, ids, pad, pipeline, weights
-from padwise.audit.rules.rule import Rule, Skip, Stage, Subject
+from padwise.audit.rules.rule import Rule, Stage
+from padwise.audit.rules.subject import Skip, Subject
 from padwise.errors import PadwiseError
 
 RULES: tuple[Rule, ...] = tuple(

@@ -1,34 +1,14 @@
 """What a rule is: one function that checks, with its explanation as its docstring and a fix in each problem."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from functools import cached_property
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-from tokenizers import Tokenizer
-
-from padwise.audit.batch.parsed_batch import ParsedBatch
 from padwise.audit.edits import Fix
 from padwise.audit.finding import Finding, Location, Severity
-from padwise.audit.probe import LayoutResult
+from padwise.audit.rules.subject import Subject
 from padwise.audit.scan.evidence import Evidence
-from padwise.audit.scan.scan import Scan
-from padwise.batching.collator import Task
-from padwise.checkpoint.chat.format import ChatFormat
-from padwise.checkpoint.checkpoint import Checkpoint
-from padwise.checkpoint.files import TOKENIZER_CONFIG, TOKENIZER_JSON
-from padwise.checkpoint.gguf.file import ROLE_KEYS
-from padwise.checkpoint.spec import TokenSpec
-from padwise.checkpoint.weights.embeddings import Embeddings
-from padwise.encoding.frame import Frame
-
-NO_DATA = "no data was given"
-NOT_RUN = "the model was not run"
-NO_WEIGHTS = "no weights"
 
 
 class Stage(Enum):
@@ -37,104 +17,6 @@ class Stage(Enum):
     DATA = "From the data"
     RUN = "From running the model"
     BATCH = "From a batch"
-
-
-class Skip(Exception):
-    """Raised by a rule that lacks what it needs, with the reason."""
-
-
-@dataclass(frozen=True)
-class Subject:
-    """What the rules look at. Asking for a part that is not there skips the rule that asks."""
-
-    checkpoint: Checkpoint
-    spec: TokenSpec
-    max_lost: float = 0.0
-    scan_or_reason: Scan | str = NO_DATA
-    probe_or_reason: Mapping[str, LayoutResult] | str = NOT_RUN
-    parsed_batch: ParsedBatch | None = None
-
-    @property
-    def batch(self) -> ParsedBatch:
-        if self.parsed_batch is None:
-            raise Skip("no batch was given")
-        return self.parsed_batch
-
-    @property
-    def task(self) -> Task:
-        if self.batch.task is None:
-            raise Skip("the batch has no labels, and no task was given")
-        return self.batch.task
-
-    def labels(self, *tasks: Task) -> NDArray[np.int64] | None:
-        """The batch's labels; None if its task is not one of these."""
-        if self.task in tasks and self.batch.labels is None:
-            raise Skip("the batch has no labels")
-        return self.batch.labels if self.task in tasks else None
-
-    @property
-    def scan(self) -> Scan:
-        if isinstance(self.scan_or_reason, str):
-            raise Skip(self.scan_or_reason)
-        return self.scan_or_reason
-
-    @property
-    def probe(self) -> Mapping[str, LayoutResult]:
-        if isinstance(self.probe_or_reason, str):
-            raise Skip(self.probe_or_reason)
-        return self.probe_or_reason
-
-    @property
-    def backend(self) -> Any:
-        if self.checkpoint.backend is None:
-            raise Skip(self.checkpoint.backend_problem)
-        return self.checkpoint.backend
-
-    @property
-    def frame(self) -> Frame:
-        return Frame.of(self.backend.post_processor)
-
-    @property
-    def chat(self) -> ChatFormat | None:
-        """None for a model without a template."""
-        if isinstance(self.checkpoint.chat, Exception):
-            raise Skip("the chat template fails")
-        return self.checkpoint.chat
-
-    @property
-    def turn_ends(self) -> tuple[str, ...]:
-        chat = self.checkpoint.chat
-        return chat.reply.closing if isinstance(chat, ChatFormat) and chat.reply else ()
-
-    def require_weights(self) -> Embeddings:
-        if (found := self.checkpoint.embeddings) is None:
-            raise Skip(NO_WEIGHTS)
-        if found.input.read is None or (found.quantised and not self.checkpoint.gguf):
-            raise Skip("the embeddings are quantised")
-        return found
-
-    @cached_property
-    def saved_tokenizer(self) -> Any:
-        """tokenizer.json as the `tokenizers` library reads it; None if there is none, or it is broken."""
-        path = self.checkpoint.tokenizer_files.paths.get(TOKENIZER_JSON)
-        try:
-            return path and Tokenizer.from_file(str(path))
-        except Exception:  # tokenizers raises plain Exception
-            return None
-
-    def role_location(self, role: str) -> Location:
-        """Where the tokenizer names this role, or would."""
-        if gguf := self.checkpoint.tokenizer_files.gguf:
-            return Location(gguf.name, ROLE_KEYS[role])
-        token = self.spec.roles[role]
-        return Location(token.sources[0] if token else TOKENIZER_CONFIG, f"{role}_token")
-
-    def require_readable(self, *files: str) -> None:
-        paths = self.checkpoint.tokenizer_files.paths
-        for file in files:
-            is_broken_json = file == TOKENIZER_JSON and file in paths and self.saved_tokenizer is None
-            if is_broken_json or file in self.checkpoint.unreadable:
-                raise Skip(f"{file} cannot be read")
 
 
 @dataclass(frozen=True)

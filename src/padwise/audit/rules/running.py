@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from padwise.audit.probe import LAYOUTS, LayoutResult
-from padwise.audit.rules.rule import Problem, Stage, Subject, rule
+from padwise.audit.rules.rule import Problem, Stage, rule
+from padwise.audit.rules.subject import Subject
 
 
 def _effect(result: LayoutResult) -> str:

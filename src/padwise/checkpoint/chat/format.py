@@ -2,15 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from padwise.checkpoint.chat.matching import MARKER_SHAPE, any_of, shared_length
 from padwise.checkpoint.chat.template import ChatTemplate, Message
 from padwise.errors import TemplateError, TemplateTimeoutError
-
-# What a marker looks like when the vocabulary has no token for it: <|user|>, <end_of_turn>, <<SYS>>, [INST].
-MARKER_SHAPE = re.compile(r"<</?[A-Z]+>>|<[|｜][^<>\s]{1,40}>|</?[A-Za-z_]\w*\|?>|\[/?[A-Z][A-Z_]+\]")
 
 _SYSTEM, _ASK, _REPLY, _ASK_AGAIN, _REPLY_AGAIN, _FUNCTION, _RESULT = (f"probe{n}text" for n in range(7))
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}, "required": []}
@@ -57,19 +55,6 @@ class ChatFormat:
             if ending and ending.last not in self.inner_markers and not any(map(is_stop, ending.closing))
         }
         return dict(reversed(endings.values()))
-
-
-def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """A pattern for any of `texts`, preferring the longest, as a tokenizer does."""
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
-
-
-def shared_length(*sequences: Sequence[object]) -> int:
-    """How many items the sequences agree on, from their start."""
-    first, shortest = sequences[0], min(map(len, sequences))
-    if all(each[:shortest] == first[:shortest] for each in sequences):
-        return shortest
-    return next(index for index, items in enumerate(zip(*sequences, strict=False)) if len(set(items)) > 1)
 
 
 def learn_format(template: ChatTemplate, added_tokens: Collection[str]) -> ChatFormat:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from padwise.checkpoint.chat.format import MARKER_SHAPE
+from padwise.checkpoint.chat.matching import MARKER_SHAPE
 from padwise.checkpoint.gguf.file import CONTROL, NORMAL, ROLE_KEYS, TEMPLATE, USER_DEFINED, Gguf
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.errors import ModelError, first_line

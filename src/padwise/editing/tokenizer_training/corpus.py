@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterable, Iterator
 
-from padwise.checkpoint.chat.format import any_of
+from padwise.checkpoint.chat.matching import any_of
 from padwise.encoding.chat.anchors import text_of
 from padwise.errors import DataError, RecordError
 from padwise.records.reader import Row

@@ -6,10 +6,9 @@ where a number changes what the template does, each one is tried alone and the r
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from padwise.checkpoint.chat.format import shared_length
+from padwise.checkpoint.chat.matching import shared_length
 from padwise.checkpoint.chat.template import Message
 from padwise.encoding.annotated_text import SECRET
 from padwise.errors import TemplateError, TemplateTimeoutError
@@ -18,7 +17,7 @@ Render = Callable[[Sequence[Message]], str]
 
 _PREFIX = f"{SECRET}1"
 _DIGITS = 8
-_TAG = re.compile(f"{_PREFIX}([0-9]{{{_DIGITS}}})")
+TAG = re.compile(f"{_PREFIX}([0-9]{{{_DIGITS}}})")
 
 
 class Place(NamedTuple):
@@ -53,7 +52,7 @@ def text_of(message: Message) -> str:
 def find_anchors(render: Render, messages: Sequence[Message], text: str) -> dict[Place, int]:
     """The offset in `text` at which each place ends. A place that the template leaves out has none."""
     places = places_of(messages)
-    first, *rest = _TAG.split(_render_tagged(render, messages, places) or "")
+    first, *rest = TAG.split(render_tagged(render, messages, places) or "")
     if first + "".join(rest[1::2]) == text:
         anchors: dict[Place, int] = {}
         offset = len(first)
@@ -65,43 +64,8 @@ def find_anchors(render: Render, messages: Sequence[Message], text: str) -> dict
     return {place: offset for place, offset in found.items() if offset is not None}
 
 
-@dataclass(frozen=True)
-class TemplateSkeleton:
-    """What a template writes around the texts of a plain chat, which is the same for all chats with the same roles.
-
-    Checking a rendering against it finds the anchors without a second rendering.
-    """
-
-    start: str
-    slots: tuple[tuple[Place, str], ...]  # each text's place, and what follows it
-
-    @staticmethod
-    def of(render: Render, roles: Sequence[str]) -> "TemplateSkeleton | None":
-        blank = [{"role": role, "content": ""} for role in roles]
-        start, *rest = _TAG.split(_render_tagged(render, blank, places_of(blank)) or "")
-        places = [Place(int(number) // 2, False) for number in rest[0::2]]
-        return (
-            TemplateSkeleton(start, tuple(zip(places, rest[1::2], strict=True)))
-            if sorted(places) == places_of(blank)
-            else None
-        )
-
-    def anchors(self, messages: Sequence[Message], text: str) -> dict[Place, int] | None:
-        """None unless `text` is this skeleton around the messages' texts, each whole or trimmed."""
-        anchors, at = {}, len(self.start)
-        for place, following in self.slots:
-            content = messages[place.message]["content"]
-            if not (text.startswith(content, at) and text.startswith(following, at + len(content))):
-                content = content.strip()
-                if not (text.startswith(content, at) and text.startswith(following, at + len(content))):
-                    return None
-            anchors[place] = at + len(content.rstrip())
-            at += len(content) + len(following)
-        return anchors if at == len(text) and text.startswith(self.start) else None
-
-
 def _find_alone(render: Render, messages: Sequence[Message], place: Place, text: str) -> int | None:
-    tagged = _render_tagged(render, messages, [place])
+    tagged = render_tagged(render, messages, [place])
     if tagged == text:
         return None
     before, tag, after = (tagged or "").partition(place.tag)
@@ -115,7 +79,7 @@ def _find_alone(render: Render, messages: Sequence[Message], place: Place, text:
     raise TemplateError(f"the chat template rewrites message {place.message + 1}, so that it cannot be found")
 
 
-def _render_tagged(render: Render, messages: Sequence[Message], places: Sequence[Place]) -> str | None:
+def render_tagged(render: Render, messages: Sequence[Message], places: Sequence[Place]) -> str | None:
     tagged = list(messages)
     for place in places:
         message = tagged[place.message]

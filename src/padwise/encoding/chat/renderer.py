@@ -8,9 +8,11 @@ from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.chat.template import ChatTemplate, Message
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.annotated_text import AnnotatedText, Span
-from padwise.encoding.chat.anchors import Place, Render, TemplateSkeleton, find_anchors, places_of, text_of
+from padwise.encoding.chat.anchors import Place, Render, find_anchors, places_of, text_of
+from padwise.encoding.chat.escaper import ControlTokenEscaper
+from padwise.encoding.chat.skeleton import TemplateSkeleton
 from padwise.encoding.chat.turns import TurnFinder
-from padwise.encoding.control import ControlTokenEscaper, ControlTokens
+from padwise.encoding.control import ControlTokens
 from padwise.errors import RecordError, TemplateError
 from padwise.records.record import Chat
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from padwise.checkpoint.chat.format import ChatFormat, Ending, TurnHeader, any_of, shared_length
+from padwise.checkpoint.chat.format import ChatFormat, Ending, TurnHeader
+from padwise.checkpoint.chat.matching import any_of, shared_length
 from padwise.checkpoint.chat.template import Message
 from padwise.encoding.annotated_text import Span
 from padwise.encoding.chat.anchors import Place, text_of

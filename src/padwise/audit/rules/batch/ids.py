@@ -6,7 +6,8 @@ import numpy as np
 
 from padwise.audit.batch.parsed_batch import Flags, among, places, shifted
 from padwise.audit.rules.model.ids import placeholder_ids
-from padwise.audit.rules.rule import Problem, Skip, Stage, Subject, rule
+from padwise.audit.rules.rule import Problem, Stage, rule
+from padwise.audit.rules.subject import Skip, Subject
 from padwise.audit.wording import count
 from padwise.records.record import IGNORE_INDEX
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from padwise.audit.batch.parsed_batch import places
-from padwise.audit.rules.rule import Problem, Skip, Stage, Subject, rule
+from padwise.audit.rules.rule import Problem, Stage, rule
+from padwise.audit.rules.subject import Skip, Subject
 from padwise.audit.wording import count
 from padwise.batching.flat import is_unpadded
 

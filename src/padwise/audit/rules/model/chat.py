@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from padwise.audit.edits import AddStop, safe
 from padwise.audit.finding import Location
-from padwise.audit.rules.rule import Problem, Skip, Stage, Subject, rule
+from padwise.audit.rules.rule import Problem, Stage, rule
+from padwise.audit.rules.subject import Skip, Subject
 from padwise.audit.untrained import untrained_tokens
 from padwise.audit.wording import listed
 from padwise.checkpoint.chat.format import Ending

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from padwise.audit.edits import SetRole, safe
 from padwise.audit.finding import Location
-from padwise.audit.rules.rule import Problem, Stage, Subject, rule
+from padwise.audit.rules.rule import Problem, Stage, rule
+from padwise.audit.rules.subject import Subject
 from padwise.checkpoint.checkpoint import NO_VOCABULARY, ROLES, token_text
 from padwise.checkpoint.files import TOKEN_MAP, TOKENIZER_CONFIG, TOKENIZER_JSON
 from padwise.checkpoint.vocabulary import damaged_vocabularies

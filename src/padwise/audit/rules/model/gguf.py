@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from padwise.audit.edits import Retype, safe
 from padwise.audit.finding import Location
-from padwise.audit.rules.rule import Problem, Stage, Subject, rule
+from padwise.audit.rules.rule import Problem, Stage, rule
+from padwise.audit.rules.subject import Subject
 from padwise.audit.wording import listed
-from padwise.checkpoint.chat.format import MARKER_SHAPE
+from padwise.checkpoint.chat.matching import MARKER_SHAPE
 from padwise.checkpoint.gguf.file import CONTROL, NORMAL, TYPES, USER_DEFINED
 
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from padwise.audit.edits import Fix, GrowRows, SetKey, SetRole, safe
 from padwise.audit.finding import Location
-from padwise.audit.rules.rule import Problem, Skip, Stage, Subject, rule
+from padwise.audit.rules.rule import Problem, Stage, rule
+from padwise.audit.rules.subject import Skip, Subject
 from padwise.audit.wording import count, listed
 from padwise.checkpoint.checkpoint import ROLES, Checkpoint
 from padwise.checkpoint.files import ADDED_TOKENS, CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, TOKENIZER_JSON

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 
 from padwise.audit.edits import AddToken, Fix, SetRole, SetRoleId, safe, unsafe
-from padwise.audit.rules.rule import Problem, Skip, Stage, Subject, rule
+from padwise.audit.rules.rule import Problem, Stage, rule
+from padwise.audit.rules.subject import Skip, Subject
 from padwise.checkpoint.files import TOKENIZER_CONFIG
 from padwise.checkpoint.settings import configured_ids, ids_in
 

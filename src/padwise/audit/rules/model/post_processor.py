@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenizers import processors
 
-from padwise.encoding.word_cache import steps_of
+from padwise.checkpoint.vocabulary import steps_of
 
 
 def with_real_ids(backend: Any) -> dict[str, Any]:

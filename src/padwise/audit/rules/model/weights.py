@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from padwise.audit.finding import Location
-from padwise.audit.rules.rule import Problem, Skip, Stage, Subject, rule
+from padwise.audit.rules.rule import Problem, Stage, rule
+from padwise.audit.rules.subject import Skip, Subject
 from padwise.audit.untrained import untrained_outputs, untrained_tokens
 from padwise.audit.wording import listed
 from padwise.checkpoint.files import ADAPTER_CONFIG, CONFIG
