@@ -16,6 +16,7 @@ from padwise.errors import (
     TemplateError,
     missing_extra,
 )
+from padwise.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from padwise.audit.check import check
@@ -40,8 +41,6 @@ if TYPE_CHECKING:
     from padwise.runtime.pooling.embedder import Embedder
     from padwise.runtime.trainer import use_sampler
     from padwise.runtime.unpad.switch import unpad
-
-__version__ = "0.1.0"
 
 __all__ = [
     "BatchError",

@@ -9,7 +9,8 @@ from tqdm.auto import tqdm
 from padwise.audit.probe import LayoutResult, require_torch, run_probe
 from padwise.audit.recipe import safe_recipe
 from padwise.audit.release.comparison import compare
-from padwise.audit.report.report import DataSummary, Report
+from padwise.audit.report.report import Report
+from padwise.audit.report.results import DataSummary
 from padwise.audit.rules.registry import apply_rules, require_known
 from padwise.audit.rules.subject import NO_DATA, NOT_RUN, Subject
 from padwise.audit.scan.scan import Scan, ShardScan

@@ -8,7 +8,6 @@ from typing import Annotated
 
 import typer
 
-from padwise import __version__
 from padwise.audit.wording import printable
 from padwise.cli.commands.check import check
 from padwise.cli.commands.edit import add_tokens, fix
@@ -20,6 +19,7 @@ from padwise.cli.commands.serve import serve
 from padwise.cli.commands.show import show
 from padwise.cli.commands.train_tokenizer import train_tokenizer
 from padwise.errors import PadwiseError
+from padwise.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (check, show, fix, add_tokens, train_tokenizer, pack, generate, embed, classify, serve, rules):

@@ -13,12 +13,12 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from padwise import __version__
 from padwise.errors import PadwiseError
 from padwise.server.api_error import ApiError, invalid_body
 from padwise.server.middleware import Limits, LimitsMiddleware
 from padwise.server.routes import completions, info, pooling
 from padwise.server.service import Service
+from padwise.version import __version__
 
 _ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"description": "A refusal, in OpenAI's shape"}}
 

@@ -7,12 +7,12 @@ import jinja2
 from markupsafe import Markup
 
 from padwise.audit.probe import LAYOUTS
-from padwise.audit.report.report import Report
+from padwise.audit.report.results import Results
 from padwise.audit.report.text import place_of, tally
 from padwise.audit.wording import count, listed, printable, share
 
 
-def as_html(report: Report) -> str:
+def as_html(report: Results) -> str:
     environment = jinja2.Environment(
         autoescape=True, finalize=_visible, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )

@@ -5,17 +5,17 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from padwise import __version__
 from padwise.audit.finding import Finding, Location
-from padwise.audit.report.report import Report
+from padwise.audit.report.results import Results
 from padwise.audit.rules.registry import RULES
 from padwise.records.remote import is_uri
+from padwise.version import __version__
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 _MOST_ROWS = 100  # for each finding; services refuse long logs
 
 
-def as_sarif(report: Report) -> dict[str, Any]:
+def as_sarif(report: Results) -> dict[str, Any]:
     names = dict.fromkeys(finding.rule for finding in report.findings)
     skipped = [
         {"level": "note", "message": _message(f"Skipped {each.rule}: {each.reason}.")} for each in report.skipped
@@ -39,7 +39,7 @@ def _rule(name: str) -> dict[str, Any]:
     }
 
 
-def _results(report: Report, finding: Finding) -> Iterator[dict[str, Any]]:
+def _results(report: Results, finding: Finding) -> Iterator[dict[str, Any]]:
     """Viewers show a result at its first location only, so each row is a result of its own."""
     places = finding.locations or (Location(),)
     for group in [places] if finding.rows is None else [[place] for place in places[:_MOST_ROWS]]:
@@ -57,7 +57,7 @@ def _message(text: str) -> dict[str, str]:
     return {"text": text.replace("\\", "\\\\").replace("[", "\\[").replace("]", "\\]")}
 
 
-def _location(report: Report, place: Location) -> dict[str, Any]:
+def _location(report: Results, place: Location) -> dict[str, Any]:
     model, line = Path(report.model), place.line
     if place.row is not None:
         name = place.file or ""

@@ -11,7 +11,7 @@ from rich.text import Text
 from padwise.audit.finding import SEVERITIES, Finding, Location
 from padwise.audit.probe import LAYOUTS, LayoutResult
 from padwise.audit.release.comparison import Comparison
-from padwise.audit.report.report import DataSummary, Report
+from padwise.audit.report.results import DataSummary, Results
 from padwise.audit.report.terminal import MAX_WIDTH, SEVERITY_STYLES, cell, grid, heading, print_trimmed
 from padwise.audit.rules.subject import NO_DATA, NO_WEIGHTS, NOT_RUN
 from padwise.audit.wording import count, listed, share
@@ -21,13 +21,13 @@ _BAR_WIDTH = 30
 _ROWS_WITH_EXCERPTS = 3
 
 
-def as_plain_text(report: Report) -> str:
+def as_plain_text(report: Results) -> str:
     buffer = io.StringIO()
     print_report(report, Console(file=buffer, width=MAX_WIDTH, color_system=None, force_jupyter=False))
     return buffer.getvalue()
 
 
-def print_report(report: Report, console: Console) -> None:
+def print_report(report: Results, console: Console) -> None:
     block = "#" if console.options.ascii_only else "█"
     architecture = report.spec.architecture
     kind = f"{architecture.name}, {architecture.kind}" if architecture.name else ""
@@ -46,7 +46,7 @@ def print_report(report: Report, console: Console) -> None:
     print_trimmed(console, [*parts, Text(), *_verdict(report)])
 
 
-def print_findings(report: Report, console: Console) -> None:
+def print_findings(report: Results, console: Console) -> None:
     print_trimmed(console, [*map(_finding, report.findings), _tally(report)])
 
 
@@ -148,7 +148,7 @@ def _rows(locations: Sequence[Location], total: int, message: str) -> Iterator[T
         yield cell(f"also {' and '.join(parts)}", "dim")
 
 
-def _verdict(report: Report) -> Iterator[Text]:
+def _verdict(report: Results) -> Iterator[Text]:
     by_reason: dict[str, list[str]] = {}
     for skipped in report.skipped:
         by_reason.setdefault(skipped.reason, []).append(skipped.rule)
@@ -165,11 +165,11 @@ def _verdict(report: Report) -> Iterator[Text]:
     yield _tally(report)
 
 
-def _tally(report: Report) -> Text:
+def _tally(report: Results) -> Text:
     return cell(tally(report), "bold green" if report.ok else "bold red")
 
 
-def tally(report: Report) -> str:
+def tally(report: Results) -> str:
     counts = Counter(finding.severity for finding in report.findings)
     found = [count(counts[severity], severity) for severity in SEVERITIES if counts[severity]]
     return ", ".join(["No errors"] * report.ok + found) + "."

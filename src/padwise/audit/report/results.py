@@ -1,0 +1,80 @@
+"""What a check found, as plain values."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from padwise.audit.finding import Finding, Skipped
+from padwise.audit.probe import LayoutResult
+from padwise.audit.release.comparison import Comparison
+from padwise.audit.scan.coverage import ScriptLoss
+from padwise.audit.scan.samples import Sample
+from padwise.audit.scan.scan import Scan
+from padwise.batching.fill import Fill
+from padwise.checkpoint.spec import TokenSpec
+
+_MAX_BINS = 8
+
+
+@dataclass(frozen=True)
+class DataSummary:
+    rows: int  # bad rows included
+    bad_rows: int
+    tokens: int  # with framing, before truncation
+    chars: int
+    unk_tokens: int
+    lost_chars: int  # to UNK, or dropped
+    lost_by_script: tuple[ScriptLoss, ...]
+    lengths: Mapping[int, int]  # how many sequences have each length
+    batch_size: int
+    max_length: int
+    fill: Fill | None
+
+    @property
+    def histogram(self) -> dict[str, int]:
+        """Counts in bins that double in width, as lengths have a long tail."""
+        powers = {length: max(length - 1, 0).bit_length() for length in self.lengths}
+        top = max(powers.values(), default=-1)
+        bottom = max(min(powers.values(), default=0), top - _MAX_BINS + 1)
+        counts: Counter[int] = Counter()
+        for length, number in self.lengths.items():
+            counts[max(powers[length], bottom)] += number
+        starts = {n: "up to " if n == bottom else f"{2 ** (n - 1) + 1:,}-" for n in range(bottom, top + 1)}
+        return {f"{start}{2**n:,}": counts[n] for n, start in starts.items()}
+
+    @staticmethod
+    def of(scan: Scan) -> "DataSummary":
+        coverage = scan.coverage
+        return DataSummary(
+            rows=scan.rows,
+            bad_rows=scan.bad.rows,
+            tokens=scan.tokens,
+            chars=coverage.characters.total(),
+            unk_tokens=coverage.unk_tokens,
+            lost_chars=coverage.lost.total(),
+            lost_by_script=tuple(coverage.by_script(coverage.lost)),
+            lengths=dict(sorted(scan.lengths.counts.items())),
+            batch_size=scan.batch_size,
+            max_length=scan.lengths.max_length,
+            fill=scan.lengths.fill,
+        )
+
+
+@dataclass(frozen=True)
+class Results:
+    """What a check found. Each renderer takes this, and `Report` adds a method for each of them."""
+
+    model: str
+    spec: TokenSpec
+    findings: list[Finding]  # the worst first
+    skipped: list[Skipped]
+    data: DataSummary | None
+    probe: Mapping[str, LayoutResult] | None
+    recipe: Mapping[str, str]
+    against: Comparison | None = None
+    samples: Sequence[Sample] = ()  # the data's first rows
+
+    @property
+    def ok(self) -> bool:
+        """True if no finding is an error."""
+        return all(finding.severity != "error" for finding in self.findings)
