@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -7,6 +8,7 @@ from hub_models import BERT, GPT2, PHI, reference
 from tiny import CHATML, END, EOS, PAD, SPECIALS, START, byte_level
 
 from padwise import Generator, ModelError, SafeTokenizer, TokenSpec, check, fix
+from padwise.checkpoint.reading import read_checkpoint
 
 
 def write_gguf(path, mistyped=(), eot=END, alignment=32):
@@ -53,8 +55,21 @@ def test_published_files_encode_as_their_originals(file, name, shared, model_nam
     path, text = shared / f"models/gguf/ggml-vocab-{file}.gguf", "The café's 12 boats lay still."
     original = reference(model_named(name))
     assert SafeTokenizer(path).encode(text).input_ids[-8:] == original.encode(text)[-8:]
-    assert TokenSpec.load(path).unk is None or TokenSpec.load(path).unk.id == original.unk_token_id
     assert check(path).ok
+
+
+@pytest.mark.parametrize(("file", "unk"), [("bert-bge", ("[UNK]", 100)), ("phi-3", ("<unk>", 0)), ("gpt-2", None)])
+def test_published_files_keep_their_unk(file, unk, shared):
+    found = TokenSpec.load(shared / f"models/gguf/ggml-vocab-{file}.gguf").unk
+    assert (found and (found.token, found.id)) == unk
+
+
+@pytest.mark.parametrize("file", ["gpt-2", "bert-bge", "phi-3", "llama-spm", "falcon"])
+def test_published_files_give_the_ids_of_llama_cpp(file, shared):
+    path = shared / f"models/gguf/ggml-vocab-{file}.gguf"
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
+    assert read_checkpoint(path).tokenizer(texts, add_special_tokens=False)["input_ids"] == expected
 
 
 def test_against_names_what_a_conversion_changed(folder, tmp_path):

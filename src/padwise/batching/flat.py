@@ -8,13 +8,14 @@ from numpy.typing import NDArray
 
 from padwise.batching.lengths import steps_within
 from padwise.errors import PadwiseError
+from padwise.transformers_compat import attention_name
 
 # What `padwise.unpad` leaves on a model: this attribute on its backbone, and an attention whose name starts so.
 UNPADDED = "padwise_ragged"
 
 
 def is_unpadded(model: Any) -> bool:
-    if model is None or not str(model.config._attn_implementation).startswith(UNPADDED):
+    if model is None or not attention_name(model.config).startswith(UNPADDED):
         return False
     return any(UNPADDED in vars(module) for module in model.modules())
 

@@ -11,6 +11,7 @@ from jinja2 import nodes
 from jinja2.runtime import Context, LoopContext
 
 from padwise.errors import TemplateError, TemplateTimeoutError, first_line
+from padwise.transformers_compat import template_environment
 
 MAX_SECONDS = 5.0
 MAX_CHARACTERS = 64 * 2**20
@@ -68,7 +69,7 @@ class ChatTemplate:
 
 
 def _as_templates_expect(message: Message) -> dict[str, Any]:
-    """No null values, and reasoning under each of its names: what transformers hands to a template."""
+    """No null values, and reasoning under each of its names: what the newest transformers hands to a template."""
     cleaned = {key: value for key, value in message.items() if value is not None}
     for key in _REASONING_KEYS:
         if key in cleaned:
@@ -98,10 +99,7 @@ def _compile(text: str) -> jinja2.Template:
 
 @lru_cache(maxsize=1)
 def _environment() -> jinja2.Environment:
-    # transformers keeps its filters, globals and sandbox fixes behind this function and nowhere public.
-    from transformers.utils.chat_template_utils import _compile_jinja_template
-
-    environment = _compile_jinja_template("").environment.overlay()
+    environment: Any = template_environment().overlay()  # Any, since its methods are replaced below
     environment.filters = {**environment.filters, "_in_time": _in_time, "_in_size": _in_size}
     environment.intercepted_binops = frozenset({"*", "**"})
     environment.binop_table = {**environment.binop_table, "*": _multiply, "**": _power}

@@ -58,6 +58,20 @@ class Gguf:
     def types(self) -> list[int]:
         return self.metadata.get(TYPES) or [NORMAL] * len(self.tokens)
 
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        return {text: index for index, text in enumerate(self.tokens)}
+
+    @cached_property
+    def added_tokens(self) -> dict[int, str]:
+        """The tokens that llama.cpp finds whole in a text, before it tokenizes the rest."""
+        return {index: self.tokens[index] for index, kind in enumerate(self.types) if kind in (CONTROL, USER_DEFINED)}
+
+    @property
+    def vocabulary_kind(self) -> str:
+        """Such as "gpt2" for byte-level BPE, or "llama" for SentencePiece's."""
+        return str(self.metadata.get("tokenizer.ggml.model"))
+
     def text_of(self, key: str) -> str | None:
         """The token whose id this key holds."""
         token_id = self.metadata.get(key)

@@ -9,21 +9,19 @@ from sentencepiece import SentencePieceTrainer, sentencepiece_model_pb2
 
 from padwise.editing.tokenizer_training.algorithms import ALWAYS, TrainingOptions, too_small, with_bytes_last
 from padwise.errors import PadwiseError, first_line
+from padwise.transformers_compat import merges_by_score, sentencepiece_pipeline
 
 MOST_SENTENCES = 2_000_000  # the trainer holds them in memory; of more, it draws this many
 
 
 def train_sentencepiece(parts: Iterator[str], options: TrainingOptions) -> tuple[Any, bytes]:
-    from transformers.convert_slow_tokenizer import SpmConverter
-    from transformers.tokenization_utils_base import generate_merges
-
     model = _renumbered(_trained(parts, options), options)
     scored = with_bytes_last([(piece.piece, piece.score) for piece in model.pieces])
     if options.preset.pieces == "unigram":
-        return SpmConverter.build_tokenizer_from_spm_proto(model, scored), model.SerializeToString()
+        return sentencepiece_pipeline(model, scored), model.SerializeToString()
     ids = {piece: index for index, (piece, _) in enumerate(scored)}
-    merges = generate_merges(ids, {piece.piece: piece.score for piece in model.pieces if piece.type == piece.NORMAL})
-    return SpmConverter.build_tokenizer_from_spm_proto(model, ids, merges), model.SerializeToString()
+    merges = merges_by_score(ids, {piece.piece: piece.score for piece in model.pieces if piece.type == piece.NORMAL})
+    return sentencepiece_pipeline(model, ids, merges), model.SerializeToString()
 
 
 def _trained(parts: Iterator[str], options: TrainingOptions) -> Any:

@@ -63,7 +63,7 @@ class PaddedEngine:
         length, batch = len(candidates[0].tokens), list[Sequence]()
         for sequence in sorted(candidates, key=lambda each: abs(len(each.tokens) - length)):
             together = [*batch, sequence]
-            # Finished rows run on with the others, and must not pass the end of a position block_table.
+            # Finished rows run on with the others, and must not pass the end of a position table.
             end = max(len(each.tokens) for each in together) + max(map(self._live.__getitem__, together))
             fits = not self._is_decoder or end <= (self._spec.context_length or end)
             is_even = all(len(each.tokens) == length for each in together)

@@ -11,6 +11,7 @@ import torch
 from padwise.batching.flat import UNPADDED, boundary_inputs, lengths_between, sequence_starts
 from padwise.errors import ModelError, PadwiseError
 from padwise.runtime.unpad.ragged import Boundaries, current_boundaries, separated
+from padwise.transformers_compat import CACHE_ARGUMENTS, attention_name
 
 _NO_CACHE = "Packed sequences cannot share a cache. Generate from padded batches."
 
@@ -34,7 +35,7 @@ def _forward(backbone: Any, own: Callable[..., Any], position_offset: int, /, *a
     if tokens is None or current_boundaries() or not (boundaries := _boundaries(tokens, inputs)):
         return own(*args, **kwargs)
 
-    if not str(backbone.config._attn_implementation).startswith(UNPADDED):
+    if not attention_name(backbone.config).startswith(UNPADDED):
         raise PadwiseError("The model's attention was changed, and packed sequences could leak. Call unpad again.")
     if _has_cache(inputs):
         raise PadwiseError(_NO_CACHE)
@@ -54,7 +55,7 @@ def _forward(backbone: Any, own: Callable[..., Any], position_offset: int, /, *a
 
 
 def _has_cache(inputs: Mapping[str, Any]) -> bool:
-    return any(inputs.get(name) is not None for name in ("cache", "past_key_values"))
+    return any(inputs.get(name) is not None for name in CACHE_ARGUMENTS)
 
 
 def _boundaries(tokens: torch.Tensor, inputs: Mapping[str, Any]) -> Boundaries | None:

@@ -20,6 +20,7 @@ from padwise.runtime.models import transformers_model, without_dropout
 from padwise.runtime.self_test import reason_for, require_close, sample_sequences
 from padwise.runtime.unpad import packed_forward
 from padwise.runtime.unpad.ragged import NAMES
+from padwise.transformers_compat import attention_name, attention_restorer
 
 Model = TypeVar("Model")
 
@@ -49,7 +50,7 @@ def unpad(model: Model) -> Model:
 def make_ragged(model: Any, spec: TokenSpec) -> None:
     """Raises `ModelError` with the bare reason, or whatever the model raises."""
     _require_packable(model, spec)
-    own = model.config._attn_implementation
+    own = attention_name(model.config)
     with without_dropout(model), quiet_transformers(), _plain_autograd(model.device):
         # Flash and flex attention pick their kernel by the name that we replace, so we cannot build on them.
         *others, last = [own] if own in NAMES else NAMES
@@ -76,8 +77,7 @@ def _switch(model: Any, spec: TokenSpec, attention: str) -> None:
         for module in model.base_model.modules()
         if isinstance(module, PreTrainedModel) and UNPADDED not in vars(module) and embedding in module.modules()
     ]
-    configs = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
-    before = [config._attn_implementation for config in configs]
+    restore_attention = attention_restorer(model)
 
     sequences = sample_sequences(spec, _LENGTHS)
     if (mask_id := getattr(model.config, "mask_token_id", -1)) in range(spec.embedding_rows or 0):
@@ -94,7 +94,7 @@ def _switch(model: Any, spec: TokenSpec, attention: str) -> None:
         packed_forward.wrap(backbone, spec.position_offset)
     try:
         model.set_attn_implementation(NAMES[attention])
-        if model.config._attn_implementation != NAMES[attention]:
+        if attention_name(model.config) != NAMES[attention]:
             raise ModelError("its attention does not go through transformers' attention interface")
         require_close(_isolated_states(model, flat), alone, "its results differ", precision=model.dtype)
         with torch.no_grad():
@@ -102,8 +102,7 @@ def _switch(model: Any, spec: TokenSpec, attention: str) -> None:
     except BaseException:
         for backbone in backbones:
             packed_forward.unwrap(backbone)
-        for config, name in zip(configs, before, strict=True):
-            config._attn_implementation = name
+        restore_attention()
         raise
 
 

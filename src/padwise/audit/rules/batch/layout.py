@@ -7,6 +7,7 @@ from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
 from padwise.audit.wording import count
 from padwise.batching.flat import is_unpadded
+from padwise.transformers_compat import attention_name, uses_gradient_checkpointing
 
 
 def _require_plain_mask(subject: Subject) -> None:
@@ -127,12 +128,12 @@ def _leak(subject: Subject) -> str | None:
         return "with an attention_mask, transformers ignores their boundaries"
     if batch.positions is None:
         return "there are no position_ids that restart"
-    if model is not None and "flash" in str(model.config._attn_implementation):
+    if model is not None and "flash" in attention_name(model.config):
         return None
     if not architecture.separates_by_position:
         return "this model does not separate them by their positions"
     uses_cache = getattr(subject.checkpoint.config, "use_cache", True) if batch.use_cache is None else batch.use_cache
-    is_checkpointing = model is not None and model.training and model.is_activation_checkpointing
+    is_checkpointing = model is not None and model.training and uses_gradient_checkpointing(model)
     if architecture.kind == "decoder" and uses_cache and not is_checkpointing:
         return "without use_cache=False, the model makes a cache and ignores their boundaries"
     return None

@@ -23,7 +23,7 @@ def gguf_token_type(subject: Subject) -> Iterator[Problem]:
     checkpoint = subject.checkpoint
     if (gguf := checkpoint.gguf) is None:
         return
-    roles, ids = set(checkpoint.role_texts.values()), {text: index for index, text in enumerate(gguf.tokens)}
+    roles, ids = set(checkpoint.role_texts.values()), gguf.ids
     written = MARKER_SHAPE.findall(checkpoint.template.text if checkpoint.template else "")
     texts = {*roles, *written, *(marker.token for marker in subject.spec.markers)}
     mistyped = sorted((text for text in texts if text in ids and gguf.types[ids[text]] == NORMAL), key=ids.__getitem__)

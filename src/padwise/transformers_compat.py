@@ -1,0 +1,72 @@
+"""All that differs between the versions of transformers that padwise admits, and all that it takes from their insides.
+
+Elsewhere padwise uses only what transformers exports, and what is the same from 5.5 on. Each function here imports for
+itself, so that importing this module loads neither transformers nor torch.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jinja2.sandbox import SandboxedEnvironment
+    from tokenizers import Tokenizer
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+# The argument by which a model's `forward` takes its cache, under its newer and its older name.
+CACHE_ARGUMENTS = ("cache", "past_key_values")
+
+
+def uses_gradient_checkpointing(model: "PreTrainedModel") -> bool:
+    name = (
+        "is_activation_checkpointing" if hasattr(model, "is_activation_checkpointing") else "is_gradient_checkpointing"
+    )
+    return bool(getattr(model, name))
+
+
+def attention_name(config: "PreTrainedConfig") -> str:
+    """The attention that a model runs, such as "sdpa". There is a public way to set it, and none to read it."""
+    return str(config._attn_implementation)
+
+
+def attention_restorer(model: "PreTrainedModel") -> Callable[[], None]:
+    """A function that gives each part of the model the attention that it has now, without testing it again."""
+    from transformers import PreTrainedModel
+
+    configs = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
+    names = [config._attn_implementation for config in configs]
+
+    def restore() -> None:
+        for config, name in zip(configs, names, strict=True):
+            config._attn_implementation = name
+
+    return restore
+
+
+def recorded_commit(config: "PreTrainedConfig") -> str | None:
+    """The hub commit that a config was loaded from. Later versions no longer record it."""
+    return getattr(config, "_commit_hash", None)
+
+
+def template_environment() -> "SandboxedEnvironment":
+    """The sandbox in which transformers renders chat templates, with its filters and globals."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    environment: SandboxedEnvironment = _compile_jinja_template("").environment
+    return environment
+
+
+def merges_by_score(ids: Mapping[str, int], scores: Mapping[str, float]) -> list[tuple[str, str]]:
+    """The merges with which BPE encodes as a SentencePiece model of these pieces does."""
+    from transformers.tokenization_utils_base import generate_merges
+
+    merges: list[tuple[str, str]] = generate_merges(ids, scores)
+    return merges
+
+
+def sentencepiece_pipeline(
+    proto: Any, vocabulary: dict[str, int] | list[tuple[str, float]], merges: list[tuple[str, str]] | None = None
+) -> "Tokenizer":
+    """The pipeline for a SentencePiece `ModelProto`: BPE from ids and merges, or Unigram from scored pieces."""
+    from transformers.convert_slow_tokenizer import SpmConverter
+
+    return SpmConverter.build_tokenizer_from_spm_proto(proto, vocabulary, merges)
