@@ -70,10 +70,10 @@ class Classifier:
         """Each text's logits or error, with its counts of tokens. Gives no warnings."""
         return self._runner.run(texts)
 
-    def read(self, output: PooledOutput) -> Classification:
-        if output.vector is None:
-            return Classification(None, [], [], output.error)
-        logits = torch.from_numpy(output.vector)
+    def read(self, outcome: PooledOutput) -> Classification:
+        if outcome.vector is None:
+            return Classification(None, [], [], outcome.error)
+        logits = torch.from_numpy(outcome.vector)
         return Classification(self.labels[int(logits.argmax())], self._activation(logits).tolist(), logits.tolist())
 
 

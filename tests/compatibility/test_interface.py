@@ -1,0 +1,12 @@
+"""A program that was written against a release keeps working."""
+
+from compatibility.interface import MODEL, STORED, interface
+from serving import serving
+
+from padwise.audit.rules.registry import RULES
+
+
+def test_all_that_was_released_is_still_there():
+    released = set((STORED / "interface.txt").read_text("utf-8").splitlines())
+    with serving(MODEL) as server:
+        assert sorted(released - interface(server, [rule.name for rule in RULES])) == []
