@@ -23,7 +23,7 @@ def safe_recipe(spec: TokenSpec, probe: Mapping[str, LayoutResult] | None) -> di
         recipe["batch"] = f'Collator(model, task="classify"): {side} padding, always with the mask.'
 
     if architecture.generates:
-        stop = f" Stop on {listed(spec.stop_ids)}." if spec.stop_ids else ""
+        stop = f" Stop on {listed(spec.effective_stop_ids)}." if spec.effective_stop_ids else ""
         if architecture.kind != "decoder":
             recipe["generate"] = f'Collator(model, task="generate"): padding, with the mask.{stop}'
         elif architecture.can_pad_left and (not probe or probe["collator-left"].ok):

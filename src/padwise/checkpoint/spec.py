@@ -11,6 +11,7 @@ from padwise.checkpoint.checkpoint import ROLES, Checkpoint, token_text
 from padwise.checkpoint.files import TOKEN_MAP, TOKENIZER_CONFIG, TOKENIZER_JSON
 from padwise.checkpoint.reading import read_checkpoint
 from padwise.checkpoint.settings import LOADED_MODEL, Setting, class_default, config_setting, generation_setting, ids_in
+from padwise.checkpoint.stops import effective_stop_ids, stop_setting
 
 _UNSET_LENGTH = 10**9  # transformers writes about 1e30 for "no limit"
 
@@ -59,6 +60,7 @@ class TokenSpec:
     context_length: int | None
     architecture: Architecture
     sources: Mapping[str, tuple[str, ...]]  # for the fields from `stop_ids` to `context_length`; empty if unknown
+    effective_stop_ids: tuple[int, ...] = ()
 
     @staticmethod
     def load(
@@ -94,7 +96,7 @@ def build_spec(checkpoint: Checkpoint) -> TokenSpec:
     architecture = read_architecture(checkpoint)
     offset = _position_offset(checkpoint, architecture)
     settings = {
-        "stop_ids": generation_setting(checkpoint, "eos_token_id"),
+        "stop_ids": stop_setting(checkpoint),
         "padding_side": _padding_side(checkpoint),
         "position_offset": offset,
         "embedding_rows": _embedding_rows(checkpoint),
@@ -109,6 +111,7 @@ def build_spec(checkpoint: Checkpoint) -> TokenSpec:
         markers=_markers(checkpoint),
         architecture=architecture,
         sources={name: (setting.source,) if setting else () for name, setting in settings.items()},
+        effective_stop_ids=effective_stop_ids(checkpoint),
     )
 
 

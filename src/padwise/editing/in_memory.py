@@ -8,7 +8,7 @@ import torch
 from tokenizers import AddedToken
 
 from padwise.checkpoint.checkpoint import Checkpoint
-from padwise.checkpoint.spec import build_spec
+from padwise.checkpoint.stops import configured_stop_ids
 from padwise.checkpoint.weights.tensors import Rows, as_rows
 from padwise.editing.change import CannotEdit
 from padwise.editing.new_rows import require_editable, start_rows
@@ -30,7 +30,7 @@ def add_in_memory(checkpoint: Checkpoint, plan: TokenPlan) -> None:
     tensors = model.state_dict(keep_vars=True)
     replacements = {id(tensors[name]): _with_rows(tensors[name], rows, ids, values) for name, values in started.items()}
 
-    stop_ids = build_spec(checkpoint).stop_ids
+    stop_ids = configured_stop_ids(checkpoint)
     if _declare(copy.deepcopy(tokenizer), plan) != plan.new:
         raise CannotEdit("The tokenizer's ids have gaps, and it would number the tokens wrongly. Add them on disk.")
     _declare(tokenizer, plan)

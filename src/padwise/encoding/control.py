@@ -23,7 +23,7 @@ class ControlTokens:
         vocabulary = checkpoint.backend.model
         # A pad such as "!" is a letter of the alphabet too, and text has no other way to spell it.
         added = {t: token for t, token in checkpoint.added_tokens.items() if t[1:] or vocabulary.token_to_id(t) is None}
-        special = {text for text, token in added.items() if token.special or token.id in spec.stop_ids}
+        special = {text for text, token in added.items() if token.special or token.id in spec.effective_stop_ids}
         markers = {marker.token for marker in spec.markers} & added.keys()
         self.ids = {text: added[text].id for text in special | markers}
         self.pattern = any_of(self.ids)
@@ -31,6 +31,10 @@ class ControlTokens:
         allowed = _allowed(allow, self.ids.keys(), checkpoint.added_tokens.keys())
         self.barred_everywhere = Spellings(special - allowed)
         self.barred_from_users = Spellings(self.ids.keys() - allowed)
+
+    def among(self, ids: Collection[int]) -> set[str]:
+        """The control tokens that have one of these ids."""
+        return {text for text, token_id in self.ids.items() if token_id in ids}
 
     def annotate(self, text: str, trained: tuple[Span, ...] | None = None) -> AnnotatedText:
         """Plain text, with no template around it."""

@@ -8,8 +8,10 @@ from typing import Any
 from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
+from padwise.checkpoint.stops import configured_stop_ids
 from padwise.encoding.annotated_text import AnnotatedText
 from padwise.encoding.chat.renderer import ChatRenderer
+from padwise.encoding.chat.turns import TurnFinder
 from padwise.encoding.control import AllowControl, ControlTokens
 from padwise.encoding.example import Example
 from padwise.encoding.frame import Frame, cut_to_fit
@@ -59,7 +61,10 @@ class RecordEncoder:
             "it is a chat, and the model has no chat template. Give one with --chat-template"
         )
         if checkpoint.template and isinstance(checkpoint.chat, ChatFormat):
-            self._chat = ChatRenderer(checkpoint.template, checkpoint.chat, spec, self.control)
+            # A turn is trained up to where generation will stop, so the configured ids count wherever there are any.
+            stops = self.control.among(configured_stop_ids(checkpoint)) or self.control.among(spec.effective_stop_ids)
+            turns = TurnFinder(checkpoint.chat, stops, stops_known=spec.stop_ids_known)
+            self._chat = ChatRenderer(checkpoint.template, checkpoint.chat, self.control, turns)
         elif checkpoint.template:
             self._chat = str(checkpoint.chat)
 
@@ -182,7 +187,7 @@ class RecordEncoder:
         annotated, prefix = plan.texts[0], self.frame.prefix
         if tokens.ids[: len(prefix)] == prefix:
             prefix = []
-        eos = [self.spec.eos.id] if self.spec.eos else list(self.spec.stop_ids[:1])
+        eos = [self.spec.eos.id] if self.spec.eos else list(self.spec.effective_stop_ids[:1])
         # A chat that was rendered beforehand has its EOS, and often a newline after it.
         last = tokens.locate(max(len(annotated.text.rstrip()) - 1, 0))[0] if annotated.text[-1:].isspace() else -1
         suffix = [] if eos in (tokens.ids[-1:], tokens.ids[last : last + 1]) else self.frame.suffix or eos

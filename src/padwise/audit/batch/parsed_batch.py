@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from padwise.audit.finding import Location
 from padwise.batching.collator import Task
 from padwise.batching.flat import sequence_starts
-from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.settings import config_setting, ids_in
 from padwise.checkpoint.spec import Token, TokenSpec
+from padwise.checkpoint.stops import turn_ends
 from padwise.errors import PadwiseError
 from padwise.records.record import IGNORE_INDEX
 
@@ -41,14 +41,13 @@ class RoleIds:
             named = frozenset(token.id for token in tokens if token)
             return named or frozenset(ids_in(config_setting(checkpoint, setting)) if setting else ())
 
-        chat = checkpoint.chat if isinstance(checkpoint.chat, ChatFormat) else None
-        turn_ends = map(checkpoint.id_of, chat.reply.closing if chat and chat.reply else ())
+        turn_end_ids = {token_id for token_id in map(checkpoint.id_of, turn_ends(checkpoint)) if token_id is not None}
         eos = ids(spec.eos, setting="eos_token_id")
         return RoleIds(
             pads=ids(spec.pad) | ids(setting="pad_token_id") or eos,  # with no pad, people use EOS
             openers=ids(spec.bos, spec.cls, setting="bos_token_id"),
             closers=eos | ids(spec.sep),
-            ends=eos | set(spec.stop_ids) | {each for each in turn_ends if each is not None},
+            ends=eos | set(spec.effective_stop_ids) | turn_end_ids,
             unknown=ids(spec.unk),
         )
 

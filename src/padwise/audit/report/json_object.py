@@ -19,6 +19,7 @@ def as_json_object(report: Results) -> dict[str, Any]:
         "model": report.model,
         "ok": report.ok,
         "stop_ids": spec.stop_ids,
+        "effective_stop_ids": spec.effective_stop_ids,
         "roles": {role: token and asdict(token) for role, token in spec.roles.items()},
         "markers": [asdict(marker) for marker in spec.markers],
         "padding_side": spec.padding_side,

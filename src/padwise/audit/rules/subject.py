@@ -89,11 +89,6 @@ class Subject:
             raise Skip("the chat template fails")
         return self.checkpoint.chat
 
-    @property
-    def turn_ends(self) -> tuple[str, ...]:
-        chat = self.checkpoint.chat
-        return chat.reply.closing if isinstance(chat, ChatFormat) and chat.reply else ()
-
     def require_weights(self) -> Embeddings:
         if (found := self.checkpoint.embeddings) is None:
             raise Skip(NO_WEIGHTS)

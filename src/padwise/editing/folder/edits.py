@@ -17,6 +17,7 @@ from padwise.checkpoint.files import (
 )
 from padwise.checkpoint.settings import config_setting, ids_in
 from padwise.checkpoint.spec import build_spec
+from padwise.checkpoint.stops import configured_stop_ids
 from padwise.editing.change import CannotEdit, Change
 from padwise.editing.folder.draft import WEIGHT_SUFFIXES, FolderDraft
 from padwise.editing.new_rows import Start, require_editable
@@ -158,7 +159,6 @@ def _add_stop(draft: FolderDraft, token_id: int) -> FolderDraft:
     from transformers import GenerationConfig
 
     checkpoint = draft.checkpoint
-    spec = build_spec(checkpoint)
     if not draft.has(GENERATION_CONFIG):  # which then replaces the model's config whole
         known = GenerationConfig().to_dict().keys() - {"transformers_version", "eos_token_id"}
         carried = {key: value for key, value in draft.document(CONFIG).items() if key in known and value is not None}
@@ -166,7 +166,7 @@ def _add_stop(draft: FolderDraft, token_id: int) -> FolderDraft:
             carried |= dict.fromkeys([key], found[0]) if (found := ids_in(config_setting(checkpoint, key))) else {}
         for key, value in carried.items():
             draft = draft.set(GENERATION_CONFIG, key, value)
-    stops = spec.stop_ids if spec.stop_ids_known or spec.eos is None else (spec.eos.id,)
+    stops = configured_stop_ids(checkpoint)
     return draft.set(GENERATION_CONFIG, "eos_token_id", list(dict.fromkeys([*stops, token_id])))
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.chat.template import ChatTemplate, Message
-from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.annotated_text import AnnotatedText, Span
 from padwise.encoding.chat.anchors import Place, Render, find_anchors, places_of, text_of
 from padwise.encoding.chat.escaper import ControlTokenEscaper
@@ -21,12 +20,8 @@ _MAX_SKELETONS = 256
 
 
 class ChatRenderer:
-    def __init__(self, template: ChatTemplate, chat: ChatFormat, spec: TokenSpec, control: ControlTokens) -> None:
-        self._template, self._format, self._control = template, chat, control
-        stops = {text for text, token_id in control.ids.items() if token_id in spec.stop_ids}
-        if spec.eos and not stops:
-            stops = {spec.eos.token}
-        self._turns = TurnFinder(chat, stops, stops_known=spec.stop_ids_known)
+    def __init__(self, template: ChatTemplate, chat: ChatFormat, control: ControlTokens, turns: TurnFinder) -> None:
+        self._template, self._format, self._control, self._turns = template, chat, control, turns
         self._skeletons: dict[tuple[object, ...], TemplateSkeleton | None] = {}
 
     def __getstate__(self) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.control import AllowControl
@@ -46,8 +45,13 @@ def default_sampling_params(config: Any, checkpoint: Checkpoint, spec: TokenSpec
     given = {name: getattr(config, name, None) for name in SAMPLING_PARAM_NAMES} | {"stop": config.stop_strings}
     if given["top_k"] == -1:  # vLLM's way to keep all
         given["top_k"] = 0
+    given["stop_ids"] = list(spec.effective_stop_ids)
+    for token_id in spec.effective_stop_ids:
+        if token_id not in spec.stop_ids:
+            token = checkpoint.text_of(token_id)
+            _warn(f"{token} ends the model's output and is not among its stop ids. Stopping on it too.")
     try:
-        settings = SamplingParams(temperature=1.0, top_k=50).changed(given | {"stop_ids": _stop_ids(checkpoint, spec)})
+        settings = SamplingParams(temperature=1.0, top_k=50).changed(given)
     except RecordError as error:
         raise ModelError(f"{checkpoint.name}: in its generation config, {error}.") from error
     return settings if config.do_sample else replace(settings, temperature=0.0)
@@ -57,16 +61,6 @@ def warn_if_greedy(chosen: SamplingParams, given: Mapping[str, Any]) -> None:
     idle = [name for name in ("top_k", "top_p", "min_p") if given.get(name) is not None]
     if idle and chosen.temperature == 0 and given.get("temperature") is None:
         _warn(f"The model's generation config is greedy, so {idle[0]} does nothing. Give a temperature too.")
-
-
-def _stop_ids(checkpoint: Checkpoint, spec: TokenSpec) -> list[int]:
-    ids = list(spec.stop_ids)
-    if isinstance(checkpoint.chat, ChatFormat):
-        for ending in checkpoint.chat.unstopped(lambda marker: checkpoint.id_of(marker) in spec.stop_ids):
-            if (missing := checkpoint.id_of(ending.last)) is not None and missing not in ids:
-                _warn(f"{ending.last} ends the model's turns and is not among its stop ids. Stopping on it too.")
-                ids.append(missing)
-    return ids
 
 
 def _warn(message: str) -> None:
@@ -84,7 +78,9 @@ class PromptCodec:
         if checkpoint.backend is not None:
             self._encoder = RecordEncoder(checkpoint, spec, allow_control=allow_control, use_template=use_template)
             self.unk_id = self._encoder.pipeline.unk_id
-            self.is_spare = ~np.isin(np.arange(self._rows), [*checkpoint.backend.get_vocab().values(), *spec.stop_ids])
+            self.is_spare = ~np.isin(
+                np.arange(self._rows), [*checkpoint.backend.get_vocab().values(), *spec.effective_stop_ids]
+            )
 
     def decode(self, ids: list[int]) -> str:
         return self._encoder.pipeline.backend.decode(ids, skip_special_tokens=True) if self._encoder else ""

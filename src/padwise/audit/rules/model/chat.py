@@ -11,7 +11,7 @@ from padwise.audit.wording import listed
 from padwise.checkpoint.chat.format import Ending
 from padwise.checkpoint.files import GENERATION_CONFIG, TEMPLATE_FILE, TOKENIZER_CONFIG
 from padwise.checkpoint.gguf.file import GUESSED_STOPS
-from padwise.checkpoint.settings import generation_setting
+from padwise.checkpoint.stops import configured_stop_ids, stop_setting, unstopped_endings
 
 
 def _template_location(subject: Subject) -> Location:
@@ -54,14 +54,13 @@ def turn_end_not_stop(subject: Subject) -> Iterator[Problem]:
             [_template_location(subject)],
         )
         return
-    stop_ids = spec.stop_ids if spec.stop_ids_known or spec.eos is None else (spec.eos.id,)
-    for ending, what in chat.unstopped(lambda marker: subject.checkpoint.id_of(marker) in stop_ids).items():
+    for ending, what in unstopped_endings(subject.checkpoint, configured_stop_ids(subject.checkpoint)).items():
         yield _unstopped(subject, what, ending)
 
 
 def _unstopped(subject: Subject, what: str, ending: Ending) -> Problem:
     spec, token_id = subject.spec, subject.checkpoint.id_of(ending.last)
-    stops, gguf = generation_setting(subject.checkpoint, "eos_token_id"), subject.checkpoint.gguf
+    stops, gguf = stop_setting(subject.checkpoint), subject.checkpoint.gguf
     where = [Location(stops.source, stops.key) if stops else Location(GENERATION_CONFIG, "eos_token_id")]
     ends = f"A {what} ends with {ending.last}"
     if token_id is None:
@@ -109,7 +108,7 @@ def eos_not_stop(subject: Subject) -> Iterator[Problem]:
     spec = subject.spec
     if subject.checkpoint.template or not spec.architecture.generates or spec.eos is None:
         return
-    stops = generation_setting(subject.checkpoint, "eos_token_id")
+    stops = stop_setting(subject.checkpoint)
     if stops is None:
         raise Skip("no config gives the stop ids")
     if spec.eos.id not in spec.stop_ids:

@@ -74,7 +74,11 @@ def _unused_special(subject: Subject) -> str | None:
     checkpoint, spec = subject.checkpoint, subject.spec
     if checkpoint.backend is None:
         return None
-    taken = {*spec.stop_ids, *subject.frame.ids, *(i for each in configured_ids(checkpoint) for i in ids_in(each))}
+    taken = {
+        *spec.effective_stop_ids,
+        *subject.frame.ids,
+        *(i for each in configured_ids(checkpoint) for i in ids_in(each)),
+    }
     named = {*checkpoint.tokenizer.special_tokens_map.values(), *(marker.token for marker in spec.markers)}
     unused = [
         text

@@ -11,6 +11,7 @@ from padwise.audit.rules.subject import Subject
 from padwise.audit.wording import character, listed
 from padwise.checkpoint.checkpoint import ROLES
 from padwise.checkpoint.files import TOKENIZER_CONFIG, TOKENIZER_JSON
+from padwise.checkpoint.stops import turn_ends
 from padwise.checkpoint.vocabulary import read_sentencepiece, steps_of
 from padwise.encoding.frame import Frame
 from padwise.encoding.lost_text import CharacterFate, CharacterFates
@@ -117,7 +118,7 @@ def marker_splits(subject: Subject) -> Iterator[Problem]:
                 fixes=[safe(MatchWhole(text))],
             )
 
-    ends = subject.turn_ends
+    ends = turn_ends(subject.checkpoint)
     meant_as_token = (text for text in markers if text.startswith("<") and (text in ends or set(text) & set("|｜_")))
     if missing := [text for text in meant_as_token if markers[text] is None]:
         yield Problem(

@@ -9,6 +9,7 @@ from padwise.audit.untrained import untrained_outputs, untrained_tokens
 from padwise.audit.wording import listed
 from padwise.checkpoint.files import ADAPTER_CONFIG, CONFIG
 from padwise.checkpoint.settings import config_setting
+from padwise.checkpoint.stops import turn_ends
 
 
 def _used(subject: Subject) -> dict[int, Location]:
@@ -38,7 +39,11 @@ def untrained_token(subject: Subject) -> Iterator[Problem]:
     subject.require_weights()
     adapter, used = subject.checkpoint.adapter, _used(subject)
     frozen = [each for each in used if not adapter or adapter.saves() or not adapter.trains(each)]
-    ends = [] if adapter else [each for each in frozen if subject.checkpoint.text_of(each) in subject.turn_ends]
+    ends = (
+        []
+        if adapter
+        else [each for each in frozen if subject.checkpoint.text_of(each) in turn_ends(subject.checkpoint)]
+    )
     signs = {each: f"{sign} in the output head" for each, sign in untrained_outputs(subject.checkpoint, ends).items()}
     signs |= untrained_tokens(subject.checkpoint, frozen)
     for sign in dict.fromkeys(signs.values()):
@@ -89,7 +94,7 @@ def adapter_freezes_token(subject: Subject) -> Iterator[Problem]:
     needed |= untrained_tokens(checkpoint, _used(subject), in_base=True).keys()
     frozen = [each for each in sorted(needed) if not adapter.saves() and not adapter.trains(each)]
     if found and not found.quantised and found.own_head and not adapter.saves(head=True):
-        ends = needed & {*subject.spec.stop_ids, *map(checkpoint.id_of, subject.turn_ends)}
+        ends = needed & {*subject.spec.effective_stop_ids, *map(checkpoint.id_of, turn_ends(checkpoint))}
         frozen = sorted({*frozen, *(each for each in ends if not adapter.trains(each, head=True))})
     if frozen:
         yield Problem(

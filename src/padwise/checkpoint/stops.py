@@ -1,0 +1,43 @@
+"""Where generation stops: the ids that a model's files configure, and those at which its output really ends."""
+
+from padwise.checkpoint.chat.format import ChatFormat, Ending
+from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.settings import Setting, generation_setting, ids_in
+
+
+def stop_setting(checkpoint: Checkpoint) -> Setting | None:
+    """What transformers' `generate` stops on, and where that is written. None for a tokenizer without a model."""
+    return generation_setting(checkpoint, "eos_token_id")
+
+
+def configured_stop_ids(checkpoint: Checkpoint) -> tuple[int, ...]:
+    """A tokenizer without a model has no config, and its EOS stands in: a model for it would be given that."""
+    setting = stop_setting(checkpoint)
+    return _eos(checkpoint) if setting is None else ids_in(setting)
+
+
+def effective_stop_ids(checkpoint: Checkpoint) -> tuple[int, ...]:
+    """The configured ids, then each other token that ends the model's output. padwise itself stops on these."""
+    ids = configured_stop_ids(checkpoint)
+    if not ids or checkpoint.template is None:
+        ids += _eos(checkpoint)
+    endings = (checkpoint.id_of(ending.last) for ending in unstopped_endings(checkpoint, ids))
+    return tuple(dict.fromkeys([*ids, *(token_id for token_id in endings if token_id is not None)]))
+
+
+def unstopped_endings(checkpoint: Checkpoint, stop_ids: tuple[int, ...]) -> dict[Ending, str]:
+    """The template's endings that none of `stop_ids` would stop at, each with the kind of turn that it ends."""
+    chat = checkpoint.chat
+    return chat.unstopped(lambda marker: checkpoint.id_of(marker) in stop_ids) if isinstance(chat, ChatFormat) else {}
+
+
+def turn_ends(checkpoint: Checkpoint) -> tuple[str, ...]:
+    """The markers with which the template closes a reply."""
+    chat = checkpoint.chat
+    return chat.reply.closing if isinstance(chat, ChatFormat) and chat.reply else ()
+
+
+def _eos(checkpoint: Checkpoint) -> tuple[int, ...]:
+    text = checkpoint.role_texts.get("eos")
+    token_id = None if text is None else checkpoint.id_of(text)
+    return () if token_id is None else (token_id,)
