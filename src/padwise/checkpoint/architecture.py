@@ -13,12 +13,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.heads import Head, class_name, head_named_by, read_head
 from padwise.checkpoint.settings import config_setting, ids_in
 
 Kind = Literal["decoder", "encoder", "encoder-decoder"]
 
-_CLASSIFIER_HEADS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
-_GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _RELATIVE_POSITIONS = re.compile("rotary|alibi", re.IGNORECASE)
 _MASK_BY_POSITION = re.compile(
     r'(create_\w*mask|mask_function)\([^()]*position_ids=|mask_kwargs = \{[^}]*"position_ids"'
@@ -40,6 +39,7 @@ class Architecture:
     has_absolute_positions: bool
     separates_by_position: bool  # with no mask and no cache, transformers keeps its packed sequences apart
     config_pad_id: int | None
+    head: Head
 
 
 def read_architecture(checkpoint: Checkpoint) -> Architecture:
@@ -47,12 +47,7 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
         found = config_setting(checkpoint, key)
         return found and found.value
 
-    model = checkpoint.model
-    if hasattr(model, "get_base_model"):  # inside a PEFT adapter
-        model = model.get_base_model()
-    listed = setting("architectures")
-    name = type(model).__name__ if model is not None else str(listed[0]) if isinstance(listed, list) and listed else ""
-
+    model, name, head = checkpoint.core_model, class_name(checkpoint), read_head(checkpoint)
     source = modeling_source(checkpoint.config)
     if name.endswith("EncoderModel"):
         kind: Kind = "encoder"
@@ -72,26 +67,26 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
     return Architecture(
         name=name or None,
         kind=kind,
-        generates=kind != "encoder" and not name.endswith(_CLASSIFIER_HEADS),
+        generates=kind != "encoder" and not head.classifies and head is not Head.FEATURE_EXTRACTOR,
         takes_positions=takes_positions,
         positions_follow_pad=follows_pad,
         pools_first_token=setting("summary_type") == "first"
         or (kind == "encoder" and setting("classifier_pooling") != "mean"),
         pools_last_column=setting("summary_type") == "last",
-        pools_by_pad=kind == "decoder" and name.endswith("ForSequenceClassification"),
+        pools_by_pad=kind == "decoder" and head is Head.SEQUENCE_CLASSIFIER,
         can_pad_left=takes_positions or not has_position_table,
         counts_columns=is_absolute and not follows_pad and not follows_mask,
         has_absolute_positions=is_absolute,
         separates_by_position=bool(_MASK_BY_POSITION.search(source)) and "nn.Conv1d" not in source,
         config_pad_id=next(iter(ids_in(config_setting(checkpoint, "pad_token_id"))), None),
+        head=head,
     )
 
 
 def _is_decoder(family: list[str], has_cls: bool) -> bool:
     """By the heads that the model's family has. Encoders have a causal one too, which only `is_decoder` switches on."""
-    if any(name.endswith("ForMaskedLM") for name in family):
-        return False
-    return any(name.endswith(_GENERATING_HEADS) for name in family) or not has_cls
+    heads = set(map(head_named_by, family))
+    return Head.MASKED_LANGUAGE_MODEL not in heads and (Head.LANGUAGE_MODEL in heads or not has_cls)
 
 
 def modeling_source(config: Any) -> str:

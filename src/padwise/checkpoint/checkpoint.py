@@ -57,6 +57,12 @@ class Checkpoint:
     def all_files(self) -> list[ModelFiles]:
         return [self.files, self.tokenizer_files, *([self.adapter.files] if self.adapter else [])]
 
+    @property
+    def core_model(self) -> Any:
+        """The loaded model, without its wrappers."""
+        core = inside_wrappers(self.model)
+        return self.model if core is None else core
+
     @cached_property
     def own_files(self) -> ModelFiles:
         """Of a loaded model, those that it came from."""
@@ -176,6 +182,12 @@ class Checkpoint:
 
 NO_VOCABULARY = "there is no vocabulary file"
 _OTHER_TOKENIZER = "Name another tokenizer with --tokenizer (tokenizer= in Python)."
+
+
+def inside_wrappers(model: Any) -> Any:
+    """The transformers model inside any wrappers, such as PEFT's and torch.compile's. None if there is none."""
+    modules = model.modules() if hasattr(model, "modules") else ()
+    return next((module for module in modules if hasattr(type(module), "can_generate")), None)
 
 
 def token_text(value: object) -> str | None:

@@ -46,10 +46,9 @@ def pack(
     site: ShardMapper,
 ) -> PackSummary:
     architecture = encoder.spec.architecture
-    if architecture.kind == "encoder-decoder" or (architecture.name or "").endswith("Classification"):
-        raise PadwiseError(
-            f"{architecture.name or 'This model'} needs a row for each sequence. Batch it with TokenBudgetSampler."
-        )
+    if architecture.kind == "encoder-decoder" or architecture.head.classifies:
+        what = architecture.head.value if architecture.head.classifies else "an encoder-decoder"
+        raise PadwiseError(f"This is {what}, and needs a row for each sequence. Batch it with TokenBudgetSampler.")
     encode, tally = TrainingRows(encoder, max_length, overflow), Tally()
     # Beside the output, since the usual temporary folder is often small, or in memory.
     path = Path(output)

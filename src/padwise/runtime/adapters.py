@@ -3,28 +3,15 @@
 import warnings
 from typing import Any
 
-import transformers
-
 from padwise.checkpoint.weights.adapter import Adapter
 from padwise.checkpoint.weights.embeddings import module_of
 from padwise.errors import ModelError, first_line, missing_extra
 
-_CLASSES = {
-    "CAUSAL_LM": "AutoModelForCausalLM",
-    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
-    "SEQ_CLS": "AutoModelForSequenceClassification",
-    "TOKEN_CLS": "AutoModelForTokenClassification",
-    "QUESTION_ANS": "AutoModelForQuestionAnswering",
-    "FEATURE_EXTRACTION": "AutoModel",
-}
 
-
-def base_loader(adapter: Adapter, default: Any) -> tuple[Any, dict[str, int]]:
-    """The class that the adapter was trained on, since its weights are named after it, and that class's options."""
-    named = (adapter.config.get("auto_mapping") or {}).get("base_model_class")
-    name = _CLASSES.get(adapter.config.get("task_type") or "", named or "")
-    heads = [len(each) for each in adapter.tables if module_of(each.name) in ("classifier", "score", "out_proj")]
-    return getattr(transformers, name, default), {"num_labels": heads[-1]} if heads and "Classif" in name else {}
+def head_options(adapter: Adapter) -> dict[str, int]:
+    """The size of a classifier's head, which only the adapter's weights give."""
+    sizes = [len(table) for table in adapter.tables if module_of(table.name) in ("classifier", "score", "out_proj")]
+    return {"num_labels": sizes[-1]} if sizes else {}
 
 
 def merged(model: Any, adapter: Adapter) -> Any:

@@ -3,15 +3,14 @@
 from collections.abc import Collection
 
 import torch
-import transformers
 from torch import Tensor
 
 from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.heads import Head
 from padwise.checkpoint.spec import build_spec
 from padwise.encoding.sample_texts import SAMPLES, SENTENCES
+from padwise.runtime.auto_class import auto_class
 from padwise.runtime.models import load_weights
-
-_LOADERS = {"decoder": "ForCausalLM", "encoder": "ForMaskedLM", "encoder-decoder": "ForSeq2SeqLM"}
 
 
 def mean_divergence(before: Checkpoint, after: Checkpoint, fresh_ids: Collection[int]) -> float | None:
@@ -29,9 +28,10 @@ def mean_divergence(before: Checkpoint, after: Checkpoint, fresh_ids: Collection
 @torch.inference_mode()
 def _logits(checkpoint: Checkpoint, texts: list[list[int]]) -> Tensor | None:
     spec = build_spec(checkpoint)
-    loader = getattr(transformers, f"AutoModel{_LOADERS[spec.architecture.kind]}")
-    has_head = type(checkpoint.config) in loader._model_mapping
-    model, missing = load_weights(checkpoint, loader if has_head else transformers.AutoModel, torch.float32)
+    head = Head.MASKED_LANGUAGE_MODEL if spec.architecture.kind == "encoder" else Head.LANGUAGE_MODEL
+    has_head = auto_class(checkpoint, spec.architecture, head) is not None
+    # With no such head, loading the backbone still shows that the copy is whole.
+    model, missing = load_weights(checkpoint, spec.architecture, head if has_head else Head.UNSTATED, torch.float32)
     if missing or not has_head:
         return None
     found = []

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import torch
-import transformers
 
 from padwise.batching.flat import UNPADDED
+from padwise.checkpoint.architecture import Architecture
 from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.heads import Head
 from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.errors import ModelError, PadwiseError, PadwiseWarning, first_line
 from padwise.runtime.models import load_weights, transformers_model
@@ -17,6 +18,7 @@ from padwise.runtime.unpad.packed_forward import unwrap
 
 Use = Literal["generate", "embed", "classify"]
 
+_HEADS = {"generate": Head.LANGUAGE_MODEL, "embed": Head.UNSTATED, "classify": Head.SEQUENCE_CLASSIFIER}
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -30,14 +32,10 @@ def open_model(checkpoint: Checkpoint, use: Use, device: Any, dtype: Any) -> tup
         raise PadwiseError(f"dtype is one of {', '.join(_DTYPES)}, not {dtype!r}.")
     checkpoint.require_runnable()
 
-    kind = build_spec(checkpoint).architecture.kind
-    if use == "generate" and (kind == "encoder" or (given and not given.can_generate())):
-        raise ModelError(f"{checkpoint.name}: does not generate text. Give a language model, with its head.")
-    if use == "classify" and given and not type(given).__name__.endswith("ForSequenceClassification"):
-        raise ModelError(
-            f"{type(given).__name__} is no sequence classifier. Load it with AutoModelForSequenceClassification."
-        )
-    model = copy_sharing_weights(given) if given else _load(checkpoint, use, kind, precision)
+    architecture = build_spec(checkpoint).architecture
+    _require_fitting_head(checkpoint, architecture, use)
+
+    model = copy_sharing_weights(given) if given else _load(checkpoint, architecture, use, precision)
     if given and precision is not None:  # not the buffers, such as RoPE's frequencies, which need their digits
         for weight in model.parameters():
             if weight.is_floating_point():
@@ -47,7 +45,7 @@ def open_model(checkpoint: Checkpoint, use: Use, device: Any, dtype: Any) -> tup
     if use != "generate":
         model.config.use_cache = False
     if use == "embed":
-        model = model.get_encoder() if kind == "encoder-decoder" else model.base_model
+        model = model.get_encoder() if architecture.kind == "encoder-decoder" else model.base_model
     return model.eval(), build_spec(replace(checkpoint, model=model, config=model.config))
 
 
@@ -80,19 +78,28 @@ def _device(name: Any) -> torch.device:
         ) from error
 
 
-def _load(checkpoint: Checkpoint, use: Use, kind: str, dtype: torch.dtype | None) -> Any:
-    is_text_encoder = any(name.endswith("EncoderModel") for name in checkpoint.config.architectures or ())
-    loader = {
-        "generate": "AutoModelForSeq2SeqLM" if kind == "encoder-decoder" else "AutoModelForCausalLM",
-        "embed": "AutoModelForTextEncoding" if is_text_encoder else "AutoModel",
-        "classify": "AutoModelForSequenceClassification",
-    }[use]
-    model, missing = load_weights(checkpoint, getattr(transformers, loader), dtype or "auto")
+def _require_fitting_head(checkpoint: Checkpoint, architecture: Architecture, use: Use) -> None:
+    head, given = architecture.head, checkpoint.core_model
+    if use == "generate" and (not architecture.generates or (given is not None and not given.can_generate())):
+        raise ModelError(
+            f"{checkpoint.name}: is {head.value}, and does not generate text. Give a language model, with its head."
+        )
+    # A folder's config may name the class that it was fine-tuned from, so there the weights have the last word.
+    is_certain = given is not None or checkpoint.adapter is not None or head.classifies
+    if use == "classify" and head is not Head.SEQUENCE_CLASSIFIER and is_certain:
+        raise ModelError(
+            f"{checkpoint.name}: is {head.value}, and no sequence classifier. "
+            "Give a model that AutoModelForSequenceClassification loads with its head."
+        )
+
+
+def _load(checkpoint: Checkpoint, architecture: Architecture, use: Use, dtype: torch.dtype | None) -> Any:
+    model, missing = load_weights(checkpoint, architecture, _HEADS[use], dtype)
     if needed := sorted(name for name in missing if use != "embed" or "pooler" not in name):
         raise ModelError(
             f"{checkpoint.name}: has no weights for {needed[0]}, which would be random. "
             f"Give a model that was trained to {use}."
         )
-    if use != "embed" and not (model.can_generate() if use == "generate" else "Classification" in type(model).__name__):
-        raise ModelError(f"{checkpoint.name}: is an adapter for another task. Give one that was trained to {use}.")
+    if use == "generate" and not model.can_generate():  # an adapter that was trained on a bare backbone
+        raise ModelError(f"{checkpoint.name}: is an adapter for another task. Give one that was trained to generate.")
     return model

@@ -10,10 +10,12 @@ import torch
 from numpy.typing import NDArray
 
 from padwise.checkpoint.architecture import Architecture
-from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.checkpoint import Checkpoint, inside_wrappers
+from padwise.checkpoint.heads import Head
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.errors import ModelError, first_line
-from padwise.runtime.adapters import base_loader, merged
+from padwise.runtime.adapters import head_options, merged
+from padwise.runtime.auto_class import auto_class
 
 
 @contextmanager
@@ -21,7 +23,9 @@ def float32_model(checkpoint: Checkpoint, architecture: Architecture) -> Iterato
     """The model without dropout. The caller's own is left as it was, and copied if it is in another precision."""
     model = checkpoint.model
     if model is None:
-        model = _load(checkpoint, architecture)
+        has_logits = _gives_logits(architecture) and auto_class(checkpoint, architecture, Head.LANGUAGE_MODEL)
+        head = Head.LANGUAGE_MODEL if has_logits else Head.UNSTATED
+        model, _ = load_weights(checkpoint, architecture, head, torch.float32)
     elif any(weight.is_floating_point() and weight.dtype != torch.float32 for weight in model.parameters()):
         try:
             model = copy.deepcopy(model).float()
@@ -44,10 +48,9 @@ def without_dropout(model: Any) -> Iterator[None]:
 
 def per_token_outputs(model: Any, architecture: Architecture, batch: Mapping[str, Any]) -> NDArray[np.float32]:
     """A language model's logits; for any other, its encoder's last hidden states."""
-    if hasattr(model, "get_base_model"):  # PEFT puts its adapters inside the model that it wraps
-        model = model.get_base_model()
+    model = inside_wrappers(model)  # PEFT puts its adapters inside the model that it wraps
     inputs = {k: torch.from_numpy(v).to(model.device) if isinstance(v, np.ndarray) else v for k, v in batch.items()}
-    if architecture.kind != "decoder" or not architecture.generates:
+    if not _gives_logits(architecture):
         is_two_part = architecture.kind != "decoder" and hasattr(model.base_model, "decoder")
         model = model.get_encoder() if is_two_part else model.base_model
     with torch.no_grad():
@@ -55,13 +58,13 @@ def per_token_outputs(model: Any, architecture: Architecture, batch: Mapping[str
     return outputs
 
 
+def _gives_logits(architecture: Architecture) -> bool:
+    return architecture.kind == "decoder" and architecture.generates
+
+
 def transformers_model(model: Any) -> Any:
     """The model inside any wrappers, such as PEFT's, DistributedDataParallel and torch.compile."""
-    from transformers import PreTrainedModel
-
-    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    core = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
-    if core is None:
+    if (core := inside_wrappers(model)) is None:
         raise ModelError(f"This takes a loaded transformers model, not {type(model).__name__}. Load it first.")
     if any(getattr(each, "is_prompt_learning", False) for each in getattr(model, "peft_config", {}).values()):
         raise ModelError(
@@ -70,37 +73,31 @@ def transformers_model(model: Any) -> Any:
     return core
 
 
-def load_weights(checkpoint: Checkpoint, loader: Any, dtype: Any) -> tuple[Any, set[str]]:
-    """The model, and the names of the weights that its files lack."""
-    files, adapter = checkpoint.files, checkpoint.adapter and checkpoint.with_weights().adapter
-    loader, options = base_loader(adapter, loader) if adapter else (loader, {})
+def load_weights(
+    checkpoint: Checkpoint, architecture: Architecture, head: Head, dtype: torch.dtype | None
+) -> tuple[Any, set[str]]:
+    """The model with this head, and the names of the weights that its files lack. No `dtype` keeps the stored one."""
+    checkpoint = checkpoint.with_weights() if checkpoint.adapter else checkpoint
+    files, adapter = checkpoint.files, checkpoint.adapter
+    if (loader := auto_class(checkpoint, architecture, head)) is None:
+        raise ModelError(f"{checkpoint.name}: transformers cannot load it as {head.value}. Give a model that it can.")
     try:
         with quiet_transformers():
             model, facts = loader.from_pretrained(
                 files.folder if files.is_local else files.name,
                 revision=None if files.is_local or not files.folder else files.folder.name,
-                dtype=dtype,
+                dtype=dtype or "auto",
                 trust_remote_code=checkpoint.trust_remote_code,
                 weights_only=True,
                 output_loading_info=True,
-                **options,
+                **(head_options(adapter) if adapter and architecture.head.classifies else {}),
             )
     except Exception as error:  # the hub, safetensors, torch and the model's own code all have their say
         raise ModelError(
             f"{checkpoint.name}: cannot load its weights ({first_line(error)}). Give one that transformers can load."
         ) from error
-    if (
-        adapter is None or adapter.files.folder == files.folder
-    ):  # transformers loads an adapter that lies with its model
+    # transformers itself loads an adapter that lies in its model's folder.
+    if adapter is None or adapter.files.folder == files.folder:
         return model, set(facts["missing_keys"])
     saved = [table.name for table in adapter.tables]
     return merged(model, adapter), {name for name in facts["missing_keys"] if not any(s.endswith(name) for s in saved)}
-
-
-def _load(checkpoint: Checkpoint, architecture: Architecture) -> Any:
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModel, AutoModelForCausalLM
-
-    config = checkpoint.config
-    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    loader = AutoModelForCausalLM if architecture.kind == "decoder" and is_causal else AutoModel
-    return load_weights(checkpoint, loader, torch.float32)[0]

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from fastapi import Request
 
 from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.heads import Head
 from padwise.checkpoint.settings import generation_setting
 from padwise.checkpoint.spec import build_spec
 from padwise.encoding.control import AllowControl
@@ -82,7 +83,7 @@ def service_for(request: Request, body: Body | None = None, task: ServedTask | N
 
 def _usual_task(checkpoint: Checkpoint) -> ServedTask:
     architecture, files = build_spec(checkpoint).architecture, checkpoint.files
-    if (architecture.name or "").endswith("ForSequenceClassification"):
+    if architecture.head is Head.SEQUENCE_CLASSIFIER:
         return "rerank"
     return "generate" if architecture.generates and "modules.json" not in files.paths else "embed"
 

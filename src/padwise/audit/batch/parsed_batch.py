@@ -190,7 +190,7 @@ def read_batch(batch: Any, checkpoint: Checkpoint, spec: TokenSpec, task: Task |
 
 def training_task(spec: TokenSpec) -> Task:
     architecture = spec.architecture
-    if (architecture.name or "").endswith(("Classification", "QuestionAnswering", "MultipleChoice")):
+    if architecture.head.classifies:
         return "classify"
     return "causal" if architecture.kind == "decoder" else "mlm" if architecture.kind == "encoder" else "seq2seq"
 

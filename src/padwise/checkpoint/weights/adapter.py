@@ -22,6 +22,11 @@ class Adapter:
     def config(self) -> dict[str, Any]:
         return self.files.document(ADAPTER_CONFIG)
 
+    @property
+    def base_class(self) -> str | None:
+        """PEFT records the class that it wrapped only where the adapter names no task."""
+        return (self.config.get("auto_mapping") or {}).get("base_model_class")
+
     @cached_property
     def tables(self) -> list[Table]:
         return stored_tables(self.files, [name for name in self.files.paths if name == "adapter_model.safetensors"])
