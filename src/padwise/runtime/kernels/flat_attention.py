@@ -15,6 +15,7 @@ from padwise.runtime.kernels.vectors import (
     exp,
     full,
     inlined,
+    kernel,
     load,
     maximum,
     multiply,
@@ -110,7 +111,7 @@ def _take_turns(query: Any, key: Any, value: Any, cu_seqlens: Any, scale: float,
         )
 
 
-@njit(parallel=True, cache=True, nogil=True)
+@kernel(parallel=True)
 def _attend(query: Any, key: Any, value: Any, cu_seqlens: Any, scale: float, out: Any, counter: Any) -> None:
     for _ in prange(len(cu_seqlens) * query.shape[1]):
         _take_turns(query, key, value, cu_seqlens, scale, out, counter)

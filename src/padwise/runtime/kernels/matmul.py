@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numba import njit, prange
+from numba import prange
 from numpy.typing import NDArray
 
-from padwise.runtime.kernels.vectors import LANES, broadcast, inlined, load, multiply_add, store, take_turn
+from padwise.runtime.kernels.vectors import LANES, broadcast, inlined, kernel, load, multiply_add, store, take_turn
 
 _TILE = 6  # rows whose sums stay in registers
 _TURN_WORK = 2**15  # floats of x times panels: some ten microseconds
@@ -111,7 +111,7 @@ def _take_turns(x: Any, blocks: int, turns: int, counter: Any, panels: Any, bias
             _panel(x, rows * block // blocks, rows * (block + 1) // blocks, panels, panel, bias, out)
 
 
-@njit(parallel=True, cache=True, nogil=True)
+@kernel(parallel=True)
 def _matmul(x: Any, panels: Any, bias: Any, out: Any, counter: Any) -> None:
     rows, count = len(x), len(panels)
     blocks = -(-rows // max(_BLOCK_FLOATS // x.shape[1], 8 * _TILE))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import njit, prange
+from numba import prange
 from torch import Tensor
 
 from padwise.runtime.kernels.vectors import (
@@ -14,6 +14,7 @@ from padwise.runtime.kernels.vectors import (
     exp,
     full,
     inlined,
+    kernel,
     largest,
     load,
     maximum,
@@ -149,7 +150,7 @@ def _attend_group(
             store(out, at, multiply(load(out, at), full(1 / scores[member, -1])))
 
 
-@njit(parallel=True, cache=True, nogil=True)
+@kernel(parallel=True)
 def _attend(
     query: Any,
     key: Any,

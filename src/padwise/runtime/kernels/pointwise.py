@@ -3,12 +3,24 @@
 from typing import Any
 
 import numpy as np
-from numba import njit, prange
+from numba import prange
 
-from padwise.runtime.kernels.vectors import LANES, add, divide, exp, full, load, maximum, multiply, multiply_add, store
+from padwise.runtime.kernels.vectors import (
+    LANES,
+    add,
+    divide,
+    exp,
+    full,
+    kernel,
+    load,
+    maximum,
+    multiply,
+    multiply_add,
+    store,
+)
 
 
-@njit(cache=True, nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
+@kernel(fastmath={"reassoc", "contract"}, error_model="numpy")
 def rms_norm(x: Any, weight: Any, epsilon: float) -> Any:
     out = np.empty_like(x)
     for row in range(len(x)):
@@ -21,7 +33,7 @@ def rms_norm(x: Any, weight: Any, epsilon: float) -> Any:
     return out
 
 
-@njit(parallel=True, cache=True, nogil=True)
+@kernel(parallel=True)
 def swiglu(x: Any) -> Any:
     """silu(gate) * up, where a row of `x` is the gate and then up, each a whole number of vectors."""
     width = x.shape[1] // 2
@@ -34,7 +46,7 @@ def swiglu(x: Any) -> Any:
     return out
 
 
-@njit(parallel=True, cache=True, nogil=True)
+@kernel(parallel=True)
 def gelu(x: Any) -> Any:
     """max(x, 0) less |x| times the normal tail, by Abramowitz and Stegun's 7.1.28, which is within 2e-7."""
     out = np.empty(x.shape, np.float32)

@@ -32,6 +32,18 @@ class _Model(models.PrimitiveModel):  # type: ignore[misc]
 _VECTOR = _Vector()
 
 
+def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Compile a function that Python calls, and keep its machine code on disk if there is a folder to write to."""
+
+    def compile_on_first_call(function: Callable[..., Any]) -> Any:
+        try:
+            return njit(function, cache=True, nogil=True, **options)
+        except RuntimeError:  # numba found no such folder
+            return njit(function, nogil=True, **options)
+
+    return compile_on_first_call
+
+
 def inlined(function: Callable[..., Any]) -> Any:
     """Compile a part of a kernel. It borrows its arrays, since counting references would cost more than its work."""
     return njit(function, forceinline=True, _nrt=False, error_model="numpy")
