@@ -1,13 +1,11 @@
-"""Batches in which several sequences share a row: their arrays, and how their boundaries are read back."""
+"""Batches in which several sequences share a row: their arrays, and whether a model can take them."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from padwise.batching.lengths import steps_within
-from padwise.errors import PadwiseError
 from padwise.transformers_compat import attention_name
 
 # What `padwise.unpad` leaves on a model: this attribute on its backbone, and an attention whose name starts so.
@@ -31,31 +29,3 @@ def boundary_inputs(lengths: Sequence[int], shape: tuple[int, ...], position_off
         "max_length_q": longest,
         "max_length_k": longest,
     }
-
-
-def sequence_starts(
-    real: NDArray[np.bool_], positions: NDArray[Any] | None = None, cu_seqlens: NDArray[Any] | None = None
-) -> NDArray[np.bool_]:
-    """Which of the `real` tokens, [rows, width], start a sequence.
-
-    One starts with each row, wherever the position does not rise, and at each of `cu_seqlens` (`cu_seq_lens_q`).
-    """
-    places = np.flatnonzero(real)
-    is_start = np.diff(places // real.shape[1], prepend=-1) > 0
-    if positions is not None:
-        is_start[1:] |= np.diff(np.broadcast_to(positions, real.shape)[real].astype(np.int64)) < 1
-    if cu_seqlens is not None:
-        if cu_seqlens.max(initial=0) not in (real.size, places.size):
-            raise PadwiseError(
-                f"cu_seq_lens_q ends at {cu_seqlens.max(initial=0):,}, and the batch has {real.size:,} tokens. "
-                "Give the boundaries of this batch, or leave them out."
-            )
-        counted = places if cu_seqlens.max(initial=0) == real.size else np.arange(places.size)  # with pads, or without
-        is_start |= np.diff(np.searchsorted(np.sort(cu_seqlens.ravel()), counted, side="right"), prepend=-1) > 0
-    starts = np.zeros(real.shape, bool)
-    starts[real] = is_start
-    return starts
-
-
-def lengths_between(is_start: NDArray[np.bool_]) -> NDArray[np.int64]:
-    return np.diff(np.flatnonzero(is_start), append=is_start.size)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from padwise.batching.flat import sequence_starts
 from padwise.errors import PadwiseError
-from padwise.records.record import IGNORE_INDEX, LOSS_MASKS
+from padwise.records.record import LOSS_MASKS
+from padwise.records.unpacking import LAYOUT_COLUMNS, UnpackingError, unpack_row
 
 PerToken = dict[str, NDArray[Any]]  # one sequence's `input_ids`, and perhaps `token_type_ids` and `labels`
 
@@ -17,29 +17,18 @@ def sequences_in(example: Mapping[str, Any], index: int, *, with_labels: bool) -
     if not isinstance(example, Mapping) or example.get("input_ids") is None:
         raise PadwiseError(f"Example {index} has no 'input_ids'. Encode it first, with SafeTokenizer.")
     size = len(integers(example, "input_ids", index))
-    keys = (
-        "input_ids",
-        "token_type_ids",
-        "attention_mask",
-        "position_ids",
-        *(("labels", *LOSS_MASKS) if with_labels else ()),
-    )
-    row = {key: integers(example, key, index, size) for key in keys if example.get(key) is not None}
-    real = row.pop("attention_mask", np.ones(size)).astype(bool)
-    if not real.any():
+    keys = ["input_ids", "token_type_ids", *LAYOUT_COLUMNS]
+    if with_labels:
+        keys += ["labels", *LOSS_MASKS]
+    columns = {key: integers(example, key, index, size) for key in keys if example.get(key) is not None}
+    seq_lengths = None if example.get("seq_lengths") is None else integers(example, "seq_lengths", index)
+    try:
+        sequences = unpack_row(columns, seq_lengths).sequences()
+    except UnpackingError as error:
+        raise PadwiseError(f"In example {index}, {error}.") from error
+    if not sequences:
         raise PadwiseError(f"Example {index} has no tokens. Remove empty rows from the data.")
-    for mask in [row.pop(key) for key in LOSS_MASKS if key in row]:
-        row["labels"] = np.where(mask, row.get("labels", row["input_ids"]), IGNORE_INDEX)
-
-    cu_seqlens = None
-    if example.get("seq_lengths") is not None:
-        lengths = integers(example, "seq_lengths", index)
-        if lengths.sum() not in (size, real.sum()) or lengths.min() < 1:
-            raise PadwiseError(f"In example {index}, 'seq_lengths' should be positive and add up to its {size} tokens.")
-        cu_seqlens = lengths.cumsum()
-    cuts = np.flatnonzero(sequence_starts(real[None], row.pop("position_ids", None), cu_seqlens)[0, real])[1:]
-    parts = {key: np.split(values[real], cuts) for key, values in row.items()}
-    return [dict(zip(parts, values, strict=True)) for values in zip(*parts.values(), strict=True)]
+    return sequences
 
 
 def integers(example: Mapping[str, Any], key: str, index: int, size: int | None = None) -> NDArray[np.int64]:

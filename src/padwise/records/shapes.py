@@ -3,12 +3,15 @@
 import json
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from itertools import accumulate, cycle, pairwise
+from itertools import cycle
 from typing import Any
+
+import numpy as np
 
 from padwise.errors import RecordError
 from padwise.records.columns import Fields, Shape, plain_name, recognise
-from padwise.records.record import IGNORE_INDEX, LOSS_MASKS, Chat, Exchange, Packed, Preference, Record, Text, Tokenized
+from padwise.records.record import LOSS_MASKS, Chat, Exchange, Packed, Preference, Record, Text, Tokenized
+from padwise.records.unpacking import LAYOUT_COLUMNS, unpack_row
 from padwise.records.values import as_ids, as_label, as_messages, as_nested, as_text
 
 _TURNS = ("user", "assistant")
@@ -144,35 +147,39 @@ def _side(cells: _Cells, side: str) -> Text | Exchange | Chat:
 
 
 def _tokenized(cells: _Cells) -> Tokenized | Packed:
-    names = ("input_ids", "labels", "token_type_ids", "attention_mask", "position_ids", *LOSS_MASKS)
+    names = ("input_ids", "labels", "token_type_ids", "seq_lengths", *LAYOUT_COLUMNS, *LOSS_MASKS)
     label = cells.get("label")
     given = {name: value for name in names if (value := cells.get(name)) is not None}
     if isinstance(given.get("labels"), int | float):  # a classifier's label, under the name that models take
         label = given.pop("labels")
     columns = {name: as_ids(value, name) for name, value in given.items()}
-    length = len(columns["input_ids"])
+    seq_lengths, length = columns.pop("seq_lengths", None), len(columns["input_ids"])
+    # An encoder-decoder's labels have their own length.
+    answer = columns.pop("labels") if len(columns.get("labels", columns["input_ids"])) != length else None
     for name, values in columns.items():
-        if len(values) != length and name != "labels":  # an encoder-decoder's labels have their own length
+        if len(values) != length:
             raise RecordError(f"{name!r} has {len(values)} values, and 'input_ids' has {length}")
-    for mask in (columns[name] for name in LOSS_MASKS if name in columns):
-        labels = columns.get("labels", columns["input_ids"])
-        columns["labels"] = [
-            label if is_trained else IGNORE_INDEX for label, is_trained in zip(labels, mask, strict=False)
-        ]
+    sequences = tuple(
+        Tokenized(
+            part["input_ids"],
+            part.get("labels") if answer is None else answer,
+            part.get("token_type_ids"),
+            as_label(label),
+        )
+        for part in _sequences(columns, seq_lengths)
+    )
+    return Packed(sequences) if len(sequences) > 1 else sequences[0]
 
-    def part(keep: list[int] | range) -> Tokenized:
-        cut = {name: [v[i] for i in keep] if len(v) == length != len(keep) else v for name, v in columns.items()}
-        return Tokenized(cut["input_ids"], cut.get("labels"), cut.get("token_type_ids"), as_label(label))
 
-    if cells.get("seq_lengths") is not None:
-        lengths = as_ids(cells.get("seq_lengths"), "seq_lengths")
-        if sum(lengths) != length or min(lengths, default=0) < 1:
-            raise RecordError(f"'seq_lengths' should be positive and add up to the {length} of 'input_ids'")
-        if len(lengths) > 1:
-            return Packed(tuple(part(range(*ends)) for ends in pairwise([0, *accumulate(lengths)])))
-    mask = columns.get("attention_mask", [])
-    real = [i for i, is_real in enumerate(mask) if is_real] if 0 in mask else range(length)
-    positions = [columns["position_ids"][i] for i in real] if "position_ids" in columns else []
-    if restarts := [i for i, (before, position) in enumerate(pairwise(positions), 1) if position <= before]:
-        return Packed(tuple(part(real[start:end]) for start, end in pairwise([0, *restarts, len(real)])))
-    return part(real)
+def _sequences(columns: dict[str, list[int]], seq_lengths: list[int] | None) -> list[dict[str, list[int]]]:
+    """At least one, which is empty for a row of pads."""
+    has_plain_mask = set(columns.get("attention_mask", ())) <= {1}
+    if has_plain_mask and seq_lengths is None and columns.keys().isdisjoint(("position_ids", "seq_idx", *LOSS_MASKS)):
+        return [columns]  # the usual row, which making arrays would slow down
+    try:
+        arrays = {name: np.array(values, np.int64) for name, values in columns.items()}
+        unpacked = unpack_row(arrays, None if seq_lengths is None else np.array(seq_lengths, np.int64))
+    except OverflowError as error:
+        raise RecordError("it holds a number that is too large to be an id, a position or a length") from error
+    parts = unpacked.sequences() or [dict(unpacked.columns)]
+    return [{name: values.tolist() for name, values in part.items()} for part in parts]

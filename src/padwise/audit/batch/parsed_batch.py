@@ -14,15 +14,13 @@ from numpy.typing import NDArray
 
 from padwise.audit.finding import Location
 from padwise.batching.collator import Task
-from padwise.batching.flat import sequence_starts
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.settings import config_setting, ids_in
 from padwise.checkpoint.spec import Token, TokenSpec
 from padwise.checkpoint.stops import turn_ends
 from padwise.errors import PadwiseError
 from padwise.records.record import IGNORE_INDEX
-
-Flags = NDArray[np.bool_]  # one for each token: [rows, width]
+from padwise.records.unpacking import Flags, sequence_starts
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ class ParsedBatch:
     has_own_mask: bool  # one for each pair of tokens, which is not looked into
     positions: NDArray[np.int64] | None
     cu_seqlens: NDArray[np.int64] | None
-    segments: NDArray[np.int64] | None  # a number for each sequence, which transformers' attention does not read
+    numberings: tuple[NDArray[np.int64] | None, ...]  # the mask and `seq_idx`, which may number the sequences
     labels: NDArray[np.int64] | None  # None too where they are classes for whole rows
     use_cache: bool | None
     task: Task | None
@@ -72,10 +70,7 @@ class ParsedBatch:
     @cached_property
     def starts(self) -> Flags:
         """The first attended token of each sequence."""
-        starts = sequence_starts(self.attended, self.positions, self.cu_seqlens)
-        if self.segments is not None:
-            starts[:, 1:] |= (np.diff(self.segments) != 0) & self.attended[:, 1:]
-        return starts
+        return sequence_starts(self.attended, self.positions, self.cu_seqlens, self.numberings)
 
     @cached_property
     def masked_pads(self) -> Flags:
@@ -169,7 +164,9 @@ def read_batch(batch: Any, checkpoint: Checkpoint, spec: TokenSpec, task: Task |
     labels = _rows(batch, "labels") if task in ("causal", "mlm", "seq2seq") else None
     if positions is not None and positions.shape == (1, ids.shape[1]):
         positions = np.broadcast_to(positions, ids.shape)
-    per_token = {"attention_mask": mask, "position_ids": positions, "labels": None if task == "seq2seq" else labels}
+    seq_idx = _rows(batch, "seq_idx")
+    per_token = {"attention_mask": mask, "position_ids": positions, "seq_idx": seq_idx}
+    per_token["labels"] = None if task == "seq2seq" else labels
     for key, values in per_token.items():
         if values is not None and values.shape != ids.shape:
             hint = " For a classifier, pass task='classify'." if key == "labels" else " Pad them alike."
@@ -180,7 +177,7 @@ def read_batch(batch: Any, checkpoint: Checkpoint, spec: TokenSpec, task: Task |
         has_own_mask,
         positions,
         _rows(batch, "cu_seq_lens_q"),
-        mask if mask is not None and mask.max() > 1 else _rows(batch, "seq_idx"),
+        (mask, seq_idx),
         labels,
         batch.get("use_cache"),
         task,

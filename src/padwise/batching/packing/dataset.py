@@ -8,12 +8,12 @@ import pyarrow
 import pyarrow.compute
 from numpy.typing import NDArray
 
-from padwise.batching.flat import lengths_between, sequence_starts
 from padwise.batching.lengths import require_count, steps_within
 from padwise.batching.packing.plan import plan_packing
 from padwise.batching.packing.rows import Overflow, packed_rows
 from padwise.errors import PadwiseError, PadwiseWarning, require_one_of
-from padwise.records.record import IGNORE_INDEX, LOSS_MASKS
+from padwise.records.record import LOSS_MASKS
+from padwise.records.unpacking import LAYOUT_COLUMNS, Unpacked, UnpackingError, unpack_rows
 
 
 def pack_dataset(dataset: Any, max_length: int, *, overflow: Overflow = "error", seed: int = 0) -> Any:
@@ -35,19 +35,18 @@ def pack_dataset(dataset: Any, max_length: int, *, overflow: Overflow = "error",
     if "input_ids" not in table.column_names or not _holds_number_lists(table["input_ids"]) or not len(table):
         raise PadwiseError("There are no rows with 'input_ids'. Encode first: dataset.map(SafeTokenizer(model), ...).")
 
-    columns, lengths, rows = _sequences(table)
-    starts, lengths = _fitted(lengths, rows, max_length, overflow)
+    unpacked = _sequences(table)
+    starts, lengths = _fitted(unpacked.lengths, unpacked.rows, max_length, overflow)
 
     def fetch(members: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
         tokens = np.repeat(starts[members], lengths[members]) + steps_within(lengths[members])
-        return {name: values[tokens] for name, values in columns.items()}
+        return {name: values[tokens] for name, values in unpacked.columns.items()}
 
     packed = pyarrow.Table.from_batches(list(packed_rows(plan_packing(lengths, max_length, seed=seed), lengths, fetch)))
     return type(dataset)(packed) if is_dataset else packed
 
 
-def _sequences(table: Any) -> tuple[dict[str, NDArray[Any]], NDArray[np.int64], NDArray[np.int64]]:
-    """The per-token columns without pads, end to end; each sequence's length; and the row that it is from."""
+def _sequences(table: pyarrow.Table) -> Unpacked:
     sizes = _sizes(table["input_ids"])
     columns = {}
     for name in table.column_names:
@@ -56,28 +55,20 @@ def _sequences(table: Any) -> tuple[dict[str, NDArray[Any]], NDArray[np.int64], 
         differs = _sizes(table[name]) != sizes if _holds_number_lists(table[name]) else np.ones(len(table), bool)
         if not differs.any():
             columns[name] = _values(table, name)
-        elif name in ("labels", "attention_mask", "token_type_ids") and table[name].null_count < len(table):
+        elif name in ("labels", "token_type_ids", *LAYOUT_COLUMNS, *LOSS_MASKS) and table[name].null_count < len(table):
             raise PadwiseError(
                 f"At index {differs.argmax()}, {name!r} lacks a value for each token. "
                 "Only data for causal or masked language modelling can be packed."
             )
-    for mask in [columns.pop(name) for name in LOSS_MASKS if name in columns]:  # which Trainer would drop
-        columns["labels"] = np.where(mask, columns.get("labels", columns["input_ids"]).astype(np.int64), IGNORE_INDEX)
-    real = columns.pop("attention_mask", np.ones(sizes.sum())).astype(bool)
-    row_of_token = np.repeat(np.arange(len(table)), sizes)[real]
-    if (empty := np.flatnonzero(np.bincount(row_of_token, minlength=len(table)) == 0)).size:
+    is_packed = "seq_lengths" in table.column_names
+    seq_lengths = (_values(table, "seq_lengths"), _sizes(table["seq_lengths"])) if is_packed else None
+    try:
+        unpacked = unpack_rows(columns, sizes, seq_lengths)
+    except UnpackingError as error:
+        raise PadwiseError(f"At index {error.row}, {error}. Mend or remove it.") from error
+    if (empty := np.flatnonzero(np.bincount(unpacked.rows, minlength=len(table)) == 0)).size:
         raise PadwiseError(f"The row at index {empty[0]} has no tokens. Remove empty rows from the data.")
-
-    cu_seqlens = sizes.cumsum()
-    if "seq_lengths" in table.column_names:  # packed before
-        inner = _values(table, "seq_lengths").cumsum()
-        if not np.isin(cu_seqlens, inner).all() or inner[-1] != cu_seqlens[-1]:
-            raise PadwiseError(
-                "In each row, 'seq_lengths' should add up to the length of 'input_ids'. Mend or remove it."
-            )
-        cu_seqlens = inner
-    is_start = sequence_starts(real[None], columns.pop("position_ids", None), cu_seqlens)[0, real]
-    return {name: values[real] for name, values in columns.items()}, lengths_between(is_start), row_of_token[is_start]
+    return unpacked
 
 
 def _fitted(

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from padwise.batching.flat import UNPADDED, boundary_inputs, lengths_between, sequence_starts
+from padwise.batching.flat import UNPADDED, boundary_inputs
 from padwise.errors import ModelError, PadwiseError
+from padwise.records.unpacking import lengths_between, sequence_starts
 from padwise.runtime.unpad.ragged import Boundaries, current_boundaries, separated
 from padwise.transformers_compat import CACHE_ARGUMENTS, attention_name
 
@@ -47,6 +49,8 @@ def _forward(backbone: Any, own: Callable[..., Any], position_offset: int, /, *a
         inputs["position_ids"] = positions.view(shape)
     if inputs.get("attention_mask") is None:  # or transformers would work the row's boundaries into each mask
         inputs["attention_mask"] = torch.ones(shape, dtype=torch.long, device=tokens.device)
+    else:  # which may number the sequences, where the model takes 0 and 1
+        inputs["attention_mask"] = inputs["attention_mask"].bool().to(inputs["attention_mask"].dtype)
     with separated(boundaries):
         output = own(**inputs | {"use_cache": False})
     if not boundaries.layers_run:
@@ -60,20 +64,28 @@ def _has_cache(inputs: Mapping[str, Any]) -> bool:
 
 def _boundaries(tokens: torch.Tensor, inputs: Mapping[str, Any]) -> Boundaries | None:
     """None if no row holds several sequences, or if the caller built a whole mask of their own."""
-    mask, positions, cu_seqlens = (inputs.get(name) for name in ("attention_mask", "position_ids", "cu_seq_lens_q"))
-    if (positions is None and cu_seqlens is None) or tokens.ndim < 2 or tokens.shape[1] == 1:
+    names = ("attention_mask", "position_ids", "cu_seq_lens_q", "seq_idx")
+    mask, positions, cu_seqlens, seq_idx = map(inputs.get, names)
+    if tokens.ndim < 2 or tokens.shape[1] == 1:
         return None
     if mask is not None and (not torch.is_tensor(mask) or mask.shape != tokens.shape[:2]):
         return None
-    if (
-        positions is not None and positions.ndim == 3
-    ):  # multimodal RoPE: time, height, width, and perhaps text before them
+    if positions is None and cu_seqlens is None and seq_idx is None and (mask is None or mask.max() <= 1):
+        return None
+    if positions is not None and positions.ndim == 3:
+        # Multimodal RoPE has time, height and width, and perhaps the text's own positions before them.
         positions = positions[0] if len(positions) == 4 else None
     if cu_seqlens is not None and _has_cache(inputs) and len(cu_seqlens) > 2:
         raise PadwiseError(_NO_CACHE)
-    real = np.ones(tokens.shape[:2], bool) if mask is None else mask.bool().cpu().numpy()
-    starts = sequence_starts(real, *(each if each is None else each.cpu().numpy() for each in (positions, cu_seqlens)))
+
+    numbers = None if mask is None else mask.long().cpu().numpy()
+    real = np.ones(tokens.shape[:2], bool) if numbers is None else numbers != 0
+    starts = sequence_starts(real, _as_array(positions), _as_array(cu_seqlens), [numbers, _as_array(seq_idx)])
     if starts.sum(1).max() < 2:
         return None
     indexes = None if real.all() else torch.from_numpy(np.flatnonzero(real)).to(tokens.device)
     return Boundaries(lengths_between(starts[real]).tolist(), indexes)
+
+
+def _as_array(tensor: torch.Tensor | None) -> NDArray[Any] | None:
+    return None if tensor is None else tensor.cpu().numpy()

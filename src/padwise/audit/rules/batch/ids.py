@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from padwise.audit.batch.parsed_batch import Flags, among, places, shifted
+from padwise.audit.batch.parsed_batch import among, places, shifted
 from padwise.audit.rules.model.ids import placeholder_ids
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
 from padwise.audit.wording import count
 from padwise.records.record import IGNORE_INDEX
+from padwise.records.unpacking import Flags
 
 
 def _doubled(subject: Subject, wanted: frozenset[int]) -> Flags:

@@ -104,13 +104,18 @@ def packing_leaks(subject: Subject) -> Iterator[Problem]:
     joined = batch.firsts & (batch.firsts.cumsum(1) > 1)
     if not joined.any():
         return
+    needs_first_position = offset or subject.spec.architecture.has_absolute_positions
     if cause := _leak(subject):
         yield Problem(
             f"Packed sequences will see each other: {cause}.",
             "Call padwise.unpad(model), and check the batch against that loaded model.",
             places(joined, "input_ids"),
         )
-    elif batch.positions is not None and offset and (found := batch.firsts & (batch.positions != offset)).any():
+    elif (
+        batch.positions is not None
+        and needs_first_position
+        and (found := batch.firsts & (batch.positions != offset)).any()
+    ):
         yield Problem(
             f"Packed sequences start at position {batch.positions[found][0]}, and this model's start at {offset}.",
             "Build the positions with padwise.Collator.",
@@ -122,7 +127,7 @@ def _leak(subject: Subject) -> str | None:
     batch, model, architecture = subject.batch, subject.checkpoint.model, subject.spec.architecture
     if batch.task == "classify":
         return "a classifier pools each row as one"
-    if is_unpadded(model) and (batch.positions is not None or batch.cu_seqlens is not None):
+    if is_unpadded(model):
         return None
     if batch.mask is not None:
         return "with an attention_mask, transformers ignores their boundaries"
