@@ -11,13 +11,13 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from padwise.checkpoint.reading import read_checkpoint
-from padwise.checkpoint.sentence_config import Dense, read_sentence_config
 from padwise.encoding.control import AllowControl
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import ModelError, PadwiseError, require_one_of
 from padwise.records.record import Text
 from padwise.runtime.loading import open_model
 from padwise.runtime.pooling.runner import PooledOutput, Runner, warn_of_losses
+from padwise.runtime.pooling.sentence_config import Dense, read_sentence_config
 
 
 def _weighted_mean(states: Tensor, weights: Tensor) -> Tensor:
