@@ -70,3 +70,12 @@ def padwise(tmp_path):
         return done.returncode, done.stdout.decode(), done.stderr.decode()
 
     return run
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """An empty hub and an empty cache, in place of the real ones."""
+    from local_hub import LocalHub
+
+    with LocalHub(tmp_path / "cache", monkeypatch) as server:
+        yield server

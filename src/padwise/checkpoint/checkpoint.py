@@ -13,14 +13,14 @@ from padwise.checkpoint.files import (
     TOKEN_MAP,
     TOKENIZER_CONFIG,
     ModelFiles,
-    files_beside,
     with_weights,
 )
 from padwise.checkpoint.gguf.file import Gguf
+from padwise.checkpoint.origin import model_origin
 from padwise.checkpoint.weights.adapter import Adapter
 from padwise.checkpoint.weights.embeddings import Embeddings, find_embeddings
 from padwise.checkpoint.weights.shards import stored_tables, weight_files
-from padwise.checkpoint.weights.tensors import table_in_memory
+from padwise.checkpoint.weights.tensors import tables_in_model
 from padwise.errors import ModelError, TemplateError
 
 ROLES = ("pad", "bos", "eos", "unk", "cls", "sep", "mask")
@@ -66,14 +66,13 @@ class Checkpoint:
     @cached_property
     def own_files(self) -> ModelFiles:
         """Of a loaded model, those that it came from."""
-        return self.files if self.model is None else files_beside(self.config, self.revision)
+        return self.files if self.model is None else model_origin(self.model, self.revision)
 
     @cached_property
     def embeddings(self) -> Embeddings | None:
         """As far as weights are in memory or on disk."""
         if self.model is not None:
-            tensors = self.model.state_dict().items() if hasattr(self.model, "state_dict") else ()
-            return find_embeddings(table_in_memory(name, t) for name, t in tensors if getattr(t, "ndim", 0))
+            return find_embeddings(tables_in_model(self.model))
         return find_embeddings(self.gguf.tables if self.gguf else stored_tables(self.files, weight_files(self.files)))
 
     def with_weights(self) -> "Checkpoint":

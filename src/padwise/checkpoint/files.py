@@ -3,13 +3,13 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from padwise.checkpoint.hub import fetch_small_files, fetch_weights
+from padwise.checkpoint.hub import fetch_file, fetch_named, fetch_small_files, is_small_file
 from padwise.errors import ModelError
 
 CONFIG = "config.json"
@@ -20,9 +20,21 @@ ADDED_TOKENS = "added_tokens.json"
 TOKENIZER_JSON = "tokenizer.json"
 TEMPLATE_FILE = "chat_template.jinja"
 ADAPTER_CONFIG = "adapter_config.json"
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 _DOCUMENTS = (CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, TOKEN_MAP, ADDED_TOKENS, ADAPTER_CONFIG)
 _VOCABULARIES = (TOKENIZER_JSON, "*vocab*.json", "vocab.txt", "tekken.json", "*.model", "*.spm", "*.tiktoken")
+_BESIDE_A_VOCABULARY = (
+    TOKENIZER_CONFIG,
+    TOKEN_MAP,
+    ADDED_TOKENS,
+    "merges.txt",
+    "*.codes",
+    "chat_template.*",
+    "tokenization_*.py",
+)
 _MODEL_FILES = (*_DOCUMENTS, ".safetensors", ".bin", ".jinja", "merges.txt", "modules.json", "transformers.json")
 _LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
 
@@ -36,11 +48,22 @@ class ModelFiles:
     documents: Mapping[str, dict[str, Any]] = field(default_factory=dict)
     unreadable: Mapping[str, str] = field(default_factory=dict)
     folder: Path | None = None
-    is_local: bool = True  # false for the hub cache's folder, which need not hold the weights
+    commit: str | None = None  # of a hub model, whose folder in the cache need not hold the weights
+    subfolder: str = ""  # where the folder lies in the repository, or the folder, that a loaded model names
+
+    @property
+    def is_local(self) -> bool:
+        return self.commit is None
 
     @property
     def vocabularies(self) -> list[str]:
         return [name for name in self.paths if any(fnmatch(name, pattern) for pattern in _VOCABULARIES)]
+
+    @property
+    def tokenizer_names(self) -> list[str]:
+        """All that make up the tokenizer and its template."""
+        patterns = (*_VOCABULARIES, *_BESIDE_A_VOCABULARY)
+        return [name for name in self.paths if any(fnmatch(name, pattern) for pattern in patterns)]
 
     @property
     def is_single_file(self) -> bool:
@@ -54,11 +77,43 @@ class ModelFiles:
     @property
     def version(self) -> object:
         """What changes when the model does: a hub model's commit, or else its files' names, sizes and times."""
-        if self.folder and not self.is_local:
-            return self.folder.name
+        if self.commit:
+            return self.commit
         modules = sorted(self.folder.glob("[0-9]*_*/*")) if self.folder else []  # sentence-transformers'
         paths = [path for name, path in self.paths.items() if name.endswith(_MODEL_FILES) or name in self.vocabularies]
         return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in (*paths, *modules)]
+
+    @property
+    def weights_entries(self) -> list[str]:
+        """The safetensors file or index that transformers looks for, and the one that it would take in its place."""
+        named = self.document(CONFIG).get("transformers_weights")
+        return [named] if isinstance(named, str) else [WEIGHTS, WEIGHTS_INDEX]
+
+    @property
+    def weights_entry(self) -> str | None:
+        """The first of them that is on disk."""
+        return next((name for name in self.weights_entries if name in self.paths), None)
+
+    @property
+    def weights_index(self) -> str | None:
+        """The entry, if it is an index of shards."""
+        return self.weights_entry if (self.weights_entry or "").endswith(".json") else None
+
+    @property
+    def shard_names(self) -> list[str]:
+        """The files that hold the weights, on disk or not. None if the index is broken."""
+        if self.weights_index is None:
+            return [self.weights_entry] if self.weights_entry else []
+        try:
+            return shards_in_index(self.paths[self.weights_index])
+        except (OSError, ValueError):
+            return []
+
+    def fetch(self, name: str) -> Path | None:
+        """Any file below the folder, which is downloaded if need be. None if the model has no such file."""
+        if self.folder and (self.folder / name).is_file():
+            return self.folder / name
+        return fetch_file(self.name, _in_repository(self, name), self.commit) if self.commit else None
 
     def document(self, name: str) -> dict[str, Any]:
         """A parsed JSON file; empty if it is missing or broken."""
@@ -66,7 +121,11 @@ class ModelFiles:
 
 
 def find_files(
-    model: str | os.PathLike[str] | ModelFiles, revision: str | None = None, *, with_code: bool = False
+    model: str | os.PathLike[str] | ModelFiles,
+    revision: str | None = None,
+    *,
+    with_code: bool = False,
+    subfolder: str = "",
 ) -> ModelFiles:
     """The files of a folder, a GGUF or tokenizer file, or a hub id."""
     if isinstance(model, ModelFiles):
@@ -78,19 +137,17 @@ def find_files(
     try:
         if path.is_file():
             return _single_file(name, path)
-        folder = path if path.is_dir() else fetch_small_files(name, revision, with_code=with_code)
-        paths = {entry.name: entry for entry in sorted(folder.iterdir()) if entry.is_file()}
+        if path.is_dir():
+            files = read_folder(name, path / subfolder)
+        else:
+            snapshot = fetch_small_files(name, revision, with_code=with_code, subfolder=subfolder)
+            files = read_folder(name, snapshot / subfolder, snapshot.name, subfolder)
+            if unusual := [file for file in vocabulary_names(files) or () if not is_small_file(file)]:
+                files = _with_fetched(files, unusual)
     except OSError as error:
         raise ModelError(f"{name}: cannot be read ({error.strerror}). Check the path and its permissions.") from error
 
-    documents, unreadable = {}, {}
-    for file in (*_DOCUMENTS, TEMPLATE_FILE):
-        if file in paths:
-            try:
-                documents[file] = _read_document(paths[file])
-            except (OSError, ValueError) as error:
-                unreadable[file] = describe_damage(paths[file], error)
-    files = ModelFiles(name, paths, documents, unreadable, folder, is_local=folder == path)
+    paths = files.paths
     ggufs = [file for file in paths if file.endswith(".gguf") and not _LATER_PART.search(file)]
     if files.vocabularies or (paths.keys() & {CONFIG, TOKENIZER_CONFIG, ADAPTER_CONFIG} and not ggufs):
         return files
@@ -101,20 +158,43 @@ def find_files(
     return _single_file(name, paths[ggufs[0]])
 
 
-def files_beside(config: Any, revision: str | None, with_code: bool = False) -> ModelFiles:
-    """The files that a loaded model came from; none if it was built in memory, or they are gone."""
-    try:
-        return find_files(config.name_or_path, revision, with_code=with_code)
-    except ModelError:
-        return ModelFiles(config.name_or_path or type(config).__name__)
+def read_folder(name: str, folder: Path, commit: str | None = None, subfolder: str = "") -> ModelFiles:
+    """The files that a folder holds now, and those below it that the config and the index name as weights."""
+    paths = {entry.name: entry for entry in sorted(folder.iterdir()) if entry.is_file()}
+    documents, unreadable = {}, {}
+    for file in (*_DOCUMENTS, TEMPLATE_FILE):
+        if file in paths:
+            try:
+                documents[file] = _read_document(paths[file])
+            except (OSError, ValueError) as error:
+                unreadable[file] = describe_damage(paths[file], error)
+    files = ModelFiles(name, paths, documents, unreadable, folder, commit, subfolder)
+    files = _with_paths(files, files.weights_entries)
+    return _with_paths(files, files.shard_names)
 
 
 def with_weights(files: ModelFiles) -> ModelFiles:
     """The same, after a hub model's safetensors are downloaded."""
-    if files.is_local or files.folder is None:
-        return files
-    fetch_weights(files.name, files.folder.name)
-    return replace(files, paths={entry.name: entry for entry in sorted(files.folder.iterdir()) if entry.is_file()})
+    files = _with_fetched(files, [*files.weights_entries, ADAPTER_WEIGHTS])
+    return _with_fetched(files, files.shard_names)
+
+
+def shards_in_index(path: Path) -> list[str]:
+    shards = read_json(path).get("weight_map")
+    if not isinstance(shards, dict):
+        raise ValueError("it has no weight_map")
+    return sorted(set(map(str, shards.values())))
+
+
+def vocabulary_names(files: ModelFiles) -> list[str] | None:
+    """The files that the tokenizer's class reads. None if the config names no class that transformers has."""
+    import transformers
+
+    name = files.document(TOKENIZER_CONFIG).get("tokenizer_class")
+    try:
+        return list(getattr(transformers, str(name)).vocab_files_names.values())
+    except (AttributeError, ImportError):
+        return None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -145,6 +225,26 @@ def describe_damage(path: Path, error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"it is not valid JSON ({error.msg}: line {error.lineno}, column {error.colno})"
     return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
+def _with_fetched(files: ModelFiles, names: Iterable[str]) -> ModelFiles:
+    missing = [name for name in names if name not in files.paths]
+    if files.commit:
+        fetch_named(files.name, files.commit, [_in_repository(files, name) for name in missing])
+    return _with_paths(files, missing)
+
+
+def _with_paths(files: ModelFiles, names: Iterable[str]) -> ModelFiles:
+    """Adds the named files that exist. A name that leads out of the folder counts as missing."""
+    if files.folder is None:
+        return files
+    inside = [name for name in names if not Path(name).is_absolute() and ".." not in Path(name).parts]
+    found = {name: files.folder / name for name in inside if (files.folder / name).is_file()}
+    return replace(files, paths={**files.paths, **found})
+
+
+def _in_repository(files: ModelFiles, name: str) -> str:
+    return str(PurePosixPath(files.subfolder, name))
 
 
 def _read_document(path: Path) -> dict[str, Any]:

@@ -1,12 +1,14 @@
 """Fetch a model's files from the Hugging Face Hub: the small ones, and its weights only when they are asked for."""
 
+import glob
 import re
 import warnings
+from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download, snapshot_download
+from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from padwise.errors import ModelError, PadwiseWarning, first_line
@@ -30,7 +32,6 @@ _SMALL_FILES = [
     "additional_chat_templates/*.jinja",
 ]
 _COPIES_IN_SUBFOLDERS = ["*/*.json", "*/*.txt", "*/*.model"]
-_WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"]
 _PICKLES = "pytorch_model*"
 _EXPORTS = [
     *("*.h5", "*.msgpack", "*.ot", "*.tflite", "*.onnx", "*.onnx_data", "*.gguf", "*.mlmodel", "consolidated*"),
@@ -43,17 +44,22 @@ class _NoBar(tqdm):
         super().__init__(*args, **{**kwargs, "disable": True})  # type: ignore[no-untyped-call]
 
 
-def fetch_small_files(name: str, revision: str | None, *, with_code: bool) -> Path:
-    """The cache folder that holds the configs, tokenizer and templates of the hub model `name`."""
+def fetch_small_files(name: str, revision: str | None, *, with_code: bool, subfolder: str = "") -> Path:
+    """The snapshot in the cache, once it holds the configs, tokenizer and templates of the hub model `name`.
+
+    A snapshot is a folder that is named for its commit.
+    """
     if not _HUB_ID.fullmatch(name) or name.endswith((".json", ".model", ".gguf")):
         raise ModelError(f"{name}: no such file or folder. Give a model's folder, or a hub id such as owner/name.")
+    prefix = f"{glob.escape(subfolder)}/" if subfolder else ""
+    wanted = [*_SMALL_FILES, "*.py"] if with_code else _SMALL_FILES
     try:
         return Path(
             snapshot_download(
                 name,
                 revision=revision,
-                allow_patterns=[*_SMALL_FILES, "*.py"] if with_code else _SMALL_FILES,
-                ignore_patterns=_COPIES_IN_SUBFOLDERS,
+                allow_patterns=[prefix + pattern for pattern in wanted],
+                ignore_patterns=[prefix + pattern for pattern in _COPIES_IN_SUBFOLDERS],
                 tqdm_class=_NoBar,
             )
         )
@@ -65,14 +71,27 @@ def fetch_small_files(name: str, revision: str | None, *, with_code: bool) -> Pa
         raise ModelError(f"{name}: {_explain(error, revision)}") from error
 
 
-def fetch_weights(name: str, commit: str) -> None:
-    _download(name, commit, allow_patterns=_WEIGHTS)
+def is_small_file(file: str) -> bool:
+    """Whether `fetch_small_files` asks for a file of this name."""
+    return any(fnmatch(file, pattern) for pattern in _SMALL_FILES)
 
 
-def fetch_everything(name: str, commit: str) -> dict[str, Path]:
+def cached_snapshots(name: str) -> list[Path]:
+    """A folder for each commit of a hub model of which the cache holds any file."""
+    if not _HUB_ID.fullmatch(name):
+        return []
+    return sorted(Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}").glob("snapshots/*"))
+
+
+def fetch_named(name: str, commit: str, files: Iterable[str]) -> None:
+    """Those of the files that the hub model has."""
+    if patterns := [glob.escape(file) for file in files]:
+        _download(name, commit, allow_patterns=patterns)
+
+
+def fetch_everything(name: str, commit: str, *, with_pickles: bool) -> dict[str, Path]:
     """Each file by its path in the repository, without the copies of the weights that are in other formats."""
-    has_safetensors = any(_download(name, commit, allow_patterns=_WEIGHTS).glob("*.safetensors"))
-    left_out = [*_EXPORTS, *[_PICKLES] * has_safetensors]
+    left_out = _EXPORTS if with_pickles else [*_EXPORTS, _PICKLES]
     folder = _download(name, commit, ignore_patterns=left_out)
     found = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
     return {file: path for file, path in found.items() if not any(fnmatch(file, each) for each in left_out)}

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from padwise.checkpoint.files import CONFIG, TOKENIZER_CONFIG, ModelFiles
+from padwise.checkpoint.files import CONFIG, TOKENIZER_CONFIG, ModelFiles, vocabulary_names
 from padwise.checkpoint.vocabulary import roles_in_file
 from padwise.errors import ModelError, first_line
 
@@ -76,15 +76,10 @@ def _usable(tokenizer: Any) -> Any:
     return tokenizer
 
 
-def needs_vocabulary(files: ModelFiles) -> bool:
-    """False for tokenizers that work on bytes or characters, and so have no file."""
-    import transformers
-
-    name = files.document(TOKENIZER_CONFIG).get("tokenizer_class")
-    try:
-        return bool(getattr(transformers, str(name)).vocab_files_names)
-    except (AttributeError, ImportError):
-        return True
+def lacks_vocabulary(files: ModelFiles) -> bool:
+    """A tokenizer that works on bytes or characters names no file, and so lacks none."""
+    names = vocabulary_names(files)
+    return not files.vocabularies and (names is None or any(name not in files.paths for name in names))
 
 
 @contextmanager

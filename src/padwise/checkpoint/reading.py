@@ -14,12 +14,12 @@ from padwise.checkpoint.files import (
     TOKENIZER_CONFIG,
     ModelFiles,
     describe_damage,
-    files_beside,
     find_files,
 )
 from padwise.checkpoint.gguf.file import Gguf
 from padwise.checkpoint.gguf.tokenizer import gguf_tokenizer
-from padwise.checkpoint.loading import load_config, load_tokenizer, needs_vocabulary
+from padwise.checkpoint.loading import lacks_vocabulary, load_config, load_tokenizer
+from padwise.checkpoint.origin import tokenizer_origin
 from padwise.checkpoint.vocabulary import damaged_vocabularies
 from padwise.checkpoint.weights.adapter import Adapter
 from padwise.errors import ModelError
@@ -58,7 +58,9 @@ def read_checkpoint(
         raise ModelError(f"A model is a hub id, a path or a loaded transformers model, not {type(model).__name__}.")
 
     if tokenizer is None:
-        tokenizer_files = files if loaded_model is None else files_beside(config, revision, trust_remote_code)
+        tokenizer_files = (
+            files if loaded_model is None else tokenizer_origin(loaded_model, revision, with_code=trust_remote_code)
+        )
     elif _is_name(tokenizer):
         tokenizer_files = find_files(tokenizer, with_code=trust_remote_code)
     elif _is_tokenizer(tokenizer):
@@ -104,7 +106,7 @@ def reader_of(checkpoint: Checkpoint) -> Callable[[], Checkpoint]:
         name(own),
         tokenizer=None if tokenizer in (own, checkpoint.files) else name(tokenizer),
         chat_template=checkpoint.given_template,
-        revision=own.folder.name if own.folder and not own.is_local else None,
+        revision=own.commit,
         trust_remote_code=checkpoint.trust_remote_code,
     )
 
@@ -148,7 +150,7 @@ def _tokenizer(files: ModelFiles, config: Any, unreadable: dict[str, str], trust
     """The tokenizer, or None and the reason. Files that prove to be broken are added to `unreadable`."""
     if not files.paths:
         return None, "the model does not say where its tokenizer is"
-    if not files.vocabularies and needs_vocabulary(files):
+    if lacks_vocabulary(files):
         return None, NO_VOCABULARY  # transformers would make one up, and renumber the special tokens
     try:
         return load_tokenizer(files, config, leave_out=unreadable, trust_remote_code=trust_remote_code), ""

@@ -85,7 +85,7 @@ def load_weights(
         with quiet_transformers():
             model, facts = loader.from_pretrained(
                 files.folder if files.is_local else files.name,
-                revision=None if files.is_local or not files.folder else files.folder.name,
+                revision=files.commit,
                 dtype=dtype or "auto",
                 trust_remote_code=checkpoint.trust_remote_code,
                 weights_only=True,

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from padwise.checkpoint.files import ADAPTER_CONFIG, CONFIG, ModelFiles, find_files
+from padwise.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, ModelFiles, find_files
 from padwise.checkpoint.weights.embeddings import find_embeddings, is_head, is_input, module_of
 from padwise.checkpoint.weights.shards import stored_tables, weight_files
 from padwise.checkpoint.weights.tensors import Table
@@ -29,7 +29,7 @@ class Adapter:
 
     @cached_property
     def tables(self) -> list[Table]:
-        return stored_tables(self.files, [name for name in self.files.paths if name == "adapter_model.safetensors"])
+        return stored_tables(self.files, [name for name in self.files.paths if name == ADAPTER_WEIGHTS])
 
     @cached_property
     def saved_input(self) -> Table | None:

@@ -33,9 +33,14 @@ class Embeddings:
         return next((head for head in self.heads if not _are_equal(head, self.input)), None)
 
 
+def plain_name(name: str) -> str:
+    """A tensor's name as it was before PEFT wrapped its module."""
+    return _WRAPPERS.sub("", name)
+
+
 def module_of(name: str) -> str:
     """The last part of a tensor's module: `embed_tokens` for `model.embed_tokens.weight`."""
-    return _WRAPPERS.sub("", name).rpartition(".")[0].rpartition(".")[2]
+    return plain_name(name).rpartition(".")[0].rpartition(".")[2]
 
 
 def is_input(module: str) -> bool:
@@ -52,7 +57,8 @@ def find_embeddings(tables: Iterable[Table]) -> Embeddings | None:
     if not named:
         return None
     first = min(named, key=lambda table: (not table.name.endswith("weight"), _INPUTS.index(module_of(table.name))))
-    inputs, quantised = [first], [first] * (first.read is None)
+    inputs = [first]
+    quantised = [first] if first.read is None else []
     heads, biases, unrecognised = list[Table](), list[Table](), list[Table]()
     for table in outside:
         module, leaf = module_of(table.name), table.name.rpartition(".")[2]

@@ -6,19 +6,15 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from padwise.checkpoint.files import ModelFiles, describe_damage, read_json
+from padwise.checkpoint.files import ModelFiles, describe_damage, shards_in_index
 from padwise.checkpoint.weights.tensors import Table, tables_in_file
-
-SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def weight_files(files: ModelFiles) -> list[str]:
     """The safetensors files that transformers would load, as far as they are on disk."""
-    if SINGLE_FILE in files.paths:
-        return [SINGLE_FILE]
-    if INDEX not in files.paths or INDEX in damaged_weights(files):
+    if files.weights_index and files.weights_index in damaged_weights(files):
         return []
-    return sorted(set(read_json(files.paths[INDEX])["weight_map"].values()) & files.paths.keys())
+    return [name for name in files.shard_names if name in files.paths]
 
 
 def stored_tables(files: ModelFiles, names: Iterable[str]) -> list[Table]:
@@ -45,10 +41,7 @@ def damaged_weights(files: ModelFiles) -> dict[str, str]:
 
 
 def _check_index(path: Path, files: ModelFiles) -> None:
-    shards = read_json(path).get("weight_map")
-    if not isinstance(shards, dict):
-        raise ValueError("it has no weight_map")
-    named = set(map(str, shards.values()))
+    named = set(shards_in_index(path))
     missing = sorted(named - files.paths.keys())
     # With no shard at all the weights were left out on purpose, and a cache may hold any part of them.
     if missing and len(missing) < len(named) and files.is_local:

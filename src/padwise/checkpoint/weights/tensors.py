@@ -62,6 +62,11 @@ def tables_in_file(name: str, path: Path) -> Iterator[Table]:
             yield Table(key, shape, read if entry["dtype"] in STORAGE else None, name)
 
 
+def tables_in_model(model: Any) -> list[Table]:
+    tensors = model.state_dict().items() if hasattr(model, "state_dict") else ()
+    return [table_in_memory(name, tensor) for name, tensor in tensors if getattr(tensor, "ndim", 0)]
+
+
 def table_in_memory(name: str, tensor: Any) -> Table:
     shape = as_rows(tensor.shape)
     is_plain = tensor.is_floating_point() and tensor.element_size() > 1 and not tensor.is_meta

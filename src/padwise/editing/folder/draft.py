@@ -7,27 +7,25 @@ import tempfile
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.files import (
-    ADDED_TOKENS,
     CONFIG,
     GENERATION_CONFIG,
     TEMPLATE_FILE,
-    TOKEN_MAP,
     TOKENIZER_CONFIG,
     TOKENIZER_JSON,
     ModelFiles,
     find_files,
+    with_weights,
 )
 from padwise.checkpoint.hub import fetch_everything
 from padwise.checkpoint.loading import SMALL_FILE_SUFFIXES
 from padwise.checkpoint.reading import read_checkpoint
-from padwise.checkpoint.weights.shards import INDEX, weight_files
+from padwise.checkpoint.weights.shards import weight_files
 from padwise.editing.change import CannotEdit, Change
 from padwise.editing.folder.json_text import with_value
 from padwise.editing.folder.shards import copy_with_rows
@@ -35,15 +33,6 @@ from padwise.editing.new_rows import Start, start_rows
 from padwise.editing.source import files_under
 from padwise.errors import PadwiseWarning
 
-_TOKENIZER_FILES = (
-    TOKENIZER_CONFIG,
-    TOKEN_MAP,
-    ADDED_TOKENS,
-    "merges.txt",
-    "*.codes",
-    "chat_template.*",
-    "tokenization_*.py",
-)
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".h5", ".msgpack", ".onnx", ".gguf", ".ot", ".tflite")
 
 
@@ -62,8 +51,8 @@ class FolderDraft:
         """With the tokenizer and the template that the user gave in place of the model's own."""
         own, given = (source.adapter or source).files, source.tokenizer_files
         is_replaced = given is not own and given is not source.files
-        paths = {name: path for name, path in own.paths.items() if not (is_replaced and _is_tokenizer(own, name))}
-        paths |= {name: path for name, path in given.paths.items() if is_replaced and _is_tokenizer(given, name)}
+        paths = {name: path for name, path in own.paths.items() if not (is_replaced and name in own.tokenizer_names)}
+        paths |= {name: path for name, path in given.paths.items() if is_replaced and name in given.tokenizer_names}
         swapped = sorted(name for name in own.paths.keys() | paths.keys() if own.paths.get(name) != paths.get(name))
         changes = [
             Change(n, "", *(str(each[n]) if n in each else None for each in (own.paths, paths))) for n in swapped
@@ -89,7 +78,7 @@ class FolderDraft:
         stage = Path(tempfile.mkdtemp(dir=self.scratch))
         self._put(stage, {name: p for name, p in self.paths.items() if name.endswith(SMALL_FILE_SUFFIXES)})
         files = find_files(stage)
-        files = replace(files, paths={**self.paths, **files.paths}, is_local=self._own.is_local)
+        files = replace(files, paths={**self.paths, **files.paths}, commit=self._own.commit)
         return read_checkpoint(files, trust_remote_code=self.source.trust_remote_code)
 
     @cached_property
@@ -149,10 +138,11 @@ class FolderDraft:
         own = self._own
         if own.folder is None:
             return {}
-        if own.is_local:
+        if own.commit is None:
             found = {path.relative_to(own.folder).as_posix(): path for path in files_under(own.folder)}
         else:
-            found = fetch_everything(own.name, own.folder.name)
+            has_safetensors = any(name.endswith(".safetensors") for name in with_weights(own).paths)
+            found = fetch_everything(own.name, own.commit, with_pickles=not has_safetensors)
         return {name: path for name, path in found.items() if name not in own.paths}
 
     def _other_copies_of_the_weights(self, names: Iterable[str]) -> list[str]:
@@ -177,16 +167,14 @@ class FolderDraft:
         assert embeddings is not None
         rows = start_rows(embeddings, self.fresh_ids, self.source.token_count or len(embeddings.input), self.starts)
         shards = {table.file for table in (*embeddings.inputs, *embeddings.heads, *embeddings.biases) if table.file}
+        for name in shards:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
         added = [copy_with_rows(files.paths[name], folder / name, self.fresh_ids, rows) for name in shards]
-        if INDEX not in files.paths:
+        if (index := files.weights_index) is None:
             return frozenset(shards)
-        text = files.paths[INDEX].read_bytes().decode()
+        text = files.paths[index].read_bytes().decode()
         totals = json.loads(text).get("metadata") or {}
         for key, gains in zip(("total_parameters", "total_size"), zip(*added, strict=True), strict=True):
             text = with_value(text, ["metadata", key], int(totals[key]) + sum(gains)) if key in totals else text
-        (folder / INDEX).write_bytes(text.encode())
-        return frozenset({*shards, INDEX})
-
-
-def _is_tokenizer(files: ModelFiles, name: str) -> bool:
-    return name in files.vocabularies or any(fnmatch(name, pattern) for pattern in _TOKENIZER_FILES)
+        (folder / index).write_bytes(text.encode())
+        return frozenset({*shards, index})

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from padwise.checkpoint.checkpoint import Checkpoint
-from padwise.checkpoint.hub import fetch_file
 from padwise.errors import ModelError, first_line
 
 # The flags of older configs, in the order in which their vectors are joined.
@@ -43,14 +42,8 @@ def read_sentence_config(checkpoint: Checkpoint) -> SentenceConfig:
     """The defaults, for a model that has no such files."""
     files = checkpoint.own_files
 
-    def path_of(name: str) -> Path | None:
-        if files.folder is None:
-            return None
-        local = files.folder / name
-        return local if local.is_file() else None if files.is_local else fetch_file(files.name, name, files.folder.name)
-
     def document(name: str) -> Any:
-        return loads(path.read_text("utf-8-sig")) if (path := path_of(name)) else {}
+        return loads(path.read_text("utf-8-sig")) if (path := files.fetch(name)) else {}
 
     try:
         if not (modules := document("modules.json")):
@@ -64,7 +57,7 @@ def read_sentence_config(checkpoint: Checkpoint) -> SentenceConfig:
                     pooling = document(f"{folder}/config.json")
                 case "Normalize", _:
                     after.append(None)
-                case "Dense", folder if weights := path_of(f"{folder}/model.safetensors"):
+                case "Dense", folder if weights := files.fetch(f"{folder}/model.safetensors"):
                     activation = document(f"{folder}/config.json").get("activation_function") or "Tanh"
                     after.append(Dense(weights, activation.rpartition(".")[2]))
                 case kind, folder:

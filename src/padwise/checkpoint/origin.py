@@ -1,0 +1,170 @@
+"""Find the folder that a loaded model came from.
+
+A model records the folder or hub id that it was loaded by, but not the subfolder, and from some version of transformers
+on not the revision either. Whatever was loaded is on this disk, though: so padwise lists the folders that it could be,
+and takes the one whose weights the model has.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from padwise.checkpoint.files import CONFIG, ModelFiles, find_files, read_folder
+from padwise.checkpoint.hub import cached_snapshots, fetch_small_files
+from padwise.checkpoint.weights.embeddings import plain_name
+from padwise.checkpoint.weights.shards import stored_tables, weight_files
+from padwise.checkpoint.weights.tensors import Table, tables_in_model
+from padwise.errors import ModelError, PadwiseWarning
+from padwise.transformers_compat import recorded_commit
+
+_DEEPEST_SUBFOLDER = 3
+_TENSORS_COMPARED = 64
+_UNRELATED = 0.5  # the `_distance` of two random rows is about 0.7
+
+
+def model_origin(model: Any, revision: str | None) -> ModelFiles:
+    """The files that a loaded model most likely came from; none if it was built in memory, or they are gone."""
+    return _complete(_likely_folders(model, revision)[0], with_code=False)
+
+
+def tokenizer_origin(model: Any, revision: str | None, *, with_code: bool) -> ModelFiles:
+    """The tokenizer's files beside a loaded model's own. Warns if it could as well have come from beside others."""
+    first, *others = [_tokenizer_beside(folder, with_code) for folder in _likely_folders(model, revision)]
+    if rival := next((other for other in others if _tokenizer_bytes(other) != _tokenizer_bytes(first)), None):
+        message = (
+            f"{first.name}: the loaded model may have come from {_place(first)} or from {_place(rival)}, "
+            "whose tokenizers differ. Using the first. Pass tokenizer= to be sure."
+        )
+        warnings.warn(message, PadwiseWarning, stacklevel=2)
+    return first
+
+
+def _likely_folders(model: Any, revision: str | None) -> list[ModelFiles]:
+    """Those that nothing tells apart, and never none. The first is the one that transformers takes by default."""
+    config = model.config
+    name = config.name_or_path
+    try:
+        folders = _local_folders(name) if Path(name).expanduser().is_dir() else _hub_folders(config, revision)
+    except (ModelError, OSError):
+        folders = []
+    if not name or not folders:
+        return [ModelFiles(name or type(config).__name__)]
+    folders = _best(folders, lambda files: files.document(CONFIG).get("model_type") != config.model_type)
+    folders = _best(folders, lambda files: not _has_weights(files))
+    if len(folders) > 1:
+        folders = _nearest_in_weights(folders, tables_in_model(model))
+        settings = config.to_dict()
+        folders = _best(folders, lambda files: _count_differences(files.document(CONFIG), settings))
+    return folders
+
+
+def _local_folders(name: str) -> list[ModelFiles]:
+    root = Path(name).expanduser()
+    subfolders = _subfolders(root) if name else []
+    return [read_folder(str(Path(name, each)) if each else name, root / each, subfolder=each) for each in subfolders]
+
+
+def _hub_folders(config: Any, revision: str | None) -> list[ModelFiles]:
+    name, revision = config.name_or_path, revision or recorded_commit(config)
+    snapshots = [] if revision else cached_snapshots(name)
+    try:
+        default = fetch_small_files(name, revision, with_code=False)
+        snapshots = [default, *(snapshot for snapshot in snapshots if snapshot != default)]
+    except ModelError:
+        pass  # offline, say, with another revision in the cache than main
+    return [
+        read_folder(name, snapshot / each, snapshot.name, each)
+        for snapshot in snapshots
+        for each in _subfolders(snapshot)
+    ]
+
+
+def _subfolders(root: Path) -> list[str]:
+    """The root itself, as "", and each folder below it that holds a config."""
+    patterns = ["*/" * depth + CONFIG for depth in range(1, _DEEPEST_SUBFOLDER + 1)]
+    below = [path.parent.relative_to(root).as_posix() for each in patterns for path in sorted(root.glob(each))]
+    return ["", *below] if root.is_dir() else []
+
+
+def _best(folders: list[ModelFiles], penalty: Callable[[ModelFiles], float]) -> list[ModelFiles]:
+    penalties = [penalty(files) for files in folders]
+    return [files for files, each in zip(folders, penalties, strict=True) if each == min(penalties)]
+
+
+def _has_weights(files: ModelFiles) -> bool:
+    return bool(files.weights_entry) or any(name.startswith("pytorch_model") for name in files.paths)
+
+
+def _nearest_in_weights(folders: list[ModelFiles], loaded: Sequence[Table]) -> list[ModelFiles]:
+    """The nearest, not the equal: since it was loaded, the model may have been cast or trained."""
+    distances = [_model_distance(stored_tables(files, weight_files(files)), loaded) for files in folders]
+    nearest = min((each for each in distances if each is not None), default=None)
+    if nearest is None:
+        return folders
+    # Pickled weights are not read, so only an exact match elsewhere rules them out.
+    kept = {0.0} if nearest == 0 else {None} if nearest > _UNRELATED and None in distances else {nearest, None}
+    return [files for files, each in zip(folders, distances, strict=True) if each in kept]
+
+
+def _model_distance(stored: Sequence[Table], loaded: Sequence[Table]) -> float | None:
+    """The mean over a sample of the tensors that both have, those outside the layers first. None if there are none."""
+    # A name may gain or lose a prefix on loading, so a tensor is known by each way in which its name ends.
+    by_ending = {ending: table for table in loaded if table.read for ending in _endings(table.name)}
+    pairs = [
+        (table, match)
+        for table in sorted(stored, key=lambda table: (table.name.count("."), table.name))
+        if table.read and (match := next((by_ending[e] for e in _endings(table.name)[:2] if e in by_ending), None))
+    ]
+    return float(np.mean([_distance(*pair) for pair in pairs[:_TENSORS_COMPARED]])) if pairs else None
+
+
+def _endings(name: str) -> list[str]:
+    """Longest first, down to the tensor's own name and its module's."""
+    parts = plain_name(name).split(".")
+    return [".".join(parts[start:]) for start in range(max(len(parts) - 1, 1))]
+
+
+def _distance(first: Table, second: Table) -> float:
+    """Between the first rows of two tensors: from 0 for equal ones, to 1."""
+    if first.shape != second.shape:
+        return 1.0
+    rows, other_rows = first[:8], second[:8]
+    scale = np.linalg.norm(rows) + np.linalg.norm(other_rows)
+    return float(np.linalg.norm(rows - other_rows) / scale) if 0 < scale < np.inf else 0.0
+
+
+def _count_differences(stored: dict[str, Any], settings: dict[str, Any]) -> int:
+    """Of the settings that loading leaves alone."""
+    compared = (stored.keys() & settings.keys()) - {"transformers_version", "dtype", "_name_or_path"}
+    return sum(stored[key] != settings[key] for key in compared if not isinstance(stored[key], dict))
+
+
+def _complete(folder: ModelFiles, *, with_code: bool) -> ModelFiles:
+    """The cache holds only what was asked for, which need not include the tokenizer."""
+    if folder.commit is None:
+        return folder
+    try:
+        return find_files(folder.name, folder.commit, with_code=with_code, subfolder=folder.subfolder)
+    except ModelError:
+        return folder
+
+
+def _tokenizer_beside(folder: ModelFiles, with_code: bool) -> ModelFiles:
+    """A subfolder with no tokenizer of its own shares the root's."""
+    files = _complete(folder, with_code=with_code)
+    if not files.subfolder or not files.folder or files.tokenizer_names:
+        return files
+    root = files.folder.parents[files.subfolder.count("/")]
+    return _complete(read_folder(files.name if files.commit else str(root), root, files.commit), with_code=with_code)
+
+
+def _tokenizer_bytes(files: ModelFiles) -> dict[str, bytes]:
+    return {name: files.paths[name].read_bytes() for name in files.tokenizer_names}
+
+
+def _place(files: ModelFiles) -> str:
+    folder = f"the subfolder {files.subfolder}" if files.subfolder else "the top folder"
+    return f"{folder} at revision {files.commit[:7]}" if files.commit else folder

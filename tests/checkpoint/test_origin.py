@@ -1,0 +1,90 @@
+"""A loaded model's tokenizer comes from where the model came from."""
+
+import warnings
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
+from tiny import edit, save_weights, write_chat_model
+from transformers import AutoModel, AutoModelForCausalLM
+
+from padwise import PadwiseWarning
+from padwise.checkpoint.reading import read_checkpoint
+
+NAME = "owner/model"
+
+
+def write_variant(folder, pad_token, drift=0.0):
+    """Variants have one config. Their weights differ as little as a short fine-tuning makes them."""
+    model = save_weights(write_chat_model(folder))
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.add_(drift * torch.randn_like(weight))
+    model.save_pretrained(folder)
+    edit(folder / "tokenizer_config.json", pad_token=pad_token)
+    return folder
+
+
+def pad_token_of(model, **options):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", PadwiseWarning)
+        return read_checkpoint(model, **options).tokenizer.pad_token
+
+
+@pytest.fixture
+def nested(tmp_path):
+    root = write_variant(tmp_path / "root", "<pad>")
+    write_variant(root / "first", "<s>", drift=0.01)
+    (root / "runs").mkdir()
+    write_variant(root / "runs/second", "</s>", drift=0.02)
+    return root
+
+
+@pytest.mark.parametrize("is_published", [False, True])
+def test_each_subfolder_has_its_own(hub, nested, is_published):
+    hub.publish(NAME, nested)
+    expected = {"": "<pad>", "first": "<s>", "runs/second": "</s>"}
+    source = NAME if is_published else nested
+    models = {each: AutoModelForCausalLM.from_pretrained(source, subfolder=each) for each in expected}
+    assert {each: pad_token_of(model) for each, model in models.items()} == expected
+
+
+def test_each_revision_has_its_own(hub, tmp_path):
+    hub.publish(NAME, write_variant(tmp_path / "main", "<pad>"))
+    hub.publish(NAME, write_variant(tmp_path / "v2", "<s>", drift=0.01), "v2")
+    second = AutoModelForCausalLM.from_pretrained(NAME, revision="v2")
+    assert pad_token_of(second) == "<s>"
+    first = AutoModelForCausalLM.from_pretrained(NAME)
+    assert (pad_token_of(first), pad_token_of(second)) == ("<pad>", "<s>")
+    assert pad_token_of(first, revision="v2") == "<s>"
+
+
+def test_a_model_is_recognised_after_casting_wrapping_or_losing_its_head(nested):
+    cast = AutoModelForCausalLM.from_pretrained(nested, subfolder="first", dtype=torch.bfloat16)
+    wrapped = get_peft_model(AutoModelForCausalLM.from_pretrained(nested, subfolder="first"), LoraConfig())
+    headless = AutoModel.from_pretrained(nested, subfolder="first")
+    assert [pad_token_of(model) for model in (cast, wrapped, headless)] == ["<s>"] * 3
+
+
+def test_a_subfolder_without_a_tokenizer_shares_the_top_folder_s(nested):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (nested / "runs/second" / name).unlink()
+    assert pad_token_of(AutoModelForCausalLM.from_pretrained(nested, subfolder="runs/second")) == "<pad>"
+
+
+def test_pickled_weights_are_not_taken_for_a_near_neighbour_s_in_silence(nested):
+    torch.save(load_file(nested / "model.safetensors"), nested / "pytorch_model.bin")
+    (nested / "model.safetensors").unlink()
+    with pytest.warns(PadwiseWarning, match="from the top folder or from the subfolder first"):
+        assert read_checkpoint(AutoModelForCausalLM.from_pretrained(nested)).tokenizer.pad_token == "<pad>"
+
+
+def test_equal_weights_warn_only_where_the_tokenizers_differ(tmp_path):
+    root = write_variant(tmp_path / "root", "<pad>")
+    write_variant(root / "checkpoint-9", "<pad>")
+    model = AutoModelForCausalLM.from_pretrained(root)
+    assert pad_token_of(model) == "<pad>"
+    edit(root / "checkpoint-9/tokenizer_config.json", pad_token="<s>")
+    with pytest.warns(PadwiseWarning, match="Pass tokenizer="):
+        read_checkpoint(model)

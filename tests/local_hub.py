@@ -1,0 +1,73 @@
+"""A hub on the loopback interface, which serves folders to the real client through the routes that it asks for."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+from huggingface_hub import constants
+from tiny import contents
+
+_API = re.compile(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+)(?:/(.*))?)?")
+_FILE = re.compile(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
+
+
+def sha1(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+class LocalHub(ThreadingHTTPServer):
+    def __init__(self, cache, monkeypatch):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.commits, self.downloaded = {}, set()
+        url = f"http://127.0.0.1:{self.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", url)
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def publish(self, name, folder, branch="main"):
+        files = contents(folder)
+        commit = sha1(repr(sorted(files.items())).encode())
+        self.commits[name, branch] = self.commits[name, commit] = (commit, files)
+
+    def server_close(self):
+        self.shutdown()
+        super().server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        api, file = _API.fullmatch(path), _FILE.fullmatch(path)
+        key = (api[1], api[3] or "main") if api else file and (file[1], file[2])
+        if key not in self.server.commits:
+            return self.answer(404, {"X-Error-Code": "RepoNotFound"})
+        commit, files = self.server.commits[key]
+        if api and api[2] == "tree":
+            names = [name for name in files if name.startswith(api[4] or "")]
+            entries = [{"type": "file", "path": n, "size": len(files[n]), "oid": sha1(files[n])} for n in names]
+            return self.answer(200, {}, json.dumps(entries).encode())
+        if api:
+            siblings = [{"rfilename": name} for name in files]
+            return self.answer(200, {}, json.dumps({"id": api[1], "sha": commit, "siblings": siblings}).encode())
+        if file[3] not in files:
+            return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        if self.command == "GET":
+            self.server.downloaded.add(file[3])
+        return self.answer(200, {"X-Repo-Commit": commit, "ETag": f'"{sha1(files[file[3]])}"'}, files[file[3]])
+
+    do_HEAD = do_GET
+
+    def answer(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *arguments):
+        pass
