@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
 
 from tqdm.auto import tqdm
 
@@ -17,7 +16,7 @@ from padwise.audit.scan.scan import Scan, ShardScan
 from padwise.audit.scan.scanner import Scanner
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.files import CONFIG, TOKENIZER_CONFIG
-from padwise.checkpoint.reading import read_checkpoint
+from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.checkpoint.weights.shards import damaged_weights
 from padwise.encoding.control import AllowControl
@@ -26,16 +25,17 @@ from padwise.errors import PadwiseError
 from padwise.records.columns import Fields
 from padwise.records.reader import read_rows
 from padwise.records.source import ShardMapper, Source, shards_by_file
+from padwise.sources import DataSource, TokenizerSource
 
 _SHARD = 2**20  # characters
 
 
 def check(
-    model: Any,
-    data: Any = None,
+    model: ModelSource,
+    data: DataSource | None = None,
     run: bool = False,
     *,
-    against: Any = None,
+    against: ModelSource | None = None,
     ignore: Collection[str] = (),
     max_length: int | None = None,
     batch_size: int = 8,
@@ -48,7 +48,7 @@ def check(
     completion_field: str | None = None,
     messages_field: str | None = None,
     encoding: str | None = None,
-    tokenizer: Any = None,
+    tokenizer: TokenizerSource | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
@@ -60,8 +60,35 @@ def check(
     >>> [finding.rule for finding in check("openai-community/gpt2").findings]
     ['missing-pad']
 
-    `data` is a path, a list of paths, or rows such as a `datasets.Dataset`. Faults come back as findings; this raises
-    `PadwiseError` only where it cannot do the job. The other arguments are the command's options.
+    Faults come back as findings. This raises `PadwiseError` only where it cannot do the job.
+
+    Args:
+        model: A hub id, a folder, an adapter, a GGUF or tokenizer file, or a loaded transformers model or tokenizer.
+        data: A file, a folder, a glob or a URI; a list of those; or rows in memory, such as a list of dicts, a
+            `datasets.Dataset`, an Arrow table or a DataFrame.
+        run: Load the weights, and compare each way of padding with running alone. Needs torch.
+        against: A base model. The report then lists what changed from it.
+        ignore: Names of rules to skip.
+        max_length: The length that you train at. By default the model's context.
+        batch_size: The batch size for which the cost of padding is worked out.
+        max_lost: The share of the data's characters that may become UNK or be dropped, before that is an error.
+        allow_control: Control tokens that content may write by spelling them, or "all" for text that is already
+            rendered. By default such text is encoded as ordinary text.
+        use_template: Whether a prompt and its answer become a chat, if the model has a template. Otherwise they are
+            joined as plain text.
+        text_field: The column that holds the text, where its name is not a usual one. This and the other columns may be
+            a path into a nested value, such as "instances.0.output".
+        pair_field: The column that holds the second text of a pair.
+        prompt_field: The column that holds the prompt.
+        completion_field: The column that holds the answer to the prompt.
+        messages_field: The column that holds a chat.
+        encoding: The encoding of text files, such as "cp1252". UTF-8 and UTF-16 need none.
+        tokenizer: A hub id, a path or a loaded tokenizer, to use in place of the model's own.
+        chat_template: A Jinja template, as text or as a file's path, to use in place of the model's own.
+        revision: The branch, tag or commit of a hub model.
+        trust_remote_code: Run Python code that comes with the model. Without this, none runs.
+        progress: Show a progress bar on standard error.
+        cluster: A `Cluster`, to scan files on Ray.
     """
     ignore = [ignore] if isinstance(ignore, str) else ignore
     require_known(ignore)
@@ -91,7 +118,7 @@ def check(
     elif rows is not None:
         encoder = RecordEncoder(checkpoint, spec, allow_control=allow_control, use_template=use_template)
         scanner = Scanner(encoder, limit := max_length or spec.context_length)
-        if cluster:
+        if cluster and data is not None:
             shards = cluster.map(lambda: scanner, Source.of(data, fields, encoding), _SHARD)
         else:
             shards = map(scanner, shards_by_file(rows, _SHARD))

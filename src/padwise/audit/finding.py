@@ -21,12 +21,23 @@ class Location:
 
 @dataclass(frozen=True)
 class Finding:
+    """One fault that a rule found.
+
+    Attributes:
+        rule: The rule's name, which `padwise rules NAME` explains.
+        severity: "error", "warning" or "note".
+        message: What is wrong, and what it will do.
+        remedy: What to do about it.
+        locations: Where it is. Each has a `file`, and may have a `key`, a `row`, a `line` and an `excerpt`.
+        rows: How many rows of data have it. `locations` lists the first of them.
+    """
+
     rule: str
     severity: Severity
-    message: str  # what is wrong, and what it will do
+    message: str
     remedy: str
     locations: tuple[Location, ...] = ()
-    rows: int | None = None  # how many rows of data have it; `locations` lists the first of them
+    rows: int | None = None
     _fixes: tuple[Fix, ...] = field(default=(), repr=False, compare=False)  # the preferred first
 
     @property

@@ -12,10 +12,11 @@ from padwise.batching.lengths import require_count
 from padwise.batching.masking import Masker
 from padwise.batching.padding import Layout, choose_pad_id, model_inputs
 from padwise.batching.sequences import PerToken, class_labels, has_token_labels, integers, sequences_in
-from padwise.checkpoint.reading import read_checkpoint
+from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.errors import PadwiseError, PadwiseWarning, missing_extra, require_one_of
 from padwise.records.record import IGNORE_INDEX
+from padwise.sources import TokenizerSource
 
 Task = Literal["causal", "generate", "mlm", "seq2seq", "classify"]
 Side = Literal["left", "right"]
@@ -31,14 +32,30 @@ class Collator:
     >>> collate([{"input_ids": [7, 8, 9]}, {"input_ids": [5]}])["position_ids"].tolist()
     [[0, 1, 2], [0, 0, 0]]
 
-    Masks come from lengths and never from ids, so any token can be the pad, EOS included. `flat=True` joins a batch
-    into one row with no pads; like packed rows, it needs a model that `padwise.unpad` has changed. A collator keeps no
-    reference to the model, and pickles to a DataLoader's workers.
+    Masks come from lengths and never from ids, so any token can be the pad, EOS included. A collator keeps no reference
+    to the model, and pickles to a DataLoader's workers.
+
+    Args:
+        model: A hub id, a path, or a loaded transformers model. Flat batches and packed rows need the loaded model,
+            after `padwise.unpad`.
+        task: What the batches are for, which decides their labels: "causal", "generate", "mlm", "seq2seq" or
+            "classify".
+        padding_side: "left" or "right". By default left to generate, or where a classifier reads the last column, and
+            otherwise right. A side that would change the results is refused.
+        flat: Join each batch into one row with no pads. For "causal" and "mlm".
+        pad_to_multiple_of: Round a batch's width up to a multiple of this.
+        pad_to: Give every batch this width. A longer example raises, and is never cut.
+        return_tensors: "pt" for torch tensors, or "np" for numpy arrays.
+        mlm_probability: For "mlm", the share of tokens that become targets.
+        seed: For "mlm", the seed of their choice.
+        tokenizer: A hub id, a path or a loaded tokenizer, to use in place of the model's own.
+        revision: The branch, tag or commit of a hub model.
+        trust_remote_code: Run Python code that comes with the model. Without this, none runs.
     """
 
     def __init__(
         self,
-        model: Any,
+        model: ModelSource,
         task: Task = "causal",
         padding_side: Side | None = None,
         flat: bool = False,
@@ -48,7 +65,7 @@ class Collator:
         *,
         mlm_probability: float = 0.15,
         seed: int = 0,
-        tokenizer: Any = None,
+        tokenizer: TokenizerSource | None = None,
         revision: str | None = None,
         trust_remote_code: bool = False,
     ) -> None:
@@ -79,6 +96,12 @@ class Collator:
         self._masker = Masker(checkpoint, self.spec, mlm_probability, seed) if task == "mlm" else None
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """Build one batch.
+
+        Args:
+            examples: Each has `input_ids`, and may have `labels`, `label` or `token_type_ids`. A packed row also has
+                `seq_lengths` or `position_ids`.
+        """
         if not isinstance(examples, Sequence) or not examples:
             raise PadwiseError("A batch is a list of at least one example, each with its own 'input_ids'.")
         with_labels = self.task in _PACKABLE or (self.task == "classify" and has_token_labels(examples))
@@ -137,7 +160,7 @@ class Collator:
         longest, lengths = max(map(max, sizes)), []
         for real in sizes:
             whole, rest = divmod(layout.width - sum(real), longest)
-            lengths += real + [longest] * whole + [rest] * (rest > 0)
+            lengths += real + [longest] * whole + ([rest] if rest else [])
         sequences = [sequence for row in rows for sequence in row]
         ids = layout.pad([sequence["input_ids"] for sequence in sequences], self.pad_id)
         no_cache = {"use_cache": False} if self.spec.architecture.kind == "decoder" else {}

@@ -1,18 +1,22 @@
 """Batches in which several sequences share a row: their arrays, and whether a model can take them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from padwise.batching.lengths import steps_within
 from padwise.transformers_compat import attention_name
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
 # What `padwise.unpad` leaves on a model: this attribute on its backbone, and an attention whose name starts so.
 UNPADDED = "padwise_ragged"
 
 
-def is_unpadded(model: Any) -> bool:
+def is_unpadded(model: "PreTrainedModel | None") -> bool:
     if model is None or not attention_name(model.config).startswith(UNPADDED):
         return False
     return any(UNPADDED in vars(module) for module in model.modules())

@@ -1,7 +1,7 @@
 """Check and sort the lengths that a user gives."""
 
+from collections.abc import Iterable
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ def require_count(name: str, value: object, least: int = 1) -> None:
         raise PadwiseError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
-def as_lengths(lengths: Any, limit: int, limit_name: str) -> NDArray[np.int64]:
+def as_lengths(lengths: Iterable[int], limit: int, limit_name: str) -> NDArray[np.int64]:
     """Raises unless each is a whole number from 1 to `limit`."""
     require_count(limit_name, limit)
     if limit >= 2**31:

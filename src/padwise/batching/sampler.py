@@ -2,7 +2,7 @@
 
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,13 +23,22 @@ class TokenBudgetSampler:
     >>> sorted(map(sorted, TokenBudgetSampler([9, 2, 3, 10, 3], max_tokens=20)))
     [[0, 3], [1, 2, 4]]
 
-    With `flat=True`, for a collator that does not pad, a batch's lengths add up to at most `max_tokens`. Each full pass
-    moves on to the next epoch. Every epoch has the same number of batches, and so has every rank.
+    Each full pass moves on to the next epoch. Every epoch has the same number of batches, and so has every rank.
+
+    Args:
+        lengths: Each example's number of tokens, in the data set's order.
+        max_tokens: The budget. A batch's rows times its longest row is at most this.
+        seed: Decides, with the epoch, the order and which examples share a batch.
+        flat: For a collator that does not pad: the sum of a batch's lengths is then at most `max_tokens`.
+        pad_to_multiple_of: The collator's setting of that name, so that those pads count too.
+        rank: This process's rank. By default torch.distributed's, or the launcher's.
+        world_size: The number of ranks, found in the same way. Pass 1 if `accelerator.prepare` will share the batches
+            out.
     """
 
     def __init__(
         self,
-        lengths: Any,
+        lengths: Iterable[int],
         max_tokens: int,
         seed: int = 0,
         *,
@@ -80,6 +89,11 @@ class TokenBudgetSampler:
         self.set_epoch(epoch + 1)
 
     def set_epoch(self, epoch: int) -> None:
+        """Make the next pass take this epoch's order.
+
+        Args:
+            epoch: Counted from 0.
+        """
         require_count("epoch", epoch, least=0)
         if epoch != self.epoch:
             self.epoch, self._given, self._skip = int(epoch), 0, 0
@@ -89,7 +103,11 @@ class TokenBudgetSampler:
         return {"version": STATE_VERSION, "epoch": self.epoch, "batches": self._given, **self._settings}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from a saved state, of any rank."""
+        """Make the next pass go on from a saved state, of any rank.
+
+        Args:
+            state: What `state_dict` gave. One from other lengths or settings is refused.
+        """
         for key, value in {"version": STATE_VERSION, **self._settings}.items():
             if state.get(key) != value:
                 raise PadwiseError(

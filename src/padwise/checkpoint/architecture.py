@@ -10,11 +10,15 @@ import sys
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.heads import Head, class_name, head_named_by, read_head
 from padwise.checkpoint.settings import config_setting, ids_in
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
 
 Kind = Literal["decoder", "encoder", "encoder-decoder"]
 
@@ -89,7 +93,7 @@ def _is_decoder(family: list[str], has_cls: bool) -> bool:
     return Head.MASKED_LANGUAGE_MODEL not in heads and (Head.LANGUAGE_MODEL in heads or not has_cls)
 
 
-def modeling_source(config: Any) -> str:
+def modeling_source(config: "PreTrainedConfig") -> str:
     """The text of modeling_x.py, which stands beside configuration_x.py; empty if there is none."""
     if config is None:
         return ""
@@ -98,7 +102,7 @@ def modeling_source(config: Any) -> str:
     return modeling.read_text(encoding="utf-8") if modeling != path and modeling.is_file() else ""
 
 
-def _takes_positions(model: Any, name: str, source: str) -> bool:
+def _takes_positions(model: "PreTrainedModel", name: str, source: str) -> bool:
     takes = _classes_and_positions(source)
     if name in takes:
         return takes[name]

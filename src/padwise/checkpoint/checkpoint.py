@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from tokenizers import Tokenizer
 
 from padwise.checkpoint.chat.format import ChatFormat, learn_format
 from padwise.checkpoint.chat.template import ChatTemplate
@@ -23,6 +25,10 @@ from padwise.checkpoint.weights.shards import stored_tables, weight_files
 from padwise.checkpoint.weights.tensors import tables_in_model
 from padwise.errors import ModelError, TemplateError
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+
 ROLES = ("pad", "bos", "eos", "unk", "cls", "sep", "mask")
 
 
@@ -38,9 +44,9 @@ class Checkpoint:
 
     files: ModelFiles
     tokenizer_files: ModelFiles
-    config: Any = None  # transformers' config object
-    tokenizer: Any = None  # transformers' tokenizer object
-    model: Any = None  # the caller's own, if they passed a loaded model
+    config: "PreTrainedConfig | None" = None
+    tokenizer: "PreTrainedTokenizerBase | None" = None
+    model: "PreTrainedModel | None" = None  # the caller's own, if they passed a loaded model
     unreadable: Mapping[str, str] = field(default_factory=dict)  # file name -> reason
     tokenizer_problem: str = ""  # why there is no tokenizer
     given_template: str | None = None
@@ -58,7 +64,7 @@ class Checkpoint:
         return [self.files, self.tokenizer_files, *([self.adapter.files] if self.adapter else [])]
 
     @property
-    def core_model(self) -> Any:
+    def core_model(self) -> "PreTrainedModel | None":
         """The loaded model, without its wrappers."""
         core = inside_wrappers(self.model)
         return self.model if core is None else core
@@ -87,7 +93,7 @@ class Checkpoint:
         return None if self.backend is None else max(self.backend.get_vocab().values()) + 1
 
     @property
-    def backend(self) -> Any:
+    def backend(self) -> Tokenizer | None:
         """The `tokenizers` pipeline; None without a tokenizer, or with one that is written in Python."""
         return getattr(self.tokenizer, "backend_tokenizer", None)
 
@@ -169,10 +175,15 @@ class Checkpoint:
             remedy = "Pass --trust-remote-code" if is_code else "Give a whole model to run"
             raise ModelError(f"{self.name}: has no config.json of a model that transformers knows. {remedy}.")
 
-    def require_backend(self) -> Any:
+    def require_backend(self) -> Tokenizer:
         if self.backend is None:
             raise ModelError(f"{self.tokenizer_files.name}: {self.backend_problem}. {_OTHER_TOKENIZER}")
         return self.backend
+
+    def require_tokenizer(self) -> "PreTrainedTokenizerBase":
+        """The tokenizer, if it has a backend."""
+        self.require_backend()
+        return self.tokenizer
 
     @property
     def backend_problem(self) -> str:
@@ -183,7 +194,7 @@ NO_VOCABULARY = "there is no vocabulary file"
 _OTHER_TOKENIZER = "Name another tokenizer with --tokenizer (tokenizer= in Python)."
 
 
-def inside_wrappers(model: Any) -> Any:
+def inside_wrappers(model: object) -> "PreTrainedModel | None":
     """The transformers model inside any wrappers, such as PEFT's and torch.compile's. None if there is none."""
     modules = model.modules() if hasattr(model, "modules") else ()
     return next((module for module in modules if hasattr(type(module), "can_generate")), None)

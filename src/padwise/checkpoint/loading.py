@@ -6,11 +6,15 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from padwise.checkpoint.files import CONFIG, TOKENIZER_CONFIG, ModelFiles, vocabulary_names
 from padwise.checkpoint.vocabulary import roles_in_file
 from padwise.errors import ModelError, first_line
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
 
 SMALL_FILE_SUFFIXES = (".json", ".txt", ".model", ".spm", ".tiktoken", ".codes", ".jinja", ".py")
 
@@ -30,7 +34,7 @@ def quiet_transformers() -> Iterator[None]:
         logging.set_verbosity(level)
 
 
-def load_config(files: ModelFiles, *, trust_remote_code: bool) -> Any:
+def load_config(files: ModelFiles, *, trust_remote_code: bool) -> "PreTrainedConfig | None":
     """config.json with its class defaults filled in; None if there is none, or transformers lacks its class."""
     from transformers import CONFIG_MAPPING, AutoConfig
 
@@ -49,7 +53,9 @@ def load_config(files: ModelFiles, *, trust_remote_code: bool) -> Any:
     return config
 
 
-def load_tokenizer(files: ModelFiles, config: Any, *, leave_out: Collection[str], trust_remote_code: bool) -> Any:
+def load_tokenizer(
+    files: ModelFiles, config: "PreTrainedConfig", *, leave_out: Collection[str], trust_remote_code: bool
+) -> "PreTrainedTokenizerBase":
     """The tokenizer that AutoTokenizer builds from the files, as if those in `leave_out` were not there."""
     from transformers import AutoTokenizer, PreTrainedConfig, TokenizersBackend
 
@@ -66,7 +72,7 @@ def load_tokenizer(files: ModelFiles, config: Any, *, leave_out: Collection[str]
         raise ModelError(first_line(error)) from error
 
 
-def _usable(tokenizer: Any) -> Any:
+def _usable(tokenizer: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase":
     """Raises now for what transformers accepts on loading, and fails on when it encodes."""
     if not isinstance(tokenizer.model_max_length, int | float):
         raise ValueError(f"model_max_length is {tokenizer.model_max_length!r}, and should be a number")

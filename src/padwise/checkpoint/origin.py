@@ -8,7 +8,7 @@ and takes the one whose weights the model has.
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,17 +20,21 @@ from padwise.checkpoint.weights.tensors import Table, tables_in_model
 from padwise.errors import ModelError, PadwiseWarning
 from padwise.transformers_compat import recorded_commit
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+
 _DEEPEST_SUBFOLDER = 3
 _TENSORS_COMPARED = 64
 _UNRELATED = 0.5  # the `_distance` of two random rows is about 0.7
 
 
-def model_origin(model: Any, revision: str | None) -> ModelFiles:
+def model_origin(model: "PreTrainedModel", revision: str | None) -> ModelFiles:
     """The files that a loaded model most likely came from; none if it was built in memory, or they are gone."""
     return _complete(_likely_folders(model, revision)[0], with_code=False)
 
 
-def tokenizer_origin(model: Any, revision: str | None, *, with_code: bool) -> ModelFiles:
+def tokenizer_origin(model: "PreTrainedModel", revision: str | None, *, with_code: bool) -> ModelFiles:
     """The tokenizer's files beside a loaded model's own. Warns if it could as well have come from beside others."""
     first, *others = [_tokenizer_beside(folder, with_code) for folder in _likely_folders(model, revision)]
     if rival := next((other for other in others if _tokenizer_bytes(other) != _tokenizer_bytes(first)), None):
@@ -42,7 +46,7 @@ def tokenizer_origin(model: Any, revision: str | None, *, with_code: bool) -> Mo
     return first
 
 
-def _likely_folders(model: Any, revision: str | None) -> list[ModelFiles]:
+def _likely_folders(model: "PreTrainedModel", revision: str | None) -> list[ModelFiles]:
     """Those that nothing tells apart, and never none. The first is the one that transformers takes by default."""
     config = model.config
     name = config.name_or_path
@@ -67,7 +71,7 @@ def _local_folders(name: str) -> list[ModelFiles]:
     return [read_folder(str(Path(name, each)) if each else name, root / each, subfolder=each) for each in subfolders]
 
 
-def _hub_folders(config: Any, revision: str | None) -> list[ModelFiles]:
+def _hub_folders(config: "PreTrainedConfig", revision: str | None) -> list[ModelFiles]:
     name, revision = config.name_or_path, revision or recorded_commit(config)
     snapshots = [] if revision else cached_snapshots(name)
     try:

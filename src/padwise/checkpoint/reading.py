@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias, TypeGuard
 
 from padwise.checkpoint.checkpoint import NO_VOCABULARY, Checkpoint
 from padwise.checkpoint.files import (
@@ -23,12 +23,19 @@ from padwise.checkpoint.origin import tokenizer_origin
 from padwise.checkpoint.vocabulary import damaged_vocabularies
 from padwise.checkpoint.weights.adapter import Adapter
 from padwise.errors import ModelError
+from padwise.sources import LoadedModel, LoadedTokenizer, Name, TokenizerSource
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+
+ModelSource: TypeAlias = Name | LoadedModel | LoadedTokenizer | Checkpoint
 
 
 def read_checkpoint(
-    model: Any,
+    model: ModelSource | ModelFiles | Gguf,
     *,
-    tokenizer: Any = None,
+    tokenizer: TokenizerSource | ModelFiles | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
@@ -50,9 +57,8 @@ def read_checkpoint(
         config = _config(files, unreadable, trust_remote_code)
     elif _is_tokenizer(model):
         files, tokenizer = ModelFiles(model.name_or_path or type(model).__name__), tokenizer or model
-    elif hasattr(getattr(model, "module", model), "config"):
-        loaded_model = getattr(model, "module", model)  # inside DistributedDataParallel
-        config = loaded_model.config
+    elif _is_model(inner := getattr(model, "module", model)):  # inside DistributedDataParallel
+        loaded_model, config = inner, inner.config
         files = ModelFiles(config.name_or_path or type(loaded_model).__name__)
     else:
         raise ModelError(f"A model is a hub id, a path or a loaded transformers model, not {type(model).__name__}.")
@@ -111,15 +117,19 @@ def reader_of(checkpoint: Checkpoint) -> Callable[[], Checkpoint]:
     )
 
 
-def _is_name(value: object) -> bool:
+def _is_name(value: object) -> TypeGuard[Name | ModelFiles]:
     return isinstance(value, str | os.PathLike | ModelFiles)
 
 
-def _is_tokenizer(value: object) -> bool:
+def _is_model(value: object) -> TypeGuard["PreTrainedModel"]:
+    return hasattr(value, "config")
+
+
+def _is_tokenizer(value: object) -> TypeGuard["PreTrainedTokenizerBase"]:
     return hasattr(value, "added_tokens_decoder")
 
 
-def _config(files: ModelFiles, unreadable: dict[str, str], trust_remote_code: bool) -> Any:
+def _config(files: ModelFiles, unreadable: dict[str, str], trust_remote_code: bool) -> "PreTrainedConfig | None":
     try:
         return load_config(files, trust_remote_code=trust_remote_code)
     except ModelError as error:
@@ -139,14 +149,16 @@ def _gguf(files: ModelFiles, unreadable: dict[str, str]) -> Gguf | None:
         return None
 
 
-def _gguf_tokenizer(gguf: Gguf | None) -> tuple[Any, str]:
+def _gguf_tokenizer(gguf: Gguf | None) -> tuple["PreTrainedTokenizerBase | None", str]:
     try:
         return (gguf_tokenizer(gguf), "") if gguf else (None, "the tokenizer cannot be loaded")
     except ModelError as error:
         return None, str(error)
 
 
-def _tokenizer(files: ModelFiles, config: Any, unreadable: dict[str, str], trust_remote_code: bool) -> tuple[Any, str]:
+def _tokenizer(
+    files: ModelFiles, config: "PreTrainedConfig", unreadable: dict[str, str], trust_remote_code: bool
+) -> tuple["PreTrainedTokenizerBase | None", str]:
     """The tokenizer, or None and the reason. Files that prove to be broken are added to `unreadable`."""
     if not files.paths:
         return None, "the model does not say where its tokenizer is"

@@ -66,7 +66,7 @@ def configured_ids(checkpoint: Checkpoint) -> Iterator[Setting]:
         keys = [key for key in (*ROLE_KEYS.values(), *STOP_KEYS[1:]) if key in gguf.metadata]
         yield from (Setting(gguf.metadata[key], gguf.path.name, key) for key in keys)
     documents: dict[str, Mapping[str, Any]] = {f: checkpoint.files.document(f) for f in (CONFIG, GENERATION_CONFIG)}
-    if checkpoint.model is not None:
+    if checkpoint.model is not None and checkpoint.config is not None:
         documents[CONFIG] = checkpoint.config.to_dict()
         if (loaded := getattr(checkpoint.model, "generation_config", None)) is not None:
             documents[GENERATION_CONFIG] = loaded.to_dict()

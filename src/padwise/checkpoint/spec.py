@@ -9,9 +9,10 @@ from padwise.checkpoint.architecture import Architecture, read_architecture
 from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.checkpoint import ROLES, Checkpoint, token_text
 from padwise.checkpoint.files import TOKEN_MAP, TOKENIZER_CONFIG, TOKENIZER_JSON
-from padwise.checkpoint.reading import read_checkpoint
+from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.settings import LOADED_MODEL, Setting, class_default, config_setting, generation_setting, ids_in
 from padwise.checkpoint.stops import effective_stop_ids, stop_setting
+from padwise.sources import TokenizerSource
 
 _UNSET_LENGTH = 10**9  # transformers writes about 1e30 for "no limit"
 
@@ -42,6 +43,28 @@ class TokenSpec:
     >>> spec = TokenSpec.load("FacebookAI/roberta-base")
     >>> spec.pad.token, spec.pad.id, spec.position_offset
     ('<pad>', 1, 2)
+
+    Each role is a `token` with its `id` and the `sources` that name it, or None if no token has the role.
+
+    Attributes:
+        pad: Fills a batch's short rows.
+        bos: Starts a text.
+        eos: Ends a text.
+        unk: Stands for text that the vocabulary lacks.
+        cls: Starts an encoder's input.
+        sep: Ends each text of an encoder's input.
+        mask: Hides a token from a masked language model.
+        decoder_start: The first token of an encoder-decoder's answer.
+        markers: What the chat template writes around turns, such as <|im_start|>.
+        stop_ids: The configured stop ids, on which transformers' `generate` stops.
+        padding_side: The tokenizer's own setting.
+        position_offset: A first token's position: 0, or the pad id + 1 in RoBERTa's family.
+        embedding_rows: How many ids the model has rows for. None if unknown.
+        context_length: The most tokens in a sequence. None if unknown.
+        architecture: What kind of model it is, and how it takes positions.
+        sources: Where each field from `stop_ids` to `context_length` came from. Empty if unknown.
+        effective_stop_ids: The ids that end an answer in padwise: the configured ones and the chat template's turn
+            end, with EOS if the model has no template or no configured ones.
     """
 
     pad: Token | None
@@ -59,19 +82,27 @@ class TokenSpec:
     embedding_rows: int | None
     context_length: int | None
     architecture: Architecture
-    sources: Mapping[str, tuple[str, ...]]  # for the fields from `stop_ids` to `context_length`; empty if unknown
+    sources: Mapping[str, tuple[str, ...]]
     effective_stop_ids: tuple[int, ...] = ()
 
     @staticmethod
     def load(
-        model: Any,
+        model: ModelSource,
         *,
-        tokenizer: Any = None,
+        tokenizer: TokenizerSource | None = None,
         chat_template: str | os.PathLike[str] | None = None,
         revision: str | None = None,
         trust_remote_code: bool = False,
     ) -> "TokenSpec":
-        """Read a hub id, a folder, a GGUF or tokenizer file, or a loaded model. No weights are downloaded."""
+        """Read a model's files. No weights are downloaded.
+
+        Args:
+            model: A hub id, a folder, a GGUF or tokenizer file, or a loaded transformers model or tokenizer.
+            tokenizer: A hub id, a path or a loaded tokenizer, to use in place of the model's own.
+            chat_template: A Jinja template, as text or as a file's path, to use in place of the model's own.
+            revision: The branch, tag or commit of a hub model.
+            trust_remote_code: Run Python code that comes with the model. Without this, none runs.
+        """
         checkpoint = read_checkpoint(
             model,
             tokenizer=tokenizer,

@@ -57,9 +57,10 @@ def _lines(summary: "Summary", *, is_generating: bool) -> Iterator[tuple[str, st
     from padwise.jobs.inference import STATIC_BATCH
 
     def in_and_out(counts: list[int]) -> str:
-        return f"{counts[0]:,} in" + f", {counts[1]:,} out" * is_generating
+        return f"{counts[0]:,} in, {counts[1]:,} out" if is_generating else f"{counts[0]:,} in"
 
-    yield "rows", f"{summary.rows:,}" + f", of which {summary.resumed:,} from an earlier run" * bool(summary.resumed)
+    resumed = f", of which {summary.resumed:,} from an earlier run" if summary.resumed else ""
+    yield "rows", f"{summary.rows:,}{resumed}"
     yield "tokens", in_and_out(summary.tokens)
     rate = summary.new_tokens[is_generating] / max(summary.seconds, 1e-9)
     yield "speed", f"{rate:,.0f} tokens a second {'out' if is_generating else 'in'}, over {summary.seconds:,.1f} s"

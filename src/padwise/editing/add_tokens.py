@@ -5,11 +5,10 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from padwise.audit.probe import require_torch
 from padwise.checkpoint.checkpoint import Checkpoint
-from padwise.checkpoint.reading import read_checkpoint
+from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.spec import build_spec
 from padwise.editing.change import CannotEdit, Change
 from padwise.editing.folder.draft import FolderDraft
@@ -19,21 +18,33 @@ from padwise.editing.source import inputs_of, read_source
 from padwise.editing.token_plan import TokenPlan, plan_tokens
 from padwise.errors import PadwiseError
 from padwise.records.outputs.folder import atomic_folder, check_folder_target
+from padwise.sources import TokenizerSource
 
 
 @dataclass(frozen=True)
 class AddedTokens:
+    """What `add_tokens` did.
+
+    Attributes:
+        ids: Each token's id.
+        rows_before: The embedding rows that the model had. None for a tokenizer without a model.
+        rows: The rows that it has now.
+        trainable_token_indices: The value for PEFT's `LoraConfig` that trains the new rows.
+        changes: The edits to files.
+        kl_divergence: With `verify`, the mean KL divergence of the predictions before and after.
+    """
+
     ids: Mapping[str, int]
-    rows_before: int | None  # None for a tokenizer without a model
+    rows_before: int | None
     rows: int | None
-    trainable_token_indices: list[int] | dict[str, list[int]]  # for PEFT's LoraConfig
-    changes: tuple[Change, ...] = ()  # to files
-    kl_divergence: float | None = None  # with `verify`, for a model that predicts tokens
+    trainable_token_indices: list[int] | dict[str, list[int]]
+    changes: tuple[Change, ...] = ()
+    kl_divergence: float | None = None
 
 
 def add_tokens(
-    model: Any,
-    tokenizer: Any,
+    model: ModelSource,
+    tokenizer: TokenizerSource | None,
     tokens: str | Sequence[str],
     *,
     role: str | Sequence[str] | None = None,
@@ -48,8 +59,22 @@ def add_tokens(
 ) -> AddedTokens:
     """Add special tokens, with rows that leave the model's predictions as they were. On failure nothing changes.
 
-    A loaded model and tokenizer are changed in place. With `output`, `model` is a path or a hub id, `tokenizer` is None
-    or another one's name, and a copy is written. Roles and `like` texts pair with the tokens in order.
+    A loaded model and tokenizer are changed in place. With `output`, a copy of a folder or a hub model is written.
+
+    Args:
+        model: A loaded transformers model; or with `output`, a path or a hub id.
+        tokenizer: The loaded tokenizer; or with `output`, None for the model's own, or another one's name.
+        tokens: The text of each new token.
+        role: Roles for the first tokens, in order: "pad", "bos", "eos", "unk", "cls", "sep" or "mask".
+        like: A text whose tokens start the new input row: one for all, or one for each. By default a row starts at the
+            mean of all rows.
+        reinit: Also restart tokens that exist, if their rows are untrained. With no tokens, those of the chat template.
+        output: The folder to write.
+        overwrite: Replace `output` if it exists, with all that is in it.
+        verify: Load the model and its copy, and measure how far their predictions differ. Needs `output`.
+        chat_template: A Jinja template, as text or as a file's path, to use in place of the model's own.
+        revision: The branch, tag or commit of a hub model.
+        trust_remote_code: Run Python code that comes with the model. Without this, none runs.
     """
     wanted = [[] if each is None else [each] if isinstance(each, str) else list(each) for each in (tokens, role, like)]
     if output is None:
@@ -110,7 +135,7 @@ def _drafted(draft: FolderDraft, plan: TokenPlan) -> FolderDraft:
 
 def _require_as_planned(source: Checkpoint, written: Checkpoint, plan: TokenPlan) -> None:
     written.require_readable()
-    if written.require_backend().get_vocab() != {**source.backend.get_vocab(), **plan.new}:
+    if written.require_backend().get_vocab() != {**source.require_backend().get_vocab(), **plan.new}:
         raise CannotEdit(
             f"{source.name}: with the new tokens, transformers numbers its vocabulary differently. "
             "Load and save the tokenizer once, and try again."

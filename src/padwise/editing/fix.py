@@ -40,10 +40,19 @@ class Fixed:
 
 @dataclass(frozen=True)
 class Repair:
+    """What `fix` did, or would do.
+
+    Attributes:
+        fixed: Each `finding` that was repaired, with its `changes`, and whether the fix `is_safe`.
+        changes: Every edit, with its `file`, `key`, `before` and `after`.
+        refusals: For each rule whose fix could not be applied, the reason.
+        report: The check of the repaired model.
+    """
+
     fixed: list[Fixed]
-    changes: list[Change]  # those of `fixed`, after any that a given tokenizer or template needed
-    refusals: dict[str, str]  # why a rule's fix could not be applied
-    report: Report  # on the result
+    changes: list[Change]
+    refusals: dict[str, str]
+    report: Report
 
 
 def fix(
@@ -59,10 +68,22 @@ def fix(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Repair:
-    """Write a repaired copy of a model to `output`. With `diff`, or with no output, only say what would change.
+    """Write a repaired copy of a model. Its own files are never changed.
 
     >>> [(change.key, change.after) for change in fix("openai-community/gpt2").changes]
     [('pad_token', '<|endoftext|>')]
+
+    Args:
+        model: A hub id, a folder, an adapter or a GGUF file.
+        output: The folder to write, or for a GGUF model a file. With None, only say what would change.
+        diff: Only say what would change.
+        unsafe: Also apply fixes that may change the ids of ordinary text, or the model's logits.
+        ignore: Names of rules whose findings are left alone.
+        overwrite: Replace `output` if it exists, with all that is in it.
+        tokenizer: A hub id or a path, whose tokenizer replaces the model's own in the copy.
+        chat_template: A Jinja template, as text or as a file's path, which replaces the model's own in the copy.
+        revision: The branch, tag or commit of a hub model.
+        trust_remote_code: Run Python code that comes with the model. Without this, none runs.
     """
     require_known(ignore := [ignore] if isinstance(ignore, str) else ignore)
     source = read_source(

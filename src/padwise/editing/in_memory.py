@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from tokenizers import AddedToken
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.stops import configured_stop_ids
@@ -20,7 +21,7 @@ def add_in_memory(checkpoint: Checkpoint, plan: TokenPlan) -> None:
     model, tokenizer, embeddings = checkpoint.model, checkpoint.tokenizer, checkpoint.embeddings
     if hasattr(model, "peft_config"):
         raise CannotEdit("The model has a PEFT adapter already. Add the tokens first, and then the adapter.")
-    if embeddings is None:
+    if model is None or embeddings is None:
         raise CannotEdit(f"padwise finds no token embeddings in {type(model).__name__}. Resize it by hand.")
     present = len(embeddings.input)
     rows = max(present, max(plan.ids.values()) + 1)
@@ -47,7 +48,7 @@ def _with_rows(old: Any, rows: int, ids: Sequence[int], values: Rows) -> Any:
     return torch.nn.Parameter(new, old.requires_grad) if isinstance(old, torch.nn.Parameter) else new
 
 
-def _declare(tokenizer: Any, plan: TokenPlan) -> dict[str, int]:
+def _declare(tokenizer: PreTrainedTokenizerBase, plan: TokenPlan) -> dict[str, int]:
     added = [AddedToken(token, special=True, normalized=False) for token in plan.new]
     tokenizer.add_special_tokens({"extra_special_tokens": added}, replace_extra_special_tokens=False)
     for role, token in plan.roles.items():
@@ -55,7 +56,7 @@ def _declare(tokenizer: Any, plan: TokenPlan) -> dict[str, int]:
     return {token: tokenizer.convert_tokens_to_ids(token) for token in plan.new}
 
 
-def _replace(model: Any, replacements: Mapping[int, Any], present: int, rows: int) -> None:
+def _replace(model: PreTrainedModel, replacements: Mapping[int, Any], present: int, rows: int) -> None:
     """By identity, so that what was tied stays tied."""
     owners = []
     for module in model.modules():
@@ -71,12 +72,12 @@ def _replace(model: Any, replacements: Mapping[int, Any], present: int, rows: in
             setattr(holder, key, rows)
 
 
-def _configs(model: Any) -> list[Any]:
+def _configs(model: PreTrainedModel) -> list[Any]:
     found = [model.config.get_text_config(), *(each.config for each in model.modules() if hasattr(each, "config"))]
     return list({id(config): config for config in found}.values())
 
 
-def _write_role(model: Any, role: str, token_id: int, stop_ids: Sequence[int]) -> None:
+def _write_role(model: PreTrainedModel, role: str, token_id: int, stop_ids: Sequence[int]) -> None:
     key = f"{role}_token_id"
     for config in (config for config in _configs(model) if hasattr(config, key)):
         setattr(config, key, [*listed, token_id] if isinstance(listed := getattr(config, key), list) else token_id)

@@ -1,7 +1,7 @@
 """The values that new embedding rows start from."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,10 @@ from padwise.checkpoint.architecture import modeling_source
 from padwise.checkpoint.weights.embeddings import Embeddings, module_of
 from padwise.checkpoint.weights.tensors import Rows
 from padwise.editing.change import CannotEdit
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 
 # Of each column's spread. It sets the rows apart in bfloat16 too, and moves their logits far less than they trail by.
 _NOISE = 0.04
@@ -53,7 +57,9 @@ def require_editable(embeddings: Embeddings, rows: int, config: Mapping[str, Any
         raise CannotEdit(f"{name} has a row for each token too, and padwise cannot grow it. Resize it by hand.")
 
 
-def peft_setting(embeddings: Embeddings, config: Any, ids: Sequence[int]) -> list[int] | dict[str, list[int]]:
+def peft_setting(
+    embeddings: Embeddings, config: "PreTrainedConfig", ids: Sequence[int]
+) -> list[int] | dict[str, list[int]]:
     """The `trainable_token_indices` that train these rows. A head that is not tied has to be named."""
     if (head := embeddings.own_head) is None:
         return list(ids)

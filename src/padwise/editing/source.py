@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from padwise.checkpoint.checkpoint import Checkpoint
-from padwise.checkpoint.reading import read_checkpoint
+from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.vocabulary import damaged_vocabularies
 from padwise.checkpoint.weights.shards import damaged_weights
 from padwise.errors import ModelError
 
 
-def read_source(model: Any, **options: Any) -> Checkpoint:
+def read_source(model: ModelSource, **options: Any) -> Checkpoint:
     """Refuses one with a broken file: an edit that was made around it could be wrong."""
     for name in (model, options["tokenizer"] or ""):
         if not isinstance(name, str | os.PathLike):

@@ -42,7 +42,7 @@ def plan_tokens(
     _vet_roles(checkpoint, spec, roles)
 
     for token, text in zip(tokens, [*likes] * len(tokens) if len(likes) == 1 else likes, strict=False):
-        found = checkpoint.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        found = checkpoint.require_tokenizer().encode(text, add_special_tokens=False, verbose=False)
         if not (like := [each for each in found if each < (spec.embedding_rows or 0)]):
             raise PadwiseError(f"--like {text!r} gives no token that has a row. Give a word or a phrase.")
         starts[ids[token]] = starts.get(ids[token], Start())._replace(like=like)
@@ -57,7 +57,7 @@ def _vet_roles(checkpoint: Checkpoint, spec: TokenSpec, roles: Sequence[str]) ->
     for role in roles:
         require_one_of("A role", role, ROLES)
         require_free_role(spec, role)
-        if (old := spec.roles[role]) and old.id in Frame.of(checkpoint.backend.post_processor).ids:
+        if (old := spec.roles[role]) and old.id in Frame.of(checkpoint.require_backend().post_processor).ids:
             _warn(f"The tokenizer still puts {old.token}, the old {role}, around each text, as the model learned it.")
         if checkpoint.template and f"{role}_token" in checkpoint.template.text:
             _warn(f"The chat template writes the {role} token, so every chat changes. Train the model before it chats.")

@@ -20,7 +20,7 @@ class ControlTokens:
     """
 
     def __init__(self, checkpoint: Checkpoint, spec: TokenSpec, allow: AllowControl = None) -> None:
-        vocabulary = checkpoint.backend.model
+        vocabulary = checkpoint.require_backend().model
         # A pad such as "!" is a letter of the alphabet too, and text has no other way to spell it.
         added = {t: token for t, token in checkpoint.added_tokens.items() if t[1:] or vocabulary.token_to_id(t) is None}
         special = {text for text, token in added.items() if token.special or token.id in spec.effective_stop_ids}

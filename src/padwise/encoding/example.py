@@ -9,13 +9,21 @@ _KEYS = ("input_ids", "token_type_ids", "labels", "label")
 
 @dataclass(frozen=True, eq=False)
 class Example(Mapping[str, Any]):
-    """One unpadded sequence. As a mapping it has the fields that are not None, except `truncated`."""
+    """One unpadded sequence. As a mapping it has the fields that are not None, except `truncated`.
+
+    Attributes:
+        input_ids: The ids, special tokens included.
+        token_type_ids: Segment ids, for a model that takes them.
+        labels: The id at each trained position, and -100 elsewhere. For an encoder-decoder, the ids of the answer.
+        label: A classifier's target.
+        truncated: How many tokens were cut.
+    """
 
     input_ids: list[int]
-    token_type_ids: list[int] | None = None  # only for models that take segment ids
-    labels: list[int] | None = None  # -100 where a token is not trained
-    label: Any = None  # a classifier's target
-    truncated: int = 0  # how many tokens were cut
+    token_type_ids: list[int] | None = None
+    labels: list[int] | None = None
+    label: Any = None
+    truncated: int = 0
 
     def __getitem__(self, key: str) -> Any:
         if key not in _KEYS or getattr(self, key) is None:

@@ -3,7 +3,8 @@
 import unicodedata
 from collections.abc import Iterator
 from enum import Enum
-from typing import Any
+
+from tokenizers import Tokenizer
 
 from padwise.encoding.tokens import Tokens
 
@@ -17,7 +18,7 @@ class CharacterFate(Enum):
 class CharacterFates:
     """What a pipeline does with each character, worked out once for each."""
 
-    def __init__(self, backend: Any) -> None:
+    def __init__(self, backend: Tokenizer) -> None:
         self._normalizer, self._pre_tokenizer, self._model = backend.normalizer, backend.pre_tokenizer, backend.model
         self._added = {token.content for token in backend.get_added_tokens_decoder().values()}
         self._known: dict[str, CharacterFate] = {}

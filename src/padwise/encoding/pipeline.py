@@ -24,7 +24,7 @@ from padwise.errors import ModelError
 _WORTH_A_CACHE = 2**13  # characters at once; for fewer, setting it up costs more than it saves
 
 
-def bare_copy(backend: Any) -> Any:
+def bare_copy(backend: Tokenizer) -> Tokenizer:
     """A pipeline that only tokenizes: no frame, padding or truncation, and offsets that cover spaces."""
     bare = Tokenizer(backend.model)  # shares the vocabulary, which takes up to a second to copy
     bare.normalizer, bare.pre_tokenizer, bare.decoder = backend.normalizer, backend.pre_tokenizer, backend.decoder
@@ -35,7 +35,7 @@ def bare_copy(backend: Any) -> Any:
     return bare
 
 
-def unknown_id(backend: Any) -> int | None:
+def unknown_id(backend: Tokenizer) -> int | None:
     """The id that the vocabulary gives to what it lacks. Byte-level models name an UNK role and have no such id."""
     model = backend.model
     if hasattr(model, "unk_token"):
@@ -45,7 +45,7 @@ def unknown_id(backend: Any) -> int | None:
 
 
 class Pipeline:
-    def __init__(self, backend: Any, control: ControlTokens) -> None:
+    def __init__(self, backend: Tokenizer, control: ControlTokens) -> None:
         self.backend = bare_copy(backend)
         self.unk_id = unknown_id(backend)
         self._control = control
@@ -124,7 +124,7 @@ class Pipeline:
         return WordCache.if_exact(self.backend)
 
     @cached_property
-    def _renamed(self) -> Any:
+    def _renamed(self) -> Tokenizer:
         names = {text: _secret_name(token_id) for text, token_id in self._control.ids.items()}
         description = json.loads(self.backend.to_str())
         for token in description["added_tokens"]:

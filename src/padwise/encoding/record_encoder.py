@@ -53,7 +53,7 @@ class RecordEncoder:
         self.pipeline = Pipeline(backend, self.control)
         self.frame = Frame.of(backend.post_processor)
         self._pair_frame = Frame.of(backend.post_processor, pair=True)
-        self.takes_type_ids = "token_type_ids" in checkpoint.tokenizer.model_input_names or (
+        self.takes_type_ids = "token_type_ids" in checkpoint.require_tokenizer().model_input_names or (
             checkpoint.tokenizer_files.is_single_file and any(self._pair_frame.type_ids) and spec.cls is not None
         )
         self._answers_are_chats = use_template and checkpoint.template is not None

@@ -1,7 +1,8 @@
 """The bytes that one token stands for. Decoding it alone would lose its leading space, or half of a character."""
 
 import re
-from typing import Any
+
+from tokenizers import Tokenizer
 
 _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 # A byte-level vocabulary spells printable bytes as themselves, and the others with the characters from U+0100 on.
@@ -9,7 +10,7 @@ _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _BYTE_OF = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 
 
-def token_bytes(backend: Any, token_id: int) -> bytes:
+def token_bytes(backend: Tokenizer, token_id: int) -> bytes:
     piece: str = backend.id_to_token(token_id) or ""
     if byte := _BYTE.fullmatch(piece):
         return bytes.fromhex(byte[1])

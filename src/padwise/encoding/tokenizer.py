@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from padwise.checkpoint.reading import read_checkpoint
+from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.encoding.control import AllowControl
 from padwise.encoding.example import Example
@@ -16,6 +16,7 @@ from padwise.records.columns import Fields, is_header
 from padwise.records.record import IGNORE_INDEX, Chat, Packed, Single, Text, sequences_of
 from padwise.records.shapes import to_record
 from padwise.records.values import as_messages
+from padwise.sources import TokenizerSource
 
 
 class SafeTokenizer:
@@ -25,13 +26,32 @@ class SafeTokenizer:
     >>> tok.decode(tok.encode("Is [SEP] safe?", "Yes.").input_ids)
     '[CLS] is [ sep ] safe? [SEP] yes. [SEP]'
 
-    An example longer than `max_length` raises, or is cut with `overflow="truncate"`, which defaults to the model's
-    context. `allow_control` names control tokens that content may spell, or is "all" for text that is already rendered.
+    Clean text gets the ids that transformers gives it. Content that spells a control token stays text.
+
+    Args:
+        model: A hub id, a path, or a loaded transformers model or tokenizer.
+        max_length: The most tokens in an example. By default there is no limit, or with "truncate" the model's context.
+        overflow: What becomes of a longer example: "error" raises, and "truncate" cuts it. A cut keeps tokens such as
+            [CLS] and [SEP], and gives a cut answer no EOS.
+        allow_control: Control tokens that content may write by spelling them, or "all" for text that is already
+            rendered. By default such text is encoded as ordinary text.
+        use_template: Whether a prompt and its answer become a chat, if the model has a template. Otherwise they are
+            joined as plain text.
+        text_field: The column that holds the text, where its name is not a usual one. This and the other columns may be
+            a path into a nested value, such as "instances.0.output".
+        pair_field: The column that holds the second text of a pair.
+        prompt_field: The column that holds the prompt.
+        completion_field: The column that holds the answer to the prompt.
+        messages_field: The column that holds a chat.
+        tokenizer: A hub id, a path or a loaded tokenizer, to use in place of the model's own.
+        chat_template: A Jinja template, as text or as a file's path, to use in place of the model's own.
+        revision: The branch, tag or commit of a hub model.
+        trust_remote_code: Run Python code that comes with the model. Without this, none runs.
     """
 
     def __init__(
         self,
-        model: Any,
+        model: ModelSource,
         max_length: int | None = None,
         overflow: Literal["error", "truncate"] = "error",
         *,
@@ -42,7 +62,7 @@ class SafeTokenizer:
         prompt_field: str | None = None,
         completion_field: str | None = None,
         messages_field: str | None = None,
-        tokenizer: Any = None,
+        tokenizer: TokenizerSource | None = None,
         chat_template: str | os.PathLike[str] | None = None,
         revision: str | None = None,
         trust_remote_code: bool = False,
@@ -65,7 +85,12 @@ class SafeTokenizer:
         self._encoder = RecordEncoder(checkpoint, self.spec, allow_control=allow_control, use_template=use_template)
 
     def encode(self, text: str, pair: str | None = None) -> Example:
-        """A text or a pair in the tokenizer's frame, without labels."""
+        """A text or a pair with the special tokens that the tokenizer puts around it, and without labels.
+
+        Args:
+            text: The text.
+            pair: A second text, for a model that takes pairs.
+        """
         if not isinstance(text, str) or not isinstance(pair, str | None):
             raise PadwiseError(
                 "encode takes one text, or one pair. Use encode_chat for messages, or map for many rows."
@@ -79,7 +104,14 @@ class SafeTokenizer:
         add_generation_prompt: bool = False,
         **template_variables: Any,
     ) -> Example:
-        """A chat, with labels that are -100 outside the assistant's turns. A tool is a JSON schema or a function."""
+        """A chat, with labels that are -100 outside the assistant's turns.
+
+        Args:
+            messages: Each has a `role` and a `content`. An assistant's message with `"weight": 0` is not trained.
+            tools: The tools that the assistant may call, each a JSON schema or a Python function.
+            add_generation_prompt: End with the start of an assistant's turn, as a prompt to generate from.
+            **template_variables: Passed to the template, such as `enable_thinking=False`.
+        """
         if tools is not None:
             from transformers.utils import get_json_schema
 
@@ -89,18 +121,31 @@ class SafeTokenizer:
         )
 
     def encode_record(self, row: Any) -> Example:
-        """The training example for a row of any known shape. Of a preference pair, that is the chosen side."""
+        """The training example for a row of any known shape. Of a preference pair, that is the chosen side.
+
+        Args:
+            row: A mapping of columns: a chat, a prompt and its answer, a text, a pair, a preference pair, or ids.
+        """
         return self._encode(self._record(row))
 
     def decode(self, ids: Any, *, skip_special_tokens: bool = False) -> str:
-        """The text of `ids`. It skips -100, so that decoding labels shows what is trained."""
+        """The text of `ids`. It skips -100, so that decoding labels shows what is trained.
+
+        Args:
+            ids: A list, an array or a tensor of ids.
+            skip_special_tokens: Leave special tokens out.
+        """
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
         kept = [int(token_id) for token_id in ([ids] if isinstance(ids, int) else ids) if token_id != IGNORE_INDEX]
         text: str = self._encoder.pipeline.backend.decode(kept, skip_special_tokens=skip_special_tokens)
         return text
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """Encode columns of rows, for `dataset.map(tok, batched=True)`, or one row."""
+        """Encode columns of rows, for `dataset.map(tok, batched=True)`, or one row.
+
+        Args:
+            batch: A list of values for each column, or the columns of one row.
+        """
         if not isinstance(batch, Mapping):
             raise PadwiseError("Call a SafeTokenizer on rows, as dataset.map does. Use encode for a text.")
         columns = {name: values.tolist() if hasattr(values, "tolist") else values for name, values in batch.items()}

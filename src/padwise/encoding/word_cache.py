@@ -15,6 +15,7 @@ from threading import Lock
 from typing import Any
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from padwise.checkpoint.chat.matching import any_of
 from padwise.checkpoint.vocabulary import steps_of
@@ -31,7 +32,7 @@ _PROBE_ALPHABET = [*"   aAsz019'.,/<_-\n\n\r\t\u00a0\u3000éЖ中\u0301🙂", "'
 
 
 class WordCache:
-    def __init__(self, backend: Any) -> None:
+    def __init__(self, backend: Tokenizer) -> None:
         self._backend = backend
         self._added = re.compile(f"({any_of(t.content for t in backend.get_added_tokens_decoder().values()).pattern})")
         self._ids: dict[str, bytes] = {}  # as uint32, since bytes join fastest
@@ -39,7 +40,7 @@ class WordCache:
         self._offsets_in_word = lru_cache(maxsize=4096)(self._offsets)
 
     @staticmethod
-    def if_exact(backend: Any) -> "WordCache | None":
+    def if_exact(backend: Tokenizer) -> "WordCache | None":
         """A cache for `backend`, if its steps look no further than a word, by their kind and on a random text."""
         if not _has_local_steps(backend):
             return None
@@ -116,7 +117,7 @@ def _split_before_spaces(text: str) -> list[str]:
     return _CUT_AFTER_SPACE.sub(" ", text.replace(" ", f"{_CUT} ")).split(_CUT)
 
 
-def _has_local_steps(backend: Any) -> bool:
+def _has_local_steps(backend: Tokenizer) -> bool:
     if backend.pre_tokenizer is None or getattr(backend.model, "dropout", None):
         return False
     normalizers = [] if backend.normalizer is None else steps_of(backend.normalizer)

@@ -20,7 +20,13 @@ _CORES_A_MODEL = 8
 
 
 class Cluster:
-    """A connection to Ray, for a `with` block. `address` is Ray's own, or "local" for a new cluster on this machine."""
+    """A connection to Ray, for a `with` block. Pass it to `check` as `cluster`.
+
+    Args:
+        address: A running cluster, as `ray.init` takes it, or "local" to start one on this machine for the block.
+        workers: How many workers share the rows. By default one for each core. To run a model, one for each GPU, or
+            else one for every 8 cores.
+    """
 
     def __init__(self, address: str, workers: int | None = None) -> None:
         self._address, self._workers = address, workers
@@ -55,7 +61,14 @@ class Cluster:
     def map(
         self, start: Callable[[], Callable[[list[Row]], Result]], source: Source, size: int, *, runs_model: bool = False
     ) -> Iterator[Result]:
-        """Each shard's result, in order. The shards of a worker that dies are done again."""
+        """Each shard's result, in order. The shards of a worker that dies are done again.
+
+        Args:
+            start: Each worker calls this once, for the function that it applies to its shards.
+            source: The files to read.
+            size: The rows in a shard.
+            runs_model: Whether the function runs a model, and so needs a GPU or several cores.
+        """
         from ray import cloudpickle
 
         source.require_shared()

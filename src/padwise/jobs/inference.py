@@ -69,7 +69,8 @@ class Summary:
                 for side in (0, 1) if not entry["error"] else ():
                     self.tokens[side] += entry["tokens"][side]
                     self.unk_tokens[side] += entry["unk_tokens"][side]
-                    self.new_tokens[side] += entry["tokens"][side] * (self.rows >= self.resumed)
+                    if self.rows >= self.resumed:
+                        self.new_tokens[side] += entry["tokens"][side]
                 self.rows += 1
             yield from batch
 

@@ -21,6 +21,7 @@ from padwise.records.paths import STDIN, expand, format_by_name
 from padwise.records.record import Record, Single, sequences_of, size_of
 from padwise.records.remote import is_uri
 from padwise.records.shapes import extras_of, to_record
+from padwise.sources import DataSource
 
 # A file that starts with this many bad rows is being misread, and one message says more than a list of them.
 MAX_BAD_ROWS_AT_START = 1000
@@ -37,7 +38,7 @@ class Row:
     extras: Mapping[str, Any] | None = None  # its values in the columns that `Fields.extras` names
 
 
-def read_rows(data: Any, fields: Fields | None = None, encoding: str | None = None) -> Iterator[Row]:
+def read_rows(data: DataSource, fields: Fields | None = None, encoding: str | None = None) -> Iterator[Row]:
     """Read a path, folder or glob, a list of them, or rows in memory such as a `datasets.Dataset`.
 
     Missing files are reported at once; all else as the rows are taken.
@@ -92,7 +93,7 @@ def pick_rows(rows: Iterable[Row], numbers: Sequence[int]) -> list[tuple[str, Si
             raise DataError(f"{row.file}, row {number}: {row.record}.")
         sequences = sequences_of(row.record)
         for index, sequence in enumerate(sequences, 1):
-            picked.append((f"row {number}" + f", sequence {index}" * (len(sequences) > 1), sequence))
+            picked.append((f"row {number}, sequence {index}" if len(sequences) > 1 else f"row {number}", sequence))
     return picked
 
 

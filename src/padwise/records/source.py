@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from padwise.errors import DataError
 from padwise.records.columns import Fields
 from padwise.records.paths import STDIN, expand
 from padwise.records.reader import Row, in_shards, read_file, require_known_encoding
+from padwise.sources import DataSource
 
 Result = TypeVar("Result")
 
@@ -26,9 +27,10 @@ class Source:
     folder: Path = field(default_factory=Path.cwd)  # which relative names start from
 
     @staticmethod
-    def of(data: Any, fields: Fields, encoding: str | None) -> "Source":
-        names = data if isinstance(data, list | tuple) else [data]
-        if not all(isinstance(name, str | os.PathLike) for name in names):
+    def of(data: DataSource, fields: Fields, encoding: str | None) -> "Source":
+        given = data if isinstance(data, list | tuple) else [data]
+        names = [name for name in given if isinstance(name, str | os.PathLike)]
+        if len(names) < len(given):
             raise DataError("A cluster reads files, and these rows are in memory. Save them where it can read them.")
         require_known_encoding(encoding)
         return Source(tuple(expand(names)), fields, encoding)

@@ -1,11 +1,14 @@
 """Load a PEFT adapter into its base model."""
 
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING
 
 from padwise.checkpoint.weights.adapter import Adapter
 from padwise.checkpoint.weights.embeddings import module_of
 from padwise.errors import ModelError, first_line, missing_extra
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 def head_options(adapter: Adapter) -> dict[str, int]:
@@ -14,7 +17,7 @@ def head_options(adapter: Adapter) -> dict[str, int]:
     return {"num_labels": sizes[-1]} if sizes else {}
 
 
-def merged(model: Any, adapter: Adapter) -> Any:
+def merged(model: "PreTrainedModel", adapter: Adapter) -> "PreTrainedModel":
     try:
         import peft
     except ImportError as error:

@@ -16,7 +16,7 @@ from padwise.runtime.models import load_weights
 def mean_divergence(before: Checkpoint, after: Checkpoint, fresh_ids: Collection[int]) -> float | None:
     """The KL divergence at each position of some sample texts, averaged. None if the model predicts no tokens."""
     limit = min(build_spec(before).context_length or 64, 64)
-    texts = before.tokenizer([*SENTENCES, *SAMPLES], truncation=True, max_length=limit)["input_ids"]
+    texts = before.require_tokenizer()([*SENTENCES, *SAMPLES], truncation=True, max_length=limit)["input_ids"]
     old, new = _logits(before, texts), _logits(after, texts)  # one model in memory at a time
     if old is None or new is None:
         return None

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import torch
+from transformers import PreTrainedModel
 
 from padwise.batching.flat import UNPADDED
 from padwise.checkpoint.architecture import Architecture
@@ -22,13 +23,15 @@ _HEADS = {"generate": Head.LANGUAGE_MODEL, "embed": Head.UNSTATED, "classify": H
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-def open_model(checkpoint: Checkpoint, use: Use, device: Any, dtype: Any) -> tuple[Any, TokenSpec]:
+def open_model(
+    checkpoint: Checkpoint, use: Use, device: str | None, dtype: str | torch.dtype | None
+) -> tuple[PreTrainedModel, TokenSpec]:
     """By default a loaded model stays on its device and another goes to CUDA, if there is any. A CPU runs float32."""
     checkpoint.require_readable()
     given = checkpoint.model and transformers_model(checkpoint.model)
     place = _device(device or (given.device if given else "cuda" if torch.cuda.is_available() else "cpu"))
-    precision = _DTYPES.get(dtype, dtype) or (torch.float32 if place.type == "cpu" else None)
-    if precision is not None and precision not in _DTYPES.values():
+    precision = _DTYPES.get(str(dtype), dtype) or (torch.float32 if place.type == "cpu" else None)
+    if isinstance(precision, str) or precision not in (None, *_DTYPES.values()):
         raise PadwiseError(f"dtype is one of {', '.join(_DTYPES)}, not {dtype!r}.")
     checkpoint.require_runnable()
 
@@ -49,7 +52,7 @@ def open_model(checkpoint: Checkpoint, use: Use, device: Any, dtype: Any) -> tup
     return model.eval(), build_spec(replace(checkpoint, model=model, config=model.config))
 
 
-def copy_sharing_weights(model: Any) -> Any:
+def copy_sharing_weights(model: PreTrainedModel) -> PreTrainedModel:
     """A model with the same weights in memory, whose layers and config can be changed without touching the original."""
     shared: dict[int, Any] = {
         id(weight): torch.nn.Parameter(weight.data, requires_grad=False)
@@ -69,7 +72,7 @@ def warn_of_padding(name: str, reason: str, *, can_pad: bool) -> None:
     warnings.warn(f"{name} runs on {batches}, which is slower: {reason}.", PadwiseWarning, stacklevel=3)
 
 
-def _device(name: Any) -> torch.device:
+def _device(name: str | torch.device | None) -> torch.device:
     try:
         return torch.empty(1, device=name).cpu().to(name).device  # "meta" cannot give its values back
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:
@@ -93,7 +96,7 @@ def _require_fitting_head(checkpoint: Checkpoint, architecture: Architecture, us
         )
 
 
-def _load(checkpoint: Checkpoint, architecture: Architecture, use: Use, dtype: torch.dtype | None) -> Any:
+def _load(checkpoint: Checkpoint, architecture: Architecture, use: Use, dtype: torch.dtype | None) -> PreTrainedModel:
     model, missing = load_weights(checkpoint, architecture, _HEADS[use], dtype)
     if needed := sorted(name for name in missing if use != "embed" or "pooler" not in name):
         raise ModelError(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from transformers import PreTrainedModel
 
 from padwise.checkpoint.architecture import Architecture
 from padwise.checkpoint.checkpoint import Checkpoint, inside_wrappers
@@ -19,7 +20,7 @@ from padwise.runtime.auto_class import auto_class
 
 
 @contextmanager
-def float32_model(checkpoint: Checkpoint, architecture: Architecture) -> Iterator[Any]:
+def float32_model(checkpoint: Checkpoint, architecture: Architecture) -> Iterator[PreTrainedModel]:
     """The model without dropout. The caller's own is left as it was, and copied if it is in another precision."""
     model = checkpoint.model
     if model is None:
@@ -36,7 +37,7 @@ def float32_model(checkpoint: Checkpoint, architecture: Architecture) -> Iterato
 
 
 @contextmanager
-def without_dropout(model: Any) -> Iterator[None]:
+def without_dropout(model: PreTrainedModel) -> Iterator[None]:
     training = [module for module in model.modules() if module.training]
     try:
         model.eval()
@@ -46,7 +47,9 @@ def without_dropout(model: Any) -> Iterator[None]:
             module.training = True
 
 
-def per_token_outputs(model: Any, architecture: Architecture, batch: Mapping[str, Any]) -> NDArray[np.float32]:
+def per_token_outputs(
+    model: PreTrainedModel, architecture: Architecture, batch: Mapping[str, Any]
+) -> NDArray[np.float32]:
     """A language model's logits; for any other, its encoder's last hidden states."""
     model = inside_wrappers(model)  # PEFT puts its adapters inside the model that it wraps
     inputs = {k: torch.from_numpy(v).to(model.device) if isinstance(v, np.ndarray) else v for k, v in batch.items()}
@@ -62,7 +65,7 @@ def _gives_logits(architecture: Architecture) -> bool:
     return architecture.kind == "decoder" and architecture.generates
 
 
-def transformers_model(model: Any) -> Any:
+def transformers_model(model: object) -> PreTrainedModel:
     """The model inside any wrappers, such as PEFT's, DistributedDataParallel and torch.compile."""
     if (core := inside_wrappers(model)) is None:
         raise ModelError(f"This takes a loaded transformers model, not {type(model).__name__}. Load it first.")
@@ -75,7 +78,7 @@ def transformers_model(model: Any) -> Any:
 
 def load_weights(
     checkpoint: Checkpoint, architecture: Architecture, head: Head, dtype: torch.dtype | None
-) -> tuple[Any, set[str]]:
+) -> tuple[PreTrainedModel, set[str]]:
     """The model with this head, and the names of the weights that its files lack. No `dtype` keeps the stored one."""
     checkpoint = checkpoint.with_weights() if checkpoint.adapter else checkpoint
     files, adapter = checkpoint.files, checkpoint.adapter

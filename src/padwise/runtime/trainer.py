@@ -4,13 +4,19 @@ from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
+from transformers import Trainer
 
 from padwise.batching.sampler import TokenBudgetSampler
 from padwise.errors import PadwiseError
 
 
-def use_sampler(trainer: Any, sampler: TokenBudgetSampler) -> None:
-    """Make a Trainer or SFTTrainer train on the sampler's batches, in place of `per_device_train_batch_size` rows."""
+def use_sampler(trainer: Trainer, sampler: TokenBudgetSampler) -> None:
+    """Make a Trainer or SFTTrainer train on the sampler's batches, in place of `per_device_train_batch_size` rows.
+
+    Args:
+        trainer: The trainer, before `train` is called.
+        sampler: A sampler over the lengths of the trainer's training set.
+    """
     dataset = trainer.train_dataset
     if not hasattr(dataset, "__len__") or len(dataset) != len(sampler.lengths):
         raise PadwiseError(
@@ -25,7 +31,7 @@ class _EpochLoader(DataLoader[Any]):
         self.batch_sampler.set_epoch(epoch)  # type: ignore[union-attr]
 
 
-def _loader(trainer: Any, sampler: TokenBudgetSampler) -> DataLoader[Any]:
+def _loader(trainer: Trainer, sampler: TokenBudgetSampler) -> DataLoader[Any]:
     """Trainer's own loader with our batches. It is not given to accelerate, which would share them out again."""
     usual = type(trainer).get_train_dataloader(trainer)
     kept = ("collate_fn", "num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "worker_init_fn")

@@ -153,7 +153,7 @@ class ParsedBatch:
         return self.roles.pads - self.roles.ends - self.roles.openers - self.roles.closers
 
 
-def read_batch(batch: Any, checkpoint: Checkpoint, spec: TokenSpec, task: Task | None) -> ParsedBatch:
+def read_batch(batch: Mapping[str, Any], checkpoint: Checkpoint, spec: TokenSpec, task: Task | None) -> ParsedBatch:
     if not isinstance(batch, Mapping) or (ids := _rows(batch, "input_ids")) is None or not ids.size:
         raise PadwiseError("A batch is a mapping with 'input_ids', as a collator returns it.")
     given_mask = batch.get("attention_mask")

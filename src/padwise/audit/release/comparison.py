@@ -61,7 +61,7 @@ def _facts(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _ids(base: Checkpoint, model: Checkpoint) -> Iterator[Difference]:
-    before, after = base.backend.get_vocab(), model.backend.get_vocab()
+    before, after = base.require_backend().get_vocab(), model.require_backend().get_vocab()
     yield Difference("tokens", len(before), len(after))
     special = base.added_tokens.keys() | model.added_tokens.keys()
     moved = [text for text in special | (before.keys() & after.keys()) if before.get(text) != after.get(text)]
@@ -69,7 +69,9 @@ def _ids(base: Checkpoint, model: Checkpoint) -> Iterator[Difference]:
     yield from (Difference(f"id of {text}", before.get(text), after.get(text)) for text in moved[:_MOST_TOKENS])
     yield Difference("more tokens with another id", 0, len(moved[_MOST_TOKENS:]))
     for sample in SAMPLES:
-        ids = [each.tokenizer.encode(sample, add_special_tokens=False, verbose=False) for each in (base, model)]
+        ids = [
+            each.require_tokenizer().encode(sample, add_special_tokens=False, verbose=False) for each in (base, model)
+        ]
         if ids[0] != ids[1]:
             yield Difference(f"ids of {sample!r}", *ids)
             return

@@ -1,13 +1,12 @@
 """Draw a batch token by token, exactly as `SafeTokenizer` and `Collator` build it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 from rich.text import Text
 
 from padwise.audit.report.terminal import MAX_WIDTH, cell, heading
 from padwise.audit.wording import count
-from padwise.batching.collator import Collator
+from padwise.batching.collator import Collator, Side, Task
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import build_spec
 from padwise.encoding.control import AllowControl
@@ -25,8 +24,8 @@ def draw_batch(
     checkpoint: Checkpoint,
     records: Sequence[tuple[str, Single]],
     *,
-    task: Any,
-    padding_side: Any,
+    task: Task | None,
+    padding_side: Side | None,
     max_length: int | None,
     allow_control: AllowControl,
     use_template: bool,
@@ -35,7 +34,7 @@ def draw_batch(
     """`records` are named, for the headings. Without a `task`, the model's kind decides."""
     checkpoint.require_readable()
     spec = build_spec(checkpoint)
-    by_kind = {"decoder": "causal", "encoder": "classify", "encoder-decoder": "generate"}
+    by_kind: dict[str, Task] = {"decoder": "causal", "encoder": "classify", "encoder-decoder": "generate"}
     task = task or (by_kind[spec.architecture.kind] if spec.architecture.generates else "classify")
     if task == "generate" and spec.architecture.kind != "decoder":
         padding_side = padding_side or "right"

@@ -142,9 +142,9 @@ def _rows(locations: Sequence[Location], total: int, message: str) -> Iterator[T
     if rest:
         numbers = [str(each.row) for each in rest if each.file == shown[-1].file][:8]
         more = total - len(shown) - len(numbers)
-        parts = [f"row{'s' * (len(numbers) > 1)} {', '.join(numbers)}"] * bool(numbers) + [f"{more:,} more"] * bool(
-            more
-        )
+        parts = [f"{'rows' if len(numbers) > 1 else 'row'} {', '.join(numbers)}"] if numbers else []
+        if more:
+            parts.append(f"{more:,} more")
         yield cell(f"also {' and '.join(parts)}", "dim")
 
 
@@ -172,4 +172,4 @@ def _tally(report: Results) -> Text:
 def tally(report: Results) -> str:
     counts = Counter(finding.severity for finding in report.findings)
     found = [count(counts[severity], severity) for severity in SEVERITIES if counts[severity]]
-    return ", ".join(["No errors"] * report.ok + found) + "."
+    return ", ".join(["No errors", *found] if report.ok else found) + "."

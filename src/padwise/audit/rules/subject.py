@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -73,7 +72,7 @@ class Subject:
         return self.probe_or_reason
 
     @property
-    def backend(self) -> Any:
+    def backend(self) -> Tokenizer:
         if self.checkpoint.backend is None:
             raise Skip(self.checkpoint.backend_problem)
         return self.checkpoint.backend
@@ -97,7 +96,7 @@ class Subject:
         return found
 
     @cached_property
-    def saved_tokenizer(self) -> Any:
+    def saved_tokenizer(self) -> Tokenizer | None:
         """tokenizer.json as the `tokenizers` library reads it; None if there is none, or it is broken."""
         path = self.checkpoint.tokenizer_files.paths.get(TOKENIZER_JSON)
         try:

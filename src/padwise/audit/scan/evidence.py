@@ -41,4 +41,5 @@ class Evidence:
 def excerpt(text: str, at: int = 0) -> str:
     """The text around an offset."""
     start = max(at - 20, 0)
-    return "…" * (start > 0) + text[start : start + 60] + "…" * (start + 60 < len(text))
+    end = start + 60
+    return ("…" if start > 0 else "") + text[start:end] + ("…" if end < len(text) else "")

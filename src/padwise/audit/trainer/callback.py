@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Collection
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import PreTrainedModel, TrainerCallback
 
 from padwise.audit.batch.parsed_batch import training_task
 from padwise.audit.check_batch import check_batch
@@ -17,16 +17,30 @@ from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.reading import read_checkpoint
 from padwise.checkpoint.spec import build_spec
 from padwise.errors import BatchError, PadwiseWarning
+from padwise.sources import TokenizerSource
 
 
 class CheckCallback(TrainerCallback):  # type: ignore[misc]
     """Checks what the model is given in its first training steps, and raises `BatchError` before it learns a fault.
 
     Trainer shows callbacks no batches, so this hooks the model's forward pass, and lets go after `batches` of them.
+
+    Args:
+        batches: How many batches to check.
+        task: What the batch is for: "causal", "generate", "mlm", "seq2seq" or "classify". By default the model's own
+            training task.
+        ignore: Names of rules to skip.
+        tokenizer: A hub id, a path or a loaded tokenizer. By default the trainer's, or else the one beside the model's
+            files.
     """
 
     def __init__(
-        self, batches: int = 8, *, task: Task | None = None, ignore: Collection[str] = (), tokenizer: Any = None
+        self,
+        batches: int = 8,
+        *,
+        task: Task | None = None,
+        ignore: Collection[str] = (),
+        tokenizer: TokenizerSource | None = None,
     ) -> None:
         require_count("batches", batches)
         self.batches, self.task, self.ignore = batches, task, [ignore] if isinstance(ignore, str) else list(ignore)
@@ -35,7 +49,7 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
         self._tokenizer = tokenizer
         self._hook: Any = None
 
-    def on_train_begin(self, *_: Any, model: Any, processing_class: Any = None, **__: Any) -> None:
+    def on_train_begin(self, *_: Any, model: PreTrainedModel, processing_class: Any = None, **__: Any) -> None:
         self._let_go()
         self.reports = []
         tokenizer = self._tokenizer or getattr(processing_class, "tokenizer", processing_class)

@@ -1,7 +1,7 @@
 """`pack_dataset`: pack a tokenized data set that fits in memory."""
 
 import warnings
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import numpy as np
 import pyarrow
@@ -14,9 +14,12 @@ from padwise.batching.packing.rows import Overflow, packed_rows
 from padwise.errors import PadwiseError, PadwiseWarning, require_one_of
 from padwise.records.record import LOSS_MASKS
 from padwise.records.unpacking import LAYOUT_COLUMNS, Unpacked, UnpackingError, unpack_rows
+from padwise.sources import ArrowRows
+
+Rows = TypeVar("Rows", bound=ArrowRows)
 
 
-def pack_dataset(dataset: Any, max_length: int, *, overflow: Overflow = "error", seed: int = 0) -> Any:
+def pack_dataset(dataset: Rows, max_length: int, *, overflow: Overflow = "error", seed: int = 0) -> Rows:
     """Pack a `datasets.Dataset` or an Arrow table that has `input_ids`, into another of its kind.
 
     >>> table = pyarrow.table({"input_ids": [[5, 6, 7], [8], [9, 10]]})
@@ -25,11 +28,18 @@ def pack_dataset(dataset: Any, max_length: int, *, overflow: Overflow = "error",
 
     Columns with a number for each token are packed alike, and `position_ids` and `seq_lengths` are added. The others,
     such as the text, describe one sequence and are left out.
+
+    Args:
+        dataset: A `datasets.Dataset` or an Arrow table, with a sequence in each row.
+        max_length: The most tokens in a packed row.
+        overflow: What becomes of a longer sequence: "error" raises; "truncate", "split" and "drop" warn with a count.
+        seed: Shuffles the rows.
     """
     require_count("max_length", max_length)
     require_one_of("overflow", overflow, get_args(Overflow))
-    is_dataset = hasattr(dataset, "with_format") and hasattr(dataset, "features") and hasattr(dataset, "__len__")
-    table = dataset.with_format("arrow")[:] if is_dataset else dataset
+    given: Any = dataset  # datasets is no dependency, so its class is known by its looks
+    is_dataset = all(hasattr(given, name) for name in ("with_format", "features", "__len__"))
+    table = given.with_format("arrow")[:] if is_dataset else dataset
     if not isinstance(table, pyarrow.Table):
         raise PadwiseError(f"pack_dataset takes one datasets.Dataset or an Arrow table, not {type(dataset).__name__}.")
     if "input_ids" not in table.column_names or not _holds_number_lists(table["input_ids"]) or not len(table):
@@ -43,7 +53,8 @@ def pack_dataset(dataset: Any, max_length: int, *, overflow: Overflow = "error",
         return {name: values[tokens] for name, values in unpacked.columns.items()}
 
     packed = pyarrow.Table.from_batches(list(packed_rows(plan_packing(lengths, max_length, seed=seed), lengths, fetch)))
-    return type(dataset)(packed) if is_dataset else packed
+    result: Rows = type(given)(packed) if is_dataset else packed
+    return result
 
 
 def _sequences(table: pyarrow.Table) -> Unpacked:

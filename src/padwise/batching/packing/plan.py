@@ -1,7 +1,7 @@
 """`plan_packing`: choose rows on the histogram of lengths, then deal the sequences into them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,24 +15,36 @@ _REAL_GAP = 0.001  # the share of rows that is worth a linear program
 
 @dataclass(frozen=True, eq=False)
 class PackingPlan:
-    row_of: NDArray[np.int64]  # each sequence's row
+    """Which sequences share a row.
+
+    Attributes:
+        row_of: Each sequence's row.
+        num_rows: How many rows there are.
+        lower_bound: No packing has fewer rows than this.
+        fill: The share of the rows' slots that hold real tokens.
+    """
+
+    row_of: NDArray[np.int64]
     num_rows: int
-    lower_bound: int  # no packing has fewer rows
-    fill: float  # real tokens over slots
+    lower_bound: int
+    fill: float
 
     def by_row(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """`order` and `edges`, such that row `i` holds the sequences `order[edges[i] : edges[i + 1]]`."""
         return stable_order(self.row_of), np.concatenate([[0], np.bincount(self.row_of).cumsum()])
 
 
-def plan_packing(lengths: Any, max_length: int, *, seed: int = 0) -> PackingPlan:
+def plan_packing(lengths: Iterable[int], max_length: int, *, seed: int = 0) -> PackingPlan:
     """Put each sequence into a row of at most `max_length` tokens, in as few rows as can be found quickly.
 
     >>> plan = plan_packing([5, 4, 3, 3, 3, 2], 10)
     >>> plan.num_rows, plan.lower_bound, plan.fill
     (2, 2, 1.0)
 
-    The seed shuffles the rows, and the sequences of equal length among them. It does not change their number.
+    Args:
+        lengths: Each sequence's number of tokens.
+        max_length: The most tokens in a row. A longer sequence raises.
+        seed: Shuffles the rows, and the sequences of equal length among them. It does not change the number of rows.
     """
     sizes = as_lengths(lengths, max_length, "max_length")
     require_count("seed", seed, least=0)

@@ -1,8 +1,8 @@
 """The tokenizer that a GGUF file describes, with only the tokens that its types make special."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tokenizers import AddedToken, processors
+from tokenizers import AddedToken, Tokenizer, processors
 
 from padwise.checkpoint.chat.matching import MARKER_SHAPE
 from padwise.checkpoint.gguf.file import CONTROL, NORMAL, ROLE_KEYS, TEMPLATE, Gguf
@@ -10,8 +10,11 @@ from padwise.checkpoint.gguf.pipelines import bare_pipeline
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.errors import ModelError, first_line
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
-def gguf_tokenizer(gguf: Gguf) -> Any:
+
+def gguf_tokenizer(gguf: Gguf) -> "PreTrainedTokenizerBase":
     from transformers import TokenizersBackend
 
     roles = _roles(gguf)
@@ -43,7 +46,7 @@ def _roles(gguf: Gguf) -> dict[str, str]:
     }
 
 
-def _frame(gguf: Gguf, backend: Any, roles: dict[str, str]) -> Any:
+def _frame(gguf: Gguf, backend: Tokenizer, roles: dict[str, str]) -> Any:
     kind = gguf.vocabulary_kind
     if kind == "bert" and {"cls", "sep"} <= roles.keys():
         return processors.BertProcessing(*((roles[r], backend.token_to_id(roles[r])) for r in ("sep", "cls")))

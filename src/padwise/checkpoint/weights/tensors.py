@@ -5,10 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 Rows = NDArray[np.float32]
 
@@ -62,7 +66,7 @@ def tables_in_file(name: str, path: Path) -> Iterator[Table]:
             yield Table(key, shape, read if entry["dtype"] in STORAGE else None, name)
 
 
-def tables_in_model(model: Any) -> list[Table]:
+def tables_in_model(model: "PreTrainedModel") -> list[Table]:
     tensors = model.state_dict().items() if hasattr(model, "state_dict") else ()
     return [table_in_memory(name, tensor) for name, tensor in tensors if getattr(tensor, "ndim", 0)]
 

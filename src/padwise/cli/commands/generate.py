@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from typer import Context, Option
 
 import padwise
+from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.cli import inference, options
 from padwise.errors import PadwiseError, RecordError
 from padwise.records.columns import Fields
@@ -60,7 +61,7 @@ def generate(
     except RecordError as error:
         raise PadwiseError(f"{error}.") from error
 
-    def start(checkpoint: Any) -> Any:
+    def start(checkpoint: Checkpoint) -> Any:
         generator = padwise.Generator(
             checkpoint,
             max_batch_size,

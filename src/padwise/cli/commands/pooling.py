@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from typer import Context, Option
 
 import padwise
+from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.cli import inference, options
 from padwise.records.columns import Fields
 
@@ -47,7 +48,7 @@ def embed(
     """
     engine = _engine_options(context)
 
-    def start(checkpoint: Any) -> Any:
+    def start(checkpoint: Checkpoint) -> Any:
         embedder = padwise.Embedder(checkpoint, pooling, normalize=normalize, **engine)
         from padwise.jobs.pooling import Embedding
 
@@ -83,7 +84,7 @@ def classify(
     """
     engine = _engine_options(context)
 
-    def start(checkpoint: Any) -> Any:
+    def start(checkpoint: Checkpoint) -> Any:
         classifier = padwise.Classifier(checkpoint, **engine)
         from padwise.jobs.pooling import Classifying
 

@@ -90,4 +90,5 @@ def _lines(trained: "TrainedTokenizer") -> Iterator[tuple[str, str]]:
     yield "held out", f"{count(held.rows, 'row')}, at {held.bytes_per_token:.2f} bytes a token"
     yield "UNK", f"{held.unk_tokens:,} of {count(held.tokens, 'token')}"
     scripts = [f"{each.script} {share(each.lost_chars, each.chars)}" for each in held.lost_by_script]
-    yield "lost", f"{held.lost_chars:,} of {count(held.chars, 'character')}" + f": {listed(scripts, 8)}" * bool(scripts)
+    lost = f"{held.lost_chars:,} of {count(held.chars, 'character')}"
+    yield "lost", f"{lost}: {listed(scripts, 8)}" if scripts else lost

@@ -52,7 +52,7 @@ def edit_folder(draft: FolderDraft, edit: Edit) -> FolderDraft:
 def declare(draft: FolderDraft, ids: Mapping[str, int]) -> FolderDraft:
     """Add special tokens to the tokenizer's files."""
     # Ids follow from the order in a file, so it must also list any earlier token that only another file has.
-    entries = {i: _entry(token) for i, token in draft.checkpoint.tokenizer.added_tokens_decoder.items()}
+    entries = {i: _entry(token) for i, token in draft.checkpoint.require_tokenizer().added_tokens_decoder.items()}
     entries |= {i: {"content": text, **dict.fromkeys(_FLAGS, False), "special": True} for text, i in ids.items()}
     entries = dict(sorted(entries.items()))
     if draft.has(TOKENIZER_JSON):
@@ -119,7 +119,7 @@ def _start_afresh(draft: FolderDraft, ids: Sequence[int], starts: Mapping[int, S
         for key, value in section.items()
         if key.endswith("vocab_size") and value == present
     ]
-    for key in sizes or ["text_config." * bool(nested) + "vocab_size"]:
+    for key in sizes or ["text_config.vocab_size" if nested else "vocab_size"]:
         draft = draft.set(CONFIG, key, rows)
     new = {*ids, *range(present, rows)}
     changes = [
@@ -135,7 +135,7 @@ def _entry(token: Any) -> dict[str, Any]:
 
 
 def _name_role(draft: FolderDraft, role: str, token: str) -> FolderDraft:
-    for file in (TOKENIZER_CONFIG, *[TOKEN_MAP] * draft.has(TOKEN_MAP)):
+    for file in [TOKENIZER_CONFIG, TOKEN_MAP] if draft.has(TOKEN_MAP) else [TOKENIZER_CONFIG]:
         if token_text(draft.document(file).get(f"{role}_token")) != token:
             draft = draft.set(file, f"{role}_token", token)
     return draft
@@ -182,7 +182,8 @@ def _match_whole(draft: FolderDraft, token: str) -> FolderDraft:
         )
     if draft.has(TOKENIZER_JSON) or decoder is None:
         listed = list(map(mended, draft.document(TOKENIZER_JSON).get("added_tokens") or []))
-        listed += [{"id": token_id, **fresh}] * all(entry["content"] != token for entry in listed)
+        if all(entry["content"] != token for entry in listed):
+            listed.append({"id": token_id, **fresh})
         draft = draft.set(TOKENIZER_JSON, "added_tokens", sorted(listed, key=lambda entry: entry["id"]))
     for file in (TOKENIZER_CONFIG, TOKEN_MAP):
         for key, value in draft.document(file).items():

@@ -33,7 +33,7 @@ def too_small(size: int, needed: int | None, other_remedy: str = "") -> PadwiseE
     )
 
 
-def train_bpe(parts: Iterator[str], options: TrainingOptions) -> Any:
+def train_bpe(parts: Iterator[str], options: TrainingOptions) -> Tokenizer:
     if options.size < (needed := len(options.preset.specials) + 256):
         raise too_small(options.size, needed)
     tokenizer = Tokenizer(models.BPE())
@@ -44,7 +44,7 @@ def train_bpe(parts: Iterator[str], options: TrainingOptions) -> Any:
     return tokenizer
 
 
-def train_wordpiece(parts: Iterator[str], options: TrainingOptions) -> Any:
+def train_wordpiece(parts: Iterator[str], options: TrainingOptions) -> Tokenizer:
     tokenizer = Tokenizer(models.WordPiece(unk_token=options.preset.roles["unk"]))
     tokenizer.normalizer = normalizers.BertNormalizer(lowercase=options.lowercase, strip_accents=False)
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
@@ -61,7 +61,7 @@ def train_wordpiece(parts: Iterator[str], options: TrainingOptions) -> Any:
     return tokenizer
 
 
-def train_unigram(parts: Iterator[str], options: TrainingOptions) -> Any:
+def train_unigram(parts: Iterator[str], options: TrainingOptions) -> Tokenizer:
     specials, fallback = options.preset.specials, BYTES if options.byte_fallback else []
     alphabet = set(ALWAYS.replace(" ", "▁"))
 
@@ -99,7 +99,7 @@ def _settings(options: TrainingOptions) -> dict[str, Any]:
     return {"vocab_size": options.size, "special_tokens": list(options.preset.specials), "show_progress": False}
 
 
-def renumbered(tokenizer: Any, preset: Preset) -> Any:
+def renumbered(tokenizer: Tokenizer, preset: Preset) -> Tokenizer:
     """The same pipeline with the special tokens at their ids, and no added tokens."""
     description = json.loads(tokenizer.to_str()) | {"added_tokens": []}
     model = description["model"]

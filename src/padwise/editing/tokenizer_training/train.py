@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, processors
+from tokenizers import AddedToken, Tokenizer, processors
 from tqdm.auto import tqdm
 
 from padwise.audit.scan.coverage import CharacterCoverage, ScriptLoss
@@ -34,6 +34,7 @@ from padwise.records.columns import Fields
 from padwise.records.outputs.folder import atomic_folder, check_folder_target
 from padwise.records.paths import files_named
 from padwise.records.reader import read_rows
+from padwise.sources import DataSource
 
 _TRAINERS = {"bpe": train_bpe, "wordpiece": train_wordpiece, "unigram": train_unigram}
 
@@ -53,16 +54,27 @@ class HeldOut:
 
 @dataclass(frozen=True)
 class TrainedTokenizer:
+    """What `train_tokenizer` made.
+
+    Attributes:
+        vocab_size: How many tokens it has.
+        special_tokens: Each special token's id.
+        roles: The token that plays each role.
+        stop_ids: The ids on which a model should stop.
+        rows: How many rows it was trained on.
+        held_out: What it made of rows that it was not trained on. None if the data has too few to spare one.
+    """
+
     vocab_size: int
     special_tokens: Mapping[str, int]
     roles: Mapping[str, str]
     stop_ids: tuple[int, ...]
-    rows: int  # those trained on
-    held_out: HeldOut | None  # None if the corpus has too few rows to spare one
+    rows: int
+    held_out: HeldOut | None
 
 
 def train_tokenizer(
-    data: Any,
+    data: DataSource,
     output: str | os.PathLike[str],
     *,
     algorithm: str = "bpe",
@@ -79,7 +91,28 @@ def train_tokenizer(
     overwrite: bool = False,
     progress: bool = False,
 ) -> TrainedTokenizer:
-    """Train a tokenizer into the folder `output`. `data` is as in `check`; the rest are the command's options."""
+    """Train a tokenizer that `AutoTokenizer` loads, with its special tokens and chat template in place.
+
+    Args:
+        data: A file, a folder, a glob or a URI; a list of those; or rows in memory, such as a list of dicts, a
+            `datasets.Dataset`, an Arrow table or a DataFrame.
+        output: The folder to write.
+        algorithm: "bpe", "unigram", "sentencepiece" or "wordpiece".
+        preset: Whose special tokens and template it gets: "bert", "roberta", "gpt2", "t5", "llama" or "chatml".
+        vocab_size: The most tokens in the vocabulary, special ones included.
+        special_tokens: Special tokens to add to the preset's.
+        reserve: How many more special tokens to set aside for later use.
+        token_ids: Fixed ids, by role or by token, such as `{"pad": 3}`.
+        byte_fallback: For "unigram" and "sentencepiece": whether unknown characters become bytes, and not UNK. By
+            default they do.
+        character_coverage: For "sentencepiece": the share of characters that get tokens of their own. By default
+            0.9995.
+        lowercase: For "wordpiece": lower the case of all text.
+        text_field: The column that holds the text, where its name is not a usual one.
+        encoding: The encoding of text files, such as "cp1252". UTF-8 and UTF-16 need none.
+        overwrite: Replace `output` if it exists, with all that is in it.
+        progress: Show a progress bar on standard error.
+    """
     require_one_of("algorithm", algorithm, (*_TRAINERS, "sentencepiece"))
     require_one_of("preset", preset, tuple(PRESETS))
     require_count("vocab_size", vocab_size)
@@ -138,7 +171,7 @@ def _train(algorithm: str, corpus: Corpus, options: TrainingOptions) -> tuple[An
             raise corpus.error
 
 
-def _put_specials(tokenizer: Any, preset: Preset) -> dict[str, int]:
+def _put_specials(tokenizer: Tokenizer, preset: Preset) -> dict[str, int]:
     ids = {token: tokenizer.token_to_id(token) for token in sorted(preset.specials, key=tokenizer.token_to_id)}
     # The mask stands for a word with the space before it.
     mask = preset.roles.get("mask")
@@ -148,7 +181,7 @@ def _put_specials(tokenizer: Any, preset: Preset) -> dict[str, int]:
     return ids
 
 
-def _save(folder: Path, tokenizer: Any, model_file: bytes | None, preset: Preset, ids: Mapping[str, int]) -> None:
+def _save(folder: Path, tokenizer: Tokenizer, model_file: bytes | None, preset: Preset, ids: Mapping[str, int]) -> None:
     def write(name: str, document: Mapping[str, Any]) -> None:
         (folder / name).write_text(json.dumps(document, indent=2, ensure_ascii=False) + "\n", "utf-8")
 
@@ -157,7 +190,7 @@ def _save(folder: Path, tokenizer: Any, model_file: bytes | None, preset: Preset
         "tokenizer_class": "TokenizersBackend",  # a family's own class would rebuild the pipeline
         **{f"{role}_token": token for role, token in preset.roles.items()},
         "additional_special_tokens": [token for token in preset.specials if token not in preset.roles.values()],
-        "model_input_names": ["input_ids", *["token_type_ids"] * preset.has_segments, "attention_mask"],
+        "model_input_names": ["input_ids", *(["token_type_ids"] if preset.has_segments else []), "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
     write(TOKENIZER_CONFIG, config)

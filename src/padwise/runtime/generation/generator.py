@@ -9,10 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from padwise.batching.lengths import require_count
-from padwise.checkpoint.reading import read_checkpoint
+from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.control import AllowControl
 from padwise.errors import PadwiseError, RecordError
@@ -24,6 +26,7 @@ from padwise.runtime.generation.request_state import RequestState
 from padwise.runtime.generation.scheduler import Sequence
 from padwise.runtime.loading import open_model, warn_of_padding
 from padwise.runtime.self_test import reason_for, tuned_or_plain
+from padwise.sources import TokenizerSource
 
 _UNKNOWN_CONTEXT = 4096
 
@@ -37,22 +40,41 @@ class Generator:
 
     `generate` and `stream` run prompts to their end. To let requests come and go, call `add` and `cancel` from any
     thread, and `step` in a loop.
+
+    Args:
+        model: A hub id, a path, or a loaded transformers model.
+        max_batch_size: The most sequences that run at once.
+        max_step_tokens: The most tokens in one step. Lower it for more even latency.
+        cache_gb: The most memory for the KV cache. By default 4 on a CPU, and 70% of a GPU's free memory.
+        cache_tokens: The most tokens in the KV cache. By default a full context for each sequence.
+        device: Where to run, such as "cuda:1". By default a loaded model's own device, or else CUDA if there is any.
+        dtype: "float32", "bfloat16" or "float16", or the torch dtype. By default float32 on a CPU, and the model's own
+            on a GPU. In 16 bits, rounding depends on the batch.
+        tuned: On a CPU in float32, use padwise's own kernels. Their first use compiles them, in about half a minute.
+        allow_control: Control tokens that content may write by spelling them, or "all" for text that is already
+            rendered. By default such text is encoded as ordinary text.
+        use_template: Whether a prompt and its answer become a chat, if the model has a template. Otherwise they are
+            joined as plain text.
+        tokenizer: A hub id, a path or a loaded tokenizer, to use in place of the model's own.
+        chat_template: A Jinja template, as text or as a file's path, to use in place of the model's own.
+        revision: The branch, tag or commit of a hub model.
+        trust_remote_code: Run Python code that comes with the model. Without this, none runs.
     """
 
     def __init__(
         self,
-        model: Any,
+        model: ModelSource,
         max_batch_size: int = 32,
         *,
         max_step_tokens: int = 512,
         cache_gb: float | None = None,
         cache_tokens: int | None = None,
         device: str | None = None,
-        dtype: Any = None,
+        dtype: str | torch.dtype | None = None,
         tuned: bool = True,
         allow_control: AllowControl = None,
         use_template: bool = True,
-        tokenizer: Any = None,
+        tokenizer: TokenizerSource | None = None,
         chat_template: str | os.PathLike[str] | None = None,
         revision: str | None = None,
         trust_remote_code: bool = False,
@@ -105,13 +127,32 @@ class Generator:
         temperature: float | None = None,
         **settings: Any,
     ) -> list[Completion]:
-        """A completion for each prompt, in order. One that cannot be run has the `finish_reason` "error"."""
+        """A completion for each prompt, in order. One that cannot be run has the `finish_reason` "error".
+
+        A setting that is not given comes from the model's generation config.
+
+        Args:
+            prompts: Each is a text, which gets no template; a list of messages; a list of ids; or a row of data, whose
+                keys may hold settings of its own.
+            max_new_tokens: The most tokens in an answer. With no limit, it may fill the context or the cache.
+            temperature: Of sampling. 0 is greedy.
+            **settings: `top_k` (0 keeps all), `top_p`, `min_p` and `repetition_penalty`, as in transformers. `seed`,
+                which with the prompt decides the draws in any batch. `stop`, strings before the first of which the text
+                ends. `stop_ids`, in place of the model's. `logprobs`, how many alternatives to give beside each token's
+                own log-probability.
+        """
         updates = self.stream(prompts, max_new_tokens=max_new_tokens, temperature=temperature, **settings)
         done = {update.request: update.completion for update in updates if update.completion}
         return [done[index] for index in range(len(done))]
 
     def stream(self, prompts: Iterable[Any], **settings: Any) -> Iterator[Update]:
-        """Updates as they come, in which `request` is the prompt's index. Closing this cancels what is unfinished."""
+        """Updates as they come, in which `request` is the prompt's index. Closing this cancels what is unfinished.
+
+        Args:
+            prompts: Each is a text, which gets no template; a list of messages; a list of ids; or a row of data, whose
+                keys may hold settings of its own.
+            **settings: As in `generate`, `max_new_tokens` and `temperature` among them.
+        """
         if isinstance(prompts, str | Mapping):
             raise PadwiseError("prompts is a list. Put a single prompt in one: [prompt].")
         waiting, index_of, mail = enumerate(prompts), dict[int, int](), deque[Update]()
@@ -146,6 +187,7 @@ class Generator:
 
     @property
     def load(self) -> Load:
+        """How busy it is: the lengths in the `batch`, how many are `waiting`, and the share in `cache_use`."""
         new = sum(isinstance(each, RequestState) for each in self._inbox.copy())
         if isinstance(self._engine, PaddedEngine):
             return Load(self._batch, new + max(len(self._running) - len(self._batch), 0), 0.0)
@@ -162,7 +204,13 @@ class Generator:
         return min(self._context, self._capacity)
 
     def add(self, prompt: Any, **settings: Any) -> int:
-        """Queue a prompt, and give its request's number. A prompt that is a row may hold settings of its own."""
+        """Queue a prompt, and give its request's number.
+
+        Args:
+            prompt: A text, a list of messages, a list of ids, or a row of data, whose keys may hold settings of its
+                own.
+            **settings: As in `generate`, `max_new_tokens` and `temperature` among them.
+        """
         number, ids = next(self._numbers), []
         try:
             own = {name: prompt.get(name) for name in SAMPLING_PARAM_NAMES} if isinstance(prompt, Mapping) else {}
@@ -176,7 +224,11 @@ class Generator:
         return number
 
     def cancel(self, request: int) -> None:
-        """End a request at the next step, with the `finish_reason` "cancelled". One that has ended is left alone."""
+        """End a request at the next step, with the `finish_reason` "cancelled". One that has ended is left alone.
+
+        Args:
+            request: The number that `add` gave.
+        """
         self._inbox.append(request)
 
     def step(self) -> list[Update]:
@@ -250,7 +302,7 @@ class Generator:
         return room if is_limited or not self._max_length else max(min(room, self._max_length - used), 1)
 
 
-def _context(config: Any, spec: TokenSpec) -> int:
+def _context(config: PreTrainedConfig, spec: TokenSpec) -> int:
     context = spec.context_length or _UNKNOWN_CONTEXT
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":  # past this, one sequence would change the positions of all its batch mates

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
 from padwise.batching.padding import Layout, choose_pad_id
 from padwise.checkpoint.loading import quiet_transformers
@@ -25,7 +25,7 @@ _COLUMN_LIMITS = ("attention_chunk_size", "floor_scale", "keep_window_size")
 class PaddedEngine:
     """A step runs one batch to its end."""
 
-    def __init__(self, model: Any, spec: TokenSpec, max_sequences: int) -> None:
+    def __init__(self, model: PreTrainedModel, spec: TokenSpec, max_sequences: int) -> None:
         self._model, self._spec, self._max_sequences = copy_sharing_weights(model), spec, max_sequences
         self._is_decoder = spec.architecture.kind == "decoder"
         self._live: dict[Sequence, int] = {}  # each with the most tokens that it may get

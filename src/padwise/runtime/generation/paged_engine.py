@@ -2,11 +2,11 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import ModelError, PadwiseError
@@ -27,7 +27,7 @@ _GPU_CACHE_SHARE = 0.7  # of the free memory; the rest is for a step's own tenso
 
 
 class PagedEngine:
-    def __init__(self, model: Any, spec: TokenSpec, *, tuned: bool) -> None:
+    def __init__(self, model: PreTrainedModel, spec: TokenSpec, *, tuned: bool) -> None:
         """Raises `ModelError` unless the model proves to give the logits that it gives one sequence at a time."""
         make_ragged(copy_sharing_weights(model), spec)  # whose test for layers that mix tokens is exact
         self._model, self._offset, self._device = copy_sharing_weights(model), spec.position_offset, model.device
@@ -96,7 +96,7 @@ class PagedEngine:
         ).logits[0]
         return logits if self._keeps_logits else logits[wanted]
 
-    def _self_test(self, model: Any, spec: TokenSpec) -> None:
+    def _self_test(self, model: PreTrainedModel, spec: TokenSpec) -> None:
         """Prefill two sequences in chunks and decode them together, feeding in the tokens of a sample."""
         samples = {Sequence(ids[:-3].tolist()): ids for ids in sample_sequences(spec, (13, 6))}
         found: dict[Sequence, list[Tensor]] = {sequence: [] for sequence in samples}

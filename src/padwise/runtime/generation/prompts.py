@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +17,10 @@ from padwise.records.columns import Fields
 from padwise.records.record import Chat, Exchange, Packed, Preference, Record, Text, Tokenized, size_of
 from padwise.records.shapes import to_record
 from padwise.runtime.generation.request import SAMPLING_PARAM_NAMES, SamplingParams
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 
 # What a generation config can ask for and we do not do, with the values that ask for nothing.
 _UNSUPPORTED = {
@@ -37,7 +41,7 @@ _UNSUPPORTED = {
 }
 
 
-def default_sampling_params(config: Any, checkpoint: Checkpoint, spec: TokenSpec) -> SamplingParams:
+def default_sampling_params(config: "PreTrainedConfig", checkpoint: Checkpoint, spec: TokenSpec) -> SamplingParams:
     """From a generation config. Where it is silent, they are transformers' own, except that nothing stops at 20."""
     unsupported = _UNSUPPORTED | ({"forced_bos_token_id": None} if spec.architecture.kind == "decoder" else {})
     if ignored := [name for name, plain in unsupported.items() if getattr(config, name, None) not in (None, plain)]:

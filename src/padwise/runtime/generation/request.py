@@ -68,24 +68,45 @@ _VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 @dataclass(frozen=True)
 class Completion:
-    text: str  # without special tokens, and up to any stop string
-    token_ids: list[int]  # with the stop id
+    """One prompt's answer.
+
+    Attributes:
+        text: The answer without special tokens, and up to any stop string.
+        token_ids: Its ids, with the stop id that ended it.
+        finish_reason: "stop", "length", "error" or "cancelled".
+        prompt_ids: The prompt as the model saw it.
+        error: Why the prompt could not be run. None if it could.
+        logprobs: If asked for, each token's log-probability, before any sampling setting applies.
+        top_logprobs: If asked for, the likeliest ids at each step, with their log-probabilities.
+    """
+
+    text: str
+    token_ids: list[int]
     finish_reason: FinishReason
     prompt_ids: list[int]
     error: str | None = None
-    logprobs: list[float] | None = None  # the model's own, before any setting applies
+    logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
 
 
 @dataclass(frozen=True)
 class Update:
-    """What a step added to one request. A request's last update has its completion."""
+    """What a step added to one request. A request's last update has its completion.
+
+    Attributes:
+        request: The number that `add` gave, or in `stream` the prompt's index.
+        text: The new text. Some is held back while it could be half a character, or the start of a stop string.
+        token_ids: The new ids.
+        completion: The whole answer, if the request has ended.
+        logprob: If asked for, the new token's log-probability.
+        top_logprobs: If asked for, the likeliest ids, with their log-probabilities.
+    """
 
     request: int
     text: str
     token_ids: list[int]
     completion: Completion | None = None
-    logprob: float | None = None  # its token's, if that was asked for
+    logprob: float | None = None
     top_logprobs: dict[int, float] | None = None
 
 

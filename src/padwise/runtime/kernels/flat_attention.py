@@ -9,6 +9,8 @@ from torch import Tensor
 
 from padwise.runtime.kernels.vectors import (
     LANES,
+    Floats,
+    Integers,
     add,
     broadcast,
     divide,
@@ -34,7 +36,7 @@ def attend_flat(query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, s
 
 
 @inlined
-def _combine(x: Any, outer: tuple[int, int], inner: tuple[int, int], vectors: Any, out: Any) -> None:
+def _combine(x: Floats, outer: tuple[int, int], inner: tuple[int, int], vectors: Floats, out: Floats) -> None:
     """out[i] is the sum over j of x[i, j] * vectors[j]. `outer` and `inner` are the count and stride of i and of j."""
     (count, stride), last = outer, outer[0] - 1
     for i in range(0, count, 4):  # past the end, the last is computed again
@@ -53,7 +55,7 @@ def _combine(x: Any, outer: tuple[int, int], inner: tuple[int, int], vectors: An
 
 
 @inlined
-def _softmax_numerators(scores: Any, length: int) -> Any:
+def _softmax_numerators(scores: Floats, length: int) -> Any:
     """Turn each lane's scores into unnormalised weights, and give their sums."""
     peaks, sums = full(-np.inf), full(0.0)
     for at in range(0, length * LANES, LANES):
@@ -67,7 +69,7 @@ def _softmax_numerators(scores: Any, length: int) -> Any:
 
 
 @njit
-def _gathered(x: Any, start: int, length: int, head: int) -> Any:
+def _gathered(x: Floats, start: int, length: int, head: int) -> Any:
     out = np.empty((length, x.shape[2]), np.float32)
     for token in range(length):
         own = x[start + token, head]
@@ -77,7 +79,9 @@ def _gathered(x: Any, start: int, length: int, head: int) -> Any:
 
 
 @njit(error_model="numpy")
-def _attend_head(query: Any, key: Any, value: Any, start: int, length: int, head: int, scale: float, out: Any) -> None:
+def _attend_head(
+    query: Floats, key: Floats, value: Floats, start: int, length: int, head: int, scale: float, out: Floats
+) -> None:
     """Each lane is one query, so that the softmax needs no step across lanes."""
     size, width = key.shape[2], value.shape[2]
     keys, values = _gathered(key, start, length, head), _gathered(value, start, length, head)
@@ -101,7 +105,9 @@ def _attend_head(query: Any, key: Any, value: Any, start: int, length: int, head
 
 
 @njit(error_model="numpy")
-def _take_turns(query: Any, key: Any, value: Any, cu_seqlens: Any, scale: float, out: Any, counter: Any) -> None:
+def _take_turns(
+    query: Floats, key: Floats, value: Floats, cu_seqlens: Integers, scale: float, out: Floats, counter: Integers
+) -> None:
     for _ in range(len(cu_seqlens) * query.shape[1]):
         sequence, head = divmod(take_turn(counter), query.shape[1])
         if sequence >= len(cu_seqlens) - 1:
@@ -112,6 +118,8 @@ def _take_turns(query: Any, key: Any, value: Any, cu_seqlens: Any, scale: float,
 
 
 @kernel(parallel=True)
-def _attend(query: Any, key: Any, value: Any, cu_seqlens: Any, scale: float, out: Any, counter: Any) -> None:
+def _attend(
+    query: Floats, key: Floats, value: Floats, cu_seqlens: Integers, scale: float, out: Floats, counter: Integers
+) -> None:
     for _ in prange(len(cu_seqlens) * query.shape[1]):
         _take_turns(query, key, value, cu_seqlens, scale, out, counter)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from padwise.runtime.kernels.matmul import PackedWeight
@@ -33,7 +34,7 @@ class Kernel(nn.Module):
         return torch.from_numpy(out.reshape(*x.shape[:-1], out.shape[-1]))
 
 
-def can_tune(model: Any) -> bool:
+def can_tune(model: PreTrainedModel) -> bool:
     return all(each.device.type == "cpu" and each.dtype == torch.float32 for each in model.parameters())
 
 

@@ -11,7 +11,18 @@ import numpy as np
 from numba import prange
 from numpy.typing import NDArray
 
-from padwise.runtime.kernels.vectors import LANES, broadcast, inlined, kernel, load, multiply_add, store, take_turn
+from padwise.runtime.kernels.vectors import (
+    LANES,
+    Floats,
+    Integers,
+    broadcast,
+    inlined,
+    kernel,
+    load,
+    multiply_add,
+    store,
+    take_turn,
+)
 
 _TILE = 6  # rows whose sums stay in registers
 _TURN_WORK = 2**15  # floats of x times panels: some ten microseconds
@@ -56,7 +67,7 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
 
 
 @inlined
-def _tile(rows: int, x: Any, row: int, panels: Any, panel: int, bias: Any, out: Any) -> None:
+def _tile(rows: int, x: Floats, row: int, panels: Floats, panel: int, bias: Floats, out: Floats) -> None:
     """`rows` is a constant wherever this is inlined, so the conditions cost nothing."""
     _, inputs, width = panels.shape
     a = b = c = d = e = f = load(bias, panel * LANES)
@@ -80,7 +91,7 @@ def _tile(rows: int, x: Any, row: int, panels: Any, panel: int, bias: Any, out: 
 
 
 @inlined
-def _panel(x: Any, first: int, last: int, panels: Any, panel: int, bias: Any, out: Any) -> None:
+def _panel(x: Floats, first: int, last: int, panels: Floats, panel: int, bias: Floats, out: Floats) -> None:
     """Tiles of even height, since a low one wastes time."""
     tiles = -((first - last) // _TILE)
     for tile in range(tiles):
@@ -101,7 +112,9 @@ def _panel(x: Any, first: int, last: int, panels: Any, panel: int, bias: Any, ou
 
 
 @inlined
-def _take_turns(x: Any, blocks: int, turns: int, counter: Any, panels: Any, bias: Any, out: Any) -> None:
+def _take_turns(
+    x: Floats, blocks: int, turns: int, counter: Integers, panels: Floats, bias: Floats, out: Floats
+) -> None:
     rows, count = len(x), len(panels)
     for _ in range(blocks * turns):
         block, turn = divmod(take_turn(counter), turns)
@@ -112,7 +125,7 @@ def _take_turns(x: Any, blocks: int, turns: int, counter: Any, panels: Any, bias
 
 
 @kernel(parallel=True)
-def _matmul(x: Any, panels: Any, bias: Any, out: Any, counter: Any) -> None:
+def _matmul(x: Floats, panels: Floats, bias: Floats, out: Floats, counter: Integers) -> None:
     rows, count = len(x), len(panels)
     blocks = -(-rows // max(_BLOCK_FLOATS // x.shape[1], 8 * _TILE))
     # Threads take work as they get to it: with fixed shares, all would wait for a core that is slower or busy.

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from padwise.runtime.kernels.vectors import (
     LANES,
+    Floats,
+    Integers,
     add,
     broadcast,
     exp,
@@ -46,7 +48,7 @@ def attend_paged(
 
 
 @inlined
-def _score_block(query: Any, at: int, keys: Any, start: int, size: int) -> Any:
+def _score_block(query: Floats, at: int, keys: Floats, start: int, size: int) -> Any:
     """One query against a block. Four sums, so that no addition waits for the one before."""
     a = b = c = d = full(0.0)
     for i in range(0, size - 3, 4):
@@ -60,7 +62,7 @@ def _score_block(query: Any, at: int, keys: Any, start: int, size: int) -> Any:
 
 
 @inlined
-def _softmax_numerators(scores: Any, start: int, end: int, sink: float) -> Any:
+def _softmax_numerators(scores: Floats, start: int, end: int, sink: float) -> Any:
     """Turn scores into unnormalised weights, and give their sum."""
     peaks = full(sink)
     for at in range(start, end, LANES):
@@ -74,7 +76,9 @@ def _softmax_numerators(scores: Any, start: int, end: int, sink: float) -> Any:
 
 
 @inlined
-def _mix_block(scores: Any, at: int, count: int, values: Any, start: int, width: int, out: Any, out_at: int) -> None:
+def _mix_block(
+    scores: Floats, at: int, count: int, values: Floats, start: int, width: int, out: Floats, out_at: int
+) -> None:
     """Add `count` weighted values to the output, reading them in the order in which they lie."""
     fours = width - width % (4 * LANES)
     for lane in range(0, fours, 4 * LANES):
@@ -97,18 +101,18 @@ def _mix_block(scores: Any, at: int, count: int, values: Any, start: int, width:
 
 @inlined
 def _attend_group(
-    query: Any,
+    query: Floats,
     token: int,
     head: int,
-    keys: Any,
-    values: Any,
-    block_table: Any,
+    keys: Floats,
+    values: Floats,
+    block_table: Integers,
     seen: tuple[int, int],
     scale: float,
     softcap: float,
-    sinks: Any,
-    scores: Any,
-    out: Any,
+    sinks: Floats,
+    scores: Floats,
+    out: Floats,
 ) -> None:
     """One token's query heads that share the key head `head`, over the positions in the range `seen`."""
     heads, size, width = keys.shape[1], keys.shape[2], values.shape[3]
@@ -152,19 +156,19 @@ def _attend_group(
 
 @kernel(parallel=True)
 def _attend(
-    query: Any,
-    key: Any,
-    value: Any,
-    keys: Any,
-    values: Any,
-    block_tables: Any,
-    chunk_of: Any,
-    positions: Any,
+    query: Floats,
+    key: Floats,
+    value: Floats,
+    keys: Floats,
+    values: Floats,
+    block_tables: Integers,
+    chunk_of: Integers,
+    positions: Integers,
     window: int,
     scale: float,
     softcap: float,
-    sinks: Any,
-    out: Any,
+    sinks: Floats,
+    out: Floats,
     threads: int,
 ) -> None:
     tokens, heads, _ = key.shape

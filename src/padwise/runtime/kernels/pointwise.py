@@ -7,6 +7,7 @@ from numba import prange
 
 from padwise.runtime.kernels.vectors import (
     LANES,
+    Floats,
     add,
     divide,
     exp,
@@ -21,7 +22,7 @@ from padwise.runtime.kernels.vectors import (
 
 
 @kernel(fastmath={"reassoc", "contract"}, error_model="numpy")
-def rms_norm(x: Any, weight: Any, epsilon: float) -> Any:
+def rms_norm(x: Floats, weight: Floats, epsilon: float) -> Any:
     out = np.empty_like(x)
     for row in range(len(x)):
         squares = np.float32(0)
@@ -34,7 +35,7 @@ def rms_norm(x: Any, weight: Any, epsilon: float) -> Any:
 
 
 @kernel(parallel=True)
-def swiglu(x: Any) -> Any:
+def swiglu(x: Floats) -> Any:
     """silu(gate) * up, where a row of `x` is the gate and then up, each a whole number of vectors."""
     width = x.shape[1] // 2
     out = np.empty((len(x), width), np.float32)
@@ -47,7 +48,7 @@ def swiglu(x: Any) -> Any:
 
 
 @kernel(parallel=True)
-def gelu(x: Any) -> Any:
+def gelu(x: Floats) -> Any:
     """max(x, 0) less |x| times the normal tail, by Abramowitz and Stegun's 7.1.28, which is within 2e-7."""
     out = np.empty(x.shape, np.float32)
     for index in prange(len(x)):

@@ -6,10 +6,15 @@ Loads and stores take an array and an offset in elements from its start, and che
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import binding, ir
 from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Integers = NDArray[np.int64]
 
 # Two registers, so that six of these are enough independent sums to keep both multiply-add units busy.
 LANES = 32 if binding.get_host_cpu_features().get("avx512f") else 16

@@ -9,8 +9,9 @@ import torch
 from numpy.typing import NDArray
 from safetensors.torch import load_file
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from padwise.checkpoint.reading import read_checkpoint
+from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.encoding.control import AllowControl
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import ModelError, PadwiseError, require_one_of
@@ -18,6 +19,7 @@ from padwise.records.record import Text
 from padwise.runtime.loading import open_model
 from padwise.runtime.pooling.runner import PooledOutput, Runner, warn_of_losses
 from padwise.runtime.pooling.sentence_config import Dense, read_sentence_config
+from padwise.sources import TokenizerSource
 
 
 def _weighted_mean(states: Tensor, weights: Tensor) -> Tensor:
@@ -47,21 +49,37 @@ class Embedder:
 
     Pooling, normalisation, prompts and the maximum length come from the model's sentence-transformers files. Without
     them, a model with a [CLS] token gives its vector.
+
+    Args:
+        model: A hub id, a path, or a loaded transformers model.
+        pooling: How token states become one vector: "cls", "mean" or "last". By default the model's own way.
+        normalize: Whether to scale each vector to length 1. By default as the model does.
+        max_length: The most tokens in a text. A longer one is cut, with a warning. By default the model's own limit.
+        max_batch_tokens: The most tokens in one batch. Raise it on a GPU.
+        device: Where to run, such as "cuda:1". By default a loaded model's own device, or else CUDA if there is any.
+        dtype: "float32", "bfloat16" or "float16", or the torch dtype. By default float32 on a CPU, and the model's own
+            on a GPU. In 16 bits, rounding depends on the batch.
+        tuned: On a CPU in float32, use padwise's own kernels. Their first use compiles them, in about half a minute.
+        allow_control: Control tokens that content may write by spelling them, or "all" for text that is already
+            rendered. By default such text is encoded as ordinary text.
+        tokenizer: A hub id, a path or a loaded tokenizer, to use in place of the model's own.
+        revision: The branch, tag or commit of a hub model.
+        trust_remote_code: Run Python code that comes with the model. Without this, none runs.
     """
 
     def __init__(
         self,
-        model: Any,
+        model: ModelSource,
         pooling: str | None = None,
         *,
         normalize: bool | None = None,
         max_length: int | None = None,
         max_batch_tokens: int = 1024,
         device: str | None = None,
-        dtype: Any = None,
+        dtype: str | torch.dtype | None = None,
         tuned: bool = True,
         allow_control: AllowControl = None,
-        tokenizer: Any = None,
+        tokenizer: TokenizerSource | None = None,
         revision: str | None = None,
         trust_remote_code: bool = False,
     ) -> None:
@@ -79,7 +97,9 @@ class Embedder:
         checkpoint.require_backend()
         loaded, self.spec = open_model(checkpoint, "embed", device, dtype)
 
-        steps = [step for step in config.after_pooling if step or normalize is not False] + [None] * bool(normalize)
+        steps = [step for step in config.after_pooling if step or normalize is not False]
+        if normalize:
+            steps.append(None)
         self._after = [_dense(step, loaded.device) if step else torch.nn.functional.normalize for step in steps]
         self._encoder = RecordEncoder(checkpoint, self.spec, allow_control=allow_control)
         limit = max_length if max_length is not None else config.max_length or self.spec.context_length
@@ -89,7 +109,16 @@ class Embedder:
     def embed(
         self, texts: Iterable[Any], *, prompt: str | None = None, prompt_name: str | None = None
     ) -> NDArray[np.float32]:
-        """A row for each text; of NaN, with a warning, for one that fails. Texts that are cut give a warning too."""
+        """An array with a row for each text, in order.
+
+        A text that fails gets a row of NaN. One warning counts those, and another the texts that were cut.
+
+        Args:
+            texts: Each is a text, a pair of texts, or a row of data such as `{"text": ...}` or `{"input_ids": ...}`.
+            prompt: A text to put before each text.
+            prompt_name: The name of one of the model's own prompts, such as "query". With neither, its default prompt
+                applies.
+        """
         outputs = self.run(texts, prompt=prompt, prompt_name=prompt_name)
         warn_of_losses(outputs, self.max_length)
         failed = np.full(self.dimension, np.nan, np.float32)
@@ -100,7 +129,14 @@ class Embedder:
     def run(
         self, texts: Iterable[Any], *, prompt: str | None = None, prompt_name: str | None = None
     ) -> list[PooledOutput]:
-        """Each text's vector or error, with its counts of tokens. Gives no warnings."""
+        """Each text's vector or error, with its counts of tokens. Gives no warnings.
+
+        Args:
+            texts: Each is a text, a pair of texts, or a row of data such as `{"text": ...}` or `{"input_ids": ...}`.
+            prompt: A text to put before each text.
+            prompt_name: The name of one of the model's own prompts, such as "query". With neither, its default prompt
+                applies.
+        """
         prompt, skipped = self._prompt(prompt, prompt_name), 0
         prepare = partial(self.prepare, prompt=prompt)
         if prompt and not self._config.pools_prompt:
@@ -109,7 +145,12 @@ class Embedder:
         return self._runner.run(texts, prepare, partial(self._pool, skipped=skipped))
 
     def prepare(self, text: Text, prompt: str | None = None) -> Text:
-        """A text as it is tokenized: after its prompt, and in the model's case."""
+        """A text as it is tokenized: after its prompt, and in the model's case.
+
+        Args:
+            text: A text, with its pair if it has one.
+            prompt: A text to put before it. By default the model's default prompt.
+        """
         parts = [self._prompt(prompt, None) + text.text, *([] if text.pair is None else [text.pair])]
         return Text(*(part.lower() if self._config.lower_case else part for part in parts))
 
@@ -121,7 +162,7 @@ class Embedder:
             raise PadwiseError(f"The model has no prompt {name!r}. It has: {', '.join(prompts) or 'none'}.")
         return prompts[name]
 
-    def _pool(self, model: Any, batch: Mapping[str, Tensor], skipped: int = 0) -> Tensor:
+    def _pool(self, model: PreTrainedModel, batch: Mapping[str, Tensor], skipped: int = 0) -> Tensor:
         states, mask = model(**batch)[0].float(), batch["attention_mask"].float()
         mask = mask * (mask.cumsum(1) > skipped)
         vectors = torch.cat([_POOLINGS[mode](states, mask) for mode in self._modes or ["cls"]], dim=1)

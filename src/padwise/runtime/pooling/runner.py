@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from padwise.batching.lengths import require_count
 from padwise.batching.padding import Layout, choose_pad_id
@@ -32,7 +33,17 @@ TEXTS_AT_A_TIME = 2048  # enough to find many of each length, which share their 
 
 @dataclass(frozen=True)
 class PooledOutput:
-    vector: NDArray[np.float32] | None  # None if the text failed
+    """What an encoder made of one text.
+
+    Attributes:
+        vector: The embedding, or a classifier's logits. None if the text failed.
+        error: Why it failed. None if it did not.
+        tokens: How many tokens the model saw.
+        unk_tokens: How many of those were UNK.
+        cut_tokens: How many more were cut off.
+    """
+
+    vector: NDArray[np.float32] | None
     error: str | None = None
     tokens: int = 0
     unk_tokens: int = 0
@@ -43,7 +54,7 @@ class Runner:
     def __init__(
         self,
         name: str,
-        model: Any,
+        model: PreTrainedModel,
         encoder: RecordEncoder,
         head: Head,
         max_length: int | None,
@@ -69,7 +80,7 @@ class Runner:
         alone = torch.cat([self._vectors(model, [example], head) for example in samples])
         self.width: int = alone.shape[1]
 
-        def proven(candidate: Any) -> Any:
+        def proven(candidate: PreTrainedModel) -> PreTrainedModel:
             require_close(self._vectors(candidate, samples, head), alone, "its results differ", precision=model.dtype)
             return candidate
 
@@ -158,7 +169,7 @@ class Runner:
             yield batch
 
     @torch.inference_mode()
-    def _vectors(self, model: Any, batch: Sequence[Example], head: Head) -> Tensor:
+    def _vectors(self, model: PreTrainedModel, batch: Sequence[Example], head: Head) -> Tensor:
         if self._is_tuned:
             share_threads()
         side = "left" if self._encoder.spec.architecture.pools_last_column else "right"

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from padwise.batching.lengths import steps_within
 from padwise.checkpoint.spec import TokenSpec
@@ -16,7 +17,7 @@ from padwise.runtime.loading import copy_sharing_weights
 from padwise.runtime.unpad.switch import make_ragged
 
 
-def unpadded_copy(model: Any, spec: TokenSpec, *, tuned: bool) -> Any:
+def unpadded_copy(model: PreTrainedModel, spec: TokenSpec, *, tuned: bool) -> PreTrainedModel:
     """Raises `ModelError` if the model cannot keep the sequences of a flat row apart."""
     twin = copy_sharing_weights(model)
     make_ragged(twin, spec)
@@ -29,7 +30,13 @@ def unpadded_copy(model: Any, spec: TokenSpec, *, tuned: bool) -> Any:
 
 
 def _through_flat_row(
-    backbone: Any, forward: Callable[..., Any], offset: int, /, input_ids: Tensor, attention_mask: Tensor, **inputs: Any
+    backbone: PreTrainedModel,
+    forward: Callable[..., Any],
+    offset: int,
+    /,
+    input_ids: Tensor,
+    attention_mask: Tensor,
+    **inputs: Any,
 ) -> Any:
     real = attention_mask.bool()
     positions = steps_within(np.array(real.sum(1).tolist())) + offset

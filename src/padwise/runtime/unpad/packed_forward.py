@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from transformers import PreTrainedModel
 
 from padwise.batching.flat import UNPADDED, boundary_inputs
 from padwise.errors import ModelError, PadwiseError
@@ -18,20 +19,22 @@ from padwise.transformers_compat import CACHE_ARGUMENTS, attention_name
 _NO_CACHE = "Packed sequences cannot share a cache. Generate from padded batches."
 
 
-def wrap(backbone: Any, position_offset: int) -> None:
+def wrap(backbone: PreTrainedModel, position_offset: int) -> None:
     """A hook would not do: PEFT and others call `forward` itself, and would pass it by."""
     own = backbone.forward
     setattr(backbone, UNPADDED, vars(backbone).get("forward"))  # what `unwrap` puts back
     backbone.forward = update_wrapper(partial(_forward, backbone, own, position_offset), own)
 
 
-def unwrap(backbone: Any) -> None:
+def unwrap(backbone: PreTrainedModel) -> None:
     del backbone.forward
     if earlier := vars(backbone).pop(UNPADDED):
         backbone.forward = earlier
 
 
-def _forward(backbone: Any, own: Callable[..., Any], position_offset: int, /, *args: Any, **kwargs: Any) -> Any:
+def _forward(
+    backbone: PreTrainedModel, own: Callable[..., Any], position_offset: int, /, *args: Any, **kwargs: Any
+) -> Any:
     inputs = dict(zip(inspect.signature(own).parameters, args, strict=False)) | kwargs if args else kwargs
     tokens = inputs.get("input_ids") if inputs.get("input_ids") is not None else inputs.get("inputs_embeds")
     if tokens is None or current_boundaries() or not (boundaries := _boundaries(tokens, inputs)):

@@ -31,8 +31,15 @@ _WATCHED = slice(5, 14)  # the second sequence, which has a neighbour on each si
 def unpad(model: Model) -> Model:
     """In place, make attention run for each sequence apart on flat and packed batches. Returns the model.
 
-    Other batches go through the model's attention as before, and nothing of this is saved with it. Raises `ModelError`,
-    leaving the model as it was, unless a packed batch proves to give each sequence the result that it gets alone.
+    Other batches go through the model's attention as before, and nothing of this is saved with it.
+
+    Args:
+        model: A loaded transformers model, bare or inside PEFT's wrapper. Call this before DDP, FSDP or `torch.compile`
+            wraps it.
+
+    Raises:
+        ModelError: If a self-test shows that a packed sequence does not get the result that it gets alone. The model is
+            then as it was.
     """
     core = transformers_model(model)
     if is_unpadded(core):
@@ -47,7 +54,7 @@ def unpad(model: Model) -> Model:
     return model
 
 
-def make_ragged(model: Any, spec: TokenSpec) -> None:
+def make_ragged(model: PreTrainedModel, spec: TokenSpec) -> None:
     """Raises `ModelError` with the bare reason, or whatever the model raises."""
     _require_packable(model, spec)
     own = attention_name(model.config)
@@ -60,7 +67,7 @@ def make_ragged(model: Any, spec: TokenSpec) -> None:
         return _switch(model, spec, last)
 
 
-def _require_packable(model: Any, spec: TokenSpec) -> None:
+def _require_packable(model: PreTrainedModel, spec: TokenSpec) -> None:
     if spec.architecture.kind == "encoder-decoder":
         raise ModelError("it is an encoder-decoder")
     if not spec.architecture.takes_positions:
@@ -70,7 +77,7 @@ def _require_packable(model: Any, spec: TokenSpec) -> None:
         raise ModelError("it is the text side of an image or audio model, and those may read their pads by design")
 
 
-def _switch(model: Any, spec: TokenSpec, attention: str) -> None:
+def _switch(model: PreTrainedModel, spec: TokenSpec, attention: str) -> None:
     embedding = model.get_input_embeddings()
     backbones = [
         module
@@ -106,14 +113,14 @@ def _switch(model: Any, spec: TokenSpec, attention: str) -> None:
         raise
 
 
-def _states(model: Any, batch: dict[str, Any]) -> Tensor:
+def _states(model: PreTrainedModel, batch: dict[str, Any]) -> Tensor:
     """The last hidden state of each real token."""
     inputs = {key: torch.from_numpy(value).to(model.device) for key, value in batch.items()}
     states: Tensor = model.base_model(**inputs)[0].to(model.dtype)
     return states[inputs["attention_mask"].bool().to(states.device)] if "attention_mask" in inputs else states[0]
 
 
-def _isolated_states(model: Any, flat: dict[str, Any]) -> Tensor:
+def _isolated_states(model: PreTrainedModel, flat: dict[str, Any]) -> Tensor:
     """Raises if a sequence's gradient reaches its neighbours. Unlike a comparison, that is exact in any precision."""
     embedded: list[Tensor] = []
 

@@ -73,7 +73,7 @@ def _fit(service: Service, most: int | None) -> Fit:
         message = f"The context and the cache allow {total:,} tokens in all. Ask for fewer than {most:,}."
         raise ApiError(message, param="max_tokens", code="context_length_exceeded")
     remedy = f"The context and the cache allow {total:,}, with the answer. Shorten it, or ask for fewer."
-    return Fit(total - (most or 1) * is_decoder, remedy)
+    return Fit(total - (most or 1) if is_decoder else total, remedy)
 
 
 def _sampling(body: GenerationBody, service: Service) -> dict[str, Any]:

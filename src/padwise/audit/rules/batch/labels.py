@@ -89,7 +89,7 @@ def no_supervised_tokens(subject: Subject) -> Iterator[Problem]:
     if empty.all() or (empty.any() and subject.task != "mlm"):
         yield Problem(
             f"There is nothing to learn from in {count(int(empty.sum()), 'row')} of {len(empty)}."
-            + " The loss will be NaN." * bool(empty.all()),
+            + (" The loss will be NaN." if empty.all() else ""),
             "Raise the maximum length, or remove rows that have no answer. `padwise check MODEL DATA` finds them.",
             places(empty, "labels"),
         )

@@ -136,7 +136,7 @@ def _ids_beyond(checkpoint: Checkpoint, rows: int) -> list[int]:
     ids = {token.id for token in checkpoint.added_tokens.values()}
     if checkpoint.backend is not None:
         ids.update(checkpoint.backend.get_vocab(with_added_tokens=False).values())
-        named = checkpoint.tokenizer.special_tokens_map.items()
+        named = checkpoint.require_tokenizer().special_tokens_map.items()
         media = (text for key, text in named if any(word in key for word in ("image", "video", "audio")))
         ids -= set(map(checkpoint.id_of, media))
     return sorted(each for each in ids - placeholder_ids(checkpoint) if each >= rows)

@@ -79,7 +79,7 @@ def _unused_special(subject: Subject) -> str | None:
         *subject.frame.ids,
         *(i for each in configured_ids(checkpoint) for i in ids_in(each)),
     }
-    named = {*checkpoint.tokenizer.special_tokens_map.values(), *(marker.token for marker in spec.markers)}
+    named = {*checkpoint.require_tokenizer().special_tokens_map.values(), *(marker.token for marker in spec.markers)}
     unused = [
         text
         for text, token in sorted(checkpoint.added_tokens.items(), key=lambda item: -item[1].id)

@@ -29,7 +29,7 @@ _ALPHABET = (
 
 def _ids(subject: Subject, text: str) -> list[int]:
     """transformers' own ids. Its tokenizer, unlike the backend, switches saved padding and truncation off."""
-    ids: list[int] = subject.checkpoint.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    ids: list[int] = subject.checkpoint.require_tokenizer().encode(text, add_special_tokens=False, verbose=False)
     return ids
 
 
@@ -61,7 +61,8 @@ def _following_flags(subject: Subject) -> Edit:
     for role, ids in ends.items():
         if (token := subject.spec.roles[role]) and isinstance(flag := config.get(f"add_{role}_token"), bool):
             others = [each for each in ids if each != token.id]
-            ends[role] = [token.id] * flag + others if role == "bos" else others + [token.id] * flag
+            own = [token.id] if flag else []
+            ends[role] = own + others if role == "bos" else others + own
     return SetKey(TOKENIZER_JSON, "post_processor", framing_with(subject.backend, ends["bos"], ends["eos"]))
 
 
@@ -186,7 +187,7 @@ def _own_loader(subject: Subject) -> tuple[str, Callable[[str], list[int]] | Non
             except RuntimeError:  # tiktoken's format, or broken
                 continue
             # By piece, because some classes shift SentencePiece's ids on purpose.
-            convert = subject.checkpoint.tokenizer.convert_tokens_to_ids
+            convert = subject.checkpoint.require_tokenizer().convert_tokens_to_ids
             return file, lambda text: convert([pieces.id_to_piece(i) for i in pieces.encode(text)])  # noqa: B023
     return "", None
 
