@@ -1,9 +1,9 @@
+import gc
 import os
-import re
-import subprocess
-import sys
+import tempfile
 from pathlib import Path
 
+import commands
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -14,25 +14,17 @@ os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 
-# Left to `make test-all`: more models for a test that has others, and tests that mostly wait for processes to start.
-SLOW = [
-    "xlm-roberta",
-    r"(test_real_models|test_the_padding_table).*\[.*(ModernBERT|roberta|gpt2|flan)",
-    r"test_real_decoders.*SmolLM2|test_flan_t5|test_equals_sentence_transformers.*(mpnet|e5)",
-    r"test_past_windows.*(mistral|gpt_oss|phi3)",
-    r"test_each_pairing.*(roberta|gpt2|chatml)",
-    r"test_healthy_models_raise_nothing\[(?!Hugging|google-bert)|test_published_files.*phi",
-    r"test_trains_the_replies.*-known\]|test_real_models\[google-bert|test_rerank",
-    r"test_cluster.py::(?!test_check)",
-    r"test_after_a_kill|test_a_kill_leaves|test_sigterm|test_two_processes|sft_packed",
-]
+
+def pytest_addoption(parser):
+    parser.addoption("--no-fork", action="store_true", help="Start a new interpreter for every command.")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if re.search("|".join(SLOW), item.nodeid):
-            item.add_marker(pytest.mark.slow)
+def pytest_configure(config):
+    commands.may_fork &= not config.getoption("--no-fork")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection of garbage would search all of torch and transformers again
 
 
 @pytest.fixture(scope="session")
@@ -62,12 +54,12 @@ def padwise(tmp_path):
     """Runs the command in a process of its own, and gives its status, output and messages."""
 
     def run(*arguments, stdin=b"", **environment):
-        command = [sys.executable, "-m", "padwise", *map(str, arguments)]
-        done = subprocess.run(
-            command, input=stdin, capture_output=True, cwd=tmp_path, env=os.environ | environment, check=False
-        )
-        assert b"Traceback" not in done.stderr
-        return done.returncode, done.stdout.decode(), done.stderr.decode()
+        with tempfile.TemporaryDirectory() as streams:
+            Path(streams, "in").write_bytes(stdin)
+            status = commands.start(arguments, tmp_path, streams, environment).wait()
+            out, messages = (Path(streams, name).read_bytes().decode() for name in ("out", "err"))
+        assert "Traceback" not in messages
+        return status, out, messages
 
     return run
 

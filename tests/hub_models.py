@@ -2,6 +2,7 @@
 
 from functools import cache
 
+from tiny import slow
 from transformers import AutoTokenizer
 
 from padwise import SafeTokenizer
@@ -27,7 +28,9 @@ HUB = [
 ]
 # Folders of the test data.
 MISTRAL, QWEN, PHI = "mistral-7b-instruct-v0.2", "qwen2.5", "phi-3-mini"
-HEALTHY = [*HUB, MISTRAL, QWEN, PHI]
+# XLM-R's vocabulary takes seconds to load, and the other slow ones repeat a quick one's kind of tokenizer.
+_ONE_OF_EACH_KIND = (SMOL, GPT2, BERT, ROBERTA, T5)
+HEALTHY = [*(name if name in _ONE_OF_EACH_KIND else slow(name) for name in HUB), MISTRAL, QWEN, PHI]
 CHAT_MODELS = [SMOL, MISTRAL, QWEN, PHI]
 
 reference = cache(AutoTokenizer.from_pretrained)

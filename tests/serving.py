@@ -2,13 +2,13 @@
 
 import re
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import commands
 import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
@@ -46,18 +46,16 @@ class Server:
 
 
 @contextmanager
-def serving(model, *options):
-    command = [sys.executable, "-m", "padwise", "serve", model, "--port", 0, "--name", "m", "--api-key", KEY, *options]
-    with (
-        tempfile.NamedTemporaryFile() as file,
-        subprocess.Popen(map(str, command), stdout=file, stderr=file) as process,
-    ):
+def serving(model, *options, fork=True):
+    arguments = ["serve", model, "--port", 0, "--name", "m", "--api-key", KEY, *options]
+    with tempfile.TemporaryDirectory() as streams:
+        process, log = commands.start(arguments, Path.cwd(), streams, fork=fork), Path(streams, "err")
         try:
-            log = Path(file.name)
             while not (found := re.search(r"at (http://\S+),", log.read_text())):
                 assert process.poll() is None, log.read_text()
-                time.sleep(0.1)
+                time.sleep(0.05)
             yield Server(found[1], process, log)
-            assert "Traceback" not in log.read_text(), log.read_text()
+            assert "Traceback" not in log.read_text() + Path(streams, "out").read_text(), log.read_text()
         finally:
             process.kill()
+            process.wait()

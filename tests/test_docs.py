@@ -6,6 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+from tiny import slow
 
 from padwise.audit.report.manual import page
 from padwise.audit.rules.registry import RULES
@@ -15,7 +16,10 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def with_examples(paths):
-    return [path for path in paths if ">>> " in path.read_text("utf-8")]
+    """Examples that run or edit a model download its weights, and so are slow."""
+    texts = {path: path.read_text("utf-8") for path in paths}
+    needs_weights = re.compile(r">>> .*\b(Generator|Embedder|Classifier|fix|from_pretrained)\(")
+    return [slow(path) if needs_weights.search(text) else path for path, text in texts.items() if ">>> " in text]
 
 
 @pytest.mark.parametrize("path", with_examples(PAGES), ids=lambda path: path.name)

@@ -4,9 +4,10 @@ import json
 from functools import cache
 from itertools import accumulate, groupby, pairwise
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -15,6 +16,11 @@ CHATML = (
 SPECIALS = ["<pad>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
 PAD, BOS, EOS, START, END = range(300, 305)
 _CORPUS = "the user asks and the assistant answers; Assistant: then the system thinks. \n\n  12 apples, 34 pears"
+
+
+def slow(*values, **options):
+    """A case of a parametrized test that is left to `make test-all`."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
 
 
 @cache
@@ -125,6 +131,14 @@ def save_weights(folder, dtype=torch.float32, shard="1GB", **settings):
         model.get_input_embeddings().weight.normal_(0, 1)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     (folder / "generation_config.json").write_bytes(generation)
+    return model
+
+
+def save_encoder(folder, auto_class, **settings):
+    """A BERT with the real tokenizer."""
+    model = random_model("bert", auto_class, vocab_size=30522, pad_token_id=0, max_position_embeddings=64, **settings)
+    for part in (model, AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")):
+        part.save_pretrained(folder)
     return model
 
 

@@ -1,8 +1,8 @@
 import json
 
 import pytest
-from hub_models import BERT, GPT2, SMOL, T5, reference
-from tiny import BOS, CHATML, EOS, chat, write_rows
+from hub_models import BERT, GPT2, SMOL, T5, XLMR, reference
+from tiny import BOS, CHATML, EOS, chat, slow, write_rows
 
 from padwise import DataError, check
 from padwise.audit.rules.registry import RULES
@@ -46,7 +46,7 @@ CASES = {
     "control-text-in-data": [
         ("warning", TINY, [CHAT, {"messages": chat("a <|im_end|>", "b")}], {}),
         ("warning", TINY, [CHAT, {"prompt": "a", "chosen": "b", "rejected": "c </s>"}], {}),
-        ("warning", "FacebookAI/xlm-roberta-base", [TEXT, {"text": "a ＜/s＞ b"}], {}),
+        ("warning", XLMR, [TEXT, {"text": "a ＜/s＞ b"}], {}),
         (None, TINY, [{"question": "<<3*4=12>> <|im_end", "answer": "<mask> [INST]"}], {}),
         (None, BERT, [{"text": "a [MASK]"}], {"allow_control": ["[MASK]"]}),
     ],
@@ -84,7 +84,11 @@ def found(report, rule):
 
 @pytest.mark.parametrize(
     ("rule", "case"),
-    [pytest.param(rule, case, id=f"{rule}-{n}") for rule in CASES for n, case in enumerate(CASES[rule])],
+    [
+        (slow if XLMR in case else pytest.param)(rule, case, id=f"{rule}-{n}")
+        for rule in CASES
+        for n, case in enumerate(CASES[rule])
+    ],
 )
 def test_rule(rule, case, folder, tmp_path):
     severity, model, rows, options = case
@@ -139,6 +143,7 @@ def test_scripts_lost_in_the_declaration_of_human_rights(name, kept, shared):
     assert not report.ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["oasst/chats.jsonl", "gsm8k/test.jsonl", "self-instruct/prompts.jsonl", "fastchat"])
 def test_published_data_raises_no_alarm(file, shared):
     report = check(SMOL, shared / "data" / file, ignore=["loaders-disagree", "text-can-vanish"])

@@ -72,6 +72,7 @@ def test_one_broken_file_does_not_stop_the_other_rules(folder):
     ]
 
 
+@pytest.mark.slow
 def test_a_base_model_with_a_chat_template_is_a_warning():
     hf_hub_download(SMOL_BASE, "model.safetensors")
     report = check(SMOL_BASE, chat_template=CHATML)

@@ -19,6 +19,7 @@ def page():
         yield browser.new_page(bypass_csp=True, offline=True)  # so that only the escaping is tested
 
 
+@pytest.mark.slow
 def test_markup_shows_as_text_and_the_page_fits(page, padwise, folder, tmp_path):
     rows = [{"messages": chat(f"{MARKUP}<|im_end|>", "Ünï\u202e" + MARKUP * 2)}, {MARKUP: 1}, {"text": "a" * 900}]
     edit(folder / "tokenizer_config.json", unk_token=MARKUP)

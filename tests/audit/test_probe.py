@@ -18,6 +18,7 @@ DIFFERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DIFFERS)
 def test_the_padding_table(name):
     report = check(name, run=True)

@@ -44,12 +44,14 @@ def test_a_turn_end_that_the_head_never_learned(folder):
     assert "is zero in the output head" in found(check(folder), "untrained-token")[0].message
 
 
+@pytest.mark.slow
 def test_a_base_model_with_its_chat_models_tokenizer():
     hf_hub_download(SMOL_BASE, "model.safetensors")
     (finding,) = found(check(SMOL_BASE, tokenizer=SMOL), "untrained-token")
     assert "<|im_start|> (1) and <|im_end|> (2)" in finding.message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in HUB if name.split("/")[1] not in ("xlm-roberta-base", "distilgpt2")])
 def test_healthy_models_raise_nothing(name, shared):
     hf_hub_download(name, "model.safetensors")

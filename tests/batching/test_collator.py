@@ -7,7 +7,7 @@ import transformers
 from hub_models import BERT, GPT2, MODERNBERT, ROBERTA, SMOL, SST2, T5, safe
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import PAD, chat, random_model
+from tiny import PAD, chat, random_model, slow
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
 from padwise import Collator, PadwiseError, PadwiseWarning
@@ -37,6 +37,7 @@ def largest_difference(model, collate, examples):
     return (outputs[batch["attention_mask"] == 1] - torch.cat(singles)).abs().max().item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [GPT2, SMOL, BERT, ROBERTA, MODERNBERT])
 def test_real_models_give_the_results_and_the_loss_of_running_alone(name):
     is_decoder = name in (GPT2, SMOL)
@@ -80,6 +81,7 @@ def test_other_architectures(model_type, settings, side):
     assert largest_difference(model, collate, [{"input_ids": ids} for ids in IDS]) < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [GPT2, SMOL, T5])
 def test_generate_continues_each_prompt_as_it_does_alone(name):
     auto = transformers.AutoModelForSeq2SeqLM if name == T5 else AutoModelForCausalLM
@@ -93,8 +95,12 @@ def test_generate_continues_each_prompt_as_it_does_alone(name):
         assert row[-6:].tolist() == model.generate(torch.tensor([example.input_ids]), **options)[0, -6:].tolist()
 
 
-def test_classify():
-    model = AutoModelForSequenceClassification.from_pretrained(SST2)
+@pytest.mark.parametrize("weights", ["random", slow("real")])
+def test_classify(weights):
+    if weights == "real":
+        model = AutoModelForSequenceClassification.from_pretrained(SST2)
+    else:
+        model = random_model("distilbert", AutoModelForSequenceClassification, vocab_size=30522, hidden_dim=48)
     examples = [safe(SST2).encode_record({"text": text, "label": n % 2}) for n, text in enumerate(TEXTS)]
     singles = [alone(model, {"input_ids": each.input_ids, "labels": each.label}) for each in examples]
     output = model(**Collator(SST2, task="classify")(examples))
@@ -207,8 +213,13 @@ def test_a_classifier_is_padded_on_the_side_that_its_head_does_not_read(config, 
         Collator(model, "classify", unsafe)
 
 
-def test_seq2seq_gives_the_loss_of_running_alone():
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(T5)
+@pytest.mark.parametrize("weights", ["random", slow("real")])
+def test_seq2seq_gives_the_loss_of_running_alone(weights):
+    if weights == "real":
+        model = transformers.AutoModelForSeq2SeqLM.from_pretrained(T5)
+    else:
+        ids = {"vocab_size": 32128, "pad_token_id": 0, "decoder_start_token_id": 0}
+        model = random_model("t5", transformers.AutoModelForSeq2SeqLM, d_ff=48, **ids)
     examples = [safe(T5).encode_record({"prompt": a, "completion": b}) for a, b in zip(TEXTS, TEXTS[::-1], strict=True)]
     losses = [alone(model, example).loss.item() for example in examples]
     expected = np.average(losses, weights=[len(example.labels) for example in examples])

@@ -63,6 +63,7 @@ def test_each_method_is_sound_and_no_bound_passes_the_optimum(problem, times):
         assert_sound(deal(many, packing, np.random.default_rng(0)), packing.rows, many, max_length)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "max_length", "by_best_fit", "lower_bound", "most"),
     [("wikipedia_512", 512, 8_138_483, 8_135_727, 8_135_800), ("squad_1_1_384", 384, 40_631, 40_195, 40_250)],

@@ -6,15 +6,17 @@ from pathlib import Path
 
 import pytest
 from hub_models import BERT, GPT2, SMOL, T5
-from tiny import CHATML, END, EOS, chat, edit, write_rows
+from tiny import CHATML, END, EOS, chat, edit, save_weights, slow, write_rows
 
 from padwise.audit.rules.registry import RULES
 
 EXAMPLE = Path(__file__).parents[2] / "examples/chats.jsonl"
 
 
-def test_the_whole_report(padwise):
-    status, out, err = padwise("check", SMOL, EXAMPLE, "--run")
+@pytest.mark.parametrize("weights", ["random", slow("real")])
+def test_the_whole_report(weights, padwise, folder):
+    save_weights(folder)
+    status, out, err = padwise("check", SMOL if weights == "real" else folder, EXAMPLE, "--run")
     assert (status, err) == (0, "")
     headings = [line.split("  ")[0] for line in out.splitlines() if line[:1].strip()]
     assert headings[1:-1] == ["Tokens", "Data", "Fill", "Padding", "Findings", "Safe recipe"]
@@ -75,7 +77,7 @@ def test_an_output_replaces_nothing_unasked(padwise, folder, tmp_path):
     ],
 )
 def test_a_mistake_gets_one_line_and_status_2(arguments, cause, padwise, folder):
-    status, out, err = padwise(*arguments, HF_HUB_OFFLINE="1")
+    status, out, err = padwise(*arguments, **({"HF_HUB_OFFLINE": "1"} if cause == "offline" else {}))
     assert (status, out, len(err.splitlines())) == (2, "", 1)
     assert cause in err
 
@@ -84,6 +86,7 @@ def test_a_cached_model_needs_no_hub(padwise):
     assert padwise("check", GPT2)[:2] == padwise("check", GPT2, HF_HUB_OFFLINE="1")[:2]
 
 
+@pytest.mark.slow
 def test_a_template_that_never_ends(padwise, folder):
     edit(
         folder / "tokenizer_config.json", chat_template="{% for a in range(99999) %}" * 3 + "{% endfor %}" * 3 + CHATML

@@ -30,6 +30,7 @@ def tables(model):
     return [part.weight.detach() for part in (model.get_input_embeddings(), model.get_output_embeddings())]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "auto"),
     [

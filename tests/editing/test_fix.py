@@ -6,9 +6,9 @@ import torch
 from faults import CASES, NO_STOP, config, pipeline, tokenizer_config, write
 from hub_models import GPT2, MINILM, MISTRAL, PHI, QWEN, SMOL, reference
 from huggingface_hub import snapshot_download
-from tiny import CHATML, END, EOS, chat, contents, edit, save_weights
+from tiny import BOS, CHATML, END, EOS, chat, contents, edit, save_weights, slow
 from tokenizers import Tokenizer
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlavaConfig, LlavaForConditionalGeneration
 
 from padwise import ModelError, PadwiseError, TokenSpec, check, fix
 
@@ -60,7 +60,22 @@ def test_a_fault_is_gone_and_stays_gone(rule, number, unsafe, folder, tmp_path):
         saved.no_truncation()
         ids = AutoTokenizer.from_pretrained(fixed).encode(TEXT, add_special_tokens=False)
         assert ids == saved.encode(TEXT, add_special_tokens=False).ids
-        assert "text_config" in (fixed / "config.json").read_text() or torch.equal(logits(fixed, [5, 6, 7]), expected)
+        edit(fixed / "config.json", text_config=...)  # which one fault plants, and a Llama cannot run with
+        assert torch.equal(logits(fixed, [5, 6, 7]), expected)
+
+
+def test_a_nested_config_is_mended_and_its_model_keeps_its_logits(folder, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 4}
+    text = {"model_type": "llama", "vocab_size": END, "bos_token_id": 999, "eos_token_id": EOS, **sizes}
+    vision = {"model_type": "clip_vision_model", "image_size": 16, "patch_size": 8, **sizes}
+    model = LlavaForConditionalGeneration(LlavaConfig(text_config=text, vision_config=vision, image_token_index=9))
+    model.eval().save_pretrained(folder)
+    assert "id-out-of-range" in rules(check(folder))
+
+    assert "id-out-of-range" not in rules(fix(folder, tmp_path / "fixed").report)
+    fixed, ids = LlavaForConditionalGeneration.from_pretrained(tmp_path / "fixed"), torch.tensor([[5, 6, 7]])
+    assert (fixed.config.text_config.bos_token_id, fixed.config.text_config.vocab_size) == (BOS, END + 1)
+    assert torch.allclose(fixed(ids).logits[..., :END], model(ids).logits, atol=1e-6)
 
 
 def test_only_the_key_concerned_changes_and_every_other_file_is_kept(folder, tmp_path):
@@ -105,6 +120,7 @@ def test_the_pad_is_an_unused_token_then_eos_or_with_unsafe_a_new_one(folder, tm
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "fixed").config.pad_token_id == 305
 
 
+@pytest.mark.slow
 def test_fixed_gpt2_generates_in_a_batch_what_it_does_alone(tmp_path):
     fix(GPT2, tmp_path / "fixed")
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "fixed", padding_side="left")
@@ -116,6 +132,7 @@ def test_fixed_gpt2_generates_in_a_batch_what_it_does_alone(tmp_path):
     assert new_ids(prompts) == [new_ids([prompt])[0] for prompt in prompts]
 
 
+@pytest.mark.slow
 def test_a_model_whose_stop_id_was_broken_stops_again(tmp_path):
     broken = shutil.copytree(
         snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"]), tmp_path / "broken"
@@ -133,7 +150,7 @@ def test_a_model_whose_stop_id_was_broken_stops_again(tmp_path):
     assert lengths == [10, 8]
 
 
-@pytest.mark.parametrize(("name", "unsafe"), [(MINILM, False), (MISTRAL, False), (PHI, True), (QWEN, False)])
+@pytest.mark.parametrize(("name", "unsafe"), [slow(MINILM, False), (MISTRAL, False), (PHI, True), slow(QWEN, False)])
 def test_published_models_keep_their_ids(name, unsafe, model_named, tmp_path):
     repair = fix(model_named(name), tmp_path / "fixed", unsafe=unsafe)
     assert {finding.severity for finding in repair.report.findings} <= {"note"}

@@ -50,6 +50,7 @@ def test_a_fixed_file_is_the_healthy_one(alignment, output, tmp_path):
     assert (tmp_path / "again.gguf").read_bytes() == fixed.read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("file", "name"), [("gpt-2", GPT2), ("bert-bge", BERT), ("phi-3", PHI)])
 def test_published_files_encode_as_their_originals(file, name, shared, model_named):
     path, text = shared / f"models/gguf/ggml-vocab-{file}.gguf", "The café's 12 boats lay still."

@@ -1,8 +1,9 @@
 import json
+from itertools import product
 
 import pytest
 from sentencepiece import SentencePieceProcessor
-from tiny import chat
+from tiny import chat, slow
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
@@ -12,6 +13,16 @@ ALGORITHMS, PRESETS = (
     ("bpe", "wordpiece", "unigram", "sentencepiece"),
     ("bert", "roberta", "gpt2", "t5", "llama", "chatml"),
 )
+# Each algorithm and each preset at least once.
+QUICK = {
+    ("bpe", "chatml"),
+    ("bpe", "gpt2"),
+    ("wordpiece", "bert"),
+    ("wordpiece", "roberta"),
+    ("wordpiece", "t5"),
+    ("unigram", "t5"),
+    ("sentencepiece", "llama"),
+}
 ROWS = [{"text": f"the user asks {n} things, and the assistant answers {n * 37} of them"} for n in range(200)]
 AWKWARD = ["  two spaces\n\n\ta tab ", "Ünï ＜/s＞ ﬁ 🙂", "<0x41> byte <0x0A> here"]
 
@@ -24,8 +35,9 @@ def novels(shared):
 
 
 @pytest.mark.filterwarnings("ignore:The corpus is too small")
-@pytest.mark.parametrize("preset", PRESETS)
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize(
+    ("algorithm", "preset"), [pair if pair in QUICK else slow(*pair) for pair in product(ALGORITHMS, PRESETS)]
+)
 def test_each_pairing(algorithm, preset, novels, shared, tmp_path):
     options, out = {"algorithm": algorithm, "preset": preset, "vocab_size": 4000}, tmp_path / "out"
     if algorithm == "wordpiece" and preset not in ("bert", "roberta"):

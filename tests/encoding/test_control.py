@@ -1,5 +1,7 @@
 """Only the template writes control tokens."""
 
+import inspect
+
 import pytest
 from hub_models import (
     BERT,
@@ -19,7 +21,7 @@ from hub_models import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import CHATML, END, chat, edit, edit_tokenizer
+from tiny import CHATML, END, chat, edit, edit_tokenizer, slow
 from tokenizers import AddedToken, normalizers
 
 from padwise import PadwiseError, SafeTokenizer
@@ -53,7 +55,9 @@ def hostile(theirs):
     return st.lists(pieces, min_size=1, max_size=6).map("".join)
 
 
-@pytest.mark.parametrize("name", [SMOL, GPT2, BERT, ROBERTA, XLMR, MODERNBERT, T5, MPNET, MISTRAL, QWEN, PHI])
+@pytest.mark.parametrize(
+    "name", [SMOL, GPT2, BERT, T5, MISTRAL, *map(slow, [ROBERTA, XLMR, MODERNBERT, MPNET, QWEN, PHI])]
+)
 @given(data=st.data())
 def test_no_text_yields_a_control_id(name, model_named, data):
     tok, theirs = safe(model_named(name)), reference(model_named(name))
@@ -75,10 +79,13 @@ def test_no_message_yields_a_control_id(name, model_named, data):
     clean = tok.encode_chat(chat(*"abcd"))
     for key in ("input_ids", "labels"):
         assert [i for i in example[key] if i in control] == [i for i in clean[key] if i in control]
-    assert example.input_ids == theirs.apply_chat_template(messages, sanitize_control_tokens=True)["input_ids"]
+    rendered, decoded = theirs.apply_chat_template(messages, tokenize=False), theirs.decode(example.input_ids)
+    assert "".join(decoded.split()) == "".join(rendered.split())  # a marker may add or strip whitespace
+    if "sanitize_control_tokens" in inspect.signature(theirs.apply_chat_template).parameters:  # from 5.20 on
+        assert example.input_ids == theirs.apply_chat_template(messages, sanitize_control_tokens=True)["input_ids"]
 
 
-@pytest.mark.parametrize(("name", "text"), [(XLMR, "<unk>"), (XLMR, "＜unk＞"), (BERT, "[UNK]")])
+@pytest.mark.parametrize(("name", "text"), [slow(XLMR, "<unk>"), slow(XLMR, "＜unk＞"), (BERT, "[UNK]")])
 def test_the_name_of_unk_is_text_too(name, text):
     assert safe(name).spec.unk.id not in safe(name).encode(text).input_ids
 

@@ -1,11 +1,12 @@
 """Assistant-only labels for every real template that TRL ships, with its generation markers removed."""
 
 import re
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from tiny import byte_level, chat, edit, trained_runs
+from tiny import byte_level, chat, edit, slow, trained_runs
 from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -69,6 +70,7 @@ def unmarked(template):
     return re.sub(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})", r"\1set _unused = 0\3", template)
 
 
+@cache
 def reference_ends(name):
     """The marker that ends each of the two replies in TRL's marked version of a template; None if there is none."""
     for candidate in (name, f"{name}_training"):
@@ -100,8 +102,8 @@ def test_trl_ships_its_templates():
     assert sum(reference_ends(name) is not None for name in TEMPLATES) > 180
 
 
-@pytest.mark.parametrize("stop_ids", ["known", "unknown"])
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("stop_ids", ["known", slow("unknown")])
+@pytest.mark.parametrize("name", [slow(name) if name.endswith("_training") else name for name in TEMPLATES])
 def test_trains_the_replies_and_their_ends(name, stop_ids, tmp_path):
     template = unmarked((FOLDER / f"{name}.jinja").read_text("utf-8"))
     ends = reference_ends(name)

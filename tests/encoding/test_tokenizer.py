@@ -25,6 +25,7 @@ def test_clean_text_gets_the_ids_of_transformers(name, model_named):
             assert "labels" not in example
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [BERT, T5, GPT2, SMOL, "qwen2.5"])
 def test_many_scripts_in_batches(name, model_named, shared):
     texts = [json.loads(line)["text"] for line in (shared / "data/udhr/udhr.jsonl").read_text("utf-8").splitlines()]

@@ -49,6 +49,7 @@ def run_and_kill_a_worker(tmp_path, *arguments):
     return process.returncode, "warning" in messages
 
 
+@pytest.mark.slow
 def test_check(padwise, folder, data, monkeypatch):
     with (data / "b.jsonl").open("a") as file:
         file.write('{"broken\n{"prompt": "no answer"}\n')
@@ -64,6 +65,7 @@ def test_check(padwise, folder, data, monkeypatch):
     }
 
 
+@pytest.mark.slow
 def test_pack_reads_and_writes_uris(padwise, folder, data, tmp_path):
     options = ["--max-length", 256, "--overflow", "split"]
     assert padwise("pack", folder, data, *options, "-o", "one")[0] == 0
@@ -72,6 +74,7 @@ def test_pack_reads_and_writes_uris(padwise, folder, data, tmp_path):
     assert "exists" in padwise("pack", folder, data, *options, "-o", (tmp_path / "two").as_uri())[2]
 
 
+@pytest.mark.slow
 def test_generate_outlives_a_worker(folder, tmp_path):
     save_weights(folder, eos_token_id=END)
     prompts = [f"the user asks {number}" for number in range(2400)]
@@ -81,6 +84,7 @@ def test_generate_outlives_a_worker(folder, tmp_path):
     assert [line["token_ids"] for line in lines] == [each.token_ids for each in Generator(folder).generate(prompts, 6)]
 
 
+@pytest.mark.slow
 def test_embed_outlives_a_worker(folder, tmp_path):
     save_weights(folder)
     texts = [f"{number} apples " * 9 for number in range(6000)]
@@ -89,6 +93,7 @@ def test_embed_outlives_a_worker(folder, tmp_path):
     assert np.allclose(np.load(tmp_path / "out"), Embedder(folder, "mean").embed(texts), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_workers_error_is_one_message(padwise, folder, data, tmp_path):
     (data / "c.jsonl").touch()
     status, _, message = padwise("pack", folder, "data", "--max-length", 2048, "-o", "out", *RAY)

@@ -5,9 +5,9 @@ import time
 
 import numpy as np
 import pytest
-from hub_models import MINILM, SST2
-from tiny import END, chat, random_model, write_rows
-from transformers import AutoModelForCausalLM
+from hub_models import BERT, MINILM, SST2, reference
+from tiny import END, chat, random_model, save_encoder, write_rows
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from padwise import Embedder, Generator, PadwiseError
 from padwise.jobs.journal import open_journal
@@ -52,6 +52,7 @@ def test_generate_keeps_order_and_a_failed_rows_place(padwise, model, tmp_path):
     assert padwise("generate", model, "in.jsonl", "-o", "other", "--temperature", -1)[0] == 2
 
 
+@pytest.mark.slow
 def test_after_a_kill_the_same_command_resumes_and_no_other(padwise, model, tmp_path):
     prompts = [f"the user asks {number}" for number in range(400)]
     data, journal = (
@@ -111,6 +112,7 @@ def test_one_run_at_a_time_and_restart(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_embed(padwise, tmp_path):
     rows = "".join(json.dumps(row) + "\n" for row in [{"text": "A text ሰ"}, {"text": None}, {"text": "word " * 300}])
     status, out, _ = padwise("embed", MINILM, "-", "-o", "out.npy", stdin=rows.encode())
@@ -122,6 +124,7 @@ def test_embed(padwise, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_classify(padwise, tmp_path):
     (tmp_path / "in.txt").write_text("A dull, tiresome film.\n\nWonderful!\n")
     status, _, messages = padwise("classify", SST2, "in.txt", "-o", "out.jsonl")
@@ -131,3 +134,21 @@ def test_classify(padwise, tmp_path):
         (0, "NEGATIVE", 0),
         (1, "POSITIVE", 1),
     ]
+
+
+def test_embed_and_classify_give_what_transformers_gives(padwise, tmp_path):
+    model = save_encoder(tmp_path / "model", AutoModelForSequenceClassification, id2label={0: "no", 1: "yes"})
+    texts = ["A dull, tiresome film.", "Wonderful!"]
+    write_rows(tmp_path / "in.jsonl", [{"text": texts[0]}, {"text": None}, {"text": texts[1]}])
+    alone = [model(**reference(BERT)(text, return_tensors="pt"), output_hidden_states=True) for text in texts]
+
+    assert padwise("embed", "model", "in.jsonl", "-o", "out.npy")[0] == 1
+    vectors = np.load(tmp_path / "out.npy")
+    assert np.isnan(vectors).all(1).tolist() == [False, True, False]
+    assert np.allclose(vectors[::2], [each.hidden_states[-1][0, 0].tolist() for each in alone], atol=1e-4)
+
+    assert padwise("classify", "model", "in.jsonl", "-o", "out.jsonl")[0] == 1
+    first, failed, last = lines_of(tmp_path / "out.jsonl")
+    assert "row 2" in failed["error"]
+    assert np.allclose([first["logits"], last["logits"]], [each.logits[0].tolist() for each in alone], atol=1e-4)
+    assert [first["label"], last["label"]] == [model.config.id2label[each.logits.argmax().item()] for each in alone]

@@ -62,12 +62,14 @@ def test_the_file_holds_what_the_tokenizer_gives(padwise, folder, tmp_path):
     assert "--overwrite" in padwise("pack", folder, data, "--max-length", 128, "-o", output)[2]
 
 
+@pytest.mark.slow
 def test_gsm8k(packed, shared):
     table, tally = packed(SMOL, shared / "data/gsm8k/train.jsonl", 1024)
     assert 1583 <= len(table) <= 1585
     assert tally.rows == sum(map(len, table["seq_lengths"])) == 7473
 
 
+@pytest.mark.slow
 def test_workers_write_the_same_file(padwise, folder, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", [{"text": f"{n} " + "the user asks " * 600} for n in range(900)])
     for workers in (1, 2):
@@ -164,6 +166,7 @@ def start(folder, tmp_path):
     assert {file.name: file.read_text() for file in output.parent.iterdir()} == {"packed.parquet": "earlier"}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems have no nameless files")
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_a_kill_leaves_no_file_and_no_worker(start, how):
@@ -178,6 +181,7 @@ def test_a_kill_leaves_no_file_and_no_worker(start, how):
     assert process.returncode != 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "limit"), [([LONG] * 9, 20_000), (ROWS[2:], 500)], ids=["spilling", "writing"])
 def test_a_full_disk_leaves_no_file(start, rows, limit):
     with start(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))) as process:

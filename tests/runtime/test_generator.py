@@ -4,7 +4,7 @@ import peft
 import pytest
 import torch
 from hub_models import GPT2, SMOL, reference
-from tiny import END, EOS, chat, random_model
+from tiny import END, EOS, chat, random_model, slow
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from padwise import Generator, ModelError, PadwiseError, PadwiseWarning, unpad
@@ -71,6 +71,7 @@ def assert_equal_in_any_batch(model, prompts, expected, tokens, cache_tokens, **
     return generator
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [SMOL, GPT2])
 def test_real_decoders_equal_transformers(name):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), reference(name)
@@ -87,6 +88,7 @@ def test_real_decoders_equal_transformers(name):
     assert generator.generate(prompts[:1], 10)[0].text == tokenizer.decode(expected[0], skip_special_tokens=True)
 
 
+@pytest.mark.slow
 def test_flan_t5_equals_transformers_and_says_that_it_pads():
     model = AutoModelForSeq2SeqLM.from_pretrained(FLAN)
     expected = [alone(model, reference(FLAN).encode(text), 10) for text in TEXTS]
@@ -94,7 +96,7 @@ def test_flan_t5_equals_transformers_and_says_that_it_pads():
         assert_equal_in_any_batch(model, TEXTS, expected, 10, 96)
 
 
-@pytest.mark.parametrize("model_type", PAGED)
+@pytest.mark.parametrize("model_type", [name if name == "gemma2" else slow(name) for name in PAGED])
 def test_past_windows_on_the_kernel_and_the_portable_path(model_type):
     model = tiny(model_type)
     expected = [alone(model, ids, 36) for ids in PROMPTS[::2]]

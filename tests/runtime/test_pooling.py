@@ -24,6 +24,7 @@ TEXTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [MINILM, "intfloat/e5-small-v2", MPNET])
 def test_equals_sentence_transformers(name):
     with pytest.warns(PadwiseWarning) as warned:
@@ -79,6 +80,7 @@ def test_plain_models_compute_no_pad(model_type, name, pooling, column):
         assert np.isnan(embedder.embed([None, "a"])).all(1).tolist() == [True, False]
 
 
+@pytest.mark.slow
 def test_a_loaded_model_keeps_its_pooling_and_a_bad_row_fails_alone():
     embedder = Embedder(AutoModel.from_pretrained(MINILM), tokenizer=reference(MINILM))
     bad, good = embedder.run([{"input_ids": [5, 6], "token_type_ids": [0, 7]}, "Yes!"])
@@ -91,6 +93,7 @@ def test_pooling_must_be_known():
         Embedder(GPT2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [SST2, RERANKER])
 def test_scores_equal_transformers(name):
     model, classifier = AutoModelForSequenceClassification.from_pretrained(name), Classifier(name)
@@ -128,6 +131,7 @@ def test_other_heads(model_type, settings, is_flat):
     assert (classifier.fallback is None) == is_flat
 
 
+@pytest.mark.slow
 def test_a_head_that_would_be_random_is_refused():
     with pytest.raises(ModelError, match="no weights for classifier"):
         Classifier(MINILM)

@@ -60,6 +60,7 @@ def test_packed_parquet_gives_the_loss_of_one_at_a_time(kind, packed, tmp_path):
     assert [report.skipped for report in guard.reports] == [[]] * one_step["gradient_accumulation_steps"]
 
 
+@pytest.mark.slow
 def test_two_processes_see_each_example_once(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

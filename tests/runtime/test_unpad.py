@@ -1,11 +1,12 @@
 import copy
+import inspect
 import pickle
 
 import peft
 import pytest
 import torch
 import transformers
-from hub_models import BERT, GPT2, MODERNBERT, MPNET, ROBERTA, SMOL, SST2, safe
+from hub_models import BERT, GPT2, MODERNBERT, ROBERTA, SMOL, SST2, safe
 from tiny import loss_alone, random_model
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM
@@ -61,6 +62,7 @@ def assert_neighbour_is_unchanged(model, examples, task="causal"):
     assert (before - after)[0, first:].abs().max() < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [SMOL, GPT2, BERT, ROBERTA, SST2, MODERNBERT])
 def test_real_models(name):
     task = "causal" if name in (SMOL, GPT2) else "mlm"
@@ -121,7 +123,9 @@ def test_other_peoples_packed_batches():
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_lora_with_gradient_checkpointing(reentrant):
     model = tiny("mistral")
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)(
+        {"use_reentrant": reentrant}
+    )
     model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)).train()
     assert_trains_as_alone(model, EXAMPLES, lambda: Collator(model, flat=True)(EXAMPLES))
     assert model.training
@@ -184,7 +188,7 @@ def test_half_precision_and_inference_mode():
 
 
 REFUSED = {
-    "attention interface": lambda: AutoModel.from_pretrained(MPNET),
+    "attention interface": lambda: random_model("mpnet", AutoModel),
     "takes no position_ids": lambda: tiny("mamba"),
     "mixes neighbouring": lambda: tiny("recurrent_gemma", num_hidden_layers=3, lru_width=32, initializer_range=0.02),
     "convolution": lambda: tiny("lfm2", **GROUPED, full_attn_idxs=[1], initializer_range=0.002).bfloat16(),
@@ -237,8 +241,9 @@ def test_an_images_positions_are_no_boundaries():
 def test_never_leaks_silently():
     model = unpad(tiny())
     batch = Collator(model, flat=True)(EXAMPLES)
+    cache_argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     with pytest.raises(PadwiseError, match="share a cache"):
-        model(**batch, cache=transformers.DynamicCache())
+        model(**batch, **{cache_argument: transformers.DynamicCache()})
     with pytest.raises(PadwiseError, match="share a cache"):
         model.generate(**batch | {"use_cache": True}, max_new_tokens=2)
     with pytest.raises(PadwiseError, match="a row for each"):

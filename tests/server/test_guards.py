@@ -163,6 +163,7 @@ def test_ten_times_the_queue_limit(server):
     assert memory[-1] - memory[2] < 2**23
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(server, tmp_path):
     command = [
         sys.executable,
@@ -178,8 +179,9 @@ def test_schemathesis_finds_no_server_error(server, tmp_path):
     assert (done.returncode, "Tested: 10" in done.stdout) == (0, True), done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_sigterm_drains(model, padwise):
-    with serving(model) as server:
+    with serving(model, fork=False) as server:
         assert "Choose another" in padwise("serve", model, "--port", httpx.URL(server.url).port)[2]
         stream = server.client.completions.create(
             model="m", **ENDLESS | {"max_tokens": 600}, stream_options={"include_usage": True}

@@ -4,6 +4,7 @@ import os
 import sys
 import traceback
 import warnings
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
@@ -20,6 +21,8 @@ from padwise.cli.commands.show import show
 from padwise.cli.commands.train_tokenizer import train_tokenizer
 from padwise.errors import PadwiseError
 from padwise.version import __version__
+
+_WORDS_THAT_NEED_TORCH = {"--run", "--ray", "--verify", "--trust-remote-code", "generate", "embed", "classify", "serve"}
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (check, show, fix, add_tokens, train_tokenizer, pack, generate, embed, classify, serve, rules):
@@ -42,16 +45,23 @@ def _padwise(
     """
 
 
-def main() -> None:
+def needs_torch(arguments: Iterable[str]) -> bool:
+    return any(word.partition("=")[0] in _WORDS_THAT_NEED_TORCH for word in arguments)
+
+
+def prepare_libraries(arguments: Iterable[str]) -> None:
+    """Make the settings that transformers and the hub's client read when they are imported."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    if not {"--run", "--ray", "--verify", "--trust-remote-code", "generate", "embed", "classify", "serve"} & {
-        word.partition("=")[0] for word in sys.argv
-    }:
+    if not needs_torch(arguments):
         # transformers imports torch wherever it is installed, which takes longer than the whole check.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+
+
+def main() -> None:
+    prepare_libraries(sys.argv)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
