@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 
 from padwise.batching.sampler import TokenBudgetSampler
 from padwise.errors import PadwiseError
@@ -24,15 +24,21 @@ def use_sampler(trainer: Trainer, sampler: TokenBudgetSampler) -> None:
             "Take the lengths from trainer.train_dataset, which cannot be a stream."
         )
     trainer.get_train_dataloader = partial(_loader, trainer, sampler)
+    trainer.add_callback(_FollowEpochs(sampler))
 
 
-class _EpochLoader(DataLoader[Any]):
-    def set_epoch(self, epoch: int) -> None:
-        self.batch_sampler.set_epoch(epoch)  # type: ignore[union-attr]
+class _FollowEpochs(TrainerCallback):  # type: ignore[misc]
+    """Trainer would call a loader's `set_epoch`, but early versions miss that in the epoch in which they resume."""
+
+    def __init__(self, sampler: TokenBudgetSampler) -> None:
+        self._sampler = sampler
+
+    def on_epoch_begin(self, _: TrainingArguments, state: TrainerState, *__: object, **___: object) -> None:
+        self._sampler.set_epoch(int(state.epoch or 0))
 
 
 def _loader(trainer: Trainer, sampler: TokenBudgetSampler) -> DataLoader[Any]:
     """Trainer's own loader with our batches. It is not given to accelerate, which would share them out again."""
     usual = type(trainer).get_train_dataloader(trainer)
     kept = ("collate_fn", "num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "worker_init_fn")
-    return _EpochLoader(usual.dataset, batch_sampler=sampler, **{name: getattr(usual, name) for name in kept})
+    return DataLoader(usual.dataset, batch_sampler=sampler, **{name: getattr(usual, name) for name in kept})
