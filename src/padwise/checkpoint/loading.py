@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 
 SMALL_FILE_SUFFIXES = (".json", ".txt", ".model", ".spm", ".tiktoken", ".codes", ".jinja", ".py")
+_ANY_TEXT = "Text with spaces,\na line break and a rare character: \U00013000"
 
 
 @contextmanager
@@ -67,7 +68,10 @@ def load_tokenizer(
             if config is None and "tokenizer_class" not in files.document(TOKENIZER_CONFIG):
                 return _usable(TokenizersBackend.from_pretrained(folder))
             config = config or PreTrainedConfig()
-            return _usable(AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trust_remote_code))
+            tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trust_remote_code)
+            if TOKENIZER_CONFIG in leave_out:  # its class is then a guess, and may not suit the vocabulary
+                tokenizer.encode(_ANY_TEXT)
+            return _usable(tokenizer)
     except Exception as error:  # tokenizer classes raise anything on files that they do not expect
         raise ModelError(first_line(error)) from error
 

@@ -176,7 +176,9 @@ def _tokenizer(
         if not damaged and files.vocabularies == ["vocab.json"] and "merges.txt" not in files.paths:
             damaged = {"merges.txt": "it is missing, and vocab.json is only half of a BPE"}
         suspect = TOKENIZER_CONFIG if TOKENIZER_CONFIG in files.paths else next(iter(files.vocabularies), CONFIG)
-        unreadable |= damaged or {suspect: f"transformers cannot build a tokenizer from it ({error})"}
+        unreadable |= damaged or {
+            suspect: unreadable.get(suspect, f"transformers cannot build a tokenizer from it ({error})")
+        }
     if damaged and set(files.vocabularies) - damaged.keys():  # a second copy of the vocabulary may be whole
         try:
             return load_tokenizer(files, config, leave_out=unreadable, trust_remote_code=trust_remote_code), ""
