@@ -4,6 +4,7 @@ Elsewhere padwise uses only what transformers exports, and what is the same from
 itself, so that importing this module loads neither transformers nor torch.
 """
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,19 @@ def uses_gradient_checkpointing(model: "PreTrainedModel") -> bool:
 def attention_name(config: "PreTrainedConfig") -> str:
     """The attention that a model runs, such as "sdpa". There is a public way to set it, and none to read it."""
     return str(config._attn_implementation)
+
+
+def set_attention(model: "PreTrainedModel", name: str) -> None:
+    """Does nothing to a model whose attention does not go through transformers' attention interface."""
+    model.set_attn_implementation(name)
+    # Early versions look in the model's source for one spelling of the interface, and so pass over ModernBERT's.
+    if attention_name(model.config) != name and hasattr(inspect.getmodule(type(model)), "ALL_ATTENTION_FUNCTIONS"):
+        model.config._attn_implementation = name
+
+
+def applies_softcap(attention: str) -> bool:
+    """SDPA ignores a soft cap on attention logits. Later versions keep such models off it, and early ones do not."""
+    return attention != "sdpa"
 
 
 def attention_restorer(model: "PreTrainedModel") -> Callable[[], None]:

@@ -24,7 +24,16 @@ def row(ids, mask=None, labels=None, positions=None, **more):
 
 
 PACKED = row([7, 8, 2, 9, 2], None, [X, 8, 2, X, 2], [0, 1, 2, 0, 1])
+
+
 # For each rule: whether it is raised, the model, the task and the batch.
+def roberta_leaks():
+    """Later versions of transformers keep its packed sequences apart by their positions."""
+    model = random_model("roberta", transformers.AutoModel)
+    packed = model(torch.tensor([[7, 8, 9]]), position_ids=torch.tensor([[2, 3, 2]]))[0]
+    return not torch.allclose(packed[:, :2], model(torch.tensor([[7, 8]]))[0], atol=1e-4)
+
+
 CASES = {
     "eos-not-trained": [
         (True, GPT2, None, row([7, 8, E, E], [1, 1, 1, 0], [7, 8, X, X])),
@@ -86,7 +95,7 @@ CASES = {
         (True, GPT2, None, row([7, 8, 9], seq_idx=[[0, 0, 1]], use_cache=False)),
         (True, BERT, None, row([7, 8, 9], [1, 1, 2])),
         (True, BERT, "classify", row([7, 8, 9], positions=[0, 1, 0])),
-        (False, ROBERTA, None, row([7, 8, 9], positions=[2, 3, 2])),
+        (roberta_leaks, ROBERTA, None, row([7, 8, 9], positions=[2, 3, 2])),
         (False, SMOL, None, PACKED | {"use_cache": False}),
     ],
     "double-bos": [
@@ -116,6 +125,7 @@ CASES = {
 @pytest.mark.parametrize(("rule", "case"), [(rule, case) for rule, cases in CASES.items() for case in cases])
 def test_rule(rule, case):
     is_raised, model, task, batch = case
+    is_raised = is_raised() if callable(is_raised) else is_raised
     report = check_batch(batch, checkpoint(model), task)
     assert [finding.rule for finding in report.findings] == [rule] * is_raised
     assert report.ok != is_raised

@@ -160,8 +160,12 @@ def test_works_in_trainer_and_pickles_without_the_model(folder, tmp_path):
     expected = np.average([alone(model, {"input_ids": i, "labels": i}).loss.item() for i in IDS], weights=[19, 2, 10])
     arguments = transformers.TrainingArguments(tmp_path, max_steps=1, report_to=[], use_cpu=True, save_strategy="no")
     with torch.enable_grad():
-        result = transformers.Trainer(model, arguments, collate, train_dataset=examples).train()
-    assert result.training_loss == pytest.approx(expected, abs=1e-4)
+        trainer = transformers.Trainer(model, arguments, collate, train_dataset=examples)
+        result = trainer.train()
+    # Early versions of Trainer divide by a count that includes each row's first label, whoever made the batch.
+    count = trainer.get_batch_samples(iter([{"labels": torch.tensor([ids])} for ids in IDS]), 3, "cpu")[1].item()
+    assert count in (31, 31 + len(IDS))
+    assert result.training_loss == pytest.approx(expected * 31 / count, abs=1e-4)
 
 
 def test_refuses_what_it_cannot_make_right(folder):

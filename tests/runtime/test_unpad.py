@@ -202,6 +202,8 @@ REFUSED = {
 def test_refuses_a_model_that_it_cannot_isolate_and_leaves_it_as_it_was(reason):
     model = REFUSED[reason]()
     attention = model.config._attn_implementation
+    if reason == "mixes neighbouring" and not hasattr(inspect.getmodule(model), "ALL_ATTENTION_FUNCTIONS"):
+        reason = "attention interface"  # which early versions of this model do not use, and that is found first
     with pytest.raises(ModelError, match=reason):
         unpad(model)
     assert model.config._attn_implementation == attention

@@ -62,17 +62,17 @@ class StepMetadata:
     chunk_of: NDArray[np.int64]  # for each token
     positions: NDArray[np.int64]
     device: torch.device
+    applies_softcap: bool  # as the model's own attention does
 
     @staticmethod
-    def of(chunks: Sequence[Chunk], cache: KVCache, device: torch.device) -> "StepMetadata":
+    def of(chunks: Sequence[Chunk], cache: KVCache, device: torch.device, applies_softcap: bool) -> "StepMetadata":
         starts, ends = np.array([(chunk.start, chunk.end) for chunk in chunks], np.int64).T
         block_tables = np.zeros((len(chunks), max(len(chunk.sequence.blocks) for chunk in chunks)), np.int64)
         for block_table, chunk in zip(block_tables, chunks, strict=True):
             block_table[: len(chunk.sequence.blocks)] = chunk.sequence.blocks
         chunk_of = np.repeat(np.arange(len(chunks)), ends - starts)
-        return StepMetadata(
-            cache, ends - starts, block_tables, chunk_of, starts[chunk_of] + steps_within(ends - starts), device
-        )
+        positions = starts[chunk_of] + steps_within(ends - starts)
+        return StepMetadata(cache, ends - starts, block_tables, chunk_of, positions, device, applies_softcap)
 
     @cached_property
     def slots(self) -> tuple[Tensor, Tensor]:
@@ -135,6 +135,7 @@ def _attention(
     if not isinstance(attention_mask, _Window) or options.get("position_bias") is not None:
         raise ModelError("its attention is neither causal nor a sliding window")
     step, window, scale = padwise_step, attention_mask.size, scaling or query.shape[-1] ** -0.5
+    softcap = softcap if step.applies_softcap else None
     layer = step.cache.of_layer(module, key, value)
     if step.cache.use_kernel:
         where = (step.block_tables, step.chunk_of, step.positions)

@@ -17,7 +17,9 @@ from padwise.runtime.generation.scheduler import Chunk, Scheduler, Sequence
 from padwise.runtime.kernels.layers import can_tune, share_threads, tune
 from padwise.runtime.loading import copy_sharing_weights
 from padwise.runtime.self_test import require_close, sample_sequences
+from padwise.runtime.unpad.ragged import underlying_attention
 from padwise.runtime.unpad.switch import make_ragged
+from padwise.transformers_compat import applies_softcap, attention_name, set_attention
 
 # Takes sequences and their logits, and appends a token to each or removes it from the engine.
 Choose = Callable[[list[Sequence], Tensor], None]
@@ -31,7 +33,8 @@ class PagedEngine:
         """Raises `ModelError` unless the model proves to give the logits that it gives one sequence at a time."""
         make_ragged(copy_sharing_weights(model), spec)  # whose test for layers that mix tokens is exact
         self._model, self._offset, self._device = copy_sharing_weights(model), spec.position_offset, model.device
-        self._model.set_attn_implementation(kv_cache.NAME)
+        set_attention(self._model, kv_cache.NAME)
+        self._applies_softcap = applies_softcap(underlying_attention(attention_name(model.config)))
         self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._is_tuned = tuned and can_tune(model)
         if self._is_tuned:
@@ -81,7 +84,7 @@ class PagedEngine:
         """Only where a token is to be chosen; if that is nowhere, at one place."""
         if self._is_tuned:
             share_threads()
-        step = StepMetadata.of(chunks, self._cache, self._device)
+        step = StepMetadata.of(chunks, self._cache, self._device, self._applies_softcap)
         ids = [token for chunk in chunks for token in chunk.sequence.tokens[chunk.start : chunk.end]]
         lasts = (step.sizes.cumsum() - 1)[[chunk.is_last for chunk in chunks]].tolist() or [0]
         inputs = torch.from_numpy(np.stack([ids, step.positions + self._offset])[:, None]).to(self._device)

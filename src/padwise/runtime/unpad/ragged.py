@@ -26,6 +26,11 @@ from padwise.runtime.unpad import varlen
 NAMES = {"sdpa": UNPADDED, "eager": f"{UNPADDED}_eager"}
 
 
+def underlying_attention(name: str) -> str:
+    """The attention that one of ours builds on. Any other name stands for itself."""
+    return next((own for own, ours in NAMES.items() if ours == name), name)
+
+
 @dataclass
 class Boundaries:
     lengths: list[int]

@@ -20,7 +20,7 @@ from padwise.runtime.models import transformers_model, without_dropout
 from padwise.runtime.self_test import reason_for, require_close, sample_sequences
 from padwise.runtime.unpad import packed_forward
 from padwise.runtime.unpad.ragged import NAMES
-from padwise.transformers_compat import attention_name, attention_restorer
+from padwise.transformers_compat import attention_name, attention_restorer, set_attention
 
 Model = TypeVar("Model")
 
@@ -100,7 +100,7 @@ def _switch(model: PreTrainedModel, spec: TokenSpec, attention: str) -> None:
     for backbone in backbones:
         packed_forward.wrap(backbone, spec.position_offset)
     try:
-        model.set_attn_implementation(NAMES[attention])
+        set_attention(model, NAMES[attention])
         if attention_name(model.config) != NAMES[attention]:
             raise ModelError("its attention does not go through transformers' attention interface")
         require_close(_isolated_states(model, flat), alone, "its results differ", precision=model.dtype)
