@@ -21,6 +21,7 @@ with tempfile.TemporaryDirectory() as folder:
         folder,
         packing=False,  # the rows are packed already
         max_length=None,  # and must not be cut
+        padding_free=True,  # or older versions of TRL drop the boundaries between sequences
         per_device_train_batch_size=1,
         num_train_epochs=1,
         bf16=False,

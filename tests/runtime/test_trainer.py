@@ -9,6 +9,7 @@ import sys
 from itertools import chain
 from pathlib import Path
 
+import commands
 import datasets
 import pytest
 import torch
@@ -18,6 +19,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
     DataCollatorForLanguageModeling,
+    DataCollatorForSeq2Seq,
     Trainer,
     TrainingArguments,
 )
@@ -36,8 +38,7 @@ def packed(tmp_path_factory):
     """A tokenizer's folder, and the rows as `padwise pack` writes them."""
     home = tmp_path_factory.mktemp("packed")
     folder, rows = write_chat_model(home / "model"), write_rows(home / "rows.jsonl", ROWS)
-    command = [sys.executable, "-m", "padwise", "pack", folder, rows, "--max-length", "128", "-o", home / "out.parquet"]
-    subprocess.run(command, check=True, capture_output=True)
+    assert commands.start(["pack", folder, rows, "--max-length", 128, "-o", "out.parquet"], home, home).wait() == 0
     return folder, datasets.Dataset.from_parquet(str(home / "out.parquet"), cache_dir=str(home))
 
 
@@ -54,10 +55,29 @@ def test_packed_parquet_gives_the_loss_of_one_at_a_time(kind, packed, tmp_path):
         arguments = training_arguments(TrainingArguments, tmp_path, **one_step)
         trainer = Trainer(model, arguments, padwise.Collator(model, tokenizer=folder), **given)
     else:
-        arguments = training_arguments(trl.SFTConfig, tmp_path, packing=False, max_length=None, **one_step)
+        arguments = training_arguments(
+            trl.SFTConfig, tmp_path, packing=False, max_length=None, padding_free=True, **one_step
+        )
         trainer = trl.SFTTrainer(model, arguments, **given)
     assert trainer.train().training_loss == pytest.approx(expected, rel=1e-4)
     assert [report.skipped for report in guard.reports] == [[]] * one_step["gradient_accumulation_steps"]
+
+
+def test_the_callback_stops_a_collator_that_drops_the_boundaries_of_packed_rows(packed, tmp_path):
+    folder, dataset = packed
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    arguments = training_arguments(TrainingArguments, tmp_path, max_steps=1, remove_unused_columns=False)
+
+    def pad(rows):  # as SFTTrainer's collator did before it looked for seq_lengths by itself
+        return DataCollatorForSeq2Seq(tokenizer)([{key: row[key] for key in ("input_ids", "labels")} for row in rows])
+
+    def train(guard):
+        model = padwise.unpad(tiny_model())
+        return Trainer(model, arguments, pad, dataset, processing_class=tokenizer, callbacks=[guard]).train()
+
+    with pytest.raises(padwise.BatchError, match="dropped their boundaries"):
+        train(padwise.CheckCallback())
+    assert train(padwise.CheckCallback(ignore=["packing-leaks"])).global_step == 1
 
 
 @pytest.mark.slow

@@ -19,6 +19,14 @@ from padwise.checkpoint.spec import build_spec
 from padwise.errors import BatchError, PadwiseWarning
 from padwise.sources import TokenizerSource
 
+_BOUNDARIES_LOST = (
+    "Training was stopped.\n"
+    "packing-leaks: The data set's rows are packed, and the collator dropped their boundaries, "
+    "so each sequence would see those before it in its row.\n"
+    "  Fix: Give SFTTrainer padding_free=True, or batch with padwise.Collator.\n"
+    "If this is meant, pass CheckCallback(ignore=['packing-leaks'])."
+)
+
 
 class CheckCallback(TrainerCallback):  # type: ignore[misc]
     """Checks what the model is given in its first training steps, and raises `BatchError` before it learns a fault.
@@ -49,15 +57,21 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
         self._tokenizer = tokenizer
         self._hook: Any = None
 
-    def on_train_begin(self, *_: Any, model: PreTrainedModel, processing_class: Any = None, **__: Any) -> None:
+    def on_train_begin(
+        self, *_: Any, model: PreTrainedModel, processing_class: Any = None, train_dataloader: object = None, **__: Any
+    ) -> None:
         self._let_go()
         self.reports = []
         tokenizer = self._tokenizer or getattr(processing_class, "tokenizer", processing_class)
         checkpoint = read_checkpoint(model, tokenizer=tokenizer)
+        needs_boundaries = "packing-leaks" not in self.ignore and _has_packed_rows(train_dataloader)
 
         def hook(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             batch = {"input_ids": args[0], **kwargs} if args else kwargs
             if module.training and batch.get("input_ids") is not None:
+                if needs_boundaries and not _has_boundaries(batch):
+                    self._let_go()
+                    raise BatchError(_BOUNDARIES_LOST)
                 self._check(batch, checkpoint)
 
         self._hook = model.register_forward_pre_hook(hook, with_kwargs=True)
@@ -85,6 +99,20 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
         if self._hook:
             self._hook.remove()
         self._hook = None
+
+
+def _has_packed_rows(loader: object) -> bool:
+    """Going by its first rows. A stream is left alone, since reading it could use it up."""
+    dataset: Any = getattr(loader, "dataset", None)
+    if "seq_lengths" not in (getattr(dataset, "column_names", None) or ()) or not hasattr(dataset, "__len__"):
+        return False
+    return any(len(lengths) > 1 for lengths in dataset[:100]["seq_lengths"])
+
+
+def _has_boundaries(batch: dict[str, Any]) -> bool:
+    mask = batch.get("attention_mask")
+    is_in_mask = mask is not None and (mask.ndim > 2 or mask.max() > 1)
+    return is_in_mask or any(batch.get(key) is not None for key in ("position_ids", "cu_seq_lens_q", "seq_idx"))
 
 
 def _warn(problem: str) -> None:
