@@ -1,10 +1,11 @@
 PYTHON ?= python3
 # The torch that the tests and the docs' figures were run with.
 TORCH ?= torch==2.13.0
+OLDEST_TRANSFORMERS := transformers==5.5.4
 BIN := .venv/bin
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-all lint format docs
+.PHONY: demo test test-all test-oldest lint format docs
 
 demo: .venv/installed
 	$(BIN)/padwise check HuggingFaceTB/SmolLM2-135M-Instruct examples/chats.jsonl --run
@@ -13,7 +14,12 @@ test: .venv/installed
 	$(PYTEST) -m "not slow"
 
 test-all: .venv/installed
-	$(PYTEST)
+	$(PYTEST) --no-fork
+	$(MAKE) test-oldest
+
+test-oldest: BIN := .venv-oldest/bin
+test-oldest: .venv-oldest/installed
+	$(PYTEST) -m "not slow"
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -28,8 +34,9 @@ format: .venv/installed
 docs: .venv/installed
 	$(BIN)/python -m padwise.audit.report.manual > docs/rules.md
 
-.venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --editable ".[dev]"
+.venv-oldest/installed: PINS := $(OLDEST_TRANSFORMERS)
+.venv/installed .venv-oldest/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet "$(TORCH)"
+	$(@D)/bin/pip install --quiet --editable ".[dev]" $(PINS)
 	touch $@

@@ -15,18 +15,20 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.11", "3.13"]
+        include:
+          - { python: "3.10", targets: test test-oldest }
+          - { python: "3.11", targets: lint test-all }
+          - { python: "3.12", targets: test }
+          - { python: "3.13", targets: test test-oldest }
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # torch without CUDA's gigabytes
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
-      - uses: actions/cache@v4
+      - uses: actions/cache@v5
         with:
           path: ~/.cache/huggingface
-          key: models-${{ hashFiles('tests/hub_models.py') }}
-      - run: make lint
-        if: matrix.python == '3.13'
-      - run: make test-all
+          key: models-${{ matrix.python }}-${{ hashFiles('tests/hub_models.py') }}
+      - run: make ${{ matrix.targets }}
