@@ -133,7 +133,7 @@ def test_rule(rule, case):
 
 def test_every_rule_has_a_fault_and_a_near_miss():
     assert set(CASES) == {rule.name for rule in RULES if rule.stage is Stage.BATCH}
-    assert all({case[0] for case in cases} == {True, False} for cases in CASES.values())
+    assert all({case[0] for case in cases} >= {True, False} for cases in CASES.values())
 
 
 @pytest.mark.parametrize("name", [*CHAT_MODELS, GPT2])

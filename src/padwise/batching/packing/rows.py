@@ -31,7 +31,7 @@ def packed_rows(plan: PackingPlan, lengths: NDArray[np.int64], fetch: Fetch, pos
         if "labels" in columns:  # so that no collator can train a first token from the sequence before it
             columns["labels"][starts[:-1]] = IGNORE_INDEX
         arrays = {name: _lists(starts[sequence_edges], values) for name, values in columns.items()}
-        yield pyarrow.record_batch(arrays | {"seq_lengths": _lists(sequence_edges, sizes.astype(np.int32))})
+        yield pyarrow.RecordBatch.from_pydict(arrays | {"seq_lengths": _lists(sequence_edges, sizes.astype(np.int32))})
 
 
 def _lists(edges: NDArray[np.int64], values: NDArray[Any]) -> Any:

@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from padwise.jobs.pack import PackSummary
 
 
-class Overflow(Enum):
+class Overflow(str, Enum):
     error = "error"
     truncate = "truncate"
-    split = "split"
+    split = "split"  # type: ignore[assignment]  # str has a method of this name
     drop = "drop"
 
 

@@ -16,7 +16,7 @@ from padwise.cli.project import ignored_rules
 from padwise.errors import PadwiseError, PadwiseWarning, missing_extra
 
 
-class ServedTask(Enum):
+class ServedTask(str, Enum):
     generate = "generate"
     embed = "embed"
     rerank = "rerank"

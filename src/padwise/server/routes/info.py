@@ -1,7 +1,7 @@
 """The routes that do not run the model."""
 
 from fastapi import APIRouter, Request
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import generate_latest
 from starlette.responses import Response
 
 from padwise.records.record import Text
@@ -20,7 +20,9 @@ async def health() -> Response:
 
 @router.get("/metrics", response_class=Response)
 async def metrics(request: Request) -> Response:
-    return Response(generate_latest(service_for(request).metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(
+        generate_latest(service_for(request).metrics.registry), media_type="text/plain; version=0.0.4; charset=utf-8"
+    )
 
 
 @router.get("/v1/models")
