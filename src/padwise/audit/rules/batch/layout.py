@@ -98,6 +98,9 @@ def packing_leaks(subject: Subject) -> Iterator[Problem]:
     They stay apart after `padwise.unpad`, and under flash-attention with no mask. Otherwise transformers separates them
     only in some models, and only with positions that restart, no attention mask and no cache. Pass the loaded model, as
     its name does not say which attention it runs.
+
+    A row counts as packed if its positions restart, or if `cu_seq_lens_q`, `seq_idx` or a mask such as [1, 1, 2, 2]
+    says that it holds several sequences.
     """
     _require_plain_mask(subject)
     batch, offset = subject.batch, subject.spec.position_offset
