@@ -22,6 +22,7 @@ class LocalHub(ThreadingHTTPServer):
     def __init__(self, cache, monkeypatch):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.commits, self.downloaded = {}, set()
+        self.stale_commit = None  # what a mirror whose records lag behind its files says that a branch is at
         url = f"http://127.0.0.1:{self.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
@@ -53,7 +54,10 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(200, {}, json.dumps(entries).encode())
         if api:
             siblings = [{"rfilename": name} for name in files]
-            return self.answer(200, {}, json.dumps({"id": api[1], "sha": commit, "siblings": siblings}).encode())
+            info = {"id": api[1], "sha": self.server.stale_commit or commit, "siblings": siblings}
+            if api[3] == commit:
+                info["sha"] = commit
+            return self.answer(200, {}, json.dumps(info).encode())
         if file[3] not in files:
             return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         if self.command == "GET":

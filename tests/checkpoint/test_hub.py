@@ -72,3 +72,14 @@ def test_the_files_that_the_tokenizer_class_names_are_fetched(hub, tmp_path):
     edit(folder / "tokenizer_config.json", tokenizer_class="ProphetNetTokenizer")
     hub.publish(NAME, folder)
     assert read_checkpoint(NAME).tokenizer("the user") == AutoTokenizer.from_pretrained(folder)("the user")
+
+
+def test_a_mirror_that_names_a_commit_which_it_does_not_have(hub, folder):
+    model = save_weights(folder)
+    hub.publish(NAME, folder)
+    hub.stale_commit = "0" * 40
+    checkpoint = read_checkpoint(NAME).with_weights()
+    assert checkpoint.tokenizer("the user") == AutoTokenizer.from_pretrained(folder)("the user")
+    assert (checkpoint.embeddings.input[:] == model.model.embed_tokens.weight.detach().numpy()).all()
+    with pytest.raises(padwise.ModelError, match="no such model"):
+        read_checkpoint("owner/other")

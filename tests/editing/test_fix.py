@@ -1,11 +1,12 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from faults import CASES, NO_STOP, config, pipeline, tokenizer_config, write
 from hub_models import GPT2, MINILM, MISTRAL, PHI, QWEN, SMOL, reference
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from tiny import BOS, CHATML, END, EOS, chat, contents, edit, save_weights, slow
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlavaConfig, LlavaForConditionalGeneration
@@ -134,9 +135,9 @@ def test_fixed_gpt2_generates_in_a_batch_what_it_does_alone(tmp_path):
 
 @pytest.mark.slow
 def test_a_model_whose_stop_id_was_broken_stops_again(tmp_path):
-    broken = shutil.copytree(
-        snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"]), tmp_path / "broken"
-    )
+    commit = Path(hf_hub_download(SMOL, "config.json")).parent.name
+    snapshot = snapshot_download(SMOL, revision=commit, allow_patterns=["*.json", "model.safetensors"])
+    broken = shutil.copytree(snapshot, tmp_path / "broken")
     edit(broken / "generation_config.json", eos_token_id=0)
     fix(broken, tmp_path / "fixed")
     prompt = reference(SMOL).apply_chat_template(

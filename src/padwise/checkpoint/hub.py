@@ -54,14 +54,13 @@ def fetch_small_files(name: str, revision: str | None, *, with_code: bool, subfo
     prefix = f"{glob.escape(subfolder)}/" if subfolder else ""
     wanted = [*_SMALL_FILES, "*.py"] if with_code else _SMALL_FILES
     try:
-        return Path(
-            snapshot_download(
-                name,
-                revision=revision,
-                allow_patterns=[prefix + pattern for pattern in wanted],
-                ignore_patterns=[prefix + pattern for pattern in _COPIES_IN_SUBFOLDERS],
-                tqdm_class=_NoBar,
-            )
+        return _snapshot(
+            name,
+            revision,
+            f"{subfolder}/config.json".lstrip("/"),
+            allow_patterns=[prefix + pattern for pattern in wanted],
+            ignore_patterns=[prefix + pattern for pattern in _COPIES_IN_SUBFOLDERS],
+            tqdm_class=_NoBar,
         )
     except Exception as error:  # the hub client raises its own, httpx's and the OS's errors
         if cached := getattr(error, "snapshot_path", None):
@@ -69,6 +68,23 @@ def fetch_small_files(name: str, revision: str | None, *, with_code: bool, subfo
             warnings.warn(message, PadwiseWarning, stacklevel=2)
             return Path(cached)
         raise ModelError(f"{name}: {_explain(error, revision)}") from error
+
+
+def _snapshot(name: str, revision: str | None, config: str, **options: Any) -> Path:
+    """A mirror can say that a branch is at a commit which it no longer lists, and serve the files of a later one.
+
+    transformers takes the commit from the config that it is served, so that is the second try.
+    """
+    try:
+        return Path(snapshot_download(name, revision=revision, **options))
+    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+        if _status_of(error) != 404:
+            raise
+        try:
+            served = hf_hub_download(name, config, revision=revision, tqdm_class=_NoBar)
+        except (errors.HfHubHTTPError, errors.EntryNotFoundError):
+            raise error from error.__cause__
+    return Path(snapshot_download(name, revision=Path(served).parents[config.count("/")].name, **options))
 
 
 def is_small_file(file: str) -> bool:
@@ -118,9 +134,16 @@ def fetch_file(name: str, file: str, commit: str) -> Path | None:
     return None
 
 
+def _http_cause(error: Exception) -> BaseException:
+    return error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
+
+
+def _status_of(error: Exception) -> int | None:
+    return getattr(getattr(_http_cause(error), "response", None), "status_code", None)
+
+
 def _explain(error: Exception, revision: str | None) -> str:
-    cause = error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
-    status = getattr(getattr(cause, "response", None), "status_code", None)
+    cause, status = _http_cause(error), _status_of(error)
     if isinstance(cause, errors.GatedRepoError):
         return "this model is gated. Accept its terms on the hub, then run `hf auth login`."
     if isinstance(cause, errors.RevisionNotFoundError):
