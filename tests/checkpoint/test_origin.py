@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from tiny import edit, save_weights, write_chat_model
-from transformers import AutoModel, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from padwise import PadwiseWarning
 from padwise.checkpoint.reading import read_checkpoint
@@ -88,3 +88,29 @@ def test_equal_weights_warn_only_where_the_tokenizers_differ(tmp_path):
     edit(root / "checkpoint-9/tokenizer_config.json", pad_token="<s>")
     with pytest.warns(PadwiseWarning, match="Pass tokenizer="):
         read_checkpoint(model)
+
+
+def test_a_resized_model_is_not_taken_for_a_neighbour_of_its_new_size(tmp_path):
+    root = write_variant(tmp_path / "root", "<pad>")
+    tuned = AutoModelForCausalLM.from_pretrained(write_variant(root / "tuned", "<s>", drift=0.001))
+    tuned.resize_token_embeddings(384, mean_resizing=False)
+    tuned.save_pretrained(root / "tuned")
+    model = AutoModelForCausalLM.from_pretrained(root)
+    model.resize_token_embeddings(384, mean_resizing=False)
+    assert pad_token_of(model) == "<pad>"
+
+
+def test_weights_that_are_like_none_on_disk_belong_to_the_top_folder(nested):
+    for seed in range(1, 7):
+        torch.manual_seed(seed)
+        assert pad_token_of(AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(nested))) == "<pad>"
+
+
+def test_a_model_in_another_cache_is_not_taken_for_an_older_revision(hub, tmp_path):
+    hub.publish(NAME, write_variant(tmp_path / "old", "<s>"))
+    assert pad_token_of(AutoModelForCausalLM.from_pretrained(NAME)) == "<s>"
+    hub.publish(NAME, write_variant(tmp_path / "new", "<pad>", drift=0.01))
+    model = AutoModelForCausalLM.from_pretrained(NAME, cache_dir=tmp_path / "other")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*whose tokenizers differ")  # unless transformers records the commit
+        assert read_checkpoint(model).tokenizer.pad_token == "<pad>"

@@ -57,7 +57,6 @@ def _likely_folders(model: "PreTrainedModel", revision: str | None) -> list[Mode
     if not name or not folders:
         return [ModelFiles(name or type(config).__name__)]
     folders = _best(folders, lambda files: files.document(CONFIG).get("model_type") != config.model_type)
-    folders = _best(folders, lambda files: not _has_weights(files))
     if len(folders) > 1:
         folders = _nearest_in_weights(folders, tables_in_model(model))
         settings = config.to_dict()
@@ -103,14 +102,20 @@ def _has_weights(files: ModelFiles) -> bool:
 
 
 def _nearest_in_weights(folders: list[ModelFiles], loaded: Sequence[Table]) -> list[ModelFiles]:
-    """The nearest, not the equal: since it was loaded, the model may have been cast or trained."""
+    """The nearest, not the equal: since it was loaded, the model may have been trained.
+
+    Only equal weights elsewhere rule out a folder whose own cannot be compared: they may be pickled or a variant's, or
+    lie in another cache.
+    """
     distances = [_model_distance(stored_tables(files, weight_files(files)), loaded) for files in folders]
-    nearest = min((each for each in distances if each is not None), default=None)
-    if nearest is None:
-        return folders
-    # Pickled weights are not read, so only an exact match elsewhere rules them out.
-    kept = {0.0} if nearest == 0 else {None} if nearest > _UNRELATED and None in distances else {nearest, None}
-    return [files for files, each in zip(folders, distances, strict=True) if each in kept]
+    nearest = min((each for each in distances if each is not None), default=1.0)
+    likely = [
+        files
+        for files, distance in zip(folders, distances, strict=True)
+        if distance == nearest < _UNRELATED
+        or (distance is None and nearest > 0 and (files is folders[0] or _has_weights(files)))
+    ]
+    return likely or folders[:1]
 
 
 def _model_distance(stored: Sequence[Table], loaded: Sequence[Table]) -> float | None:
@@ -132,17 +137,19 @@ def _endings(name: str) -> list[str]:
 
 
 def _distance(first: Table, second: Table) -> float:
-    """Between the first rows of two tensors: from 0 for equal ones, to 1."""
-    if first.shape != second.shape:
-        return 1.0
+    """Between the first rows of two tensors: from 0 for ones that differ only by a cast or a resize, to 1."""
     rows, other_rows = first[:8], second[:8]
+    if rows.shape != other_rows.shape:
+        return 1.0
+    if np.allclose(rows, other_rows, rtol=2**-7, atol=1e-7):  # the precision of bfloat16
+        return 0.0
     scale = np.linalg.norm(rows) + np.linalg.norm(other_rows)
     return float(np.linalg.norm(rows - other_rows) / scale) if 0 < scale < np.inf else 0.0
 
 
 def _count_differences(stored: dict[str, Any], settings: dict[str, Any]) -> int:
-    """Of the settings that loading leaves alone."""
-    compared = (stored.keys() & settings.keys()) - {"transformers_version", "dtype", "_name_or_path"}
+    """Of the settings that loading and resizing leave alone."""
+    compared = (stored.keys() & settings.keys()) - {"transformers_version", "dtype", "_name_or_path", "vocab_size"}
     return sum(stored[key] != settings[key] for key in compared if not isinstance(stored[key], dict))
 
 
