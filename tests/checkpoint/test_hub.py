@@ -83,3 +83,12 @@ def test_a_mirror_that_names_a_commit_which_it_does_not_have(hub, folder):
     assert (checkpoint.embeddings.input[:] == model.model.embed_tokens.weight.detach().numpy()).all()
     with pytest.raises(padwise.ModelError, match="no such model"):
         read_checkpoint("owner/other")
+
+
+def test_a_model_that_transformers_cached_loads_offline(hub, folder, monkeypatch):
+    save_weights(folder)
+    hub.publish(NAME, folder)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(NAME), AutoTokenizer.from_pretrained(NAME)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert read_checkpoint(model).tokenizer("the user") == tokenizer("the user")
+    assert read_checkpoint(NAME).with_weights().embeddings is not None

@@ -8,15 +8,15 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub import constants, errors, hf_hub_download, is_offline_mode, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from padwise.errors import ModelError, PadwiseWarning, first_line
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_CONFIGS = ["config.json", "adapter_config.json"]
 _SMALL_FILES = [
-    "config.json",
-    "adapter_config.json",
+    *_CONFIGS,
     "generation_config.json",
     "modules.json",
     "*token*.json",
@@ -61,6 +61,7 @@ def fetch_small_files(name: str, revision: str | None, *, with_code: bool, subfo
             allow_patterns=[prefix + pattern for pattern in wanted],
             ignore_patterns=[prefix + pattern for pattern in _COPIES_IN_SUBFOLDERS],
             tqdm_class=_NoBar,
+            local_files_only=is_offline_mode(),  # or some clients ask the hub about a commit all the same
         )
     except Exception as error:  # the hub client raises its own, httpx's and the OS's errors
         if cached := getattr(error, "snapshot_path", None):
@@ -102,7 +103,7 @@ def cached_snapshots(name: str) -> list[Path]:
 def fetch_named(name: str, commit: str, files: Iterable[str]) -> None:
     """Those of the files that the hub model has."""
     if patterns := [glob.escape(file) for file in files]:
-        _download(name, commit, allow_patterns=patterns)
+        _download(name, commit, allow_patterns=[*patterns, *_CONFIGS])  # the client complains if none matches
 
 
 def fetch_everything(name: str, commit: str, *, with_pickles: bool) -> dict[str, Path]:
@@ -115,7 +116,7 @@ def fetch_everything(name: str, commit: str, *, with_pickles: bool) -> dict[str,
 
 def _download(name: str, commit: str, **patterns: Any) -> Path:
     try:
-        return Path(snapshot_download(name, revision=commit, **patterns))
+        return Path(snapshot_download(name, revision=commit, local_files_only=is_offline_mode(), **patterns))
     except Exception as error:
         raise ModelError(f"{name}: {_explain(error, commit)}") from error
 
@@ -154,6 +155,8 @@ def _explain(error: Exception, revision: str | None) -> str:
             f"no such folder, and the hub has no {what} that you may read. "
             "Check the spelling; for a private model, run `hf auth login`."
         )
+    if getattr(error, "snapshot_path", None):
+        return "the hub is offline or cannot be reached, and the cache holds only some of its files. Connect."
     if isinstance(error, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled):
         return (
             "no such folder, the hub is offline or cannot be reached, and the model is not in the cache. "
