@@ -88,3 +88,15 @@ def test_a_token_classifier_is_refused_by_classifier(folder):
     for given in (adapter, model):
         with pytest.raises(ModelError, match="is a token classifier, and no sequence classifier"):
             Classifier(given)
+
+
+@pytest.mark.parametrize(("base_labels", "labels"), [(2, 1), (2, 3)])
+def test_an_adapters_head_has_its_own_size(base_labels, labels, folder, tmp_path):
+    auto_class = transformers.AutoModelForSequenceClassification
+    random_model("llama", auto_class, num_labels=base_labels, pad_token_id=300).save_pretrained(folder)
+    base = auto_class.from_pretrained(folder, num_labels=labels, ignore_mismatched_sizes=True)
+    tuned = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS")).eval()
+    tuned.save_pretrained(tmp_path / "adapter")
+    ids = transformers.AutoTokenizer.from_pretrained(folder)("the user", return_tensors="pt")["input_ids"]
+    (found,) = Classifier(tmp_path / "adapter").classify(["the user"])
+    assert found.logits == pytest.approx(tuned(ids).logits[0].tolist(), abs=1e-4)

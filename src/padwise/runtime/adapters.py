@@ -13,8 +13,10 @@ if TYPE_CHECKING:
 
 def head_options(adapter: Adapter) -> dict[str, int]:
     """The size of a classifier's head, which only the adapter's weights give."""
-    sizes = [len(table) for table in adapter.tables if module_of(table.name) in ("classifier", "score", "out_proj")]
-    return {"num_labels": sizes[-1]} if sizes else {}
+    tables = [each for each in adapter.tables if module_of(each.name) in ("classifier", "score", "out_proj")]
+    # A matrix of one row is read as a vector.
+    sizes = [1 if each.name.endswith("weight") and len(each.shape) == 1 else len(each) for each in tables]
+    return {"num_labels": sizes[-1], "ignore_mismatched_sizes": True} if sizes else {}
 
 
 def merged(model: "PreTrainedModel", adapter: Adapter) -> "PreTrainedModel":
