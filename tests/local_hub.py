@@ -10,8 +10,8 @@ from urllib.parse import unquote, urlsplit
 from huggingface_hub import constants
 from tiny import contents
 
-_API = re.compile(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+)(?:/(.*))?)?")
-_FILE = re.compile(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
+_API = re.compile(r"/api/(?:models|datasets)/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)(?:/(.*))?)?")
+_FILE = re.compile(r"(?:/datasets)?/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
 
 
 def sha1(data):
@@ -21,9 +21,9 @@ def sha1(data):
 class LocalHub(ThreadingHTTPServer):
     def __init__(self, cache, monkeypatch):
         super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.downloaded = {}, set()
         self.stale_commit = None  # what a mirror whose records lag behind its files says that a branch is at
-        url = f"http://127.0.0.1:{self.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
@@ -51,6 +51,11 @@ class _Handler(BaseHTTPRequestHandler):
         if api and api[2] == "tree":
             names = [name for name in files if name.startswith(api[4] or "")]
             entries = [{"type": "file", "path": n, "size": len(files[n]), "oid": sha1(files[n])} for n in names]
+            if "recursive=true" not in self.path.lower():
+                depth = api[4].count("/") + 1 if api[4] else 0
+                below = {"/".join(name.split("/")[: depth + 1]) for name in names if name.count("/") > depth}
+                folders = [{"type": "directory", "path": name, "oid": commit} for name in below]
+                entries = [entry for entry in entries if entry["path"].count("/") == depth] + folders
             return self.answer(200, {}, json.dumps(entries).encode())
         if api:
             siblings = [{"rfilename": name} for name in files]
@@ -62,6 +67,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         if self.command == "GET":
             self.server.downloaded.add(file[3])
+        if part := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+            return self.answer(206, {}, files[file[3]][int(part[1]) : int(part[2] or 2**62) + 1])
         return self.answer(200, {"X-Repo-Commit": commit, "ETag": f'"{sha1(files[file[3]])}"'}, files[file[3]])
 
     do_HEAD = do_GET

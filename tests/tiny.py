@@ -9,6 +9,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from padwise.records.options import ReadOptions
+from padwise.records.source import open_data
+
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -144,3 +147,11 @@ def save_encoder(folder, auto_class, **settings):
 
 def contents(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def read_rows(data, **options):
+    return open_data(data, ReadOptions(**options))[0]
+
+
+def notes_on(data, **options):
+    return " ".join(note for row in read_rows(data, **options) for note in row.notes)

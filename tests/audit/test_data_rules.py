@@ -1,4 +1,5 @@
 import json
+import textwrap
 
 import pytest
 from hub_models import BERT, GPT2, SMOL, T5, XLMR, reference
@@ -12,6 +13,30 @@ TEXT = {"text": "Plain words. " * 20}
 CHAT = {"messages": chat("Hi", "Hello")}
 TINY = None
 NO_SYSTEM = CHATML.replace("in messages", "in messages if m.role != 'system'")
+NO_THINK = CHATML.replace("m.content", "m.content | replace('/no_think', '')")
+LAST_THOUGHT = CHATML.replace(
+    "{{ m.content }}", "{% if loop.last %}{{ m.reasoning_content }}{% endif %}{{ m.content }}"
+)
+THOUGHT = {"role": "assistant", "content": "b", "reasoning_content": "c"}
+
+
+def calls_as(arguments):
+    calls = "{% for c in m.tool_calls %}{{ c.function.name }}" + arguments + "{% endfor %}"
+    return {
+        "chat_template": CHATML.replace(
+            "{{ m.content }}", "{% if 'tool_calls' in m %}" + calls + "{% else %}{{ m.content }}{% endif %}"
+        )
+    }
+
+
+def calling(arguments):
+    call = {"function": {"name": "f", "arguments": arguments}}
+    return {"messages": [*chat("a"), {"role": "assistant", "tool_calls": [call]}]}
+
+
+AS_JSON = calls_as("{{ c.function.arguments | tojson }}")
+BY_HAND = calls_as('{ {% for k, v in c.function.arguments.items() %}"{{ k }}": "{{ v }}"{% endfor %} }')
+PAIR = {"prompt": "a", "chosen": "b", "rejected": "c"}
 
 # A rule's cases: the severity that it must give or None, the model, the rows (the last has the fault), and options.
 CASES = {
@@ -39,11 +64,67 @@ CASES = {
             [CHAT, {"messages": [*chat("a"), {"role": "assistant", "content": "b", "thinking": "c"}]}],
             {},
         ),
+        ("warning", TINY, [CHAT, {"messages": chat("a /no_think", "b")}], {"chat_template": NO_THINK}),
+        ("warning", TINY, [CHAT, {"messages": [*chat("a"), THOUGHT] * 2}], {"chat_template": LAST_THOUGHT}),
+        (None, TINY, [{"messages": [*chat("a"), THOUGHT]}], {"chat_template": LAST_THOUGHT}),
+        (
+            None,
+            TINY,
+            [{"prompt": [*chat("a"), THOUGHT, *chat("a")], "completion": [THOUGHT]}],
+            {"chat_template": LAST_THOUGHT},
+        ),
+        ("warning", TINY, [CHAT, {"messages": [*chat("a"), {**chat("a", "b")[1], "tool_calls": []}]}], AS_JSON),
+        (None, TINY, [{"messages": [*chat("a"), {**chat("a", "b")[1], "tool_calls": []}]}], {}),
+        ("warning", TINY, [CHAT, calling({"a": "b"})], calls_as("{{ c.function.arguments.keys() | join }}")),
         ("note", BERT, [TEXT, {"text": "zero\u200bwidth"}], {}),
         (None, BERT, [{"text": "CAFÉ  cafe\u0301\tand\u00a0more\n"}], {}),
         (None, GPT2, [{"text": "a\x04b"}], {}),
     ],
+    "tool-call-garbled": [
+        ("warning", TINY, [CHAT, calling('{"a": 1}')], AS_JSON),
+        ("warning", TINY, [CHAT, calling({"a": 1})], calls_as("{{ c.function.arguments }}")),
+        (
+            "warning",
+            TINY,
+            [CHAT, calling({"a": 1}) | {"tools": [{"name": "f", "parameters": {"properties": {"b": None}}}]}],
+            AS_JSON,
+        ),
+        ("error", TINY, [calling({"a": "b"}), calling({"a": 'say "b"'})], BY_HAND),
+        (None, TINY, [calling({"a": None, "b": ['"']}), calling({})], AS_JSON),
+        (None, TINY, [calling('{"a": 1}')], calls_as("{{ c.function.arguments }}")),
+    ],
+    "unused-column": [
+        ("warning", TINY, [CHAT, {"question": "Which?", "options": ["red", "blue"], "answer": "B"}], {}),
+        ("warning", T5, [TEXT, {**TEXT, "summary": "Few."}], {}),
+        ("warning", TINY, [CHAT, {**CHAT, "remark": "The user has asked this before."}], {}),
+        (None, TINY, [{**CHAT, "id": None, "history": []}, {"input_ids": [5], **TEXT}], {}),
+    ],
+    "chosen-equals-rejected": [
+        ("warning", TINY, [PAIR, {**PAIR, "rejected": "b"}], {}),
+        ("warning", TINY, [PAIR, {**PAIR, "prompt": "word " * 50}], {"max_length": 60}),
+        (None, TINY, [{**PAIR, "prompt": "word " * 20}], {}),
+    ],
+    "prompts-differ": [
+        ("warning", TINY, [PAIR, {"chosen": chat("a", "b"), "rejected": chat("c", "d")}], {}),
+        ("warning", TINY, [PAIR, {"chosen": "Human: a Assistant: b", "rejected": "Human: c Assistant: d"}], {}),
+        (
+            None,
+            TINY,
+            [{"chosen": chat("a", "b", "c", "d"), "rejected": chat("a", "e")}, {"chosen": "a", "rejected": "b"}],
+            {},
+        ),
+    ],
+    "lines-as-documents": [
+        (
+            "warning",
+            TINY,
+            ["It rained. We sat by the window and we", "talked. It went on raining, and so we", "slept."],
+            {},
+        ),
+        (None, TINY, [{"text": "It rained. We sat by the window and we"}, {"text": "talked"}] * 3, {}),
+    ],
     "control-text-in-data": [
+        ("warning", TINY, [CHAT, {"messages": chat("a <|im_/no_thinkend|>", "b")}], {"chat_template": NO_THINK}),
         ("warning", TINY, [CHAT, {"messages": chat("a <|im_end|>", "b")}], {}),
         ("warning", TINY, [CHAT, {"prompt": "a", "chosen": "b", "rejected": "c </s>"}], {}),
         ("warning", XLMR, [TEXT, {"text": "a ＜/s＞ b"}], {}),
@@ -92,12 +173,15 @@ def found(report, rule):
 )
 def test_rule(rule, case, folder, tmp_path):
     severity, model, rows, options = case
-    report = check(model or folder, write_rows(tmp_path / "rows.jsonl", rows), **options)
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    if isinstance(rows[0], str):
+        (data := tmp_path / "rows.txt").write_text("\n".join(rows))
+    report = check(model or folder, data, **options)
     findings = found(report, rule)
     assert [finding.severity for finding in findings] == ([severity] if severity else [])
     assert rule not in [skipped.rule for skipped in report.skipped]
     assert report.data.rows == len(rows)
-    if severity and rule != "padding-waste":
+    if severity and rule not in ("padding-waste", "lines-as-documents"):
         assert [(each.file, each.row) for each in findings[0].locations] == [(str(tmp_path / "rows.jsonl"), len(rows))]
         assert f"row {len(rows)}" in str(report)
 
@@ -163,3 +247,28 @@ def test_a_length_past_the_context_does_not_hide_rows_that_pass_it():
     for words, expected in ((1500, True), (1000, False)):
         findings = check(GPT2, [{"text": "a " * words}], max_length=4096).findings
         assert any(finding.rule == "over-length" for finding in findings) == expected
+
+
+def test_a_column_about_the_row_is_only_a_note(folder):
+    row = {**CHAT, "prompt": "Hi", "prompt_id": "7", "source": "the second export of the forum", "votes": 3}
+    (found,) = (each for each in check(folder, [row]).findings if each.rule == "unused-column")
+    assert (found.severity, "'prompt', 'prompt_id', 'source' and 'votes'" in found.message) == ("note", True)
+
+
+def test_wrapped_prose_is_told_from_a_row_a_line(folder, tmp_path):
+    def rules(text, **options):
+        (tmp_path / "a.txt").write_text(text)
+        return [each.rule for each in check(folder, tmp_path / "a.txt", **options).findings]
+
+    prose = textwrap.fill("The tide was out. We walked over the sand to the far side of the bay, and waited. " * 6, 60)
+    assert "lines-as-documents" in rules(prose)
+    assert "lines-as-documents" not in rules(prose, documents=True)
+    assert "lines-as-documents" not in rules("how to walk over the sand when the tide is out\n" * 9)
+    assert "lines-as-documents" not in rules("The tide was out. We walked over the sand.\n" * 9)
+
+
+def test_each_answer_of_a_row_is_scanned(folder):
+    rows = [{"prompt": "a", "completions": ["b", "c </s>", "d"]}, {"prompt": "a", "completion": "</s>", "label": False}]
+    report = check(folder, rows)
+    assert sum(report.data.lengths.values()) == 4
+    assert [each.rows for each in report.findings if each.rule == "control-text-in-data"] == [2]

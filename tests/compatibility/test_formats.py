@@ -1,6 +1,7 @@
 """What users stored with a release opens whole. Each file in 0.1.0/ is as that release wrote it."""
 
 import base64
+import hashlib
 import json
 import os
 import shutil
@@ -9,7 +10,7 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 from compatibility.interface import CHATS, MODEL, STORED, key_paths
-from tiny import loss_alone
+from tiny import loss_alone, write_rows
 from transformers import AutoModelForCausalLM
 
 from padwise import Collator, Embedder, Generator, SafeTokenizer, TokenBudgetSampler, check, unpad
@@ -80,3 +81,19 @@ def test_journal_of_embed(resume, tmp_path):
     assert vectors[:3].tobytes() == b"".join(map(base64.b64decode, kept))
     texts = (STORED / "texts.txt").read_text("utf-8").splitlines()
     assert np.allclose(vectors, Embedder(MODEL, "mean").embed(texts), atol=1e-5)
+
+
+def test_journal_in_which_a_blank_line_has_no_entry(padwise, tmp_path):
+    """The release would have written the same entries for the file with a blank line after its first."""
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    for path in (tmp_path / "model").iterdir():
+        os.utime(path, ns=(MODIFIED_NS, MODIFIED_NS))
+    data = (STORED / "texts.txt").read_bytes().replace(b"\n", b"\n\n", 1)
+    (tmp_path / "texts.txt").write_bytes(data)
+    header, *entries = lines_of(STORED / "vectors.npy.unfinished")
+    write_rows(tmp_path / ".vectors.npy.unfinished", [header | {"input": [hashlib.sha256(data).hexdigest()]}, *entries])
+
+    _, out, _ = padwise("embed", "model", "texts.txt", "--pooling", "mean", "-o", "vectors.npy")
+    assert "of which 1 from an earlier run" in out
+    expected = Embedder(MODEL, "mean").embed((STORED / "texts.txt").read_text("utf-8").splitlines())
+    assert np.allclose(np.delete(np.load(tmp_path / "vectors.npy"), 1, axis=0), expected, atol=1e-5)

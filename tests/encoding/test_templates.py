@@ -2,21 +2,14 @@
 
 import re
 from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
-from tiny import byte_level, chat, edit, slow, trained_runs
+from tiny import chat, slow, trained_runs
 from transformers import AutoTokenizer
-from transformers.utils.chat_template_utils import render_jinja_template
+from trl_templates import FOLDER, MARKER, SYSTEM, TEMPLATES, TWO_ROUNDS, cases, render, text_of, write_model
 
 from padwise import SafeTokenizer
 
-FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
-TEMPLATES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
-MARKER = re.compile(r"<[|｜][^<>\s'\"]+>|<\|\"\|>|</?[A-Za-z_]+\|?>|\[/?[A-Z_]{3,}\]")
-SYSTEM = {"role": "system", "content": "SYSTEM rules"}
-TWO_ROUNDS = chat("FIRST question?", "Initial ANSWER,\n\nin two parts.", "SECOND question?", "12 final WORDS")
 TOOLS = [
     {
         "type": "function",
@@ -45,31 +38,6 @@ def tool_chat(arguments):
     ]
 
 
-def render(template, messages, tools=None):
-    """transformers' text and marked spans; None if the template raises. Content goes in as parts if it must."""
-    as_parts = [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in messages]
-    for form in (messages, as_parts):
-        try:
-            [text], spans = render_jinja_template(
-                [form],
-                tools=tools,
-                chat_template=template,
-                return_assistant_tokens_mask="endgeneration" in template,
-                bos_token="<bos>",
-                eos_token="<eos>",
-            )
-        except Exception:
-            continue
-        if "FIRST" in text:
-            return text, [text[start:end] for start, end in (spans or [[]])[0]]
-    return None
-
-
-def unmarked(template):
-    """Each tag becomes a statement that does nothing, so that its whitespace control stays."""
-    return re.sub(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})", r"\1set _unused = 0\3", template)
-
-
 @cache
 def reference_ends(name):
     """The marker that ends each of the two replies in TRL's marked version of a template; None if there is none."""
@@ -85,27 +53,15 @@ def reference_ends(name):
     return None
 
 
-def write_model(folder, template, stops):
-    samples = [render(template, TWO_ROUNDS), render(template, [SYSTEM, *TWO_ROUNDS])]
-    text = template + "".join(sample[0] for sample in samples if sample)
-    tokenizer = byte_level(dict.fromkeys(["<bos>", "<eos>", *MARKER.findall(text), *(stops or ())]))
-    tokenizer.save(str(folder / "tokenizer.json"))
-    edit(folder / "tokenizer_config.json", tokenizer_class="TokenizersBackend", bos_token="<bos>", eos_token="<eos>")
-    (folder / "chat_template.jinja").write_text(template, "utf-8")
-    if stops:
-        edit(folder / "generation_config.json", eos_token_id=[tokenizer.token_to_id(stop) for stop in stops])
-    return SafeTokenizer(folder)
-
-
 def test_trl_ships_its_templates():
     assert len(TEMPLATES) > 190
     assert sum(reference_ends(name) is not None for name in TEMPLATES) > 180
 
 
 @pytest.mark.parametrize("stop_ids", ["known", slow("unknown")])
-@pytest.mark.parametrize("name", [slow(name) if name.endswith("_training") else name for name in TEMPLATES])
+@pytest.mark.parametrize("name", cases(TEMPLATES))
 def test_trains_the_replies_and_their_ends(name, stop_ids, tmp_path):
-    template = unmarked((FOLDER / f"{name}.jinja").read_text("utf-8"))
+    template = text_of(name)
     ends = reference_ends(name)
     own_ending = MARKER.findall(render(template, TWO_ROUNDS)[0].partition("WORDS")[2])
     if ends and own_ending and ends[1] not in own_ending:  # TRL's version ends the chat with another token
@@ -134,9 +90,9 @@ def test_trains_the_replies_and_their_ends(name, stop_ids, tmp_path):
         assert example.input_ids == expected + [theirs.convert_tokens_to_ids(found[1])] * lacks_an_end
 
 
-@pytest.mark.parametrize("name", [name for name in TEMPLATES if not name.endswith("_training")])
+@pytest.mark.parametrize("name", cases([name for name in TEMPLATES if not name.endswith("_training")]))
 def test_reasoning_tools_and_forged_markers(name, tmp_path):
-    template = unmarked((FOLDER / f"{name}.jinja").read_text("utf-8"))
+    template = text_of(name)
     tok = write_model(tmp_path, template, None)
     controls = {token.id for token in tok.spec.markers}
 

@@ -10,7 +10,9 @@ import psutil
 import pytest
 from tiny import END, chat, save_weights, write_rows
 
-from padwise import Embedder, Generator, check
+from padwise import Cluster, Embedder, Generator, PadwiseError, check
+from padwise.records.options import ReadOptions
+from padwise.records.source import Source
 
 RAY = ["--ray", "local", "--workers", "2"]
 
@@ -103,3 +105,12 @@ def test_a_workers_error_is_one_message(padwise, folder, data, tmp_path):
         True,
         False,
     )
+
+
+@pytest.mark.slow
+def test_a_workers_own_error_is_shown(data):
+    def start():
+        return lambda rows: [][len(rows)]
+
+    with Cluster("local", 1) as cluster, pytest.raises(PadwiseError, match=r"a\.jsonl, rows 1 to .* raised IndexError"):
+        list(cluster.map(start, Source.of([str(data / "a.jsonl")], ReadOptions()), 2**20))

@@ -9,7 +9,7 @@ from hub_models import BERT, MINILM, SST2, reference
 from tiny import END, chat, random_model, save_encoder, write_rows
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from padwise import Embedder, Generator, PadwiseError
+from padwise import Embedder, Generator, PadwiseError, PadwiseWarning
 from padwise.jobs.journal import open_journal
 
 
@@ -128,11 +128,11 @@ def test_embed(padwise, tmp_path):
 def test_classify(padwise, tmp_path):
     (tmp_path / "in.txt").write_text("A dull, tiresome film.\n\nWonderful!\n")
     status, _, messages = padwise("classify", SST2, "in.txt", "-o", "out.jsonl")
-    assert (status, "blank lines get no row" in messages) == (0, True)
+    assert (status, "1 row had no text, at index 1" in messages) == (0, True)
     lines = lines_of(tmp_path / "out.jsonl")
-    assert [(line["index"], line["label"], round(line["scores"][1])) for line in lines] == [
+    assert [(line["index"], line["label"], round(line["scores"][1])) for line in lines[::2]] == [
         (0, "NEGATIVE", 0),
-        (1, "POSITIVE", 1),
+        (2, "POSITIVE", 1),
     ]
 
 
@@ -152,3 +152,22 @@ def test_embed_and_classify_give_what_transformers_gives(padwise, tmp_path):
     assert "row 2" in failed["error"]
     assert np.allclose([first["logits"], last["logits"]], [each.logits[0].tolist() for each in alone], atol=1e-4)
     assert [first["label"], last["label"]] == [model.config.id2label[each.logits.argmax().item()] for each in alone]
+
+
+def test_results_line_up_with_their_lines(padwise, tmp_path):
+    save_encoder(tmp_path / "model", AutoModelForSequenceClassification)
+    texts = ["one", "", "two\rstill two", "word " * 99, "three"]
+    status, out, messages = padwise("embed", "model", "-", "-o", "out.npy", stdin="\n".join(texts).encode())
+    with pytest.warns(PadwiseWarning, match="were cut"):
+        assert np.allclose(np.load(tmp_path / "out.npy"), Embedder(tmp_path / "model").embed(texts), atol=1e-5)
+    assert (status, "1 row had no text, at index 1" in messages) == (0, True)
+    assert "1 row passed the maximum length, at index 3" in out
+    assert "<stdin>: read as text, a row a line" in out
+
+
+def test_a_column_that_overrides_a_flag_is_named(padwise, model, tmp_path):
+    (tmp_path / "in.csv").write_text("prompt,temperature,town\nHi,1.5,Oban\n")
+    _, out, messages = padwise("generate", model, "in.csv", "-o", "out", "--temperature", 0, "--max-new-tokens", 1)
+    assert "The column 'temperature' overrides --temperature" in messages
+    summary = " ".join(out.split())
+    assert "'prompt' and 'temperature' as a prompt and any answer, with the chat template; not used: 'town'" in summary

@@ -18,8 +18,8 @@ from padwise.checkpoint.spec import build_spec
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.jobs.pack import pack
 from padwise.jobs.workers import Processes
-from padwise.records.columns import Fields
 from padwise.records.formats import packed_file
+from padwise.records.options import ReadOptions
 from padwise.records.source import Source
 
 ROWS = [
@@ -35,10 +35,11 @@ def packed(tmp_path):
     def run(model, rows, max_length, overflow="error"):
         checkpoint, output = read_checkpoint(model), tmp_path / "out.parquet"
         encoder = RecordEncoder(checkpoint, build_spec(checkpoint))
-        source = Source.of(
-            write_rows(tmp_path / "rows.jsonl", rows) if isinstance(rows, list) else rows, Fields(), None
+        data = write_rows(tmp_path / "rows.jsonl", rows) if isinstance(rows, list) else rows
+        source, output = Source.of([str(data)], ReadOptions()), tmp_path / "packed.parquet"
+        summary = pack(
+            encoder, source, output, max_length, overflow=overflow, seed=0, site=Processes(1), overwrite=True
         )
-        summary = pack(encoder, source, output, max_length, overflow=overflow, seed=0, site=Processes(1))
         return pyarrow.parquet.read_table(output), summary.tally
 
     return run
@@ -188,3 +189,42 @@ def test_a_full_disk_leaves_no_file(start, rows, limit):
         message = process.communicate("".join(json.dumps(row) + "\n" for row in rows))[1]
     assert (process.returncode, message.count("\n")) == (2, 1)
     assert "cannot be written" in message
+
+
+def test_a_shard_of_which_nothing_is_left(padwise, folder, tmp_path):
+    write_rows(tmp_path / "a.jsonl", [{"text": "long " * 9000}] * 2 + [{"text": "the"}])
+    status, out, _ = padwise("pack", folder, "a.jsonl", "--max-length", 64, "--overflow", "drop", "-o", "out")
+    assert (status, "2 rows dropped" in out) == (0, True)
+    expected = SafeTokenizer(folder).encode_record({"text": "the"}).input_ids
+    assert unpacked(pyarrow.parquet.read_table(tmp_path / "out"), "input_ids") == [(expected,)]
+
+
+def test_no_row_is_written_without_a_trained_label(padwise, folder, tmp_path):
+    write_rows(tmp_path / "a.jsonl", [{"text": ""}, {"input_ids": [5, 6, 7]}])
+    _, out, _ = padwise("pack", folder, "a.jsonl", "--max-length", 2, "--overflow", "split", "-o", "out")
+    assert unpacked(pyarrow.parquet.read_table(tmp_path / "out"), "labels") == [([-100, 6],)]
+    assert ("1 row of one token" in out, "1 piece with nothing to learn" in out) == (True, True)
+
+
+def test_no_rejected_answer_is_trained(padwise, folder, tmp_path):
+    good = {"messages": chat("a", "good")}
+    rows = [
+        {**good, "label": True},
+        {"messages": chat("a", "bad"), "label": False},
+        {**good, "rejected_response": "bad"},
+    ]
+    write_rows(tmp_path / "a.jsonl", rows)
+    _, out, _ = padwise("pack", folder, "a.jsonl", "--max-length", 64, "-o", "out")
+    expected = SafeTokenizer(folder).encode_record(good).input_ids
+    assert unpacked(pyarrow.parquet.read_table(tmp_path / "out"), "input_ids") == [(expected,)] * 2
+    assert "2 answers marked as rejected" in out
+    write_rows(tmp_path / "b.jsonl", [{"prompt": "a", "completions": ["good", "bad"]}])
+    status, _, messages = padwise("pack", folder, "b.jsonl", "--max-length", 64, "-o", "other")
+    assert (status, "group of answers" in messages) == (2, True)
+
+
+def test_a_column_that_seems_meant_for_the_model_is_named(padwise, folder, tmp_path):
+    write_rows(tmp_path / "a.jsonl", [{"question": "Which?", "options": ["a", "b"], "answer": "a", "id": 7}])
+    _, out, messages = padwise("pack", folder, "a.jsonl", "--max-length", 64, "-o", "out")
+    assert (messages.count("unused-column"), "'options'" in messages) == (1, True)
+    assert "not used: 'options' and 'id'" in " ".join(out.split())

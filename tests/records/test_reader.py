@@ -4,19 +4,22 @@ import gzip
 import io
 import json
 import lzma
+import tarfile
 import zipfile
+from dataclasses import replace
 
 import datasets
+import pandas
 import pyarrow
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from tiny import notes_on, read_rows
 
 from padwise import DataError, PadwiseError, RecordError
 from padwise.records.columns import Fields
-from padwise.records.reader import read_rows
 from padwise.records.record import MAX_ROW_CHARACTERS, Exchange, Text
 
 ROWS = [
@@ -71,8 +74,12 @@ SAVED = {
 
 @pytest.mark.parametrize("saved", SAVED)
 @pytest.mark.parametrize("name", CLEAN)
-def test_however_a_file_is_saved_it_reads_the_same(name, saved, read):
-    assert read(name, SAVED[saved](CLEAN[name])) == RECORDS
+def test_however_a_file_is_saved_it_reads_the_same(name, saved, read, tmp_path):
+    records = read(name, SAVED[saved](CLEAN[name]))
+    if saved == "CRLF" and name.endswith("sv"):  # `csv` writes these very bytes for a cell that holds CRLF
+        assert "kept the CRLF line ends inside the cells of 1 row" in notes_on(tmp_path / name)
+        records[1] = replace(records[1], prompt=records[1].prompt.replace("\r\n", "\n"))
+    assert records == RECORDS
 
 
 @pytest.mark.parametrize("saved", SAVED)
@@ -104,6 +111,11 @@ def test_text_is_a_row_a_line(saved, read):
         ("a.jsonl", JSONL.replace("\n{", "\n\ufeff{")),
         ("a.jsonl", "\n".join(json.dumps(row, indent=1) for row in ROWS)),
         ("a.json", json.dumps(ROWS)[:-1] + ",]"),
+        ("a.json", pandas.DataFrame(ROWS).to_json()),
+        ("a.json", pandas.DataFrame(ROWS).to_json(orient="split")),
+        ("a.json", pandas.DataFrame(ROWS).to_json(orient="table")),
+        ("no-extension", table()),
+        ("a.csv", table().replace("\n", "\r\r\n").replace("Two\r\r", "Two")),
         ("a.json", json.dumps({"version": 1, "data": ROWS}, indent=1)),
     ],
 )
@@ -142,14 +154,61 @@ def test_rows_in_memory():
         assert [row.record for row in read_rows(rows)] == RECORDS
 
 
-@given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r\0")).filter(str.strip), min_size=1))
-def test_any_text_survives_every_format(tmp_path, texts):
-    rows = [{"id": number, "text": text} for number, text in enumerate(texts)]
-    files = {"a.json": json.dumps(rows), "a.jsonl": "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)}
-    files |= {"a.csv": table(";", ("id", "text"), rows), "a.tsv": table("\t", ("id", "text"), rows)}
-    for name, content in files.items():
-        (tmp_path / name).write_bytes(content.encode())
-        assert [row.record for row in read_rows(tmp_path / name)] == list(map(Text, texts))
+AWKWARD = [
+    '"',
+    '""',
+    ",",
+    ";",
+    "\t",
+    "|",
+    "\n",
+    "\r\n",
+    " ",
+    "\\",
+    "a",
+    "é",
+    "prompt",
+    "[{",
+    "| Question | Answer |\n|---|---|\n",
+]
+CELLS = st.lists(
+    st.sampled_from(AWKWARD) | st.characters(codec="utf-8", exclude_characters="\0\1\2\3\r"), max_size=6
+).map("".join)
+
+
+def write_with_csv(path, rows, **options):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, **options).writerows([rows[0], *(row.values() for row in rows)])
+
+
+WRITERS = {
+    "csv.csv": write_with_csv,
+    "semicolons.csv": lambda path, rows: write_with_csv(path, rows, delimiter=";"),
+    "quoted.csv": lambda path, rows: write_with_csv(path, rows, quoting=csv.QUOTE_ALL),
+    "csv.tsv": lambda path, rows: write_with_csv(path, rows, dialect="excel-tab"),
+    "json.json": lambda path, rows: path.write_text(json.dumps(rows, indent=1)),
+    "json.jsonl": lambda path, rows: path.write_text(
+        "\n".join(json.dumps(r, ensure_ascii=False) for r in rows), "utf-8"
+    ),
+    "pandas.csv": lambda path, rows: pandas.DataFrame(rows).to_csv(path),
+    "pandas.tsv": lambda path, rows: pandas.DataFrame(rows).to_csv(path, sep="\t", index=False),
+    "pandas.json": lambda path, rows: pandas.DataFrame(rows).to_json(path),
+    "pandas.parquet": lambda path, rows: pandas.DataFrame(rows).to_parquet(path),
+    "datasets.csv": lambda path, rows: datasets.Dataset.from_list(rows).to_csv(path),
+    "datasets.jsonl": lambda path, rows: datasets.Dataset.from_list(rows).to_json(path),
+    "datasets.parquet": lambda path, rows: datasets.Dataset.from_list(rows).to_parquet(path),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@settings(max_examples=25)
+@given(pairs=st.lists(st.tuples(CELLS, CELLS).filter(any), min_size=1, max_size=4))
+def test_any_rows_are_read_back_exactly(name, tmp_path, pairs):
+    WRITERS[name](tmp_path / name, [{"prompt": prompt, "completion": answer} for prompt, answer in pairs])
+    assert [row.record for row in read_rows(tmp_path / name)] == [Exchange(*pair) for pair in pairs]
+    if name != "semicolons.csv":  # of which one column has no separator to show
+        WRITERS[name](tmp_path / name, [{"text": text} for text, _ in pairs])
+        assert [row.record for row in read_rows(tmp_path / name)] == [Text(text) for text, _ in pairs]
 
 
 def test_an_array_is_read_across_many_buffers(read):
@@ -231,7 +290,7 @@ def test_published_files(shared):
     tasks = shared / "data/self-instruct/seed_tasks.jsonl"
     with pytest.raises(DataError, match="'instances'"):
         list(read_rows(tasks))
-    first = next(read_rows(tasks, Fields(prompt="instruction", completion="instances.0.output")))
+    first = next(read_rows(tasks, fields=Fields(prompt="instruction", completion="instances.0.output")))
     assert first.record.answer.startswith("Yes, you can have")
 
 
@@ -240,9 +299,10 @@ def records_of(path, text):
     return [row.record for row in read_rows(path)]
 
 
-def test_two_stray_quotes_in_a_tsv_do_not_swallow_the_rows_between(tmp_path):
-    records = records_of(tmp_path / "a.tsv", 'text\tlabel\n"open\t1\nplain\t0\n6 foot 2"\t1\n"two\nlines"\t0\n')
-    assert [record.text for record in records] == ['"open', "plain", '6 foot 2"', "two\nlines"]
+def test_two_stray_quotes_in_a_tsv_are_named_with_the_way_to_read_them(tmp_path):
+    (path := tmp_path / "a.tsv").write_text('text\tlabel\n"open\t1\nplain\t0\n6 foot 2"\t1\n')
+    assert "could also be several rows; if quotes are ordinary text, pass --data-format plain-tsv" in notes_on(path)
+    assert [row.record.text for row in read_rows(path, data_format="plain-tsv")] == ['"open', "plain", '6 foot 2"']
 
 
 @pytest.mark.parametrize(("name", "separator"), [("a.csv", ","), ("a.txt", "\t")])
@@ -255,3 +315,57 @@ def test_cells_that_hold_messages_are_chats(tmp_path):
     rows = [{"prompt": json.dumps(turns[:1]), "completion": json.dumps(turns[1:])}, {"p": "a", "c": '[{"x": 1}]'}]
     first, second = records_of(tmp_path / "a.csv", table(header=("prompt", "completion"), rows=rows))
     assert (first.messages, second) == (turns, Exchange("a", '[{"x": 1}]'))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "records"),
+    [
+        ("a.jsonl", '{"text": "a", "rows": [{"text": "b"}]}', [Text("a")]),
+        ("a.jsonl", '{"data": [{"text": "b"}], "text": "a"}\n{"text": "c"}', [Text("a"), Text("c")]),
+        (
+            "a.csv",
+            'text\n"Use:\nprompt;completion;id\n1;2;3"\nb\n',
+            [Text("Use:\nprompt;completion;id\n1;2;3"), Text("b")],
+        ),
+        ("a.tsv", 'prompt\tcompletion\na\t"x\n\ty\n\tz"\n', [Exchange("a", "x\n\ty\n\tz")]),
+        ("a.txt", "Well,prompt\nis late, as ever\n", [Text("Well,prompt"), Text("is late, as ever")]),
+        ("a.txt", "question,answer\nare two words.\n", [Text("question,answer"), Text("are two words.")]),
+        ("no-extension", "Sorry,text\nme later.\n", [Text("Sorry,text"), Text("me later.")]),
+        ("no-extension", "text,sent at\na,noon\n", [Text("a")]),
+        ("a.txt", "one\rstill one\ntwo\n", [Text("one\rstill one"), Text("two")]),
+    ],
+)
+def test_what_only_looks_like_another_layout_is_read_plainly(name, content, records, read):
+    assert read(name, content) == records
+
+
+def test_a_table_in_a_cell_is_never_the_header(read):
+    with pytest.raises(DataError, match="'q', 'a'"):
+        read("a.csv", 'q,a\nQuiz,"See:\n| Question | Answer |\n| 1 | 2 |"\n')
+
+
+def test_a_format_that_is_given_is_not_questioned(read):
+    assert read("a.txt", JSONL, data_format="text") == list(map(Text, JSONL.splitlines()))
+    assert read("a.json", table(), data_format="csv") == read("b", JSONL, data_format="jsonl") == RECORDS
+    assert read("a.txt", "One\r\n\r\ntwo.\r\n", documents=True) == [Text("One\n\ntwo.\n")]
+    with pytest.raises(PadwiseError, match=r"--data-format is .* not 'xlsx'"):
+        read("a.txt", "a", data_format="xlsx")
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz", "w:xz"])
+def test_a_tar_archive_is_refused(mode, tmp_path):
+    (tmp_path / "a.jsonl").write_text(JSONL)
+    with tarfile.open(tmp_path / "rows.tgz", mode) as archive:
+        archive.add(tmp_path / "a.jsonl", "a.jsonl")
+    with pytest.raises(DataError, match="is a tar archive"):
+        list(read_rows(tmp_path / "rows.tgz"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.txt", "a\n \nb\n\n"), ("a.csv", "text\na\n\nb\n"), ("a.csv", "Title\ntext,id\na,1\n,\nb,2\n,\n")],
+)
+def test_an_empty_row_is_counted_or_keeps_its_place(name, content, read, tmp_path):
+    assert read(name, content) == [Text("a"), Text("b")]
+    assert "empty row" in notes_on(tmp_path / name)
+    assert read(name, content, keeps_empty_rows=True) == [Text("a"), Text(""), Text("b")]

@@ -5,7 +5,7 @@ from tiny import chat
 
 from padwise import RecordError
 from padwise.records.columns import Fields
-from padwise.records.record import Chat, Exchange, Packed, Preference, Text, Tokenized
+from padwise.records.record import Chat, Exchange, Group, Packed, Preference, Text, Tokenized
 from padwise.records.shapes import to_record
 
 HI = chat("Hi", "Hello")
@@ -40,6 +40,20 @@ HI = chat("Hi", "Hello")
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, Preference(Exchange("a", "b"), Exchange("a", "c"))),
         ({"prompt": "Hi", "chosen": HI, "rejected": HI[1:]}, Preference(Chat(HI), Chat(HI, trained_from=1))),
         ({"input_ids": [0, 5, 6], "attention_mask": [0, 1, 1], "labels": [-100, 5, 6]}, Tokenized([5, 6], [5, 6])),
+        ({"prompt": "Add", "input": "1, 2", "completion": "3"}, Exchange("Add\n\n1, 2", "3")),
+        ({"prompt": "Add 1, 2", "input": "1, 2", "completion": "3"}, Exchange("Add 1, 2", "3")),
+        ({"query": "Hi", "response": "Hello", "history": [["Hi", "Hello"]]}, Chat(HI + HI)),
+        ({"prompt": "a", "completion": "b", "label": "False"}, Exchange("a", "b", is_rejected=True)),
+        ({"prompt": "a", "completion": "b", "label": True}, Exchange("a", "b")),
+        ({"messages": HI, "kto_tag": False}, Chat(HI, is_rejected=True)),
+        ({"prompt": "a", "responses": ["b", {"response": "c"}]}, Group((Exchange("a", "b"), Exchange("a", "c")))),
+        ({"prompt": HI[:1], "completions": [HI[1:]] * 2}, Group((Chat(HI, trained_from=1),) * 2)),
+        ({"chosen_messages": HI, "rejected_messages": HI + HI}, Preference(Chat(HI), Chat(HI + HI))),
+        ({"messages": HI, "rejected_response": "No"}, Preference(Chat(HI), Chat(chat("Hi", "No")), True)),
+        (
+            {"input": {"messages": HI[:1]}, "preferred_output": HI[1:], "non_preferred_output": chat("", "No")[1:]},
+            Preference(Chat(HI, trained_from=1), Chat(chat("Hi", "No"), trained_from=1)),
+        ),
         ({"input_ids": [4, 5, 6], "seq_lengths": [2, 1]}, Packed((Tokenized([4, 5]), Tokenized([6])))),
     ],
 )

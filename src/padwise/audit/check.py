@@ -21,10 +21,10 @@ from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.checkpoint.weights.shards import damaged_weights
 from padwise.encoding.control import AllowControl
 from padwise.encoding.record_encoder import RecordEncoder
-from padwise.errors import PadwiseError
+from padwise.errors import DataError, PadwiseError
 from padwise.records.columns import Fields
-from padwise.records.reader import read_rows
-from padwise.records.source import ShardMapper, Source, shards_by_file
+from padwise.records.options import ReadOptions
+from padwise.records.source import ShardMapper, open_data, shards_by_file
 from padwise.sources import DataSource, TokenizerSource
 
 _SHARD = 2**20  # characters
@@ -48,6 +48,10 @@ def check(
     completion_field: str | None = None,
     messages_field: str | None = None,
     encoding: str | None = None,
+    data_format: str | None = None,
+    split: str | None = None,
+    subset: str | None = None,
+    documents: bool = False,
     tokenizer: TokenizerSource | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     revision: str | None = None,
@@ -64,8 +68,8 @@ def check(
 
     Args:
         model: A hub id, a folder, an adapter, a GGUF or tokenizer file, or a loaded transformers model or tokenizer.
-        data: A file, a folder, a glob or a URI; a list of those; or rows in memory, such as a list of dicts, a
-            `datasets.Dataset`, an Arrow table or a DataFrame.
+        data: A file, a folder, a glob, a URI or the id of a hub data set; a list of those; or rows in memory, such as
+            a list of dicts, a `datasets.Dataset`, an Arrow table or a DataFrame.
         run: Load the weights, and compare each way of padding with running alone. Needs torch.
         against: A base model. The report then lists what changed from it.
         ignore: Names of rules to skip.
@@ -83,6 +87,11 @@ def check(
         completion_field: The column that holds the answer to the prompt.
         messages_field: The column that holds a chat.
         encoding: The encoding of text files, such as "cp1252". UTF-8 and UTF-16 need none.
+        data_format: The files' format, where their names do not give it: "json", "csv", "tsv", "plain-tsv", "parquet",
+            "arrow" or "text".
+        split: The split to read from a folder or a hub data set. By default "train", or the only one.
+        subset: The subset to read, for a data set that has several.
+        documents: Read each text file as one row, and not as a row for each line.
         tokenizer: A hub id, a path or a loaded tokenizer, to use in place of the model's own.
         chat_template: A Jinja template, as text or as a file's path, to use in place of the model's own.
         revision: The branch, tag or commit of a hub model.
@@ -97,7 +106,10 @@ def check(
     if not 0 <= max_lost <= 1:
         raise PadwiseError(f"max_lost is a share from 0 to 1, such as 0.01 for 1%, not {max_lost}.")
     fields = Fields(text_field, pair_field, prompt_field, completion_field, messages_field)
-    rows = None if data is None else read_rows(data, fields, encoding)
+    options = ReadOptions(fields, encoding, data_format, split, subset, documents)
+    rows, source = (None, None) if data is None else open_data(data, options)
+    if cluster and rows and not source:
+        raise DataError("A cluster reads files, and these rows are in memory. Save them where it can read them.")
     if run:
         require_torch()
 
@@ -117,9 +129,9 @@ def check(
         scan = checkpoint.backend_problem
     elif rows is not None:
         encoder = RecordEncoder(checkpoint, spec, allow_control=allow_control, use_template=use_template)
-        scanner = Scanner(encoder, limit := max_length or spec.context_length)
-        if cluster and data is not None:
-            shards = cluster.map(lambda: scanner, Source.of(data, fields, encoding), _SHARD)
+        scanner = Scanner(encoder, limit := max_length or spec.context_length, columns_are_named=bool(fields.named))
+        if cluster and source:
+            shards = cluster.map(lambda: scanner, source, _SHARD)
         else:
             shards = map(scanner, shards_by_file(rows, _SHARD))
         scan = Scan(_with_progress(shards) if progress else shards, batch_size, limit)
@@ -132,7 +144,8 @@ def check(
         checkpoint.unreadable or checkpoint.tokenizer_files.document(TOKENIZER_CONFIG)
     )
     recipe = {} if is_broken else safe_recipe(spec, results)
-    comparison, samples = compare(checkpoint, base) if base else None, () if isinstance(scan, str) else scan.samples
+    comparison = compare(checkpoint, base) if base else None
+    samples = [] if isinstance(scan, str) else [sample for of_row in scan.samples for sample in of_row]
     return Report(checkpoint.name, spec, findings, skipped, summary, results, recipe, comparison, samples)
 
 

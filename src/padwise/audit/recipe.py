@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from padwise.audit.probe import LayoutResult
-from padwise.audit.wording import listed
 from padwise.checkpoint.spec import TokenSpec
+from padwise.wording import listed
 
 
 def safe_recipe(spec: TokenSpec, probe: Mapping[str, LayoutResult] | None) -> dict[str, str]:

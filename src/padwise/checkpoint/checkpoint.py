@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer
 
+from padwise.checkpoint.chat.form import MessageForm
 from padwise.checkpoint.chat.format import ChatFormat, learn_format
 from padwise.checkpoint.chat.template import ChatTemplate
 from padwise.checkpoint.files import (
@@ -124,6 +125,10 @@ class Checkpoint:
         if text in self.added_tokens:
             return self.added_tokens[text].id
         return None if self.backend is None else self.backend.token_to_id(text)
+
+    @property
+    def chat_form(self) -> MessageForm | None:
+        return self.chat.form if isinstance(self.chat, ChatFormat) else None
 
     def text_of(self, token_id: int) -> str | None:
         if self.backend is not None:

@@ -9,7 +9,6 @@ from typing import Annotated
 
 import typer
 
-from padwise.audit.wording import printable
 from padwise.cli.commands.check import check
 from padwise.cli.commands.edit import add_tokens, fix
 from padwise.cli.commands.generate import generate
@@ -21,6 +20,7 @@ from padwise.cli.commands.show import show
 from padwise.cli.commands.train_tokenizer import train_tokenizer
 from padwise.errors import PadwiseError
 from padwise.version import __version__
+from padwise.wording import printable
 
 _WORDS_THAT_NEED_TORCH = {"--run", "--ray", "--verify", "--trust-remote-code", "generate", "embed", "classify", "serve"}
 

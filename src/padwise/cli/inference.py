@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from typer import Exit
 
-from padwise.audit.wording import count, share
 from padwise.cli import options
 from padwise.errors import PadwiseError
-from padwise.records.columns import Fields
+from padwise.wording import count, share
 
 if TYPE_CHECKING:
     from padwise.checkpoint.checkpoint import Checkpoint
@@ -18,8 +17,10 @@ if TYPE_CHECKING:
 _FREE = {"data", "output", "overwrite", "restart", "max_batch_size", "max_batch_tokens", "cache_gb", "ray", "workers"}
 
 
-def run(command: str, given: Mapping[str, Any], fields: Fields, start: Callable[["Checkpoint"], "Work"]) -> None:
-    """`given` is the command's arguments by name."""
+def run(
+    command: str, given: Mapping[str, Any], start: Callable[["Checkpoint"], "Work"], row_settings: tuple[str, ...] = ()
+) -> None:
+    """`given` is the command's arguments by name, and `row_settings` are those that a column may set for its row."""
     from padwise.checkpoint.reading import read_checkpoint, reader_of
     from padwise.jobs.inference import Job, run_job, write_array, write_lines
     from padwise.jobs.journal import fingerprint
@@ -28,16 +29,17 @@ def run(command: str, given: Mapping[str, Any], fields: Fields, start: Callable[
     output, parts = given["output"], {key: given.get(key) for key in ("tokenizer", "chat_template", "revision")}
     if given["workers"] and not given["ray"]:
         raise PadwiseError("--workers counts a cluster's workers. Add --ray local, or leave it out.")
+    source = Source.of(given["data"], options.read_options(given, row_settings, keeps_empty_rows=True))
     options.check_output(
-        output, given["overwrite"], given["data"], [given["model"], parts["tokenizer"], parts["chat_template"]]
+        output, given["overwrite"], source.files, [given["model"], parts["tokenizer"], parts["chat_template"]]
     )
-    source = Source.of(given["data"], fields, given["encoding"])
     checkpoint = read_checkpoint(given["model"], trust_remote_code=given["trust_remote_code"], **parts)
 
     header = None
     if contents := fingerprint(source.files):
         versions = [files.version for files in checkpoint.all_files]
         free = _FREE | ({"device"} if given["dtype"] else set())  # the device chooses the precision
+        free |= set() if given["documents"] else {"documents"}  # as in a journal from before there was such a flag
         settings = {f"--{key.replace('_', '-')}": value for key, value in given.items() if key not in free}
         header = {"command": command, "input": contents, "model": [versions, checkpoint.given_template], **settings}
     read = reader_of(checkpoint) if given["ray"] else lambda: checkpoint
@@ -47,20 +49,23 @@ def run(command: str, given: Mapping[str, Any], fields: Fields, start: Callable[
         2 ** (15 if command == "generate" else 17),
     )
     with options.cluster(given["ray"], given["workers"]) as cluster:
-        summary = run_job(job, source, output, header, restart=given["restart"], cluster=cluster)
+        summary = run_job(
+            job, source, output, header, restart=given["restart"], overwrite=given["overwrite"], cluster=cluster
+        )
 
     options.print_summary(output, _lines(summary, is_generating=command == "generate"))
     raise Exit(1 if summary.failed else 0)
 
 
 def _lines(summary: "Summary", *, is_generating: bool) -> Iterator[tuple[str, str]]:
-    from padwise.jobs.inference import STATIC_BATCH
+    from padwise.jobs.inference import STATIC_BATCH, at_indexes
 
     def in_and_out(counts: list[int]) -> str:
         return f"{counts[0]:,} in, {counts[1]:,} out" if is_generating else f"{counts[0]:,} in"
 
     resumed = f", of which {summary.resumed:,} from an earlier run" if summary.resumed else ""
     yield "rows", f"{summary.rows:,}{resumed}"
+    yield from summary.log.lines
     yield "tokens", in_and_out(summary.tokens)
     rate = summary.new_tokens[is_generating] / max(summary.seconds, 1e-9)
     yield "speed", f"{rate:,.0f} tokens a second {'out' if is_generating else 'in'}, over {summary.seconds:,.1f} s"
@@ -69,10 +74,7 @@ def _lines(summary: "Summary", *, is_generating: bool) -> Iterator[tuple[str, st
     cost = f"{count(pads, 'pad')}, {share(pads, summary.static_slots)} of their slots"
     yield "padding", f"static batches of {STATIC_BATCH} would have had {cost}"
     if summary.cut:
-        yield (
-            "cut",
-            count(summary.cut, "row")
-            + (" ran to the limit without stopping" if is_generating else " passed the maximum length"),
-        )
+        cause = "ran to the limit without stopping" if is_generating else "passed the maximum length"
+        yield "cut", f"{count(summary.cut, 'row')} {cause}, {at_indexes(summary.first_cut, summary.cut)}"
     if summary.failed:
         yield "failed", f"{count(summary.failed, 'row')}. The first: {summary.first_error}"

@@ -1,18 +1,19 @@
 """The arguments and options that several commands share."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from rich.console import Console
 from typer import Argument, Option
 
 import padwise
 from padwise.errors import PadwiseError
+from padwise.records.columns import Fields
+from padwise.records.options import FORMATS, ReadOptions
 from padwise.records.outputs.file import check_target
-from padwise.records.paths import expand
 from padwise.records.remote import local_path, remote_stamp
 
 if TYPE_CHECKING:
@@ -33,7 +34,9 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it
 OutputFolder = Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to write.")]
 Ignore = Annotated[list[str] | None, Option(metavar="RULE", help="Silence a rule. Repeatable.")]
 Restart = Annotated[bool, Option("--restart", help="Discard an unfinished run, and do not resume it.")]
-Data = Annotated[list[str], Argument(metavar="DATA...", help="Files, folders, globs, URIs, or - for stdin.")]
+Data = Annotated[
+    list[str], Argument(metavar="DATA...", help="Files, folders, globs, URIs, hub data sets, or - for stdin.")
+]
 Device = Annotated[str | None, Option(metavar="NAME", help="Such as cpu or cuda:1; by default CUDA, if there is any.")]
 Dtype = Annotated[
     str | None,
@@ -53,15 +56,29 @@ PromptField = Annotated[str | None, Option(metavar="COLUMN", help="The column of
 CompletionField = Annotated[str | None, Option(metavar="COLUMN", help="The column of answers.")]
 MessagesField = Annotated[str | None, Option(metavar="COLUMN", help="The column of chats.")]
 Encoding = Annotated[str | None, Option(metavar="NAME", help="The data's encoding, if not UTF-8 or UTF-16.")]
+DataFormat = Annotated[
+    str | None, Option(metavar="NAME", help=f"Where a file's name does not give it: {', '.join(FORMATS)}.")
+]
+Split = Annotated[str | None, Option(metavar="NAME", help="The split of a folder or hub data set; train by default.")]
+Subset = Annotated[str | None, Option(metavar="NAME", help="The subset, of a data set that has several.")]
+Documents = Annotated[bool, Option("--documents", help="Read each text file as one row, and not as a row a line.")]
 NoTemplate = Annotated[bool, Option("--no-template", help="Join prompts and answers, and make no chats of them.")]
 AllowControl = Annotated[
     list[str] | None, Option(metavar="TOKEN", help="A control token that content may spell, or 'all'. Repeatable.")
 ]
 
 
-def check_output(output: str, overwrite: bool, data: list[str], model_parts: list[str | None]) -> None:
+def read_options(
+    given: Mapping[str, Any], extras: tuple[str, ...] = (), *, keeps_empty_rows: bool = False
+) -> ReadOptions:
+    """From a command's arguments by name."""
+    columns = {name: given.get(f"{name}_field") for name in ("text", "pair", "prompt", "completion", "messages")}
+    how = {name: given[name] for name in ("encoding", "data_format", "split", "subset", "documents")}
+    return ReadOptions(Fields(**columns, extras=extras), **how, keeps_empty_rows=keeps_empty_rows)
+
+
+def check_output(output: str, overwrite: bool, files: Sequence[str], model_parts: list[str | None]) -> None:
     """Refuse an output that exists, or that is one of the data's or the model's files."""
-    files = expand(data)
     if (target := local_path(output)) is None:
         if output in files or (remote_stamp(output) and not overwrite):
             cause = (

@@ -106,7 +106,10 @@ def add_tokens(
     if verify and source.embeddings is None:
         raise CannotEdit(f"{source.name}: has no safetensors, so there is no model to verify. Leave out --verify.")
     result = _result(source, plan := plan_tokens(source, *wanted, reinit=reinit))
-    with tempfile.TemporaryDirectory(prefix="padwise-") as scratch, atomic_folder(target) as folder:
+    with (
+        tempfile.TemporaryDirectory(prefix="padwise-") as scratch,
+        atomic_folder(target, overwrite=overwrite) as folder,
+    ):
         draft = _drafted(FolderDraft.of(source, Path(scratch)), plan)
         draft.write(folder)
         written = read_checkpoint(folder, trust_remote_code=trust_remote_code)

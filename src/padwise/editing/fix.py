@@ -100,7 +100,7 @@ def fix(
     with tempfile.TemporaryDirectory(prefix="padwise-") as scratch:
         start: Draft = GgufDraft.of(source) if source.gguf else FolderDraft.of(source, Path(scratch))
         draft, fixed, refusals = _repaired(start, unsafe, [*ignore, *_WITHOUT_FIXES])
-        report = _write(draft, target, source, ignore) if target else check(draft.checkpoint, ignore=ignore)
+        report = _write(draft, target, source, ignore, overwrite) if target else check(draft.checkpoint, ignore=ignore)
     left = {finding.rule for finding in report.findings}
     refusals = {rule: reason for rule, reason in refusals.items() if rule in left}
     return Repair(fixed, list(draft.changes), refusals, replace(report, model=str(target or source.name)))
@@ -142,14 +142,14 @@ def _ordinary_ids(checkpoint: Checkpoint) -> Any:
     return None if tokenizer is None else tokenizer(list(SAMPLES), add_special_tokens=False, verbose=False)["input_ids"]
 
 
-def _write(draft: Draft, target: Path, source: Checkpoint, ignore: Collection[str]) -> Report:
+def _write(draft: Draft, target: Path, source: Checkpoint, ignore: Collection[str], overwrite: bool) -> Report:
     if isinstance(draft, GgufDraft) and target.suffix == ".gguf":
         if draft.other_parts:
             raise PadwiseError(f"{source.name}: is split into several files. Give a folder as the output.")
-        with atomic_file(target) as file:
+        with atomic_file(target, overwrite=overwrite) as file:
             draft.write(file)
         return check(target, ignore=ignore)
-    with atomic_folder(target) as folder:
+    with atomic_folder(target, overwrite=overwrite) as folder:
         if isinstance(draft, FolderDraft):
             draft.write(folder)
             return check(folder, ignore=ignore, trust_remote_code=source.trust_remote_code)

@@ -8,9 +8,9 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from padwise.audit.report.terminal import SEVERITY_STYLES, cell, grid, heading
-from padwise.audit.wording import count
 from padwise.editing.change import Change
 from padwise.editing.fix import Repair
+from padwise.wording import count
 
 _LONGEST = 400
 

@@ -8,14 +8,27 @@ Span = tuple[int, int]
 # Stands in for text on its way through a template. Digits survive trimming, changes of case and `tojson`, and
 # content cannot forge a number that it has never seen. No result depends on its value.
 SECRET = f"9{secrets.randbelow(8**24):024o}"
+GARBLES_CALLS = "writes tool calls that do not parse back"
 
 
 @dataclass(frozen=True)
 class AnnotatedText:
     text: str
-    spelled: tuple[Span, ...] = ()  # content that spells a control token, and must stay text
-    fragments: tuple[Span, ...] = ()  # content that could complete one with what stands next to it
+    spelled: tuple[Span, ...] = ()  # control tokens that content spells or helps to make, which must stay text
     trained: tuple[Span, ...] | None = None
     is_chat: bool = False
     content: tuple[str, ...] = ()  # the user's own text within it
     left_out: tuple[str, ...] = ()  # what the template did not render
+    altered: tuple[str, ...] = ()  # what it rendered only in part
+    has_garbled_call: bool = False  # its arguments do not parse back
+    parts: tuple[tuple[Span, str], ...] = ()  # where "reasoning" and each "call" stand
+
+    @property
+    def faults(self) -> list[str]:
+        """What the template did wrong, each as the end of a sentence about it."""
+        garbled = [GARBLES_CALLS] if self.has_garbled_call else []
+        return [f"leaves out {what}" for what in self.dropped] + garbled
+
+    @property
+    def dropped(self) -> tuple[str, ...]:
+        return (*self.left_out, *[f"part of {what}" for what in self.altered])

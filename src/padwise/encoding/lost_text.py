@@ -4,6 +4,7 @@ import unicodedata
 from collections.abc import Iterator
 from enum import Enum
 
+import numpy as np
 from tokenizers import Tokenizer
 
 from padwise.encoding.tokens import Tokens
@@ -56,10 +57,9 @@ class CharacterFates:
 def unknown_runs(text: str, tokens: Tokens, unk_id: int | None, unk_text: str) -> Iterator[tuple[int, str]]:
     """The stretches of `text` that became UNK, without their spaces, each with its offset."""
     done = 0
-    for index, token_id in enumerate(tokens.ids):
-        if token_id == unk_id:
-            start, end = tokens.offsets[index]
-            run = "".join(text[max(start, done) : end].split())  # one character can become several UNKs
-            done = max(done, end)
-            if run and run != unk_text:
-                yield start, run
+    for index in np.flatnonzero(tokens.array == unk_id):
+        start, end = tokens.span_of(int(index))
+        run = "".join(text[max(start, done) : end].split())  # one character can become several UNKs
+        done = max(done, end)
+        if run and run != unk_text:
+            yield start, run

@@ -6,7 +6,7 @@ it stands or once normalised, goes through a copy in which the control tokens ha
 
 import json
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
@@ -17,7 +17,8 @@ from tokenizers import Tokenizer
 from padwise.encoding.annotated_text import SECRET, AnnotatedText, Span
 from padwise.encoding.control import ControlTokens
 from padwise.encoding.lost_text import CharacterFates
-from padwise.encoding.tokens import Tokens
+from padwise.encoding.tokens import Segment, SegmentedTokens, Tokens
+from padwise.encoding.windows import LONG_TEXT, segments_of
 from padwise.encoding.word_cache import WordCache
 from padwise.errors import ModelError
 
@@ -58,7 +59,7 @@ class Pipeline:
         return {key: value for key, value in self.__dict__.items() if key not in ("_renamed", "_word_cache", "fates")}
 
     def tokenize(self, texts: Sequence[AnnotatedText]) -> list[Tokens]:
-        strings = [annotated.text for annotated in texts]
+        strings = [annotated.text if len(annotated.text) <= LONG_TEXT else "" for annotated in texts]
         if sum(map(len, strings)) >= _WORTH_A_CACHE and self._word_cache:
             results = self._word_cache.tokenize(strings)
         else:
@@ -66,6 +67,8 @@ class Pipeline:
             results = [Tokens(encoding.ids, partial(getattr, encoding, "offsets")) for encoding in encodings]
         for index, annotated in enumerate(texts):
             spelled = tuple([annotated.text[start:end] for start, end in annotated.spelled])
+            if len(annotated.text) > LONG_TEXT and not spelled:
+                results[index] = SegmentedTokens(segments_of(self.backend, annotated.text))
             if forged := spelled or self._forged(annotated, results[index]):
                 results[index] = self._tokenize_guarded(annotated, forged)
         return results
@@ -83,7 +86,8 @@ class Pipeline:
             self.unk_id is not None and self.unk_id in forged
         ):  # which is right for unknown characters, and wrong for its own name
             normalizer = self.backend.normalizer
-            normalized = normalizer.normalize_str(annotated.text) if normalizer else annotated.text
+            parts = (annotated.text[at : at + LONG_TEXT] for at in range(0, len(annotated.text), LONG_TEXT))
+            normalized = "".join(map(normalizer.normalize_str, parts)) if normalizer else annotated.text
             if normalized.count(forged[self.unk_id]) <= written.count(self.unk_id):
                 del forged[self.unk_id]
         return tuple(sorted(forged.values()))
@@ -94,8 +98,7 @@ class Pipeline:
         newline = self._renamed.encode("\n").ids
         edges = [edge for span in annotated.spelled for edge in span] if annotated.is_chat and newline else []
         written = self._control.written_in(annotated)[::-1]
-        ids: list[int] = []
-        offsets: list[Span] = []
+        segments: list[Segment] = []
         for start, end in pairwise(dict.fromkeys([0, *edges, len(annotated.text)])):
             piece, marks, origins = "", [0], [start]  # offset marks[i] of the piece is offset origins[i] of the text
             while written and written[-1].start() < end:
@@ -105,15 +108,13 @@ class Pipeline:
                 origins.append(token.end())
             piece += annotated.text[origins[-1] : end]
 
-            encoding = self._renamed.encode("\n" + piece) if start else None
+            found = segments_of(self._renamed, "\n" + piece) if start else []
             lead, skip = 1, len(newline)
-            if encoding is None or encoding.ids[:skip] != newline:
-                encoding, lead, skip = self._renamed.encode(piece), 0, 0
-            ids += encoding.ids[skip:]
-            offsets += [
-                (_back(a - lead, marks, origins), _back(b - lead, marks, origins)) for a, b in encoding.offsets[skip:]
-            ]
-        return Tokens(ids, lambda: offsets, kept_as_text)
+            if not found or found[0].ids[:skip].tolist() != newline:
+                found, lead, skip = segments_of(self._renamed, piece), 0, 0
+            back = partial(_back, lead=lead, marks=marks, origins=origins)
+            segments += [_moved(segment, 0 if index else skip, back) for index, segment in enumerate(found)]
+        return SegmentedTokens(segments, kept_as_text)
 
     @cached_property
     def fates(self) -> CharacterFates:
@@ -138,7 +139,17 @@ def _secret_name(token_id: int) -> str:
     return f"<{SECRET}2{token_id}>"
 
 
-def _back(offset: int, marks: list[int], origins: list[int]) -> int:
+def _moved(segment: Segment, skip: int, back: Callable[[int], int]) -> Segment:
+    """Without its first tokens, and with its offsets in the text that the piece was made from."""
+
+    def offsets() -> list[Span]:
+        return [(back(start), back(end)) for start, end in segment.offsets()[skip:]]
+
+    return Segment(segment.ids[skip:], back(segment.end), offsets)
+
+
+def _back(offset: int, lead: int, marks: list[int], origins: list[int]) -> int:
+    offset -= lead
     index = max(bisect_right(marks, offset) - 1, 0)
     return origins[index] + max(offset - marks[index], 0)
 

@@ -16,11 +16,11 @@ from padwise.encoding.control import AllowControl, ControlTokens
 from padwise.encoding.example import Example
 from padwise.encoding.frame import Frame, cut_to_fit
 from padwise.encoding.pipeline import Pipeline
-from padwise.encoding.tokens import Tokens
+from padwise.encoding.tokens import MANY_TOKENS, Tokens
 from padwise.errors import PadwiseError, RecordError, TemplateError
+from padwise.messages.values import TOO_DEEP
 from padwise.records.formats.streams import TOO_LONG
 from padwise.records.record import IGNORE_INDEX, MAX_ROW_CHARACTERS, Chat, Exchange, Single, Text, Tokenized
-from padwise.records.values import TOO_DEEP
 
 _NO_ROOM = "A max_length of {} leaves no room for text inside its frame. Raise it."
 
@@ -56,7 +56,7 @@ class RecordEncoder:
         self.takes_type_ids = "token_type_ids" in checkpoint.require_tokenizer().model_input_names or (
             checkpoint.tokenizer_files.is_single_file and any(self._pair_frame.type_ids) and spec.cls is not None
         )
-        self._answers_are_chats = use_template and checkpoint.template is not None
+        self.answers_are_chats = use_template and checkpoint.template is not None
         self._chat: ChatRenderer | str = (
             "it is a chat, and the model has no chat template. Give one with --chat-template"
         )
@@ -70,13 +70,17 @@ class RecordEncoder:
 
     def plan(self, record: Single, *, training: bool = True) -> Plan:
         """Raises `RecordError` if this model cannot take the record."""
-        try:
-            plan = self._plan(record, training)
-        except RecursionError as error:
-            raise RecordError(TOO_DEEP) from error
-        for annotated in plan.texts:
-            _require_sound(annotated.text)
-        return plan
+        return self._sound_plans(record, training, may_split=False)[0]
+
+    def training_plans(self, record: Single) -> list[Plan]:
+        """One plan; or several for a chat in which, rendered whole, a turn would lose its reasoning or its ending."""
+        return self._sound_plans(record, True, may_split=True)
+
+    def named_plans(self, name: str, record: Single) -> list[tuple[str, Plan]]:
+        """`training_plans`, each with a name for a drawing of it."""
+        plans = self.training_plans(record)
+        numbers = [f"example {n} of {len(plans)}" for n in range(1, len(plans) + 1)] if len(plans) > 1 else [""]
+        return [(", ".join(filter(None, (name, number))), plan) for number, plan in zip(numbers, plans, strict=True)]
 
     def tokenize(self, plans: Sequence[Plan]) -> list[list[Tokens]]:
         tokens = iter(self.pipeline.tokenize([annotated for plan in plans for annotated in plan.texts]))
@@ -84,6 +88,12 @@ class RecordEncoder:
 
     def assemble(self, plan: Plan, tokens: Sequence[Tokens], limit: int | None = None) -> Example:
         """The example, cut to `limit` tokens. A frame survives the cut; an answer that is cut gets no ending."""
+        kept = tokens if limit is None else [each.shortened(limit) for each in tokens]
+        example = self._assemble(plan, kept, limit)
+        hidden = sum([len(whole.array) - len(short.array) for whole, short in zip(tokens, kept, strict=True)])
+        return replace(example, truncated=example.truncated + hidden) if hidden else example
+
+    def _assemble(self, plan: Plan, tokens: Sequence[Tokens], limit: int | None) -> Example:
         if plan.form is Form.FRAMED:
             return self._framed([each.ids for each in tokens], limit, plan.label)
         if plan.form is Form.TRANSLATION:
@@ -119,13 +129,59 @@ class RecordEncoder:
             for first in range(start, end, room)
         ]
 
+    def parts(self, plan: Plan, tokens: Sequence[Tokens]) -> dict[int, str]:
+        """By their place in the example, the tokens that are "reasoning" or a "call", as far as one draws."""
+        if plan.form is not Form.CHAT:
+            return {}
+        shift, locate = len(self._forgotten_bos(tokens[0])), tokens[0].locate
+        spans = (
+            (range(locate(start)[0], min(sum(locate(end)), MANY_TOKENS)), name)
+            for (start, end), name in plan.texts[0].parts
+        )
+        return {index + shift: name for indexes, name in spans for index in indexes}
+
     def length(self, plan: Plan, tokens: Sequence[Tokens]) -> int:
         """The length of the uncut example, without the work of labelling a chat."""
         if plan.form is Form.CHAT:
             return len(self._forgotten_bos(tokens[0])) + len(tokens[0].array)
-        return len(self.assemble(plan, tokens).input_ids)
+        if plan.ready:
+            return len(plan.ready.input_ids)
+        if plan.form is Form.TRANSLATION:
+            plan, tokens = replace(plan, form=Form.FRAMED), tokens[:1]
+        example = self.assemble(plan, tokens, MANY_TOKENS)
+        return len(example.input_ids) + example.truncated
 
-    def _plan(self, record: Single, training: bool) -> Plan:
+    def trains_past(self, plan: Plan, tokens: Sequence[Tokens], limit: int) -> bool:
+        """Whether a cut to `limit` tokens takes a trained one, in a sequence that is longer."""
+        if plan.ready:
+            return any(label != IGNORE_INDEX for label in (plan.ready.labels or [])[limit:])
+        if plan.form is Form.CHAT:
+            ends = [sum(tokens[0].locate(end)) for _, end in (plan.texts[0].trained or ())[-1:]]
+            return any(len(self._forgotten_bos(tokens[0])) + end > limit for end in ends)
+        if plan.form is Form.TRANSLATION:
+            return len(tokens[1].array) + len(self.frame.tokens) > limit
+        return plan.form is Form.DOCUMENT
+
+    def _sound_plans(self, record: Single, training: bool, *, may_split: bool) -> list[Plan]:
+        if isinstance(record, Exchange) and self.answers_are_chats:
+            turns = (("system", record.system), ("user", record.prompt), ("assistant", record.answer))
+            messages = [{"role": role, "content": text} for role, text in turns if text is not None]
+            record = Chat(messages, add_generation_prompt=record.answer is None)
+        if not isinstance(record, Chat):
+            plans = [self._plan(record, training)]
+        elif isinstance(self._chat, str):
+            raise TemplateError(self._chat)
+        else:
+            try:
+                plans = [Plan(Form.CHAT, (text,)) for text in self._chat.render(record, may_split=may_split)]
+            except RecursionError as error:
+                raise RecordError(TOO_DEEP) from error
+        for plan in plans:
+            for annotated in plan.texts:
+                _require_sound(annotated.text)
+        return plans
+
+    def _plan(self, record: Text | Exchange | Tokenized, training: bool) -> Plan:
         architecture, annotate = self.spec.architecture, self.control.annotate
         learns_text = training and architecture.kind == "decoder" and architecture.generates
         match record:
@@ -136,14 +192,6 @@ class RecordEncoder:
                 return Plan(Form.DOCUMENT, (annotate(text),), label)
             case Text(text, pair, label):
                 return Plan(Form.FRAMED, (annotate(text),) if pair is None else (annotate(text), annotate(pair)), label)
-            case Chat():
-                if isinstance(self._chat, str):
-                    raise TemplateError(self._chat)
-                return Plan(Form.CHAT, (self._chat.render(record),))
-            case Exchange(prompt, answer, system, _) if self._answers_are_chats:
-                turns = (("system", system), ("user", prompt), ("assistant", answer))
-                messages = [{"role": role, "content": text} for role, text in turns if text is not None]
-                return self._plan(Chat(messages, add_generation_prompt=answer is None), training)
         prompt = f"{record.system}\n\n{record.prompt}" if record.system else record.prompt
         if record.answer is None:
             return Plan(Form.FRAMED, (annotate(prompt),))

@@ -2,21 +2,24 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, Literal
 
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.spec import TokenSpec, build_spec
+from padwise.encoding.chat.losses import EARLIER_REASONING
 from padwise.encoding.control import AllowControl
 from padwise.encoding.example import Example
 from padwise.encoding.record_encoder import Plan, RecordEncoder
 from padwise.encoding.tokens import Tokens
 from padwise.errors import PadwiseError, PadwiseWarning, RecordError, require_one_of
+from padwise.messages.normaliser import Normaliser
 from padwise.records.columns import Fields, is_header
-from padwise.records.record import IGNORE_INDEX, Chat, Packed, Single, Text, sequences_of
+from padwise.records.record import IGNORE_INDEX, Chat, Exchange, Group, Packed, Single, Text, sequences_of
 from padwise.records.shapes import to_record
-from padwise.records.values import as_messages
 from padwise.sources import TokenizerSource
+
+_KEEPING_REASONING = "To train it, use encode_turns, `padwise pack`, or a Dataset's map(tok, batched=True)."
 
 
 class SafeTokenizer:
@@ -107,18 +110,30 @@ class SafeTokenizer:
         """A chat, with labels that are -100 outside the assistant's turns.
 
         Args:
-            messages: Each has a `role` and a `content`. An assistant's message with `"weight": 0` is not trained.
+            messages: As OpenAI's or Anthropic's API, ShareGPT or a trainer writes them. An assistant's message with
+                `"weight": 0` is not trained.
             tools: The tools that the assistant may call, each a JSON schema or a Python function.
             add_generation_prompt: End with the start of an assistant's turn, as a prompt to generate from.
             **template_variables: Passed to the template, such as `enable_thinking=False`.
         """
-        if tools is not None:
-            from transformers.utils import get_json_schema
+        return self._encode(_as_chat(messages, tools, template_variables, add_generation_prompt))
 
-            tools = [get_json_schema(tool) if callable(tool) else tool for tool in tools]
-        return self._encode(
-            Chat(as_messages(messages, "messages"), tools, template_variables, 0, add_generation_prompt)
-        )
+    def encode_turns(
+        self, messages: Sequence[Any], tools: Sequence[Any] | None = None, **template_variables: Any
+    ) -> list[Example]:
+        """The fewest examples in which each of the assistant's turns is trained once, with its reasoning and its end.
+
+        Many templates drop the reasoning of earlier turns, and some end them with a token that does not stop
+        generation. Such a turn gets an example that starts with what a server would give the model. Where the template
+        does neither, there is one example, equal to `encode_chat`'s.
+
+        Args:
+            messages: As for `encode_chat`.
+            tools: The tools that the assistant may call, each a JSON schema or a Python function.
+            **template_variables: Passed to the template, such as `enable_thinking=False`.
+        """
+        plans = self._encoder.training_plans(_as_chat(messages, tools, template_variables, False))
+        return list(map(self._finish, plans, self._encoder.tokenize(plans)))
 
     def encode_record(self, row: Any) -> Example:
         """The training example for a row of any known shape. Of a preference pair, that is the chosen side.
@@ -143,6 +158,9 @@ class SafeTokenizer:
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """Encode columns of rows, for `dataset.map(tok, batched=True)`, or one row.
 
+        Under a batched `Dataset.map`, a chat becomes as many rows as `encode_turns` gives, and the other columns are
+        repeated to match. Any other caller gets one example for each row, and a warning if that loses reasoning.
+
         Args:
             batch: A list of values for each column, or the columns of one row.
         """
@@ -152,27 +170,45 @@ class SafeTokenizer:
         if "input_ids" in columns and self._fields == Fields() and is_header(columns.keys() - {"input_ids"}, Fields()):
             message = "These rows have input_ids already, which are kept. Remove that column to encode their text."
             warnings.warn(message, PadwiseWarning, stacklevel=2)
+        # Only `Dataset.map` passes a batch that knows its Arrow table, and only it lets the number of rows change.
+        table = getattr(batch, "pa_table", None)
+        mark = dict if table is None else _marking_structs(table.schema)
         if not _is_batch(columns):
-            return _as_columns(self.encode_record(columns), columns)
+            return _as_columns(self.encode_record(mark(columns)), columns)
 
-        rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
-        plans, examples, number = [], [], 0
-        try:
-            for number, row in enumerate(rows, 1):  # noqa: B007 - the error names it
-                plans.append(self._encoder.plan(self._record(row)))
-            for number, planned in enumerate(zip(plans, self._encoder.tokenize(plans), strict=True), 1):  # noqa: B007
-                examples.append(self._finish(*planned))
-        except RecordError as error:
-            raise type(error)(f"Row {number} of this batch, {rows[number - 1]!r:.80}: {error}") from error
+        rows = [mark(dict(zip(columns, values, strict=True))) for values in zip(*columns.values(), strict=True)]
+        origins, examples = self._encode_rows(rows, may_split=table is not None)
+        if len(origins) > len(rows) and isinstance(batch, MutableMapping):
+            batch.update({name: [values[index] for index in origins] for name, values in columns.items()})
         encoded = [_as_columns(example, columns) for example in examples]
         keys = dict.fromkeys(key for example in encoded for key in example) or ["input_ids"]
         # `label` is already a column, whose class names a new one would lose.
         return {key: [example.get(key) for example in encoded] for key in keys if key != "label" or key not in columns}
 
+    def _encode_rows(self, rows: Sequence[Any], *, may_split: bool) -> tuple[list[int], list[Example]]:
+        """The examples, and the index of the row that each is from."""
+        origins: list[int] = []
+        plans: list[Plan] = []
+        examples, index = [], 0
+        try:
+            for index, row in enumerate(rows):
+                record = self._record(row)
+                plans += self._encoder.training_plans(record) if may_split else [self._encoder.plan(record)]
+                origins += [index] * (len(plans) - len(origins))
+            for index, plan, tokens in zip(origins, plans, self._encoder.tokenize(plans), strict=True):  # noqa: B007
+                examples.append(self._finish(plan, tokens))
+        except RecordError as error:
+            raise type(error)(f"Row {index + 1} of this batch, {rows[index]!r:.80}: {error}") from error
+        return origins, examples
+
     def _record(self, row: Any) -> Single:
         record = to_record(row, self._fields)
         if isinstance(record, Packed):
             raise RecordError("it is several packed sequences, which would see each other in one example. Unpack it")
+        if isinstance(record, Group):
+            raise RecordError("it has several answers. Name one with completion_field, as in 'completions.0'")
+        if isinstance(record, Exchange | Chat) and record.is_rejected and self.spec.architecture.generates:
+            raise RecordError("its label marks its answer as bad. Filter such rows out, or remove the label column")
         return sequences_of(record)[0]
 
     def _encode(self, record: Single, *, training: bool = True) -> Example:
@@ -180,10 +216,9 @@ class SafeTokenizer:
         return self._finish(plan, self._encoder.tokenize([plan])[0])
 
     def _finish(self, plan: Plan, tokens: Sequence[Tokens]) -> Example:
-        for what in plan.texts[0].left_out if plan.texts else ():
-            warnings.warn(
-                f"The chat template leaves out {what}: the model will not see them.", PadwiseWarning, stacklevel=4
-            )
+        for fault in plan.texts[0].faults if plan.texts else ():
+            remedy = f" {_KEEPING_REASONING}" if fault.endswith(EARLIER_REASONING) else ""
+            warnings.warn(f"The chat template {fault}.{remedy}", PadwiseWarning, stacklevel=4)
         example = self._encoder.assemble(plan, tokens, self.max_length)
         if example.truncated and self.overflow == "error":
             raise RecordError(
@@ -191,6 +226,17 @@ class SafeTokenizer:
                 "Raise max_length, or pass overflow='truncate'"
             )
         return example
+
+
+def _as_chat(messages: Any, tools: Any, variables: Mapping[str, Any], add_generation_prompt: bool) -> Chat:
+    normaliser = Normaliser()
+    return Chat(normaliser.messages(messages, "messages"), normaliser.tools(tools), variables, 0, add_generation_prompt)
+
+
+def _marking_structs(schema: Any) -> Callable[[Any], Any]:
+    from padwise.records.formats.arrow_rows import marking_structs
+
+    return marking_structs(schema, is_json_parsed=True)
 
 
 def _as_columns(example: Example, given: Mapping[str, Any]) -> dict[str, Any]:

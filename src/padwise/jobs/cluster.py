@@ -4,6 +4,7 @@ import logging
 import os
 import pickle
 import secrets
+import traceback
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -66,7 +67,7 @@ class Cluster:
         Args:
             start: Each worker calls this once, for the function that it applies to its shards.
             source: The files to read.
-            size: The rows in a shard.
+            size: The characters in a shard.
             runs_model: Whether the function runs a model, and so needs a GPU or several cores.
         """
         from ray import cloudpickle
@@ -82,8 +83,8 @@ class Cluster:
                     yield from (
                         {"shard": [pickle.dumps(shard)]} for shard in shards_by_file(pickle.loads(part).rows(), size)
                     )
-                except PadwiseError as error:
-                    yield {"shard": [pickle.dumps(error)]}
+                except Exception as error:
+                    yield {"shard": [pickle.dumps(_as_ours(error, pickle.loads(part).files[0]))]}
 
         job = (
             ray.remote(_Job)
@@ -173,9 +174,18 @@ class _Worker:
             try:
                 work = self._work = self._work or pickle.loads(ray.get(self._job.start.remote()))()
                 result = work(shard)
-            except PadwiseError as error:
-                result = error
+            except Exception as error:
+                result = _as_ours(error, place)
         return result, [str(each.message) for each in caught if each.category is PadwiseWarning]
+
+
+def _as_ours(error: Exception, place: str) -> PadwiseError:
+    """Ray would report any other error as a failure of its own."""
+    if isinstance(error, PadwiseError):
+        return error
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    cause = f"{type(error).__name__}: {first_line(error)}, at {frame.filename}, line {frame.lineno}"
+    return PadwiseError(f"{place}: a worker raised {cause}. Run without --ray for the whole traceback.")
 
 
 def _configure(context: Any) -> None:

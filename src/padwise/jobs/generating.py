@@ -1,11 +1,12 @@
 """`padwise generate`'s work: keep the generator supplied, and give its completions in the input's order."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from padwise.errors import RecordError
-from padwise.jobs.inference import Entry, error_in
+from padwise.errors import PadwiseWarning, RecordError
+from padwise.jobs.inference import Entry, error_in, facts_of
 from padwise.records.reader import Row
 from padwise.runtime.generation.generator import Generator
 from padwise.runtime.generation.request import Completion
@@ -30,7 +31,7 @@ class Generating:
                 if isinstance(row.record, RecordError):
                     held[read] = self._entry(row, Completion("", [], "error", [], str(row.record)))
                 else:
-                    running[generator.add(row.record, **{**self.settings, **(row.extras or {})})] = (read, row)
+                    running[generator.add(row.record, **self._settings_for(row))] = (read, row)
                 read += 1
             if given == read:
                 return
@@ -42,10 +43,20 @@ class Generating:
                 yield held.pop(given)
                 given += 1
 
+    def _settings_for(self, row: Row) -> dict[str, Any]:
+        own = row.columns.settings if row.columns else {}
+        for name in own.keys() & self.settings.keys():
+            if own[name] != self.settings[name]:
+                flag = f"--{name.replace('_', '-')}"
+                message = f"The column {name!r} overrides {flag}. If it is not meant to, pass --no-row-settings."
+                warnings.warn(message, PadwiseWarning, stacklevel=1)
+        return {**self.settings, **own}
+
     def _entry(self, row: Row, completion: Completion) -> Entry:
         keys = ("text", "token_ids", "finish_reason", "logprobs", "top_logprobs")
         sides, unk_id = (completion.prompt_ids, completion.token_ids), self.generator.vocabulary.unk_id
         return {
+            **facts_of(row, answers_are_chats=self.generator.vocabulary.answers_are_chats),
             "result": {key: value for key in keys if (value := getattr(completion, key)) is not None},
             "error": error_in(row, completion.error),
             "tokens": list(map(len, sides)),

@@ -8,7 +8,7 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -20,6 +20,7 @@ from padwise.records.remote import is_uri, remote_stamp
 
 FORMAT_VERSION = 1
 _SYNC_SECONDS = 5.0
+_KEEPS_EMPTY_ROWS = "keeps_empty_rows"  # a journal without this key gave an empty row no entry
 
 
 class Journal:
@@ -41,8 +42,21 @@ class Journal:
             )
         file.truncate(end if self.rows else 0)
         file.seek(0, os.SEEK_END)
+        self._is_numbered_alike = not self.rows or _KEEPS_EMPTY_ROWS in (found or {})
         if not self.rows:
-            self._write(header)
+            self._write(header | {_KEEPS_EMPTY_ROWS: True})
+
+    def migrate(self, rows_in_place: Callable[[int], int]) -> None:
+        """Of a journal in which empty rows have no entries, keep those before the first such row.
+
+        `rows_in_place` says how many that is, of the number that it is given.
+        """
+        if self._is_numbered_alike:
+            return
+        self.rows = rows_in_place(self.rows)
+        self._file.seek(0)
+        self._file.truncate(sum(len(self._file.readline()) for _ in range(1 + self.rows)))
+        self._file.seek(0, os.SEEK_END)
 
     def append(self, entry: Mapping[str, Any]) -> None:
         self._write(entry)

@@ -11,6 +11,7 @@ from typing import IO, Any
 import pyarrow.parquet
 from tqdm.auto import tqdm
 
+from padwise.audit.scan.read_log import ReadLog
 from padwise.batching.packing.plan import PackingPlan, plan_packing
 from padwise.batching.packing.rows import Overflow, packed_rows
 from padwise.encoding.record_encoder import RecordEncoder
@@ -30,6 +31,7 @@ _PARQUET = {"compression": "zstd", "use_dictionary": False, "write_statistics": 
 @dataclass(frozen=True)
 class PackSummary:
     tally: Tally
+    log: ReadLog
     tokens: int
     longest: int
     plan: PackingPlan
@@ -44,22 +46,26 @@ def pack(
     overflow: Overflow,
     seed: int,
     site: ShardMapper,
+    overwrite: bool,
 ) -> PackSummary:
     architecture = encoder.spec.architecture
     if architecture.kind == "encoder-decoder" or architecture.head.classifies:
         what = architecture.head.value if architecture.head.classifies else "an encoder-decoder"
         raise PadwiseError(f"This is {what}, and needs a row for each sequence. Batch it with TokenBudgetSampler.")
-    encode, tally = TrainingRows(encoder, max_length, overflow), Tally()
+    encode, tally, log = TrainingRows(encoder, max_length, overflow), Tally(), ReadLog()
     # Beside the output, since the usual temporary folder is often small, or in memory.
     path = Path(output)
     folder = path.resolve().parent if not is_uri(output) and (path.is_file() or not path.exists()) else None
-    with atomic_file(output) as file, tempfile.TemporaryFile(dir=folder) as scratch:
+    with atomic_file(output, overwrite=overwrite) as file, tempfile.TemporaryFile(dir=folder) as scratch:
         spill = Spill(scratch, encode.columns)
         with _progress("Encoding") as bar:
             for shard in site.map(lambda: encode, source, _SHARD):
                 spill.add(shard.tokens, shard.lengths)
                 tally += shard.tally
+                log.absorb(shard.log)
                 bar.update(shard.tally.rows)
+        if not spill.lengths.size and not tally.over_length:
+            raise PadwiseError("There is nothing to learn from: each row is empty, or its answer is labelled as bad.")
         if not spill.lengths.size:
             raise PadwiseError(f"Nothing to learn from fits in --max-length {max_length}. Raise it.")
 
@@ -72,7 +78,7 @@ def pack(
             seed=seed,
         )
         _write(file, packed_rows(plan, spill.lengths, spill.fetch, encoder.spec.position_offset), facts, plan.num_rows)
-    return PackSummary(tally, int(spill.lengths.sum()), int(spill.lengths.max()), plan)
+    return PackSummary(tally, log, int(spill.lengths.sum()), int(spill.lengths.max()), plan)
 
 
 def _write(file: IO[bytes], batches: Iterator[Any], metadata: dict[bytes, bytes], rows: int) -> None:

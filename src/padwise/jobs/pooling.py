@@ -3,17 +3,19 @@
 import base64
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from padwise.errors import RecordError
-from padwise.jobs.inference import Entry, error_in
+from padwise.jobs.inference import Entry, error_in, facts_of
 from padwise.records.reader import Row
+from padwise.records.source import in_lists, size_of_row
 from padwise.runtime.pooling.classifier import Classifier
 from padwise.runtime.pooling.embedder import Embedder
 from padwise.runtime.pooling.runner import TEXTS_AT_A_TIME, PooledOutput
+
+_USUAL_SIZE = 2**13  # characters; of longer rows, fewer are held at a time
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,12 @@ class Classifying:
 def _entries(
     rows: Iterator[Row], run: Callable[[list[Any]], list[PooledOutput]], result: Callable[[PooledOutput], Any]
 ) -> Iterator[Entry]:
-    while some := list(islice(rows, TEXTS_AT_A_TIME)):
+    for some in in_lists(rows, lambda row: max(size_of_row(row), _USUAL_SIZE), TEXTS_AT_A_TIME * _USUAL_SIZE):
         outputs = iter(run([row.record for row in some if not isinstance(row.record, RecordError)]))
         for row in some:
             output = PooledOutput(None, str(row.record)) if isinstance(row.record, RecordError) else next(outputs)
             yield {
+                **facts_of(row, answers_are_chats=False),
                 "result": result(output),
                 "error": error_in(row, output.error),
                 "tokens": [output.tokens, 0],

@@ -2,19 +2,21 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
+from padwise.audit.scan.read_log import ReadLog, reading_of
+from padwise.audit.scan.row_faults import holds_content
 from padwise.batching.packing.rows import Overflow
 from padwise.encoding.example import Example
 from padwise.encoding.record_encoder import Form, Plan, RecordEncoder
 from padwise.encoding.tokens import Tokens
 from padwise.errors import DataError, RecordError
 from padwise.records.reader import Row
-from padwise.records.record import IGNORE_INDEX, Preference, sequences_of
+from padwise.records.record import IGNORE_INDEX, Chat, Exchange, Group, Preference, sequences_of
 
 
 @dataclass
@@ -26,7 +28,12 @@ class Tally:
     trained_tokens: int = 0
     unk_tokens: int = 0
     control_text: int = 0  # texts that spell a control token
-    left_out: Counter[str] = field(default_factory=Counter)  # what the template did not render
+    rejected: int = 0  # answers that are left out
+    too_short: int = 0  # sequences of one token, which are left out too
+    split_chats: int = 0
+    split_examples: int = 0  # that those became
+    unused_columns: Counter[str] = field(default_factory=Counter)  # that seem meant for the model, by rows
+    faults: Counter[str] = field(default_factory=Counter)  # of the template, by rows
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(**{name: value + getattr(other, name) for name, value in vars(self).items()})
@@ -37,6 +44,7 @@ class EncodedShard:
     tokens: NDArray[np.int32]  # [tokens, columns]
     lengths: list[int]
     tally: Tally
+    log: ReadLog
 
 
 @dataclass(frozen=True)
@@ -55,9 +63,11 @@ class TrainingRows:
     def __call__(self, rows: Sequence[Row]) -> EncodedShard:
         """Raises `DataError` at the first row that cannot be trained on."""
         tally, planned, examples, row = Tally(rows=len(rows)), [], [], rows[0]
+        log = ReadLog()
         try:
             for row in rows:
-                planned += [(row, plan) for plan in self._plans(row)]
+                log.add(row.notes, reading_of(row, answers_are_chats=self.encoder.answers_are_chats))
+                planned += [(row, plan) for plan in self._plans(row, tally)]
             tokenized = self.encoder.tokenize([plan for _, plan in planned])
             for (row, plan), tokens in zip(planned, tokenized, strict=True):  # noqa: B007 - the error names the row
                 examples += self._examples(plan, tokens, tally)
@@ -71,37 +81,60 @@ class TrainingRows:
             for example in examples:
                 values.fromlist(_column(example, name))
             table[:, index] = values
-        if "labels" in self.columns:
+        if "labels" in self.columns and lengths:
             trained = table[:, 1] != IGNORE_INDEX
             tally.trained_tokens = int(trained.sum() - trained[np.cumsum(lengths, dtype=int) - lengths].sum())
         if (unk_id := self.encoder.pipeline.unk_id) is not None:
             tally.unk_tokens = int((table[:, 0] == unk_id).sum())
-        return EncodedShard(table, lengths, tally)
+        return EncodedShard(table, lengths, tally, log)
 
-    def _plans(self, row: Row) -> Iterator[Plan]:
-        if isinstance(row.record, RecordError):
-            raise RecordError(f"{row.record}. `padwise check` lists every such row")
-        if isinstance(row.record, Preference):
+    def _plans(self, row: Row, tally: Tally) -> list[Plan]:
+        record = row.record
+        if isinstance(record, RecordError):
+            raise RecordError(f"{record}. `padwise check` lists every such row")
+        if isinstance(record, Preference) and record.is_also_chat:
+            tally.rejected += 1
+            record = record.chosen
+        if isinstance(record, Preference):
             raise RecordError(
                 "it is a preference pair, whose sides must stay paired. "
                 "To train on one side, name it with --completion-field or --messages-field"
             )
-        return map(self.encoder.plan, sequences_of(row.record))
+        if isinstance(record, Group):
+            raise RecordError(
+                "it is a group of answers, of which some may be bad. "
+                "To train on one, name it as in --completion-field completions.0"
+            )
+        if isinstance(record, Exchange | Chat) and record.is_rejected and "labels" in self.columns:
+            tally.rejected += 1
+            return []
+        sequences = sequences_of(record)
+        plans = [plan for sequence in sequences for plan in self.encoder.training_plans(sequence)]
+        if len(plans) > len(sequences):
+            tally.split_chats += 1
+            tally.split_examples += len(plans)
+        if faults := {fault for plan in plans for annotated in plan.texts for fault in annotated.faults}:
+            tally.faults.update(sorted(faults))
+        for column, start in row.columns.unused.items() if row.columns and plans[0].texts else ():
+            if holds_content(column, start, [annotated.text for annotated in plans[-1].texts]):
+                tally.unused_columns[column] += 1
+        return plans
 
     def _examples(self, plan: Plan, tokens: Sequence[Tokens], tally: Tally) -> list[Example]:
-        whole = self.encoder.assemble(plan, tokens)
-        if "labels" in self.columns and (
-            _is_untrained(whole) or (whole.labels is None and plan.form is not Form.READY)
-        ):
+        # Only a split needs the tokens past the limit.
+        whole = self.encoder.assemble(plan, tokens, None if self.overflow == "split" else self.max_length)
+        length = len(whole.input_ids) + whole.truncated
+        if "labels" in self.columns and length == 1:
+            tally.too_short += 1
+            return []
+        is_trained_later = whole.truncated and self.encoder.trains_past(plan, tokens, self.max_length)
+        has_no_labels = "labels" in self.columns and whole.labels is None and plan.form is not Form.READY
+        if has_no_labels or (self._is_untrained(whole) and not is_trained_later):
             raise RecordError("it has no answer to train on. Give it one, or remove it")
         if "labels" not in self.columns and whole.labels is not None:
             raise RecordError("it brings labels, which are not kept for an encoder. Pack it with padwise.pack_dataset")
-        for annotated, each in zip(plan.texts, tokens, strict=True):
-            tally.control_text += bool(each.kept_as_text)
-            if annotated.left_out:
-                tally.left_out.update(annotated.left_out)
+        tally.control_text += sum(bool(each.kept_as_text) for each in tokens)
 
-        length = len(whole.input_ids)
         if length <= self.max_length:
             return [whole]
         tally.over_length += 1
@@ -117,17 +150,18 @@ class TrainingRows:
                 pieces = []
                 tally.lost_tokens += length
             case "truncate":
-                pieces = [self.encoder.assemble(plan, tokens, self.max_length)]
-                tally.lost_tokens += pieces[0].truncated
+                pieces = [whole]
+                tally.lost_tokens += whole.truncated
         # These would teach nothing, and a row of them would have a loss of NaN.
-        untrained = [piece for piece in pieces if _is_untrained(piece)]
+        untrained = [piece for piece in pieces if self._is_untrained(piece)]
         tally.untrained_pieces += len(untrained)
         tally.lost_tokens += sum(len(piece.input_ids) for piece in untrained)
-        return [piece for piece in pieces if not _is_untrained(piece)]
+        return [piece for piece in pieces if not self._is_untrained(piece)]
 
-
-def _is_untrained(example: Example) -> bool:
-    return example.labels is not None and example.labels.count(IGNORE_INDEX) == len(example.labels)
+    def _is_untrained(self, example: Example) -> bool:
+        """Nothing predicts a sequence's first token, so its label does not count."""
+        labels = _column(example, "labels")
+        return "labels" in self.columns and labels.count(IGNORE_INDEX) + (labels[0] != IGNORE_INDEX) == len(labels)
 
 
 def _column(example: Example, name: str) -> list[int]:

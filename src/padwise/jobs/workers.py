@@ -16,14 +16,13 @@ from itertools import chain, islice
 from typing import Any, TypeVar
 
 from padwise.errors import PadwiseError
-from padwise.records.reader import Row, in_shards
-from padwise.records.source import Source
+from padwise.records.reader import Row
+from padwise.records.source import Source, in_lists, in_shards, size_of_row
 
-Shard = TypeVar("Shard")
 Result = TypeVar("Result")
 
 _MOST_BY_DEFAULT = 8  # one process reads for all, and cannot feed more
-_WORTH_WORKERS = 200  # shards; fewer are done before a process has started
+_WORTH_WORKERS = 200 * 2**15  # characters; fewer are done before a process has started
 
 _work: Callable[[Any], Any]  # set in each worker
 
@@ -44,11 +43,12 @@ def default_workers() -> int:
     return min(cores, _MOST_BY_DEFAULT)
 
 
-def map_shards(work: Callable[[Shard], Result], shards: Iterable[Shard], workers: int) -> Iterator[Result]:
+def map_shards(work: Callable[[list[Row]], Result], shards: Iterable[list[Row]], workers: int) -> Iterator[Result]:
     """`work` must pickle. Only a few shards are in memory at a time."""
     shards = iter(shards)
-    first = list(islice(shards, _WORTH_WORKERS))
-    if workers == 1 or len(first) < _WORTH_WORKERS:
+    first = next(in_lists(shards, lambda shard: sum(map(size_of_row, shard)), _WORTH_WORKERS), [])
+    first += (more := list(islice(shards, 1)))
+    if workers == 1 or not more:
         yield from map(work, chain(first, shards))
         return
     # Not forked: the tokenizer's and Arrow's threads may hold locks.

@@ -1,14 +1,15 @@
 """Recognise a row's shape from its column names."""
 
-import unicodedata
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import chain, product
 from typing import Literal
 
 from padwise.errors import PadwiseError, RecordError
+from padwise.messages.values import plain_name
 
-ShapeName = Literal["tokenized", "preference", "chat", "exchange", "text"]
+ShapeName = Literal["tokenized", "preference", "group", "chat", "exchange", "text"]
 
 _CHATS = ("messages", "conversations", "conversation")
 _EXCHANGES = (
@@ -19,6 +20,16 @@ _EXCHANGES = (
     ("question", "answer"),
 )
 _OTHER_ANSWERS = ("answer", "output", "target", "reply", "solution")  # beside a prompt that has no usual one
+_OTHER_EXCHANGES = (("query", "response"), ("input", "output"), ("problem", "solution"))  # where nothing else fits
+PROMPTS = ("prompt", "question", "instruction", "query", "problem", *_CHATS, "input")
+_GROUPS = ("completions", "responses", "solutions", "generations")
+_PREFERENCES = (
+    ("chosen", "rejected"),
+    ("chosen_messages", "rejected_messages"),
+    ("chosen_response", "rejected_response"),
+    ("preferred_output", "non_preferred_output"),
+    *product(("messages", "response"), ("rejected_response", "rejected_messages")),
+)
 _PAIRS = (
     ("text", "text_pair"),
     ("text", "pair"),
@@ -62,12 +73,6 @@ class Shape:
     second: str | None = None
 
 
-@lru_cache(maxsize=1024)
-def plain_name(name: Hashable) -> str:
-    """A column or role name without the differences that typing and spreadsheets bring."""
-    return unicodedata.normalize("NFKC", str(name)).strip(" \t\ufeff").casefold()
-
-
 @lru_cache(maxsize=256)
 def recognise(columns: tuple[str, ...], fields: Fields) -> Shape:
     """The one shape that these columns have. Raises `RecordError` if they have none, or several."""
@@ -91,25 +96,27 @@ def is_header(cells: Iterable[str], fields: Fields) -> bool:
     return bool(_known_shapes(names))
 
 
-def names_two_columns(cells: Iterable[str]) -> bool:
-    return any(shape.second for shape in _known_shapes({plain_name(cell) for cell in cells}))
+def known_columns(cells: Iterable[str]) -> int:
+    """One cell of data may happen to say "text". Two do not happen to say "question" and "answer"."""
+    known = {*chain(*_EXCHANGES, *_PREFERENCES, *_PAIRS), *PROMPTS, *_OTHER_ANSWERS, "label", "id", "tools", "system"}
+    return len(known.intersection(plain_name(cell.strip(' "')) for cell in cells))
 
 
 def _known_shapes(names: set[str]) -> list[Shape]:
+    def present(name: ShapeName, pairs: Iterable[tuple[str, ...]]) -> list[Shape]:
+        return [Shape(name, *pair) for pair in pairs if names.issuperset(pair)]
+
+    texts = present("text", _PAIRS) or present("text", zip(_TEXTS))
     # Tokenized and preference data sets usually keep the columns that they were made from.
-    if "input_ids" in names:
-        return [Shape("tokenized", "input_ids")]
-    if {"chosen", "rejected"} <= names:
-        return [Shape("preference", "chosen", "rejected")]
-    shapes = [Shape("chat", name) for name in _CHATS if name in names]
-    shapes += [Shape("exchange", *pair) for pair in _EXCHANGES if set(pair) <= names]
-    pairs = [Shape("text", *pair) for pair in _PAIRS if set(pair) <= names]
-    shapes += pairs or [Shape("text", name) for name in _TEXTS if name in names]
-    if shapes or "prompt" not in names:
-        return shapes
-    return [Shape("exchange", "prompt", name) for name in _OTHER_ANSWERS if name in names] or [
-        Shape("exchange", "prompt")
-    ]
+    return (
+        present("tokenized", [("input_ids",)])
+        or present("preference", _PREFERENCES)[:1]
+        or [*present("chat", zip(_CHATS)), *present("exchange", _EXCHANGES), *texts]
+        or present("exchange", product(["prompt"], _OTHER_ANSWERS))
+        or present("group", product(PROMPTS, _GROUPS))[:1]
+        or present("exchange", [("prompt",)])
+        or present("exchange", _OTHER_EXCHANGES)
+    )
 
 
 def _named_shape(columns: tuple[str, ...], names: set[str], fields: Fields) -> Shape:

@@ -1,82 +1,72 @@
-"""Expand what the user typed into data files, and tell their formats by name."""
+"""Expand what the user typed into data files."""
 
 import glob
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote
 
 from padwise.errors import DataError
-from padwise.records.remote import files_at, is_uri, local_path
-
-STDIN = "-"
-
-_FORMATS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".json"), "json"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    **dict.fromkeys((".arrow", ".feather", ".ipc"), "arrow"),
-    **dict.fromkeys((".txt", ".text"), "text"),
-    ".csv": "csv",
-    ".tsv": "tsv",
-}
-_COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4", ".zip")
-# What `datasets` and publishers keep beside the data.
-_NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict", "state")
+from padwise.records.folders import choose_files, choose_split, is_data, splits_by_name
+from padwise.records.options import STDIN, ReadOptions
+from padwise.records.remote import file_in, files_at, hub_uri, is_uri, open_file
+from padwise.wording import count, listed
 
 
-def format_by_name(name: str) -> str | None:
-    path = Path(name.lower())
-    return _FORMATS.get(path.with_suffix("").suffix if path.suffix in _COMPRESSED else path.suffix)
-
-
-def expand(sources: Iterable[str | os.PathLike[str]]) -> list[str]:
-    """Files, folders and globs as a list of files, each once, in a stable order."""
-    files: dict[str, str] = {}
-    for source in (os.fspath(each) for each in sources):
-        path = Path(source).expanduser()
-        if source == STDIN:
-            files[STDIN] = STDIN
-            continue
-        if is_uri(source):
-            inside = files_at(source)
-            found = (
-                [source]
-                if inside is None
-                else [f"{source.rstrip('/')}/{quote(name)}" for name in _data_among(inside, source)]
-            )
-            files |= {file: file for file in found}
-            continue
-        # A name such as "run [2]" is a file first, and a glob only if there is none.
-        is_there = os.path.exists(path) and source  # noqa: PTH110 - Path.exists raises on a name that is too long
-        matches = [path] if is_there else sorted(map(Path, glob.glob(str(path), recursive=True) if source else ()))  # noqa: PTH207
-        if not matches:
-            raise DataError(f"{source}: no such file or folder. Check the path; DATA is read from disk, not the hub.")
+def expand(sources: Iterable[str], options: ReadOptions) -> tuple[list[str], list[str]]:
+    """Each file once, in a stable order; and sentences on what was read and what was skipped."""
+    files: list[str] = []
+    notes: list[str] = []
+    named: list[str] = []  # the files that are not from a folder
+    for source in sources:
+        matches = _matches(source)
+        if len(matches) > 1 and (beside := [match for match in matches if not is_data(match)]):
+            matches = list(filter(is_data, matches))
+            notes.append(f"{source}: read {count(len(matches), 'file')}. Skipped {listed(beside)}.")
         for match in matches:
-            for file in _files_in(match) if match.is_dir() else [match]:
-                files.setdefault(os.path.realpath(file), str(file))
-    return list(files.values())
+            if (inside := _names_in(match)) is None:
+                files.append(match)
+                named.append(match)
+                continue
+            chosen, note = choose_files(match, inside, lambda name: _text_of(file_in(match, name)), options)  # noqa: B023
+            files += [file_in(match, name) for name in chosen]
+            notes.append(note)
+    if named and options.subset:
+        raise DataError(f"{named[0]}: is a file, and has no subsets. Give its folder, or leave --subset out.")
+    if named and options.split:
+        shared = "".join(os.path.commonprefix(named).rpartition("/")[:2])  # noqa: RUF071 - it may be a URI
+        splits = splits_by_name([name.removeprefix(shared) for name in named])
+        skipped = set(named) - {shared + name for name in choose_split(listed(named), splits, options.split)[1]}
+        files = [file for file in files if file not in skipped]
+        notes += [f"Skipped {listed(sorted(skipped))}: not in the split {options.split!r}."] if skipped else []
+    return list(_each_once(files)), notes
 
 
-def files_named(data: Any) -> list[Path]:
-    """The files that `data` stands for; none if it is rows in memory."""
-    items = data if isinstance(data, list | tuple) else [data]
-    is_named = all(isinstance(item, str | os.PathLike) for item in items)
-    return list(filter(None, map(local_path, expand(items)))) if is_named else []
+def _matches(source: str) -> list[str]:
+    if source == STDIN or is_uri(source):
+        return [source]
+    # A name such as "run [2]" is a file first, and a glob only if there is none.
+    path = str(Path(source).expanduser()) if source else ""
+    if os.path.exists(path):  # noqa: PTH110 - Path.exists raises on a name that is too long
+        return [path]
+    return sorted(glob.glob(path, recursive=True)) or [hub_uri(source)]  # noqa: PTH207
 
 
-def _files_in(folder: Path) -> list[Path]:
-    names = [path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")) if path.is_file()]
-    return [folder / name for name in _data_among(names, folder)]
+def _names_in(folder: str) -> list[str] | None:
+    """None if it is a file."""
+    if is_uri(folder):
+        return files_at(folder)
+    if folder == STDIN or not (path := Path(folder)).is_dir():
+        return None
+    return [each.relative_to(path).as_posix() for each in sorted(path.rglob("*")) if each.is_file()]
 
 
-def _data_among(names: Iterable[str], folder: object) -> list[str]:
-    files = [
-        name
-        for name in names
-        if format_by_name(name) and Path(name).stem.lower() not in _NOT_DATA
-        if not any(part.startswith((".", "__MACOSX")) for part in name.split("/"))
-    ]
-    if not files:
-        raise DataError(f"{folder}: has no JSONL, JSON, CSV, TSV, Parquet, Arrow or text files. Name the files.")
-    return files
+def _text_of(name: str) -> str:
+    with open_file(name) as file:
+        return file.read().decode("utf-8-sig", "replace")
+
+
+def _each_once(files: Iterable[str]) -> Iterator[str]:
+    by_identity: dict[str, str] = {}
+    for file in files:
+        by_identity.setdefault(file if is_uri(file) else os.path.realpath(file), file)
+    return iter(by_identity.values())

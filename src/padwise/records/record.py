@@ -1,13 +1,18 @@
 """What a row of data means, whatever file and column names it came in."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from padwise.messages.message import Message, Repair, texts_of
+
 MAX_ROW_CHARACTERS = 16 * 2**20
-MAX_NESTING = 100
 IGNORE_INDEX = -100  # the label that the loss leaves out
 LOSS_MASKS = ("completion_mask", "assistant_masks")  # TRL's and transformers' columns, with 1 where a token is trained
+
+
+class Cell(str):
+    """A value from a CSV or TSV file, where a list can only be written as text."""
 
 
 @dataclass(frozen=True)
@@ -27,15 +32,18 @@ class Exchange:
     answer: str | None
     system: str | None = None
     separator: str = ""  # goes between the two when they are joined and no whitespace parts them
+    is_rejected: bool = False  # labelled as a bad answer, for KTO
 
 
 @dataclass(frozen=True)
 class Chat:
-    messages: Sequence[Mapping[str, Any]]
+    messages: Sequence[Message]
     tools: Sequence[Any] | None = None
     variables: Mapping[str, Any] | None = None  # for the template, such as `enable_thinking`
     trained_from: int = 0  # assistant turns before this message belong to the prompt
     add_generation_prompt: bool = False
+    is_rejected: bool = False
+    repairs: frozenset[Repair] = field(default=frozenset(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,14 @@ class Tokenized:
 class Preference:
     chosen: Text | Exchange | Chat
     rejected: Text | Exchange | Chat
+    is_also_chat: bool = False  # the chosen side is the row's own chat, which can be trained as any other
+
+
+@dataclass(frozen=True)
+class Group:
+    """Several answers to one prompt, as GRPO has them."""
+
+    sequences: tuple[Exchange | Chat, ...]
 
 
 @dataclass(frozen=True)
@@ -58,14 +74,14 @@ class Packed:
 
 
 Single = Text | Exchange | Chat | Tokenized
-Record = Single | Preference | Packed
+Record = Single | Preference | Group | Packed
 
 
 def size_of(record: Record) -> int:
     """About how many characters or ids a record holds."""
     match record:
         case Chat(messages):
-            return sum([len(str(message.get("content"))) for message in messages])
+            return sum([len(str(m.get("content"))) if len(m) == 2 else sum(map(len, texts_of(m))) for m in messages])
         case Text(first, second) | Exchange(first, second):
             return len(first) + len(second or "")
         case Tokenized(ids):
@@ -77,4 +93,14 @@ def sequences_of(record: Record) -> tuple[Single, ...]:
     """The sequences that a model would see for one row."""
     if isinstance(record, Preference):
         return (record.chosen, record.rejected)
-    return record.sequences if isinstance(record, Packed) else (record,)
+    return record.sequences if isinstance(record, Group | Packed) else (record,)
+
+
+def named_sequences(record: Record) -> list[tuple[str, Single]]:
+    """Each with the words that tell it from the row's others."""
+    if isinstance(record, Group | Packed):
+        noun = "answer" if isinstance(record, Group) else "sequence"
+        return [(f"{noun} {number}", each) for number, each in enumerate(record.sequences, 1)]
+    if isinstance(record, Preference):
+        return [("chosen", record.chosen), ("rejected", record.rejected)]
+    return [("rejected" if getattr(record, "is_rejected", False) else "", record)]

@@ -1,158 +1,173 @@
 """Turn a row of named values into a record."""
 
-import json
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from itertools import cycle
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from padwise.errors import RecordError
-from padwise.records.columns import Fields, Shape, plain_name, recognise
-from padwise.records.record import LOSS_MASKS, Chat, Exchange, Packed, Preference, Record, Text, Tokenized
+from padwise.messages.normaliser import Normaliser
+from padwise.messages.values import as_flag, as_nested, as_text, plain_name
+from padwise.records.cells import Cells
+from padwise.records.columns import PROMPTS, Fields, Shape, recognise
+from padwise.records.record import LOSS_MASKS, Cell, Chat, Exchange, Group, Packed, Preference, Record, Text, Tokenized
 from padwise.records.unpacking import LAYOUT_COLUMNS, unpack_row
-from padwise.records.values import as_ids, as_label, as_messages, as_nested, as_text
 
 _TURNS = ("user", "assistant")
+_COMPLETING = {"instruction": ("input", "context"), "question": ("context",), "prompt": ("input",)}
 
 
-class _Cells:
-    """A row's values, by names in any letter case."""
-
-    def __init__(self, row: Mapping[str, Any]) -> None:
-        self._row = {key: value for key, value in row.items() if value is not None}
-        self.columns = tuple(self._row)
-        self._plain: dict[str, list[str]] = {}
-        for column in self.columns:
-            self._plain.setdefault(plain_name(column), []).append(column)
-
-    def get(self, name: str) -> Any:
-        if name in self._row:
-            return self._row[name]
-        match self._plain.get(plain_name(name), []):
-            case [column]:
-                return self._row[column]
-            case [first, second, *_]:
-                raise RecordError(f"the columns {first!r} and {second!r} have the same name. Rename one")
-        column, *steps = name.split(".")
-        value = self.get(column) if steps else None
-        for step in steps:
-            value = as_nested(value, column)
-            if isinstance(value, list) and step.isdecimal():
-                value = value[int(step)] if int(step) < len(value) else None
-            else:
-                value = value.get(step) if isinstance(value, Mapping) else None
-        return value
-
-    def text(self, name: str) -> str:
-        return as_text(self.get(name), name)
-
-    def nested(self, name: str, kind: type) -> Any:
-        """An optional list or object; an empty cell means none."""
-        value = self.get(name)
-        if value is None or (isinstance(value, str) and not value.strip()):
-            return None
-        value = as_nested(value, name)
-        if not isinstance(value, kind):
-            raise RecordError(f"{name!r} should be {'a list' if kind is list else 'an object'}")
-        return value or None
+class ColumnUse(NamedTuple):
+    used: tuple[str, ...]
+    unused: Mapping[str, str]  # each with the start of its value
+    settings: Mapping[str, Any]  # the values in the columns that `Fields.extras` names
 
 
 def to_record(row: Any, fields: Fields) -> Record:
     """Raises `RecordError` if the row has no known shape, or a value of the wrong type."""
+    return read_row(row, fields)[0]
+
+
+def read_row(row: Any, fields: Fields) -> tuple[Record, ColumnUse | None]:
     if isinstance(row, str):
-        return Text(row)
+        return Text(row), None
     if isinstance(row, list):
-        return Chat(as_messages(row, "the row"))
+        return _chat(Cells({"messages": row}), "messages"), None
     if not isinstance(row, Mapping):
         raise RecordError(f"it is {row!r:.40}, and should be an object with named values")
-    cells = _Cells(row)
-    shape = recognise(cells.columns, fields)
+    cells = Cells(row)
+    record = _record(cells, recognise(tuple(cells.row), fields))
+    if len(cells.used) == len(cells.row):
+        return record, ColumnUse(tuple(cells.used), {}, {})
+    if isinstance(record, Exchange | Chat) and False in (as_flag(cells.get(name)) for name in ("label", "kto_tag")):
+        record = replace(record, is_rejected=True)
+    settings = cells.settings(fields.extras)
+    return record, ColumnUse(tuple(cells.used), cells.unused(), settings)
+
+
+def _record(cells: Cells, shape: Shape) -> Record:
     match shape.name:
         case "text":
-            label = cells.get("labels" if cells.get("label") is None else "label")
-            return Text(cells.text(shape.first), shape.second and cells.text(shape.second), as_label(label))
+            text, pair = cells.text(shape.first), shape.second and cells.text(shape.second)
+            return Text(text, pair, _as_label(cells.get("labels" if cells.get("label") is None else "label")))
         case "chat":
-            return _chat(cells, as_messages(cells.get(shape.first), shape.first))
+            return _chat(cells, shape.first)
         case "exchange":
-            return _exchange(cells, shape)
+            return _exchange(cells, shape.first, shape.second)
         case "preference":
-            return Preference(_side(cells, "chosen"), _side(cells, "rejected"))
+            return _preference(cells, shape.first, str(shape.second))
+        case "group":
+            if not (answers := cells.nested(str(shape.second), list)):
+                return _exchange(cells, shape.first, None)
+            places = (_place_of_answer(f"{shape.second}.{index}", answer) for index, answer in enumerate(answers))
+            return Group(tuple(_exchange(cells, shape.first, place) for place in places))
         case "tokenized":
             return _tokenized(cells)
 
 
-def extras_of(row: Any, names: Collection[str]) -> dict[str, Any]:
-    """The row's values in these columns. What a CSV file holds as text is read as JSON, where it is that."""
-    cells = row.items() if isinstance(row, Mapping) else ()
-    extras = {plain_name(name): value for name, value in cells if plain_name(name) in names and value not in (None, "")}
-    for name, value in extras.items():
-        with suppress(ValueError, TypeError, RecursionError):
-            extras[name] = value if name == "stop" and value[:2] != '["' else json.loads(value)
-    # pandas writes a column of whole numbers with gaps as 3.0.
-    return {name: int(v) if isinstance(v, float) and v.is_integer() else v for name, v in extras.items()}
+def _chat(cells: Cells, column: str) -> Chat:
+    normaliser = Normaliser()
+    messages = normaliser.messages(cells.get(column), column)
+    if len(cells.row) == 1:
+        return Chat(messages, repairs=frozenset(normaliser.repairs))
+    return _with_other_columns(cells, normaliser, Chat(messages))
 
 
-def _chat(cells: _Cells, messages: list[dict[str, Any]], trained_from: int = 0, *, prompt_only: bool = False) -> Chat:
-    if len(cells.columns) == 1:
-        return Chat(messages, add_generation_prompt=prompt_only)
-    if (system := _system(cells)) and messages[0]["role"] != "system":
-        messages, trained_from = [{"role": "system", "content": system}, *messages], trained_from + 1
-    return Chat(
-        messages, cells.nested("tools", list), cells.nested("chat_template_kwargs", dict), trained_from, prompt_only
-    )
+def _with_other_columns(cells: Cells, normaliser: Normaliser, chat: Chat) -> Chat:
+    if chat.messages[0]["role"] != "system" and (system := cells.get("system") or cells.get("system_prompt")):
+        first = normaliser.messages([{"role": "system", "content": system}], "system")
+        chat = replace(chat, messages=[*first, *chat.messages], trained_from=chat.trained_from + 1)
+    given = (value for name in ("tools", "functions") if (value := cells.get(name)) is not None)
+    tools = normaliser.tools(next(given, None))
+    variables = normaliser.plain(cells.nested("chat_template_kwargs", dict)) or None
+    return replace(chat, tools=tools, variables=variables, repairs=frozenset(normaliser.repairs))
 
 
-def _system(cells: _Cells) -> str | None:
-    return next((cells.text(name) for name in ("system", "system_prompt") if cells.get(name)), None)
-
-
-def _exchange(cells: _Cells, shape: Shape) -> Exchange | Chat:
-    prompt, answer = cells.get(shape.first), cells.get(shape.second) if shape.second else None
-    if isinstance(prompt, list) or isinstance(answer, list | Mapping):
-        asked = _turns(prompt, shape.first, "user")
-        answered = _turns(answer, shape.second, "assistant") if shape.second else []
-        return _chat(cells, asked + answered, len(asked), prompt_only=not answered)
-
-    name = plain_name(shape.first)
-    text = cells.text(shape.first)
-    if name in ("instruction", "question"):  # Alpaca's `input` and a `context` complete it
-        columns = ("input", "context") if name == "instruction" else ("context",)
-        more = (cells.text(column) for column in columns if cells.get(column) is not None)
-        text = "\n\n".join([text, *(part for part in more if part.strip())])
-    if name == "instruction" and shape.second and (history := cells.nested("history", list)):
+def _exchange(cells: Cells, asked: str, answered: str | None) -> Exchange | Chat:
+    name, normaliser = plain_name(asked), Normaliser()
+    prompt, answer = _messages_in(cells, asked, normaliser), answered and _messages_in(cells, answered, normaliser)
+    history: list[Any] = []
+    if prompt is None:
+        text = cells.text(asked)
+        for column in _COMPLETING.get(name, ()):  # such as Alpaca's `input`
+            more = cells.text(column) if column != answered and cells.get(column) is not None else ""
+            if more.strip() and not (name == "prompt" and more in text):
+                text += f"\n\n{more}"
+        history = cells.nested("history", list) or [] if name in ("instruction", "query") else []
         if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
             raise RecordError("'history' should be a list of pairs of a prompt and its answer")
-        texts = [*(as_text(each, "history") for pair in history for each in pair), text, cells.text(shape.second)]
-        return _chat(cells, [{"role": role, "content": each} for role, each in zip(cycle(_TURNS), texts)])
-    # A column called "prompt" is by custom written to be continued as it stands.
-    return Exchange(text, shape.second and cells.text(shape.second), _system(cells), "" if name == "prompt" else "\n")
+        if not (answer or history or normaliser.tools(cells.get("tools"))):
+            system = next((cells.text(each) for each in ("system", "system_prompt") if cells.get(each)), None)
+            # A column called "prompt" is by custom written to be continued as it stands.
+            return Exchange(text, answered and cells.text(answered), system, "" if name == "prompt" else "\n")
+        texts = [*(as_text(each, "history") for pair in history for each in pair), text]
+        prompt = [{"role": role, "content": each} for role, each in zip(cycle(_TURNS), texts)]
+    answer = answer or ([{"role": "assistant", "content": cells.text(answered)}] if answered else [])
+    chat = Chat([*prompt, *answer], trained_from=0 if history else len(prompt), add_generation_prompt=not answer)
+    return _with_other_columns(cells, normaliser, chat)
 
 
-def _turns(value: Any, column: str, role: str) -> list[dict[str, Any]]:
-    if isinstance(value, list | Mapping):
-        return as_messages(value if isinstance(value, list) else [value], column)
-    return [{"role": role, "content": as_text(value, column)}]
+def _messages_in(cells: Cells, column: str, normaliser: Normaliser) -> list[dict[str, Any]] | None:
+    """For a column that takes either a text or messages. None if it holds a text."""
+    value = cells.get(column)
+    if isinstance(value, Cell) and value.startswith("[{"):
+        with suppress(RecordError):
+            return normaliser.messages(value, column)
+    if isinstance(value, str | int | float | None):
+        return None
+    return normaliser.messages([value] if isinstance(value, Mapping) else value, column)
 
 
-def _side(cells: _Cells, side: str) -> Text | Exchange | Chat:
-    value = cells.get(side)
-    is_whole_chat = isinstance(value, list) and any(m["role"] == "user" for m in as_messages(value, side))
-    if is_whole_chat:
-        return _chat(cells, as_messages(value, side))
-    prompts = ("prompt", "question", "instruction", "messages", "conversations", "input")
-    prompt = next((name for name in prompts if cells.get(name) is not None), None)
-    return _exchange(cells, Shape("exchange", prompt, side)) if prompt else Text(cells.text(side))
+def _place_of_answer(place: str, answer: Any) -> str:
+    """In a group, an answer may be an object that also has its score."""
+    keys = answer.keys() if isinstance(answer, Mapping) and "role" not in answer else ()
+    return next((f"{place}.{key}" for key in ("response", "completion", "text", "content") if key in keys), place)
 
 
-def _tokenized(cells: _Cells) -> Tokenized | Packed:
+def _preference(cells: Cells, chosen: str, rejected: str) -> Preference:
+    if chosen == "preferred_output":  # OpenAI keeps the prompt and the tools under "input"
+        asked = cells.nested("input", dict) or {}
+        cells = Cells({**asked, chosen: cells.get(chosen), rejected: cells.get(rejected)})
+    better = _side(cells, chosen)
+    if chosen == "messages" and rejected == "rejected_response" and isinstance(better, Chat):
+        last_question = max((n for n, message in enumerate(better.messages) if message["role"] == "user"), default=-1)
+        other = _messages_in(cells, rejected, Normaliser()) or [{"role": "assistant", "content": cells.text(rejected)}]
+        return Preference(better, replace(better, messages=[*better.messages[: last_question + 1], *other]), True)
+    return Preference(better, _side(cells, rejected), is_also_chat=chosen in ("messages", "response"))
+
+
+def _side(cells: Cells, side: str) -> Text | Exchange | Chat:
+    if any(message["role"] == "user" for message in _messages_in(cells, side, Normaliser()) or ()):
+        return _chat(cells, side)
+    prompt = next((name for name in PROMPTS if cells.get(name) is not None), None)
+    return _exchange(cells, prompt, side) if prompt else Text(cells.text(side))
+
+
+def _as_label(value: Any) -> Any:
+    """A class label. A number that a CSV file holds as text is that number."""
+    for number in (int, float, str) if isinstance(value, str) else ():
+        with suppress(ValueError):
+            return number(value)
+    return value
+
+
+def _as_ids(value: object, column: str) -> list[int]:
+    ids = as_nested(value, column)
+    if not isinstance(ids, list | tuple) or not set(map(type, ids)) <= {int}:
+        raise RecordError(f"{column!r} should be a flat list of integers")
+    return list(ids)
+
+
+def _tokenized(cells: Cells) -> Tokenized | Packed:
     names = ("input_ids", "labels", "token_type_ids", "seq_lengths", *LAYOUT_COLUMNS, *LOSS_MASKS)
     label = cells.get("label")
     given = {name: value for name in names if (value := cells.get(name)) is not None}
     if isinstance(given.get("labels"), int | float):  # a classifier's label, under the name that models take
         label = given.pop("labels")
-    columns = {name: as_ids(value, name) for name, value in given.items()}
+    columns = {name: _as_ids(value, name) for name, value in given.items()}
     seq_lengths, length = columns.pop("seq_lengths", None), len(columns["input_ids"])
     # An encoder-decoder's labels have their own length.
     answer = columns.pop("labels") if len(columns.get("labels", columns["input_ids"])) != length else None
@@ -164,7 +179,7 @@ def _tokenized(cells: _Cells) -> Tokenized | Packed:
             part["input_ids"],
             part.get("labels") if answer is None else answer,
             part.get("token_type_ids"),
-            as_label(label),
+            _as_label(label),
         )
         for part in _sequences(columns, seq_lengths)
     )

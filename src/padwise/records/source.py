@@ -1,4 +1,4 @@
-"""Data as shards, each within one file, and who applies a function to them."""
+"""Data as rows and as shards of rows, and who applies a function to those."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -7,12 +7,14 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from padwise.errors import DataError
-from padwise.records.columns import Fields
-from padwise.records.paths import STDIN, expand
-from padwise.records.reader import Row, in_shards, read_file, require_known_encoding
+from padwise.errors import DataError, RecordError
+from padwise.records.options import STDIN, ReadOptions
+from padwise.records.paths import expand
+from padwise.records.reader import Row, read_file, read_memory
+from padwise.records.record import size_of
 from padwise.sources import DataSource
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
@@ -21,30 +23,30 @@ class Source:
     """All that another process needs to read some files."""
 
     files: tuple[str, ...]
-    fields: Fields
-    encoding: str | None
+    options: ReadOptions
+    notes: tuple[str, ...] = ()  # on how the files were chosen. They come with the first row
     skipped: int = 0  # rows of the first file
     folder: Path = field(default_factory=Path.cwd)  # which relative names start from
 
     @staticmethod
-    def of(data: DataSource, fields: Fields, encoding: str | None) -> "Source":
-        given = data if isinstance(data, list | tuple) else [data]
-        names = [name for name in given if isinstance(name, str | os.PathLike)]
-        if len(names) < len(given):
-            raise DataError("A cluster reads files, and these rows are in memory. Save them where it can read them.")
-        require_known_encoding(encoding)
-        return Source(tuple(expand(names)), fields, encoding)
+    def of(names: Iterable[str], options: ReadOptions) -> "Source":
+        files, notes = expand(names, options)
+        return Source(tuple(files), options, tuple(notes))
 
     def rows(self) -> Iterator[Row]:
-        return (row for part in self.by_file() for row in part._rows())
+        for part in self.by_file():
+            rows = islice(read_file(part.files[0], self.options, self.folder), part.skipped, None)
+            yield from (replace(row, notes=part.notes + row.notes) for row in islice(rows, 1))
+            yield from rows
 
     def by_file(self) -> list["Source"]:
-        return [replace(self, files=(file,), skipped=0 if n else self.skipped) for n, file in enumerate(self.files)]
+        later = replace(self, notes=(), skipped=0)
+        return [replace(later if index else self, files=(file,)) for index, file in enumerate(self.files)]
 
     def after(self, rows: int) -> "Source":
         """Without its first rows, which have to be read to be counted."""
         for index, part in enumerate(self.by_file()):
-            if (found := sum(1 for _ in islice(part._rows(), rows + 1))) > rows:
+            if (found := sum(1 for _ in islice(part.rows(), rows + 1))) > rows:
                 return replace(self, files=self.files[index:], skipped=part.skipped + rows)
             rows -= found
         return replace(self, files=())
@@ -54,13 +56,44 @@ class Source:
             if file == STDIN or (Path(file).exists() and not Path(file).is_file()):
                 raise DataError(f"{file}: is a pipe, which a cluster cannot read. Save it as a file.")
 
-    def _rows(self) -> Iterator[Row]:
-        return islice(read_file(self.files[0], self.fields, self.encoding, self.folder), self.skipped, None)
+
+def open_data(data: DataSource, options: ReadOptions) -> tuple[Iterator[Row], Source | None]:
+    """The rows, and their source unless they are in memory. A missing file is reported at once."""
+    given = data if isinstance(data, list | tuple) else [data]
+    if given and all(isinstance(name, str | os.PathLike) for name in given):
+        source = Source.of(map(os.fspath, given), options)  # type: ignore[arg-type]
+        return source.rows(), source
+    if options.split or options.subset:
+        raise DataError(
+            "split and subset choose among files, and these rows are in memory. Pass only the rows to read."
+        )
+    return read_memory(data, options), None
 
 
 class ShardMapper(Protocol):
     def map(self, start: Callable[[], Callable[[list[Row]], Result]], source: Source, size: int) -> Iterator[Result]:
         """Each shard's result, in order. A worker calls `start` once, for the function that it applies."""
+
+
+def in_shards(rows: Iterable[Row], size: int = 2**15) -> Iterator[list[Row]]:
+    """Rows in lists of about `size` characters. The default keeps a list's tokens in the processor's cache."""
+    return in_lists(rows, size_of_row, size)
+
+
+def size_of_row(row: Row) -> int:
+    return 64 + (0 if isinstance(row.record, RecordError) else size_of(row.record))
+
+
+def in_lists(items: Iterable[Item], size_of_item: Callable[[Item], int], size: int) -> Iterator[list[Item]]:
+    some: list[Item] = []
+    filled = 0
+    for item in items:
+        some.append(item)
+        if (filled := filled + size_of_item(item)) >= size:
+            yield some
+            some, filled = [], 0
+    if some:
+        yield some
 
 
 def shards_by_file(rows: Iterable[Row], size: int) -> Iterator[list[Row]]:

@@ -62,14 +62,9 @@ class Message(_Strict):
     name: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
     tool_call_id: str | None = None
-
-    def for_template(self) -> dict[str, Any]:
-        message = {key: value for key, value in self if value is not None}
-        if isinstance(self.content, list):
-            message["content"] = "\n".join(part.text for part in self.content)
-        if self.tool_calls:  # templates read a content that OpenAI's clients leave out
-            message.setdefault("content", "")
-        return message | {"role": "system" if self.role == "developer" else self.role}
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    function_call: dict[str, Any] | None = None
 
 
 class StreamOptions(_Strict):

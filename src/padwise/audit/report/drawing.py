@@ -5,19 +5,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from rich.text import Text
 
 from padwise.audit.report.terminal import MAX_WIDTH, cell, heading
-from padwise.audit.wording import count
 from padwise.batching.collator import Collator, Side, Task
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import build_spec
 from padwise.encoding.control import AllowControl
 from padwise.encoding.example import Example
-from padwise.encoding.record_encoder import RecordEncoder
+from padwise.encoding.record_encoder import Plan, RecordEncoder
 from padwise.errors import RecordError
 from padwise.records.record import IGNORE_INDEX, Single
+from padwise.wording import count
 
 _LINE_NAMES = {"input_ids": "id", "attention_mask": "mask", "position_ids": "position", "token_type_ids": "segment"}
+_PART_NAMES = {"reasoning": "think", "call": "call"}
 _NAME_WIDTH = 10
 _MAX_PADS_DRAWN = 4
+_MOST_DRAWN = 2**15  # tokens of one row
 
 
 def draw_batch(
@@ -40,13 +42,21 @@ def draw_batch(
         padding_side = padding_side or "right"
     encoder = RecordEncoder(checkpoint, spec, allow_control=allow_control, use_template=use_template)
 
-    examples = []
+    plans: list[tuple[str, Plan]] = []
     for name, record in records:
         try:
-            plan = encoder.plan(record, training=task == "causal")
+            plans += (
+                encoder.named_plans(name, record)
+                if task == "causal"
+                else [(name, encoder.plan(record, training=False))]
+            )
         except RecordError as error:
             raise RecordError(f"{name}: {error}.") from error
-        examples.append(encoder.assemble(plan, encoder.tokenize([plan])[0], max_length))
+    tokenized = encoder.tokenize([plan for _, plan in plans])
+    examples = [
+        encoder.assemble(plan, tokens, min(max_length or _MOST_DRAWN, _MOST_DRAWN))
+        for (_, plan), tokens in zip(plans, tokenized, strict=True)
+    ]
     collate = Collator(checkpoint, task, padding_side, return_tensors="np")
     batch = collate([{key: value for key, value in example.items() if key != "label"} for example in examples])
 
@@ -54,11 +64,15 @@ def draw_batch(
         is_control = token_id in encoder.control.ids.values()
         return cell(checkpoint.text_of(token_id) or "?", "bold magenta" if is_control else "")
 
-    for index, ((name, _), example) in enumerate(zip(records, examples, strict=True)):
+    for index, ((name, plan), tokens, example) in enumerate(zip(plans, tokenized, examples, strict=True)):
         row = {key: values[index].tolist() for key, values in batch.items()}
         trained = _trained(row) if task == "causal" else None
         yield heading(name, _summary(example, len(row["input_ids"]), trained, collate.padding_side))
-        yield from _wrapped(_columns(row, trained, token), width)
+        for fault in plan.texts[0].faults if plan.texts else ():
+            yield cell(f"The chat template {fault}.", "yellow")
+        first = row["attention_mask"].index(1) if example.input_ids else 0
+        parts = {first + place: part for place, part in encoder.parts(plan, tokens).items()}
+        yield from _wrapped(_columns(row, trained, parts, token), width)
         if spec.architecture.kind == "encoder-decoder" and example.labels:
             answer = [[cell("answer", "dim"), cell("label", "dim")], *([token(i), cell(i)] for i in example.labels)]
             yield Text()
@@ -80,11 +94,16 @@ def _summary(example: Example, width: int, trained: list[bool] | None, side: str
 
 
 def _columns(
-    row: Mapping[str, list[int]], trained: list[bool] | None, token: Callable[[int], Text]
+    row: Mapping[str, list[int]], trained: list[bool] | None, parts: Mapping[int, str], token: Callable[[int], Text]
 ) -> list[list[Text]]:
     """The lines' names, then a column for each token. A long run of pads is drawn as its start and a count."""
     keys = [key for key in _LINE_NAMES if key in row]
-    names = ["token", *(_LINE_NAMES[key] for key in keys), *(["trained"] if trained else [])]
+    names = [
+        "token",
+        *(_LINE_NAMES[key] for key in keys),
+        *(["trained"] if trained else []),
+        *(["part"] if parts else []),
+    ]
     columns = [[cell(name, "dim") for name in names]]
     pads = 0
     for index, is_real in enumerate(row["attention_mask"]):
@@ -97,6 +116,8 @@ def _columns(
         column = [token(row["input_ids"][index]), *(cell(row[key][index]) for key in keys)]
         if trained:
             column.append(cell("yes", "green") if trained[index] else cell("-", "dim"))
+        if parts:
+            column.append(cell(_PART_NAMES[parts[index]], "cyan") if index in parts else Text())
         columns.append(column if is_real else [cell(each.plain, "dim") for each in column])
     return columns
 

@@ -9,7 +9,7 @@ from markupsafe import Markup
 from padwise.audit.probe import LAYOUTS
 from padwise.audit.report.results import Results
 from padwise.audit.report.text import place_of, tally
-from padwise.audit.wording import count, listed, printable, share
+from padwise.wording import count, listed, printable, share
 
 
 def as_html(report: Results) -> str:

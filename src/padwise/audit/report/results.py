@@ -29,6 +29,7 @@ class DataSummary:
     batch_size: int
     max_length: int
     fill: Fill | None
+    read: tuple[tuple[str, str], ...] = ()  # lines on the "files" that were read or skipped, and on their "columns"
 
     @property
     def histogram(self) -> dict[str, int]:
@@ -57,6 +58,7 @@ class DataSummary:
             batch_size=scan.batch_size,
             max_length=scan.lengths.max_length,
             fill=scan.lengths.fill,
+            read=tuple(scan.log.lines),
         )
 
 

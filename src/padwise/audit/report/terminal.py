@@ -7,7 +7,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from padwise.audit.wording import printable
+from padwise.wording import printable
 
 MAX_WIDTH = 110
 SEVERITY_STYLES = {"error": "bold red", "warning": "yellow", "note": "cyan"}

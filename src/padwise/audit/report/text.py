@@ -14,8 +14,8 @@ from padwise.audit.release.comparison import Comparison
 from padwise.audit.report.results import DataSummary, Results
 from padwise.audit.report.terminal import MAX_WIDTH, SEVERITY_STYLES, cell, grid, heading, print_trimmed
 from padwise.audit.rules.subject import NO_DATA, NO_WEIGHTS, NOT_RUN
-from padwise.audit.wording import count, listed, share
 from padwise.checkpoint.spec import TokenSpec
+from padwise.wording import count, listed, share
 
 _BAR_WIDTH = 30
 _ROWS_WITH_EXCERPTS = 3
@@ -84,6 +84,7 @@ def _comparison(comparison: Comparison) -> Iterator[RenderableType]:
 def _data(data: DataSummary, block: str) -> Iterator[RenderableType]:
     lost = f"{count(data.lost_chars, 'character')} lost" if data.lost_chars else "no text lost"
     yield heading("Data", f"{count(data.rows, 'row')}, {count(data.tokens, 'token')}, {lost}")
+    yield grid([(cell(name, "dim"), cell(line, "dim")) for name, line in data.read])
     if not data.fill:
         return
     bins = data.histogram

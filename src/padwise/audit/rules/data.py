@@ -4,8 +4,11 @@ from collections.abc import Iterator
 
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
+from padwise.audit.rules.training_data import unmended_rows
 from padwise.audit.scan.evidence import Evidence
-from padwise.audit.wording import character, count, listed, share
+from padwise.encoding.chat.losses import EARLIER_REASONING
+from padwise.messages.message import Repair
+from padwise.wording import character, count, listed, share
 
 
 def _losses(subject: Subject, evidence: Evidence) -> str:
@@ -67,9 +70,10 @@ def unk_in_data(subject: Subject) -> Iterator[Problem]:
 def text_dropped(subject: Subject) -> Iterator[Problem]:
     """Text disappears without even an UNK.
 
-    The vocabulary lacks the characters and has no UNK (see `text-can-vanish`), or the chat template does not render
-    a kind of message, the tools or the reasoning.
-    Characters that the normaliser removes by design, beyond case, accents and spaces, are a note.
+    The vocabulary lacks the characters and has no UNK (see `text-can-vanish`), or the chat template does not write
+    some piece of a row: a message or part of one, a tool, a call or the reasoning. Many templates drop the reasoning of
+    all but the last turn, so that the bare answers are trained. Characters that the normaliser removes by design,
+    beyond case, accents and spaces, are a note.
     """
     scan = subject.scan
     if dropped := scan.coverage.dropped:
@@ -79,11 +83,24 @@ def text_dropped(subject: Subject) -> Iterator[Problem]:
             dropped,
         )
     if scan.left_out:
+        remedies = {
+            "Train on `padwise pack`'s output or on SafeTokenizer.encode_turns, which give such a turn its own example."
+            if what.endswith(EARLIER_REASONING)
+            else "Move that text into a message that the template renders, or use another template."
+            for what in scan.left_out.counts
+        }
         yield Problem(
             f"The chat template leaves out {listed(scan.left_out.counts)} in {count(scan.left_out.rows, 'row')}, "
             "so the model will not see them.",
-            "Move that text into a message that the template renders, or use another template.",
+            " ".join(sorted(remedies)),
             scan.left_out,
+        )
+    if replies := unmended_rows(subject, Repair.EMPTY_TOOL_CALLS):
+        yield Problem(
+            f"A reply has an empty list of tool_calls in {count(replies.rows, 'row')}. The chat template takes that "
+            "for a call, so under other tools it loses the reply or raises.",
+            "Remove the empty lists, or encode with SafeTokenizer or `padwise pack`, which do so.",
+            replies,
         )
     if removed := scan.coverage.removed:
         yield Problem(
@@ -96,10 +113,11 @@ def text_dropped(subject: Subject) -> Iterator[Problem]:
 
 @rule("control-text-in-data", Stage.DATA, "warning")
 def control_text_in_data(subject: Subject) -> Iterator[Problem]:
-    """Content spells a control token.
+    """Content spells a control token, or the chat template makes one out of it.
 
     padwise keeps it as text. Most other tools turn it into the token, which can end a turn early or forge a system
-    message. Spellings that only the normaliser turns into the token, such as full-width `＜/s＞`, count too.
+    message. Spellings that only the normaliser turns into the token, such as full-width `＜/s＞`, count too. So does
+    content from which the template deletes or replaces a part, and leaves the token.
     """
     if found := subject.scan.control_text:
         tokens = listed(token for token, _ in found.counts.most_common())

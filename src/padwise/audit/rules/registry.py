@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
 from padwise.audit.finding import SEVERITIES, Finding, Skipped
-from padwise.audit.rules import data, running
+from padwise.audit.rules import data, running, training_data
 from padwise.audit.rules.batch import ids as batch_ids
 from padwise.audit.rules.batch import labels as batch_labels
 from padwise.audit.rules.batch import layout as batch_layout
@@ -13,12 +13,12 @@ from padwise.audit.rules.rule import Rule, Stage
 from padwise.audit.rules.subject import Skip, Subject
 from padwise.errors import PadwiseError
 
-RULES: tuple[Rule, ...] = tuple(
-    value
-    for module in (files, ids, pad, chat, pipeline, gguf, weights, data, running, batch_labels, batch_layout, batch_ids)
-    for value in vars(module).values()
-    if isinstance(value, Rule)
+_MODULES = (
+    *(files, ids, pad, chat, pipeline, gguf, weights),
+    *(data, training_data, running),
+    *(batch_labels, batch_layout, batch_ids),
 )
+RULES = tuple(value for module in _MODULES for value in vars(module).values() if isinstance(value, Rule))
 
 
 def apply_rules(subject: Subject, ignore: Collection[str]) -> tuple[list[Finding], list[Skipped]]:

@@ -1,12 +1,13 @@
 """A few rows of the data, token by token, for a report to draw."""
 
 import codecs
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from padwise.encoding.example import Example
-from padwise.encoding.record_encoder import RecordEncoder
+from padwise.encoding.record_encoder import Plan, RecordEncoder
 from padwise.encoding.spelling import token_bytes
+from padwise.encoding.tokens import MANY_TOKENS, Tokens
 from padwise.records.reader import Row
 from padwise.records.record import IGNORE_INDEX
 
@@ -20,6 +21,7 @@ class Piece:
     id: int
     kind: Literal["text", "control", "unknown"]
     is_trained: bool
+    part: str | None = None  # "reasoning" or "call"
 
 
 @dataclass(frozen=True)
@@ -27,25 +29,31 @@ class Sample:
     file: str
     row: int
     length: int
-    trained: int | None  # None if the row has no labels for its own tokens
+    trained: int | None  # None if the row has no labels for its own tokens, or is too long to count them
     runs: tuple[tuple[Piece, ...], ...]  # two, if its middle is left out
+    which: str = ""  # of the row's examples, such as "chosen"
 
     @staticmethod
-    def of(row: Row, example: Example, encoder: RecordEncoder) -> "Sample":
+    def of(row: Row, which: str, plan: Plan, tokens: Sequence[Tokens], encoder: RecordEncoder) -> "Sample":
+        example, parts = encoder.assemble(plan, tokens, MANY_TOKENS), encoder.parts(plan, tokens)
         ids, pipeline, control = example.input_ids, encoder.pipeline, set(encoder.control.ids.values())
         labels = None if encoder.spec.architecture.kind == "encoder-decoder" else example.labels
-        trained = [bool(labels and index and labels[index] != IGNORE_INDEX) for index in range(len(ids))]
-
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
         def piece(index: int) -> Piece:
             # A character of several tokens is drawn in its last.
             text = decoder.decode(token_bytes(pipeline.backend, token_id := ids[index])) or "·"
+            is_trained = bool(labels and index and labels[index] != IGNORE_INDEX)
             if token_id == pipeline.unk_id:
-                return Piece(text, token_id, "unknown", trained[index])
-            return Piece(text, token_id, "control" if token_id in control else "text", trained[index])
+                return Piece(text, token_id, "unknown", is_trained)
+            return Piece(text, token_id, "control" if token_id in control else "text", is_trained, parts.get(index))
 
         every = range(len(ids))
-        spans = [every] if len(ids) <= 3 * _HALF else [every[:_HALF], every[-_HALF:]]
+        spans = (
+            [every] if len(ids) <= 3 * _HALF else [every[:_HALF], every[len(ids) if example.truncated else -_HALF :]]
+        )
         runs = tuple(tuple(map(piece, span)) for span in spans)
-        return Sample(row.file, row.number, len(ids), sum(trained) if labels else None, runs)
+        trained = len(labels) - labels.count(IGNORE_INDEX) - (labels[0] != IGNORE_INDEX) if labels else None
+        return Sample(
+            row.file, row.number, len(ids) + example.truncated, None if example.truncated else trained, runs, which
+        )

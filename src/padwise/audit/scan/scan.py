@@ -1,19 +1,23 @@
 """What the data rules need to know of some rows: of one shard, and of all of them, in bounded memory."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from padwise.audit.scan.coverage import CharacterCoverage
 from padwise.audit.scan.evidence import Evidence
+from padwise.audit.scan.read_log import ReadLog
 from padwise.audit.scan.samples import MOST_SAMPLES, Sample
 from padwise.audit.scan.token_use import TokenUse
 from padwise.batching.fill import LengthTally
+from padwise.messages.message import Repair
 
 
 class _Counts:
     def __init__(self, use: TokenUse) -> None:
         self.rows = self.tokens = 0
         self.use, self.coverage = use, CharacterCoverage()
-        self.samples: list[Sample] = []
+        self.log = ReadLog()
+        self.samples: list[list[Sample]] = []  # the examples of each of the first rows
         self.bad = Evidence()
         self.control_text = Evidence()  # counts the tokens spelled
         self.double_bos, self.double_eos = Evidence(), Evidence()
@@ -23,6 +27,12 @@ class _Counts:
         self.ready_unknown = Evidence()
         self.prompts: dict[str, Evidence] = {}  # rows with no answer, which are a fault only among rows with one
         self.training_files: set[str] = set()
+        self.garbled_calls = Evidence()
+        self.repairs: dict[Repair, Evidence] = {}
+        self.unused_columns: dict[str, Evidence] = {}  # each counts the rows in which it holds "content"
+        self.same_sides, self.two_prompts = Evidence(), Evidence()
+        self.text_lines = Counter[str]()  # by file: the lines that are trained as documents
+        self.broken_lines: dict[str, Evidence] = {}  # those of them that end in mid-sentence
 
 
 class ShardScan(_Counts):
@@ -53,8 +63,10 @@ class Scan(_Counts):
         self.training_files |= seen.training_files
         for length in seen.lengths:
             self.lengths.add(length)
-        for file, prompts in seen.prompts.items():
-            self.prompts.setdefault(file, Evidence()).absorb(prompts)
+        self.text_lines += seen.text_lines
         for name, part in vars(seen).items():
-            if isinstance(part, Evidence | CharacterCoverage | TokenUse):
+            if isinstance(part, Evidence | CharacterCoverage | TokenUse | ReadLog):
                 getattr(self, name).absorb(part)
+            elif type(part) is dict:
+                for key, evidence in part.items():
+                    getattr(self, name).setdefault(key, Evidence()).absorb(evidence)

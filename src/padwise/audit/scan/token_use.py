@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from padwise.audit.finding import Location
+from padwise.encoding.tokens import MANY_TOKENS
 from padwise.records.reader import Row
 
 
@@ -20,6 +21,9 @@ class TokenUse:
         self.first_places |= {key: place for key, place in later.first_places.items() if key not in self.first_places}
 
     def add(self, sequences: Sequence[tuple[Row, NDArray[Any] | list[int]]]) -> None:
+        self._add([(row, np.unique(ids) if len(ids) > MANY_TOKENS else ids) for row, ids in sequences])
+
+    def _add(self, sequences: Sequence[tuple[Row, NDArray[Any] | list[int]]]) -> None:
         ids = np.concatenate(
             [np.zeros(0, np.int64), *(each for _, each in sequences)], dtype=np.int64, casting="unsafe"
         )

@@ -10,7 +10,6 @@ from padwise.audit.batch.parsed_batch import training_task
 from padwise.audit.check_batch import check_batch
 from padwise.audit.report.report import Report
 from padwise.audit.rules.registry import require_known
-from padwise.audit.wording import listed, printable
 from padwise.batching.collator import Task
 from padwise.batching.lengths import require_count
 from padwise.checkpoint.checkpoint import Checkpoint
@@ -18,6 +17,7 @@ from padwise.checkpoint.reading import read_checkpoint
 from padwise.checkpoint.spec import build_spec
 from padwise.errors import BatchError, PadwiseWarning
 from padwise.sources import TokenizerSource
+from padwise.wording import listed, printable
 
 _BOUNDARIES_LOST = (
     "Training was stopped.\n"
@@ -104,9 +104,12 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
 def _has_packed_rows(loader: object) -> bool:
     """Going by its first rows. A stream is left alone, since reading it could use it up."""
     dataset: Any = getattr(loader, "dataset", None)
-    if "seq_lengths" not in (getattr(dataset, "column_names", None) or ()) or not hasattr(dataset, "__len__"):
+    columns = {"seq_lengths", "seq_idx"}.intersection(getattr(dataset, "column_names", None) or ())
+    if not columns or not hasattr(dataset, "__len__"):
         return False
-    return any(len(lengths) > 1 for lengths in dataset[:100]["seq_lengths"])
+    rows = dataset[:100]
+    is_numbered = any(len({int(number) for number in row if number >= 0}) > 1 for row in rows.get("seq_idx", ()))
+    return is_numbered or any(len(lengths) > 1 for lengths in rows.get("seq_lengths", ()))
 
 
 def _has_boundaries(batch: dict[str, Any]) -> bool:

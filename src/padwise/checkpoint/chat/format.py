@@ -1,19 +1,28 @@
 """Learn how a template writes a chat, by rendering a few small ones and reading the results."""
 
-import json
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
 
+from padwise.checkpoint.chat.form import MessageForm
 from padwise.checkpoint.chat.matching import MARKER_SHAPE, any_of, shared_length
-from padwise.checkpoint.chat.template import ChatTemplate, Message
-from padwise.errors import TemplateError, TemplateTimeoutError
-
-_SYSTEM, _ASK, _REPLY, _ASK_AGAIN, _REPLY_AGAIN, _FUNCTION, _RESULT = (f"probe{n}text" for n in range(7))
-_PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}, "required": []}
-_TOOLS = [{"type": "function", "function": {"name": _FUNCTION, "description": "Look up.", "parameters": _PARAMETERS}}]
-_CALL_ID = "call12345"  # some templates insist on nine letters and digits
+from padwise.checkpoint.chat.probe import (
+    ASK,
+    ASK_AGAIN,
+    FUNCTION,
+    REPLY,
+    REPLY_AGAIN,
+    RESULT,
+    SYSTEM,
+    TOOLS,
+    Probe,
+    after,
+    calling,
+    learn_form,
+    returning,
+    say,
+)
+from padwise.checkpoint.chat.template import ChatTemplate
 
 
 @dataclass(frozen=True)
@@ -38,8 +47,7 @@ class TurnHeader:
 class ChatFormat:
     """All that padwise knows about a template. Nothing in it comes from a list of known ones."""
 
-    takes_text: bool
-    takes_parts: bool
+    form: MessageForm
     sample: str
     markers: tuple[str, ...]
     headers: Mapping[str, TurnHeader]  # by the role of the message before the turn
@@ -59,107 +67,47 @@ class ChatFormat:
 
 def learn_format(template: ChatTemplate, added_tokens: Collection[str]) -> ChatFormat:
     """Raises `TemplateError` if the template cannot render a user and assistant exchange."""
-    takes_text, takes_parts = _content_kinds(template)
-    probe = _Probe(template, as_parts=not takes_text)
-    exchange = [_say("user", _ASK), _say("assistant", _REPLY)]
-    two_rounds = [*exchange, _say("user", _ASK_AGAIN), _say("assistant", _REPLY_AGAIN)]
+    probe = Probe(template, learn_form(template))
+    exchange = [say("user", ASK), say("assistant", REPLY)]
+    two_rounds = [*exchange, say("user", ASK_AGAIN), say("assistant", REPLY_AGAIN)]
 
     last, middle = probe.render(exchange), probe.render(two_rounds)
     prompt = probe.render(exchange[:1], prompt=True)
-    with_system = probe.render([_say("system", _SYSTEM), *exchange])
-    call = _call_that_renders(probe)
-    result = {**_say("tool", _RESULT), "name": _FUNCTION, "tool_call_id": _CALL_ID}
-    used_tool = [exchange[0], call, result] if call else []
-    call_last = probe.render(used_tool[:2], _TOOLS)
-    call_middle = probe.render([*used_tool, exchange[1]], _TOOLS) if call else ""
+    with_system = probe.render([say("system", SYSTEM), *exchange])
+    call = calling() if FUNCTION in probe.answer(calling()) else None
+    used_tool = [exchange[0], call, returning() | {"name": FUNCTION}] if call else []
+    call_last = probe.render(used_tool[:2], TOOLS)
+    call_middle = probe.render([*used_tool, exchange[1]], TOOLS) if call else ""
 
     plain = "\0".join([last, middle, prompt, with_system])
-    everything = "\0".join([plain, call_last, call_middle, template.text, template.tool_text or ""])
+    everything = "\0".join([plain, call_last, call_middle, template.whole_text])
     markers = _markers(plain, everything, added_tokens)
     pattern = any_of(markers)
 
-    ask_header = _after(prompt, _ASK)
-    headers = {"user": _header(ask_header, _after(last, _ASK), _after(middle, _ASK), _after(call_last, _ASK))}
-    if _RESULT in call_middle:
-        tool_prompt = probe.render(used_tool, _TOOLS, prompt=True)
-        calls_again = probe.render([*used_tool, *used_tool[1:], exchange[1]], _TOOLS).partition(_RESULT)[2]
-        headers["tool"] = _header(_after(tool_prompt, _RESULT), _after(call_middle, _RESULT), calls_again)
+    ask_header = after(prompt, ASK)
+    headers = {"user": _header(ask_header, after(last, ASK), after(middle, ASK), after(call_last, ASK))}
+    if RESULT in call_middle:
+        tool_prompt = probe.render(used_tool, TOOLS, prompt=True)
+        calls_again = probe.render([*used_tool, *used_tool[1:], exchange[1]], TOOLS).partition(RESULT)[2]
+        header = _header(after(tool_prompt, RESULT), after(call_middle, RESULT), calls_again)
+        headers[probe.form.calls.result_role] = header
 
     reply = _reply_ending(
-        middle=pattern.findall(_after(middle.partition(_ASK_AGAIN)[0], _REPLY)),
-        last=pattern.findall(_after(last, _REPLY)),
+        middle=pattern.findall(after(middle.partition(ASK_AGAIN)[0], REPLY)),
+        last=pattern.findall(after(last, REPLY)),
         header=pattern.findall(ask_header),
     )
     call_ending = None
     if reply and call:
         call_ending = _call_ending(
-            middle=pattern.findall(_after(call_middle.partition(_RESULT)[0], _ASK).partition(_FUNCTION)[2]),
-            last=pattern.findall(_after(call_last, _ASK).partition(_FUNCTION)[2]),
+            middle=pattern.findall(after(call_middle.partition(RESULT)[0], ASK).partition(FUNCTION)[2]),
+            last=pattern.findall(after(call_last, ASK).partition(FUNCTION)[2]),
             reply=reply,
         )
-    reply_then_call = probe.render([exchange[0], {**call, "content": _REPLY}], _TOOLS) if call else ""
-    between, name, _ = _after(reply_then_call, _REPLY).partition(_FUNCTION)
+    reply_then_call = probe.render([exchange[0], {**call, "content": REPLY}], TOOLS) if call else ""
+    between, name, _ = after(reply_then_call, REPLY).partition(FUNCTION)
     inner_markers = frozenset(pattern.findall(between) if name else ())
-    return ChatFormat(takes_text, takes_parts, last, markers, headers, reply, call_ending, inner_markers)
-
-
-@dataclass(frozen=True)
-class _Probe:
-    template: ChatTemplate
-    as_parts: bool
-
-    def render_or_raise(self, messages: Sequence[Message], tools: Any = None, prompt: bool = False) -> str:
-        if self.as_parts:
-            messages = [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in messages]
-        return self.template.render(messages, tools, prompt)
-
-    def render(self, messages: Sequence[Message], tools: Any = None, prompt: bool = False) -> str:
-        """Empty where the template refuses this chat, as many do with system messages or tools."""
-        try:
-            return self.render_or_raise(messages, tools, prompt) if messages else ""
-        except TemplateTimeoutError:
-            raise
-        except TemplateError:
-            return ""
-
-
-def _say(role: str, text: str) -> Message:
-    return {"role": role, "content": text}
-
-
-def _after(text: str, anchor: str) -> str:
-    return text.rpartition(anchor)[2] if anchor in text else ""
-
-
-def _content_kinds(template: ChatTemplate) -> tuple[bool, bool]:
-    """Whether the template renders content given as a string, and as a list of parts."""
-    exchange = [_say("user", _ASK), _say("assistant", _REPLY)]
-    problem = TemplateError("the chat template leaves the messages' text out of the chat")
-    as_text = ""
-    try:
-        as_text = _Probe(template, as_parts=False).render_or_raise(exchange)
-    except TemplateTimeoutError:
-        raise
-    except TemplateError as error:
-        problem = error
-    as_parts = _Probe(template, as_parts=True).render(exchange)
-    takes_text = _ASK in as_text and _REPLY in as_text
-    printed_the_list = re.search(f"""text["']: ["']({_ASK}|{_REPLY})""", as_parts)
-    takes_parts = _ASK in as_parts and _REPLY in as_parts and not printed_the_list
-    if not takes_text and not takes_parts:
-        raise problem
-    return takes_text, takes_parts
-
-
-def _call_that_renders(probe: _Probe) -> Message | None:
-    """A tool call in a form that the template renders: nested or flat, with arguments as an object or as JSON."""
-    function = {"name": _FUNCTION, "arguments": {"city": "Oslo"}}
-    as_json = {**function, "arguments": json.dumps(function["arguments"])}
-    for form in ({"function": function}, {"function": as_json}, function):
-        message = {**_say("assistant", ""), "tool_calls": [{"id": _CALL_ID, "type": "function", **form}]}
-        if _FUNCTION in _after(probe.render([_say("user", _ASK), message], _TOOLS), _ASK):
-            return message
-    return None
+    return ChatFormat(probe.form, last, markers, headers, reply, call_ending, inner_markers)
 
 
 def _markers(plain: str, everything: str, added_tokens: Collection[str]) -> tuple[str, ...]:

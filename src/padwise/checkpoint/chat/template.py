@@ -10,17 +10,16 @@ import jinja2
 from jinja2 import nodes
 from jinja2.runtime import Context, LoopContext
 
+from padwise.checkpoint.chat.tracing import TildeAsFilter, trace_in
 from padwise.errors import TemplateError, TemplateTimeoutError, first_line
+from padwise.messages.message import Message
 from padwise.transformers_compat import template_environment
 
 MAX_SECONDS = 5.0
 MAX_CHARACTERS = 64 * 2**20
 
-Message = Mapping[str, Any]
-
 _DEADLINE = "padwise deadline"  # not an identifier, so no template can set it
 _LOOP_COUNTERS = {"first", "last", "index", "index0"}  # plain numbers, which the sandbox need not vet each time
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 @dataclass(frozen=True)
@@ -32,12 +31,9 @@ class ChatTemplate:
     variables: Mapping[str, Any]
     source: str
 
-    def never_reads(self, messages: Sequence[Message], tools: Sequence[Any] | None) -> tuple[str, ...]:
-        """The parts of a chat, beside its texts, that this template does not so much as name."""
-        text = self.tool_text if tools is not None and self.tool_text else self.text
-        has_reasoning = any(message.get(key) for message in messages if len(message) > 2 for key in _REASONING_KEYS)
-        parts = (("tools", tools, ("tools",)), ("reasoning", has_reasoning, _REASONING_KEYS))
-        return tuple(part for part, given, names in parts if given and not any(name in text for name in names))
+    @property
+    def whole_text(self) -> str:
+        return self.text + (self.tool_text or "")
 
     def render(
         self,
@@ -45,17 +41,20 @@ class ChatTemplate:
         tools: Sequence[Any] | None = None,
         add_generation_prompt: bool = False,
         variables: Mapping[str, Any] | None = None,
+        *,
+        trace: bool = False,
     ) -> str:
+        """With `trace`, the text says which of its characters came from `Traced` values."""
         context = {
             "documents": None,
             **self.variables,
             **(variables or {}),
-            "messages": [_as_templates_expect(message) for message in messages],
+            "messages": messages,
             "tools": tools,
             "add_generation_prompt": add_generation_prompt,
         }
         try:
-            template = _compile(self.tool_text if tools is not None and self.tool_text else self.text)
+            template = _compile(self.tool_text if tools is not None and self.tool_text else self.text, trace)
             context[_DEADLINE] = time.monotonic() + MAX_SECONDS
             return template.render(context)
         except TemplateError:
@@ -68,19 +67,10 @@ class ChatTemplate:
             raise TemplateError(f"the chat template raised: {first_line(error)}") from error
 
 
-def _as_templates_expect(message: Message) -> dict[str, Any]:
-    """No null values, and reasoning under each of its names: what the newest transformers hands to a template."""
-    cleaned = {key: value for key, value in message.items() if value is not None}
-    for key in _REASONING_KEYS:
-        if key in cleaned:
-            return {"thinking": cleaned[key], **cleaned, "reasoning_content": cleaned[key]}
-    return cleaned
-
-
 @lru_cache(maxsize=32)
-def _compile(text: str) -> jinja2.Template:
+def _compile(text: str, trace: bool) -> jinja2.Template:
     """Compile a template, with the limits checked wherever work can repeat or a value can grow."""
-    environment = _environment()
+    environment = _environment(trace)
     tree = environment.parse(text)
     for repeated in list(tree.find_all((nodes.For, nodes.Macro))):
         assert isinstance(repeated, nodes.For | nodes.Macro)
@@ -91,16 +81,17 @@ def _compile(text: str) -> jinja2.Template:
         call.args = [
             _filtered(arg, "_in_size") if isinstance(arg, nodes.Add | nodes.Concat) else arg for arg in call.args
         ]
+    if trace:
+        TildeAsFilter().visit(tree)
     tree.set_lineno(1).set_environment(environment)
     template = environment.from_string(tree)
     template.globals = dict(template.globals)  # copied for every rendering, which takes a ChainMap ten times as long
     return template
 
 
-@lru_cache(maxsize=1)
-def _environment() -> jinja2.Environment:
+@lru_cache(maxsize=2)
+def _environment(trace: bool) -> jinja2.Environment:
     environment: Any = template_environment().overlay()  # Any, since its methods are replaced below
-    environment.filters = {**environment.filters, "_in_time": _in_time, "_in_size": _in_size}
     environment.intercepted_binops = frozenset({"*", "**"})
     environment.binop_table = {**environment.binop_table, "*": _multiply, "**": _power}
     environment.concat = _concat
@@ -110,6 +101,9 @@ def _environment() -> jinja2.Environment:
         if type(value) is LoopContext and name in _LOOP_COUNTERS
         else sandboxed_getattr(value, name)
     )
+    if trace:
+        trace_in(environment)
+    environment.filters = {**environment.filters, "_in_time": _in_time, "_in_size": _in_size}
     assert isinstance(environment, jinja2.Environment)
     return environment
 

@@ -5,13 +5,14 @@ from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 import padwise
 from padwise.cli import options
 from padwise.cli.project import ignored_rules
 from padwise.errors import PadwiseError
 from padwise.records.outputs.file import atomic_file
+from padwise.records.paths import expand
 
 
 class Format(str, Enum):
@@ -22,9 +23,11 @@ class Format(str, Enum):
 
 
 def check(
+    context: Context,
     model: options.Model,
     data: Annotated[
-        list[str] | None, Argument(metavar="[DATA]...", help="Files, folders, globs, URIs, or - for stdin.")
+        list[str] | None,
+        Argument(metavar="[DATA]...", help="Files, folders, globs, URIs, hub data sets, or - for stdin."),
     ] = None,
     run: Annotated[bool, Option("--run", help="Load the weights, and test each way of padding.")] = False,
     form: Annotated[Format, Option("--format", help="The report's format.")] = Format.text,
@@ -50,6 +53,10 @@ def check(
     completion_field: options.CompletionField = None,
     messages_field: options.MessagesField = None,
     encoding: options.Encoding = None,
+    data_format: options.DataFormat = None,
+    split: options.Split = None,
+    subset: options.Subset = None,
+    documents: options.Documents = False,
     no_template: options.NoTemplate = False,
     allow_control: options.AllowControl = None,
     revision: options.Revision = None,
@@ -65,7 +72,8 @@ def check(
     from padwise.audit.report.text import print_report
 
     if output:
-        options.check_output(output, overwrite, data or [], [model, tokenizer, chat_template, against])
+        files, _ = expand(data or [], options.read_options(context.params))
+        options.check_output(output, overwrite, files, [model, tokenizer, chat_template, against])
     if (ray and not data) or (workers and not ray):
         raise PadwiseError("--ray shares out DATA, and --workers counts its workers. Give those, or leave it out.")
     with options.cluster(ray, workers) as cluster:
@@ -86,6 +94,10 @@ def check(
             completion_field=completion_field,
             messages_field=messages_field,
             encoding=encoding,
+            data_format=data_format,
+            split=split,
+            subset=subset,
+            documents=documents,
             tokenizer=tokenizer,
             chat_template=chat_template,
             revision=revision,
@@ -99,7 +111,7 @@ def check(
     else:
         text = _written(report, form)
         if output:
-            with atomic_file(output) as file:
+            with atomic_file(output, overwrite=overwrite) as file:
                 file.write(text.encode(errors="backslashreplace"))
         else:
             print(text, end="")

@@ -8,10 +8,10 @@ from typer import Argument, Exit, Option
 
 import padwise
 from padwise.audit.report.terminal import print_trimmed
-from padwise.audit.wording import listed
 from padwise.cli import options
 from padwise.cli.project import ignored_rules
 from padwise.errors import PadwiseError
+from padwise.wording import listed
 
 if TYPE_CHECKING:
     from padwise.editing.add_tokens import AddedTokens

@@ -8,7 +8,6 @@ import padwise
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.cli import inference, options
 from padwise.errors import PadwiseError, RecordError
-from padwise.records.columns import Fields
 
 
 def generate(
@@ -40,6 +39,10 @@ def generate(
     prompt_field: options.PromptField = None,
     messages_field: options.MessagesField = None,
     encoding: options.Encoding = None,
+    data_format: options.DataFormat = None,
+    split: options.Split = None,
+    subset: options.Subset = None,
+    documents: options.Documents = False,
     no_template: options.NoTemplate = False,
     allow_control: options.AllowControl = None,
     revision: options.Revision = None,
@@ -75,7 +78,4 @@ def generate(
 
         return Generating(generator, settings)
 
-    fields = Fields(
-        text_field, None, prompt_field, None, messages_field, extras=SAMPLING_PARAM_NAMES if row_settings else ()
-    )
-    inference.run("generate", context.params, fields, start)
+    inference.run("generate", context.params, start, SAMPLING_PARAM_NAMES if row_settings else ())

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from enum import Enum
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Context, Option
 
-from padwise.audit.wording import count, listed, share
 from padwise.cli import options
+from padwise.encoding.annotated_text import GARBLES_CALLS
 from padwise.errors import PadwiseWarning
+from padwise.wording import count, share
 
 if TYPE_CHECKING:
     from padwise.jobs.pack import PackSummary
@@ -23,6 +24,7 @@ class Overflow(str, Enum):
 
 
 def pack(
+    context: Context,
     model: options.Model,
     data: options.Data,
     max_length: Annotated[int, Option(min=1, metavar="N", help="The most tokens in a row.")],
@@ -41,6 +43,10 @@ def pack(
     completion_field: options.CompletionField = None,
     messages_field: options.MessagesField = None,
     encoding: options.Encoding = None,
+    data_format: options.DataFormat = None,
+    split: options.Split = None,
+    subset: options.Subset = None,
+    documents: options.Documents = False,
     no_template: options.NoTemplate = False,
     allow_control: options.AllowControl = None,
     revision: options.Revision = None,
@@ -51,6 +57,7 @@ def pack(
     """Tokenize, label and pack training data into Parquet.
 
     Chats train on assistant turns, prompts with answers on the answer, and documents on all their text and one EOS.
+    A chat is split where its template would drop the reasoning of earlier turns. No rejected answer is trained.
     Train on the file after padwise.unpad(model), which keeps a row's sequences apart.
     """
     from padwise.checkpoint.reading import read_checkpoint
@@ -58,11 +65,10 @@ def pack(
     from padwise.encoding.record_encoder import RecordEncoder
     from padwise.jobs.pack import pack as pack_rows
     from padwise.jobs.workers import Processes
-    from padwise.records.columns import Fields
     from padwise.records.source import Source
 
-    options.check_output(output, overwrite, data, [model, tokenizer, chat_template])
-    source = Source.of(data, Fields(text_field, pair_field, prompt_field, completion_field, messages_field), encoding)
+    source = Source.of(data, options.read_options(context.params))
+    options.check_output(output, overwrite, source.files, [model, tokenizer, chat_template])
     checkpoint = read_checkpoint(
         model, tokenizer=tokenizer, chat_template=chat_template, revision=revision, trust_remote_code=trust_remote_code
     )
@@ -71,12 +77,20 @@ def pack(
     encoder = RecordEncoder(checkpoint, spec, allow_control=allow_control, use_template=not no_template)
     with options.cluster(ray, workers) as cluster:
         site = cluster or Processes(workers)
-        summary = pack_rows(encoder, source, output, max_length, overflow=overflow.value, seed=seed, site=site)
+        summary = pack_rows(
+            encoder, source, output, max_length, overflow=overflow.value, seed=seed, site=site, overwrite=overwrite
+        )
+    for column, rows in () if source.options.fields.named else summary.tally.unused_columns.items():
+        message = f"The model will not see the column {column!r}, in {count(rows, 'row')} (unused-column)."
+        warnings.warn(f"{message} Join it into the prompt, or name the columns to read.", PadwiseWarning, stacklevel=1)
     if spec.context_length and summary.longest > spec.context_length:
         message = (
             f"The longest sequence has {summary.longest:,} tokens, and the model's context is {spec.context_length:,}."
         )
         warnings.warn(f"{message} Pack with --max-length {spec.context_length}.", PadwiseWarning, stacklevel=1)
+    for fault, rows in summary.tally.faults.items():
+        rule = "tool-call-garbled" if fault == GARBLES_CALLS else "text-dropped"
+        warnings.warn(f"The chat template {fault} in {count(rows, 'row')} ({rule}).", PadwiseWarning, stacklevel=1)
     options.print_summary(output, _lines(summary, max_length, overflow))
 
 
@@ -84,6 +98,10 @@ def _lines(summary: "PackSummary", max_length: int, overflow: Overflow) -> Itera
     tally, plan = summary.tally, summary.plan
     trained = f", {share(tally.trained_tokens, summary.tokens)} of them trained" if tally.trained_tokens else ""
     yield "read", count(tally.rows, "row")
+    yield from summary.log.lines
+    if tally.split_chats:
+        split = f"{count(tally.split_chats, 'chat')} into {tally.split_examples:,} examples"
+        yield "split", f"{split}, so that each turn is trained with its reasoning and its ending"
     yield "packed", f"{count(len(plan.row_of), 'sequence')} with {count(summary.tokens, 'token')}{trained}"
     yield "written", f"{count(plan.num_rows, 'row')} of up to {max_length:,} tokens, {plan.fill:.2%} full"
     spare = plan.num_rows - plan.lower_bound
@@ -97,5 +115,9 @@ def _lines(summary: "PackSummary", max_length: int, overflow: Overflow) -> Itera
         yield "unknown", f"{count(tally.unk_tokens, 'UNK token')}; `padwise check` says which text they hide"
     if tally.control_text:
         yield "control text", f"kept as text in {count(tally.control_text, 'row')}"
-    if tally.left_out:
-        yield "left out", "by the template: " + listed(f"{w} in {count(n, 'row')}" for w, n in tally.left_out.items())
+    if tally.rejected:
+        yield "left out", f"{count(tally.rejected, 'answer')} marked as rejected, or labelled false or 0"
+    if tally.too_short:
+        yield "left out", f"{count(tally.too_short, 'row')} of one token, with nothing to learn"
+    for fault, rows in tally.faults.items():
+        yield "template", f"{fault} in {count(rows, 'row')}"

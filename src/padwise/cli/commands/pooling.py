@@ -7,7 +7,6 @@ from typer import Context, Option
 import padwise
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.cli import inference, options
-from padwise.records.columns import Fields
 
 MaxLength = Annotated[
     int | None, Option(min=1, metavar="N", help="Cut texts to N tokens; by default the model's limit.")
@@ -37,6 +36,10 @@ def embed(
     workers: options.Workers = None,
     text_field: options.TextField = None,
     encoding: options.Encoding = None,
+    data_format: options.DataFormat = None,
+    split: options.Split = None,
+    subset: options.Subset = None,
+    documents: options.Documents = False,
     allow_control: options.AllowControl = None,
     revision: options.Revision = None,
     tokenizer: options.Tokenizer = None,
@@ -54,7 +57,7 @@ def embed(
 
         return Embedding(embedder, prompt, prompt_name)
 
-    inference.run("embed", context.params, Fields(text_field), start)
+    inference.run("embed", context.params, start)
 
 
 def classify(
@@ -73,6 +76,10 @@ def classify(
     text_field: options.TextField = None,
     pair_field: options.PairField = None,
     encoding: options.Encoding = None,
+    data_format: options.DataFormat = None,
+    split: options.Split = None,
+    subset: options.Subset = None,
+    documents: options.Documents = False,
     allow_control: options.AllowControl = None,
     revision: options.Revision = None,
     tokenizer: options.Tokenizer = None,
@@ -90,7 +97,7 @@ def classify(
 
         return Classifying(classifier)
 
-    inference.run("classify", context.params, Fields(text_field, pair_field), start)
+    inference.run("classify", context.params, start)
 
 
 def _engine_options(context: Context) -> dict[str, Any]:

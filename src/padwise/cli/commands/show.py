@@ -1,15 +1,17 @@
 """`padwise show`."""
 
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from padwise.cli import options
-from padwise.errors import PadwiseError
-from padwise.records.columns import Fields
-from padwise.records.reader import pick_rows, read_rows
-from padwise.records.record import Chat, Single, Text
+from padwise.errors import DataError, PadwiseError, PadwiseWarning, RecordError
+from padwise.records.reader import Row
+from padwise.records.record import Chat, Single, Text, named_sequences
+from padwise.records.source import Source
 
 
 class ShownTask(str, Enum):
@@ -24,6 +26,7 @@ class Side(str, Enum):
 
 
 def show(
+    context: Context,
     model: options.Model,
     texts: Annotated[list[str] | None, Argument(metavar="[TEXT]...", help="Texts, one for each row.")] = None,
     data: Annotated[str | None, Option(metavar="FILE", help="Take rows from this data.")] = None,
@@ -38,6 +41,10 @@ def show(
     completion_field: options.CompletionField = None,
     messages_field: options.MessagesField = None,
     encoding: options.Encoding = None,
+    data_format: options.DataFormat = None,
+    split: options.Split = None,
+    subset: options.Subset = None,
+    documents: options.Documents = False,
     no_template: options.NoTemplate = False,
     allow_control: options.AllowControl = None,
     revision: options.Revision = None,
@@ -47,7 +54,8 @@ def show(
 ) -> None:
     """Draw a batch, token by token.
 
-    Shows each token with its id, its mask and its position, and whether it is trained.
+    Shows each token with its id, its mask and its position, and whether it is trained. Reasoning and tool calls are
+    marked, and a chat that `pack` would split is drawn as each of its examples.
     """
     from padwise.audit.report.drawing import draw_batch
     from padwise.audit.report.terminal import print_trimmed
@@ -60,8 +68,7 @@ def show(
         messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
         records = [("chat", Chat(messages, add_generation_prompt=len(texts) % 2 == 1))]
     if data:
-        fields = Fields(text_field, pair_field, prompt_field, completion_field, messages_field)
-        records += pick_rows(read_rows(data, fields, encoding), row or [1])
+        records += _picked(Source.of([data], options.read_options(context.params)).rows(), row or [1])
 
     checkpoint = read_checkpoint(
         model, tokenizer=tokenizer, chat_template=chat_template, revision=revision, trust_remote_code=trust_remote_code
@@ -78,3 +85,25 @@ def show(
         width=console.width,
     )
     print_trimmed(console, list(drawing))
+
+
+def _picked(rows: Iterable[Row], numbers: Sequence[int]) -> Iterator[tuple[str, Single]]:
+    """The sequences of the rows with these numbers, each with a name. Reads no further than it must."""
+    found: dict[int, Row] = {}
+    last = 0
+    for row in rows:
+        for note in row.notes:
+            warnings.warn(note, PadwiseWarning, stacklevel=1)
+        last = max(last, row.number)
+        if row.number in numbers:
+            found.setdefault(row.number, row)
+        if found.keys() >= set(numbers):
+            break
+    for number in numbers:
+        if number not in found:
+            raise DataError(f"There is no row {number}: the last is row {last}.")
+        if isinstance(record := found[number].record, RecordError):
+            raise DataError(f"{found[number].file}, row {number}: {record}.")
+        yield from (
+            (f"row {number}, {name}" if name else f"row {number}", each) for name, each in named_sequences(record)
+        )

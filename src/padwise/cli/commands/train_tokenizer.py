@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import padwise
-from padwise.audit.wording import count, listed, share
 from padwise.cli import options
 from padwise.errors import PadwiseError
+from padwise.wording import count, listed, share
 
 if TYPE_CHECKING:
     from padwise.editing.tokenizer_training.train import TrainedTokenizer
@@ -39,6 +39,10 @@ def train_tokenizer(
     overwrite: options.Overwrite = False,
     text_field: options.TextField = None,
     encoding: options.Encoding = None,
+    data_format: options.DataFormat = None,
+    split: options.Split = None,
+    subset: options.Subset = None,
+    documents: options.Documents = False,
 ) -> None:
     """Train a tokenizer with its special tokens in place.
 
@@ -59,10 +63,14 @@ def train_tokenizer(
         lowercase=lowercase,
         text_field=text_field,
         encoding=encoding,
+        data_format=data_format,
+        split=split,
+        subset=subset,
+        documents=documents,
         overwrite=overwrite,
         progress=True,
     )
-    options.print_summary(output, _lines(trained))
+    options.print_summary(output, [*trained.read, *_lines(trained)])
 
 
 def _parse_ids(pairs: list[str]) -> dict[str, int]:

@@ -3,9 +3,10 @@
 import random
 from collections.abc import Iterable, Iterator
 
+from padwise.audit.scan.read_log import ReadLog
 from padwise.checkpoint.chat.matching import any_of
-from padwise.encoding.chat.anchors import text_of
 from padwise.errors import DataError, RecordError
+from padwise.messages.message import texts_of
 from padwise.records.reader import Row
 from padwise.records.record import Chat, Exchange, Record, Text, sequences_of
 
@@ -19,7 +20,7 @@ class Corpus:
     """Can be read once. Trainers garble an error that reading raises, so it waits in `error`."""
 
     def __init__(self, rows: Iterable[Row], specials: Iterable[str]) -> None:
-        self.rows = 0
+        self.rows, self.log = 0, ReadLog()
         self.held: list[tuple[Row, list[str]]] = []
         self.error: BaseException | None = None
         self._rows, self._specials, self._random = rows, any_of(specials), random.Random(0)
@@ -39,6 +40,7 @@ class Corpus:
     def _parts(self) -> Iterator[str]:
         for row in self._rows:
             self.rows += 1
+            self.log.add(row.notes, None)
             try:
                 texts = [text for whole in _texts(row.record) for text in self._specials.split(whole) if text]
             except RecordError as error:
@@ -68,7 +70,7 @@ def _texts(record: Record | RecordError) -> Iterator[str]:
             case Exchange(prompt, answer, system):
                 texts = [system, prompt, answer]
             case Chat(messages):
-                texts = list(map(text_of, messages))
+                texts = [text for message in messages for text in texts_of(message)]
             case _:
                 raise RecordError("it holds ids, and no text. Give the text that they came from")
         for text in filter(None, texts):

@@ -31,9 +31,10 @@ from padwise.encoding.annotated_text import AnnotatedText
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import PadwiseError, PadwiseWarning, require_one_of
 from padwise.records.columns import Fields
+from padwise.records.options import ReadOptions
 from padwise.records.outputs.folder import atomic_folder, check_folder_target
-from padwise.records.paths import files_named
-from padwise.records.reader import read_rows
+from padwise.records.remote import local_path
+from padwise.records.source import open_data
 from padwise.sources import DataSource
 
 _TRAINERS = {"bpe": train_bpe, "wordpiece": train_wordpiece, "unigram": train_unigram}
@@ -62,6 +63,7 @@ class TrainedTokenizer:
         roles: The token that plays each role.
         stop_ids: The ids on which a model should stop.
         rows: How many rows it was trained on.
+        read: Lines on the files that were read or skipped, each with its heading.
         held_out: What it made of rows that it was not trained on. None if the data has too few to spare one.
     """
 
@@ -71,6 +73,7 @@ class TrainedTokenizer:
     stop_ids: tuple[int, ...]
     rows: int
     held_out: HeldOut | None
+    read: tuple[tuple[str, str], ...] = ()
 
 
 def train_tokenizer(
@@ -88,14 +91,18 @@ def train_tokenizer(
     lowercase: bool = False,
     text_field: str | None = None,
     encoding: str | None = None,
+    data_format: str | None = None,
+    split: str | None = None,
+    subset: str | None = None,
+    documents: bool = False,
     overwrite: bool = False,
     progress: bool = False,
 ) -> TrainedTokenizer:
     """Train a tokenizer that `AutoTokenizer` loads, with its special tokens and chat template in place.
 
     Args:
-        data: A file, a folder, a glob or a URI; a list of those; or rows in memory, such as a list of dicts, a
-            `datasets.Dataset`, an Arrow table or a DataFrame.
+        data: A file, a folder, a glob, a URI or the id of a hub data set; a list of those; or rows in memory, such as
+            a list of dicts, a `datasets.Dataset`, an Arrow table or a DataFrame.
         output: The folder to write.
         algorithm: "bpe", "unigram", "sentencepiece" or "wordpiece".
         preset: Whose special tokens and template it gets: "bert", "roberta", "gpt2", "t5", "llama" or "chatml".
@@ -110,6 +117,11 @@ def train_tokenizer(
         lowercase: For "wordpiece": lower the case of all text.
         text_field: The column that holds the text, where its name is not a usual one.
         encoding: The encoding of text files, such as "cp1252". UTF-8 and UTF-16 need none.
+        data_format: The files' format, where their names do not give it: "json", "csv", "tsv", "plain-tsv", "parquet",
+            "arrow" or "text".
+        split: The split to read from a folder or a hub data set. By default "train", or the only one.
+        subset: The subset to read, for a data set that has several.
+        documents: Read each text file as one row, and not as a row for each line.
         overwrite: Replace `output` if it exists, with all that is in it.
         progress: Show a progress bar on standard error.
     """
@@ -127,13 +139,14 @@ def train_tokenizer(
     family.require_room(vocab_size)
     options = TrainingOptions(family, vocab_size, byte_fallback is not False, character_coverage or 0.9995, lowercase)
 
-    rows = read_rows(data, Fields(text_field), encoding)
-    check_folder_target(output := Path(output).expanduser(), overwrite=overwrite, inputs=files_named(data))
+    rows, source = open_data(data, ReadOptions(Fields(text_field), encoding, data_format, split, subset, documents))
+    inputs = filter(None, map(local_path, source.files if source else ()))
+    check_folder_target(output := Path(output).expanduser(), overwrite=overwrite, inputs=inputs)
     with tqdm(rows, "Reading", unit=" rows", leave=False, delay=1, disable=None if progress else True) as counted:
         corpus = Corpus(counted, family.specials)
         tokenizer, model_file = _train(algorithm, corpus, options)
     ids = _put_specials(tokenizer, family)
-    with atomic_folder(output) as folder:
+    with atomic_folder(output, overwrite=overwrite) as folder:
         _save(folder, tokenizer, model_file, family, ids)
         held_out = _try_out(folder, corpus)
 
@@ -141,7 +154,8 @@ def train_tokenizer(
         message = f"The corpus is too small for {vocab_size:,} tokens, and gave {size:,}."
         warnings.warn(message, PadwiseWarning, stacklevel=2)
     stop_ids = tuple(ids[token] for token in family.stops)
-    return TrainedTokenizer(size, ids, dict(family.roles), stop_ids, corpus.rows - len(corpus.held), held_out)
+    trained_rows = corpus.rows - len(corpus.held)
+    return TrainedTokenizer(size, ids, dict(family.roles), stop_ids, trained_rows, held_out, tuple(corpus.log.lines))
 
 
 def _require_suited(algorithm: str, preset: str, fallback: bool | None, coverage: float | None, lower: bool) -> None:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from padwise.checkpoint.chat.matching import shared_length
-from padwise.checkpoint.chat.template import Message
 from padwise.encoding.annotated_text import SECRET
 from padwise.errors import TemplateError, TemplateTimeoutError
+from padwise.messages.message import Message, is_text_part, text_of
 
 Render = Callable[[Sequence[Message]], str]
 
@@ -40,13 +40,6 @@ def places_of(messages: Sequence[Message]) -> list[Place]:
         if calls:
             places.append(Place(index, True))
     return places
-
-
-def text_of(message: Message) -> str:
-    content = message.get("content", "")
-    if isinstance(content, list):
-        return "".join(part["text"] for part in content if _is_text_part(part))
-    return content if isinstance(content, str) else ""
 
 
 def find_anchors(render: Render, messages: Sequence[Message], text: str) -> dict[Place, int]:
@@ -87,7 +80,7 @@ def render_tagged(render: Render, messages: Sequence[Message], places: Sequence[
             *earlier, last = message["tool_calls"]
             tagged[place.message] = {**message, "tool_calls": [*earlier, _tag_call(last, place.tag)]}
         else:
-            tagged[place.message] = {**message, "content": _tag_content(message.get("content", ""), place.tag)}
+            tagged[place.message] = {**message, "content": _tag_content(message.get("content") or "", place.tag)}
     try:
         return render(tagged)
     except TemplateTimeoutError:
@@ -107,12 +100,8 @@ def _tag_content(content: Any, tag: str) -> Any:
         end = len(content.rstrip())  # before trailing spaces, which many templates trim
         return content[:end] + tag + content[end:]
     if isinstance(content, list) and all(isinstance(part, Mapping) and "type" in part for part in content):
-        last = max((index for index, part in enumerate(content) if _is_text_part(part)), default=None)
+        last = max((index for index, part in enumerate(content) if is_text_part(part)), default=None)
         if last is None:
             return [*content, {"type": "text", "text": tag}]
         return [{**p, "text": _tag_content(p["text"], tag)} if i == last else p for i, p in enumerate(content)]
     return tag  # a tool's result, as JSON of any shape
-
-
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)

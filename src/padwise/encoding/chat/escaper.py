@@ -1,71 +1,148 @@
-"""Carry content that spells a control token through a template, and mark it as text in the result."""
+"""Carry a chat's content through its template, so that none of it comes out as a control token.
+
+Content that spells one goes in as a placeholder, and so cannot steer the template either. All content is traced, which
+shows the control tokens that the template makes out of it, and the pieces that it leaves out.
+"""
 
 import re
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
-from padwise.encoding.annotated_text import SECRET, AnnotatedText, Span
-from padwise.encoding.control import ControlTokens, Spellings
+from padwise.checkpoint.chat.form import InlineReasoning
+from padwise.checkpoint.chat.tracing import joined, traced
+from padwise.encoding.annotated_text import SECRET, Span
+from padwise.encoding.chat.losses import Kind, Piece
+from padwise.encoding.control import ControlTokens
+from padwise.messages.message import REASONING_NAMES, Message, is_text_part
 
 _PLACEHOLDER = re.compile(f"{SECRET}0([0-9]{{8}})")
+_TRUSTED_ROLES = ("assistant", "system", "developer")
+_TYPES = ("text", "image", "audio", "video", "thinking", "function")  # from which a template may build a marker
+_UNCHECKED = (-1,)  # the origin of content that a template need not write, such as an id
+
+# Where the pieces that a template must write stand in an object. How it writes the rest is its own affair.
+_Layout = Mapping[str, Any] | Kind | None
+_EACH = "each parameter"
+_PART = {"text": Kind.TEXT, "thinking": Kind.REASONING}
+_FLAT_CALL = {"name": Kind.CALL, "arguments": Kind.ARGUMENTS}
+_CALL = {**_FLAT_CALL, "function": _FLAT_CALL}
+_SCHEMA = {"properties": {_EACH: {"description": Kind.DESCRIPTION}}}
+_FLAT_TOOL = {"name": Kind.TOOL, "description": Kind.DESCRIPTION, "parameters": _SCHEMA}
+_TOOL = {**_FLAT_TOOL, "function": _FLAT_TOOL}
+
+
+class _Owner(NamedTuple):
+    """What some content belongs to."""
+
+    kind: Kind | None = None  # None if the template may leave it out
+    message: int | None = None
+    is_trusted: bool = False  # it may hold markers that are not flagged special
 
 
 class ControlTokenEscaper:
-    """Swaps the control text in one chat for placeholders before it is rendered, and back afterwards."""
+    """For one chat. Without `trace` it only swaps placeholders in, which is enough if each text is written whole."""
 
-    def __init__(self, control: ControlTokens) -> None:
-        self._control = control
-        self._escaped: list[tuple[str, bool]] = []  # the text, and whether it is a whole token
+    def __init__(self, control: ControlTokens, *, trace: bool) -> None:
+        self._control, self._trace = control, trace
+        self._escaped: list[str] = []
         self.content: list[str] = []
+        self.pieces: list[Piece] = []  # a traced character's origin is an index into these
+        self.trusted_markers = 0
 
-    def escape_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
-        trusted = message["role"] in ("assistant", "system", "developer")
-        barred = self._control.barred_everywhere if trusted else self._control.barred_from_users
-        return {key: value if key == "role" else self._escape(value, barred) for key, value in message.items()}
+    def escape_message(self, message: Message, index: int) -> dict[str, Any]:
+        escaped, reasoning = dict(message), None
+        for key, value in message.items():
+            if key == "content":
+                is_parts = isinstance(value, list) and (message["role"] != "tool" or all(map(is_text_part, value)))
+                owner = _Owner(Kind.TEXT, index, message["role"] in _TRUSTED_ROLES)
+                escaped[key] = self._escape(value, owner, _PART if is_parts else None)
+            elif key in REASONING_NAMES:  # one piece, under each of its names
+                escaped[key] = reasoning = reasoning or self._escape(value, _Owner(Kind.REASONING, index))
+            elif key != "role":
+                escaped[key] = self._escape(value, _Owner(None, index), _CALL if key == "tool_calls" else None)
+        return escaped
 
-    def escape(self, value: Any) -> Any:
-        """For tool schemas and template variables, which come from the developer, as a system prompt does."""
-        return self._escape(value, self._control.barred_everywhere)
+    def escape_tools(self, tools: Sequence[Any] | None) -> Any:
+        return self._escape(tools, _Owner(Kind.TOOL), _TOOL)
 
-    def restore(self, text: str, trained: list[Span] | None, left_out: tuple[str, ...]) -> AnnotatedText:
-        """The rendered chat with its own text back in place, and `trained` moved to match."""
-        spelled: list[Span] = []
-        fragments: list[Span] = []
-        if self._escaped:
-            found = [(match, *self._escaped[int(match[1])]) for match in _PLACEHOLDER.finditer(text)]
-            shifts = [0, *accumulate(len(original) - len(match[0]) for match, original, _ in found)]
-            for (match, original, is_token), shift in zip(found, shifts, strict=False):
-                (spelled if is_token else fragments).append(
-                    (match.start() + shift, match.start() + shift + len(original))
-                )
-            ends = [match.end() for match, _, _ in found]
-            if trained is not None:
-                trained = [(a + shifts[bisect_right(ends, a)], b + shifts[bisect_right(ends, b)]) for a, b in trained]
-            text = _PLACEHOLDER.sub(lambda match: self._escaped[int(match[1])][0], text)
-        spans = None if trained is None else tuple(trained)
-        return AnnotatedText(text, tuple(spelled), tuple(fragments), spans, True, tuple(self.content), left_out)
+    def escape_variables(self, variables: Mapping[str, Any] | None) -> dict[str, Any]:
+        """They come from the developer, as a system prompt does. One word is a switch, and so the template's own."""
+        developer = _Owner(is_trusted=True)
+        return {
+            name: value if isinstance(value, str) and value.isidentifier() else self._escape(value, developer)
+            for name, value in (variables or {}).items()
+        }
 
-    def _escape(self, value: Any, barred: Spellings) -> Any:
+    def restore(self, text: str) -> tuple[str, list[Span], Callable[[Span], Span]]:
+        """The text without placeholders, where they stood in it, and a function that moves a span to match."""
+        if not self._escaped:
+            return text, [], lambda span: span
+        found = [(match, self._escaped[int(match[1])]) for match in _PLACEHOLDER.finditer(text)]
+        shifts = [0, *accumulate(len(original) - len(match[0]) for match, original in found)]
+        ends = [match.end() for match, _ in found]
+
+        def moved(span: Span) -> Span:
+            return span[0] + shifts[bisect_right(ends, span[0])], span[1] + shifts[bisect_right(ends, span[1])]
+
+        restored = _PLACEHOLDER.sub(lambda match: self._escaped[int(match[1])], text)
+        return restored, [moved(match.span()) for match, _ in found], moved
+
+    def _escape(self, value: Any, owner: _Owner, layout: _Layout = None) -> Any:
+        if isinstance(layout, Kind):
+            owner, layout = _Owner(layout, owner.message, owner.is_trusted and layout is Kind.TEXT), None
         if isinstance(value, str):
-            self.content.append(value)
-            return self._escape_text(value, barred)
+            return self._text(value, owner)
         if value is None or isinstance(value, int | float):
             return value
-        if isinstance(value, Mapping):
-            return {self._escape_text(str(key), barred): self._escape(item, barred) for key, item in value.items()}
+        if isinstance(value, InlineReasoning):
+            reasoning = self._escape(value.reasoning, owner, Kind.REASONING)
+            return joined([value.opening, reasoning, value.closing, self._text(value.answer, owner)])
         if isinstance(value, list | tuple):
-            return [self._escape(item, barred) for item in value]
-        return f"<{type(value).__name__}>"  # an image, say: a template must not reach a live object's methods
+            return [self._escape(item, owner, layout) for item in value]
+        if not isinstance(value, Mapping):  # an image, say: a template must not reach a live object's methods
+            return self._key(f"<{type(value).__name__}>", _Owner())
+        if layout is None:
+            of_keys = owner if owner.kind is Kind.ARGUMENTS else _Owner()
+            return {self._key(key, of_keys): self._escape(item, owner) for key, item in value.items()}
+        if _EACH in layout:
+            return {
+                self._key(name, _Owner(Kind.PARAMETER)): self._escape(each, _Owner(), layout[_EACH])
+                for name, each in value.items()
+            }
+        within = owner._replace(kind=None)
+        return {
+            self._key(key, _Owner()): (
+                item
+                if key == "type" and item in _TYPES
+                else self._escape(item, within if key in layout else _Owner(), layout.get(key))
+            )
+            for key, item in value.items()
+        }
 
-    def _escape_text(self, text: str, barred: Spellings) -> str:
-        if barred.pattern.search(text):
-            text = barred.pattern.sub(lambda match: self._placeholder(match[0], is_token=True), text)
-        for start, end in reversed(barred.fragments(text)):
-            text = text[:start] + self._placeholder(text[start:end], is_token=False) + text[end:]
+    def _text(self, text: str, owner: _Owner) -> str:
+        self.content.append(text)
+        return self._key(text, owner)
+
+    def _key(self, key: object, owner: _Owner) -> str:
+        """A text that is not counted among the characters of the data."""
+        text, pattern = str(key), self._control.barred_from_users
+        markers: list[Span] = []
+        if pattern.search(text):
+            barred = self._control.barred_everywhere if owner.is_trusted else pattern
+            text = barred.sub(self._placeholder, text)
+            markers = [match.span() for match in pattern.finditer(text)] if owner.is_trusted else []
+            self.trusted_markers += len(markers)
+        if not self._trace:
+            return text
+        origins = _UNCHECKED if owner.kind is None else (len(self.pieces),)
+        edges = [0, *(edge for marker in markers for edge in marker), len(text)]
+        text = traced(text, [(a, b, origins) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b])
+        if owner.kind is not None:
+            self.pieces.append(Piece(owner.kind, owner.message, text))
         return text
 
-    def _placeholder(self, text: str, *, is_token: bool) -> str:
-        self._escaped.append((text, is_token))
+    def _placeholder(self, match: re.Match[str]) -> str:
+        self._escaped.append(match[0])
         return f"{SECRET}0{len(self._escaped) - 1:08}"

@@ -1,104 +1,123 @@
 """Render a chat into annotated text, which knows which text is the user's, and which the assistant is trained on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from padwise.checkpoint.chat.format import ChatFormat
-from padwise.checkpoint.chat.template import ChatTemplate, Message
-from padwise.encoding.annotated_text import AnnotatedText, Span
-from padwise.encoding.chat.anchors import Place, Render, find_anchors, places_of, text_of
+from padwise.checkpoint.chat.template import ChatTemplate
+from padwise.encoding.annotated_text import AnnotatedText
+from padwise.encoding.chat.calls import has_garbled_call
 from padwise.encoding.chat.escaper import ControlTokenEscaper
+from padwise.encoding.chat.losses import EARLIER_REASONING, Kind, Loss
+from padwise.encoding.chat.rendering import Rendering, TracedChat
 from padwise.encoding.chat.skeleton import TemplateSkeleton
-from padwise.encoding.chat.turns import TurnFinder
+from padwise.encoding.chat.splitting import split
+from padwise.encoding.chat.turns import Turn, TurnFinder
 from padwise.encoding.control import ControlTokens
-from padwise.errors import RecordError, TemplateError
+from padwise.errors import TemplateError
+from padwise.messages.message import REASONING, is_excluded
 from padwise.records.record import Chat
 
-_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 _MAX_SKELETONS = 256
 
 
 class ChatRenderer:
     def __init__(self, template: ChatTemplate, chat: ChatFormat, control: ControlTokens, turns: TurnFinder) -> None:
-        self._template, self._format, self._control, self._turns = template, chat, control, turns
+        self._template, self._form, self._control, self._turns = template, chat.form, control, turns
         self._skeletons: dict[tuple[object, ...], TemplateSkeleton | None] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_skeletons": {}}  # so that a data set's fingerprint does not depend on past use
 
-    def render(self, chat: Chat) -> AnnotatedText:
-        escaper = ControlTokenEscaper(self._control)
-        messages = [escaper.escape_message(self._in_template_form(m, n)) for n, m in enumerate(chat.messages, 1)]
-        render = partial(
-            self._template.render,
-            tools=escaper.escape(chat.tools),
-            add_generation_prompt=chat.add_generation_prompt,
-            variables=escaper.escape(chat.variables),
-        )
+    def render(self, chat: Chat, *, may_split: bool = False) -> list[AnnotatedText]:
+        """The whole chat as one text; or, if it `may_split`, as several where one would spoil a turn."""
+        may_split = may_split and not chat.add_generation_prompt
+        if plain := self._render_plain(chat):
+            escaper, whole = plain
+            trained = _trained_turns(chat, whole)
+            if not may_split or all(turn.has_real_end for turn in trained):
+                return [self._annotated(chat, escaper, whole, trained)]
+
+        traced = TracedChat(chat, self._template, self._form, self._control, self._turns)
+        whole = traced.render(len(chat.messages), is_prompt=chat.add_generation_prompt)
+        trained = _trained_turns(chat, whole)
+        parts = split(traced, whole, trained, partial(self._can_be_kept, chat)) if may_split else None
+        return [
+            self._annotated(chat, traced.escaper, *part, is_split=may_split) for part in parts or [(whole, trained)]
+        ]
+
+    def _render_plain(self, chat: Chat) -> tuple[ControlTokenEscaper, Rendering] | None:
+        """The quick way, for a chat of texts alone that the template writes whole into its usual skeleton."""
+        if chat.tools or chat.variables:
+            return None
+        fitted = self._form.fit(chat.messages)
+        roles = [each["role"] for each in fitted if len(each) == 2 and type(each.get("content")) is str]
+        if len(roles) < len(fitted):
+            return None
+        render = partial(self._template.render, add_generation_prompt=chat.add_generation_prompt)
+        key, markers = (chat.add_generation_prompt, *roles), self._control.barred_from_users
+        if key not in self._skeletons and len(self._skeletons) < _MAX_SKELETONS:
+            self._skeletons[key] = TemplateSkeleton.of(render, roles, markers)
+        if not (skeleton := self._skeletons.get(key)):
+            return None
+
+        escaper = ControlTokenEscaper(self._control, trace=False)
+        messages = [escaper.escape_message(message, index) for index, message in enumerate(fitted)]
         text = render(messages)
-        trained: list[Span] | None
+        anchors = skeleton.anchors(messages, text)
+        # One more is a marker that a text makes with what stands beside it.
+        if not anchors or len(markers.findall(text)) != skeleton.marker_count + escaper.trusted_markers:
+            return None
         try:
-            anchors = self._anchors(chat, render, messages, text)
-            turns, ending = self._turns.find(text, messages, anchors)
-            left_out = _left_out(messages, anchors, must_train=not chat.add_generation_prompt)
-            trained = [span for i, span in turns if i >= chat.trained_from and messages[i].get("weight") != 0]
+            turns, ending = self._turns.find(text, messages, anchors, {})
         except TemplateError:
-            if not chat.add_generation_prompt:
-                raise
-            trained, ending, left_out = None, "", ()  # a prompt is of use without labels
-        if ending and chat.add_generation_prompt:
-            trained, ending = None, ""
-        return escaper.restore(text + ending, trained, left_out + self._template.never_reads(messages, chat.tools))
+            return None
+        return None if ending and chat.add_generation_prompt else (escaper, Rendering(text + ending, turns))
 
-    def _anchors(self, chat: Chat, render: Render, messages: Sequence[Message], text: str) -> dict[Place, int]:
-        roles = [m["role"] for m in messages if len(m) == 2 and type(m.get("content")) is str]
-        if len(roles) == len(messages) and chat.tools is None and not chat.variables:
-            key = (chat.add_generation_prompt, *roles)
-            if key not in self._skeletons and len(self._skeletons) < _MAX_SKELETONS:
-                self._skeletons[key] = TemplateSkeleton.of(render, roles)
-            if (skeleton := self._skeletons.get(key)) and (anchors := skeleton.anchors(messages, text)):
-                return anchors
-        return find_anchors(render, messages, text)
+    def _can_be_kept(self, chat: Chat, loss: Loss) -> bool:
+        """False for reasoning that the template never writes, which spares trying each turn as the last."""
+        if loss.kind is not Kind.REASONING or (chat.variables and REASONING in self._template.whole_text):
+            return True
+        return ("tool_calls" in chat.messages[loss.message or 0]) in self._form.reasoning
 
-    def _in_template_form(self, message: Message, number: int) -> Message:
-        """The message with its content as a string or as parts, whichever the template renders."""
-        role, content = message["role"], message.get("content")
-        if role not in _USUAL_ROLES and not any(f"{quote}{role}{quote}" in self._template.text for quote in "'\""):
-            raise RecordError(f"message {number} has the unknown role {role!r:.40}. Use {', '.join(_USUAL_ROLES)}")
-        if isinstance(content, str) and not self._format.takes_text:
-            return {**message, "content": [{"type": "text", "text": content}]}
-        if isinstance(content, list) and (role != "tool" or _are_text_parts(content)):
-            if not all(isinstance(part, Mapping) for part in content):
-                raise RecordError(f"the content of message {number} should be text, or a list of typed parts")
-            if not self._format.takes_parts:
-                if not _are_text_parts(content):
-                    raise RecordError(f"message {number} has a part that is not text, and the template takes only text")
-                return {**message, "content": text_of(message)}
-        return message
-
-
-def _are_text_parts(content: Sequence[Any]) -> bool:
-    return all(isinstance(part, Mapping) and part.get("type") == "text" and "text" in part for part in content)
-
-
-def _left_out(messages: Sequence[Message], anchors: Mapping[Place, int], *, must_train: bool) -> tuple[str, ...]:
-    """What the template did not render. Raises if that is a whole assistant message, which then cannot be trained."""
-    if len(anchors) == len(messages) and not any("tool_calls" in message for message in messages):
-        return ()
-    left_out = []
-    for place in places_of(messages):
-        message = messages[place.message]
-        if place in anchors or not (place.is_call or text_of(message).strip()):
-            continue
-        is_reply = message["role"] == "assistant"
-        what = (
-            "tool calls" if place.is_call else "text beside tool calls" if is_reply else f"{message['role']} messages"
+    def _annotated(
+        self,
+        chat: Chat,
+        escaper: ControlTokenEscaper,
+        rendering: Rendering,
+        trained: Sequence[Turn],
+        *,
+        is_split: bool = False,
+    ) -> AnnotatedText:
+        text, spelled, moved = escaper.restore(rendering.text)
+        lost: dict[bool, set[str]] = {True: set(), False: set()}  # by whether all of the piece is gone
+        taught = set() if chat.add_generation_prompt else {each for turn in trained for each in turn.messages}
+        for loss in rendering.losses:
+            is_reply = loss.message is not None and chat.messages[loss.message]["role"] == "assistant"
+            is_shortened = is_split or loss.kind is Kind.REASONING or not loss.is_whole
+            if is_reply and is_shortened and loss.message not in taught:
+                continue  # a template does that to the turns before the one in hand, and for a server too
+            is_earlier = loss.kind is Kind.REASONING and loss.message != len(chat.messages) - 1 and not is_split
+            name = EARLIER_REASONING if is_earlier and self._can_be_kept(chat, loss) else loss.named(chat.messages)
+            lost[loss.is_whole].add(name)
+        is_checked = bool(rendering.parts) and self._form.calls.writes_json and Kind.CALL.value not in lost[True]
+        return AnnotatedText(
+            text,
+            tuple(sorted([*spelled, *map(moved, rendering.forged)])),
+            None if rendering.turns is None else tuple([moved(turn.span) for turn in trained]),
+            is_chat=True,
+            content=tuple(escaper.content),
+            left_out=tuple(sorted(lost[True])),
+            altered=tuple(sorted(lost[False])),
+            has_garbled_call=is_checked and has_garbled_call(text, map(chat.messages.__getitem__, taught)),
+            parts=tuple([(moved(span), name) for span, name in rendering.parts]),
         )
-        if is_reply and must_train and Place(place.message, not place.is_call) not in anchors:
-            raise TemplateError(
-                f"the chat template leaves out message {place.message + 1}, the assistant's"
-                + (". Use a template that supports tool calls" if place.is_call else "")
-            )
-        left_out.append(what)
-    return tuple(dict.fromkeys(left_out))
+
+
+def _trained_turns(chat: Chat, rendering: Rendering) -> list[Turn]:
+    return [
+        turn
+        for turn in rendering.turns or ()
+        if turn.messages[-1] >= chat.trained_from and not any(is_excluded(chat.messages[i]) for i in turn.messages)
+    ]

@@ -1,10 +1,11 @@
 """Find the anchors of a plain chat from what the template wrote around earlier chats with the same roles."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from padwise.checkpoint.chat.template import Message
 from padwise.encoding.chat.anchors import TAG, Place, Render, places_of, render_tagged
+from padwise.messages.message import Message
 
 
 @dataclass(frozen=True)
@@ -16,17 +17,17 @@ class TemplateSkeleton:
 
     start: str
     slots: tuple[tuple[Place, str], ...]  # each text's place, and what follows it
+    marker_count: int
 
     @staticmethod
-    def of(render: Render, roles: Sequence[str]) -> "TemplateSkeleton | None":
+    def of(render: Render, roles: Sequence[str], markers: re.Pattern[str]) -> "TemplateSkeleton | None":
         blank = [{"role": role, "content": ""} for role in roles]
         start, *rest = TAG.split(render_tagged(render, blank, places_of(blank)) or "")
         places = [Place(int(number) // 2, False) for number in rest[0::2]]
-        return (
-            TemplateSkeleton(start, tuple(zip(places, rest[1::2], strict=True)))
-            if sorted(places) == places_of(blank)
-            else None
-        )
+        if sorted(places) != places_of(blank):
+            return None
+        marker_count = sum(len(markers.findall(text)) for text in (start, *rest[1::2]))
+        return TemplateSkeleton(start, tuple(zip(places, rest[1::2], strict=True)), marker_count)
 
     def anchors(self, messages: Sequence[Message], text: str) -> dict[Place, int] | None:
         """None unless `text` is this skeleton around the messages' texts, each whole or trimmed."""

@@ -1,13 +1,23 @@
 """Find the assistant's turns in a rendered chat: from where generation starts, through the token that stops it."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 from padwise.checkpoint.chat.format import ChatFormat, Ending, TurnHeader
 from padwise.checkpoint.chat.matching import any_of, shared_length
-from padwise.checkpoint.chat.template import Message
 from padwise.encoding.annotated_text import Span
-from padwise.encoding.chat.anchors import Place, text_of
+from padwise.encoding.chat.anchors import Place
 from padwise.errors import TemplateError
+from padwise.messages.message import Message, text_of
+
+
+@dataclass(frozen=True)
+class Turn:
+    messages: tuple[int, ...]  # several, where the template runs them together
+    span: Span
+    context_end: int  # where the text of the message before it ends
+    has_header: bool
+    has_real_end: bool  # it ends as it would if it were the last, or with a token that stops generation
 
 
 class TurnFinder:
@@ -25,11 +35,16 @@ class TurnFinder:
         }
 
     def find(
-        self, text: str, messages: Sequence[Message], anchors: Mapping[Place, int]
-    ) -> tuple[list[tuple[int, Span]], str]:
-        """Each turn's last message and span, and the marker to append if the last turn lacks its end."""
+        self, text: str, messages: Sequence[Message], anchors: Mapping[Place, int], thoughts: Mapping[int, int]
+    ) -> tuple[list[Turn], str]:
+        """The turns, and the marker to append if the last turn lacks its end.
+
+        `thoughts` says where the reasoning of a message starts.
+        """
         ordered = sorted(anchors.items(), key=lambda item: item[1])
-        turns: list[tuple[int, Span]] = []
+        turns: list[Turn] = []
+        members: dict[int, None] = {}
+        has_header = True
         at, previous_role, start, appended = 0, "user", None, ""
         for number, (place, anchor) in enumerate(ordered):
             message = messages[place.message]
@@ -37,7 +52,15 @@ class TurnFinder:
                 at, previous_role = anchor, message["role"]
                 continue
             if start is None:
-                start = self._start(text, at, anchor, previous_role, place.message, message)
+                thought = thoughts.get(place.message, -1)
+                found = self._start(text, at, thought if at <= thought < anchor else anchor, previous_role, message)
+                if found is None and not place.is_call:
+                    cause = (
+                        f"the start of message {place.message + 1} cannot be found in what the chat template renders"
+                    )
+                    raise TemplateError(cause)
+                start, has_header = (at, False) if found is None else (found, True)
+            members[place.message] = None
             following, limit = ordered[number + 1] if number + 1 < len(ordered) else (None, len(text))
             if following and following.message == place.message:
                 continue
@@ -46,8 +69,8 @@ class TurnFinder:
             end = self._end(text, anchor, limit, is_call=is_call, is_last=following is None)
             if end is None and following and messages[following.message]["role"] == "assistant":
                 continue  # the template runs the two messages together
+            ending = (self._chat.call if is_call else None) or self._chat.reply
             if end is None:
-                ending = (self._chat.call if is_call else None) or self._chat.reply
                 if following or not (ending and ending.is_next_role and self._can_end(ending)):
                     raise TemplateError(
                         f"the chat template puts no stop token or closing marker after message {place.message + 1}, "
@@ -55,8 +78,10 @@ class TurnFinder:
                     )
                 appended = ending.last
                 end = len(text) + len(appended)
-            turns.append((place.message, (start, end)))
-            at, previous_role, start = end, "assistant", None
+            real_ends = (*self._stops, *(ending.closing if ending else ()))
+            has_real_end = bool(appended) or text.endswith(real_ends, start, end)
+            turns.append(Turn(tuple(members), (start, end), at, has_header, has_real_end))
+            at, previous_role, start, members = end, "assistant", None, {}
         return turns, appended
 
     def _can_end(self, ending: Ending) -> bool:
@@ -64,16 +89,18 @@ class TurnFinder:
         return not ending.is_next_role or ending.last in self._stops or not self._stops_known
 
     def _tails(self, header: TurnHeader) -> list[TurnHeader]:
-        """The header, then ever shorter tails of it, for turns that follow something else than it was learned from."""
+        """The header, then ever shorter tails and heads of it, for turns unlike those that it was learned from."""
         cuts = sorted({0, *(edge for marker in self._marker.finditer(header.text) for edge in marker.span())})
         tails = [
             TurnHeader(header.text[cut:], header.shared - cut)
             for cut in cuts
             if header.text[cut : header.shared].strip()
         ]
-        return tails or [header]
+        # A prompt may close the reasoning at once, as in <think></think>, where a turn that has some does not.
+        heads = [TurnHeader(header.text, cut) for cut in cuts if cut < header.shared and header.text[:cut].strip()]
+        return [*(tails or [header]), *reversed(heads)]
 
-    def _start(self, text: str, at: int, anchor: int, previous_role: str, index: int, message: Message) -> int:
+    def _start(self, text: str, at: int, anchor: int, previous_role: str, message: Message) -> int | None:
         """Where the generation prompt and the rendered turn stop agreeing."""
         for role in (previous_role, "user"):
             for header in self._headers.get(role, ()):
@@ -90,7 +117,7 @@ class TurnFinder:
         content = text_of(message).strip()
         if content and text.endswith(content, at, anchor):  # a turn with no header
             return anchor - len(content)
-        raise TemplateError(f"the start of message {index + 1} cannot be found in what the chat template renders")
+        return None
 
     def _end(self, text: str, anchor: int, limit: int, *, is_call: bool, is_last: bool) -> int | None:
         """After the first stop token; failing that, after the turn's closing marker."""

@@ -1,8 +1,9 @@
 """Stream the rows of a Parquet or Arrow file."""
 
+import json
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import IO, Any
 
@@ -11,6 +12,7 @@ import pyarrow.ipc
 import pyarrow.parquet
 
 from padwise.errors import DataError, RecordError, first_line
+from padwise.messages.values import ArrowStruct
 from padwise.records.formats.packed_file import require_known_version
 
 _ROWS_AT_A_TIME = 128
@@ -35,10 +37,35 @@ def arrow_rows(stream: IO[bytes], head: bytes) -> Iterator[tuple[None, Any]]:
             else:
                 batches = pyarrow.ipc.open_stream(stream)
             for batch in batches:
+                mark = marking_structs(batch.schema)
                 for start in range(0, len(batch), _ROWS_AT_A_TIME):
-                    yield from ((None, row) for row in _as_rows(batch.slice(start, _ROWS_AT_A_TIME)))
+                    yield from ((None, mark(row)) for row in _as_rows(batch.slice(start, _ROWS_AT_A_TIME)))
         except pyarrow.ArrowException as error:
             raise DataError(f"it is damaged or cut short ({first_line(error)}). Export or download it again") from error
+
+
+def marking_structs(schema: Any, *, is_json_parsed: bool = False) -> Callable[[Any], Any]:
+    """A function that makes each struct of a row an `ArrowStruct`, each map a dict, and each JSON value its value."""
+
+    def converter(kind: Any) -> Callable[[Any], Any] | None:
+        if pyarrow.types.is_struct(kind):
+            inner = {field.name: convert for field in kind if (convert := converter(field.type))}
+            return lambda value: _struct(value, inner) if isinstance(value, Mapping) else value
+        if pyarrow.types.is_map(kind):
+            return dict
+        if getattr(kind, "extension_name", None) == "arrow.json":
+            return None if is_json_parsed else json.loads
+        if hasattr(kind, "value_field") and (of_item := converter(kind.value_type)):
+            return lambda items: [None if item is None else of_item(item) for item in items]
+        return None
+
+    return converter(pyarrow.struct(list(schema))) or dict
+
+
+def _struct(value: Mapping[str, Any], converters: Mapping[str, Callable[[Any], Any]]) -> ArrowStruct:
+    struct = ArrowStruct(value)
+    struct.update({key: convert(item) for key, convert in converters.items() if (item := value.get(key)) is not None})
+    return struct
 
 
 def _as_rows(batch: Any) -> list[Any]:

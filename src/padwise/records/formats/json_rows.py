@@ -3,37 +3,57 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import IO, Any
 
 from padwise.errors import DataError, RecordError
+from padwise.messages.values import MAX_NESTING, TOO_DEEP, check_nesting
+from padwise.records.columns import Fields, is_header
 from padwise.records.formats.streams import TOO_LONG, encoding_problem, lines_of
-from padwise.records.record import MAX_NESTING, MAX_ROW_CHARACTERS
-from padwise.records.values import TOO_DEEP, check_nesting
+from padwise.records.record import MAX_ROW_CHARACTERS
 
-_BLANK = " \t\n\ufeff"  # files that were joined keep their byte-order marks
+_BLANK = " \t\r\n\ufeff"  # files that were joined keep their byte-order marks
 _SKIP_BLANK = re.compile(f"[{_BLANK}]*")
 _WRAPPERS = ("data", "rows", "records", "examples")
 _decode = json.JSONDecoder().raw_decode
 
 
-def json_rows(text: IO[str], head: str) -> Iterator[tuple[int, Any]]:
-    """Each row's line and value, or a `RecordError` in the place of the value. `head` is how the text begins."""
+def starts_with_rows(head: str, fields: Fields, *, must_be_known: bool) -> bool:
+    """Whether text of no stated format is JSON. `must_be_known` asks for a first row of a known shape too."""
+    if not must_be_known:
+        return "".join(head[:200].split()).startswith(('{"', "[{", "[[", '["'))
+    try:
+        value = _decode(head.lstrip().removeprefix("[").lstrip())[0]
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(value, dict) and is_header(value, fields)
+
+
+def json_rows(text: IO[str], head: str, fields: Fields) -> Iterator[tuple[int, Any]]:
+    """`head` is how the text begins."""
     rows = _Document(text).rows() if _is_one_document(head) else _one_a_line(text)
-    for line, value in rows:
-        wrapped = [value[key] for key in _WRAPPERS if key in value] if isinstance(value, dict) and line == 1 else []
-        if len(wrapped) == 1 and _is_table(wrapped[0]) and sum(isinstance(v, list) for v in value.values()) == 1:
-            yield from ((line, row) for row in wrapped[0])
-        else:
-            yield line, value
+    first = list(islice(rows, 2))
+    if len(first) == 1 and isinstance(whole := first[0][1], dict):
+        return ((first[0][0], row) for row in _rows_within(whole, fields) or [whole])
+    return chain(first, rows)
 
 
-def _is_table(value: object) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(v, dict) and "role" not in v for v in value)
+def _rows_within(whole: dict[str, Any], fields: Fields) -> list[Any] | None:
+    """For a file that is one object: the table that pandas wrote by columns, or the rows that it wraps."""
+    columns = list(whole.values())
+    if all(isinstance(each, dict) and each.keys() == columns[0].keys() and "".join(each).isdigit() for each in columns):
+        return [dict(zip(whole, row, strict=True)) for row in zip(*map(dict.values, columns), strict=True)]
+    if is_header(whole, fields):
+        return None
+    rows = next((whole[key] for key in _WRAPPERS if isinstance(whole.get(key), list)), None)
+    if rows and isinstance(whole.get("columns"), list) and all(isinstance(row, list) for row in rows):
+        return [dict(zip(whole["columns"], row, strict=False)) for row in rows]
+    return rows if rows and all(isinstance(row, dict) and "role" not in row for row in rows) else None
 
 
 def _is_one_document(head: str) -> bool:
     """True for an array and for indented values. The content decides, as .json and .jsonl are often mixed up."""
-    first, _, rest = head.lstrip(_BLANK).partition("\n")
+    first, _, rest = head.replace("\r\n", "\n").replace("\r", "\n").lstrip(_BLANK).partition("\n")
     if not first.startswith("["):
         return first.strip() == "{" or (first.startswith("{") and rest.startswith((" ", "\t")) and not _parses(first))
     return not (rest.strip(_BLANK) and _parses(first))  # else every line is an array: a list of messages

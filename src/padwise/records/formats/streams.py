@@ -10,15 +10,15 @@ import sys
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack
-from pathlib import Path
 from typing import IO, Any
 
 from padwise.errors import DataError, RecordError
-from padwise.records.paths import STDIN
+from padwise.records.options import STDIN
 from padwise.records.record import MAX_ROW_CHARACTERS
-from padwise.records.remote import is_uri, open_remote
+from padwise.records.remote import open_file
 
 HEAD_BYTES = 2**16
+EMPTY_ROW = object()  # a reader's value for a blank line, or for a row of nothing but separators
 TOO_LONG = f"it is longer than the limit of {MAX_ROW_CHARACTERS:,} characters a row. Split it"
 
 _BYTE_ORDER_MARKS = (  # UTF-32's begins with UTF-16's, so it goes first
@@ -59,7 +59,7 @@ def open_bytes(name: str, stack: ExitStack) -> tuple[bytes, IO[bytes]]:
     """A file's first bytes and a stream of all of them, decompressed. `stack` closes what is opened."""
     stream: Any = sys.stdin.buffer
     if name != STDIN:
-        stream = stack.enter_context(open_remote(name) if is_uri(name) else Path(name).open("rb"))  # noqa: SIM115
+        stream = stack.enter_context(open_file(name))
     head, stream = _peek(stream, rewind=name != STDIN and stream.seekable())
     if head.startswith(b"\x1f\x8b"):
         inner: Any = gzip.GzipFile(fileobj=stream)
@@ -80,6 +80,8 @@ def open_bytes(name: str, stack: ExitStack) -> tuple[bytes, IO[bytes]]:
 
 def _peek(stream: IO[bytes], *, rewind: bool) -> tuple[bytes, IO[bytes]]:
     head = stream.read(HEAD_BYTES)
+    if head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in head[:257]:
+        raise DataError("is a tar archive. Unpack it first")
     if rewind:
         stream.seek(0)
         return head, stream
@@ -109,9 +111,10 @@ def detect_encoding(head: bytes, given: str | None) -> str:
     return "utf-8"
 
 
-def open_text(stream: IO[bytes], encoding: str) -> IO[str]:
-    """Text in which CRLF and CR read as LF."""
-    return io.TextIOWrapper(stream, encoding, errors="padwise.keep", newline=None)
+def open_text(stream: IO[bytes], encoding: str, head: str, *, is_prose: bool) -> IO[str]:
+    """Text whose lines keep their ends. A lone CR ends one only in a file that is saved so."""
+    has_cr_ends = "\n" not in head if is_prose else re.match("[^\r\n]*\r+[^\r\n]", head)
+    return io.TextIOWrapper(stream, encoding, errors="padwise.keep", newline=None if has_cr_ends else "\n")
 
 
 def lines_of(text: IO[str]) -> Iterator[str | RecordError]:

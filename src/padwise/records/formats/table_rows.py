@@ -1,154 +1,143 @@
 """Stream the rows of a CSV or TSV file, finding its separator and its header."""
 
 import csv
-import io
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
-from typing import IO, Any
+from itertools import islice, repeat
+from typing import IO, Any, NamedTuple
 
 from padwise.errors import DataError, RecordError
-from padwise.records.columns import Fields, is_header, names_two_columns, plain_name
-from padwise.records.formats.streams import TOO_LONG, encoding_problem, lines_of
-from padwise.records.record import MAX_ROW_CHARACTERS
-from padwise.records.values import as_messages
+from padwise.records.columns import Fields, is_header, known_columns
+from padwise.records.formats.streams import EMPTY_ROW, TOO_LONG, encoding_problem, lines_of
+from padwise.records.record import MAX_ROW_CHARACTERS, Cell
 
 _SEPARATORS = ",;\t|"
 _MAX_LINES_ABOVE_HEADER = 20
+_MAY_BE_ROWS = (
+    "read {} quoted cell{} that could also be several rows; if quotes are ordinary text, pass --data-format plain-tsv"
+)
 
 
-@dataclass(frozen=True)
-class Header:
-    separator: str
+class _Header(NamedTuple):
     line: int
+    separator: str
     cells: list[str]
 
-    @property
-    def is_beyond_doubt(self) -> bool:
-        """One cell of data may happen to say "text". Two do not happen to say "question" and "answer"."""
-        return names_two_columns(cell.strip(' "') for cell in self.cells)
 
-    @property
-    def is_spaced(self) -> bool:
-        """Whether the file was written with a space after each separator, which is then no part of the text."""
-        return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:] if cell)
-
-
-def find_header(head: str, usual_separator: str, fields: Fields) -> Header | None:
-    """The first line that names known columns, provided that what stands above it cannot be data."""
-    lines = list(islice(io.StringIO(head), _MAX_LINES_ABOVE_HEADER + 1))
-    found = []
-    for separator in dict.fromkeys(usual_separator + _SEPARATORS):
-        above: list[int] = []  # how many values each line has
-        for number, line in enumerate(lines, 1):
-            cells = _split(line, separator)
-            width = sum(bool(cell.strip()) for cell in cells)
-            if is_header((cell.strip(' "') for cell in cells), fields):
-                header = Header(separator, number, cells)
-                is_below_title = not above or not above[-1] or all(each < width for each in above) or above == [1]
-                if is_below_title or header.is_beyond_doubt:
-                    found.append(header)
-                break
-            above.append(width)
-    # Under another separator, a title or the header itself can pass for a narrower one.
-    return max(found, key=lambda header: (len(header.cells), -header.line), default=None)
+def is_table(head: str, fields: Fields, *, must_be_sure: bool) -> bool:
+    """Whether text of no stated format has a header. Prose can say "Sorry,text", but not go on in two columns."""
+    header = _find_header(head, ",", fields)
+    if header is None or fields.named:
+        return header is not None
+    is_sure = known_columns(header.cells) > 1
+    if len(header.cells) == 1 or not (is_sure or (header.line == 1 and (header.separator == "\t" or not must_be_sure))):
+        return False
+    widths = []
+    with suppress(csv.Error):
+        for cells in islice(csv.reader(_lines_in(head)[header.line :], delimiter=header.separator), 20):
+            widths += [len(cells)] if "".join(cells).strip() else []
+    return widths.count(len(header.cells)) > len(widths) * (0.5 if is_sure else 0.9)
 
 
-def table_rows(text: IO[str], head: str, usual_separator: str, fields: Fields) -> Iterator[tuple[int, Any]]:
-    """Each row's line and its values by column, or a `RecordError` in their place."""
-    header = find_header(head, usual_separator, fields) or _first_line_as_header(head, usual_separator)
+def table_rows(text: IO[str], head: str, name: str, fields: Fields, notes: Counter[str]) -> Iterator[tuple[int, Any]]:
+    """`head` is how the text begins, and `name` is the format's."""
+    usual = "," if name == "csv" else "\t"
+    header = _find_header(head, usual, fields) or _first_line_as_header(head, usual)
     names = [cell.strip().strip('"') for cell in header.cells]
     if repeated := next((name for name in names if name and names.count(name) > 1), None):
         raise DataError(f"line {header.line}: two columns are called {repeated!r}. Rename one")
+    if header.line > 1:
+        notes["skipped {} line{} above the header"] += header.line - 1
     needed = max((index + 1 for index, name in enumerate(names) if name), default=0)
 
-    for line, cells in _records(_Lines(text, skip=header.line), header):
+    for line, cells, source in _records(text, header, is_quoted=name != "plain-tsv"):
         if isinstance(cells, RecordError):
             yield line, cells
-        elif not "".join(cells).strip() or (len(cells) > 1 and cells == header.cells):
-            continue  # an empty row, or the header again where files were joined
+        elif not source.strip("\r\n" + header.separator) or (len(cells) < needed and source.isspace()):
+            yield line, EMPTY_ROW
+        elif len(cells) > 1 and [cells[0].lstrip("\ufeff"), *cells[1:]] == header.cells:  # where files were joined
+            notes["skipped {} repeat{} of the header"] += 1
         elif len(cells) < needed or any(cell.strip() for cell in cells[len(names) :]):
-            yield (
-                line,
-                RecordError(
-                    f"it has {len(cells)} values, and the header has {len(names)}. "
-                    f"Put a text that holds {header.separator!r} or a line break in double quotes"
-                ),
-            )
+            remedy = f"Put a text that holds {header.separator!r} or a line break in double quotes"
+            yield line, RecordError(f"it has {len(cells)} values, and the header has {len(names)}. {remedy}")
         else:
-            row = {name: _value(name, cell) for name, cell in zip(names, cells, strict=False) if name}
-            yield line, encoding_problem("".join(cells)) or row
+            if len(lines := source.rstrip("\r\n").split("\n")) > 1:
+                if header.separator == "\t" and {each.count("\t") for each in lines} == {len(names) - 1} != {0}:
+                    notes[_MAY_BE_ROWS] += 1
+                if lines[0].endswith("\r"):
+                    notes["kept the CRLF line ends inside the cells of {} row{}"] += 1
+            yield line, encoding_problem(source) or {n: Cell(cell) for n, cell in zip(names, cells, strict=False) if n}
 
 
-def _value(column: str, cell: str) -> Any:
-    """The cell; or its messages, where it holds some in a column that takes either text or a chat."""
-    if cell.startswith("[{") and plain_name(column) in ("prompt", "completion", "chosen", "rejected"):
-        with suppress(RecordError):
-            return as_messages(cell, column)
-    return cell
+def _find_header(head: str, usual_separator: str, fields: Fields) -> _Header | None:
+    """The first line that names known columns, provided that what stands above it cannot be data."""
+    above: list[str] = []
+    for line in _lines_in(head)[: _MAX_LINES_ABOVE_HEADER + 1]:
+        splits = (_Header(len(above) + 1, each, _split(line, each)) for each in usual_separator + _SEPARATORS)
+        if known := [header for header in splits if is_header((cell.strip(' "') for cell in header.cells), fields)]:
+            header = max(known, key=lambda header: len(header.cells))
+            *widths, width = (sum(map(bool, map(str.strip, _split(each, header.separator)))) for each in [*above, line])
+            is_below_title = not widths or not widths[-1] or max(widths) < width or widths == [1]
+            return header if is_below_title or known_columns(header.cells) > 1 else None
+        if line.count('"') % 2:  # the next line is inside a cell, where a table is only text
+            return None
+        above.append(line)
+    return None
 
 
-def _first_line_as_header(head: str, usual_separator: str) -> Header:
+def _first_line_as_header(head: str, usual_separator: str) -> _Header:
     """For a table with no known columns, so that the error can list the ones that it has."""
-    lines = enumerate(head.split("\n"), 1)
+    lines = enumerate(_lines_in(head), 1)
     number, line = next(((n, line) for n, line in lines if re.sub(r"^sep=|[\s,;|]", "", line)), (1, ""))
     separator = max(usual_separator + _SEPARATORS, key=line.count)
-    return Header(separator, number, _split(line, separator))
+    return _Header(number, separator, _split(line, separator))
+
+
+def _lines_in(head: str) -> list[str]:
+    return re.split("\r*\n|\r", head.replace("\0", ""))
 
 
 def _split(line: str, separator: str) -> list[str]:
-    return next(csv.reader([line.replace("\0", "").rstrip("\n")], delimiter=separator), [])
+    return next(csv.reader([line], delimiter=separator), [])
 
 
-class _Lines:
-    """Feeds the csv module, and can take back the lines that a stray quote swallowed."""
+def _records(text: IO[str], header: _Header, *, is_quoted: bool) -> Iterator[tuple[int, list[str] | RecordError, str]]:
+    """Each one's line, cells and source. After a stray quote, the lines that it swallowed are read again."""
+    fresh = islice(enumerate(lines_of(text), 1), header.line, None)
+    taken: list[tuple[int, str | RecordError]] = []
+    returned: deque[tuple[int, str | RecordError]] = deque()
 
-    def __init__(self, text: IO[str], skip: int) -> None:
-        self._fresh = islice(enumerate(lines_of(text), 1), skip, None)
-        self._returned: deque[tuple[int, str | RecordError]] = deque()
-        self.taken: list[tuple[int, str | RecordError]] = []
-
-    def __iter__(self) -> "_Lines":
-        return self
-
-    def __next__(self) -> str:
-        self.taken.append(self._returned.popleft() if self._returned else next(self._fresh))
-        line = self.taken[-1][1]
-        if isinstance(line, RecordError):
+    def next_line(_: None) -> str:
+        taken.append(returned.popleft() if returned else next(fresh))
+        if isinstance(line := taken[-1][1], RecordError):
             raise csv.Error(TOO_LONG)
         return line
 
-    def are_whole_rows(self, width: int) -> bool:
-        """Whether several lines were taken, of which each has all the tabs of a row."""
-        tabs = [str(line).count("\t") for _, line in self.taken if str(line).strip()]
-        return len(tabs) > 1 and width > 1 and set(tabs) == {width - 1}
-
-    def keep_only_first(self) -> None:
-        self._returned.extendleft(reversed(self.taken[1:]))
-
-
-def _records(lines: _Lines, header: Header) -> Iterator[tuple[int, list[str] | RecordError]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.is_spaced, strict=True)
+    reader = csv.reader(
+        map(next_line, repeat(None)),  # unlike a generator, this goes on after an error or the end
+        delimiter=header.separator,
+        quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+        # A space after each separator of the header is the file's layout, and no part of its texts.
+        skipinitialspace=len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:] if cell),
+        strict=True,
+    )
     while True:
-        lines.taken.clear()
-        cells: list[str] | RecordError
+        taken.clear()
+        cells: list[str] | RecordError | None
         try:
-            cells = next(reader)
-            if header.separator == "\t" and lines.are_whole_rows(len(header.cells)):
-                raise csv.Error  # two stray quotes, which have swallowed the rows between them
-        except StopIteration:
-            return
+            cells = next(reader, None)
         except csv.Error as error:
-            lines.keep_only_first()
-            first = lines.taken[0][1]
-            if isinstance(first, RecordError):
+            returned.extendleft(reversed(taken[1:]))
+            del taken[1:]
+            if isinstance(first := taken[0][1], RecordError):
                 cells = first
-            elif header.separator == "\t":  # in most TSV files a quote is an ordinary character
-                cells = first.rstrip("\n").split("\t")
+            elif header.separator == "\t":  # in many TSV files a quote is an ordinary character
+                cells = first.rstrip("\r\n").split("\t")
             else:
                 cells = RecordError(f'its quotes are not valid CSV ({error}). Write a quote inside a text as ""')
-        yield lines.taken[0][0], cells
+        if cells is None:
+            return
+        yield taken[0][0], cells, "".join(str(line) for _, line in taken)

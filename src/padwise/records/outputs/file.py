@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from padwise.errors import PadwiseError
-from padwise.records.remote import atomic_remote_file, is_uri
+from padwise.records.remote import appeared, atomic_remote_file, is_uri
 
 _OPEN_FILES = Path("/proc/self/fd")
 
@@ -26,13 +26,15 @@ def check_target(path: Path, *, overwrite: bool, inputs: Iterable[Path] = ()) ->
             raise PadwiseError(f"{path}: exists. Pass --overwrite to replace it.")
 
 
-def atomic_file(name: str | Path) -> AbstractContextManager[IO[bytes]]:
+def atomic_file(name: str | Path, *, overwrite: bool) -> AbstractContextManager[IO[bytes]]:
     """A file that takes this name, a path or a URI, only once it is complete."""
-    return atomic_remote_file(str(name)) if is_uri(name) else _atomic_local_file(Path(name))
+    if is_uri(name):
+        return atomic_remote_file(str(name), overwrite=overwrite)
+    return _atomic_local_file(Path(name), overwrite=overwrite)
 
 
 @contextmanager
-def _atomic_local_file(path: Path) -> Iterator[IO[bytes]]:
+def _atomic_local_file(path: Path, *, overwrite: bool) -> Iterator[IO[bytes]]:
     is_device = path.exists() and not path.is_file()  # /dev/null or a pipe, which must not be replaced
     target = path if is_device else path.resolve()
     partial = target.with_name(f".padwise-{secrets.token_hex(6)}.partial")
@@ -48,6 +50,8 @@ def _atomic_local_file(path: Path) -> Iterator[IO[bytes]]:
             os.fsync(file.fileno())
             if nameless:
                 _give_name(file, partial)
+        if target.exists() and not overwrite:
+            raise appeared(path)
         partial.replace(target)
     except OSError as error:
         raise PadwiseError(f"{path}: cannot be written ({error.strerror or error}). Nothing was changed.") from error

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from padwise.errors import PadwiseError
+from padwise.records.remote import appeared
 
 
 def check_folder_target(path: Path, *, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
@@ -26,14 +27,16 @@ def check_folder_target(path: Path, *, overwrite: bool, inputs: Iterable[Path] =
 
 
 @contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
-    """A folder that takes the name `path`, in place of any other, only once it is complete."""
+def atomic_folder(path: Path, *, overwrite: bool) -> Iterator[Path]:
+    """A folder that takes the name `path` only once it is complete."""
     target = path.resolve()
     scratch = target.with_name(f".padwise-{secrets.token_hex(6)}.partial")
     new, old = scratch / "new", scratch / "old"
     try:
         new.mkdir(parents=True)
         yield new
+        if target.exists() and not overwrite:
+            raise appeared(path)
         try:
             if target.exists():
                 target.rename(old)

@@ -14,7 +14,18 @@ from padwise.encoding.control import AllowControl
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import ModelError, PadwiseWarning, RecordError
 from padwise.records.columns import Fields
-from padwise.records.record import Chat, Exchange, Packed, Preference, Record, Text, Tokenized, size_of
+from padwise.records.record import (
+    Chat,
+    Exchange,
+    Group,
+    Packed,
+    Preference,
+    Record,
+    Text,
+    Tokenized,
+    sequences_of,
+    size_of,
+)
 from padwise.records.shapes import to_record
 from padwise.runtime.generation.request import SAMPLING_PARAM_NAMES, SamplingParams
 
@@ -86,6 +97,10 @@ class PromptCodec:
                 np.arange(self._rows), [*checkpoint.backend.get_vocab().values(), *spec.effective_stop_ids]
             )
 
+    @property
+    def answers_are_chats(self) -> bool:
+        return self._encoder is not None and self._encoder.answers_are_chats
+
     def decode(self, ids: list[int]) -> str:
         return self._encoder.pipeline.backend.decode(ids, skip_special_tokens=True) if self._encoder else ""
 
@@ -98,6 +113,8 @@ class PromptCodec:
             raise RecordError(f"it is text, and {self._problem}. Pass tokenizer=, or give ids")
         else:
             plan = self._encoder.plan(record, training=False)
+            for fault in plan.texts[0].faults:
+                _warn(f"The chat template {fault}.")
             is_empty = isinstance(record, Text | Exchange) and not size_of(record)
             ids = [] if is_empty else self._encoder.assemble(plan, self._encoder.tokenize([plan])[0]).input_ids
         if not ids:
@@ -125,8 +142,8 @@ def _unanswered(record: Record) -> Text | Exchange | Chat | Tokenized:
     match record:
         case Packed():
             raise RecordError("it is several packed sequences. Give one prompt a row")
-        case Preference(chosen):
-            return _unanswered(chosen)
+        case Preference() | Group():
+            return _unanswered(sequences_of(record)[0])
         case Exchange():
             return replace(record, answer=None)
         case Chat(messages):

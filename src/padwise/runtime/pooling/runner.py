@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from padwise.errors import PadwiseError, PadwiseWarning, RecordError
 from padwise.records.columns import Fields
 from padwise.records.record import Exchange, Record, Text, Tokenized
 from padwise.records.shapes import to_record
+from padwise.records.source import in_lists
 from padwise.runtime.kernels.layers import can_tune, share_threads
 from padwise.runtime.loading import warn_of_padding
 from padwise.runtime.pooling.unpadded import unpadded_copy
@@ -29,6 +30,7 @@ from padwise.runtime.self_test import reason_for, require_close, sample_sequence
 Head = Callable[[Any, Mapping[str, Tensor]], Tensor]
 
 TEXTS_AT_A_TIME = 2048  # enough to find many of each length, which share their attention calls
+CHARACTERS_AT_A_TIME = 2**20  # for the tokenizer
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,9 @@ class Runner:
                 )
             except RecordError as error:
                 plans.append(str(error))
-        tokens = iter(self._encoder.tokenize([plan for plan in plans if isinstance(plan, Plan)]))
+        sound = (plan for plan in plans if isinstance(plan, Plan))
+        shards = in_lists(sound, lambda plan: sum(len(each.text) for each in plan.texts), CHARACTERS_AT_A_TIME)
+        tokens = chain.from_iterable(map(self._encoder.tokenize, shards))
         examples = [
             p if isinstance(p, str) else self._encoder.assemble(p, next(tokens), self.max_length) for p in plans
         ]

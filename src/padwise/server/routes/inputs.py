@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from padwise.errors import RecordError
+from padwise.messages.normaliser import Normaliser
+from padwise.messages.values import check_nesting
 from padwise.records.record import Chat, Text, Tokenized
-from padwise.records.values import as_messages, check_nesting
 from padwise.server.api_error import ApiError
 from padwise.server.protocol import MOST_INPUTS, Message
 from padwise.server.service import Service
@@ -33,7 +34,14 @@ def as_chat(
         message = "This model's chat template does not read a message's name. Put it in the content."
         raise ApiError(message, param="messages", code="unsupported_parameter")
     try:
-        checked = as_messages(check_nesting([message.for_template() for message in messages]), "messages")
+        checked = Normaliser().messages([check_nesting(_as_given(message)) for message in messages], "messages")
     except RecordError as error:
         raise ApiError(f"messages: {error}.", param="messages") from error
     return Chat(checked, None, switches, add_generation_prompt=add_generation_prompt)
+
+
+def _as_given(message: Message) -> dict[str, Any]:
+    given = {key: value for key, value in message if value is not None}
+    if isinstance(message.content, list):
+        given["content"] = [dict(part) for part in message.content]
+    return given

@@ -8,9 +8,9 @@ from padwise.audit.batch.parsed_batch import among, places, shifted
 from padwise.audit.rules.model.ids import placeholder_ids
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
-from padwise.audit.wording import count
 from padwise.records.record import IGNORE_INDEX
 from padwise.records.unpacking import Flags
+from padwise.wording import count
 
 
 def _doubled(subject: Subject, wanted: frozenset[int]) -> Flags:

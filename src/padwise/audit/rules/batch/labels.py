@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from padwise.audit.batch.parsed_batch import among, places, shifted
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Subject
-from padwise.audit.wording import count
 from padwise.records.record import IGNORE_INDEX
+from padwise.wording import count
 
 
 @rule("eos-not-trained", Stage.BATCH, "error")

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from padwise.audit.batch.parsed_batch import places
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
-from padwise.audit.wording import count
 from padwise.batching.flat import is_unpadded
 from padwise.transformers_compat import attention_name, uses_gradient_checkpointing
+from padwise.wording import count
 
 
 def _require_plain_mask(subject: Subject) -> None:

@@ -7,11 +7,11 @@ from padwise.audit.finding import Location
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
 from padwise.audit.untrained import untrained_tokens
-from padwise.audit.wording import listed
 from padwise.checkpoint.chat.format import Ending
 from padwise.checkpoint.files import GENERATION_CONFIG, TEMPLATE_FILE, TOKENIZER_CONFIG
 from padwise.checkpoint.gguf.file import GUESSED_STOPS
 from padwise.checkpoint.stops import configured_stop_ids, stop_setting, unstopped_endings
+from padwise.wording import listed
 
 
 def _template_location(subject: Subject) -> Location:

@@ -7,9 +7,9 @@ from padwise.audit.edits import Retype, safe
 from padwise.audit.finding import Location
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Subject
-from padwise.audit.wording import listed
 from padwise.checkpoint.chat.matching import MARKER_SHAPE
 from padwise.checkpoint.gguf.file import CONTROL, NORMAL, TYPES, USER_DEFINED
+from padwise.wording import listed
 
 
 @rule("gguf-token-type", Stage.FILES, "error")

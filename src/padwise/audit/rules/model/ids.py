@@ -6,12 +6,12 @@ from padwise.audit.edits import Fix, GrowRows, SetKey, SetRole, safe
 from padwise.audit.finding import Location
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
-from padwise.audit.wording import count, listed
 from padwise.checkpoint.checkpoint import ROLES, Checkpoint
 from padwise.checkpoint.files import ADDED_TOKENS, CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, TOKENIZER_JSON
 from padwise.checkpoint.loading import is_id_value
 from padwise.checkpoint.settings import Setting, config_setting, configured_ids, ids_in
 from padwise.checkpoint.spec import Token
+from padwise.wording import count, listed
 
 
 def _at(setting: Setting) -> Location:

@@ -8,7 +8,6 @@ from padwise.audit.finding import Location
 from padwise.audit.rules.model.post_processor import framing_with, with_real_ids
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Subject
-from padwise.audit.wording import character, listed
 from padwise.checkpoint.checkpoint import ROLES
 from padwise.checkpoint.files import TOKENIZER_CONFIG, TOKENIZER_JSON
 from padwise.checkpoint.stops import turn_ends
@@ -17,6 +16,7 @@ from padwise.encoding.frame import Frame
 from padwise.encoding.lost_text import CharacterFate, CharacterFates
 from padwise.encoding.pipeline import bare_copy
 from padwise.encoding.sample_texts import SAMPLES
+from padwise.wording import character, listed
 
 # Every byte that UTF-8 text can hold, short of the planes that Unicode has left empty, and letters of common scripts.
 _ALPHABET = (

@@ -6,10 +6,10 @@ from padwise.audit.finding import Location
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
 from padwise.audit.untrained import untrained_outputs, untrained_tokens
-from padwise.audit.wording import listed
 from padwise.checkpoint.files import ADAPTER_CONFIG, CONFIG
 from padwise.checkpoint.settings import config_setting
 from padwise.checkpoint.stops import turn_ends
+from padwise.wording import listed
 
 
 def _used(subject: Subject) -> dict[int, Location]:

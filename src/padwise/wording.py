@@ -1,4 +1,4 @@
-"""Put numbers, tokens and lists into a finding's sentences."""
+"""Put numbers, tokens and lists into sentences."""
 
 import unicodedata
 from collections.abc import Iterable

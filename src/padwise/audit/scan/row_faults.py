@@ -1,0 +1,63 @@
+"""Faults that show in a row as it was read, and not in any one of its sequences."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from padwise.checkpoint.chat.matching import shared_length
+from padwise.messages.message import is_excluded
+from padwise.messages.values import plain_name
+from padwise.records.record import Chat, Preference, Text
+
+_ABOUT_THE_ROW = re.compile(
+    r"(^|[\W_])(u?u?ids?|idx|index|source|origin|ur[il]|link|path|file(name)?|name|date|time(stamp)?|created|updated"
+    r"|licen[cs]e|lang(uage)?|categor(y|ies)|subject|topic|domain|tags?|type|split|data(set)?|model|author|meta(data)?"
+    r"|version|scores?|rating)($|[\W_])"
+)
+_CONTENT = re.compile(
+    r"(^|[\W_])(choices|options|endings|summary|highlights|translation|context|passage|input|output|target|answers?"
+    r"|response|completion|reasoning|rationale|thinking|explanation|solution)($|[\W_])"
+)
+_SENTENCE_END = re.compile(r"""([.!?:。！？…]["'”’」』)\]_*]*|[」』])\s*$""")
+_SENTENCE_WITHIN = re.compile(r"""[.!?]["'”’]? +["'“‘]?[^\Wa-z\d]|。.""")
+_SHORTEST_WRAPPED_LINE = 30
+
+
+def holds_content(column: str, start: str, texts: Sequence[str]) -> bool:
+    """Whether a column that is not read seems meant for the model, by its name or by how its value starts."""
+    name = plain_name(column)
+    is_known = _CONTENT.search(name) is not None
+    if _ABOUT_THE_ROW.search(name) and (not is_known or name.endswith(("id", "name", "type", "score"))):
+        return False
+    is_prose = start.count(" ") >= 4 or (len(start) > 12 and not start.isascii())
+    if not (is_known or is_prose or start.startswith(("['", '["'))):
+        return False
+    return not any(start.strip() in text for text in texts)  # such as a `prompt` that is also the first message
+
+
+def ends_in_mid_sentence(line: str, following: str) -> bool:
+    """Whether two lines are from prose that was wrapped, and not from a list with no capitals or full stops."""
+    runs_on = len(line) >= _SHORTEST_WRAPPED_LINE and following[:1].isalpha() and not following[0].isupper()
+    if not runs_on or _SENTENCE_END.search(line[-10:]):
+        return False
+    return _SENTENCE_WITHIN.search(f"{line[-200:]} {following[:200]}") is not None
+
+
+def has_two_prompts(pair: Preference) -> bool:
+    """Whether the sides part before the assistant first says something different."""
+    match pair.chosen, pair.rejected:
+        case Chat(chosen), Chat(rejected):
+            for one, other in zip(chosen, rejected, strict=False):
+                if one != other:
+                    return any(each["role"] != "assistant" or is_excluded(each) for each in (one, other))
+        case Text(chosen), Text(rejected):  # dialogues written out as text, as Anthropic's HH data has them
+            return shared_length(chosen, rejected) < min(chosen.find("Assistant:"), rejected.find("Assistant:"))
+    return False
+
+
+def sameness(chosen: NDArray[np.uint32], rejected: NDArray[np.uint32], limit: int | None) -> str | None:
+    if np.array_equal(chosen, rejected):
+        return "same"
+    return "same when cut" if limit and np.array_equal(chosen[:limit], rejected[:limit]) else None

@@ -1,0 +1,99 @@
+"""One chat's content on its way through the template, whole or up to one of its messages."""
+
+from bisect import bisect_right
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+from padwise.checkpoint.chat.form import MessageForm
+from padwise.checkpoint.chat.template import ChatTemplate
+from padwise.checkpoint.chat.tracing import runs_of
+from padwise.encoding.annotated_text import Span
+from padwise.encoding.chat.anchors import Place, find_anchors, places_of
+from padwise.encoding.chat.escaper import ControlTokenEscaper
+from padwise.encoding.chat.losses import Kind, Loss, losses_in, parts_in, thoughts_in
+from padwise.encoding.chat.turns import Turn, TurnFinder
+from padwise.encoding.control import ControlTokens
+from padwise.errors import TemplateError
+from padwise.messages.message import Message, text_of
+from padwise.records.record import Chat
+
+
+@dataclass(frozen=True)
+class Rendering:
+    """Its text still has the escaper's placeholders."""
+
+    text: str
+    turns: Sequence[Turn] | None  # None for a prompt in which they cannot be found
+    last_anchor: int = 0  # where the last message's text ends
+    forged: Sequence[Span] = ()  # control tokens that have a character of content in them
+    losses: Collection[Loss] = frozenset()
+    parts: Sequence[tuple[Span, str]] = ()
+
+    def turns_of(self, message: int) -> list[Turn]:
+        return [turn for turn in self.turns or () if message in turn.messages]
+
+
+class TracedChat:
+    def __init__(
+        self, chat: Chat, template: ChatTemplate, form: MessageForm, control: ControlTokens, turns: TurnFinder
+    ) -> None:
+        self.escaper = escaper = ControlTokenEscaper(control, trace=True)
+        self._messages = [escaper.escape_message(each, index) for index, each in enumerate(form.fit(chat.messages))]
+        self._render = partial(
+            template.render,
+            tools=escaper.escape_tools(form.fit_tools(chat.tools)),
+            variables=escaper.escape_variables(chat.variables),
+        )
+        self._control, self._turns = control, turns
+
+    def prompt_text(self, count: int) -> str:
+        """What a server gives the model after the first `count` messages."""
+        return self._render(self._messages[:count], add_generation_prompt=True)
+
+    def render(self, count: int, *, is_prompt: bool = False) -> Rendering:
+        """Of the first `count` messages."""
+        messages, render = self._messages[:count], partial(self._render, add_generation_prompt=is_prompt)
+        rendered = render(messages, trace=True)
+        text, forged = str.__str__(rendered), self._forged_in(rendered)
+        losses, parts = losses_in(rendered, self.escaper.pieces, count), parts_in(rendered, self.escaper.pieces)
+        try:
+            anchors = find_anchors(render, messages, text)
+            thoughts = thoughts_in(rendered, self.escaper.pieces)
+            turns, ending = self._turns.find(_blanked(text, forged), messages, anchors, thoughts)
+            if not is_prompt:
+                _require_replies(messages, anchors)
+        except TemplateError:
+            if not is_prompt:
+                raise
+            return Rendering(text, None, 0, forged, losses, parts)  # a prompt is of use without labels
+        if ending and is_prompt:
+            return Rendering(text, None, 0, forged, losses, parts)
+        if not is_prompt:
+            losses |= {Loss(Kind.HEADER, turn.messages[0], True) for turn in turns if not turn.has_header}
+        return Rendering(text + ending, turns, max(anchors.values(), default=0), forged, losses, parts)
+
+    def _forged_in(self, rendered: str) -> list[Span]:
+        runs = runs_of(rendered)
+        ends = [end for _, end, _ in runs]
+        spans = (match.span() for match in self._control.barred_from_users.finditer(rendered))
+        return [(a, b) for a, b in spans if (next_run := bisect_right(ends, a)) < len(runs) and runs[next_run][0] < b]
+
+
+def _blanked(text: str, spans: Sequence[Span]) -> str:
+    edges = [0, *(edge for span in spans for edge in span), len(text)]
+    parts = (text[start:end] for start, end in pairwise(edges))
+    return "".join("\0" * len(part) if index % 2 else part for index, part in enumerate(parts))
+
+
+def _require_replies(messages: Sequence[Message], anchors: Mapping[Place, int]) -> None:
+    """An assistant's message that the template leaves out whole cannot be trained."""
+    for place in places_of(messages):
+        message = messages[place.message]
+        is_written = place in anchors or Place(place.message, not place.is_call) in anchors
+        if message["role"] == "assistant" and not is_written and (place.is_call or text_of(message).strip()):
+            raise TemplateError(
+                f"the chat template leaves out message {place.message + 1}, the assistant's"
+                + (". Use a template that supports tool calls" if "tool_calls" in message else "")
+            )

@@ -1,0 +1,1 @@
+"""Bring a chat, as any tool writes it, into one form."""

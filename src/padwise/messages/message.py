@@ -1,0 +1,51 @@
+"""The one form of a message that the rest of padwise reads. It is OpenAI's, with arguments as an object.
+
+    role               "system", "developer", "user", "assistant", "tool", or one that the template names
+    content            A text, several typed parts, or any JSON from a tool. Absent if there are only calls
+    reasoning_content  What the assistant thought first. Reasoning that was written inline stays in `content`
+    tool_calls         Each {"type": "function", "function": {"name": ..., "arguments": {...}}}, perhaps with an "id"
+    weight             0 if the assistant's turn is not to be trained
+
+Any other key is passed on to the template.
+"""
+
+from collections.abc import Mapping
+from enum import Enum, auto
+from typing import Any
+
+Message = Mapping[str, Any]
+
+REASONING = "reasoning_content"
+REASONING_NAMES = (REASONING, "thinking", "reasoning", "thought")
+
+
+class Repair(Enum):
+    """Something in a chat that padwise fits to the template, and that other tools pass to it as it stands."""
+
+    STRING_ARGUMENTS = auto()
+    OBJECT_ARGUMENTS = auto()  # which a few templates cannot take
+    EMPTY_TOOL_CALLS = auto()
+    FILLED_NULLS = auto()
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content")
+    if isinstance(content, list):
+        return "".join(part["text"] for part in content if is_text_part(part))
+    return content if isinstance(content, str) else ""
+
+
+def texts_of(message: Message) -> list[str]:
+    """All that a message says: its reasoning, its text or a tool's result, and its calls."""
+    calls = (call["function"] for call in message.get("tool_calls", ()))
+    content = message.get("content")
+    said = text_of(message) or (str(content) if content and message["role"] == "tool" else "")
+    return [message.get(REASONING, ""), said, *(f"{call['name']} {call['arguments']}" for call in calls)]
+
+
+def is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def is_excluded(message: Message) -> bool:
+    return message.get("weight") == 0

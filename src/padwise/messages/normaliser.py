@@ -1,0 +1,208 @@
+"""Read the messages of OpenAI's and Anthropic's APIs, ShareGPT, TRL, LLaMA-Factory, axolotl and ms-swift."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from padwise.errors import RecordError
+from padwise.messages.message import REASONING, REASONING_NAMES, Repair, is_excluded, is_text_part
+from padwise.messages.tools import ToolNormaliser
+from padwise.messages.values import as_flag, as_nested, as_text, described, parsed, plain_name
+
+_ROLES = frozenset({"system", "user", "assistant", "tool"})
+_CALL = "tool_call"  # the role of a message that is only a call
+_ROLE_ALIASES = {
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "ai", "model"), "assistant"),
+    **dict.fromkeys(("observation", "observations", "function", "ipython"), "tool"),
+    **dict.fromkeys(("tool_response", "function_response", "function-response"), "tool"),
+    **dict.fromkeys(("function_call", "function-call"), _CALL),
+}
+_KEY_ALIASES = {"from": "role", "value": "content", "role": "role", "content": "content"}
+_PLAIN_KEYS = frozenset({"role", "content"})
+# With 0 or false in one of these, OpenAI, LLaMA-Factory, axolotl or ms-swift leaves a turn out of the loss.
+_LOSS_KEYS = ("weight", "loss_weight", "train", "training", "loss", "loss_scale")
+_LOSS_RANGES = ("train_detail", "training_detail", "reasoning_training_detail")
+_TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
+
+
+@dataclass
+class _Content:
+    """What one message holds, by kind."""
+
+    said: Any = None
+    reasoning: list[str] = field(default_factory=list)
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    results: list[dict[str, Any]] = field(default_factory=list)  # which Anthropic puts in the user's message
+    is_trained: set[bool] = field(default_factory=set)  # for each of its parts
+
+
+class Normaliser(ToolNormaliser):
+    """For one chat. It changes nothing that it is given, and raises `RecordError` at what it cannot read."""
+
+    def messages(self, value: object, column: str) -> list[dict[str, Any]]:
+        given = as_nested(value, column)
+        if not isinstance(given, list | tuple) or not given:
+            raise RecordError(f"{column!r} is {described(given)}, and should be a list of messages")
+        messages: list[dict[str, Any]] = []
+        for number, each in enumerate(given, 1):
+            is_plain = isinstance(each, dict) and each.keys() == _PLAIN_KEYS and type(each["content"]) is str
+            if is_plain and type(each["role"]) is str and each["role"] in _ROLES:
+                messages.append(dict(each))
+                continue
+            for keys in self._keys_of(each, number):
+                self._append(messages, keys, number)
+        return messages
+
+    def _keys_of(self, given: Any, number: int) -> Iterator[dict[str, Any]]:
+        """The values that are not null, by the usual keys: of one message, or of each in a pair of turns."""
+        given = parsed(given) if isinstance(given, str) else given
+        if hasattr(given, "model_dump"):  # as the clients of the APIs return them
+            given = given.model_dump()
+        if not isinstance(given, Mapping):
+            raise RecordError(f"message {number} is {described(given)}, and should have a role and a content")
+        keys = {_KEY_ALIASES.get(plain_name(key), str(key)): value for key, value in given.items() if value is not None}
+        if "role" not in keys and sorted(map(_role_named, keys)) == ["assistant", "user"]:
+            for name in sorted(keys, key=_role_named, reverse=True):
+                yield {"role": _role_named(name), "content": keys[name]}
+            return
+        if not isinstance(keys.get("role"), str):
+            raise RecordError(f"message {number} has no role")
+        keys["role"] = _role_named(keys["role"])
+        # No API gives a user's message this key. Arrow does, so a row with it was a table's before it was JSON.
+        self.was_in_arrow |= type(given) is dict and keys["role"] == "user" and given.get("tool_calls", ()) is None
+        yield keys
+
+    def _append(self, messages: list[dict[str, Any]], keys: dict[str, Any], number: int) -> None:
+        role = keys.pop("role")
+        content = self._content(role, keys, number)
+        is_trained = _is_trained(keys, content, number) or role not in ("assistant", _CALL)
+        messages += content.results
+        if content.said is None and not content.calls:
+            if content.results:
+                return
+            if not content.reasoning:
+                raise RecordError(f"message {number} has no content")
+            content.said = ""
+
+        message = {"role": "assistant" if role == _CALL else role}
+        if content.said is not None:
+            message["content"] = content.said
+        if content.reasoning:
+            message[REASONING] = "\n".join(dict.fromkeys(filter(None, content.reasoning)))
+        whole: dict[str, Any] = message | self.plain(keys)
+        if content.calls:
+            whole["tool_calls"] = content.calls
+        if not is_trained:
+            whole["weight"] = 0
+        if role == _CALL and messages and _continues(messages[-1], whole):
+            messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", ()), *content.calls]
+        else:
+            messages.append(whole)
+
+    def _content(self, role: str, keys: dict[str, Any], number: int) -> _Content:
+        """Takes from `keys` what it reads."""
+        content, said = _Content(), keys.pop("content") if "content" in keys else keys.pop("refusal", None)
+        said = said.tolist() if hasattr(said, "tolist") else said
+        content.reasoning = [_text_in(keys.pop(name), name) for name in REASONING_NAMES if name in keys]
+        if role == _CALL and isinstance(said, str):
+            text, content.calls = self.calls_in_text(said, number)
+            content.said = text or None
+        elif role == _CALL and said is not None:
+            content.calls = self.calls(said, number)
+        elif role == "tool":
+            content.said = self._result(said)
+        elif isinstance(said, list | tuple):
+            self._read_parts(content, said, number)
+        elif said is not None:
+            content.said = as_text(said, f"the content of message {number}")
+
+        for name in ("tool_calls", "function_call"):
+            if name in keys:
+                calls = keys.pop(name)
+                found = [] if isinstance(calls, str) and not calls.strip() else self.calls(calls, number)
+                content.calls += found
+                if not found and role == "assistant":
+                    self.repairs.add(Repair.EMPTY_TOOL_CALLS)
+        return content
+
+    def _read_parts(self, content: _Content, parts: Any, number: int) -> None:
+        said = []
+        for given in parts:
+            part = _as_part(given, number)
+            kind = part.get("type", "text")
+            content.is_trained.add(_is_weighted(part))
+            if kind in _TEXT_TYPES:
+                said.append({"type": "text", "text": _text_in(part, f"a part of message {number}")})
+            elif kind in REASONING_NAMES:
+                content.reasoning.append(_text_in(part, f"the reasoning of message {number}"))
+            elif kind in ("tool_use", "tool_call", "function_call"):
+                content.calls += self.calls(part.get("value", part.get("tool_call", part)), number)
+            elif kind == "tool_result":
+                call_id = {"tool_call_id": part["tool_use_id"]} if "tool_use_id" in part else {}
+                content.results.append({"role": "tool", "content": self._result(part.get("content", "")), **call_id})
+            else:
+                said.append(part)
+        if said or not (content.calls or content.results):
+            content.said = _collapsed(said)
+
+    def _result(self, value: Any) -> Any:
+        """A tool may return any JSON. Only a list of nothing but text parts is read as parts."""
+        value = self.plain(value)
+        is_parts = isinstance(value, list) and value and all(isinstance(each, Mapping) for each in value)
+        if is_parts and all(each.get("type") == "text" and each.keys() & {"text", "value"} for each in value):
+            return _collapsed([{"type": "text", "text": _text_in(part, "a tool's result")} for part in value])
+        return value
+
+
+def _role_named(name: object) -> str:
+    return _ROLE_ALIASES.get(plain_name(name), plain_name(name))
+
+
+def _as_part(given: Any, number: int) -> dict[str, Any]:
+    part = given.model_dump() if hasattr(given, "model_dump") else given
+    if isinstance(part, str):
+        return {"text": part}
+    if not isinstance(part, Mapping):
+        raise RecordError(f"the content of message {number} should be text, or a list of typed parts")
+    return {key: value for key, value in part.items() if value is not None}
+
+
+def _text_in(value: Any, what: str) -> str:
+    """The text of a part, under any of its names; or of several parts, as Mistral nests its thinking."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list):
+        return "".join(_text_in(part, what) for part in value)
+    if isinstance(value, Mapping):
+        names = ("text", "value", "content", "refusal", *REASONING_NAMES)
+        return _text_in(next((value[name] for name in names if value.get(name) is not None), None), what)
+    return as_text(value, what)
+
+
+def _collapsed(parts: list[dict[str, Any]]) -> Any:
+    if len(parts) == 1 and is_text_part(parts[0]):
+        return parts[0]["text"]
+    return parts or ""
+
+
+def _is_weighted(keys: Mapping[str, Any]) -> bool:
+    return not any(as_flag(keys[name]) is False for name in _LOSS_KEYS if name in keys)
+
+
+def _is_trained(keys: dict[str, Any], content: _Content, number: int) -> bool:
+    """Takes from `keys` what it reads."""
+    is_weighted = _is_weighted({name: keys.pop(name) for name in _LOSS_KEYS if name in keys})
+    ranges = [each for name in _LOSS_RANGES if name in keys for each in as_nested(keys.pop(name), name)]
+    flags = content.is_trained | {_is_weighted(each) for each in ranges if isinstance(each, Mapping)}
+    if is_weighted and len(flags) > 1:
+        raise RecordError(
+            f"message {number} trains only some of its text, and padwise trains a turn whole or not at all. "
+            "Give the whole message one weight"
+        )
+    return is_weighted and False not in flags
+
+
+def _continues(last: Mapping[str, Any], calls: Mapping[str, Any]) -> bool:
+    """ms-swift writes one turn as several messages: its text, then each of its calls."""
+    is_only_calls = calls.keys() <= {"role", "tool_calls", "weight"}
+    return last["role"] == "assistant" and is_only_calls and is_excluded(last) == is_excluded(calls)

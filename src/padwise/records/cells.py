@@ -1,0 +1,69 @@
+"""A row's values by name, and which of them were read."""
+
+import json
+import reprlib
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import Any
+
+from padwise.errors import RecordError
+from padwise.messages.values import as_nested, as_text, plain_name
+
+
+class Cells:
+    """Names match in any letter case, and a dotted one reaches into a nested value."""
+
+    def __init__(self, row: Mapping[str, Any]) -> None:
+        self.row = {key: value for key, value in row.items() if value is not None}
+        self.used: dict[str, None] = {}
+        self._plain: dict[str, list[str]] = {}
+        for column in self.row:
+            self._plain.setdefault(plain_name(column), []).append(column)
+
+    def get(self, name: str) -> Any:
+        match [name] if name in self.row else self._plain.get(plain_name(name), []):
+            case [column]:
+                self.used[column] = None
+                return self.row[column]
+            case [first, second, *_]:
+                raise RecordError(f"the columns {first!r} and {second!r} have the same name. Rename one")
+        column, *steps = name.split(".")
+        value = self.get(column) if steps else None
+        for step in steps:
+            value = as_nested(value, column)
+            if isinstance(value, list) and step.isdecimal():
+                value = value[int(step)] if int(step) < len(value) else None
+            else:
+                value = value.get(step) if isinstance(value, Mapping) else None
+        return value
+
+    def text(self, name: str) -> str:
+        return as_text(self.get(name), name)
+
+    def nested(self, name: str, kind: type) -> Any:
+        """An optional list or object; an empty cell means none."""
+        value = self.get(name)
+        if value is None or (isinstance(value, str) and not value.strip()):
+            return None
+        value = as_nested(value, name)
+        if not isinstance(value, kind):
+            raise RecordError(f"{name!r} should be {'a list' if kind is list else 'an object'}")
+        return value or None
+
+    def settings(self, names: Collection[str]) -> dict[str, Any]:
+        """The values in these columns. What a CSV file holds as text is read as JSON, where it is that."""
+        found = {name: value for name in names if (value := self.get(name)) not in (None, "")}
+        for name, value in found.items():
+            with suppress(ValueError, TypeError, RecursionError):
+                found[name] = value if name == "stop" and value[:2] != '["' else json.loads(value)
+        # pandas writes a column of whole numbers with gaps as 3.0.
+        return {name: int(v) if isinstance(v, float) and v.is_integer() else v for name, v in found.items()}
+
+    def unused(self) -> dict[str, str]:
+        """The columns that have a value and were not read, each with the start of any text in it."""
+        others = ((name, value) for name, value in self.row.items() if name not in self.used)
+        return {str(name): _start_of(value) for name, value in others if not isinstance(value, str | list) or value}
+
+
+def _start_of(value: object) -> str:
+    return value[:200] if isinstance(value, str) else reprlib.repr(value)
