@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -139,3 +141,9 @@ def test_rules(padwise):
     out = padwise("rules")[1]
     assert all(rule.name in out for rule in RULES)
     assert "DataCollatorForLanguageModeling" in padwise("rules", "pad-is-eos")[1]
+
+
+def test_the_libraries_are_set_up_before_they_are_imported():
+    """The hub's client reads its settings once, and else draws progress bars into a log."""
+    code = "import sys, padwise.cli; print({'huggingface_hub', 'transformers'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -1,6 +1,6 @@
 """Encode records for one model: choose each one's form, tokenize them together, then frame, label and cut them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
@@ -108,7 +108,7 @@ class RecordEncoder:
         build = self._chat_example if plan.form is Form.CHAT else self._document
         return self._cut(build(plan, tokens[0]), limit, keep=[])
 
-    def split(self, whole: Example, limit: int) -> list[Example]:
+    def split(self, whole: Example, limit: int) -> Iterator[Example]:
         """Pieces of at most `limit` tokens. Each gets the frame's opening and, for an encoder, its closing."""
         ids, prefix = whole.input_ids, self.frame.prefix
         suffix = [] if self.spec.architecture.kind == "decoder" else self.frame.suffix
@@ -120,14 +120,14 @@ class RecordEncoder:
         def piece(values: list[int], first: int) -> list[int]:
             return values[:start] + values[first : min(first + room, end)] + values[end:]
 
-        return [
+        return (
             Example(
                 piece(ids, first),
                 whole.token_type_ids and piece(whole.token_type_ids, first),
                 whole.labels and piece(whole.labels, first),
             )
             for first in range(start, end, room)
-        ]
+        )
 
     def parts(self, plan: Plan, tokens: Sequence[Tokens]) -> dict[int, str]:
         """By their place in the example, the tokens that are "reasoning" or a "call", as far as one draws."""
@@ -232,38 +232,42 @@ class RecordEncoder:
         return Example(ids, type_ids if self.takes_type_ids else None, label=label, truncated=cut)
 
     def _document(self, plan: Plan, tokens: Tokens) -> Example:
-        annotated, prefix = plan.texts[0], self.frame.prefix
-        if tokens.ids[: len(prefix)] == prefix:
+        annotated, prefix, ids = plan.texts[0], self.frame.prefix, tokens.ids
+        if ids[: len(prefix)] == prefix:
             prefix = []
         eos = [self.spec.eos.id] if self.spec.eos else list(self.spec.effective_stop_ids[:1])
         # A chat that was rendered beforehand has its EOS, and often a newline after it.
         last = tokens.locate(max(len(annotated.text.rstrip()) - 1, 0))[0] if annotated.text[-1:].isspace() else -1
-        suffix = [] if eos in (tokens.ids[-1:], tokens.ids[last : last + 1]) else self.frame.suffix or eos
-        ids = [*prefix, *tokens.ids, *suffix]
-        if annotated.trained is None:
+        suffix = [] if eos in (ids[-1:], ids[last : last + 1]) else self.frame.suffix or eos
+        labels = None if annotated.trained is None else self._labels(annotated, tokens, ids, len(prefix))
+        ids[:0] = prefix  # in place, since the list may be long
+        ids += suffix
+        if labels is None:
             return Example(ids, labels=list(ids), label=plan.label)
-        return Example(ids, labels=[IGNORE_INDEX] * len(prefix) + self._labels(annotated, tokens) + suffix)
+        labels += suffix
+        return Example(ids, labels=labels)
 
     def _chat_example(self, plan: Plan, tokens: Tokens) -> Example:
-        annotated, prefix = plan.texts[0], self._forgotten_bos(tokens)
-        labels = None if annotated.trained is None else [IGNORE_INDEX] * len(prefix) + self._labels(annotated, tokens)
-        return Example(prefix + tokens.ids, labels=labels)
+        annotated, prefix, ids = plan.texts[0], self._forgotten_bos(tokens), tokens.ids
+        labels = None if annotated.trained is None else self._labels(annotated, tokens, ids, len(prefix))
+        ids[:0] = prefix
+        return Example(ids, labels=labels)
 
     def _forgotten_bos(self, chat: Tokens) -> list[int]:
         """The template frames a chat. Only a BOS that the tokenizer gives every text, and it does not, is added."""
         bos = self.spec.bos
         return [bos.id] if bos and self.frame.prefix == [bos.id] and bos.id not in chat.array else []
 
-    def _labels(self, annotated: AnnotatedText, tokens: Tokens) -> list[int]:
-        ids = tokens.ids
-        labels = [IGNORE_INDEX] * len(ids)
+    def _labels(self, annotated: AnnotatedText, tokens: Tokens, ids: list[int], shift: int) -> list[int]:
+        """For `ids`, once `shift` tokens are put before them."""
+        labels = [IGNORE_INDEX] * (shift + len(ids))
         for start, end in annotated.trained or ():
             first, starts_before = tokens.locate(start)
             last = sum(tokens.locate(end))  # with a token that the end cuts through
             # A header such as Phi's <|assistant|> swallows the spaces after it, the reply's among them.
             if starts_before and ids[first] in self.control.ids.values():
                 first += 1
-            labels[first:last] = ids[first:last]
+            labels[shift + first : shift + last] = ids[first:last]
         return labels
 
     @staticmethod

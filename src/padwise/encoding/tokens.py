@@ -23,13 +23,13 @@ class Tokens:
         self.kept_as_text = kept_as_text  # the control tokens that other tools would have made of the content
         self._offsets = offsets
 
-    @cached_property
+    @property
     def ids(self) -> list[int]:
-        array = self.array
-        # In a long list, all places that have the same id share one int.
-        ids: list[int] = (
-            np.arange(array.max() + 1).astype(object)[array] if len(array) > MANY_TOKENS else array
-        ).tolist()
+        ids: list[int] = self.array[:MANY_TOKENS].tolist()
+        if len(self.array) > MANY_TOKENS:
+            shared = np.arange(self.array.max() + 1).astype(object)  # so that places with the same id share one int
+            for start in range(MANY_TOKENS, len(self.array), MANY_TOKENS):
+                ids += shared[self.array[start : start + MANY_TOKENS]].tolist()
         return ids
 
     @cached_property

@@ -2,8 +2,8 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,25 +62,22 @@ class TrainingRows:
 
     def __call__(self, rows: Sequence[Row]) -> EncodedShard:
         """Raises `DataError` at the first row that cannot be trained on."""
-        tally, planned, examples, row = Tally(rows=len(rows)), [], [], rows[0]
-        log = ReadLog()
+        tally, log, planned, row = Tally(rows=len(rows)), ReadLog(), [], rows[0]
+        columns, lengths = {name: array("i") for name in self.columns}, []
         try:
             for row in rows:
                 log.add(row.notes, reading_of(row, answers_are_chats=self.encoder.answers_are_chats))
                 planned += [(row, plan) for plan in self._plans(row, tally)]
             tokenized = self.encoder.tokenize([plan for _, plan in planned])
             for (row, plan), tokens in zip(planned, tokenized, strict=True):  # noqa: B007 - the error names the row
-                examples += self._examples(plan, tokens, tally)
+                for example in self._examples(plan, tokens, tally):
+                    lengths.append(len(example.input_ids))
+                    for name, values in columns.items():
+                        values.fromlist(_column(example, name))
         except RecordError as error:
             raise DataError(f"{row.file}, row {row.number}: {error}. Nothing was written.") from error
 
-        lengths = [len(example.input_ids) for example in examples]
-        table = np.empty((sum(lengths), len(self.columns)), np.int32)
-        for index, name in enumerate(self.columns):
-            values = array("i")
-            for example in examples:
-                values.fromlist(_column(example, name))
-            table[:, index] = values
+        table = np.stack([np.asarray(values, np.int32) for values in columns.values()], axis=1)
         if "labels" in self.columns and lengths:
             trained = table[:, 1] != IGNORE_INDEX
             tally.trained_tokens = int(trained.sum() - trained[np.cumsum(lengths, dtype=int) - lengths].sum())
@@ -120,13 +117,13 @@ class TrainingRows:
                 tally.unused_columns[column] += 1
         return plans
 
-    def _examples(self, plan: Plan, tokens: Sequence[Tokens], tally: Tally) -> list[Example]:
+    def _examples(self, plan: Plan, tokens: Sequence[Tokens], tally: Tally) -> Iterator[Example]:
         # Only a split needs the tokens past the limit.
         whole = self.encoder.assemble(plan, tokens, None if self.overflow == "split" else self.max_length)
         length = len(whole.input_ids) + whole.truncated
         if "labels" in self.columns and length == 1:
             tally.too_short += 1
-            return []
+            return
         is_trained_later = whole.truncated and self.encoder.trains_past(plan, tokens, self.max_length)
         has_no_labels = "labels" in self.columns and whole.labels is None and plan.form is not Form.READY
         if has_no_labels or (self._is_untrained(whole) and not is_trained_later):
@@ -136,8 +133,10 @@ class TrainingRows:
         tally.control_text += sum(bool(each.kept_as_text) for each in tokens)
 
         if length <= self.max_length:
-            return [whole]
+            yield whole
+            return
         tally.over_length += 1
+        pieces: Iterable[Example]
         match self.overflow:
             case "error":
                 raise RecordError(
@@ -145,6 +144,8 @@ class TrainingRows:
                     "Raise that, or pass --overflow truncate, split or drop"
                 )
             case "split":
+                if whole.labels == whole.input_ids:  # a document, which may be long enough for a copy to matter
+                    whole = replace(whole, labels=whole.input_ids)
                 pieces = self.encoder.split(whole, self.max_length)
             case "drop":
                 pieces = []
@@ -152,11 +153,12 @@ class TrainingRows:
             case "truncate":
                 pieces = [whole]
                 tally.lost_tokens += whole.truncated
-        # These would teach nothing, and a row of them would have a loss of NaN.
-        untrained = [piece for piece in pieces if self._is_untrained(piece)]
-        tally.untrained_pieces += len(untrained)
-        tally.lost_tokens += sum(len(piece.input_ids) for piece in untrained)
-        return [piece for piece in pieces if not self._is_untrained(piece)]
+        for piece in pieces:
+            if self._is_untrained(piece):  # it would teach nothing, and a row of such would have a loss of NaN
+                tally.untrained_pieces += 1
+                tally.lost_tokens += len(piece.input_ids)
+            else:
+                yield piece
 
     def _is_untrained(self, example: Example) -> bool:
         """Nothing predicts a sequence's first token, so its label does not count."""

@@ -1,13 +1,15 @@
 """`padwise generate`."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Option
 
 import padwise
-from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.cli import inference, options
 from padwise.errors import PadwiseError, RecordError
+
+if TYPE_CHECKING:
+    from padwise.checkpoint.checkpoint import Checkpoint
 
 
 def generate(
@@ -64,7 +66,7 @@ def generate(
     except RecordError as error:
         raise PadwiseError(f"{error}.") from error
 
-    def start(checkpoint: Checkpoint) -> Any:
+    def start(checkpoint: "Checkpoint") -> Any:
         generator = padwise.Generator(
             checkpoint,
             max_batch_size,

@@ -1,12 +1,14 @@
 """`padwise embed` and `padwise classify`."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Option
 
 import padwise
-from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.cli import inference, options
+
+if TYPE_CHECKING:
+    from padwise.checkpoint.checkpoint import Checkpoint
 
 MaxLength = Annotated[
     int | None, Option(min=1, metavar="N", help="Cut texts to N tokens; by default the model's limit.")
@@ -51,7 +53,7 @@ def embed(
     """
     engine = _engine_options(context)
 
-    def start(checkpoint: Checkpoint) -> Any:
+    def start(checkpoint: "Checkpoint") -> Any:
         embedder = padwise.Embedder(checkpoint, pooling, normalize=normalize, **engine)
         from padwise.jobs.pooling import Embedding
 
@@ -91,7 +93,7 @@ def classify(
     """
     engine = _engine_options(context)
 
-    def start(checkpoint: Checkpoint) -> Any:
+    def start(checkpoint: "Checkpoint") -> Any:
         classifier = padwise.Classifier(checkpoint, **engine)
         from padwise.jobs.pooling import Classifying
 

@@ -12,6 +12,7 @@ from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.control import AllowControl
 from padwise.encoding.record_encoder import RecordEncoder
+from padwise.encoding.tokens import MANY_TOKENS
 from padwise.errors import ModelError, PadwiseWarning, RecordError
 from padwise.records.columns import Fields
 from padwise.records.record import (
@@ -116,7 +117,12 @@ class PromptCodec:
             for fault in plan.texts[0].faults:
                 _warn(f"The chat template {fault}.")
             is_empty = isinstance(record, Text | Exchange) and not size_of(record)
-            ids = [] if is_empty else self._encoder.assemble(plan, self._encoder.tokenize([plan])[0]).input_ids
+            context = self._encoder.spec.context_length
+            example = self._encoder.assemble(plan, self._encoder.tokenize([plan])[0], context and context + MANY_TOKENS)
+            ids = [] if is_empty else example.input_ids
+            if example.truncated:  # far too many to hold on to
+                length = len(ids) + example.truncated
+                raise RecordError(f"the prompt has {length:,} tokens, and the context is {context:,}. Shorten it")
         if not ids:
             raise RecordError("the prompt is empty. Give it some text")
         if wrong := [each for each in ids if not 0 <= each < self._rows]:
