@@ -1,7 +1,7 @@
 """The text of a sequence just before it is tokenized."""
 
 import secrets
-from dataclasses import dataclass
+from typing import NamedTuple
 
 Span = tuple[int, int]
 
@@ -11,8 +11,7 @@ SECRET = f"9{secrets.randbelow(8**24):024o}"
 GARBLES_CALLS = "writes tool calls that do not parse back"
 
 
-@dataclass(frozen=True)
-class AnnotatedText:
+class AnnotatedText(NamedTuple):
     text: str
     spelled: tuple[Span, ...] = ()  # control tokens that content spells or helps to make, which must stay text
     trained: tuple[Span, ...] | None = None
@@ -22,6 +21,10 @@ class AnnotatedText:
     altered: tuple[str, ...] = ()  # what it rendered only in part
     has_garbled_call: bool = False  # its arguments do not parse back
     parts: tuple[tuple[Span, str], ...] = ()  # where "reasoning" and each "call" stand
+
+    @property
+    def has_faults(self) -> bool:
+        return bool(self.left_out or self.altered or self.has_garbled_call)
 
     @property
     def faults(self) -> list[str]:

@@ -1,9 +1,9 @@
 """Encode records for one model: choose each one's form, tokenize them together, then frame, label and cut them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.checkpoint import Checkpoint
@@ -33,8 +33,7 @@ class Form(Enum):
     READY = auto()
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     """What to tokenize for a record, and how to put the tokens together."""
 
     form: Form
@@ -88,7 +87,9 @@ class RecordEncoder:
 
     def assemble(self, plan: Plan, tokens: Sequence[Tokens], limit: int | None = None) -> Example:
         """The example, cut to `limit` tokens. A frame survives the cut; an answer that is cut gets no ending."""
-        kept = tokens if limit is None else [each.shortened(limit) for each in tokens]
+        if limit is None or sum([len(each.array) for each in tokens]) <= limit:
+            return self._assemble(plan, tokens, limit)
+        kept = [each.shortened(limit) for each in tokens]
         example = self._assemble(plan, kept, limit)
         hidden = sum([len(whole.array) - len(short.array) for whole, short in zip(tokens, kept, strict=True)])
         return replace(example, truncated=example.truncated + hidden) if hidden else example
@@ -147,7 +148,7 @@ class RecordEncoder:
         if plan.ready:
             return len(plan.ready.input_ids)
         if plan.form is Form.TRANSLATION:
-            plan, tokens = replace(plan, form=Form.FRAMED), tokens[:1]
+            plan, tokens = plan._replace(form=Form.FRAMED), tokens[:1]
         example = self.assemble(plan, tokens, MANY_TOKENS)
         return len(example.input_ids) + example.truncated
 

@@ -4,6 +4,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,7 +54,7 @@ class TrainingRows:
     max_length: int
     overflow: Overflow
 
-    @property
+    @cached_property
     def columns(self) -> list[str]:
         """An encoder has no labels here: the collator masks it anew in each epoch."""
         if self.encoder.spec.architecture.kind == "decoder":
@@ -110,7 +111,9 @@ class TrainingRows:
         if len(plans) > len(sequences):
             tally.split_chats += 1
             tally.split_examples += len(plans)
-        if faults := {fault for plan in plans for annotated in plan.texts for fault in annotated.faults}:
+        if faults := {
+            fault for plan in plans for annotated in plan.texts if annotated.has_faults for fault in annotated.faults
+        }:
             tally.faults.update(sorted(faults))
         for column, start in row.columns.unused.items() if row.columns and plans[0].texts else ():
             if holds_content(column, start, [annotated.text for annotated in plans[-1].texts]):
@@ -130,7 +133,7 @@ class TrainingRows:
             raise RecordError("it has no answer to train on. Give it one, or remove it")
         if "labels" not in self.columns and whole.labels is not None:
             raise RecordError("it brings labels, which are not kept for an encoder. Pack it with padwise.pack_dataset")
-        tally.control_text += sum(bool(each.kept_as_text) for each in tokens)
+        tally.control_text += sum([bool(each.kept_as_text) for each in tokens])
 
         if length <= self.max_length:
             yield whole

@@ -4,6 +4,7 @@ import json
 import reprlib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from padwise.errors import RecordError
@@ -15,13 +16,11 @@ class Cells:
 
     def __init__(self, row: Mapping[str, Any]) -> None:
         self.row = {key: value for key, value in row.items() if value is not None}
+        self.columns = tuple(self.row)
         self.used: dict[str, None] = {}
-        self._plain: dict[str, list[str]] = {}
-        for column in self.row:
-            self._plain.setdefault(plain_name(column), []).append(column)
 
     def get(self, name: str) -> Any:
-        match [name] if name in self.row else self._plain.get(plain_name(name), []):
+        match [name] if name in self.row else _by_plain_name(self.columns).get(plain_name(name), []):
             case [column]:
                 self.used[column] = None
                 return self.row[column]
@@ -63,6 +62,14 @@ class Cells:
         """The columns that have a value and were not read, each with the start of any text in it."""
         others = ((name, value) for name, value in self.row.items() if name not in self.used)
         return {str(name): _start_of(value) for name, value in others if not isinstance(value, str | list) or value}
+
+
+@lru_cache(maxsize=256)
+def _by_plain_name(columns: tuple[str, ...]) -> dict[str, list[str]]:
+    by_name: dict[str, list[str]] = {}
+    for column in columns:
+        by_name.setdefault(plain_name(column), []).append(column)
+    return by_name
 
 
 def _start_of(value: object) -> str:

@@ -2,10 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from padwise.errors import DataError, PadwiseError, RecordError
 from padwise.records.formats.file_rows import file_rows
@@ -19,8 +18,7 @@ from padwise.records.shapes import ColumnUse, read_row
 MAX_BAD_ROWS_AT_START = 1000
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     file: str
     number: int  # counts records from 1
     line: int | None
@@ -75,7 +73,7 @@ def _numbered(
     if not is_sound:
         which = f"none of its first {len(held):,} rows can be read" if len(held) > 1 else "its only row cannot be read"
         raise DataError(f"{file}: {which}. Row 1: {held[0].record}.")
-    yield replace(held[0], notes=tuple(f"{file}: {note.format(f'{n:,}', 's' * (n > 1))}." for note, n in notes.items()))
+    yield held[0]._replace(notes=tuple(f"{file}: {note.format(f'{n:,}', 's' * (n > 1))}." for note, n in notes.items()))
 
 
 def _with_empty_rows(

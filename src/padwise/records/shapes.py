@@ -39,7 +39,7 @@ def read_row(row: Any, fields: Fields) -> tuple[Record, ColumnUse | None]:
     if not isinstance(row, Mapping):
         raise RecordError(f"it is {row!r:.40}, and should be an object with named values")
     cells = Cells(row)
-    record = _record(cells, recognise(tuple(cells.row), fields))
+    record = _record(cells, recognise(cells.columns, fields))
     if len(cells.used) == len(cells.row):
         return record, ColumnUse(tuple(cells.used), {}, {})
     if isinstance(record, Exchange | Chat) and False in (as_flag(cells.get(name)) for name in ("label", "kto_tag")):

@@ -36,7 +36,7 @@ class Source:
     def rows(self) -> Iterator[Row]:
         for part in self.by_file():
             rows = islice(read_file(part.files[0], self.options, self.folder), part.skipped, None)
-            yield from (replace(row, notes=part.notes + row.notes) for row in islice(rows, 1))
+            yield from (row._replace(notes=part.notes + row.notes) for row in islice(rows, 1))
             yield from rows
 
     def by_file(self) -> list["Source"]:

@@ -66,6 +66,21 @@ class MessageForm:
             self._link_results(fitted)
         return fitted
 
+    def takes_as_they_are(self, messages: Sequence[Message]) -> bool:
+        """Whether each is only a role and a text, which `fit` would leave alone."""
+        for message in messages:
+            role, content = message["role"], message.get("content")
+            if len(message) != 2 or type(content) is not str or role not in ("user", "assistant", "system"):
+                return False
+            if (
+                role == "assistant"
+                and "</think>" in content
+                and _INLINE.match(content)
+                and (self.reasoning or self.takes_inline)
+            ):
+                return False
+        return self.takes_text
+
     def fit_tools(self, tools: Sequence[Any] | None) -> Sequence[Any] | None:
         if tools and self.calls.wants_flat_tools:
             return [tool.get("function", tool) if isinstance(tool, Mapping) else tool for tool in tools]

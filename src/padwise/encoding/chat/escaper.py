@@ -41,15 +41,21 @@ class _Owner(NamedTuple):
     is_trusted: bool = False  # it may hold markers that are not flagged special
 
 
-class ControlTokenEscaper:
-    """For one chat. Without `trace` it only swaps placeholders in, which is enough if each text is written whole."""
+def trusted_markers(control: ControlTokens, messages: Sequence[Message]) -> int:
+    """How many markers the texts of a plain chat spell, of those that they may."""
+    texts = [message["content"] for message in messages if message["role"] in _TRUSTED_ROLES]
+    spelled = (marker for text in texts for marker in control.barred_from_users.findall(text))
+    return sum(not control.barred_everywhere.search(marker) for marker in spelled)
 
-    def __init__(self, control: ControlTokens, *, trace: bool) -> None:
-        self._control, self._trace = control, trace
+
+class ControlTokenEscaper:
+    """For one chat."""
+
+    def __init__(self, control: ControlTokens) -> None:
+        self._control = control
         self._escaped: list[str] = []
         self.content: list[str] = []
         self.pieces: list[Piece] = []  # a traced character's origin is an index into these
-        self.trusted_markers = 0
 
     def escape_message(self, message: Message, index: int) -> dict[str, Any]:
         escaped, reasoning = dict(message), None
@@ -133,9 +139,6 @@ class ControlTokenEscaper:
             barred = self._control.barred_everywhere if owner.is_trusted else pattern
             text = barred.sub(self._placeholder, text)
             markers = [match.span() for match in pattern.finditer(text)] if owner.is_trusted else []
-            self.trusted_markers += len(markers)
-        if not self._trace:
-            return text
         origins = _UNCHECKED if owner.kind is None else (len(self.pieces),)
         edges = [0, *(edge for marker in markers for edge in marker), len(text)]
         text = traced(text, [(a, b, origins) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b])

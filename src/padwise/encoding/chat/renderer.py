@@ -8,14 +8,14 @@ from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.chat.template import ChatTemplate
 from padwise.encoding.annotated_text import AnnotatedText
 from padwise.encoding.chat.calls import has_garbled_call
-from padwise.encoding.chat.escaper import ControlTokenEscaper
+from padwise.encoding.chat.escaper import ControlTokenEscaper, trusted_markers
 from padwise.encoding.chat.losses import EARLIER_REASONING, Kind, Loss
 from padwise.encoding.chat.rendering import Rendering, TracedChat
 from padwise.encoding.chat.skeleton import TemplateSkeleton
 from padwise.encoding.chat.splitting import split
 from padwise.encoding.chat.turns import Turn, TurnFinder
 from padwise.encoding.control import ControlTokens
-from padwise.errors import TemplateError
+from padwise.errors import TemplateError, TemplateTimeoutError
 from padwise.messages.message import REASONING, is_excluded
 from padwise.records.record import Chat
 
@@ -33,12 +33,8 @@ class ChatRenderer:
     def render(self, chat: Chat, *, may_split: bool = False) -> list[AnnotatedText]:
         """The whole chat as one text; or, if it `may_split`, as several where one would spoil a turn."""
         may_split = may_split and not chat.add_generation_prompt
-        if plain := self._render_plain(chat):
-            escaper, whole = plain
-            trained = _trained_turns(chat, whole)
-            if not may_split or all(turn.has_real_end for turn in trained):
-                return [self._annotated(chat, escaper, whole, trained)]
-
+        if plain := self._render_plain(chat, needs_real_ends=may_split):
+            return [plain]
         traced = TracedChat(chat, self._template, self._form, self._control, self._turns)
         whole = traced.render(len(chat.messages), is_prompt=chat.add_generation_prompt)
         trained = _trained_turns(chat, whole)
@@ -47,33 +43,36 @@ class ChatRenderer:
             self._annotated(chat, traced.escaper, *part, is_split=may_split) for part in parts or [(whole, trained)]
         ]
 
-    def _render_plain(self, chat: Chat) -> tuple[ControlTokenEscaper, Rendering] | None:
+    def _render_plain(self, chat: Chat, *, needs_real_ends: bool) -> AnnotatedText | None:
         """The quick way, for a chat of texts alone that the template writes whole into its usual skeleton."""
-        if chat.tools or chat.variables:
+        messages, is_prompt = chat.messages, chat.add_generation_prompt
+        if chat.tools or chat.variables or not self._form.takes_as_they_are(messages):
             return None
-        fitted = self._form.fit(chat.messages)
-        roles = [each["role"] for each in fitted if len(each) == 2 and type(each.get("content")) is str]
-        if len(roles) < len(fitted):
-            return None
-        render = partial(self._template.render, add_generation_prompt=chat.add_generation_prompt)
-        key, markers = (chat.add_generation_prompt, *roles), self._control.barred_from_users
+        roles, markers = [message["role"] for message in messages], self._control.barred_from_users
+        key = (is_prompt, *roles)
         if key not in self._skeletons and len(self._skeletons) < _MAX_SKELETONS:
+            render = partial(self._template.render, add_generation_prompt=is_prompt)
             self._skeletons[key] = TemplateSkeleton.of(render, roles, markers)
         if not (skeleton := self._skeletons.get(key)):
             return None
-
-        escaper = ControlTokenEscaper(self._control, trace=False)
-        messages = [escaper.escape_message(message, index) for index, message in enumerate(fitted)]
-        text = render(messages)
-        anchors = skeleton.anchors(messages, text)
-        # One more is a marker that a text makes with what stands beside it.
-        if not anchors or len(markers.findall(text)) != skeleton.marker_count + escaper.trusted_markers:
-            return None
         try:
+            text = self._template.render(messages, None, is_prompt)
+            # Any other marker is one that a text spells, or makes with what stands beside it.
+            others = len(markers.findall(text)) - skeleton.marker_count
+            if (others and others != trusted_markers(self._control, messages)) or not (
+                anchors := skeleton.anchors(messages, text)
+            ):
+                return None
             turns, ending = self._turns.find(text, messages, anchors, {})
+        except TemplateTimeoutError:
+            raise
         except TemplateError:
             return None
-        return None if ending and chat.add_generation_prompt else (escaper, Rendering(text + ending, turns))
+        trained = [turn for turn in turns if turn.messages[-1] >= chat.trained_from]
+        if (ending and is_prompt) or (needs_real_ends and not all(turn.has_real_end for turn in trained)):
+            return None
+        content = tuple([message["content"] for message in messages])
+        return AnnotatedText(text + ending, (), tuple([turn.span for turn in trained]), True, content)
 
     def _can_be_kept(self, chat: Chat, loss: Loss) -> bool:
         """False for reasoning that the template never writes, which spares trying each turn as the last."""

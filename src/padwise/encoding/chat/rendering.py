@@ -39,7 +39,7 @@ class TracedChat:
     def __init__(
         self, chat: Chat, template: ChatTemplate, form: MessageForm, control: ControlTokens, turns: TurnFinder
     ) -> None:
-        self.escaper = escaper = ControlTokenEscaper(control, trace=True)
+        self.escaper = escaper = ControlTokenEscaper(control)
         self._messages = [escaper.escape_message(each, index) for index, each in enumerate(form.fit(chat.messages))]
         self._render = partial(
             template.render,

@@ -6,7 +6,6 @@ and also trains every earlier turn that stands in it whole, after just what a se
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cache
 
 from padwise.encoding.annotated_text import Span
@@ -92,7 +91,7 @@ def _spliced(prompt: Rendering, answered: Rendering, turn: Turn) -> Rendering:
         prompt.text[:cut] + answered.text[turn.context_end :],
         [
             *prompt.turns,
-            *(replace(each, span=moved(each.span), context_end=each.context_end + shift) for each in later),
+            *(each._replace(span=moved(each.span), context_end=each.context_end + shift) for each in later),
         ],
         answered.last_anchor + shift,
         [

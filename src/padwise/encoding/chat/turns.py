@@ -1,7 +1,7 @@
 """Find the assistant's turns in a rendered chat: from where generation starts, through the token that stops it."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from padwise.checkpoint.chat.format import ChatFormat, Ending, TurnHeader
 from padwise.checkpoint.chat.matching import any_of, shared_length
@@ -11,8 +11,7 @@ from padwise.errors import TemplateError
 from padwise.messages.message import Message, text_of
 
 
-@dataclass(frozen=True)
-class Turn:
+class Turn(NamedTuple):
     messages: tuple[int, ...]  # several, where the template runs them together
     span: Span
     context_end: int  # where the text of the message before it ends
@@ -29,6 +28,8 @@ class TurnFinder:
         self._stops_known = stops_known
         self._marker = any_of({*chat.markers, *stops})
         self._headers = {role: self._tails(header) for role, header in chat.headers.items()}
+        self._endings = {False: chat.reply, True: chat.call or chat.reply}
+        self._real_ends = {is_call: (*stops, *(end.closing if end else ())) for is_call, end in self._endings.items()}
         self._closers = {
             is_call: {marker for end in ends if end and self._can_end(end) for marker in (end.middle, end.last)}
             for is_call, ends in ((False, [chat.reply]), (True, [chat.reply, chat.call]))
@@ -69,8 +70,8 @@ class TurnFinder:
             end = self._end(text, anchor, limit, is_call=is_call, is_last=following is None)
             if end is None and following and messages[following.message]["role"] == "assistant":
                 continue  # the template runs the two messages together
-            ending = (self._chat.call if is_call else None) or self._chat.reply
             if end is None:
+                ending = self._endings[is_call]
                 if following or not (ending and ending.is_next_role and self._can_end(ending)):
                     raise TemplateError(
                         f"the chat template puts no stop token or closing marker after message {place.message + 1}, "
@@ -78,8 +79,7 @@ class TurnFinder:
                     )
                 appended = ending.last
                 end = len(text) + len(appended)
-            real_ends = (*self._stops, *(ending.closing if ending else ()))
-            has_real_end = bool(appended) or text.endswith(real_ends, start, end)
+            has_real_end = bool(appended) or text.endswith(self._real_ends[is_call], start, end)
             turns.append(Turn(tuple(members), (start, end), at, has_header, has_real_end))
             at, previous_role, start, members = end, "assistant", None, {}
         return turns, appended
