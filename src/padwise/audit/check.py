@@ -106,7 +106,7 @@ def check(
     if not 0 <= max_lost <= 1:
         raise PadwiseError(f"max_lost is a share from 0 to 1, such as 0.01 for 1%, not {max_lost}.")
     fields = Fields(text_field, pair_field, prompt_field, completion_field, messages_field)
-    options = ReadOptions(fields, encoding, data_format, split, subset, documents)
+    options = ReadOptions(data_format, split, subset, documents, fields, encoding)
     rows, source = (None, None) if data is None else open_data(data, options)
     if cluster and rows and not source:
         raise DataError("A cluster reads files, and these rows are in memory. Save them where it can read them.")

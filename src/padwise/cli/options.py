@@ -11,10 +11,11 @@ from typer import Argument, Option
 
 import padwise
 from padwise.errors import PadwiseError
+from padwise.locations.choice import FORMATS
+from padwise.locations.remote import local_path, remote_stamp
 from padwise.records.columns import Fields
-from padwise.records.options import FORMATS, ReadOptions
+from padwise.records.options import ReadOptions
 from padwise.records.outputs.file import check_target
-from padwise.records.remote import local_path, remote_stamp
 
 if TYPE_CHECKING:
     from padwise.jobs.cluster import Cluster
@@ -74,7 +75,7 @@ def read_options(
     """From a command's arguments by name."""
     columns = {name: given.get(f"{name}_field") for name in ("text", "pair", "prompt", "completion", "messages")}
     how = {name: given[name] for name in ("encoding", "data_format", "split", "subset", "documents")}
-    return ReadOptions(Fields(**columns, extras=extras), **how, keeps_empty_rows=keeps_empty_rows)
+    return ReadOptions(**how, fields=Fields(**columns, extras=extras), keeps_empty_rows=keeps_empty_rows)
 
 
 def check_output(output: str, overwrite: bool, files: Sequence[str], model_parts: list[str | None]) -> None:

@@ -16,7 +16,7 @@ from typing import IO, Any
 from filelock import FileLock, Timeout
 
 from padwise.errors import PadwiseError
-from padwise.records.remote import is_uri, remote_stamp
+from padwise.locations.remote import is_uri, remote_stamp
 
 FORMAT_VERSION = 1
 _SYNC_SECONDS = 5.0

@@ -18,9 +18,9 @@ from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import PadwiseError
 from padwise.jobs.spill import Spill
 from padwise.jobs.training_rows import Tally, TrainingRows
+from padwise.locations.remote import is_uri
 from padwise.records.formats import packed_file
 from padwise.records.outputs.file import atomic_file
-from padwise.records.remote import is_uri
 from padwise.records.source import ShardMapper, Source
 
 _SHARD = 2**19  # characters

@@ -1,47 +1,22 @@
-"""How the user asked for data to be read, and the formats that a file's name can give."""
+"""How the user asked for data to be read."""
 
-from dataclasses import dataclass
-from pathlib import PurePath
+from dataclasses import dataclass, field
 
-from padwise.errors import PadwiseError, require_one_of
+from padwise.errors import PadwiseError
+from padwise.locations.choice import FileChoice
 from padwise.records.columns import Fields
-
-STDIN = "-"
-FORMATS = {  # with their extensions
-    "json": ("json", "jsonl", "ndjson", "jsonlines", "jl"),
-    "csv": ("csv",),
-    "tsv": ("tsv",),
-    "plain-tsv": (),  # in which a quote is an ordinary character
-    "parquet": ("parquet", "pq"),
-    "arrow": ("arrow", "feather", "ipc"),
-    "text": ("txt", "text"),
-}
-_BY_EXTENSION = {extension: name for name, extensions in FORMATS.items() for extension in extensions}
-_COMPRESSED = ("gz", "gzip", "bz2", "xz", "zst", "zstd", "lz4", "zip")
 
 
 @dataclass(frozen=True)
-class ReadOptions:
-    fields: Fields = Fields()  # noqa: RUF009 - it is frozen
+class ReadOptions(FileChoice):
+    fields: Fields = field(default_factory=Fields)
     encoding: str | None = None
-    data_format: str | None = None
-    split: str | None = None
-    subset: str | None = None
-    documents: bool = False  # a text file is one row
     keeps_empty_rows: bool = False  # for results that must line up with their rows
 
     def __post_init__(self) -> None:
-        if self.data_format is not None:
-            object.__setattr__(self, "data_format", _BY_EXTENSION.get(self.data_format, self.data_format))
-            require_one_of("--data-format", self.data_format, tuple(FORMATS))
+        super().__post_init__()
         try:
             b"x".decode(self.encoding or "utf-8", "ignore")
         except LookupError as error:
             message = f"{self.encoding!r} is no known encoding. Common ones: utf-8, cp1252, shift_jis, gbk."
             raise PadwiseError(message) from error
-
-
-def format_by_name(name: str) -> str | None:
-    """Only a compression or a part's number may follow the extension: a.jsonl.bak is no data file."""
-    _, *extensions = PurePath(name.lower()).name.split(".")
-    return _BY_EXTENSION.get(next((e for e in reversed(extensions) if e not in _COMPRESSED and not e.isdigit()), ""))

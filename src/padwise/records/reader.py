@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from padwise.errors import DataError, PadwiseError, RecordError
+from padwise.locations.choice import STDIN
+from padwise.locations.remote import is_uri
 from padwise.records.formats.file_rows import file_rows
 from padwise.records.formats.streams import EMPTY_ROW
-from padwise.records.options import STDIN, ReadOptions
+from padwise.records.options import ReadOptions
 from padwise.records.record import Record
-from padwise.records.remote import is_uri
 from padwise.records.shapes import ColumnUse, read_row
 
 # A file that starts with this many bad rows is being misread, and one message says more than a list of them.

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from padwise.errors import DataError, RecordError
-from padwise.records.options import STDIN, ReadOptions
-from padwise.records.paths import expand
+from padwise.locations.choice import STDIN
+from padwise.locations.paths import expand
+from padwise.records.options import ReadOptions
 from padwise.records.reader import Row, read_file, read_memory
 from padwise.records.record import size_of
 from padwise.sources import DataSource

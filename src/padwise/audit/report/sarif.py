@@ -8,7 +8,7 @@ from urllib.parse import quote
 from padwise.audit.finding import Finding, Location
 from padwise.audit.report.results import Results
 from padwise.audit.rules.registry import RULES
-from padwise.records.remote import is_uri
+from padwise.locations.remote import is_uri
 from padwise.version import __version__
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"

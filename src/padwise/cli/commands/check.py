@@ -11,8 +11,8 @@ import padwise
 from padwise.cli import options
 from padwise.cli.project import ignored_rules
 from padwise.errors import PadwiseError
+from padwise.locations.paths import expand
 from padwise.records.outputs.file import atomic_file
-from padwise.records.paths import expand
 
 
 class Format(str, Enum):

@@ -30,10 +30,10 @@ from padwise.editing.tokenizer_training.sentence_piece import train_sentencepiec
 from padwise.encoding.annotated_text import AnnotatedText
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import PadwiseError, PadwiseWarning, require_one_of
+from padwise.locations.remote import local_path
 from padwise.records.columns import Fields
 from padwise.records.options import ReadOptions
 from padwise.records.outputs.folder import atomic_folder, check_folder_target
-from padwise.records.remote import local_path
 from padwise.records.source import open_data
 from padwise.sources import DataSource
 
@@ -139,7 +139,7 @@ def train_tokenizer(
     family.require_room(vocab_size)
     options = TrainingOptions(family, vocab_size, byte_fallback is not False, character_coverage or 0.9995, lowercase)
 
-    rows, source = open_data(data, ReadOptions(Fields(text_field), encoding, data_format, split, subset, documents))
+    rows, source = open_data(data, ReadOptions(data_format, split, subset, documents, Fields(text_field), encoding))
     inputs = filter(None, map(local_path, source.files if source else ()))
     check_folder_target(output := Path(output).expanduser(), overwrite=overwrite, inputs=inputs)
     with tqdm(rows, "Reading", unit=" rows", leave=False, delay=1, disable=None if progress else True) as counted:

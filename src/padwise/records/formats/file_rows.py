@@ -10,10 +10,11 @@ from contextlib import ExitStack
 from typing import IO, Any
 
 from padwise.errors import DataError, RecordError, first_line
+from padwise.locations.choice import format_by_name
 from padwise.records.formats import streams
 from padwise.records.formats.json_rows import json_rows, starts_with_rows
 from padwise.records.formats.table_rows import is_table, table_rows
-from padwise.records.options import ReadOptions, format_by_name
+from padwise.records.options import ReadOptions
 from padwise.records.record import MAX_ROW_CHARACTERS
 
 _ARROW_MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")

@@ -13,9 +13,9 @@ from contextlib import ExitStack
 from typing import IO, Any
 
 from padwise.errors import DataError, RecordError
-from padwise.records.options import STDIN
+from padwise.locations.choice import STDIN
+from padwise.locations.remote import open_file
 from padwise.records.record import MAX_ROW_CHARACTERS
-from padwise.records.remote import open_file
 
 HEAD_BYTES = 2**16
 EMPTY_ROW = object()  # a reader's value for a blank line, or for a row of nothing but separators

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from padwise.errors import PadwiseError
-from padwise.records.remote import appeared, atomic_remote_file, is_uri
+from padwise.locations.remote import appeared, atomic_remote_file, is_uri
 
 _OPEN_FILES = Path("/proc/self/fd")
 

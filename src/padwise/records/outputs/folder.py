@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from padwise.errors import PadwiseError
-from padwise.records.remote import appeared
+from padwise.locations.remote import appeared
 
 
 def check_folder_target(path: Path, *, overwrite: bool, inputs: Iterable[Path] = ()) -> None:

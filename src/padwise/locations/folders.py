@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePosixPath
 
 from padwise.errors import DataError, first_line
-from padwise.records.options import ReadOptions, format_by_name
+from padwise.locations.choice import FileChoice, format_by_name
 from padwise.wording import count, listed
 
 Splits = Mapping[str, Sequence[str]]
@@ -26,7 +26,7 @@ def is_data(name: str) -> bool:
 
 
 def choose_files(
-    folder: str, names: Sequence[str], read: Callable[[str], str], options: ReadOptions
+    folder: str, names: Sequence[str], read: Callable[[str], str], options: FileChoice
 ) -> tuple[list[str], str]:
     """Those of a folder's files that are to be read, and a sentence about them. `read` gives one's text."""
     names = [name for name in names if not re.search(r"(^|/)(\.|__)", name)]
@@ -90,7 +90,7 @@ def _without_caches(names: Sequence[str], read: Callable[[str], str]) -> list[st
     return data
 
 
-def _readable(names: Sequence[str], options: ReadOptions) -> list[str]:
+def _readable(names: Sequence[str], options: FileChoice) -> list[str]:
     if options.data_format:
         return [name for name in names if format_by_name(name) in (options.data_format, None)] or list(names)
     known = [name for name in names if format_by_name(name)]

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from padwise.errors import DataError
-from padwise.records.folders import choose_files, choose_split, is_data, splits_by_name
-from padwise.records.options import STDIN, ReadOptions
-from padwise.records.remote import file_in, files_at, hub_uri, is_uri, open_file
+from padwise.locations.choice import STDIN, FileChoice
+from padwise.locations.folders import choose_files, choose_split, is_data, splits_by_name
+from padwise.locations.remote import file_in, files_at, hub_uri, is_uri, open_file
 from padwise.wording import count, listed
 
 
-def expand(sources: Iterable[str], options: ReadOptions) -> tuple[list[str], list[str]]:
+def expand(sources: Iterable[str], options: FileChoice) -> tuple[list[str], list[str]]:
     """Each file once, in a stable order; and sentences on what was read and what was skipped."""
     files: list[str] = []
     notes: list[str] = []

@@ -9,7 +9,7 @@ from typing import IO, Any
 from urllib.parse import quote
 
 from padwise.errors import DataError, PadwiseError, first_line
-from padwise.records.options import format_by_name
+from padwise.locations.choice import format_by_name
 
 _URI = re.compile(r"[a-z][a-z0-9+]+://")
 _HUB = "hf://"

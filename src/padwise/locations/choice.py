@@ -1,0 +1,38 @@
+"""Which of a data set's files the user asked for, and the formats that a file's name can give."""
+
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from padwise.errors import require_one_of
+
+STDIN = "-"
+FORMATS = {  # with their extensions
+    "json": ("json", "jsonl", "ndjson", "jsonlines", "jl"),
+    "csv": ("csv",),
+    "tsv": ("tsv",),
+    "plain-tsv": (),  # in which a quote is an ordinary character
+    "parquet": ("parquet", "pq"),
+    "arrow": ("arrow", "feather", "ipc"),
+    "text": ("txt", "text"),
+}
+_BY_EXTENSION = {extension: name for name, extensions in FORMATS.items() for extension in extensions}
+_COMPRESSED = ("gz", "gzip", "bz2", "xz", "zst", "zstd", "lz4", "zip")
+
+
+@dataclass(frozen=True)
+class FileChoice:
+    data_format: str | None = None
+    split: str | None = None
+    subset: str | None = None
+    documents: bool = False  # a text file is one row
+
+    def __post_init__(self) -> None:
+        if self.data_format is not None:
+            object.__setattr__(self, "data_format", _BY_EXTENSION.get(self.data_format, self.data_format))
+            require_one_of("--data-format", self.data_format, tuple(FORMATS))
+
+
+def format_by_name(name: str) -> str | None:
+    """Only a compression or a part's number may follow the extension: a.jsonl.bak is no data file."""
+    _, *extensions = PurePath(name.lower()).name.split(".")
+    return _BY_EXTENSION.get(next((e for e in reversed(extensions) if e not in _COMPRESSED and not e.isdigit()), ""))
