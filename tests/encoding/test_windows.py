@@ -12,9 +12,9 @@ from padwise import SafeTokenizer
 @pytest.fixture
 def small_windows(monkeypatch):
     for name in ("pipeline.LONG_TEXT", "windows.LONG_TEXT", "windows._WINDOW"):
-        monkeypatch.setattr(f"padwise.encoding.{name}", 1000)
-    monkeypatch.setattr("padwise.encoding.windows._MARGIN", 100)
-    monkeypatch.setattr("padwise.encoding.tokens.MANY_TOKENS", 50)
+        monkeypatch.setattr(f"padwise.encoding.tokenizing.{name}", 1000)
+    monkeypatch.setattr("padwise.encoding.tokenizing.windows._MARGIN", 100)
+    monkeypatch.setattr("padwise.encoding.tokenizing.tokens.MANY_TOKENS", 50)
 
 
 def prose(seed):

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from tiny import byte_level
 from tokenizers import AddedToken, Regex, pre_tokenizers
 
-from padwise.encoding.pipeline import bare_copy
-from padwise.encoding.tokens import locate_in
-from padwise.encoding.word_cache import WordCache
+from padwise.encoding.tokenizing.pipeline import bare_copy
+from padwise.encoding.tokenizing.tokens import locate_in
+from padwise.encoding.tokenizing.word_cache import WordCache
 
 PIECES = [
     *"   \n\n\t\r\0\x1c\x85\u00a0\u2003'.,<>0189aZé中\u0301\u0338🙂",

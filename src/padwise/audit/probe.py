@@ -12,8 +12,8 @@ from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.frame import Frame
-from padwise.encoding.pipeline import bare_copy
 from padwise.encoding.sample_texts import SENTENCES
+from padwise.encoding.tokenizing.pipeline import bare_copy
 from padwise.errors import ModelError, first_line, missing_extra
 
 TOLERANCE = 1e-3  # float32 rounding stays under 2e-4

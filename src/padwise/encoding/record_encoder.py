@@ -15,8 +15,8 @@ from padwise.encoding.chat.turns import TurnFinder
 from padwise.encoding.control import AllowControl, ControlTokens
 from padwise.encoding.example import Example
 from padwise.encoding.frame import Frame, cut_to_fit
-from padwise.encoding.pipeline import Pipeline
-from padwise.encoding.tokens import MANY_TOKENS, Tokens
+from padwise.encoding.tokenizing.pipeline import Pipeline
+from padwise.encoding.tokenizing.tokens import MANY_TOKENS, Tokens
 from padwise.errors import PadwiseError, RecordError, TemplateError
 from padwise.messages.values import TOO_DEEP
 from padwise.records.formats.streams import TOO_LONG

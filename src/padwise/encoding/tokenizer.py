@@ -11,7 +11,7 @@ from padwise.encoding.chat.losses import EARLIER_REASONING
 from padwise.encoding.control import AllowControl
 from padwise.encoding.example import Example
 from padwise.encoding.record_encoder import Plan, RecordEncoder
-from padwise.encoding.tokens import Tokens
+from padwise.encoding.tokenizing.tokens import Tokens
 from padwise.errors import PadwiseError, PadwiseWarning, RecordError, require_one_of
 from padwise.messages.normaliser import Normaliser
 from padwise.records.columns import Fields, is_header

@@ -14,7 +14,7 @@ from padwise.audit.scan.row_faults import holds_content
 from padwise.batching.packing.rows import Overflow
 from padwise.encoding.example import Example
 from padwise.encoding.record_encoder import Form, Plan, RecordEncoder
-from padwise.encoding.tokens import Tokens
+from padwise.encoding.tokenizing.tokens import Tokens
 from padwise.errors import DataError, RecordError
 from padwise.records.reader import Row
 from padwise.records.record import IGNORE_INDEX, Chat, Exchange, Group, Preference, sequences_of

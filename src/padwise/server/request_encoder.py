@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from padwise.encoding.example import Example
-from padwise.encoding.lost_text import CharacterFate, unknown_runs
 from padwise.encoding.record_encoder import Plan, RecordEncoder
-from padwise.encoding.tokens import Tokens
+from padwise.encoding.tokenizing.lost_text import CharacterFate, unknown_runs
+from padwise.encoding.tokenizing.tokens import Tokens
 from padwise.errors import PadwiseError
 from padwise.records.record import Chat, Single, size_of
 from padwise.server.api_error import ApiError

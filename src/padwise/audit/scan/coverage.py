@@ -8,9 +8,9 @@ import numpy as np
 
 from padwise.audit.scan.evidence import Evidence, excerpt
 from padwise.encoding.annotated_text import AnnotatedText
-from padwise.encoding.lost_text import CharacterFate, unknown_runs
-from padwise.encoding.pipeline import Pipeline
-from padwise.encoding.tokens import Tokens
+from padwise.encoding.tokenizing.lost_text import CharacterFate, unknown_runs
+from padwise.encoding.tokenizing.pipeline import Pipeline
+from padwise.encoding.tokenizing.tokens import Tokens
 from padwise.records.reader import Row
 
 

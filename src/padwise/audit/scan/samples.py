@@ -7,7 +7,7 @@ from typing import Literal
 
 from padwise.encoding.record_encoder import Plan, RecordEncoder
 from padwise.encoding.spelling import token_bytes
-from padwise.encoding.tokens import MANY_TOKENS, Tokens
+from padwise.encoding.tokenizing.tokens import MANY_TOKENS, Tokens
 from padwise.records.reader import Row
 from padwise.records.record import IGNORE_INDEX
 

@@ -16,7 +16,7 @@ from padwise.audit.scan.samples import MOST_SAMPLES, Sample
 from padwise.audit.scan.scan import ShardScan
 from padwise.audit.scan.token_use import TokenUse
 from padwise.encoding.record_encoder import Form, Plan, RecordEncoder
-from padwise.encoding.tokens import Tokens
+from padwise.encoding.tokenizing.tokens import Tokens
 from padwise.errors import DataError, RecordError, TemplateTimeoutError
 from padwise.messages.message import text_of
 from padwise.records.reader import Row

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from padwise.audit.finding import Location
-from padwise.encoding.tokens import MANY_TOKENS
+from padwise.encoding.tokenizing.tokens import MANY_TOKENS
 from padwise.records.reader import Row
 
 

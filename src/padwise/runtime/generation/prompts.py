@@ -12,7 +12,7 @@ from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.control import AllowControl
 from padwise.encoding.record_encoder import RecordEncoder
-from padwise.encoding.tokens import MANY_TOKENS
+from padwise.encoding.tokenizing.tokens import MANY_TOKENS
 from padwise.errors import ModelError, PadwiseWarning, RecordError
 from padwise.records.columns import Fields
 from padwise.records.record import (

@@ -13,9 +13,9 @@ from padwise.checkpoint.files import TOKENIZER_CONFIG, TOKENIZER_JSON
 from padwise.checkpoint.stops import turn_ends
 from padwise.checkpoint.vocabulary import read_sentencepiece, steps_of
 from padwise.encoding.frame import Frame
-from padwise.encoding.lost_text import CharacterFate, CharacterFates
-from padwise.encoding.pipeline import bare_copy
 from padwise.encoding.sample_texts import SAMPLES
+from padwise.encoding.tokenizing.lost_text import CharacterFate, CharacterFates
+from padwise.encoding.tokenizing.pipeline import bare_copy
 from padwise.wording import character, listed
 
 # Every byte that UTF-8 text can hold, short of the planes that Unicode has left empty, and letters of common scripts.

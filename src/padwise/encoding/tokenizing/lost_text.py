@@ -7,7 +7,7 @@ from enum import Enum
 import numpy as np
 from tokenizers import Tokenizer
 
-from padwise.encoding.tokens import Tokens
+from padwise.encoding.tokenizing.tokens import Tokens
 
 
 class CharacterFate(Enum):

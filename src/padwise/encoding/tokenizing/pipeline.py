@@ -16,10 +16,10 @@ from tokenizers import Tokenizer
 
 from padwise.encoding.annotated_text import SECRET, AnnotatedText, Span
 from padwise.encoding.control import ControlTokens
-from padwise.encoding.lost_text import CharacterFates
-from padwise.encoding.tokens import Segment, SegmentedTokens, Tokens
-from padwise.encoding.windows import LONG_TEXT, segments_of
-from padwise.encoding.word_cache import WordCache
+from padwise.encoding.tokenizing.lost_text import CharacterFates
+from padwise.encoding.tokenizing.tokens import Segment, SegmentedTokens, Tokens
+from padwise.encoding.tokenizing.windows import LONG_TEXT, segments_of
+from padwise.encoding.tokenizing.word_cache import WordCache
 from padwise.errors import ModelError
 
 _WORTH_A_CACHE = 2**13  # characters at once; for fewer, setting it up costs more than it saves

@@ -20,7 +20,7 @@ from tokenizers import Tokenizer
 from padwise.checkpoint.chat.matching import any_of
 from padwise.checkpoint.vocabulary import steps_of
 from padwise.encoding.annotated_text import Span
-from padwise.encoding.tokens import Tokens, locate_in
+from padwise.encoding.tokenizing.tokens import Tokens, locate_in
 
 _MAX_WORDS = 2**17
 _MAX_WORD_LENGTH = 64

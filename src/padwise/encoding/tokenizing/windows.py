@@ -11,7 +11,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from padwise.encoding.annotated_text import Span
-from padwise.encoding.tokens import Segment, locate_in
+from padwise.encoding.tokenizing.tokens import Segment, locate_in
 
 LONG_TEXT = 2**20  # characters
 _WINDOW = 2**17

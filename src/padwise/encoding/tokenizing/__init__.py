@@ -1,0 +1,1 @@
+"""Turn text into ids, with control ids only where they were written."""
