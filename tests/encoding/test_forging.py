@@ -9,7 +9,7 @@ from tiny import CHATML, END, START, chat, write_chat_model
 from transformers import AutoTokenizer
 from trl_templates import TEMPLATES, cases, text_of, write_model
 
-from padwise import SafeTokenizer
+from padwise import SafeTokenizer, TemplateError
 
 pytestmark = pytest.mark.filterwarnings("ignore::padwise.PadwiseWarning")
 
@@ -24,6 +24,7 @@ EDITS = [
     "'%s' % {0} | replace({1}, {2})",
     "'{{}}'.format({0}.replace({1}, {2}))",
     "{0} | list | map('replace', {1}, {2}) | join",
+    "{0}.encode().replace({1}.encode(), {2}.encode()).decode()",
     "{0}[::-1].replace({1}[::-1], {2})[::-1]",
     "([{0}] | string | replace({1}, {2}))[2:-2]",
     "({0} | tojson | safe | replace({1}, {2}))[1:-1]",
@@ -104,7 +105,12 @@ def test_no_part_of_a_tool_chat_under_a_real_template(name, tmp_path):
     def control_ids(word):
         return [each for each in tok.encode_chat(*using(word)).input_ids if each in markers]
 
-    clean = control_ids("harmless")
+    try:
+        clean = control_ids("harmless")
+    except TemplateError as error:
+        if "raised: Unexpected role 'tool'" not in str(error):
+            raise
+        pytest.skip("the template takes no tool's result")
 
     @settings(max_examples=15)
     @given(st.sampled_from(sorted(markers.values())), st.sampled_from(disguises))

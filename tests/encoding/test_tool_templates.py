@@ -12,6 +12,8 @@ from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import _compile_jinja_template
 from trl_templates import MARKER, TEMPLATES, cases, text_of, write_model
 
+from padwise import TemplateError
+
 pytestmark = pytest.mark.filterwarnings("ignore::padwise.PadwiseWarning")
 
 
@@ -162,3 +164,37 @@ def test_each_turn_is_trained_once_after_what_a_server_would_give(pair, rows):
                 assert prompt.startswith(context)
                 assert len(prompt) - len(context) < 40  # a prompt may open reasoning that this turn does not have
         assert lost == any("reasoning" in str(warning.message) for warning in caught)
+
+
+def trained_text(tok, examples):
+    return "\0".join(tok.decode(example.labels) for example in examples)
+
+
+def test_text_beside_calls_and_excluded_neighbours(pair):
+    tok, _ = pair
+    asking, result = call(1, "timetable", "THOUGHT1", port="PORT")
+    asking["content"] = "BESIDE"
+    messages = [
+        *chat("QUESTION"),
+        asking,
+        result,
+        reply("FIRST", "THOUGHT2"),
+        *chat("AGAIN"),
+        reply("LAST", "THOUGHT3"),
+    ]
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            examples = tok.encode_turns(messages, OWN["tools"])
+    except TemplateError as error:
+        if "the chat template raised" not in str(error):
+            raise
+        pytest.skip("the template takes either a text or a call, and says so")
+    trained, said = trained_text(tok, examples), " ".join(str(warning.message) for warning in caught)
+    pieces = {"PORT": "tool calls", "BESIDE": "beside", "FIRST": "?", "LAST": "?"}
+    for piece, loss in (pieces | {f"THOUGHT{n}": "reasoning" for n in (1, 2, 3)}).items():
+        assert trained.count(piece) == 1 or (piece not in trained and loss in said)
+    assert not re.search("QUESTION|Result|AGAIN", trained)
+
+    trained = trained_text(tok, tok.encode_turns([messages[0], asking | {"weight": 0}, *messages[2:4]], OWN["tools"]))
+    assert re.findall("PORT|BESIDE|FIRST", trained) == ["FIRST"]

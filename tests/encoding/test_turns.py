@@ -106,3 +106,18 @@ def test_pack_show_and_the_report_have_each_example(qwen, padwise, tmp_path):
 def test_a_bad_answer_is_not_encoded_for_training(qwen):
     with pytest.raises(RecordError, match="marks its answer as bad"):
         qwen[1].encode_record({"prompt": "a", "completion": "b", "label": False})
+
+
+@pytest.mark.parametrize("name", ["glm4moe", "gemma4", "mistral_medium_3_5", "qwen3"])
+def test_an_excluded_reply_leaves_the_next_one_trained(name, tmp_path):
+    tok = write_model(tmp_path, text_of(name), None)
+    messages = [*chat("Hi"), {"role": "assistant", "content": "bad", "weight": 0}, chat("", "good")[1]]
+    assert re.findall("bad|good", tok.decode(tok.encode_chat(messages).labels)) == ["good"]
+
+
+@pytest.mark.filterwarnings("ignore::padwise.PadwiseWarning")
+@pytest.mark.parametrize("name", ["laguna", "qwen3_6"])
+def test_a_greeting_before_any_question(name, tmp_path):
+    tok = write_model(tmp_path, text_of(name), None)
+    examples = tok.encode_turns(thinking("thinking")[1:])
+    assert re.findall("5[46]", "".join(tok.decode(example.labels) for example in examples)) == ["56", "54"]

@@ -217,7 +217,9 @@ def test_no_rejected_answer_is_trained(padwise, folder, tmp_path):
     _, out, _ = padwise("pack", folder, "a.jsonl", "--max-length", 64, "-o", "out")
     expected = SafeTokenizer(folder).encode_record(good).input_ids
     assert unpacked(pyarrow.parquet.read_table(tmp_path / "out"), "input_ids") == [(expected,)] * 2
-    assert "2 answers marked as rejected" in out
+    assert ("1 row whose label marks the answer as bad" in out, "1 rejected or sampled answer" in out) == (True, True)
+    write_rows(tmp_path / "c.jsonl", [{**good, "label": label} for label in range(3)])
+    assert "If it holds classes, rename it" in padwise("pack", folder, "c.jsonl", "--max-length", 64, "-o", "other")[2]
     write_rows(tmp_path / "b.jsonl", [{"prompt": "a", "completions": ["good", "bad"]}])
     status, _, messages = padwise("pack", folder, "b.jsonl", "--max-length", 64, "-o", "other")
     assert (status, "group of answers" in messages) == (2, True)

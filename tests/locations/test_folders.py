@@ -82,6 +82,7 @@ def test_a_glob_is_read_whole_unless_a_split_is_named(tmp_path):
     ("names", "options", "message"),
     [
         (["dev.jsonl", "test.jsonl"], {}, "no split 'train'. Give --split one of its own: validation, test"),
+        (["dev.jsonl", "test/a.jsonl", "test.jsonl"], {}, "no split 'train'"),
         (["a.jsonl"], {"split": "test"}, "no split 'test'"),
         (["README.md", "more.jsonl"], {"subset": "medium"}, "no subset 'medium'.*easy and hard"),
         (["a.jsonl"], {"subset": "b"}, "no subset 'b'"),

@@ -115,6 +115,8 @@ def test_older_and_rarer_forms():
     thinking = {"from": "function_call", "value": f"<think>Hm.</think>\n{json.dumps(CALLS[0])}"}
     assert read(thinking) == [calling(CALLS[:1], content="<think>Hm.</think>")]
     assert read({"human": "a", "assistant": "b"}) == chat("a", "b")
+    details = [{"type": "reasoning.text", "text": "Hm."}, {"type": "reasoning.encrypted", "data": "abc"}]
+    assert read({**ANSWER, "reasoning_details": details}) == [{**ANSWER, "reasoning_content": "Hm."}]
     assert read(ChatCompletionMessage(**ANSWER)) == [ANSWER]
 
 
@@ -131,10 +133,19 @@ def test_each_way_to_leave_a_turn_out_of_the_loss(keys):
     assert read(ANSWER | keys) == [{**ANSWER, "weight": 0}]
 
 
-def test_a_turn_that_is_trained_in_part_is_refused():
-    halves = [{"type": "text", "text": "a", "weight": weight} for weight in (0, 1)]
-    with pytest.raises(RecordError, match="message 2 trains only some of its text"):
-        read({**ANSWER, "content": halves})
+@pytest.mark.parametrize(
+    ("message", "cause"),
+    [
+        ({**ANSWER, "content": [{"text": "a", "weight": weight} for weight in (0, 1)]}, "trains only some of its text"),
+        ({**ANSWER, "train_detail": [{"begin_offset": 0, "end_offset": 2, "train": True}]}, "trains only some"),
+        ({**ANSWER, "training_detail": 5}, "'training_detail' should be a list"),
+        (calling([{"name": "depth", "arguments": '{"river": "Ta'}]), "no JSON object"),
+        (calling([{"name": "depth", "with": {"river": "Tay"}}]), "has 'with' and no 'arguments'"),
+    ],
+)
+def test_what_would_be_trained_wrongly_is_refused(message, cause):
+    with pytest.raises(RecordError, match=cause):
+        read(message)
 
 
 def test_a_null_stays_unless_arrow_added_it(tmp_path):
@@ -151,3 +162,5 @@ def test_a_null_stays_unless_arrow_added_it(tmp_path):
 
     with_null = calling([{"name": "depth", "arguments": {"river": None}}])
     assert read(with_null) == [with_null]
+    in_a_string = calling([{"name": "depth", "arguments": '{"river": null}'}])
+    assert read({**ASK, "tool_calls": None}, in_a_string) == [ASK, with_null]

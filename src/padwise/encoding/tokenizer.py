@@ -15,7 +15,17 @@ from padwise.encoding.tokenizing.tokens import Tokens
 from padwise.errors import PadwiseError, PadwiseWarning, RecordError, require_one_of
 from padwise.messages.normaliser import Normaliser
 from padwise.records.columns import Fields, is_header
-from padwise.records.record import IGNORE_INDEX, Chat, Exchange, Group, Packed, Single, Text, sequences_of
+from padwise.records.record import (
+    IGNORE_INDEX,
+    Chat,
+    Exchange,
+    Group,
+    Packed,
+    Single,
+    Text,
+    sequences_of,
+    without_other_answers,
+)
 from padwise.records.shapes import to_record
 from padwise.sources import TokenizerSource
 
@@ -202,7 +212,7 @@ class SafeTokenizer:
         return origins, examples
 
     def _record(self, row: Any) -> Single:
-        record = to_record(row, self._fields)
+        record = without_other_answers(to_record(row, self._fields))
         if isinstance(record, Packed):
             raise RecordError("it is several packed sequences, which would see each other in one example. Unpack it")
         if isinstance(record, Group):

@@ -64,6 +64,11 @@ def pack(
                 tally += shard.tally
                 log.absorb(shard.log)
                 bar.update(shard.tally.rows)
+        if tally.labelled_bad and tally.other_labels:
+            raise PadwiseError(
+                "The column 'label' marks some answers as bad, as for KTO, and has other values in other rows. "
+                "If it holds classes, rename it. Otherwise make it true or false. Nothing was written."
+            )
         if not spill.lengths.size and not tally.over_length:
             raise PadwiseError("There is nothing to learn from: each row is empty, or its answer is labelled as bad.")
         if not spill.lengths.size:

@@ -16,8 +16,9 @@ from padwise.encoding.example import Example
 from padwise.encoding.record_encoder import Form, Plan, RecordEncoder
 from padwise.encoding.tokenizing.tokens import Tokens
 from padwise.errors import DataError, RecordError
+from padwise.messages.values import plain_name
 from padwise.records.reader import Row
-from padwise.records.record import IGNORE_INDEX, Chat, Exchange, Group, Preference, sequences_of
+from padwise.records.record import IGNORE_INDEX, Chat, Exchange, Group, Preference, sequences_of, without_other_answers
 
 
 @dataclass
@@ -29,8 +30,10 @@ class Tally:
     trained_tokens: int = 0
     unk_tokens: int = 0
     control_text: int = 0  # texts that spell a control token
-    rejected: int = 0  # answers that are left out
-    too_short: int = 0  # sequences of one token, which are left out too
+    other_answers: int = 0  # rejected or sampled ones beside a row's own, which are left out
+    labelled_bad: int = 0  # rows, which are left out too
+    other_labels: int = 0  # rows whose label is no verdict
+    too_short: int = 0  # sequences of one token, which have nothing to learn
     split_chats: int = 0
     split_examples: int = 0  # that those became
     unused_columns: Counter[str] = field(default_factory=Counter)  # that seem meant for the model, by rows
@@ -90,9 +93,9 @@ class TrainingRows:
         record = row.record
         if isinstance(record, RecordError):
             raise RecordError(f"{record}. `padwise check` lists every such row")
-        if isinstance(record, Preference) and record.is_also_chat:
-            tally.rejected += 1
-            record = record.chosen
+        if (own := without_other_answers(record)) is not record:
+            tally.other_answers += len(sequences_of(record)) - 1
+            record = own
         if isinstance(record, Preference):
             raise RecordError(
                 "it is a preference pair, whose sides must stay paired. "
@@ -104,7 +107,7 @@ class TrainingRows:
                 "To train on one, name it as in --completion-field completions.0"
             )
         if isinstance(record, Exchange | Chat) and record.is_rejected and "labels" in self.columns:
-            tally.rejected += 1
+            tally.labelled_bad += 1
             return []
         sequences = sequences_of(record)
         plans = [plan for sequence in sequences for plan in self.encoder.training_plans(sequence)]
@@ -116,6 +119,7 @@ class TrainingRows:
         }:
             tally.faults.update(sorted(faults))
         for column, start in row.columns.unused.items() if row.columns and plans[0].texts else ():
+            tally.other_labels += plain_name(column) == "label"
             if holds_content(column, start, [annotated.text for annotated in plans[-1].texts]):
                 tally.unused_columns[column] += 1
         return plans

@@ -70,13 +70,14 @@ def splits_by_name(files: Sequence[str]) -> Splits:
     for file in files:
         if shard := re.fullmatch(r"data/([\w.]+)-\d{5}-of-\d{5}.*", file):
             splits.setdefault(shard[1], []).append(file)
-    for part in ("parent", "name"):
-        if not splits:
-            for split, words in _KEYWORDS.items():
-                pattern = re.compile(f"{_EDGE}({words}){_EDGE}")
-                if found := [file for file in files if pattern.search(f"/{getattr(PurePosixPath(file), part)}/")]:
-                    splits[split] = found
+    for part in ("parent", "name") if not splits else ():
+        rest = sorted(set(files).difference(*splits.values()))
+        for split, words in _KEYWORDS.items():
+            pattern = re.compile(f"{_EDGE}({words}){_EDGE}")
+            if found := [file for file in rest if pattern.search(f"/{getattr(PurePosixPath(file), part)}/")]:
+                splits.setdefault(split, found)
     rest = sorted(set(files).difference(*splits.values()))
+    rest = [file for file in rest if not re.search(f"{_EDGE}({'|'.join(_KEYWORDS.values())}){_EDGE}", f"/{file}")]
     return {"train": rest, **splits} if rest or not splits else splits
 
 

@@ -22,7 +22,8 @@ _KEY_ALIASES = {"from": "role", "value": "content", "role": "role", "content": "
 _PLAIN_KEYS = frozenset({"role", "content"})
 # With 0 or false in one of these, OpenAI, LLaMA-Factory, axolotl or ms-swift leaves a turn out of the loss.
 _LOSS_KEYS = ("weight", "loss_weight", "train", "training", "loss", "loss_scale")
-_LOSS_RANGES = ("train_detail", "training_detail", "reasoning_training_detail")
+_RANGES_OF_TEXT = ("train_detail", "training_detail")
+_RANGES_OF_REASONING = ("reasoning_training_detail",)
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 
 
@@ -105,6 +106,9 @@ class Normaliser(ToolNormaliser):
         content, said = _Content(), keys.pop("content") if "content" in keys else keys.pop("refusal", None)
         said = said.tolist() if hasattr(said, "tolist") else said
         content.reasoning = [_text_in(keys.pop(name), name) for name in REASONING_NAMES if name in keys]
+        if "reasoning_details" in keys and not any(content.reasoning):  # OpenRouter's, of which some are encrypted
+            details = (_as_part(each, number) for each in as_nested(keys.pop("reasoning_details"), "reasoning_details"))
+            content.reasoning = [str(text) for each in details if (text := each.get("text") or each.get("summary"))]
         if role == _CALL and isinstance(said, str):
             text, content.calls = self.calls_in_text(said, number)
             content.said = text or None
@@ -192,14 +196,27 @@ def _is_weighted(keys: Mapping[str, Any]) -> bool:
 def _is_trained(keys: dict[str, Any], content: _Content, number: int) -> bool:
     """Takes from `keys` what it reads."""
     is_weighted = _is_weighted({name: keys.pop(name) for name in _LOSS_KEYS if name in keys})
-    ranges = [each for name in _LOSS_RANGES if name in keys for each in as_nested(keys.pop(name), name)]
-    flags = content.is_trained | {_is_weighted(each) for each in ranges if isinstance(each, Mapping)}
+    flags = set(content.is_trained)
+    for names, text in ((_RANGES_OF_TEXT, content.said), (_RANGES_OF_REASONING, "".join(content.reasoning))):
+        for name in filter(keys.__contains__, names):
+            flags |= _flags_in_ranges(as_nested(keys.pop(name), name), text if isinstance(text, str) else "", name)
     if is_weighted and len(flags) > 1:
         raise RecordError(
             f"message {number} trains only some of its text, and padwise trains a turn whole or not at all. "
             "Give the whole message one weight"
         )
     return is_weighted and False not in flags
+
+
+def _flags_in_ranges(ranges: Any, text: str, name: str) -> set[bool]:
+    """axolotl trains the characters in the ranges that say so, and no others."""
+    try:
+        trained = sorted((each["begin_offset"], each["end_offset"] + 1) for each in ranges if _is_weighted(each))
+        edges = [0, *(edge for span in trained for edge in span), len(text)]
+        untrained = "".join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+    except (TypeError, KeyError) as error:
+        raise RecordError(f"{name!r} should be a list of objects with a begin_offset and an end_offset") from error
+    return {flag for flag, is_there in ((True, trained), (False, untrained.strip())) if is_there and len(ranges)}
 
 
 def _continues(last: Mapping[str, Any], calls: Mapping[str, Any]) -> bool:

@@ -10,7 +10,7 @@ from padwise.messages.message import Repair
 from padwise.messages.values import ArrowStruct, as_nested, described, parsed
 
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
-_ARGUMENTS = ("arguments", "input", "parameters", "args")
+_ARGUMENTS = ("arguments", "input", "parameters", "args", "kwargs")
 
 
 class ToolNormaliser:
@@ -70,16 +70,30 @@ class ToolNormaliser:
         if not call or not function or not isinstance(function.get("name"), str):
             raise RecordError(f"the tool_calls of message {number} should be a list of objects, each with a name")
         key = next((key for key in _ARGUMENTS if function.get(key) is not None), None)
-        arguments = function[key] if key else {}
-        if isinstance(arguments, str):
-            self.repairs.add(Repair.STRING_ARGUMENTS)
-            arguments = _parsed_arguments(arguments)
-        else:
+        if key is None and (unknown := [name for name, item in function.items() if item and isinstance(item, Mapping)]):
+            raise RecordError(f"a call in message {number} has {unknown[0]!r} and no 'arguments'. Rename that key")
+        arguments = self._parsed(function[key], number) if key and isinstance(function[key], str) else None
+        if arguments is None:
             self.repairs.add(Repair.OBJECT_ARGUMENTS)
+            arguments = self.plain(function[key]) if key else {}
         own_keys = {"type", "function", "name", "index", *_ARGUMENTS}
         others = {name: self.plain(item) for name, item in call.items() if item is not None and name not in own_keys}
-        function = {"name": function["name"], "arguments": self.plain(arguments)}
+        function = {"name": function["name"], "arguments": arguments}
         return {**others, "type": "function", "function": function}
+
+    def _parsed(self, text: str, number: int) -> Any:
+        """The object that `text` spells, even if it was encoded twice. Other text, such as code to run, stays text."""
+        value = parsed(text) if text.strip() else {}
+        if isinstance(value, str):
+            value = parsed(value)
+        if isinstance(value, dict | None):
+            self.repairs.add(Repair.STRING_ARGUMENTS)
+            return value or {}
+        if text.lstrip().startswith(("{", "[")):
+            raise RecordError(
+                f"the arguments of a call in message {number}, {text!r:.40}, are no JSON object. Mend them"
+            )
+        return text
 
     def _tool(self, given: Any) -> Any:
         if callable(given):
@@ -114,11 +128,3 @@ def _as_object(value: Any) -> Mapping[str, Any] | None:
     value = parsed(value) if isinstance(value, str) else value
     value = value.model_dump(exclude_none=True) if hasattr(value, "model_dump") else value
     return value if isinstance(value, Mapping) else None
-
-
-def _parsed_arguments(text: str) -> Any:
-    """The object that `text` spells, even if it was encoded twice. Other text, such as code to run, stays text."""
-    value = parsed(text) if text.strip() else {}
-    if isinstance(value, str):
-        value = parsed(value)
-    return {} if value is None else value if isinstance(value, dict) else text

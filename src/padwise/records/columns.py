@@ -88,6 +88,12 @@ def recognise(columns: tuple[str, ...], fields: Fields) -> Shape:
     raise RecordError(f"{_listed(columns)}, which is no shape that padwise knows. Name the ones to read with {_FLAGS}")
 
 
+@lru_cache(maxsize=256)
+def group_among(columns: tuple[str, ...]) -> Shape | None:
+    names = set(map(plain_name, columns))
+    return next((Shape("group", *pair) for pair in product(PROMPTS, _GROUPS) if names.issuperset(pair)), None)
+
+
 def is_header(cells: Iterable[str], fields: Fields) -> bool:
     """Whether a table's row could be its header."""
     names = {plain_name(cell) for cell in cells}
@@ -113,7 +119,7 @@ def _known_shapes(names: set[str]) -> list[Shape]:
         or present("preference", _PREFERENCES)[:1]
         or [*present("chat", zip(_CHATS)), *present("exchange", _EXCHANGES), *texts]
         or present("exchange", product(["prompt"], _OTHER_ANSWERS))
-        or present("group", product(PROMPTS, _GROUPS))[:1]
+        or list(filter(None, [group_among(tuple(names))]))
         or present("exchange", [("prompt",)])
         or present("exchange", _OTHER_EXCHANGES)
     )

@@ -66,6 +66,7 @@ class Group:
     """Several answers to one prompt, as GRPO has them."""
 
     sequences: tuple[Exchange | Chat, ...]
+    has_reference: bool = False  # the first is the row's own answer, which can be trained as any other
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,14 @@ def sequences_of(record: Record) -> tuple[Single, ...]:
     if isinstance(record, Preference):
         return (record.chosen, record.rejected)
     return record.sequences if isinstance(record, Group | Packed) else (record,)
+
+
+def without_other_answers(record: Record) -> Record:
+    """A row's own answer, if it has one beside rejected or sampled ones."""
+    has_own = (
+        record.has_reference if isinstance(record, Group) else isinstance(record, Preference) and record.is_also_chat
+    )
+    return sequences_of(record)[0] if has_own else record
 
 
 def named_sequences(record: Record) -> list[tuple[str, Single]]:

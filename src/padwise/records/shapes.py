@@ -12,12 +12,14 @@ from padwise.errors import RecordError
 from padwise.messages.normaliser import Normaliser
 from padwise.messages.values import as_flag, as_nested, as_text, plain_name
 from padwise.records.cells import Cells
-from padwise.records.columns import PROMPTS, Fields, Shape, recognise
+from padwise.records.columns import PROMPTS, Fields, Shape, group_among, recognise
 from padwise.records.record import LOSS_MASKS, Cell, Chat, Exchange, Group, Packed, Preference, Record, Text, Tokenized
 from padwise.records.unpacking import LAYOUT_COLUMNS, unpack_row
 
 _TURNS = ("user", "assistant")
 _COMPLETING = {"instruction": ("input", "context"), "question": ("context",), "prompt": ("input",)}
+_LONG_ENOUGH_TO_BE_A_COPY = 20  # characters of an `input` that stands in its prompt already
+_VERDICTS = {"-1": False, "-1.0": False, "bad": False, "rejected": False, "undesirable": False}
 
 
 class ColumnUse(NamedTuple):
@@ -42,10 +44,24 @@ def read_row(row: Any, fields: Fields) -> tuple[Record, ColumnUse | None]:
     record = _record(cells, recognise(cells.columns, fields))
     if len(cells.used) == len(cells.row):
         return record, ColumnUse(tuple(cells.used), {}, {})
-    if isinstance(record, Exchange | Chat) and False in (as_flag(cells.get(name)) for name in ("label", "kto_tag")):
-        record = replace(record, is_rejected=True)
+    if isinstance(record, Exchange | Chat):
+        record = _with_verdict(cells, record)
+    if isinstance(record, Exchange) and not fields.named and (group := group_among(cells.columns)):
+        with suppress(RecordError):  # sampled answers beside the reference
+            if isinstance(sampled := _record(cells, group), Group):
+                record = Group((record, *sampled.sequences), has_reference=True)
     settings = cells.settings(fields.extras)
     return record, ColumnUse(tuple(cells.used), cells.unused(), settings)
+
+
+def _with_verdict(cells: Cells, record: Exchange | Chat) -> Exchange | Chat:
+    """KTO's label. A column of that name with any other value is left unused."""
+    for name in ("label", "kto_tag"):
+        used, label = dict(cells.used), cells.get(name)
+        if (is_good := _VERDICTS.get(str(label).lower(), as_flag(label))) is not None:
+            return replace(record, is_rejected=not is_good)
+        cells.used = used
+    return record
 
 
 def _record(cells: Cells, shape: Shape) -> Record:
@@ -94,7 +110,7 @@ def _exchange(cells: Cells, asked: str, answered: str | None) -> Exchange | Chat
         text = cells.text(asked)
         for column in _COMPLETING.get(name, ()):  # such as Alpaca's `input`
             more = cells.text(column) if column != answered and cells.get(column) is not None else ""
-            if more.strip() and not (name == "prompt" and more in text):
+            if more.strip() and not (name == "prompt" and len(more) >= _LONG_ENOUGH_TO_BE_A_COPY and more in text):
                 text += f"\n\n{more}"
         history = cells.nested("history", list) or [] if name in ("instruction", "query") else []
         if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):

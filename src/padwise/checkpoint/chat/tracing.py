@@ -90,6 +90,8 @@ def trace_in(environment: Any) -> None:
 
             return _followed(method.__name__, run, (text, *args), named)
         result = plain_call(context, function, *args, **kwargs)
+        if isinstance(text, bytes):  # which are not traced, and so may be content
+            return _made_from(result, text)
         return _made_from(result, args) if type(function) is FunctionType else result
 
     environment.concat, environment.call = concat, call

@@ -115,8 +115,10 @@ def _lines(summary: "PackSummary", max_length: int, overflow: Overflow) -> Itera
         yield "unknown", f"{count(tally.unk_tokens, 'UNK token')}; `padwise check` says which text they hide"
     if tally.control_text:
         yield "control text", f"kept as text in {count(tally.control_text, 'row')}"
-    if tally.rejected:
-        yield "left out", f"{count(tally.rejected, 'answer')} marked as rejected, or labelled false or 0"
+    if tally.labelled_bad:
+        yield "left out", f"{count(tally.labelled_bad, 'row')} whose label marks the answer as bad"
+    if tally.other_answers:
+        yield "left out", f"{count(tally.other_answers, 'rejected or sampled answer')} beside a row's own"
     if tally.too_short:
         yield "left out", f"{count(tally.too_short, 'row')} of one token, with nothing to learn"
     for fault, rows in tally.faults.items():

@@ -1,5 +1,6 @@
 """Find the pieces of a chat that its template did not write, and where it wrote the others."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from enum import Enum
@@ -10,6 +11,8 @@ from padwise.encoding.annotated_text import Span
 from padwise.messages.message import Message
 
 EARLIER_REASONING = "the reasoning of earlier turns"
+
+_SPACE = re.compile(r"\s+")
 
 
 class Kind(Enum):
@@ -81,5 +84,4 @@ def _losses(text: str, written: dict[int, list[Span]], pieces: Sequence[Piece], 
 
 def _visible(text: str, spans: Sequence[Span]) -> int:
     """How many of the characters in these spans are not whitespace."""
-    parts = [text[start:end].strip() for start, end in spans]
-    return sum(len(part) - sum(map(part.count, " \n\r\t")) for part in parts)
+    return sum(len(_SPACE.sub("", text[start:end])) for start, end in spans)

@@ -38,7 +38,11 @@ class ChatRenderer:
         traced = TracedChat(chat, self._template, self._form, self._control, self._turns)
         whole = traced.render(len(chat.messages), is_prompt=chat.add_generation_prompt)
         trained = _trained_turns(chat, whole)
-        parts = split(traced, whole, trained, partial(self._can_be_kept, chat)) if may_split else None
+        parts = (
+            split(traced, whole, {turn.message for turn in trained}, partial(self._can_be_kept, chat))
+            if may_split
+            else None
+        )
         return [
             self._annotated(chat, traced.escaper, *part, is_split=may_split) for part in parts or [(whole, trained)]
         ]
@@ -58,17 +62,15 @@ class ChatRenderer:
         try:
             text = self._template.render(messages, None, is_prompt)
             # Any other marker is one that a text spells, or makes with what stands beside it.
-            others = len(markers.findall(text)) - skeleton.marker_count
-            if (others and others != trusted_markers(self._control, messages)) or not (
-                anchors := skeleton.anchors(messages, text)
-            ):
+            others, anchors = len(markers.findall(text)) - skeleton.marker_count, skeleton.anchors(messages, text)
+            if not anchors or (others and others != trusted_markers(self._control, messages)):
                 return None
             turns, ending = self._turns.find(text, messages, anchors, {})
         except TemplateTimeoutError:
             raise
         except TemplateError:
             return None
-        trained = [turn for turn in turns if turn.messages[-1] >= chat.trained_from]
+        trained = [turn for turn in turns if turn.message >= chat.trained_from]
         if (ending and is_prompt) or (needs_real_ends and not all(turn.has_real_end for turn in trained)):
             return None
         content = tuple([message["content"] for message in messages])
@@ -91,7 +93,7 @@ class ChatRenderer:
     ) -> AnnotatedText:
         text, spelled, moved = escaper.restore(rendering.text)
         lost: dict[bool, set[str]] = {True: set(), False: set()}  # by whether all of the piece is gone
-        taught = set() if chat.add_generation_prompt else {each for turn in trained for each in turn.messages}
+        taught = set() if chat.add_generation_prompt else {turn.message for turn in trained}
         for loss in rendering.losses:
             is_reply = loss.message is not None and chat.messages[loss.message]["role"] == "assistant"
             is_shortened = is_split or loss.kind is Kind.REASONING or not loss.is_whole
@@ -118,5 +120,5 @@ def _trained_turns(chat: Chat, rendering: Rendering) -> list[Turn]:
     return [
         turn
         for turn in rendering.turns or ()
-        if turn.messages[-1] >= chat.trained_from and not any(is_excluded(chat.messages[i]) for i in turn.messages)
+        if turn.message >= chat.trained_from and not is_excluded(chat.messages[turn.message])
     ]

@@ -26,13 +26,13 @@ class Rendering:
 
     text: str
     turns: Sequence[Turn] | None  # None for a prompt in which they cannot be found
-    last_anchor: int = 0  # where the last message's text ends
+    anchors: Mapping[Place, int]
     forged: Sequence[Span] = ()  # control tokens that have a character of content in them
     losses: Collection[Loss] = frozenset()
     parts: Sequence[tuple[Span, str]] = ()
 
     def turns_of(self, message: int) -> list[Turn]:
-        return [turn for turn in self.turns or () if message in turn.messages]
+        return [turn for turn in self.turns or () if turn.message == message]
 
 
 class TracedChat:
@@ -67,12 +67,12 @@ class TracedChat:
         except TemplateError:
             if not is_prompt:
                 raise
-            return Rendering(text, None, 0, forged, losses, parts)  # a prompt is of use without labels
+            return Rendering(text, None, {}, forged, losses, parts)  # a prompt is of use without labels
         if ending and is_prompt:
-            return Rendering(text, None, 0, forged, losses, parts)
+            return Rendering(text, None, {}, forged, losses, parts)
         if not is_prompt:
-            losses |= {Loss(Kind.HEADER, turn.messages[0], True) for turn in turns if not turn.has_header}
-        return Rendering(text + ending, turns, max(anchors.values(), default=0), forged, losses, parts)
+            losses |= {Loss(Kind.HEADER, turn.message, True) for turn in turns if not turn.has_header}
+        return Rendering(text + ending, turns, anchors, forged, losses, parts)
 
     def _forged_in(self, rendered: str) -> list[Span]:
         runs = runs_of(rendered)
@@ -93,7 +93,7 @@ def _require_replies(messages: Sequence[Message], anchors: Mapping[Place, int]) 
         message = messages[place.message]
         is_written = place in anchors or Place(place.message, not place.is_call) in anchors
         if message["role"] == "assistant" and not is_written and (place.is_call or text_of(message).strip()):
-            raise TemplateError(
-                f"the chat template leaves out message {place.message + 1}, the assistant's"
-                + (". Use a template that supports tool calls" if "tool_calls" in message else "")
-            )
+            calls = len(message.get("tool_calls", ()))
+            remedy = f". Use a template that supports tool calls{', and several in one turn' if calls > 1 else ''}"
+            cause = f"the chat template leaves out message {place.message + 1}, the assistant's"
+            raise TemplateError(cause + remedy if calls else cause)

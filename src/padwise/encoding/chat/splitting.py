@@ -5,8 +5,9 @@ needs an example that ends before the template does that. Each example starts wi
 and also trains every earlier turn that stands in it whole, after just what a server would have given.
 """
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Collection
+from functools import cache, partial
+from typing import TypeVar
 
 from padwise.encoding.annotated_text import Span
 from padwise.encoding.chat.losses import Loss
@@ -14,90 +15,88 @@ from padwise.encoding.chat.rendering import Rendering, TracedChat
 from padwise.encoding.chat.turns import Turn
 from padwise.errors import TemplateError, TemplateTimeoutError
 
+_Rendered = TypeVar("_Rendered")
 Part = tuple[Rendering, list[Turn]]  # an example, and the turns that it trains
 
 
-def flaws_of(rendering: Rendering, message: int, can_be_kept: Callable[[Loss], bool]) -> set[object]:
-    """What one of the assistant's messages lacks in a rendering."""
-    flaws: set[object] = {loss for loss in rendering.losses if loss.message == message and can_be_kept(loss)}
-    if not all(turn.has_real_end for turn in rendering.turns_of(message)):
-        flaws.add("ending")
-    return flaws
-
-
 def split(
-    chat: TracedChat, whole: Rendering, trained: Sequence[Turn], can_be_kept: Callable[[Loss], bool]
+    chat: TracedChat, whole: Rendering, trained: Collection[int], can_be_kept: Callable[[Loss], bool]
 ) -> list[Part] | None:
-    """In the chat's order. None if no turn would gain by it."""
+    """For the messages in `trained`, in the chat's order. None if no turn would gain by it."""
 
     @cache
     def ending_with(message: int) -> Rendering:
-        return chat.render(message + 1)
+        rendering = _unless_refused(partial(chat.render, message + 1))
+        return rendering if rendering and rendering.turns_of(message) else whole
 
     @cache
     def served_before(message: int) -> str | None:
-        try:
-            return chat.prompt_text(message)
-        except TemplateTimeoutError:
-            raise
-        except TemplateError:  # such as for a prompt of no messages, which no server is asked for
-            return None
+        return _unless_refused(partial(chat.prompt_text, message))
 
-    def is_whole(rendering: Rendering, turn: Turn) -> bool:
-        return all(
-            not (flaws := flaws_of(rendering, each, can_be_kept))
-            or flaws <= flaws_of(ending_with(turn.messages[-1]), each, can_be_kept)
-            for each in turn.messages
-        )
+    def flaws_of(rendering: Rendering, message: int) -> set[object]:
+        flaws: set[object] = {loss for loss in rendering.losses if loss.message == message and can_be_kept(loss)}
+        return flaws if rendering.turns_of(message)[0].has_real_end else flaws | {"ending"}
 
-    def is_as_served(rendering: Rendering, turn: Turn) -> bool:
-        prompt = served_before(turn.messages[0])
-        return prompt is None or prompt.startswith(rendering.text[: turn.context_end])
+    def is_whole(rendering: Rendering, message: int) -> bool:
+        return not (flaws := flaws_of(rendering, message)) or flaws <= flaws_of(ending_with(message), message)
 
-    if all(is_whole(whole, turn) for turn in trained):
+    def is_as_served(rendering: Rendering, message: int) -> bool:
+        prompt = served_before(message)
+        return prompt is None or prompt.startswith(rendering.text[: rendering.turns_of(message)[0].context_end])
+
+    if all(is_whole(whole, message) for message in trained):
         return None
     parts: list[Part] = []
-    waiting = {message for turn in trained for message in turn.messages}
+    waiting = set(trained)
     while waiting:
         rendering = ending_with(last := max(waiting))
-        if (own := rendering.turns_of(last)) and not is_as_served(rendering, own[0]):
-            rendering = _spliced(chat.render(own[0].messages[0], is_prompt=True), rendering, own[0])
-        candidates = [turn for turn in rendering.turns or () if waiting.issuperset(turn.messages)]
-        left = [
-            turn
-            for turn in candidates
-            if last not in turn.messages and not (is_whole(rendering, turn) and is_as_served(rendering, turn))
-        ]
-        left_messages = {message for turn in left for message in turn.messages}
-        turns = [turn for turn in candidates if left_messages.isdisjoint(turn.messages)]
-        if not any(last in turn.messages for turn in turns):
-            raise TemplateError(f"the chat template leaves out message {last + 1} when the chat ends with it")
-        waiting -= {message for turn in turns for message in turn.messages}
-        parts.append((rendering, turns))
+        if not is_as_served(rendering, last):
+            rendering = _spliced(chat.render(last, is_prompt=True), rendering, rendering.turns_of(last)[0])
+        earlier = waiting.intersection(turn.message for turn in rendering.turns or ()) - {last}
+        taught = {last, *(each for each in earlier if is_whole(rendering, each) and is_as_served(rendering, each))}
+        parts.append((rendering, [turn for turn in rendering.turns or () if turn.message in taught]))
+        waiting -= taught
     return parts[::-1]
 
 
+def _unless_refused(render: Callable[[], _Rendered]) -> _Rendered | None:
+    """A template may refuse the start of a chat that it takes whole, such as a greeting before any question."""
+    try:
+        return render()
+    except TemplateTimeoutError:
+        raise
+    except TemplateError:
+        return None
+
+
 def _spliced(prompt: Rendering, answered: Rendering, turn: Turn) -> Rendering:
-    """The prompt, then the turn. Some templates take away from the prompt once they are given its answer."""
-    if prompt.turns is None or any(earlier.span[1] > prompt.last_anchor for earlier in prompt.turns):
+    """The prompt, then the turn. Some templates take away from the prompt once they are given its answer.
+
+    The two are joined where the prompt's last text ends in each.
+    """
+    place = max(prompt.anchors, key=prompt.anchors.__getitem__, default=None)
+    if place is None or answered.anchors.get(place, len(answered.text)) > turn.context_end:
         return answered
-    cut, shift, first = prompt.last_anchor, prompt.last_anchor - turn.context_end, turn.messages[0]
+    cut, joint = prompt.anchors[place], answered.anchors[place]
+    shift = cut - joint
 
     def moved(span: Span) -> Span:
         return span[0] + shift, span[1] + shift
 
-    later = [each for each in answered.turns or () if each.span[0] >= turn.context_end]
+    before = [each for each in prompt.turns or () if each.span[1] <= cut]
+    unfinished = {each.message for each in prompt.turns or () if each.span[1] > cut}
+    later = [each for each in answered.turns or () if each.span[0] >= joint]
     return Rendering(
-        prompt.text[:cut] + answered.text[turn.context_end :],
+        prompt.text[:cut] + answered.text[joint:],
         [
-            *prompt.turns,
+            *(each for each in before if each.message not in unfinished),
             *(each._replace(span=moved(each.span), context_end=each.context_end + shift) for each in later),
         ],
-        answered.last_anchor + shift,
+        {},
         [
             *(span for span in prompt.forged if span[0] < cut),
-            *(moved(span) for span in answered.forged if span[0] >= turn.context_end),
+            *(moved(span) for span in answered.forged if span[0] >= joint),
         ],
-        {*prompt.losses, *(loss for loss in answered.losses if (loss.message or 0) >= first)},
-        [*prompt.parts, *((moved(span), name) for span, name in answered.parts if span[0] >= turn.context_end)],
+        {*prompt.losses, *(loss for loss in answered.losses if (loss.message or 0) >= turn.message)},
+        [*prompt.parts, *((moved(span), name) for span, name in answered.parts if span[0] >= joint)],
     )

@@ -12,7 +12,9 @@ from padwise.messages.message import Message, text_of
 
 
 class Turn(NamedTuple):
-    messages: tuple[int, ...]  # several, where the template runs them together
+    """One message of the assistant's. It is two turns if the template writes its text after its calls' results."""
+
+    message: int
     span: Span
     context_end: int  # where the text of the message before it ends
     has_header: bool
@@ -44,33 +46,24 @@ class TurnFinder:
         """
         ordered = sorted(anchors.items(), key=lambda item: item[1])
         turns: list[Turn] = []
-        members: dict[int, None] = {}
-        has_header = True
-        at, previous_role, start, appended = 0, "user", None, ""
+        at, previous_role, start, has_header, appended, runs_on = 0, "user", None, True, "", False
         for number, (place, anchor) in enumerate(ordered):
             message = messages[place.message]
             if message["role"] != "assistant":
                 at, previous_role = anchor, message["role"]
                 continue
             if start is None:
-                thought = thoughts.get(place.message, -1)
-                found = self._start(text, at, thought if at <= thought < anchor else anchor, previous_role, message)
-                if found is None and not place.is_call:
-                    cause = (
-                        f"the start of message {place.message + 1} cannot be found in what the chat template renders"
-                    )
-                    raise TemplateError(cause)
-                start, has_header = (at, False) if found is None else (found, True)
-            members[place.message] = None
+                start, has_header = self._opening(text, at, anchor, previous_role, place, message, thoughts)
+                if runs_on:  # the turn before takes what stands between them
+                    turns[-1] = turns[-1]._replace(span=(turns[-1].span[0], start))
             following, limit = ordered[number + 1] if number + 1 < len(ordered) else (None, len(text))
             if following and following.message == place.message:
                 continue
 
             is_call = bool(message.get("tool_calls"))
             end = self._end(text, anchor, limit, is_call=is_call, is_last=following is None)
-            if end is None and following and messages[following.message]["role"] == "assistant":
-                continue  # the template runs the two messages together
-            if end is None:
+            runs_on = end is None and following is not None and messages[following.message]["role"] == "assistant"
+            if end is None and not runs_on:
                 ending = self._endings[is_call]
                 if following or not (ending and ending.is_next_role and self._can_end(ending)):
                     raise TemplateError(
@@ -79,10 +72,33 @@ class TurnFinder:
                     )
                 appended = ending.last
                 end = len(text) + len(appended)
-            has_real_end = bool(appended) or text.endswith(self._real_ends[is_call], start, end)
-            turns.append(Turn(tuple(members), (start, end), at, has_header, has_real_end))
-            at, previous_role, start, members = end, "assistant", None, {}
+            end = end or anchor
+            has_real_end = runs_on or bool(appended) or text.endswith(self._real_ends[is_call], start, end)
+            turns.append(Turn(place.message, (start, end), at, has_header, has_real_end))
+            at, previous_role, start = end, "assistant", None
         return turns, appended
+
+    def _opening(
+        self,
+        text: str,
+        at: int,
+        anchor: int,
+        previous_role: str,
+        place: Place,
+        message: Message,
+        thoughts: Mapping[int, int],
+    ) -> tuple[int, bool]:
+        """Where a turn starts, and whether the template marks that."""
+        thought = thoughts.get(place.message, -1)
+        has_thought = at <= thought < anchor
+        found = self._start(text, at, thought if has_thought else anchor, previous_role, message)
+        if found is not None or has_thought:
+            return thought if found is None else found, True
+        if place.is_call:
+            return at, False
+        raise TemplateError(
+            f"the start of message {place.message + 1} cannot be found in what the chat template renders"
+        )
 
     def _can_end(self, ending: Ending) -> bool:
         """The next role's marker ends a turn only if generation stops on it."""

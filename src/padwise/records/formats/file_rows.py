@@ -36,7 +36,7 @@ def file_rows(name: str, shown: str, options: ReadOptions, notes: Counter[str]) 
             data_format = _text_format(shown, start, options, notes)
             text = streams.open_text(stream, encoding, start, is_prose=data_format == "text")
             if data_format == "json":
-                yield from json_rows(text, start, options.fields)
+                yield from json_rows(text, start, options.fields, notes)
             elif data_format == "text":
                 yield from _text_rows(text, options)
             else:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import IO, Any
@@ -29,26 +30,30 @@ def starts_with_rows(head: str, fields: Fields, *, must_be_known: bool) -> bool:
     return isinstance(value, dict) and is_header(value, fields)
 
 
-def json_rows(text: IO[str], head: str, fields: Fields) -> Iterator[tuple[int, Any]]:
+def json_rows(text: IO[str], head: str, fields: Fields, notes: Counter[str]) -> Iterator[tuple[int, Any]]:
     """`head` is how the text begins."""
     rows = _Document(text).rows() if _is_one_document(head) else _one_a_line(text)
     first = list(islice(rows, 2))
     if len(first) == 1 and isinstance(whole := first[0][1], dict):
-        return ((first[0][0], row) for row in _rows_within(whole, fields) or [whole])
+        return ((first[0][0], row) for row in _rows_within(whole, fields, notes) or [whole])
     return chain(first, rows)
 
 
-def _rows_within(whole: dict[str, Any], fields: Fields) -> list[Any] | None:
+def _rows_within(whole: dict[str, Any], fields: Fields, notes: Counter[str]) -> list[Any] | None:
     """For a file that is one object: the table that pandas wrote by columns, or the rows that it wraps."""
     columns = list(whole.values())
     if all(isinstance(each, dict) and each.keys() == columns[0].keys() and "".join(each).isdigit() for each in columns):
-        return [dict(zip(whole, row, strict=True)) for row in zip(*map(dict.values, columns), strict=True)]
+        return [{name: column[index] for name, column in whole.items()} for index in next(iter(columns), ())]
     if is_header(whole, fields):
         return None
-    rows = next((whole[key] for key in _WRAPPERS if isinstance(whole.get(key), list)), None)
+    rows: list[Any] | None = next((whole[key] for key in _WRAPPERS if isinstance(whole.get(key), list)), None)
     if rows and isinstance(whole.get("columns"), list) and all(isinstance(row, list) for row in rows):
         return [dict(zip(whole["columns"], row, strict=False)) for row in rows]
-    return rows if rows and all(isinstance(row, dict) and "role" not in row for row in rows) else None
+    if not rows or not all(isinstance(row, dict) and "role" not in row for row in rows):
+        return None
+    if len(whole) > 1:
+        notes["read the list of rows inside its one object, and skipped the {} key{} beside it"] += len(whole) - 1
+    return rows
 
 
 def _is_one_document(head: str) -> bool:

@@ -21,7 +21,8 @@ _MAY_BE_ROWS = (
 
 
 class _Header(NamedTuple):
-    line: int
+    first_line: int
+    line: int  # its last
     separator: str
     cells: list[str]
 
@@ -32,7 +33,9 @@ def is_table(head: str, fields: Fields, *, must_be_sure: bool) -> bool:
     if header is None or fields.named:
         return header is not None
     is_sure = known_columns(header.cells) > 1
-    if len(header.cells) == 1 or not (is_sure or (header.line == 1 and (header.separator == "\t" or not must_be_sure))):
+    if len(header.cells) == 1 or not (
+        is_sure or (header.first_line == 1 and (header.separator == "\t" or not must_be_sure))
+    ):
         return False
     widths = []
     with suppress(csv.Error):
@@ -48,8 +51,8 @@ def table_rows(text: IO[str], head: str, name: str, fields: Fields, notes: Count
     names = [cell.strip().strip('"') for cell in header.cells]
     if repeated := next((name for name in names if name and names.count(name) > 1), None):
         raise DataError(f"line {header.line}: two columns are called {repeated!r}. Rename one")
-    if header.line > 1:
-        notes["skipped {} line{} above the header"] += header.line - 1
+    if header.first_line > 1:
+        notes["skipped {} line{} above the header"] += header.first_line - 1
     needed = max((index + 1 for index, name in enumerate(names) if name), default=0)
 
     for line, cells, source in _records(text, header, is_quoted=name != "plain-tsv"):
@@ -72,19 +75,26 @@ def table_rows(text: IO[str], head: str, name: str, fields: Fields, notes: Count
 
 
 def _find_header(head: str, usual_separator: str, fields: Fields) -> _Header | None:
-    """The first line that names known columns, provided that what stands above it cannot be data."""
-    above: list[str] = []
-    for line in _lines_in(head)[: _MAX_LINES_ABOVE_HEADER + 1]:
-        splits = (_Header(len(above) + 1, each, _split(line, each)) for each in usual_separator + _SEPARATORS)
-        if known := [header for header in splits if is_header((cell.strip(' "') for cell in header.cells), fields)]:
-            header = max(known, key=lambda header: len(header.cells))
-            *widths, width = (sum(map(bool, map(str.strip, _split(each, header.separator)))) for each in [*above, line])
-            is_below_title = not widths or not widths[-1] or max(widths) < width or widths == [1]
-            return header if is_below_title or known_columns(header.cells) > 1 else None
-        if line.count('"') % 2:  # the next line is inside a cell, where a table is only text
-            return None
-        above.append(line)
-    return None
+    """The first record that names known columns, provided that what stands above it cannot be data."""
+    lines = [f"{line}\n" for line in _lines_in(head)[: _MAX_LINES_ABOVE_HEADER + 1]]
+    records = [each for separator in dict.fromkeys(usual_separator + _SEPARATORS) for each in _parsed(lines, separator)]
+    # A table inside a cell is only text.
+    in_cells = {line for each in records for line in range(each.first_line + 1, each.line + 1)}
+    known = (each for each in records if is_header((cell.strip(' "') for cell in each.cells), fields))
+    candidates = [each for each in known if each.first_line not in in_cells]
+    if not (header := min(candidates, key=lambda each: (each.first_line, -len(each.cells)), default=None)):
+        return None
+    so_far = (each for each in records if each.separator == header.separator and each.line <= header.line)
+    *widths, width = (sum(bool(cell.strip()) for cell in each.cells) for each in so_far)
+    is_below_title = not widths or not widths[-1] or max(widths) < width or widths == [1]
+    return header if is_below_title or known_columns(header.cells) > 1 else None
+
+
+def _parsed(lines: list[str], separator: str) -> Iterator[_Header]:
+    reader, first_line = csv.reader(lines, delimiter=separator), 1
+    for cells in reader:
+        yield _Header(first_line, reader.line_num, separator, cells)
+        first_line = reader.line_num + 1
 
 
 def _first_line_as_header(head: str, usual_separator: str) -> _Header:
@@ -92,15 +102,11 @@ def _first_line_as_header(head: str, usual_separator: str) -> _Header:
     lines = enumerate(_lines_in(head), 1)
     number, line = next(((n, line) for n, line in lines if re.sub(r"^sep=|[\s,;|]", "", line)), (1, ""))
     separator = max(usual_separator + _SEPARATORS, key=line.count)
-    return _Header(number, separator, _split(line, separator))
+    return _Header(number, number, separator, next(csv.reader([line], delimiter=separator), []))
 
 
 def _lines_in(head: str) -> list[str]:
     return re.split("\r*\n|\r", head.replace("\0", ""))
-
-
-def _split(line: str, separator: str) -> list[str]:
-    return next(csv.reader([line], delimiter=separator), [])
 
 
 def _records(text: IO[str], header: _Header, *, is_quoted: bool) -> Iterator[tuple[int, list[str] | RecordError, str]]:

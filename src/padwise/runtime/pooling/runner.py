@@ -18,7 +18,7 @@ from padwise.encoding.example import Example
 from padwise.encoding.record_encoder import Plan, RecordEncoder
 from padwise.errors import PadwiseError, PadwiseWarning, RecordError
 from padwise.records.columns import Fields
-from padwise.records.record import Exchange, Record, Text, Tokenized
+from padwise.records.record import Exchange, Record, Text, Tokenized, without_other_answers
 from padwise.records.shapes import to_record
 from padwise.records.source import in_lists
 from padwise.runtime.kernels.layers import can_tune, share_threads
@@ -192,7 +192,7 @@ class Runner:
 def _as_record(text: Any) -> Text | Tokenized:
     is_pair = isinstance(text, list | tuple) and len(text) == 2 and all(isinstance(each, str) for each in text)
     record = Text(*text) if is_pair else text if isinstance(text, Record) else to_record(text, Fields())
-    if isinstance(record, Exchange):
+    if isinstance(record := without_other_answers(record), Exchange):
         return Text(record.prompt, record.answer)
     if not isinstance(record, Text | Tokenized):
         raise RecordError("it is neither a text nor a pair of texts. Name its column with --text-field")
