@@ -152,18 +152,22 @@ def test_each_turn_is_trained_once_after_what_a_server_would_give(pair, rows):
         replies = [(i, message) for i, message in enumerate(row["messages"]) if message["role"] == "assistant"]
         assert len(turns) == len(replies)
 
-        lost = False
+        lost, is_all_written = False, True
         for (index, message), (context, trained) in zip(replies, turns, strict=True):
             thought, alone = message["reasoning_content"].strip(), reference.render(row, index + 1)
             assert (message["content"] or message["tool_calls"][0]["function"]["name"]) in trained
             assert re.search(f"({MARKER.pattern})$", trained)
-            lost |= thought not in trained
             prompt = reference.render(row, index, is_prompt=True)
-            if alone.count(thought) > prompt.count(thought):
+            thoughtless = [*row["messages"][:index], {**message, "reasoning_content": "?"}]
+            is_written = alone != reference.render({**row, "messages": thoughtless})
+            lost |= thought not in trained
+            is_all_written &= is_written
+            if is_written:
                 assert thought in trained
                 assert prompt.startswith(context)
                 assert len(prompt) - len(context) < 40  # a prompt may open reasoning that this turn does not have
-        assert lost == any("reasoning" in str(warning.message) for warning in caught)
+        is_said = any("reasoning" in str(warning.message) for warning in caught)
+        assert lost <= is_said <= (not is_all_written)
 
 
 def trained_text(tok, examples):

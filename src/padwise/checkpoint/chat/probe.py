@@ -72,6 +72,8 @@ def learn_form(template: ChatTemplate) -> MessageForm:
         probe = _with_result_form(probe.with_calls(**vars(can_call)))
     turns = {False: say("assistant", REPLY), **({True: calling()} if can_call else {})}
     forms = {is_call: form for is_call, turn in turns.items() if (form := _reasoning_form(probe, turn))}
+    if False not in forms and forms.get(True) is ReasoningForm.INLINE:
+        forms = {}  # it strips the tags from replies, and only overlooks them beside calls
     inline = (is_call for is_call, turn in turns.items() if is_call not in forms or _reads_inline(probe, turn))
     return replace(probe.form, reasoning=forms, takes_inline=frozenset(inline if _knows_tags(template) else ()))
 
