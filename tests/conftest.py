@@ -25,6 +25,7 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # or each collection of garbage would search all of torch and transformers again
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")

@@ -29,9 +29,9 @@ HUB = [
 # Folders of the test data.
 MISTRAL, QWEN, PHI = "mistral-7b-instruct-v0.2", "qwen2.5", "phi-3-mini"
 # XLM-R's vocabulary takes seconds to load, and the other slow ones repeat a quick one's kind of tokenizer.
-_ONE_OF_EACH_KIND = (SMOL, GPT2, BERT, ROBERTA, T5)
-HEALTHY = [*(name if name in _ONE_OF_EACH_KIND else slow(name) for name in HUB), MISTRAL, QWEN, PHI]
-CHAT_MODELS = [SMOL, MISTRAL, QWEN, PHI]
+_ONE_OF_EACH_KIND = (SMOL, BERT, T5)
+HEALTHY = [*(name if name in _ONE_OF_EACH_KIND else slow(name) for name in HUB), MISTRAL, slow(QWEN), slow(PHI)]
+CHAT_MODELS = [SMOL, MISTRAL, slow(QWEN), slow(PHI)]
 
 reference = cache(AutoTokenizer.from_pretrained)
 safe = cache(SafeTokenizer)

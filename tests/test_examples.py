@@ -54,7 +54,7 @@ def test_every_example_is_tested():
     assert {path.stem for path in EXAMPLES.glob("*.py")} == {"loop", "trainer", "sft_packed", "masked_lm"}
 
 
-@pytest.mark.parametrize("name", ["loop", "trainer", slow("sft_packed")])
+@pytest.mark.parametrize("name", [slow("loop"), "trainer", slow("sft_packed")])
 def test_each_reply_is_trained_once_with_its_end_and_nothing_else(name, run_example, padwise):
     if name == "sft_packed":
         assert padwise("pack", SMOL, EXAMPLES / "chats.jsonl", "--max-length", 512, "-o", "packed.parquet")[0] == 0

@@ -18,7 +18,7 @@ TWO_ROUNDS = chat("FIRST question?", "Initial ANSWER,\n\nin two parts.", "SECOND
 
 def cases(names):
     """The first template of a family is a quick case, and its later versions are slow ones."""
-    firsts = {re.match("[a-z]+[0-9]?", name)[0]: name for name in reversed(names)}
+    firsts = {re.match("[a-z]+", name)[0]: name for name in reversed(names)}
     return [name if name in firsts.values() else slow(name) for name in names]
 
 

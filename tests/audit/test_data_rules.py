@@ -202,7 +202,7 @@ def test_one_unk_counts_for_all_that_it_swallows():
     assert (data.unk_tokens, data.lost_chars, data.chars) == (1, 4, 8)
 
 
-@pytest.mark.parametrize(("name", "kept"), [(BERT, "Cyrillic"), (T5, None), (GPT2, None)])
+@pytest.mark.parametrize(("name", "kept"), [(BERT, "Cyrillic"), slow(T5, None), slow(GPT2, None)])
 def test_scripts_lost_in_the_declaration_of_human_rights(name, kept, shared):
     path = shared / "data/udhr/udhr.jsonl"
     texts = [json.loads(line)["text"] for line in path.read_text("utf-8").splitlines()]

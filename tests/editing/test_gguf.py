@@ -5,7 +5,7 @@ import gguf
 import numpy as np
 import pytest
 from hub_models import BERT, GPT2, PHI, reference
-from tiny import CHATML, END, EOS, PAD, SPECIALS, START, byte_level
+from tiny import CHATML, END, EOS, PAD, SPECIALS, START, byte_level, slow
 
 from padwise import Generator, ModelError, SafeTokenizer, TokenSpec, check, fix
 from padwise.checkpoint.reading import read_checkpoint
@@ -59,13 +59,15 @@ def test_published_files_encode_as_their_originals(file, name, shared, model_nam
     assert check(path).ok
 
 
-@pytest.mark.parametrize(("file", "unk"), [("bert-bge", ("[UNK]", 100)), ("phi-3", ("<unk>", 0)), ("gpt-2", None)])
+@pytest.mark.parametrize(
+    ("file", "unk"), [("bert-bge", ("[UNK]", 100)), slow("phi-3", ("<unk>", 0)), slow("gpt-2", None)]
+)
 def test_published_files_keep_their_unk(file, unk, shared):
     found = TokenSpec.load(shared / f"models/gguf/ggml-vocab-{file}.gguf").unk
     assert (found and (found.token, found.id)) == unk
 
 
-@pytest.mark.parametrize("file", ["gpt-2", "bert-bge", "phi-3", "llama-spm", "falcon"])
+@pytest.mark.parametrize("file", ["gpt-2", "bert-bge", slow("phi-3"), "llama-spm", slow("falcon")])
 def test_published_files_give_the_ids_of_llama_cpp(file, shared):
     path = shared / f"models/gguf/ggml-vocab-{file}.gguf"
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]

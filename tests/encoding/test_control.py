@@ -56,7 +56,7 @@ def hostile(theirs):
 
 
 @pytest.mark.parametrize(
-    "name", [SMOL, GPT2, BERT, T5, MISTRAL, *map(slow, [ROBERTA, XLMR, MODERNBERT, MPNET, QWEN, PHI])]
+    "name", [SMOL, BERT, T5, *map(slow, [GPT2, MISTRAL, ROBERTA, XLMR, MODERNBERT, MPNET, QWEN, PHI])]
 )
 @given(data=st.data())
 def test_no_text_yields_a_control_id(name, model_named, data):

@@ -53,6 +53,7 @@ def reference_ends(name):
     return None
 
 
+@pytest.mark.slow
 def test_trl_ships_its_templates():
     assert len(TEMPLATES) > 190
     assert sum(reference_ends(name) is not None for name in TEMPLATES) > 180
