@@ -84,6 +84,7 @@ def test_a_mistake_gets_one_line_and_status_2(arguments, cause, padwise, folder)
     assert cause in err
 
 
+@pytest.mark.slow
 def test_a_cached_model_needs_no_hub(padwise):
     assert padwise("check", GPT2)[:2] == padwise("check", GPT2, HF_HUB_OFFLINE="1")[:2]
 

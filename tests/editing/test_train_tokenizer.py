@@ -16,9 +16,7 @@ ALGORITHMS, PRESETS = (
 # Each algorithm and each preset at least once.
 QUICK = {
     ("bpe", "chatml"),
-    ("bpe", "gpt2"),
     ("wordpiece", "bert"),
-    ("wordpiece", "roberta"),
     ("wordpiece", "t5"),
     ("unigram", "t5"),
     ("sentencepiece", "llama"),
