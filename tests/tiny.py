@@ -9,6 +9,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from padwise import PadwiseWarning
 from padwise.records.options import ReadOptions
 from padwise.records.source import open_data
 
@@ -155,3 +156,8 @@ def read_rows(data, **options):
 
 def notes_on(data, **options):
     return " ".join(note for row in read_rows(data, **options) for note in row.notes)
+
+
+def ours(warned):
+    """The garbage collector can add a warning about any earlier test's socket."""
+    return [each for each in warned if each.category is PadwiseWarning]

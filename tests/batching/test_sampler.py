@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tiny import ours
 from torch.utils.data import DataLoader
 
 from padwise import PadwiseError, PadwiseWarning, TokenBudgetSampler
@@ -30,7 +31,7 @@ def test_each_example_comes_once_within_the_budget_in_equal_steps(lengths, budge
         assert {len(batches) for batches in by_rank} == {len(sampler) for sampler in samplers} == {len(samplers[0])}
         seen = [index for batch in chain(*by_rank) for index in batch]
         assert set(seen) == set(range(len(lengths)))
-        assert (len(seen) > len(lengths)) == bool(warned)
+        assert (len(seen) > len(lengths)) == bool(ours(warned))
         for batch in chain(*by_rank):
             sizes = [lengths[index] for index in batch]
             width = sum(sizes) if flat else max(sizes)

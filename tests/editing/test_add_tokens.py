@@ -6,7 +6,7 @@ import pytest
 import torch
 from hub_models import BERT, GPT2, MISTRAL, QWEN, SMOL, reference
 from safetensors.torch import load_file, save_file
-from tiny import END, EOS, contents, edit, random_model, save_weights, slow
+from tiny import END, EOS, contents, edit, ours, random_model, save_weights, slow
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from padwise import PadwiseError, PadwiseWarning, add_tokens, check
@@ -148,7 +148,7 @@ def test_what_changes_ordinary_use_warns_and_pickles_are_refused(folder, tmp_pat
     with pytest.warns(PadwiseWarning) as warned:
         add_tokens(folder, None, "END", role="eos", output=tmp_path / "out")
     causes = ("inside ordinary words", "every chat changes", "pytorch_model.bin: copied without")
-    assert [cause in str(each.message) for cause, each in zip(causes, warned, strict=True)] == [True] * 3
+    assert [cause in str(each.message) for cause, each in zip(causes, ours(warned), strict=True)] == [True] * 3
     (folder / "model.safetensors").unlink()
     with pytest.raises(PadwiseError, match="no safetensors"):
         add_tokens(folder, None, NEW, output=tmp_path / "other")

@@ -4,7 +4,7 @@ import peft
 import pytest
 import torch
 from hub_models import GPT2, SMOL, reference
-from tiny import END, EOS, chat, random_model, slow
+from tiny import END, EOS, chat, ours, random_model, slow
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from padwise import Generator, ModelError, PadwiseError, PadwiseWarning, unpad
@@ -160,7 +160,7 @@ def test_defaults_come_from_the_generation_config(folder):
         defaults = Generator(model, tokenizer=folder).defaults
     assert (defaults.temperature, defaults.top_k, defaults.top_p, defaults.max_new_tokens) == (0.5, 50, 0.8, 3)
     assert defaults.stop_ids == [EOS, END]
-    assert ["num_beams" in str(warned[0].message), "<|im_end|>" in str(warned[1].message)] == [True, True]
+    assert ["num_beams" in str(ours(warned)[0].message), "<|im_end|>" in str(ours(warned)[1].message)] == [True, True]
 
 
 def test_spare_rows_are_never_drawn_and_text_streams(folder):
