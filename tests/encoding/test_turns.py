@@ -1,5 +1,6 @@
 """Reasoning is trained once, wherever chats are encoded."""
 
+import os
 import re
 import warnings
 
@@ -7,6 +8,7 @@ import datasets
 import pyarrow.parquet
 import pytest
 from tiny import chat, edit, trained_runs, unpacked, write_rows
+from transformers import AutoTokenizer
 from trl_templates import text_of, write_model
 
 from padwise import PadwiseWarning, RecordError, check
@@ -121,3 +123,16 @@ def test_a_greeting_before_any_question(name, tmp_path):
     tok = write_model(tmp_path, text_of(name), None)
     examples = tok.encode_turns(thinking("thinking")[1:])
     assert re.findall("5[46]", "".join(tok.decode(example.labels) for example in examples)) == ["56", "54"]
+
+
+@pytest.mark.parametrize("name", ["gemma4_v10", "laguna", "qwen3", "qwen3_5_nothink", "qwen3_5_think"])
+@pytest.mark.parametrize("enable_thinking", [True, False])
+def test_training_starts_where_the_prompt_with_these_switches_ends(name, enable_thinking, tmp_path):
+    tok = write_model(tmp_path, text_of(name), None)
+    messages = (thinking("thinking") if enable_thinking else PLAIN)[:2]
+    (example,) = tok.encode_turns(messages, enable_thinking=enable_thinking)
+    prompt = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
+        messages[:1], add_generation_prompt=True, tokenize=False, enable_thinking=enable_thinking
+    )
+    context = tok.decode(example.input_ids[: [label == -100 for label in example.labels].index(False)])
+    assert context == os.path.commonprefix([prompt, tok.decode(example.input_ids)])  # noqa: RUF071

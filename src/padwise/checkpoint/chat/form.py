@@ -134,7 +134,7 @@ class MessageForm:
             return
         if form is ReasoningForm.REASONING_FIELD:
             message["reasoning"] = reasoning
-        elif form in (None, ReasoningForm.FIELD) or not reasoning:  # a variable may yet switch it on
+        elif form in (None, ReasoningForm.FIELD) or not reasoning:
             message[REASONING] = message["thinking"] = reasoning
         elif form is ReasoningForm.PART:
             text = [{"type": "text", "text": text_of(message)}] if text_of(message) else []

@@ -41,6 +41,10 @@ class _Owner(NamedTuple):
     is_trusted: bool = False  # it may hold markers that are not flagged special
 
 
+def is_switch(variable: object) -> bool:
+    return isinstance(variable, bool) or (isinstance(variable, str) and variable.isidentifier())
+
+
 def trusted_markers(control: ControlTokens, messages: Sequence[Message]) -> int:
     """How many markers the texts of a plain chat spell, of those that they may."""
     texts = [message["content"] for message in messages if message["role"] in _TRUSTED_ROLES]
@@ -74,10 +78,10 @@ class ControlTokenEscaper:
         return self._escape(tools, _Owner(Kind.TOOL), _TOOL)
 
     def escape_variables(self, variables: Mapping[str, Any] | None) -> dict[str, Any]:
-        """They come from the developer, as a system prompt does. One word is a switch, and so the template's own."""
+        """They come from the developer, as a system prompt does. A switch counts as the template's own."""
         developer = _Owner(is_trusted=True)
         return {
-            name: value if isinstance(value, str) and value.isidentifier() else self._escape(value, developer)
+            name: value if is_switch(value) else self._escape(value, developer)
             for name, value in (variables or {}).items()
         }
 

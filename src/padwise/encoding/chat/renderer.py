@@ -1,14 +1,15 @@
 """Render a chat into annotated text, which knows which text is the user's, and which the assistant is trained on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from padwise.checkpoint.chat.format import ChatFormat
+from padwise.checkpoint.chat.format import ChatFormat, learn_format
 from padwise.checkpoint.chat.template import ChatTemplate
 from padwise.encoding.annotated_text import AnnotatedText
 from padwise.encoding.chat.calls import has_garbled_call
-from padwise.encoding.chat.escaper import ControlTokenEscaper, trusted_markers
+from padwise.encoding.chat.escaper import ControlTokenEscaper, is_switch, trusted_markers
 from padwise.encoding.chat.losses import EARLIER_REASONING, Kind, Loss
 from padwise.encoding.chat.rendering import Rendering, TracedChat
 from padwise.encoding.chat.skeleton import TemplateSkeleton
@@ -16,7 +17,7 @@ from padwise.encoding.chat.splitting import split
 from padwise.encoding.chat.turns import Turn, TurnFinder
 from padwise.encoding.control import ControlTokens
 from padwise.errors import TemplateError, TemplateTimeoutError
-from padwise.messages.message import REASONING, is_excluded
+from padwise.messages.message import is_excluded
 from padwise.records.record import Chat
 
 _MAX_SKELETONS = 256
@@ -24,14 +25,37 @@ _MAX_SKELETONS = 256
 
 class ChatRenderer:
     def __init__(self, template: ChatTemplate, chat: ChatFormat, control: ControlTokens, turns: TurnFinder) -> None:
-        self._template, self._form, self._control, self._turns = template, chat.form, control, turns
+        self._template, self._format, self._control, self._turns = template, chat, control, turns
+        self._form = chat.form
+        self._by_switches: dict[tuple[object, ...], ChatRenderer] = {}
         self._skeletons: dict[tuple[object, ...], TemplateSkeleton | None] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_skeletons": {}}  # so that a data set's fingerprint does not depend on past use
+        # So that a data set's fingerprint does not depend on past use.
+        return {**self.__dict__, "_skeletons": {}, "_by_switches": {}}
 
     def render(self, chat: Chat, *, may_split: bool = False) -> list[AnnotatedText]:
         """The whole chat as one text; or, if it `may_split`, as several where one would spoil a turn."""
+        return (self._switched(chat.variables) if chat.variables else self)._render(chat, may_split)
+
+    def _switched(self, variables: Mapping[str, Any]) -> "ChatRenderer":
+        """A switch such as `enable_thinking` can change where a turn starts, and whether reasoning is written."""
+        switches = {name: value for name, value in variables.items() if is_switch(value)}
+        if (key := tuple(switches.items())) not in self._by_switches:
+            template = replace(self._template, variables={**self._template.variables, **switches})
+            try:
+                learned = learn_format(template, self._format.markers)
+            except TemplateTimeoutError:
+                raise
+            except TemplateError:
+                return self  # the template needs the chat's other variables too
+            if len(self._by_switches) == _MAX_SKELETONS:
+                self._by_switches.clear()
+            chat = replace(self._format, form=learned.form, headers=learned.headers)
+            self._by_switches[key] = ChatRenderer(template, chat, self._control, self._turns.for_format(chat))
+        return self._by_switches[key]
+
+    def _render(self, chat: Chat, may_split: bool) -> list[AnnotatedText]:
         may_split = may_split and not chat.add_generation_prompt
         if plain := self._render_plain(chat, needs_real_ends=may_split):
             return [plain]
@@ -78,7 +102,7 @@ class ChatRenderer:
 
     def _can_be_kept(self, chat: Chat, loss: Loss) -> bool:
         """False for reasoning that the template never writes, which spares trying each turn as the last."""
-        if loss.kind is not Kind.REASONING or (chat.variables and REASONING in self._template.whole_text):
+        if loss.kind is not Kind.REASONING:
             return True
         return ("tool_calls" in chat.messages[loss.message or 0]) in self._form.reasoning
 

@@ -37,6 +37,9 @@ class TurnFinder:
             for is_call, ends in ((False, [chat.reply]), (True, [chat.reply, chat.call]))
         }
 
+    def for_format(self, chat: ChatFormat) -> "TurnFinder":
+        return TurnFinder(chat, self._stops, stops_known=self._stops_known)
+
     def find(
         self, text: str, messages: Sequence[Message], anchors: Mapping[Place, int], thoughts: Mapping[int, int]
     ) -> tuple[list[Turn], str]:
