@@ -125,8 +125,8 @@ def test_every_way_to_store_a_call_gives_the_ids_of_transformers(pair, rows, tmp
 
     for row, example in zip(rows, examples, strict=True):
         expected = reference.render(row)
-        if row["messages"][-1]["reasoning_content"] not in expected:  # padwise may have put it inline
-            expected, example = reference.render(without_reasoning(row)), tok.encode_record(without_reasoning(row))  # noqa: PLW2901
+        if expected == reference.render(without_reasoning(row)):  # where padwise may write it inline
+            example = tok.encode_record(without_reasoning(row))  # noqa: PLW2901
         ids = reference.tokenizer.encode(expected, add_special_tokens=False)
         assert example.input_ids[: len(ids)] == ids
         assert len(example.input_ids) - len(ids) <= 1  # the ending, where the template leaves the last turn open
