@@ -13,8 +13,8 @@ demo: .venv/installed
 test: .venv/installed
 	$(PYTEST) -m "not slow"
 
-test-all: .venv/installed
-	$(PYTEST) --no-fork
+test-all: test
+	$(PYTEST) -m slow --no-fork
 	$(MAKE) test-oldest
 
 test-oldest: BIN := .venv-oldest/bin

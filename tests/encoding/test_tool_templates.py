@@ -7,7 +7,7 @@ from itertools import groupby, product
 
 import datasets
 import pytest
-from tiny import chat, read_rows
+from tiny import chat, read_rows, slow
 from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import _compile_jinja_template
 from trl_templates import MARKER, TEMPLATES, cases, text_of, write_model
@@ -97,7 +97,19 @@ class Reference:
         )
 
 
-@pytest.fixture(params=["own", pytest.param("gsm8k", marks=pytest.mark.slow)])
+NAMES = [name for name in TEMPLATES if "tool_calls" in text_of(name)]
+on_each_template = pytest.mark.parametrize("pair", cases(NAMES), indirect=True)
+on_real_chats_too = pytest.mark.parametrize(
+    ("pair", "rows"),
+    [
+        *((name, "own") if name in cases(NAMES) else slow(name, "own") for name in NAMES),
+        *(slow(name, "gsm8k") for name in NAMES if not name.endswith("_training")),
+    ],
+    indirect=True,
+)
+
+
+@pytest.fixture
 def rows(request):
     if request.param == "own":
         return [OWN]
@@ -105,7 +117,7 @@ def rows(request):
     return list(map(json.loads, lines))
 
 
-@pytest.fixture(params=cases([name for name in TEMPLATES if re.search("tool_calls", text_of(name))]))
+@pytest.fixture
 def pair(request, tmp_path):
     tok = write_model(tmp_path, text_of(request.param), None)
     reference = Reference(tmp_path)
@@ -114,6 +126,7 @@ def pair(request, tmp_path):
     return tok, reference
 
 
+@on_real_chats_too
 def test_every_way_to_store_a_call_gives_the_ids_of_transformers(pair, rows, tmp_path):
     tok, reference = pair
     objects = [with_arguments(row, dict) for row in rows]
@@ -142,6 +155,7 @@ def turns_in(tok, example):
         at += length
 
 
+@on_real_chats_too
 def test_each_turn_is_trained_once_after_what_a_server_would_give(pair, rows):
     tok, reference = pair
     for row in rows:
@@ -174,6 +188,7 @@ def trained_text(tok, examples):
     return "\0".join(tok.decode(example.labels) for example in examples)
 
 
+@on_each_template
 def test_text_beside_calls_and_excluded_neighbours(pair):
     tok, _ = pair
     asking, result = call(1, "timetable", "THOUGHT1", port="PORT")
