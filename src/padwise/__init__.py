@@ -39,8 +39,9 @@ if TYPE_CHECKING:
     from padwise.runtime.generation.request import Completion, Update
     from padwise.runtime.pooling.classifier import Classification, Classifier
     from padwise.runtime.pooling.embedder import Embedder
-    from padwise.runtime.trainer import use_sampler
-    from padwise.runtime.unpad.switch import unpad
+    from padwise.runtime.trainer import log_savings, use_sampler
+    from padwise.runtime.unpad.savings import Savings
+    from padwise.runtime.unpad.switch import savings, unpad
 
 __all__ = [
     "BatchError",
@@ -62,6 +63,7 @@ __all__ = [
     "RecordError",
     "Report",
     "SafeTokenizer",
+    "Savings",
     "TemplateError",
     "TokenBudgetSampler",
     "TokenSpec",
@@ -70,8 +72,10 @@ __all__ = [
     "check",
     "check_batch",
     "fix",
+    "log_savings",
     "pack_dataset",
     "plan_packing",
+    "savings",
     "train_tokenizer",
     "unpad",
     "use_sampler",
@@ -92,6 +96,7 @@ _MODULE_OF = {
     "PackingPlan": "batching.packing.plan",
     "Report": "audit.report.report",
     "SafeTokenizer": "encoding.tokenizer",
+    "Savings": "runtime.unpad.savings",
     "TokenBudgetSampler": "batching.sampler",
     "TokenSpec": "checkpoint.spec",
     "Update": "runtime.generation.request",
@@ -99,8 +104,10 @@ _MODULE_OF = {
     "check": "audit.check",
     "check_batch": "audit.check_batch",
     "fix": "editing.fix",
+    "log_savings": "runtime.trainer",
     "pack_dataset": "batching.packing.dataset",
     "plan_packing": "batching.packing.plan",
+    "savings": "runtime.unpad.switch",
     "train_tokenizer": "editing.tokenizer_training.train",
     "unpad": "runtime.unpad.switch",
     "use_sampler": "runtime.trainer",

@@ -13,8 +13,10 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
     from transformers import PreTrainedConfig, PreTrainedModel
 
-# The argument by which a model's `forward` takes its cache, under its newer and its older name.
-CACHE_ARGUMENTS = ("cache", "past_key_values")
+# The argument by which a model's `forward` takes its cache, under its newer name and its older ones.
+CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
+# Where a layer keeps the function that checkpoints it: in transformers, and in torch's `checkpoint_wrapper`.
+CHECKPOINT_FUNCTIONS = frozenset(["_gradient_checkpointing_func", "checkpoint_fn"])
 
 
 def uses_gradient_checkpointing(model: "PreTrainedModel") -> bool:
@@ -22,6 +24,19 @@ def uses_gradient_checkpointing(model: "PreTrainedModel") -> bool:
         "is_activation_checkpointing" if hasattr(model, "is_activation_checkpointing") else "is_gradient_checkpointing"
     )
     return bool(getattr(model, name))
+
+
+def is_sharded(model: "PreTrainedModel") -> bool:
+    """By FSDP or by DeepSpeed's ZeRO-3, which mark what they manage."""
+    is_fsdp = any(getattr(module, "_is_fsdp_managed_module", False) for module in model.modules())
+    return is_fsdp or any(hasattr(weight, "ds_id") for weight in model.parameters())
+
+
+def has_causal_loss(model: "PreTrainedModel") -> bool:
+    """Whether the model's `loss_function` is the plain cross entropy of each next token."""
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    return model.loss_function is ForCausalLMLoss
 
 
 def attention_name(config: "PreTrainedConfig") -> str:

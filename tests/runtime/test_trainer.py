@@ -1,11 +1,7 @@
 """Real Trainer, SFTTrainer and torchrun runs."""
 
 import json
-import os
 import random
-import socket
-import subprocess
-import sys
 from itertools import chain
 from pathlib import Path
 
@@ -82,17 +78,7 @@ def test_the_callback_stops_a_collator_that_drops_the_boundaries_of_packed_rows(
 
 @pytest.mark.slow
 def test_two_processes_see_each_example_once(tmp_path):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    launch = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    environment = os.environ | {
-        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-        "OMP_NUM_THREADS": "1",
-    }
-    script = Path(__file__).with_name("two_ranks.py")
-    subprocess.run([sys.executable, "-m", *launch, script, tmp_path], check=True, env=environment, timeout=300)
-
+    commands.torchrun(Path(__file__).with_name("two_ranks.py"), tmp_path)
     first, second = (json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1))
     steps = len(first["trainer"]) // 2
     passes = [("loop", slice(None)), ("trainer", slice(steps)), ("trainer", slice(steps, None))]

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from padwise.batching.flat import boundary_inputs, is_unpadded
 from padwise.batching.lengths import require_count
 from padwise.batching.masking import Masker
-from padwise.batching.padding import Layout, choose_pad_id, model_inputs
+from padwise.batching.padding import Layout, Side, choose_pad_id, model_inputs
 from padwise.batching.sequences import PerToken, class_labels, has_token_labels, integers, sequences_in
+from padwise.checkpoint.architecture import rope_limit
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.errors import PadwiseError, PadwiseWarning, missing_extra, require_one_of
@@ -19,7 +20,6 @@ from padwise.records.record import IGNORE_INDEX
 from padwise.sources import TokenizerSource
 
 Task = Literal["causal", "generate", "mlm", "seq2seq", "classify"]
-Side = Literal["left", "right"]
 
 _PACKABLE = ("causal", "mlm")
 _NEEDS_UNPAD = "would see each other. Call padwise.unpad(model), then pass that loaded model to Collator."
@@ -93,6 +93,13 @@ class Collator:
         self.padding_side = _safe_side(self.spec, task, padding_side)
         self.pad_id = _pad_id(self.spec, task)
         self.pad_to, self.pad_to_multiple_of, self.return_tensors = pad_to, pad_to_multiple_of, return_tensors
+        self._safe_width = self._rope_limit = None
+        if task == "generate" or not self._is_unpadded:  # otherwise the model computes no pad
+            self._rope_limit = rope_limit(checkpoint.config)
+            if checkpoint.model is not None:
+                from padwise.batching.pad_effect import safe_width
+
+                self._safe_width = safe_width(checkpoint.core_model, self.spec, self.padding_side, self.pad_id)
         self._masker = Masker(checkpoint, self.spec, mlm_probability, seed) if task == "mlm" else None
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -146,7 +153,24 @@ class Collator:
     def _padded(self, sequences: Sequence[PerToken]) -> dict[str, Any]:
         ids = [sequence["input_ids"] for sequence in sequences]
         layout = Layout.of(list(map(len, ids)), self.padding_side, self.pad_to, self.pad_to_multiple_of)
+        if cause := self._difference_from_alone(layout):
+            remedy = (
+                "Batch sequences of equal length"
+                if self.task == "generate"
+                else "Call padwise.unpad(model) first, or batch sequences of equal length"
+            )
+            message = f"A sequence in this batch will not get the result that it gets alone: {cause}. {remedy}."
+            warnings.warn(message, PadwiseWarning, stacklevel=3)
         return model_inputs(self.spec, layout, ids, self.pad_id) | _beside_ids(layout, sequences)
+
+    def _difference_from_alone(self, layout: Layout) -> str | None:
+        name, shortest, longest = self.spec.architecture.name, layout.lengths.min(), layout.lengths.max()
+        if self._safe_width is not None and layout.width > max(self._safe_width, shortest):
+            rows = f" in rows of over {self._safe_width:,} tokens" if self._safe_width else ""
+            return f"in a self-test, masked pads on the {self.padding_side} changed the results of {name}{rows}"
+        if self._rope_limit and shortest <= self._rope_limit < longest:
+            return f"one has over {self._rope_limit:,} tokens, so {name} rescales the positions of all"
+        return None
 
     def _packed(self, rows: Sequence[Sequence[PerToken]]) -> dict[str, Any]:
         """There is no mask: the pads at the end of a row are sequences of their own, no longer than a real one."""

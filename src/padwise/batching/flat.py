@@ -6,20 +6,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from padwise.batching.lengths import steps_within
-from padwise.transformers_compat import attention_name
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
-# What `padwise.unpad` leaves on a model: this attribute on its backbone, and an attention whose name starts so.
+# The attribute that `padwise.unpad` leaves on a model's backbone, and how the names of its attentions start.
 UNPADDED = "padwise_ragged"
 
 
 def is_unpadded(model: "PreTrainedModel | None") -> bool:
-    if model is None or not attention_name(model.config).startswith(UNPADDED):
-        return False
-    return any(UNPADDED in vars(module) for module in model.modules())
+    modules = () if model is None else model.modules()
+    return any(UNPADDED in vars(module) and vars(module)[UNPADDED].is_intact for module in modules)
 
 
 def boundary_inputs(lengths: Sequence[int], shape: tuple[int, ...], position_offset: int) -> dict[str, Any]:

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import PadwiseError
+
+Side = Literal["left", "right"]
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,7 @@ class Architecture:
     separates_by_position: bool  # with no mask and no cache, transformers keeps its packed sequences apart
     config_pad_id: int | None
     head: Head
+    uses_attention_interface: bool = False
 
 
 def read_architecture(checkpoint: Checkpoint) -> Architecture:
@@ -84,7 +85,19 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
         separates_by_position=bool(_MASK_BY_POSITION.search(source)) and "nn.Conv1d" not in source,
         config_pad_id=next(iter(ids_in(config_setting(checkpoint, "pad_token_id"))), None),
         head=head,
+        uses_attention_interface="ALL_ATTENTION_FUNCTIONS" in source,
     )
+
+
+def rope_limit(config: "PreTrainedConfig | None") -> int | None:
+    """The length past which LongRoPE or dynamic scaling moves every position in a batch. None if it has neither."""
+    text = config.get_text_config() if config else None
+    rope = getattr(text, "rope_parameters", None) or {}
+    for each in (rope, *(of_layers for of_layers in rope.values() if isinstance(of_layers, dict))):
+        if each.get("rope_type") in ("longrope", "dynamic"):
+            original = each.get("original_max_position_embeddings") if each["rope_type"] == "longrope" else None
+            return original or getattr(text, "max_position_embeddings", None)
+    return None
 
 
 def _is_decoder(family: list[str], has_cls: bool) -> bool:

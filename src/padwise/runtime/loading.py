@@ -8,14 +8,13 @@ from typing import Any, Literal
 import torch
 from transformers import PreTrainedModel
 
-from padwise.batching.flat import UNPADDED
 from padwise.checkpoint.architecture import Architecture
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.heads import Head
 from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.errors import ModelError, PadwiseError, PadwiseWarning, first_line
 from padwise.runtime.models import load_weights, transformers_model
-from padwise.runtime.unpad.packed_forward import unwrap
+from padwise.runtime.unpad.wrapping import unwrap
 
 Use = Literal["generate", "embed", "classify"]
 
@@ -61,9 +60,7 @@ def copy_sharing_weights(model: PreTrainedModel) -> PreTrainedModel:
         for weight in model.parameters()
     }
     twin = copy.deepcopy(model, shared)
-    for module in twin.modules():
-        if UNPADDED in vars(module):
-            unwrap(module)
+    unwrap(twin)
     return twin.eval()
 
 

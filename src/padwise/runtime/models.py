@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
+from padwise.batching.samples import without_dropout
 from padwise.checkpoint.architecture import Architecture
 from padwise.checkpoint.checkpoint import Checkpoint, inside_wrappers
 from padwise.checkpoint.heads import Head
@@ -34,17 +35,6 @@ def float32_model(checkpoint: Checkpoint, architecture: Architecture) -> Iterato
             raise ModelError(f"{checkpoint.name}: has no float32 form ({first_line(error)}). Give its path.") from error
     with without_dropout(model):
         yield model
-
-
-@contextmanager
-def without_dropout(model: PreTrainedModel) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
-    try:
-        model.eval()
-        yield
-    finally:
-        for module in training:
-            module.training = True
 
 
 def per_token_outputs(

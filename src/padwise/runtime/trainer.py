@@ -1,5 +1,6 @@
-"""Give transformers' Trainer a batch sampler, for which it has no argument."""
+"""Give transformers' Trainer what it has no argument for: a batch sampler, and more figures in its logs."""
 
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ from transformers import Trainer, TrainerCallback, TrainerState, TrainingArgumen
 
 from padwise.batching.sampler import TokenBudgetSampler
 from padwise.errors import PadwiseError
+from padwise.runtime.unpad.switch import savings
 
 
 def use_sampler(trainer: Trainer, sampler: TokenBudgetSampler) -> None:
@@ -42,3 +44,25 @@ def _loader(trainer: Trainer, sampler: TokenBudgetSampler) -> DataLoader[Any]:
     usual = type(trainer).get_train_dataloader(trainer)
     kept = ("collate_fn", "num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "worker_init_fn")
     return DataLoader(usual.dataset, batch_sampler=sampler, **{name: getattr(usual, name) for name in kept})
+
+
+def log_savings(trainer: Trainer) -> None:
+    """Add `unpad/slots`, `unpad/real_tokens` and `unpad/computed_tokens` to each of a trainer's logs.
+
+    They are this process's totals, as `padwise.savings` gives them.
+
+    Args:
+        trainer: Trainer or one of TRL's, whose model has been through `padwise.unpad`.
+    """
+    savings(trainer.model)
+    # First, since the callbacks that report to TensorBoard and the like take each log as they find it.
+    trainer.callback_handler.callbacks.insert(0, _LogSavings())
+
+
+class _LogSavings(TrainerCallback):  # type: ignore[misc]
+    def on_log(
+        self, _: TrainingArguments, state: TrainerState, *__: object, model: object, logs: dict[str, Any], **___: object
+    ) -> None:
+        counts = {f"unpad/{name}": count for name, count in asdict(savings(model)).items()}
+        logs.update(counts)
+        state.log_history[-1].update(counts)  # which already has its own copy

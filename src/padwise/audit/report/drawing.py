@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from rich.text import Text
 
 from padwise.audit.report.terminal import MAX_WIDTH, cell, heading
-from padwise.batching.collator import Collator, Side, Task
+from padwise.batching.collator import Collator, Task
+from padwise.batching.padding import Side
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import build_spec
 from padwise.encoding.control import AllowControl

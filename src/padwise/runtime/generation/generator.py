@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from padwise.batching.lengths import require_count
+from padwise.checkpoint.architecture import rope_limit
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.control import AllowControl
@@ -304,7 +305,4 @@ class Generator:
 
 def _context(config: PreTrainedConfig, spec: TokenSpec) -> int:
     context = spec.context_length or _UNKNOWN_CONTEXT
-    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # past this, one sequence would change the positions of all its batch mates
-        return min(context, int(rope.get("original_max_position_embeddings", context)))
-    return context
+    return min(context, rope_limit(config) or context)

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
+from padwise.batching.pad_effect import safe_width
 from padwise.batching.padding import Layout, choose_pad_id
+from padwise.batching.samples import require_close, sample_sequences
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import ModelError
 from padwise.runtime.generation.paged_engine import Choose
 from padwise.runtime.generation.scheduler import Sequence
 from padwise.runtime.loading import copy_sharing_weights
-from padwise.runtime.self_test import require_close, sample_sequences
 
 _LOOK_AHEAD = 8  # batches' worth of waiting sequences, among which batch mates are chosen
 # Past these many columns a model attends differently, and it counts pads among them.
@@ -37,7 +38,8 @@ class PaddedEngine:
             forced_bos_token_id=own.forced_bos_token_id,
             pad_token_id=choose_pad_id(spec),
         )
-        limits = (getattr(model.config.get_text_config(), key, None) for key in _COLUMN_LIMITS)
+        limits = [getattr(model.config.get_text_config(), key, None) for key in _COLUMN_LIMITS]
+        limits.append(safe_width(self._model, spec, "left", choose_pad_id(spec)))
         self._most_padded = min(filter(None, limits), default=float("inf"))
         self.can_pad = self._padding_is_harmless()
 

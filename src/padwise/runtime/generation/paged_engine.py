@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from padwise.batching.samples import require_close, sample_sequences
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import ModelError, PadwiseError
 from padwise.runtime.generation import kv_cache
@@ -16,7 +17,6 @@ from padwise.runtime.generation.kv_cache import BLOCK_SIZE, KVCache, StepMetadat
 from padwise.runtime.generation.scheduler import Chunk, Scheduler, Sequence
 from padwise.runtime.kernels.layers import can_tune, share_threads, tune
 from padwise.runtime.loading import copy_sharing_weights
-from padwise.runtime.self_test import require_close, sample_sequences
 from padwise.runtime.unpad.ragged import underlying_attention
 from padwise.runtime.unpad.switch import make_ragged
 from padwise.transformers_compat import applies_softcap, attention_name, set_attention
@@ -31,7 +31,10 @@ _GPU_CACHE_SHARE = 0.7  # of the free memory; the rest is for a step's own tenso
 class PagedEngine:
     def __init__(self, model: PreTrainedModel, spec: TokenSpec, *, tuned: bool) -> None:
         """Raises `ModelError` unless the model proves to give the logits that it gives one sequence at a time."""
-        make_ragged(copy_sharing_weights(model), spec)  # whose test for layers that mix tokens is exact
+        if not spec.architecture.takes_positions:
+            raise ModelError("it takes no position_ids, by which a new sequence could start")
+        # The cache holds only keys and values, so attention must be all that mixes tokens. This test of that is exact.
+        make_ragged(copy_sharing_weights(model), spec, attention_only=True)
         self._model, self._offset, self._device = copy_sharing_weights(model), spec.position_offset, model.device
         set_attention(self._model, kv_cache.NAME)
         self._applies_softcap = applies_softcap(underlying_attention(attention_name(model.config)))

@@ -14,6 +14,8 @@ from transformers import PreTrainedModel
 
 from padwise.batching.lengths import require_count
 from padwise.batching.padding import Layout, choose_pad_id
+from padwise.batching.samples import require_close, sample_sequences
+from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.example import Example
 from padwise.encoding.record_encoder import Plan, RecordEncoder
 from padwise.errors import PadwiseError, PadwiseWarning, RecordError
@@ -21,10 +23,11 @@ from padwise.records.columns import Fields
 from padwise.records.record import Exchange, Record, Text, Tokenized, without_other_answers
 from padwise.records.shapes import to_record
 from padwise.records.source import in_lists
-from padwise.runtime.kernels.layers import can_tune, share_threads
-from padwise.runtime.loading import warn_of_padding
-from padwise.runtime.pooling.unpadded import unpadded_copy
-from padwise.runtime.self_test import reason_for, require_close, sample_sequences, tuned_or_plain
+from padwise.runtime.kernels.flat_attention import attend_flat
+from padwise.runtime.kernels.layers import can_tune, share_threads, tune
+from padwise.runtime.loading import copy_sharing_weights, warn_of_padding
+from padwise.runtime.self_test import reason_for, tuned_or_plain
+from padwise.runtime.unpad.switch import make_ragged
 
 # From a model and a padded batch to a vector for each row.
 Head = Callable[[Any, Mapping[str, Tensor]], Tensor]
@@ -90,7 +93,7 @@ class Runner:
         self._model, self._can_pad = model, True
         try:
             self._model = tuned_or_plain(
-                lambda tuned: proven(unpadded_copy(model, spec, tuned=tuned)), tuned=self._is_tuned
+                lambda tuned: proven(_unpadded_copy(model, spec, tuned=tuned)), tuned=self._is_tuned
             )
         except Exception as error:  # the model's own code, given what it did not expect
             self.fallback = reason_for(error)
@@ -187,6 +190,17 @@ class Runner:
                 [each.token_type_ids or [0] * len(each.input_ids) for each in batch], 0
             )
         return head(model, {name: torch.from_numpy(array).to(self._device) for name, array in arrays.items()})
+
+
+def _unpadded_copy(model: PreTrainedModel, spec: TokenSpec, *, tuned: bool) -> PreTrainedModel:
+    """Raises `ModelError` if the model cannot keep the sequences of a flat row apart."""
+    twin = copy_sharing_weights(model)
+    unpadding = make_ragged(twin, spec)
+    if tuned:
+        tune(twin)
+        unpadding.planner.flattens_full_batches = True
+        unpadding.attention_options["padwise_kernel"] = attend_flat
+    return twin
 
 
 def _as_record(text: Any) -> Text | Tokenized:

@@ -1,1 +1,1 @@
-"""Make a model's attention keep the sequences of one row apart."""
+"""Run a model on the real tokens of a batch alone, as one flat row in which the sequences stay apart."""

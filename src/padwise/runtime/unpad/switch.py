@@ -1,145 +1,155 @@
-"""`unpad`: switch a model to ragged attention, and prove on the model itself that this changes no result."""
+"""`unpad`: switch a model to flat rows, in the cheapest way that its self-test proves right."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+import inspect
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TypeVar
 
-import numpy as np
-import torch
-from torch import Tensor
-from transformers import PreTrainedModel
+from torch import nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedModel
 
-from padwise.batching.flat import UNPADDED, boundary_inputs, is_unpadded
-from padwise.batching.padding import Layout, choose_pad_id, model_inputs
+from padwise.batching.flat import UNPADDED, is_unpadded
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.files import ModelFiles
-from padwise.checkpoint.loading import quiet_transformers
+from padwise.checkpoint.heads import Head
 from padwise.checkpoint.spec import TokenSpec, build_spec
-from padwise.errors import ModelError
-from padwise.runtime.models import transformers_model, without_dropout
-from padwise.runtime.self_test import reason_for, require_close, sample_sequences
-from padwise.runtime.unpad import packed_forward
-from padwise.runtime.unpad.ragged import NAMES
-from padwise.transformers_compat import attention_name, attention_restorer, set_attention
+from padwise.errors import ModelError, PadwiseError, PadwiseWarning
+from padwise.runtime.models import transformers_model
+from padwise.runtime.self_test import reason_for
+from padwise.runtime.unpad.backbone import Unpadding
+from padwise.runtime.unpad.mixers import NO_INTERFACE, find_mixers
+from padwise.runtime.unpad.planner import Planner
+from padwise.runtime.unpad.proof import Proof, proving
+from padwise.runtime.unpad.ragged import NAMES, underlying_attention
+from padwise.runtime.unpad.savings import Savings
+from padwise.runtime.unpad.wrapping import backbones_of, unwrap, wrap
+from padwise.transformers_compat import attention_name, attention_restorer, is_sharded, set_attention
 
 Model = TypeVar("Model")
 
-_LENGTHS = (5, 9, 9, 3)
-_WATCHED = slice(5, 14)  # the second sequence, which has a neighbour on each side
 
+def unpad(model: Model, share_prefixes: bool = True) -> Model:
+    """In place, make a model compute no pad, and keep the sequences of flat and packed rows apart. Returns the model.
 
-def unpad(model: Model) -> Model:
-    """In place, make attention run for each sequence apart on flat and packed batches. Returns the model.
-
-    Other batches go through the model's attention as before, and nothing of this is saved with it.
+    A padded batch runs as one flat row, and its outputs come back in the batch's shape. `generate` and batches with
+    images take the model's own path, and nothing of this is saved with it.
 
     Args:
         model: A loaded transformers model, bare or inside PEFT's wrapper. Call this before DDP, FSDP or `torch.compile`
             wraps it.
+        share_prefixes: Where rows of a batch begin alike, compute that beginning once. This turns itself off where it
+            would change the result, as under dropout.
 
     Raises:
-        ModelError: If a self-test shows that a packed sequence does not get the result that it gets alone. The model is
-            then as it was.
+        ModelError: If a self-test shows that a sequence does not get the result that it gets alone. The model is then
+            as it was.
     """
     core = transformers_model(model)
-    if is_unpadded(core):
-        return model
-    try:
-        make_ragged(core, build_spec(Checkpoint(ModelFiles(""), ModelFiles(""), core.config, model=core)))
-    except Exception as error:  # the model's own code, given what it did not expect
-        raise ModelError(
-            f"{type(core).__name__} cannot keep packed sequences apart: {reason_for(error)}. The model is unchanged. "
-            "Use padded batches, with TokenBudgetSampler to keep the pads few."
-        ) from error
+    if not is_unpadded(core):
+        _require_whole_weights(core)
+        unwrap(core)  # if its attention was changed after an earlier call
+        try:
+            make_ragged(core, build_spec(Checkpoint(ModelFiles(""), ModelFiles(""), core.config, model=core)))
+        except Exception as error:  # the model's own code, given what it did not expect
+            raise ModelError(
+                f"{type(core).__name__} cannot keep packed sequences apart: {reason_for(error)}. "
+                "The model is unchanged. Use padded batches, with TokenBudgetSampler to keep the pads few."
+            ) from error
+    planner = _unpadding_of(core).planner
+    planner.share_prefixes = share_prefixes
+    if planner.keeps_pads:
+        message = f"{type(core).__name__} takes a softmax over each whole row, so its padded batches keep their pads."
+        warnings.warn(message, PadwiseWarning, stacklevel=2)
     return model
 
 
-def make_ragged(model: PreTrainedModel, spec: TokenSpec) -> None:
-    """Raises `ModelError` with the bare reason, or whatever the model raises."""
+def savings(model: object) -> Savings:
+    """The slots, real tokens and computed tokens of a model's batches so far, in this process.
+
+    Args:
+        model: A model that has been through `unpad`, bare or inside any wrapper.
+    """
+    return _unpadding_of(transformers_model(model)).planner.savings
+
+
+def _unpadding_of(model: PreTrainedModel) -> Unpadding:
+    for module in model.modules():
+        if isinstance(unpadding := vars(module).get(UNPADDED), Unpadding):
+            return unpadding
+    raise PadwiseError("This model still computes its pads. Call padwise.unpad(model) first.")
+
+
+def _require_whole_weights(model: PreTrainedModel) -> None:
+    order = "Load its weights, then call padwise.unpad(model), and only then shard it or give it to a trainer."
+    if is_sharded(model):
+        raise ModelError(f"{type(model).__name__} is already sharded, so its self-test cannot run. {order}")
+    is_offloaded = hasattr(model, "hf_device_map")  # whose weights accelerate brings in for each call
+    if not is_offloaded and any(weight.is_meta for weight in model.parameters()):
+        raise ModelError(f"{type(model).__name__} is on the meta device, so its self-test cannot run. {order}")
+
+
+def make_ragged(model: PreTrainedModel, spec: TokenSpec, *, attention_only: bool = False) -> Unpadding:
+    """Raises `ModelError` with the bare reason, or whatever the model raises. `attention_only` allows no mixer."""
     _require_packable(model, spec)
-    own = attention_name(model.config)
-    with without_dropout(model), quiet_transformers(), _plain_autograd(model.device):
-        # Flash and flex attention pick their kernel by the name that we replace, so we cannot build on them.
-        *others, last = [own] if own in NAMES else NAMES
-        for attention in others:
-            with suppress(ValueError):
-                return _switch(model, spec, attention)
-        return _switch(model, spec, last)
+    restore_attention, text_model = attention_restorer(model), backbones_of(model)[-1]
+    choices = [find_mixers(text_model, with_attention=each) for each in (False, True)]
+    *others, last = [[]] if attention_only else choices[:1] if choices[0] == choices[1] else choices
+    with proving(model, spec) as proof:
+        try:
+            _set_ragged_attention(model)
+            for mixers in others:
+                with suppress(Exception):
+                    return _switch(model, spec, mixers, proof)
+            return _switch(model, spec, last, proof)
+        except BaseException as error:
+            has_interface = attention_name(model.config) in NAMES.values()
+            restore_attention()
+            if isinstance(error, Exception) and not has_interface:
+                raise ModelError(NO_INTERFACE) from error
+            raise
 
 
 def _require_packable(model: PreTrainedModel, spec: TokenSpec) -> None:
     if spec.architecture.kind == "encoder-decoder":
         raise ModelError("it is an encoder-decoder")
-    if not spec.architecture.takes_positions:
+    if not spec.architecture.takes_positions and spec.architecture.has_absolute_positions:
         raise ModelError("it takes no position_ids, by which a new sequence could start")
     is_one_tower = model.config.base_config_key == "text_config" or "text_config" in model.config.sub_configs
-    if is_one_tower and not model.can_generate():
+    has_language_model = any(
+        type(model.config) in each for each in (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+    )
+    if is_one_tower and not model.can_generate() and not has_language_model:
         raise ModelError("it is the text side of an image or audio model, and those may read their pads by design")
 
 
-def _switch(model: PreTrainedModel, spec: TokenSpec, attention: str) -> None:
-    embedding = model.get_input_embeddings()
-    backbones = [
-        module
-        for module in model.base_model.modules()
-        if isinstance(module, PreTrainedModel) and UNPADDED not in vars(module) and embedding in module.modules()
-    ]
-    restore_attention = attention_restorer(model)
+def _set_ragged_attention(model: PreTrainedModel) -> None:
+    """Flash and flex attention pick their kernel by the name that we replace, so we cannot build on them."""
+    own = underlying_attention(attention_name(model.config))
+    *others, last = [own] if own in NAMES else NAMES
+    for attention in others:
+        with suppress(ValueError):
+            return set_attention(model, NAMES[attention])
+    return set_attention(model, NAMES[last])
 
-    sequences = sample_sequences(spec, _LENGTHS)
-    if (mask_id := getattr(model.config, "mask_token_id", -1)) in range(spec.embedding_rows or 0):
-        sequences[2][::2] = mask_id  # some embeddings are scaled by the share of these in their row
-    layout = Layout.of(_LENGTHS, "left")
-    padded = model_inputs(spec, layout, sequences, choose_pad_id(spec))
-    flat = {"input_ids": np.concatenate(sequences)[None]}
-    flat["position_ids"] = boundary_inputs(_LENGTHS, (1, -1), spec.position_offset)["position_ids"]
-    with torch.no_grad():
-        alone = torch.cat([_states(model, {"input_ids": ids[None]}) for ids in sequences])
-        padded_before = _states(model, padded)
 
-    for backbone in backbones:
-        packed_forward.wrap(backbone, spec.position_offset)
+def _switch(model: PreTrainedModel, spec: TokenSpec, mixers: Sequence[nn.Module], proof: Proof) -> Unpadding:
+    architecture = spec.architecture
+    is_decoder = architecture.kind == "decoder"
+    arguments = frozenset(name for each in backbones_of(model) for name in inspect.signature(each.forward).parameters)
+    planner = Planner(model, arguments, spec.position_offset, is_decoder, "text_config" in model.config.sub_configs)
+    unpadding = Unpadding(planner, has_mixers=bool(mixers))
+    label_shifts = {Head.LANGUAGE_MODEL: 1, Head.MASKED_LANGUAGE_MODEL: 0, Head.TOKEN_CLASSIFIER: 0}
+    wrap(unpadding, mixers, label_shifts.get(architecture.head))
     try:
-        set_attention(model, NAMES[attention])
-        if attention_name(model.config) != NAMES[attention]:
-            raise ModelError("its attention does not go through transformers' attention interface")
-        require_close(_isolated_states(model, flat), alone, "its results differ", precision=model.dtype)
-        with torch.no_grad():
-            require_close(_states(model, padded), padded_before, "its padded results change", precision=model.dtype)
+        planner.can_share = planner.share_prefixes = proof.require_separation()
+        try:
+            proof.require_padded()
+        except Exception:  # it is right without sharing
+            planner.can_share = False
     except BaseException:
-        for backbone in backbones:
-            packed_forward.unwrap(backbone)
-        restore_attention()
+        unwrap(model)
         raise
-
-
-def _states(model: PreTrainedModel, batch: dict[str, Any]) -> Tensor:
-    """The last hidden state of each real token."""
-    inputs = {key: torch.from_numpy(value).to(model.device) for key, value in batch.items()}
-    states: Tensor = model.base_model(**inputs)[0].to(model.dtype)
-    return states[inputs["attention_mask"].bool().to(states.device)] if "attention_mask" in inputs else states[0]
-
-
-def _isolated_states(model: PreTrainedModel, flat: dict[str, Any]) -> Tensor:
-    """Raises if a sequence's gradient reaches its neighbours. Unlike a comparison, that is exact in any precision."""
-    embedded: list[Tensor] = []
-
-    def watch(module: Any, args: Any, output: Tensor) -> Tensor:
-        embedded.append(output.detach().requires_grad_())
-        return embedded[-1].clone()
-
-    with model.get_input_embeddings().register_forward_hook(watch):
-        states = _states(model, flat)
-    # Not a plain sum, which a final layer norm makes constant.
-    weights = torch.linspace(-1, 1, states.shape[-1], device=states.device)
-    (gradient,) = torch.autograd.grad((states[_WATCHED] * weights).mean(), embedded[0])
-    gradient[0, _WATCHED] = 0
-    if (gradient.abs() > 0).any():
-        raise ModelError("a layer outside attention, such as a recurrence or a convolution, mixes neighbouring tokens")
-    return states.detach()
-
-
-@contextmanager
-def _plain_autograd(device: torch.device) -> Iterator[None]:
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
-        yield
+    planner.share_prefixes, planner.savings = False, Savings()
+    planner.keeps_pads = architecture.head is Head.QUESTION_ANSWERING
+    return unpadding

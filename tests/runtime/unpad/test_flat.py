@@ -10,6 +10,7 @@ from hub_models import BERT, GPT2, MODERNBERT, ROBERTA, SMOL, SST2, safe
 from tiny import loss_alone, random_model
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM
+from zoo import tiny_model
 
 from padwise import Collator, ModelError, PadwiseError, check_batch, unpad
 
@@ -153,19 +154,20 @@ def test_the_cost_grows_with_the_sequences_and_not_with_the_row():
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "mistral", "gemma2"])
-def test_padded_batches_generate_and_saving_are_as_before(model_type, tmp_path):
+def test_generating_and_saving_are_as_before(model_type, tmp_path):
     model = tiny(model_type)
     prompts = Collator(model, "generate")(EXAMPLES)
-    settings = [{"max_new_tokens": 8}, {"max_new_tokens": 8, "cache_implementation": "static", "disable_compile": True}]
+    settings = [
+        {"max_new_tokens": 8},
+        {"max_new_tokens": 8, "cache_implementation": "static", "disable_compile": True},
+        {"max_new_tokens": 4, "use_cache": False},
+    ]
 
     def results(folder):
         model.save_pretrained(tmp_path / folder)
         files = {file.name: file.read_bytes() for file in (tmp_path / folder).iterdir()}
-        return (
-            model(**prompts).logits.tolist(),
-            [model.generate(**prompts, **each).tolist() for each in settings],
-            files,
-        )
+        with_cache = model(**prompts, use_cache=True).logits.tolist()
+        return with_cache, [model.generate(**prompts, **each).tolist() for each in settings], files
 
     before = results("before")
     assert unpad(unpad(model)) is model
@@ -189,9 +191,10 @@ def test_half_precision_and_inference_mode():
 
 REFUSED = {
     "attention interface": lambda: random_model("mpnet", AutoModel),
-    "takes no position_ids": lambda: tiny("mamba"),
-    "mixes neighbouring": lambda: tiny("recurrent_gemma", num_hidden_layers=3, lru_width=32, initializer_range=0.02),
-    "convolution": lambda: tiny("lfm2", **GROUPED, full_attn_idxs=[1], initializer_range=0.002).bfloat16(),
+    "takes no position_ids": lambda: tiny_model("bart"),
+    "mixes neighbouring": lambda: random_model(
+        "mobilebert", AutoModel, embedding_size=16, initializer_range=0.02
+    ).bfloat16(),
     "results differ": lambda: random_model("esm", AutoModel, token_dropout=True, mask_token_id=4),  # scales by the row
     "encoder-decoder": lambda: random_model("t5", AutoModel),
     "by design": lambda: transformers.SiglipTextModel(transformers.SiglipTextConfig(num_hidden_layers=1)).eval(),
@@ -202,8 +205,6 @@ REFUSED = {
 def test_refuses_a_model_that_it_cannot_isolate_and_leaves_it_as_it_was(reason):
     model = REFUSED[reason]()
     attention = model.config._attn_implementation
-    if reason == "mixes neighbouring" and not hasattr(inspect.getmodule(model), "ALL_ATTENTION_FUNCTIONS"):
-        reason = "attention interface"  # which early versions of this model do not use, and that is found first
     with pytest.raises(ModelError, match=reason):
         unpad(model)
     assert model.config._attn_implementation == attention

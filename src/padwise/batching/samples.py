@@ -1,0 +1,65 @@
+"""What the self-tests share: sample sequences, a model made ready for them, and how close is equal."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from padwise.checkpoint.spec import TokenSpec
+from padwise.errors import ModelError
+
+SHORT_SPAN = 4
+# Settings that count tokens: windows, chunks, top-k budgets, and the steps of a scale that grows with the position.
+_SPAN = re.compile(
+    r"(window(_size|_len)?|attention_chunk_size|local_attention|index_topk|topk_blocks|block_size|budget|floor(_scale)?)$"
+)
+
+
+def sample_sequences(spec: TokenSpec, lengths: Sequence[int]) -> list[NDArray[np.int64]]:
+    """Ids from past the special tokens, which mostly come first or last."""
+    rows = spec.embedding_rows or 2
+    first, random = min(1000, rows // 4), np.random.default_rng(0)
+    return [random.integers(first, min(first + 1000, rows * 3 // 4), length) for length in lengths]
+
+
+def require_close(found: Tensor, expected: Tensor, problem: str, *, precision: torch.dtype) -> None:
+    if precision == torch.float32 and found.is_cuda:  # where a product may be taken in TF32, with as many digits
+        precision = torch.float16
+    difference = float((found.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-20))
+    if not difference <= max(1e-3, 16 * torch.finfo(precision).eps):
+        raise ModelError(f"{problem}, by {difference:.1%}")
+
+
+@contextmanager
+def without_dropout(model: PreTrainedModel) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    try:
+        model.eval()
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@contextmanager
+def short_spans(model: PreTrainedModel) -> Iterator[list[int]]:
+    """In here, a few tokens reach past what takes thousands in the real model. Gives the sizes that were shrunk."""
+    holders = [each for module in model.modules() for each in (module, vars(module).get("config")) if each is not None]
+    spans = [
+        (vars(holder), name, size)
+        for holder in {id(each): each for each in holders}.values()
+        for name, size in vars(holder).items()
+        if type(size) is int and size > SHORT_SPAN and _SPAN.search(name)
+    ]
+    try:
+        for settings, name, _ in spans:
+            settings[name] = SHORT_SPAN
+        yield [size for _, _, size in spans]
+    finally:
+        for settings, name, size in spans:
+            settings[name] = size

@@ -1,0 +1,156 @@
+"""A backbone's `forward`, wrapped so that it runs a batch as a flat row and gives its outputs in the batch's shape."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
+
+from padwise.errors import ModelError, PadwiseError
+from padwise.runtime.unpad.current import carry_into_checkpoints, current, running
+from padwise.runtime.unpad.deferred_cache import DeferredCache
+from padwise.runtime.unpad.flat_row import FlatRow
+from padwise.runtime.unpad.planner import BOUNDARY_INPUTS, TYPE_INPUTS, Plan, Planner
+from padwise.transformers_compat import CACHE_ARGUMENTS, attention_name
+
+
+class Unpadding:
+    """All that `unpad` keeps on a model."""
+
+    def __init__(self, planner: Planner, *, has_mixers: bool) -> None:
+        self.planner, self.has_mixers = planner, has_mixers
+        self.attention = attention_name(planner.model.config)
+        self.attention_options: dict[str, Any] = {}
+
+    @property
+    def is_intact(self) -> bool:
+        return attention_name(self.planner.model.config) == self.attention
+
+
+@partial(torch.compiler.disable, recursive=False)
+def forward_flat(
+    unpadding: Unpadding, backbone: PreTrainedModel, own: Callable[..., Any], inputs: dict[str, Any]
+) -> Any:
+    if current.in_backbone:  # a text model, inside the multimodal one that has already decided
+        return own(**inputs)
+    row, flat_inputs = _flatten(unpadding, backbone, inputs)
+    if row is None:
+        with running(None):
+            return own(**inputs)
+    with running(row), _noise_as_in_the_batch(backbone, row):
+        output = own(**flat_inputs)
+    return _restore(output, row, backbone, own, inputs, makes_cache=unpadding.planner.is_decoder)
+
+
+@torch.compiler.disable
+def _flatten(
+    unpadding: Unpadding, backbone: PreTrainedModel, inputs: dict[str, Any]
+) -> tuple[FlatRow | None, dict[str, Any]]:
+    if unpadding.has_mixers and torch.is_grad_enabled():
+        carry_into_checkpoints(backbone)
+    if call := current.head_call:
+        call.tokens = None
+    inputs = _as_asked(inputs)
+    planner = unpadding.planner
+    plan = planner.plan(inputs, keeps_pads=not unpadding.is_intact or bool(call and call.keeps_pads))
+    if plan is None:
+        return None, inputs
+    if not unpadding.is_intact:
+        raise PadwiseError("The model's attention was changed, and packed sequences could leak. Call unpad again.")
+    if call and plan.row.size < math.prod(plan.row.batch_shape):
+        columns = call.inputs.get("logits_to_keep")
+        call.tokens = plan.row.last_columns(columns) if isinstance(columns, int) and columns else plan.row.tokens
+    return plan.row, _flat_inputs(plan, inputs, planner.arguments) | unpadding.attention_options
+
+
+def _as_asked(inputs: dict[str, Any]) -> dict[str, Any]:
+    """A model with a head may not hand on the boundaries, and may ask for a cache that its caller did not ask for."""
+    if (call := current.head_call) is None:
+        return inputs
+    boundaries = {
+        name: call.inputs[name] for name in BOUNDARY_INPUTS if inputs.get(name) is None and name in call.inputs
+    }
+    return inputs | boundaries | ({"use_cache": call.inputs.get("use_cache")} if inputs.get("use_cache") else {})
+
+
+def _flat_inputs(plan: Plan, inputs: Mapping[str, Any], arguments: frozenset[str]) -> dict[str, Any]:
+    row, device = plan.row, plan.row.device
+    flat = {name: value for name, value in inputs.items() if name not in (*BOUNDARY_INPUTS, "logits_to_keep")}
+    for name in {"input_ids", "inputs_embeds", *TYPE_INPUTS} | arguments:
+        if torch.is_tensor(flat.get(name)) and flat[name].shape[:2] == row.batch_shape:
+            flat[name] = row.tokens.take(flat[name])
+    if "position_ids" in arguments:
+        positions = inputs.get("position_ids")
+        positions = torch.from_numpy(plan.positions).to(device) if positions is None else positions
+        positions = positions.expand(*positions.shape[:-2], *row.batch_shape)
+        flat["position_ids"] = row.tokens.take(positions, positions.ndim - 2)
+    # With no mask, transformers would work the row's boundaries into each mask that it builds.
+    flat["attention_mask"] = torch.ones(1, row.size, dtype=torch.long, device=device)
+    return flat | {"use_cache": False, "return_dict": True}
+
+
+@contextmanager
+def _noise_as_in_the_batch(backbone: PreTrainedModel, row: FlatRow) -> Iterator[None]:
+    """NEFTune divides its noise by the root of the row's width, which must not shrink it in a flat row."""
+    settings = vars(backbone.get_input_embeddings())
+    if (alpha := settings.get("neftune_noise_alpha")) is None:
+        yield
+        return
+    settings["neftune_noise_alpha"] = alpha * math.sqrt(row.size / row.batch_shape[1])
+    try:
+        yield
+    finally:
+        settings["neftune_noise_alpha"] = alpha
+
+
+@torch.compiler.disable
+def _restore(
+    output: ModelOutput,
+    row: FlatRow,
+    backbone: PreTrainedModel,
+    own: Callable[..., Any],
+    inputs: dict[str, Any],
+    *,
+    makes_cache: bool,
+) -> Any:
+    if not row.was_separated:
+        raise ModelError("its layers do not go through transformers' attention interface")
+    restored: dict[int, Tensor] = {}  # the last hidden state is also among all of them
+
+    def in_batch_shape(value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(in_batch_shape, value))
+        if not torch.is_tensor(value) or (dim := row.token_dim(value)) is None:
+            return value
+        if id(value) not in restored:
+            batch = row.tokens.put_back(value, dim)
+            restored[id(value)] = batch.squeeze(dim - 1) if dim else batch.flatten(0, 1)
+        return restored[id(value)]
+
+    values = {name: in_batch_shape(value) for name, value in output.items() if name != "pooler_output"}
+    if "pooler_output" in output:
+        values["pooler_output"] = _pooled(backbone, values["last_hidden_state"])
+    caches_unasked = makes_cache and getattr(backbone.config.get_text_config(), "use_cache", False)
+    if caches_unasked and _as_asked(inputs).get("use_cache") is None and not backbone.training:
+        for name in {each.name for each in fields(output)}.intersection(CACHE_ARGUMENTS):
+            values[name] = DeferredCache(partial(_cache, own, inputs, name))
+    output = type(output)(**values)
+    wants_dict = backbone.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]
+    return output if wants_dict else output.to_tuple()
+
+
+def _pooled(backbone: PreTrainedModel, states: Tensor) -> Tensor:
+    activation = getattr(backbone, "pooler_activation", None)  # beside a pooler that is a bare layer
+    pooled: Tensor = activation(backbone.pooler(states[:, 0])) if activation else backbone.pooler(states)
+    return pooled
+
+
+def _cache(own: Callable[..., Any], inputs: dict[str, Any], name: str) -> Any:
+    with running(None):
+        return own(**inputs | {"use_cache": True, "return_dict": True})[name]

@@ -1,0 +1,68 @@
+"""What this thread's model is running. Layers cannot be told through their arguments, which differ for each model."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from padwise.runtime.unpad.flat_row import FlatRow, Selection
+from padwise.transformers_compat import CHECKPOINT_FUNCTIONS
+
+
+class HeadCall:
+    """A call of a model with a head, which its backbone and its output layer both consult."""
+
+    def __init__(self, inputs: Mapping[str, Any]) -> None:
+        self.inputs = inputs
+        self.keeps_pads = False  # since the loss reads them
+        self.tokens: Selection | None = None  # for the output layer, once the backbone has run on a flat row
+        self.is_head_flat = False
+        self.logits: tuple[Tensor, Tensor] | None = None  # flat, and in the batch's shape
+
+
+class _Current(threading.local):
+    def __init__(self) -> None:
+        self.in_backbone = False
+        self.row: FlatRow | None = None  # None on the model's own path
+        self.head_call: HeadCall | None = None
+
+
+current = _Current()
+
+
+@contextmanager
+def running(row: FlatRow | None) -> Iterator[None]:
+    before = current.in_backbone, current.row
+    current.in_backbone, current.row = True, row
+    try:
+        yield
+    finally:
+        current.in_backbone, current.row = before
+
+
+def carry_into_checkpoints(model: nn.Module) -> None:
+    """Make gradient checkpointing recompute each layer under the row that it first ran on."""
+    for attributes in map(vars, model.modules()):
+        for name in CHECKPOINT_FUNCTIONS & attributes.keys():
+            if getattr(attributes[name], "func", None) is not _checkpoint:
+                attributes[name] = partial(_checkpoint, attributes[name])
+
+
+def _checkpoint(checkpoint: Callable[..., Any], layer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    given = layer if isinstance(layer, partial) else partial(layer)
+    bound = _OnRow(given.func, *given.args, **given.keywords)
+    bound.row = current.row
+    return checkpoint(bound, *args, **kwargs)
+
+
+class _OnRow(partial[Any]):
+    """A partial, since some trainers' checkpoint functions look into one for its layer."""
+
+    row: FlatRow | None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with running(self.row):
+            return super().__call__(*args, **kwargs)

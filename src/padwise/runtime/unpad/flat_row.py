@@ -1,0 +1,103 @@
+"""`FlatRow`: the tokens of a batch that are computed, end to end, and the way back to the batch's shape."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from padwise.batching.prefixes import PrefixTree
+
+
+class Selection:
+    """The `slots` of a batch that are computed. `sources`, [rows, width], says whose result each slot gets."""
+
+    def __init__(self, slots: Tensor, sources: Tensor) -> None:
+        self.slots, self.sources = slots, sources
+
+    def take(self, batch: Tensor, dim: int = 0) -> Tensor:
+        """From [rows, width] at `dim` to [1, size]."""
+        return _select(batch.flatten(dim, dim + 1), dim, self.slots).unsqueeze(dim)
+
+    def put_back(self, flat: Tensor, dim: int = 0) -> Tensor:
+        """From [size] at `dim` to [rows, width]."""
+        return torch.unflatten(_select(flat, dim, self.sources.flatten()), dim, self.sources.shape)
+
+
+class FlatRow:
+    """Each sequence has tokens of its own in the row. With shared prefixes, it may begin with tokens of earlier ones.
+
+    It is no dataclass, since FSDP copies those and casts their tensors.
+    """
+
+    def __init__(
+        self, real: NDArray[np.bool_], lengths: list[int], tree: PrefixTree | None, device: torch.device
+    ) -> None:
+        """`real` marks the batch's tokens, [rows, width]. Read row by row, they are sequences of these `lengths`."""
+        self.batch_shape: tuple[int, ...] = real.shape
+        self.device = device
+        self.lengths = [len(path) for path in tree.paths] if tree else lengths
+        self.own_lengths = tree.own_lengths if tree else lengths
+        # As a shape, which torch.compile lets vary. It would compile again for each new int.
+        self._sizes = torch.empty(sum(self.own_lengths), max(self.own_lengths), max(self.lengths), 0)
+        self.host_cu_seqlens = [
+            torch.tensor([0, *accumulate(each)], dtype=torch.int32) for each in (self.own_lengths, self.lengths)
+        ]
+        self.cu_seqlens = [
+            each.to(device, non_blocking=True) for each in self.host_cu_seqlens
+        ]  # of queries, and of keys
+        self.was_separated = False  # whether some layer has kept the sequences apart
+
+        self._paths = self._tensor(np.concatenate(tree.paths)) if tree else None
+        slots, nearest = np.flatnonzero(real), _nearest_token(real)
+        self._sources = (tree.node_of[nearest] if tree else nearest).reshape(real.shape)
+        self.tokens = Selection(self._tensor(slots[tree.distinct] if tree else slots), self._tensor(self._sources))
+
+    @property
+    def size(self) -> int:
+        return self._sizes.shape[0]
+
+    @property
+    def longest(self) -> tuple[int, int]:
+        """The most tokens of its own that a sequence has, and the most in all."""
+        return self._sizes.shape[1], self._sizes.shape[2]
+
+    def last_columns(self, columns: int) -> Selection:
+        """The distinct tokens in those columns of the batch."""
+        sources = self._sources[:, -columns:]
+        _, slots, places = np.unique(sources.ravel(), return_index=True, return_inverse=True)
+        return Selection(self._tensor(slots), self._tensor(places.reshape(sources.shape)))
+
+    def whole_sequences(self, flat: Tensor, dim: int = 0) -> Tensor:
+        """From [size] at `dim` to the sequences end to end, each with the prefix that it shares."""
+        return _select(flat, dim, self._paths)
+
+    def join(self, sequences: Sequence[Tensor]) -> Tensor:
+        """From [1, length] for each whole sequence to [1, size]."""
+        return torch.cat([each[:, -own:] for each, own in zip(sequences, self.own_lengths, strict=True)], 1)
+
+    def token_dim(self, tensor: Tensor) -> int | None:
+        """Where a tensor counts the row's tokens: after a batch of one, or first, as in a router's logits."""
+        sizes = list(tensor.shape)
+        after_batch = (dim for dim in range(1, len(sizes)) if sizes[dim - 1 : dim + 1] == [1, self.size])
+        return next(after_batch, 0 if len(sizes) > 1 and sizes[0] == self.size else None)
+
+    def _tensor(self, indexes: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(indexes).to(self.device, non_blocking=True)
+
+
+def _select(tensor: Tensor, dim: int, indexes: Tensor | None) -> Tensor:
+    return tensor if indexes is None else tensor.index_select(dim, indexes.to(tensor.device))
+
+
+def _nearest_token(real: NDArray[np.bool_]) -> NDArray[np.int64]:
+    """For each slot, the token whose result it gets: the last real one up to it, or for a left pad its row's first.
+
+    So a head that reads the first or the last column reads what it would read alone, and no pad divides by zero.
+    """
+    is_left_pad = ~np.logical_or.accumulate(real, 1) & real.any(1, keepdims=True)
+    nearest: NDArray[np.int64] = np.maximum(real.cumsum() - 1 + is_left_pad.ravel(), 0)
+    return nearest

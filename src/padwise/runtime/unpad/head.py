@@ -1,0 +1,108 @@
+"""The `forward` of a model with a head, wrapped so that its loss reads no pad and its output layer computes none."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from padwise.errors import PadwiseWarning
+from padwise.records.record import IGNORE_INDEX
+from padwise.runtime.unpad.current import HeadCall, current
+
+
+@partial(torch.compiler.disable, recursive=False)
+def forward_with_head(
+    model: PreTrainedModel, shift: int | None, own: Callable[..., Any], inputs: dict[str, Any]
+) -> Any:
+    """A label is compared with the output `shift` columns before it. None if the labels are not for tokens."""
+    before, current.head_call = current.head_call, _start(model, shift, inputs)
+    try:
+        return own(**inputs)
+    finally:
+        current.head_call = before
+
+
+@torch.compiler.disable
+def _start(model: PreTrainedModel, shift: int | None, inputs: dict[str, Any]) -> HeadCall:
+    if (layer := model.get_output_embeddings()) is not None:  # each time, since resizing and PEFT replace it
+        _hook(layer)
+    call = HeadCall(inputs)
+    name = "labels" if inputs.get("shift_labels") is None else "shift_labels"
+    labels, mask = inputs.get(name), inputs.get("attention_mask")
+    if shift is None or not torch.is_tensor(labels) or not torch.is_tensor(mask) or labels.shape != mask.shape:
+        return call
+    shift, real = shift if name == "labels" else 0, mask.to(labels.device) != 0
+    reads_pad = (labels != IGNORE_INDEX) & ~real.roll(shift, 1)
+    reads_pad[:, :shift] = False
+    if reads_pad.any():
+        is_first = real & (real.cumsum(1) == 1)
+        call.keeps_pads = bool((reads_pad & ~is_first).any())
+        if call.keeps_pads:
+            message = (
+                "This batch has labels that are predicted from pads, so its pads are computed too. "
+                f"Set the labels to {IGNORE_INDEX} wherever the attention_mask is 0."
+            )
+        else:
+            inputs[name] = labels.masked_fill(is_first, IGNORE_INDEX)
+            message = (
+                "In this left-padded batch, a row's first label would be predicted from a pad. It is left out of the "
+                f"loss, as it is for the row alone. Set it to {IGNORE_INDEX}, or pad on the right."
+            )
+        warnings.warn(message, PadwiseWarning, stacklevel=1)
+    return call
+
+
+def _hook(layer: nn.Module) -> None:
+    """Ours run first and last, so that any other hook sees what the layer computes."""
+    if next(reversed(layer._forward_hooks.values()), None) is not _put_logits_back:
+        unhook(layer)
+        layer.register_forward_pre_hook(_take_states, prepend=True)
+        layer.register_forward_hook(_put_logits_back)
+
+
+def unhook(module: nn.Module) -> None:
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if hook in (_take_states, _put_logits_back)]:
+            del hooks[key]
+
+
+def _take_states(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    call = current.head_call
+    if call is None or call.tokens is None or len(args) != 1 or args[0].shape[:-1] != call.tokens.sources.shape:
+        return None
+    call.is_head_flat = True
+    return (call.tokens.take(args[0]),)
+
+
+def _put_logits_back(_: nn.Module, __: Any, logits: Tensor) -> Tensor | None:
+    call = current.head_call
+    if call is None or call.tokens is None or not call.is_head_flat:
+        return None
+    call.is_head_flat = False
+    call.logits = logits[0], call.tokens.put_back(logits[0])
+    return call.logits[1]
+
+
+def loss_of_trained_tokens(
+    own: Callable[..., Any], /, logits: Tensor, labels: Tensor | None, *args: Any, **options: Any
+) -> Any:
+    """transformers' causal loss, which would take a softmax at every slot, on only those that predict a label."""
+    call = current.head_call
+    if call is None or call.tokens is None or call.logits is None or torch.compiler.is_compiling():
+        return own(logits, labels, *args, **options)
+    targets, ignored = options.get("shift_labels"), options.get("ignore_index", IGNORE_INDEX)
+    if targets is None and labels is not None:
+        targets = nn.functional.pad(labels[..., 1:], (0, 1), value=ignored)
+    if targets is None or targets.shape != logits.shape[:-1]:
+        return own(logits, labels, *args, **options)
+    targets = targets.to(logits.device).flatten()
+    slots, (flat, put_back) = torch.nonzero(targets != ignored)[:, 0], call.logits
+    if logits is put_back and logits.requires_grad and not logits._version:  # so no gradient need pass through the pads
+        trained = flat.index_select(0, call.tokens.sources.flatten().to(slots.device)[slots])
+    else:  # the model has scaled or capped them
+        trained = logits.flatten(0, 1).index_select(0, slots)
+    return own(trained[None], labels, *args, **options | {"shift_labels": targets[slots][None]})

@@ -1,0 +1,120 @@
+"""Mixers: modules that see across tokens outside transformers' attention interface. Each runs once for each sequence.
+
+They are recurrences, convolutions, indexers that choose an attention's keys, and attention that counts its columns.
+Telling them the boundaries would not do, since most of their implementations ignore those.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
+
+from padwise.checkpoint.architecture import rope_limit
+from padwise.errors import ModelError, PadwiseError
+from padwise.runtime.unpad.current import current, running
+from padwise.runtime.unpad.flat_row import FlatRow
+from padwise.runtime.unpad.ragged import RaggedMask
+from padwise.transformers_compat import CACHE_ARGUMENTS
+
+NO_INTERFACE = "its attention does not go through transformers' attention interface"
+
+_COLUMN_OPERATIONS = {"arange", "cumsum", "topk"}
+
+
+def find_mixers(text_model: nn.Module, *, with_attention: bool = False) -> list[nn.Module]:
+    """The innermost modules that keep a state or convolve. One inside an attention makes that attention the mixer."""
+
+    def search(module: nn.Module) -> Iterator[nn.Module]:
+        inner = [mixer for child in module.children() for mixer in search(child)]
+        if _is_attention(module):
+            if with_attention or inner or _convolves(module) or _COLUMN_OPERATIONS & _names_in_forward(module):
+                yield module
+        elif any(map(_is_attention, module.modules())):
+            yield from inner
+        elif _convolves(module) or _rescales_positions(module) or (not inner and _takes_cache(module)):
+            yield module
+        else:
+            yield from inner
+
+    return list(dict.fromkeys(mixer for child in text_model.children() for mixer in search(child)))
+
+
+def _names_in_forward(module: nn.Module) -> set[str]:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return set(code.co_names) if code else set()
+
+
+def _is_attention(module: nn.Module) -> bool:
+    return "ALL_ATTENTION_FUNCTIONS" in _names_in_forward(module)
+
+
+def _convolves(module: nn.Module) -> bool:
+    return any(isinstance(child, nn.Conv1d) and child.kernel_size != (1,) for child in module.children())
+
+
+def _takes_cache(module: nn.Module) -> bool:
+    return not inspect.signature(type(module).forward).parameters.keys().isdisjoint(CACHE_ARGUMENTS)
+
+
+def _rescales_positions(module: nn.Module) -> bool:
+    return hasattr(module, "rope_type") and rope_limit(getattr(module, "config", None)) is not None
+
+
+class _Apart:
+    """A mixer's result that has no one shape for all sequences, such as the keys that it chose for a later layer."""
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        self.parts = parts
+
+
+@torch.compiler.disable
+def forward_each_sequence(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not current.in_backbone and ModuleTracker().is_bw:
+        raise PadwiseError(
+            "A layer is being recomputed by a kind of checkpointing that loses the boundaries of its sequences. "
+            "Use transformers' gradient checkpointing, or torch's checkpoint_wrapper."
+        )
+    if (row := current.row) is None:
+        return own(*args, **kwargs)
+    row.was_separated = True
+    device = next(each.device for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+    calls = _split((args, kwargs), row, device)
+    with running(None):
+        return _join([own(*each_args, **each_kwargs) for each_args, each_kwargs in calls], row)
+
+
+def _split(value: Any, row: FlatRow, device: torch.device) -> Sequence[Any]:
+    """An argument as each sequence would get it alone."""
+    if isinstance(value, _Apart):
+        return value.parts
+    if isinstance(value, RaggedMask):
+        return [value.alone(length, length, device) for length in row.lengths]
+    if type(value) is dict and value:
+        return [dict(zip(value, values, strict=True)) for values in _split(tuple(value.values()), row, device)]
+    if type(value) in (tuple, list) and value:
+        return list(map(type(value), zip(*(_split(each, row, device) for each in value), strict=True)))
+    if isinstance(value, Tensor):
+        if value.shape == (1, row.size + 1) and not value.is_floating_point():  # the real tokens before each column
+            return [value[:, : length + 1] for length in row.lengths]
+        if value.ndim == 4 and value.shape[1:] == (1, row.size, row.size) and row.size > 1:
+            raise ModelError(NO_INTERFACE)
+        if (dim := row.token_dim(value)) is not None:
+            return torch.split(row.whole_sequences(value, dim), row.lengths, dim)
+    return [value] * len(row.lengths)
+
+
+def _join(results: Sequence[Any], row: FlatRow) -> Any:
+    first = results[0]
+    if type(first) is tuple:
+        return tuple(_join(each, row) for each in zip(*results, strict=True))
+    if all(each is first for each in results) and not isinstance(first, Tensor):
+        return first
+    if all(
+        isinstance(each, Tensor) and each.shape == (1, length, *first.shape[2:])
+        for each, length in zip(results, row.lengths, strict=True)
+    ):
+        return row.join(results)
+    return _Apart(results)

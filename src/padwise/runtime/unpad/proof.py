@@ -1,0 +1,115 @@
+"""The self-test: prove on the model itself that a sequence in a flat row gets the result that it gets alone."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from padwise.batching.flat import boundary_inputs
+from padwise.batching.padding import Layout, choose_pad_id, model_inputs
+from padwise.batching.samples import require_close, sample_sequences, short_spans, without_dropout
+from padwise.checkpoint.loading import quiet_transformers
+from padwise.checkpoint.spec import TokenSpec
+from padwise.errors import ModelError
+from padwise.runtime.unpad.current import running
+
+_LENGTHS = (5, 9, 9, 3)
+_WATCHED = slice(5, 14)  # the second sequence, which has a neighbour on each side
+_COMMON = 6  # how many tokens the third has in common with it
+
+
+class Proof:
+    """Made before the model is changed, since it takes its references then."""
+
+    def __init__(self, model: PreTrainedModel, spec: TokenSpec) -> None:
+        self._model, self._backbone, self._offset = model, model.base_model, spec.position_offset
+        sequences = sample_sequences(spec, _LENGTHS)
+        if (mask_id := getattr(model.config, "mask_token_id", -1)) in range(spec.embedding_rows or 0):
+            sequences[0][::2] = mask_id  # some embeddings are scaled by the share of these in their row
+        sequences[2][:_COMMON] = sequences[1][:_COMMON]
+        self._sequences = sequences
+        self._padded = model_inputs(spec, Layout.of(_LENGTHS, "left"), sequences, choose_pad_id(spec))
+        with torch.no_grad():
+            alone = [self._run({"input_ids": ids[None]}) for ids in sequences]
+            self._alone = torch.cat([each[0][0] for each in alone])
+            self._pooled_alone = [each.pooler_output for each in alone if "pooler_output" in each]
+            self._padded_before = self._states(self._padded)
+
+    def require_separation(self) -> bool:
+        """Raises `ModelError` unless flat and padded batches are right. Returns whether the model is causal."""
+        flat = {"input_ids": np.concatenate(self._sequences)[None]}
+        flat["position_ids"] = boundary_inputs(_LENGTHS, (1, -1), self._offset)["position_ids"]
+        middle = _WATCHED.start + _COMMON
+        states, reached = self._reach(flat, slice(_WATCHED.start, middle))
+        is_causal = not reached[middle:].any()
+        reached |= self._reach(flat, slice(middle, _WATCHED.stop))[1]
+        if reached[: _WATCHED.start].any() or reached[_WATCHED.stop :].any():
+            raise ModelError(
+                "a layer outside attention, such as a recurrence or a convolution, mixes neighbouring tokens"
+            )
+        self._require_close(states, self._alone, "its results differ")
+        self.require_padded()
+        with torch.no_grad(), running(None):
+            self._require_close(self._states(self._padded), self._padded_before, "its padded results change")
+        return is_causal
+
+    @torch.no_grad()
+    def require_padded(self) -> None:
+        """A batch with no positions, in which two rows begin alike."""
+        batch = {name: self._padded[name] for name in ("input_ids", "attention_mask")}
+        self._require_close(self._states(batch), self._alone, "its results differ")
+        if self._pooled_alone:
+            self._require_close(
+                self._run(batch).pooler_output, torch.cat(self._pooled_alone), "its pooled results differ"
+            )
+
+    def _require_close(self, found: Tensor, expected: Tensor, problem: str) -> None:
+        require_close(found, expected, problem, precision=self._model.dtype)
+
+    def _run(self, batch: dict[str, NDArray[Any]]) -> Any:
+        inputs = {key: torch.from_numpy(value).to(self._model.device) for key, value in batch.items()}
+        return self._backbone(**inputs, use_cache=False, return_dict=True)
+
+    def _states(self, batch: dict[str, NDArray[Any]]) -> Tensor:
+        """The last hidden state of each real token."""
+        states: Tensor = self._run(batch)[0]
+        return states[batch["attention_mask"] == 1] if "attention_mask" in batch else states[0]
+
+    def _reach(self, flat: dict[str, NDArray[Any]], tokens: slice) -> tuple[Tensor, Tensor]:
+        """The states, and which tokens get a gradient from these. That is exact in any precision."""
+        embedded: list[Tensor] = []
+
+        def watch(_: Any, __: Sequence[Any], output: Tensor) -> Tensor:
+            embedded.append(output.detach().requires_grad_())
+            return embedded[-1].clone()
+
+        with self._model.get_input_embeddings().register_forward_hook(watch):
+            states = self._states(flat)
+        # Not a plain sum, which a final layer norm makes constant.
+        weights = torch.linspace(-1, 1, states.shape[-1], device=states.device)
+        (gradient,) = torch.autograd.grad((states[tokens] * weights).mean(), embedded[0])
+        return states.detach(), (gradient[0].abs() > 0).any(-1)
+
+
+@contextmanager
+def proving(model: PreTrainedModel, spec: TokenSpec) -> Iterator[Proof]:
+    """In here the model has no dropout, and windows that the samples reach past, if it can run with those."""
+    with ExitStack() as stack:
+        stack.enter_context(without_dropout(model))
+        stack.enter_context(quiet_transformers())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast(model.device.type, enabled=False))
+        shortened = stack.enter_context(ExitStack())
+        shortened.enter_context(short_spans(model))
+        try:
+            proof = Proof(model, spec)
+        except Exception:  # one of those settings also gave a weight its shape
+            shortened.close()
+            proof = Proof(model, spec)
+        yield proof

@@ -1,0 +1,148 @@
+"""Unchanged trainers log the same losses and gradient norms with `unpad` as without it."""
+
+import copy
+import json
+from pathlib import Path
+
+import commands
+import datasets
+import peft
+import pytest
+import trl
+from alone import tokens_through_first_mlp
+from tiny import EOS, PAD, chat, slow, training_arguments, write_chat_model
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    DataCollatorWithPadding,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
+from transformers.modeling_layers import GenericForSequenceClassification
+from zoo import tiny_model
+
+import padwise
+
+PROMPTS = [chat("the user asks " * (1 + n % 3) + str(n)) for n in range(8)]
+GOOD, BAD = (
+    [[{"role": "assistant", "content": text * (1 + n % kinds)}] for n in range(8)]
+    for text, kinds in (("the assistant answers ", 2), ("12 apples ", 4))
+)
+PAIRS = {"prompt": PROMPTS, "chosen": GOOD, "rejected": BAD}
+DATA = {
+    "SFT": {"prompt": PROMPTS, "completion": BAD},
+    "DPO": PAIRS,
+    "KTO": {"prompt": PROMPTS, "completion": GOOD[:4] + BAD[4:], "label": [True] * 4 + [False] * 4},
+    "Reward": PAIRS,
+    "GRPO": {"prompt": PROMPTS},
+}
+STEPS = {"max_steps": 2, "per_device_train_batch_size": 4, "logging_steps": 1, "learning_rate": 1e-3}
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    return AutoTokenizer.from_pretrained(write_chat_model(tmp_path_factory.mktemp("trainers") / "model"))
+
+
+def trl_trainer(kind, model, tokenizer, folder, **given):
+    settings = {}
+    if kind in ("DPO", "KTO") and "peft_config" not in given:
+        given["ref_model"] = copy.deepcopy(model)
+    if kind == "GRPO":
+        given["reward_funcs"] = lambda completion_ids, **_: [float(sum(ids) % 7) for ids in completion_ids]
+        settings = {"num_generations": 2, "max_completion_length": 6}
+    arguments = training_arguments(getattr(trl, f"{kind}Config"), folder, **STEPS, **settings)
+    dataset = datasets.Dataset.from_dict(DATA[kind])
+    return getattr(trl, f"{kind}Trainer")(
+        model, args=arguments, train_dataset=dataset, processing_class=tokenizer, **given
+    )
+
+
+def train(trainer):
+    trainer.train()
+    return [log[name] for log in trainer.state.log_history[:2] for name in ("loss", "grad_norm")]
+
+
+def for_chats(model_type, auto_class=AutoModelForCausalLM, **settings):
+    return tiny_model(model_type, auto_class, pad_token_id=PAD, eos_token_id=EOS, **settings)
+
+
+@pytest.mark.parametrize(
+    ("kind", "model_type"),
+    [
+        (kind, name) if (kind, name) == ("DPO", "llama") else slow(kind, name)
+        for kind in DATA
+        for name in ("llama", "qwen3_5_text", "lfm2")
+    ],
+)
+def test_trls_trainers(kind, model_type, tokenizer, tmp_path):
+    plain = for_chats(model_type)
+    if kind == "Reward":  # as transformers makes one for those families that have it
+        family = next(each for each in type(plain).__mro__ if each.__name__.endswith("PreTrainedModel"))
+        plain.config.num_labels = 1
+        plain = type("ModelForSequenceClassification", (GenericForSequenceClassification, family), {})(plain.config)
+    model = padwise.unpad(copy.deepcopy(plain))
+    expected = train(trl_trainer(kind, plain, tokenizer, tmp_path))
+    trainer = trl_trainer(kind, model, tokenizer, tmp_path)
+    seen = tokens_through_first_mlp(model)
+    assert train(trainer) == pytest.approx(expected, rel=1e-3, abs=1e-6)
+    saved = padwise.savings(model)
+    assert saved.computed_tokens < saved.real_tokens < saved.slots
+    if kind != "GRPO":  # which also generates
+        assert sum(seen) <= 2 * saved.computed_tokens  # once more, under gradient checkpointing
+
+
+@pytest.mark.slow
+def test_dpo_with_lora(tokenizer, tmp_path):
+    def losses(model):
+        return train(
+            trl_trainer("DPO", model, tokenizer, tmp_path, peft_config=peft.LoraConfig(target_modules="all-linear"))
+        )
+
+    assert losses(padwise.unpad(for_chats("lfm2"))) == pytest.approx(losses(for_chats("lfm2")), rel=1e-3)
+
+
+def test_a_bert_classifier_in_trainer_and_the_savings_in_its_logs(tokenizer, tmp_path):
+    rows = [{"input_ids": list(range(10, 14 + 3 * n)), "label": n % 2} for n in range(8)]
+    no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    reported = []
+
+    class Reporter(TrainerCallback):
+        def on_log(self, *_, logs, **__):
+            reported.append(dict(logs))
+
+    def trainer(prepare):
+        model = prepare(for_chats("bert", AutoModelForSequenceClassification, **no_dropout))
+        arguments = training_arguments(TrainingArguments, tmp_path, **STEPS)
+        return Trainer(model, arguments, DataCollatorWithPadding(tokenizer), rows, callbacks=[Reporter()])
+
+    expected, unpadded = train(trainer(lambda model: model)), trainer(padwise.unpad)
+    padwise.log_savings(unpadded)
+    seen, tokens = tokens_through_first_mlp(unpadded.model), sum(len(row["input_ids"]) for row in rows)
+    assert train(unpadded) == pytest.approx(expected, rel=1e-3)
+    assert sum(seen) == tokens
+    for log in (reported[-1], unpadded.state.log_history[1]):
+        assert log["unpad/computed_tokens"] == log["unpad/real_tokens"] == tokens < log["unpad/slots"]
+
+
+def test_trainer_hands_a_recurrent_model_the_boundaries_of_packed_rows(tokenizer, tmp_path):
+    def loss(rows):
+        model = padwise.unpad(for_chats("mamba2"))
+        arguments = training_arguments(TrainingArguments, tmp_path, max_steps=1)
+        collate = padwise.Collator(model, flat=True, tokenizer=tokenizer)
+        return Trainer(model, arguments, collate, datasets.Dataset.from_list(rows)).train().training_loss
+
+    packed = [{"input_ids": [5, 6, 7, 8, 9], "position_ids": [0, 1, 2, 0, 1]}]
+    assert loss(packed) == pytest.approx(loss([{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}]))
+
+
+@pytest.mark.slow
+def test_ddp_and_fsdp2(tmp_path):
+    commands.torchrun(Path(__file__).with_name("sharded.py"), tmp_path)
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert "already sharded" in results.pop("refusal")
+    assert len(results) == 4
+    for name, (found, expected) in results.items():
+        assert found == pytest.approx(expected, rel=1e-3 if "ddp" in name else 0.03), name

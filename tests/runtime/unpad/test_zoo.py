@@ -1,0 +1,93 @@
+"""Every type of language model in transformers is right, is refused, or comes with a warning."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from alone import difference, logits_alone, padded
+from tiny import ours, slow
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMaskedLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from zoo import tiny_model
+
+from padwise import Collator, ModelError, PadwiseError, savings, unpad
+
+IDS = torch.randperm(280, generator=torch.Generator().manual_seed(0)).add(10).tolist()  # no two alike, so few ties
+ROWS = [IDS[:17], IDS[20:23], IDS[30:61], IDS[30:45] + IDS[70:80], IDS[90:91]]
+EXAMPLES = [{"input_ids": row, "labels": row} for row in ROWS]
+
+ALL = [(AutoModelForCausalLM, name) for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
+ALL += [(AutoModelForMaskedLM, name) for name in MODEL_FOR_MASKED_LM_MAPPING_NAMES]
+PARTS = 4  # so that workers can share the sweep
+
+
+@torch.no_grad()
+def difference_after_unpad(model, expected):
+    """The largest over a flat batch, and one padded on each side."""
+    model = unpad(copy.deepcopy(model))
+    differences = [difference(model(**collate(model, flat=True)).logits[0], expected)]
+    for batch in (padded(ROWS, "left"), padded(ROWS, "right")):
+        differences.append(difference(model(**batch).logits[batch["attention_mask"] == 1], expected))
+    assert savings(model).computed_tokens <= savings(model).real_tokens == 3 * len(expected)
+    return max(differences)
+
+
+def collate(model, **options):
+    batch = Collator(model, **options)(EXAMPLES)
+    return {name: value for name, value in batch.items() if name != "labels"}
+
+
+@torch.no_grad()
+def is_silently_wrong(model, side, expected):
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        try:
+            batch = collate(model, padding_side=side)
+        except PadwiseError:
+            return False
+    return not ours(warned) and not difference(model(**batch).logits[batch["attention_mask"] == 1], expected) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "qwen3_5_text",
+        "lfm2",
+        "gemma4_text",
+        *map(slow, ["qwen3_next", "granitemoehybrid", "nemotron_h", "falcon_h1", "mamba2", "llama4_text", "gpt_oss"]),
+    ],
+)
+def test_popular_models_are_right(model_type):
+    model = tiny_model(model_type)
+    assert difference_after_unpad(model, logits_alone(model, ROWS)) < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen2_5_vl", "mistral3", "qwen3_5", "gemma3", "gemma4"])
+def test_the_text_side_of_a_multimodal_model_is_right(model_type):
+    model = tiny_model(model_type, AutoModelForImageTextToText)
+    assert difference_after_unpad(model, logits_alone(model, ROWS)) < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(PARTS))
+def test_no_type_is_silently_wrong(part):
+    right, wrong = [], []
+    for auto_class, model_type in ALL[part::PARTS]:
+        try:
+            model = tiny_model(model_type, auto_class)
+            with torch.no_grad():
+                expected = logits_alone(model, ROWS)
+                if len(expected) != sum(map(len, ROWS)) or not difference(logits_alone(model, ROWS), expected) < 1e-4:
+                    continue
+        except Exception:  # its settings do not scale down by rule
+            continue
+        wrong += [(model_type, side) for side in ("left", "right") if is_silently_wrong(model, side, expected)]
+        try:
+            (right if difference_after_unpad(model, expected) < 1e-3 else wrong).append((model_type, "unpad"))
+        except ModelError as error:
+            if "cannot keep packed sequences apart" not in str(error):
+                raise
+    assert wrong == []
+    assert len(right) >= 35  # of about 65
