@@ -7,8 +7,9 @@ import transformers
 from hub_models import BERT, GPT2, MODERNBERT, ROBERTA, SMOL, SST2, T5, safe
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import PAD, chat, random_model, slow
+from tiny import PAD, chat, ours, random_model, slow
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSequenceClassification
+from zoo import tiny_model
 
 from padwise import Collator, PadwiseError, PadwiseWarning
 
@@ -234,3 +235,25 @@ def test_seq2seq_gives_the_loss_of_running_alone(weights):
         Collator(T5, "seq2seq")([examples[0], {"input_ids": [5]}])
     with pytest.raises(PadwiseError, match="does not fit"):
         Collator(GPT2, "seq2seq")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "auto_class", "side", "cause"),
+    [
+        ("convbert", AutoModelForMaskedLM, "right", "pads on the right changed"),
+        ("llama4_text", AutoModelForCausalLM, "left", "in rows of over 40 tokens"),
+    ],
+)
+def test_warns_where_a_masked_pad_changes_the_results(model_type, auto_class, side, cause, recwarn):
+    collate = Collator(tiny_model(model_type, auto_class, floor_scale=40, attention_chunk_size=40), padding_side=side)
+    long, short = ({"input_ids": ids, "labels": ids} for ids in (list(range(10, 60)), [10, 11]))
+    collate([long, long])
+    assert ours(recwarn) == []
+    with pytest.warns(PadwiseWarning, match=cause):
+        collate([long, short])
+
+
+def test_measuring_leaves_the_model_as_it_was():
+    model = random_model("big_bird", AutoModelForMaskedLM).train()  # which gives up sparse attention on a short input
+    Collator(model)
+    assert (model.bert.attention_type, model.training) == ("block_sparse", True)

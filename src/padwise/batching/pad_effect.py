@@ -1,5 +1,6 @@
 """Measure whether masked pads change a loaded model's results, as they do through a convolution or a recurrence."""
 
+import copy
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -10,7 +11,7 @@ from transformers import PreTrainedModel
 
 from padwise.batching.flat import is_unpadded
 from padwise.batching.padding import Layout, Side, model_inputs
-from padwise.batching.samples import require_close, sample_sequences, short_spans, without_dropout
+from padwise.batching.samples import require_close, sample_sequences, short_spans
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import ModelError
@@ -26,13 +27,22 @@ def safe_width(model: PreTrainedModel, spec: TokenSpec, side: Side, pad_id: int)
     if architecture.kind == "encoder-decoder" or (side == "right" and hides_later_tokens) or is_sharded(model):
         return None
     # The model's own code may refuse the samples, or the short spans, which says nothing of its pads.
-    with suppress(Exception), without_dropout(model), quiet_transformers(), torch.no_grad():
+    with suppress(Exception), quiet_transformers(), torch.no_grad():
+        model = _stand_in(model)
         if _pads_matter(model, spec, side, pad_id):
             return 0
         with short_spans(model) as spans:
             if spans and _pads_matter(model, spec, side, pad_id):
                 return min(spans)
     return None
+
+
+def _stand_in(module: Any) -> Any:
+    """The same weights in modules of its own, with no dropout. A model may change itself when it sees a short input."""
+    twin = copy.copy(module)
+    twin._modules = {name: child if child is None else _stand_in(child) for name, child in module._modules.items()}
+    twin._buffers, twin.training = dict(module._buffers), False
+    return twin
 
 
 def _pads_matter(model: PreTrainedModel, spec: TokenSpec, side: Side, pad_id: int) -> bool:

@@ -46,6 +46,10 @@ class Architecture:
     head: Head
     uses_attention_interface: bool = False
 
+    @property
+    def cannot_restart_positions(self) -> bool:
+        return self.has_absolute_positions and not self.takes_positions
+
 
 def read_architecture(checkpoint: Checkpoint) -> Architecture:
     def setting(key: str) -> Any:

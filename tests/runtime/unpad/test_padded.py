@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import pickle
 from functools import cache
 
 import peft
@@ -26,11 +27,12 @@ from transformers import (
     AutoModelForMaskedLM,
     AutoModelForQuestionAnswering,
     AutoModelForSequenceClassification,
+    LlamaForCausalLM,
 )
 from transformers.integrations.neftune import activate_neftune
 from zoo import tiny_model
 
-from padwise import Collator, ModelError, PadwiseError, PadwiseWarning, Savings, savings, unpad
+from padwise import Collator, ModelError, PadwiseError, PadwiseWarning, Savings, check_batch, savings, unpad
 
 PROMPT = list(range(10, 26))
 ROWS = [[*PROMPT, 40, 41, 42], [50, 51], [*PROMPT, *range(60, 70)], PROMPT[:5]]
@@ -126,6 +128,28 @@ def test_a_classifier_reads_what_it_reads_alone(model_type, side):
         model(**padded(ROWS, side)).logits, torch.cat([plain(torch.tensor([row])).logits for row in ROWS]), atol=1e-4
     )
     assert savings(model).computed_tokens == (DISTINCT if model_type == "llama" else REAL)
+
+
+def test_a_head_of_ones_own_may_treat_each_row_differently():
+    class Conditioned(LlamaForCausalLM):
+        def forward(self, input_ids, attention_mask):
+            states = self.model(input_ids, attention_mask).last_hidden_state
+            return self.lm_head(states + torch.arange(len(states))[:, None, None])[attention_mask == 1]
+
+    found, expected = (each(**padded(ROWS)) for each in with_unpadded_copy(Conditioned(pair("llama")[0].config)))
+    assert torch.allclose(found, expected, atol=1e-4)
+
+
+def test_a_pickled_model_stays_unpadded():
+    plain, model = pair("lfm2")[0], pickle.loads(pickle.dumps(pair("lfm2")[1]))
+    seen = tokens_through_first_mlp(model)
+    assert model(**labelled()).loss.item() == pytest.approx(plain(**labelled()).loss.item(), rel=1e-5)
+    assert seen[0] <= REAL
+
+
+def test_check_batch_knows_that_left_padding_needs_no_positions():
+    reports = [check_batch(padded(ROWS, "left"), each, "classify") for each in with_unpadded_copy(tiny_model("gpt2"))]
+    assert [[each.rule for each in report.findings] for report in reports] == [["left-pad-needs-positions"], []]
 
 
 def test_question_answering_keeps_its_pads_and_says_so():

@@ -8,9 +8,11 @@ import commands
 import datasets
 import peft
 import pytest
+import torch
 import trl
-from alone import tokens_through_first_mlp
+from alone import padded, tokens_through_first_mlp, with_unpadded_copy
 from tiny import EOS, PAD, chat, slow, training_arguments, write_chat_model
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
@@ -92,6 +94,22 @@ def test_trls_trainers(kind, model_type, tokenizer, tmp_path):
     assert saved.computed_tokens < saved.real_tokens < saved.slots
     if kind != "GRPO":  # which also generates
         assert sum(seen) <= 2 * saved.computed_tokens  # once more, under gradient checkpointing
+
+
+def test_trls_fused_head_scores_only_the_trained_tokens():
+    batch = padded([[10, 11, 12, 13], [10, 11, 14], [15, 16]])
+    batch["labels"] = batch["input_ids"].masked_fill((batch["input_ids"] < 12) | (batch["input_ids"] == 15), -100)
+    outputs, products = [], []
+    for model in with_unpadded_copy(tiny_model("llama")):
+        trl.trainer.utils.add_fused_lm_head(model, outputs=("log_probs", "entropy"))
+        with FlopCounterMode(display=False) as counter:
+            outputs.append(model(**batch, fused_lm_head=True))
+        products.append(
+            counter.get_flop_counts()["LlamaForCausalLM"][torch.ops.aten.mm]
+            - counter.get_flop_counts()["LlamaForCausalLM.model"][torch.ops.aten.mm]
+        )
+    torch.testing.assert_close(dict(outputs[1]), dict(outputs[0]))
+    assert products[1] / products[0] == 4 / 9
 
 
 @pytest.mark.slow

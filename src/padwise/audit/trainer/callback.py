@@ -74,7 +74,7 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
                     raise BatchError(_BOUNDARIES_LOST)
                 self._check(batch, checkpoint)
 
-        self._hook = model.register_forward_pre_hook(hook, with_kwargs=True)
+        self._hook = model.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         if self._hook and not self.reports:

@@ -42,10 +42,10 @@ def forward_flat(
     row, flat_inputs = _flatten(unpadding, backbone, inputs)
     if row is None:
         with running(None):
-            return own(**inputs)
+            return _for_fused_head(own(**inputs))
     with running(row), _noise_as_in_the_batch(backbone, row):
         output = own(**flat_inputs)
-    return _restore(output, row, backbone, own, inputs, makes_cache=unpadding.planner.is_decoder)
+    return _for_fused_head(_restore(output, row, backbone, own, inputs, makes_cache=unpadding.planner.is_decoder))
 
 
 @torch.compiler.disable
@@ -143,6 +143,13 @@ def _restore(
     output = type(output)(**values)
     wants_dict = backbone.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]
     return output if wants_dict else output.to_tuple()
+
+
+@torch.compiler.disable
+def _for_fused_head(output: Any) -> Any:
+    if current.head_call and (trained := current.head_call.trained) is not None:
+        output.last_hidden_state = output.last_hidden_state[:, : trained.shape[1]][trained][None]
+    return output
 
 
 def _pooled(backbone: PreTrainedModel, states: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ class HeadCall:
         self.keeps_pads = False  # since the loss reads them
         self.tokens: Selection | None = None  # for the output layer, once the backbone has run on a flat row
         self.is_head_flat = False
+        self.trained: Tensor | None = None  # for a fused head: which columns of each row it is to score
         self.logits: tuple[Tensor, Tensor] | None = None  # flat, and in the batch's shape
 
 

@@ -1,6 +1,5 @@
 """The `forward` of a model with a head, wrapped so that its loss reads no pad and its output layer computes none."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,16 +8,16 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from padwise.errors import PadwiseWarning
 from padwise.records.record import IGNORE_INDEX
 from padwise.runtime.unpad.current import HeadCall, current
+from padwise.runtime.unpad.fused_head import after_fused_head, before_fused_head
+from padwise.runtime.unpad.labels import guard_labels
 
 
 @partial(torch.compiler.disable, recursive=False)
 def forward_with_head(
     model: PreTrainedModel, shift: int | None, own: Callable[..., Any], inputs: dict[str, Any]
 ) -> Any:
-    """A label is compared with the output `shift` columns before it. None if the labels are not for tokens."""
     before, current.head_call = current.head_call, _start(model, shift, inputs)
     try:
         return own(**inputs)
@@ -28,32 +27,11 @@ def forward_with_head(
 
 @torch.compiler.disable
 def _start(model: PreTrainedModel, shift: int | None, inputs: dict[str, Any]) -> HeadCall:
-    if (layer := model.get_output_embeddings()) is not None:  # each time, since resizing and PEFT replace it
-        _hook(layer)
-    call = HeadCall(inputs)
-    name = "labels" if inputs.get("shift_labels") is None else "shift_labels"
-    labels, mask = inputs.get(name), inputs.get("attention_mask")
-    if shift is None or not torch.is_tensor(labels) or not torch.is_tensor(mask) or labels.shape != mask.shape:
-        return call
-    shift, real = shift if name == "labels" else 0, mask.to(labels.device) != 0
-    reads_pad = (labels != IGNORE_INDEX) & ~real.roll(shift, 1)
-    reads_pad[:, :shift] = False
-    if reads_pad.any():
-        is_first = real & (real.cumsum(1) == 1)
-        call.keeps_pads = bool((reads_pad & ~is_first).any())
-        if call.keeps_pads:
-            message = (
-                "This batch has labels that are predicted from pads, so its pads are computed too. "
-                f"Set the labels to {IGNORE_INDEX} wherever the attention_mask is 0."
-            )
-        else:
-            inputs[name] = labels.masked_fill(is_first, IGNORE_INDEX)
-            message = (
-                "In this left-padded batch, a row's first label would be predicted from a pad. It is left out of the "
-                f"loss, as it is for the row alone. Set it to {IGNORE_INDEX}, or pad on the right."
-            )
-        warnings.warn(message, PadwiseWarning, stacklevel=1)
-    return call
+    # Another's `forward` may treat rows differently on the way to the output layer, where they share a token.
+    is_transformers_own = type(model).forward.__module__.startswith("transformers.")
+    if is_transformers_own and (layer := model.get_output_embeddings()) is not None:
+        _hook(layer)  # each time, since resizing and PEFT replace it
+    return guard_labels(inputs, shift)
 
 
 def _hook(layer: nn.Module) -> None:
@@ -64,9 +42,15 @@ def _hook(layer: nn.Module) -> None:
         layer.register_forward_hook(_put_logits_back)
 
 
+def hook_fused_head(model: nn.Module) -> None:
+    model.register_forward_pre_hook(before_fused_head, with_kwargs=True)
+    model.register_forward_hook(after_fused_head, always_call=True)
+
+
 def unhook(module: nn.Module) -> None:
+    ours = (_take_states, _put_logits_back, before_fused_head, after_fused_head)
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
-        for key in [key for key, hook in hooks.items() if hook in (_take_states, _put_logits_back)]:
+        for key in [key for key, hook in hooks.items() if hook in ours]:
             del hooks[key]
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
+from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from padwise.checkpoint.architecture import rope_limit
 from padwise.errors import ModelError, PadwiseError
@@ -24,35 +25,49 @@ NO_INTERFACE = "its attention does not go through transformers' attention interf
 _COLUMN_OPERATIONS = {"arange", "cumsum", "topk"}
 
 
-def find_mixers(text_model: nn.Module, *, with_attention: bool = False) -> list[nn.Module]:
-    """The innermost modules that keep a state or convolve. One inside an attention makes that attention the mixer."""
+def find_mixers(text_model: nn.Module, *, generously: bool = False) -> list[nn.Module]:
+    """The innermost modules that keep a state or convolve. One inside an attention makes that attention the mixer.
+
+    `generously` adds every attention, and any whole layer that takes a cache for no part of it.
+    """
+
+    attentions = set(filter(_is_attention, set(map(type, text_model.modules()))))
 
     def search(module: nn.Module) -> Iterator[nn.Module]:
         inner = [mixer for child in module.children() for mixer in search(child)]
-        if _is_attention(module):
-            if with_attention or inner or _convolves(module) or _COLUMN_OPERATIONS & _names_in_forward(module):
-                yield module
-        elif any(map(_is_attention, module.modules())):
-            yield from inner
-        elif _convolves(module) or _rescales_positions(module) or (not inner and _takes_cache(module)):
-            yield module
+        may_keep_state = _takes_cache(module) and (generously or not isinstance(module, GradientCheckpointingLayer))
+        if type(module) in attentions:
+            counts_columns = _COLUMN_OPERATIONS & _names_in(type(module).forward)
+            is_mixer = bool(generously or inner or counts_columns or _convolves(module))
+        elif any(type(each) in attentions for each in module.modules()):
+            is_mixer = False
         else:
-            yield from inner
+            is_mixer = _convolves(module) or _rescales_positions(module) or (may_keep_state and not inner)
+        yield from [module] if is_mixer else inner
 
     return list(dict.fromkeys(mixer for child in text_model.children() for mixer in search(child)))
 
 
-def _names_in_forward(module: nn.Module) -> set[str]:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+def bypasses_interface(text_model: nn.Module) -> bool:
+    kinds = set(map(type, text_model.modules()))
+    return any("Attention" in kind.__name__ for kind in kinds) and not any(map(_is_attention, kinds))
+
+
+def _names_in(function: Any) -> set[str]:
+    code = getattr(inspect.unwrap(function), "__code__", None) if inspect.isfunction(function) else None
     return set(code.co_names) if code else set()
 
 
-def _is_attention(module: nn.Module) -> bool:
-    return "ALL_ATTENTION_FUNCTIONS" in _names_in_forward(module)
+def _is_attention(kind: type) -> bool:
+    methods = (method for each in kind.__mro__ for method in vars(each).values())
+    return not issubclass(kind, PreTrainedModel) and any(
+        "ALL_ATTENTION_FUNCTIONS" in _names_in(each) for each in methods
+    )
 
 
 def _convolves(module: nn.Module) -> bool:
-    return any(isinstance(child, nn.Conv1d) and child.kernel_size != (1,) for child in module.children())
+    children = (getattr(child, "base_layer", child) for child in module.children())  # inside any adapter
+    return any(isinstance(child, nn.Conv1d) and child.kernel_size != (1,) for child in children)
 
 
 def _takes_cache(module: nn.Module) -> bool:
@@ -77,11 +92,11 @@ def forward_each_sequence(own: Callable[..., Any], /, *args: Any, **kwargs: Any)
             "A layer is being recomputed by a kind of checkpointing that loses the boundaries of its sequences. "
             "Use transformers' gradient checkpointing, or torch's checkpoint_wrapper."
         )
-    if (row := current.row) is None:
+    row, tensors = current.row, [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+    if row is None or all(row.token_dim(each) is None for each in tensors):  # such as a convolution over audio
         return own(*args, **kwargs)
     row.was_separated = True
-    device = next(each.device for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
-    calls = _split((args, kwargs), row, device)
+    calls = _split((args, kwargs), row, tensors[0].device)
     with running(None):
         return _join([own(*each_args, **each_kwargs) for each_args, each_kwargs in calls], row)
 

@@ -53,13 +53,21 @@ class Proof:
                 "a layer outside attention, such as a recurrence or a convolution, mixes neighbouring tokens"
             )
         self._require_close(states, self._alone, "its results differ")
-        self.require_padded()
+        self._require_padded()
         with torch.no_grad(), running(None):
             self._require_close(self._states(self._padded), self._padded_before, "its padded results change")
         return is_causal
 
+    def shares_rightly(self) -> bool:
+        """To be asked with sharing on."""
+        try:
+            self._require_padded()
+        except Exception:  # ours or the model's. It is right without sharing
+            return False
+        return True
+
     @torch.no_grad()
-    def require_padded(self) -> None:
+    def _require_padded(self) -> None:
         """A batch with no positions, in which two rows begin alike."""
         batch = {name: self._padded[name] for name in ("input_ids", "attention_mask")}
         self._require_close(self._states(batch), self._alone, "its results differ")

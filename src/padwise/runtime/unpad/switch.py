@@ -18,7 +18,7 @@ from padwise.errors import ModelError, PadwiseError, PadwiseWarning
 from padwise.runtime.models import transformers_model
 from padwise.runtime.self_test import reason_for
 from padwise.runtime.unpad.backbone import Unpadding
-from padwise.runtime.unpad.mixers import NO_INTERFACE, find_mixers
+from padwise.runtime.unpad.mixers import NO_INTERFACE, bypasses_interface, find_mixers
 from padwise.runtime.unpad.planner import Planner
 from padwise.runtime.unpad.proof import Proof, proving
 from padwise.runtime.unpad.ragged import NAMES, underlying_attention
@@ -93,7 +93,7 @@ def make_ragged(model: PreTrainedModel, spec: TokenSpec, *, attention_only: bool
     """Raises `ModelError` with the bare reason, or whatever the model raises. `attention_only` allows no mixer."""
     _require_packable(model, spec)
     restore_attention, text_model = attention_restorer(model), backbones_of(model)[-1]
-    choices = [find_mixers(text_model, with_attention=each) for each in (False, True)]
+    choices = [find_mixers(text_model, generously=each) for each in (False, True)]
     *others, last = [[]] if attention_only else choices[:1] if choices[0] == choices[1] else choices
     with proving(model, spec) as proof:
         try:
@@ -113,8 +113,10 @@ def make_ragged(model: PreTrainedModel, spec: TokenSpec, *, attention_only: bool
 def _require_packable(model: PreTrainedModel, spec: TokenSpec) -> None:
     if spec.architecture.kind == "encoder-decoder":
         raise ModelError("it is an encoder-decoder")
-    if not spec.architecture.takes_positions and spec.architecture.has_absolute_positions:
+    if spec.architecture.cannot_restart_positions:
         raise ModelError("it takes no position_ids, by which a new sequence could start")
+    if bypasses_interface(backbones_of(model)[-1]):
+        raise ModelError(NO_INTERFACE)
     is_one_tower = model.config.base_config_key == "text_config" or "text_config" in model.config.sub_configs
     has_language_model = any(
         type(model.config) in each for each in (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
@@ -142,10 +144,9 @@ def _switch(model: PreTrainedModel, spec: TokenSpec, mixers: Sequence[nn.Module]
     label_shifts = {Head.LANGUAGE_MODEL: 1, Head.MASKED_LANGUAGE_MODEL: 0, Head.TOKEN_CLASSIFIER: 0}
     wrap(unpadding, mixers, label_shifts.get(architecture.head))
     try:
-        planner.can_share = planner.share_prefixes = proof.require_separation()
-        try:
-            proof.require_padded()
-        except Exception:  # it is right without sharing
+        is_causal = proof.require_separation()
+        planner.can_share = planner.share_prefixes = is_causal
+        if is_causal and not proof.shares_rightly():
             planner.can_share = False
     except BaseException:
         unwrap(model)

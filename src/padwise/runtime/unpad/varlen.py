@@ -78,18 +78,19 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, window: Window, scale: floa
     shared, groups = length - queries, query.shape[1] // key.shape[1]
     before, after = (-1 if reach >= length - 1 and reach else reach for reach in window)
     sdpa = partial(scaled_dot_product_attention, scale=scale)
+    grouped: dict[str, Any] = {"enable_gqa": True} if groups > 1 else {}  # which torch 2.4 lacks
     if (before, after) == EVERYTHING:
-        return sdpa(query, key, value, enable_gqa=groups > 1)
+        return sdpa(query, key, value, **grouped)
     if (before, after) == CAUSAL and shared < queries:
         # A few blank queries cost less than a mask, under which no block of keys is skipped.
         query = pad(query, (0, 0, shared, 0)) if shared else query
-        output = sdpa(query, key, value, is_causal=True, enable_gqa=groups > 1)
+        output = sdpa(query, key, value, is_causal=True, **grouped)
         return output[:, :, shared:] if shared else output
     mask = torch.ones(queries, length, dtype=torch.bool, device=query.device)
     mask = mask.tril(length if after < 0 else shared + after).triu(-length if before < 0 else shared - before)
     if query.is_cuda:  # where grouped queries under a mask get the slowest kernel
         return sdpa(query, key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), mask)
-    return sdpa(query, key, value, mask, enable_gqa=groups > 1)
+    return sdpa(query, key, value, mask, **grouped)
 
 
 @torch.library.custom_op("padwise::attend", mutates_args=())

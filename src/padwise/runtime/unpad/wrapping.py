@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from padwise.batching.flat import UNPADDED
 from padwise.runtime.unpad.backbone import Unpadding, forward_flat
-from padwise.runtime.unpad.head import forward_with_head, loss_of_trained_tokens, unhook
+from padwise.runtime.unpad.head import forward_with_head, hook_fused_head, loss_of_trained_tokens, unhook
 from padwise.runtime.unpad.mixers import forward_each_sequence
 from padwise.transformers_compat import has_causal_loss
 
@@ -40,6 +40,8 @@ def wrap(unpadding: Unpadding, mixers: Sequence[nn.Module], label_shift: int | N
         vars(backbone)[UNPADDED] = unpadding
     if model not in backbones:
         _replace_forward(model, _by_name(partial(forward_with_head, model, label_shift), model.forward))
+        if label_shift:
+            hook_fused_head(model)
         if label_shift and has_causal_loss(model):
             model.loss_function = partial(loss_of_trained_tokens, model.loss_function)
         if "position_ids" not in unpadding.planner.arguments:

@@ -72,14 +72,15 @@ def right_pad_generation(subject: Subject) -> Iterator[Problem]:
 def left_pad_needs_positions(subject: Subject) -> Iterator[Problem]:
     """Rows are padded on the left, and their first real tokens do not get the model's first position.
 
-    That matters only with absolute positions. `generate` works them out from the mask; a forward pass does not.
+    That matters only with absolute positions. `generate` works them out from the mask. A forward pass does so
+    only after `padwise.unpad`.
     """
     batch, architecture, offset = subject.batch, subject.spec.architecture, subject.spec.position_offset
     is_generating = subject.task == "generate" and architecture.kind == "decoder" and architecture.takes_positions
     found = batch.firsts & batch.left_pads[:, :1]
     if batch.positions is not None:
         found &= (batch.positions != offset) & architecture.has_absolute_positions
-    elif is_generating or not architecture.counts_columns:
+    elif is_generating or not architecture.counts_columns or is_unpadded(subject.checkpoint.model):
         return
     if found.any():
         yield Problem(
