@@ -5,7 +5,7 @@ OLDEST_TRANSFORMERS := transformers==5.5.4
 BIN := .venv/bin
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-all test-oldest lint format docs
+.PHONY: demo test test-all test-oldest test-gpu lint format docs
 
 demo: .venv/installed
 	$(BIN)/padwise check HuggingFaceTB/SmolLM2-135M-Instruct examples/chats.jsonl --run
@@ -20,6 +20,11 @@ test-all: test
 test-oldest: BIN := .venv-oldest/bin
 test-oldest: .venv-oldest/installed
 	$(PYTEST) -m "not slow"
+
+test-gpu: .venv/installed
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('This torch finds no CUDA device.')"
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -m cuda tests/runtime
+	$(BIN)/python benchmarks/gpu.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

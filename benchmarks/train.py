@@ -1,4 +1,4 @@
-"""Forward and backward over the same batches: padded, as one flat row with a dense mask, and flat after `unpad`.
+"""Forward and backward over the same batches: padded and flat, each with and without `unpad`.
 
 The sides take turns batch by batch, and must give the same loss and the same gradient norm.
 """
@@ -35,15 +35,17 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rows", type=int, default=32)
     parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--share-prefixes", action="store_true", help="which flat batches do not")
     args = parser.parse_args()
 
     tok = padwise.SafeTokenizer(args.model)
     with args.data.open(encoding="utf-8") as lines:
         examples = [dict(tok.encode_record(json.loads(line))) for line in islice(lines, args.rows)]
     plain = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
-    ragged = padwise.unpad(copy.deepcopy(plain))
+    ragged = padwise.unpad(copy.deepcopy(plain), args.share_prefixes)
     sides = {
         OURS: (ragged, padwise.Collator(ragged, flat=True)),
+        "padwise.unpad, padded": (ragged, padwise.Collator(ragged)),
         "padded": (plain, padwise.Collator(plain)),
         "flat, dense mask": (plain, DataCollatorWithFlattening()),  # transformers builds the mask from the positions
     }
@@ -63,7 +65,7 @@ def main():
             sys.exit(f"The losses or the gradient norms differ: {results}")
     for side, taken in seconds.items():
         ratio = "" if side == OURS else f"   padwise is {taken / seconds[OURS]:.2f} times as fast"
-        print(f"{side:20} {slots[side]:6,} slots {taken:6.1f} s{ratio}")
+        print(f"{side:22} {slots[side]:6,} slots {taken:6.1f} s{ratio}")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@ from tiny import random_model, slow
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
+from padwise import savings
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 CHATS = [json.loads(line)["messages"] for line in (EXAMPLES / "chats.jsonl").read_text("utf-8").splitlines()]
 
@@ -51,7 +53,14 @@ def sequences_in(input_ids, labels, position_ids):
 
 
 def test_every_example_is_tested():
-    assert {path.stem for path in EXAMPLES.glob("*.py")} == {"loop", "trainer", "sft_packed", "masked_lm"}
+    assert {path.stem for path in EXAMPLES.glob("*.py")} == {
+        "loop",
+        "trainer",
+        "sft_packed",
+        "masked_lm",
+        "dpo",
+        "grpo",
+    }
 
 
 @pytest.mark.parametrize("name", [slow("loop"), "trainer", slow("sft_packed")])
@@ -86,3 +95,15 @@ def test_the_masked_lm_learns_the_tokens_that_it_hides(run_example):
     assert 0.08 < is_target.float().mean() < 0.22
     assert 0.6 < (ids[is_target] == tokenizer.mask_token_id).float().mean() < 0.95
     assert not set(labels[is_target].tolist()) & set(tokenizer.all_special_ids)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dpo", "grpo"])
+def test_pads_and_repeated_prompts_are_not_computed(name, tmp_path, monkeypatch, capsys):
+    tokenizer = reference(SMOL)
+    for part in (tokenizer, random_model("llama", AutoModelForCausalLM, vocab_size=len(tokenizer))):
+        part.save_pretrained(tmp_path)
+    monkeypatch.setattr(sys, "argv", [name, str(tmp_path)])
+    saved = savings(runpy.run_path(str(EXAMPLES / f"{name}.py"))["model"])
+    assert 0 < saved.computed_tokens < 0.7 * saved.real_tokens <= 0.7 * saved.slots
+    assert str(saved) in capsys.readouterr().out
