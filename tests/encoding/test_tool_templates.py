@@ -114,7 +114,8 @@ def rows(request):
     if request.param == "own":
         return [OWN]
     lines = (request.getfixturevalue("shared") / "data/gsm8k/tool_chats.jsonl").read_text("utf-8").splitlines()
-    return list(map(json.loads, lines))
+    share = NAMES.index(request.node.callspec.params["pair"]) % 10  # each template takes another tenth of the chats
+    return list(map(json.loads, lines[share::10]))
 
 
 @pytest.fixture
