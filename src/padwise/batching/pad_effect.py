@@ -2,16 +2,15 @@
 
 import copy
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from padwise.batching.flat import is_unpadded
 from padwise.batching.padding import Layout, Side, model_inputs
-from padwise.batching.samples import require_close, sample_sequences, short_spans
+from padwise.batching.samples import require_close, sample_sequences, short_spans, without_dropout
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import ModelError
@@ -27,7 +26,8 @@ def safe_width(model: PreTrainedModel, spec: TokenSpec, side: Side, pad_id: int)
     if architecture.kind == "encoder-decoder" or (side == "right" and hides_later_tokens) or is_sharded(model):
         return None
     # The model's own code may refuse the samples, or the short spans, which says nothing of its pads.
-    with suppress(Exception), quiet_transformers(), torch.no_grad():
+    no_autocast = torch.autocast(model.device.type, enabled=False) if model.device.type != "meta" else nullcontext()
+    with suppress(Exception), quiet_transformers(), without_dropout(model), torch.no_grad(), no_autocast:
         model = _stand_in(model)
         if _pads_matter(model, spec, side, pad_id):
             return 0
@@ -38,20 +38,21 @@ def safe_width(model: PreTrainedModel, spec: TokenSpec, side: Side, pad_id: int)
 
 
 def _stand_in(module: Any) -> Any:
-    """The same weights in modules of its own, with no dropout. A model may change itself when it sees a short input."""
+    """The same weights in modules of its own. A model may change itself when it sees a short input."""
     twin = copy.copy(module)
     twin._modules = {name: child if child is None else _stand_in(child) for name, child in module._modules.items()}
-    twin._buffers, twin.training = dict(module._buffers), False
+    twin._buffers = dict(module._buffers)
+    if not hasattr(module, "_hf_hook"):  # by which accelerate moves weights and inputs between devices
+        vars(twin).pop("forward", None)  # a wrapper, which would run the original
     return twin
 
 
 def _pads_matter(model: PreTrainedModel, spec: TokenSpec, side: Side, pad_id: int) -> bool:
     forward = model.forward if model.can_generate() else model.base_model.forward
-    own_path = {"use_cache": True} if is_unpadded(model) else {}  # as `generate` takes it
 
     def outputs(batch: Mapping[str, Any]) -> Tensor:
         inputs = {name: torch.from_numpy(array).to(model.device) for name, array in batch.items()}
-        return torch.as_tensor(forward(**inputs, **own_path)[0]).clamp(min=-1e4)  # a banned token's logit is infinite
+        return torch.as_tensor(forward(**inputs)[0]).clamp(min=-1e4)  # a banned token's logit is infinite
 
     sequences = sample_sequences(spec, _LENGTHS)
     padded = model_inputs(spec, Layout.of(_LENGTHS, side), sequences, pad_id)

@@ -170,7 +170,7 @@ def test_labels_on_pads_keep_the_padded_loss_with_a_warning():
 def test_no_left_pad_predicts_a_first_label():
     (plain, model), batch = pair("mistral"), labelled(side="left")
     with pytest.warns(PadwiseWarning, match="first label"):
-        loss = model(**batch).loss
+        loss = model(**batch, num_items_in_batch=(batch["labels"][:, 1:] != -100).sum()).loss
     assert loss.item() == pytest.approx(loss_alone(plain, [{"input_ids": row, "labels": row} for row in ROWS]))
     assert torch.equal(batch["labels"], labelled(side="left")["labels"])
 
@@ -236,6 +236,39 @@ def test_a_cache_that_was_not_asked_for_can_still_be_used():
 
     with torch.no_grad():
         assert torch.equal(*map(next_logits, pair("mistral")))
+
+
+def test_a_late_cache_is_of_the_call_that_it_came_with():
+    model, batch = copy.deepcopy(pair("mistral")[1]), padded(ROWS)
+    with torch.no_grad():
+        expected, reused, outdated = (model(**batch, use_cache=each)[1] for each in (True, None, None))
+    batch["input_ids"].fill_(7)
+    assert torch.equal(reused.layers[0].keys, expected.layers[0].keys)
+    assert not reused.layers[0].keys.requires_grad
+    model.model.embed_tokens.weight.data.neg_()
+    with pytest.raises(PadwiseError, match="use_cache=True"):
+        outdated.get_seq_length()
+
+
+def test_a_pad_id_in_a_text_gets_the_position_that_roberta_gives_it():
+    plain, model = with_unpadded_copy(tiny_model("roberta", AutoModelForMaskedLM))
+    batch = padded(rows := [[10, 1, 11, 12], [1, 13], [14]])
+    assert difference(model(**batch).logits[batch["attention_mask"] == 1], logits_alone(plain, rows)) < 1e-4
+
+
+def test_an_adapter_on_the_output_layer_of_a_model_that_has_run():
+    def logits(model):
+        model(**padded(ROWS))
+        torch.manual_seed(0)
+        adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False))
+        return adapted(**padded(ROWS)).logits[2]
+
+    assert difference(*map(logits, with_unpadded_copy(tiny_model("llama")))) < 1e-4
+
+
+def test_logits_of_chosen_columns():
+    columns = torch.arange(26).flip(0)
+    assert difference(*(each(**padded(ROWS), logits_to_keep=columns).logits[2] for each in pair("mistral"))) < 1e-4
 
 
 def test_a_batch_with_an_image_takes_the_models_own_path():

@@ -1,6 +1,7 @@
 """Unchanged trainers log the same losses and gradient norms with `unpad` as without it."""
 
 import copy
+import inspect
 import json
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 import torch
 import trl
 from alone import padded, tokens_through_first_mlp, with_unpadded_copy
-from tiny import EOS, PAD, chat, slow, training_arguments, write_chat_model
+from tiny import EOS, PAD, chat, ours, slow, training_arguments, write_chat_model
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import (
     AutoModelForCausalLM,
@@ -110,6 +111,30 @@ def test_trls_fused_head_scores_only_the_trained_tokens():
         )
     torch.testing.assert_close(dict(outputs[1]), dict(outputs[0]))
     assert products[1] / products[0] == 4 / 9
+
+
+def test_unpad_may_come_after_the_trainer(tokenizer, tmp_path):
+    plain, late = (trl_trainer("SFT", for_chats("llama"), tokenizer, tmp_path) for _ in range(2))
+    padwise.unpad(late.model)
+    assert train(late) == pytest.approx(train(plain), rel=1e-3)
+
+
+def test_a_copy_made_under_mixed_precision_runs_its_own_weights(tokenizer, tmp_path, recwarn):
+    model, batch = padwise.unpad(for_chats("gpt2")), padded([[10, 11, 12], [13]])
+    trainer = Trainer(
+        model,
+        training_arguments(TrainingArguments, tmp_path, bf16=True, max_steps=1),
+        train_dataset=[{"input_ids": [5, 6], "labels": [5, 6]}],
+    )
+    trainer.train()
+    padwise.Collator(model, "generate", tokenizer=tokenizer)([{"input_ids": [5, 6]}, {"input_ids": [7]}])
+    assert ours(recwarn) == []  # neither dropout nor autocast is taken for an effect of pads
+    twin = copy.deepcopy(model).eval()
+    expected = twin(**batch).logits
+    model.transformer.ln_f.weight.data.zero_()
+    assert torch.equal(twin(**batch).logits, expected)
+    assert "labels" in inspect.signature(twin.forward).parameters
+    assert trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**batch).logits.shape == expected.shape
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from transformers.utils import ModelOutput
 
 from padwise.errors import ModelError, PadwiseError
 from padwise.runtime.unpad.current import carry_into_checkpoints, current, running
-from padwise.runtime.unpad.deferred_cache import DeferredCache
+from padwise.runtime.unpad.deferred_cache import DeferredCache, Rerun
 from padwise.runtime.unpad.flat_row import FlatRow
 from padwise.runtime.unpad.planner import BOUNDARY_INPUTS, TYPE_INPUTS, Plan, Planner
 from padwise.transformers_compat import CACHE_ARGUMENTS, attention_name
@@ -65,7 +65,8 @@ def _flatten(
         raise PadwiseError("The model's attention was changed, and packed sequences could leak. Call unpad again.")
     if call and plan.row.size < math.prod(plan.row.batch_shape):
         columns = call.inputs.get("logits_to_keep")
-        call.tokens = plan.row.last_columns(columns) if isinstance(columns, int) and columns else plan.row.tokens
+        if isinstance(columns, int | None):  # a tensor could pick any columns
+            call.tokens = plan.row.last_columns(columns) if columns else plan.row.tokens
     return plan.row, _flat_inputs(plan, inputs, planner.arguments) | unpadding.attention_options
 
 
@@ -139,7 +140,7 @@ def _restore(
     caches_unasked = makes_cache and getattr(backbone.config.get_text_config(), "use_cache", False)
     if caches_unasked and _as_asked(inputs).get("use_cache") is None and not backbone.training:
         for name in {each.name for each in fields(output)}.intersection(CACHE_ARGUMENTS):
-            values[name] = DeferredCache(partial(_cache, own, inputs, name))
+            values[name] = DeferredCache(Rerun(own, inputs, values["last_hidden_state"], name))
     output = type(output)(**values)
     wants_dict = backbone.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]
     return output if wants_dict else output.to_tuple()
@@ -156,8 +157,3 @@ def _pooled(backbone: PreTrainedModel, states: Tensor) -> Tensor:
     activation = getattr(backbone, "pooler_activation", None)  # beside a pooler that is a bare layer
     pooled: Tensor = activation(backbone.pooler(states[:, 0])) if activation else backbone.pooler(states)
     return pooled
-
-
-def _cache(own: Callable[..., Any], inputs: dict[str, Any], name: str) -> Any:
-    with running(None):
-        return own(**inputs | {"use_cache": True, "return_dict": True})[name]

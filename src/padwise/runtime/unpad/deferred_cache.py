@@ -1,9 +1,15 @@
 """The cache of a padded batch that ran without its pads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+from torch import Tensor
 from transformers import Cache
+
+from padwise.batching.samples import require_close
+from padwise.errors import ModelError, PadwiseError
+from padwise.runtime.unpad.current import running
 
 _ASKED_OF_ANY_OUTPUT = ("dtype", "to")  # by code that looks for tensors
 
@@ -21,3 +27,29 @@ class DeferredCache(Cache):  # type: ignore[misc]
         cache = self._compute()
         self.__dict__, self.__class__ = vars(cache), type(cache)
         return getattr(self, name)
+
+
+class Rerun:
+    """Runs a batch again on the model's own path, as it was run then, and gives its cache."""
+
+    def __init__(self, forward: Callable[..., Any], inputs: Mapping[str, Any], states: Tensor, name: str) -> None:
+        self._forward, self._states, self._name = forward, states.detach(), name
+        self._inputs = {key: each.clone() if torch.is_tensor(each) else each for key, each in inputs.items()}
+        device = states.device.type
+        self._autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
+        self._has_gradients = torch.is_grad_enabled()
+
+    def __call__(self) -> Cache:
+        with running(None), torch.set_grad_enabled(self._has_gradients), torch.autocast(*self._autocast):
+            output = self._forward(**self._inputs | {"use_cache": True, "return_dict": True})
+        mask, (_, dtype, is_autocast) = self._inputs.get("attention_mask"), self._autocast
+        real = ... if mask is None else mask.to(self._states.device) != 0
+        try:
+            precision = dtype if is_autocast else self._states.dtype
+            require_close(output.last_hidden_state.detach()[real], self._states[real], "", precision=precision)
+        except ModelError as error:
+            raise PadwiseError(
+                "This cache would not match the results that came with it: the model has changed since, or pads "
+                "change its results. After padwise.unpad, pass use_cache=True to a call whose cache you will use."
+            ) from error
+        return output[self._name]

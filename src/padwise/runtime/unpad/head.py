@@ -18,6 +18,8 @@ from padwise.runtime.unpad.labels import guard_labels
 def forward_with_head(
     model: PreTrainedModel, shift: int | None, own: Callable[..., Any], inputs: dict[str, Any]
 ) -> Any:
+    if inputs.get("fused_lm_head"):  # which our hooks have prepared
+        return own(**inputs)
     before, current.head_call = current.head_call, _start(model, shift, inputs)
     try:
         return own(**inputs)
@@ -37,7 +39,8 @@ def _start(model: PreTrainedModel, shift: int | None, inputs: dict[str, Any]) ->
 def _hook(layer: nn.Module) -> None:
     """Ours run first and last, so that any other hook sees what the layer computes."""
     if next(reversed(layer._forward_hooks.values()), None) is not _put_logits_back:
-        unhook(layer)
+        for part in layer.modules():  # an adapter may since have wrapped the layer that had them
+            unhook(part)
         layer.register_forward_pre_hook(_take_states, prepend=True)
         layer.register_forward_hook(_put_logits_back)
 

@@ -30,9 +30,12 @@ def guard_labels(inputs: dict[str, Any], shift: int | None) -> HeadCall:
             )
         else:
             inputs[name] = labels.masked_fill(is_first, IGNORE_INDEX)
+            if inputs.get("num_items_in_batch") is not None:
+                inputs["num_items_in_batch"] = inputs["num_items_in_batch"] - int(reads_pad.sum())
             message = (
                 "In this left-padded batch, a row's first label would be predicted from a pad. It is left out of the "
-                f"loss, as it is for the row alone. Set it to {IGNORE_INDEX}, or pad on the right."
+                "loss, as it is for the row alone, though Trainer's count over several batches still includes some. "
+                f"Set it to {IGNORE_INDEX}, or pad on the right."
             )
         warnings.warn(message, PadwiseWarning, stacklevel=1)
     return call

@@ -44,6 +44,7 @@ class Planner:
     model: PreTrainedModel
     arguments: frozenset[str]  # that its backbones name
     position_offset: int
+    positions_follow_pad: bool
     is_decoder: bool
     is_multimodal: bool
     can_share: bool = False  # as the self-test found: no token's result depends on a later one
@@ -75,14 +76,27 @@ class Planner:
 
         plan, lengths = None, lengths_between(starts[real])
         if is_packed or (len(lengths) and not keeps_pads and self._can_drop_pads(inputs)):
-            counted = np.full(real.shape, self.position_offset)
-            counted[real] += steps_within(lengths)
+            counted = self._positions_alone(inputs, real, lengths)
             tree = None if is_packed else self._tree(inputs, real, lengths, counted if positions is None else positions)
             has_work = is_packed or tree or self.flattens_full_batches or not real.all()
             if has_work and (is_packed or not _has_row_adapters(self.model)):
                 plan = Plan(FlatRow(real, lengths.tolist(), tree, tokens.device), counted, is_packed)
         self.savings += Savings(real.size, int(lengths.sum()), plan.row.size if plan else real.size)
         return plan
+
+    def _positions_alone(
+        self, inputs: Mapping[str, Any], real: NDArray[np.bool_], lengths: NDArray[np.int64]
+    ) -> NDArray[np.int64]:
+        positions, offset = np.full(real.shape, self.position_offset), self.position_offset
+        if self.positions_follow_pad and (ids := _on_host(inputs.get("input_ids"))) is not None:
+            # Such a model gives the pad's id no position of its own, even where a text spells it.
+            is_counted = ids[real] != offset - 1
+            counts = np.cumsum(is_counted)
+            before = np.repeat((counts - is_counted)[lengths.cumsum() - lengths], lengths)
+            positions[real] = offset - 1 + (counts - before) * is_counted
+        else:
+            positions[real] += steps_within(lengths)
+        return positions
 
     def _can_drop_pads(self, inputs: Mapping[str, Any]) -> bool:
         """Not with an image or another input whose layout is unknown, nor where attention maps are asked for."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Savings:
-    """What a model's batches held since `unpad`, and how much of that it computed. Generating is not counted.
+    """What a model's batches held since `unpad`, and how much of that it computed. Calls with a cache do not count.
 
     Attributes:
         slots: Rows times width, which is what the model would compute without `unpad`.

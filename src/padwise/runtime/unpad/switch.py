@@ -139,7 +139,14 @@ def _switch(model: PreTrainedModel, spec: TokenSpec, mixers: Sequence[nn.Module]
     architecture = spec.architecture
     is_decoder = architecture.kind == "decoder"
     arguments = frozenset(name for each in backbones_of(model) for name in inspect.signature(each.forward).parameters)
-    planner = Planner(model, arguments, spec.position_offset, is_decoder, "text_config" in model.config.sub_configs)
+    planner = Planner(
+        model,
+        arguments,
+        spec.position_offset,
+        architecture.positions_follow_pad,
+        is_decoder,
+        "text_config" in model.config.sub_configs,
+    )
     unpadding = Unpadding(planner, has_mixers=bool(mixers))
     label_shifts = {Head.LANGUAGE_MODEL: 1, Head.MASKED_LANGUAGE_MODEL: 0, Head.TOKEN_CLASSIFIER: 0}
     wrap(unpadding, mixers, label_shifts.get(architecture.head))

@@ -6,6 +6,7 @@ Each replaces a `forward`. A hook would not do: PEFT and others call `forward` i
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial, update_wrapper
+from inspect import Parameter
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from padwise.runtime.unpad.head import forward_with_head, hook_fused_head, loss_
 from padwise.runtime.unpad.mixers import forward_each_sequence
 from padwise.transformers_compat import has_causal_loss
 
+_OURS = "padwise_forward"
 _EARLIER = "padwise_earlier_forward"  # the module's own attribute of that name, or None if it had only its class's
 
 
@@ -39,13 +41,14 @@ def wrap(unpadding: Unpadding, mixers: Sequence[nn.Module], label_shift: int | N
         _replace_forward(backbone, _by_name(partial(forward_flat, unpadding, backbone), backbone.forward))
         vars(backbone)[UNPADDED] = unpadding
     if model not in backbones:
-        _replace_forward(model, _by_name(partial(forward_with_head, model, label_shift), model.forward))
+        # Trainer drops each column that `forward` does not name, and a packed row's positions are its boundaries.
+        lacks_positions = "position_ids" not in unpadding.planner.arguments
+        forward = _by_name(partial(forward_with_head, model, label_shift), model.forward)
+        _replace_forward(model, forward, with_positions=lacks_positions)
         if label_shift:
             hook_fused_head(model)
         if label_shift and has_causal_loss(model):
             model.loss_function = partial(loss_of_trained_tokens, model.loss_function)
-        if "position_ids" not in unpadding.planner.arguments:
-            _accept_positions(model.forward)
 
 
 def unwrap(model: nn.Module) -> None:
@@ -56,22 +59,29 @@ def unwrap(model: nn.Module) -> None:
             if isinstance(value, partial) and value.func is loss_of_trained_tokens:
                 vars(module)[name] = value.args[0]
         if _EARLIER in vars(module):
-            del module.forward
+            del module.forward, vars(module)[_OURS]
             if earlier := vars(module).pop(_EARLIER):
                 module.forward = earlier
 
 
-def _replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
-    vars(module)[_EARLIER] = vars(module).get("forward")
+def _replace_forward(module: nn.Module, forward: Any, *, with_positions: bool = False) -> None:
+    signature = inspect.signature(module.forward)
+    parameters = dict(signature.parameters)
+    if with_positions:
+        parameters.setdefault("position_ids", Parameter("position_ids", Parameter.KEYWORD_ONLY, default=None))
+    in_order = sorted(parameters.values(), key=lambda each: each.kind)
+    vars(module).update({_EARLIER: vars(module).get("forward"), _OURS: forward})
     module.forward = update_wrapper(forward, module.forward)
+    forward.__signature__ = signature.replace(parameters=in_order)
+    # For mixed precision accelerate wraps this, as it does a method's. Without it, a deep copy would run the original.
+    forward.__func__ = partial(_forward_of)
+    forward.__func__.__signature__ = signature.replace(
+        parameters=[Parameter("self", Parameter.POSITIONAL_ONLY), *in_order]
+    )
 
 
-def _accept_positions(forward: Any) -> None:
-    """Trainer drops each column that `forward` does not name, and a packed row's positions are its boundaries."""
-    signature = inspect.signature(forward)
-    named = {"position_ids": inspect.Parameter("position_ids", inspect.Parameter.KEYWORD_ONLY, default=None)}
-    parameters = sorted((named | dict(signature.parameters)).values(), key=lambda each: each.kind)
-    forward.__signature__ = signature.replace(parameters=parameters)
+def _forward_of(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return vars(module)[_OURS](*args, **kwargs)
 
 
 def _by_name(wrapper: Callable[..., Any], own: Callable[..., Any]) -> Callable[..., Any]:
