@@ -47,17 +47,7 @@ def groups(model, tokenizer, rows):
         for row in rows
         for solution in row["solutions"]
     ]
-    return _steps(model, [collate(examples[start : start + 8]) for start in range(0, len(examples), 8)])
-
-
-def full(model, _, rows):
-    """Batches with no pad and no common prefix, on which there is nothing to save."""
-    random = torch.Generator().manual_seed(0)
-    batches = [torch.randint(10, model.config.vocab_size, (4, 128), generator=random) for _ in rows]
-    return _steps(model, [{"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids} for ids in batches])
-
-
-def _steps(model, batches):
+    batches = [collate(examples[start : start + 8]) for start in range(0, len(examples), 8)]
     steps, start = [], time.perf_counter()
     for batch in batches:
         loss = model(**batch, use_cache=False).loss
@@ -67,7 +57,7 @@ def _steps(model, batches):
     return time.perf_counter() - start, steps
 
 
-WORKLOADS = {each.__name__: each for each in (pairs, groups, full)}
+WORKLOADS = {each.__name__: each for each in (pairs, groups)}
 
 
 def run_side(args):

@@ -16,8 +16,6 @@ from transformers import AutoModelForCausalLM, DataCollatorWithFlattening
 
 import padwise
 
-OURS = "padwise.unpad, flat"
-
 
 def step(model, batch):
     start = time.perf_counter()
@@ -35,20 +33,23 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rows", type=int, default=32)
     parser.add_argument("--batch-size", type=int, default=8)
-    parser.add_argument("--share-prefixes", action="store_true", help="which flat batches do not")
+    parser.add_argument("--full", action="store_true", help="cut rows to 64 tokens that leave nothing to save")
     args = parser.parse_args()
 
     tok = padwise.SafeTokenizer(args.model)
     with args.data.open(encoding="utf-8") as lines:
         examples = [dict(tok.encode_record(json.loads(line))) for line in islice(lines, args.rows)]
     plain = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
-    ragged = padwise.unpad(copy.deepcopy(plain), args.share_prefixes)
+    ragged = padwise.unpad(copy.deepcopy(plain), share_prefixes=args.full)  # otherwise off, as for flat batches
     sides = {
-        OURS: (ragged, padwise.Collator(ragged, flat=True)),
+        "padwise.unpad, flat": (ragged, padwise.Collator(ragged, flat=True)),
         "padwise.unpad, padded": (ragged, padwise.Collator(ragged)),
         "padded": (plain, padwise.Collator(plain)),
         "flat, dense mask": (plain, DataCollatorWithFlattening()),  # transformers builds the mask from the positions
     }
+    if args.full:  # each row's end, since all begin with the same system prompt
+        examples = [{"input_ids": each["input_ids"][-64:]} for each in examples if len(each["input_ids"]) >= 96]
+        sides = {name: sides[name] for name in ("padwise.unpad, padded", "padded")}
     for model, collate in sides.values():
         step(model, collate(examples[:2]))
 
@@ -64,8 +65,9 @@ def main():
         if not all(torch.allclose(result, results[0], rtol=1e-3) for result in results):
             sys.exit(f"The losses or the gradient norms differ: {results}")
     for side, taken in seconds.items():
-        ratio = "" if side == OURS else f"   padwise is {taken / seconds[OURS]:.2f} times as fast"
-        print(f"{side:22} {slots[side]:6,} slots {taken:6.1f} s{ratio}")
+        print(
+            f"{side:22} {slots[side]:6,} slots {taken:6.1f} s {seconds['padded'] / taken:5.2f} times as fast as padded"
+        )
 
 
 if __name__ == "__main__":

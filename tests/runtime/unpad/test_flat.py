@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from hub_models import BERT, GPT2, MODERNBERT, ROBERTA, SMOL, SST2, safe
-from tiny import loss_alone, random_model
+from tiny import loss_alone, random_model, slow
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM
 from zoo import tiny_model
@@ -81,7 +81,9 @@ def test_real_models(name):
     assert_neighbour_is_unchanged(model, examples, task)
 
 
-@pytest.mark.parametrize("model_type", DECODERS)
+@pytest.mark.parametrize(
+    "model_type", [slow(name) if name in ("qwen3", "gemma3_text", "phi3") else name for name in DECODERS]
+)
 def test_windows_caps_and_sinks(model_type):
     model = tiny(model_type)
     assert_trains_as_alone(model, EXAMPLES, lambda: Collator(model, flat=True)(EXAMPLES))

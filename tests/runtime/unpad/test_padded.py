@@ -65,7 +65,7 @@ def masked_batches(draw):
     return rows, {"input_ids": ids, "attention_mask": mask}
 
 
-@pytest.mark.parametrize("model_type", ["mistral", "lfm2", *map(slow, ["gpt2", "gpt_oss", "qwen3_5_text"])])
+@pytest.mark.parametrize("model_type", ["lfm2", *map(slow, ["mistral", "gpt2", "gpt_oss", "qwen3_5_text"])])
 @settings(max_examples=25)
 @given(masked_batches(), st.booleans())
 def test_each_row_gets_its_result_and_its_gradients_alone(model_type, rows_and_batch, share_prefixes):

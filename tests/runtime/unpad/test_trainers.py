@@ -113,6 +113,7 @@ def test_trls_fused_head_scores_only_the_trained_tokens():
     assert products[1] / products[0] == 4 / 9
 
 
+@pytest.mark.slow
 def test_unpad_may_come_after_the_trainer(tokenizer, tmp_path):
     plain, late = (trl_trainer("SFT", for_chats("llama"), tokenizer, tmp_path) for _ in range(2))
     padwise.unpad(late.model)
@@ -170,6 +171,7 @@ def test_a_bert_classifier_in_trainer_and_the_savings_in_its_logs(tokenizer, tmp
         assert log["unpad/computed_tokens"] == log["unpad/real_tokens"] == tokens < log["unpad/slots"]
 
 
+@pytest.mark.slow
 def test_trainer_hands_a_recurrent_model_the_boundaries_of_packed_rows(tokenizer, tmp_path):
     def loss(rows):
         model = padwise.unpad(for_chats("mamba2"))

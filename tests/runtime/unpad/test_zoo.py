@@ -53,8 +53,7 @@ def is_silently_wrong(model, side, expected):
     "model_type",
     [
         "qwen3_5_text",
-        "lfm2",
-        "gemma4_text",
+        *map(slow, ["lfm2", "gemma4_text"]),
         *map(slow, ["qwen3_next", "granitemoehybrid", "nemotron_h", "falcon_h1", "mamba2", "llama4_text", "gpt_oss"]),
     ],
 )
