@@ -31,6 +31,8 @@ _GPU_CACHE_SHARE = 0.7  # of the free memory; the rest is for a step's own tenso
 class PagedEngine:
     def __init__(self, model: PreTrainedModel, spec: TokenSpec, *, tuned: bool) -> None:
         """Raises `ModelError` unless the model proves to give the logits that it gives one sequence at a time."""
+        if spec.architecture.kind == "encoder-decoder":
+            raise ModelError("it is an encoder-decoder")
         if not spec.architecture.takes_positions:
             raise ModelError("it takes no position_ids, by which a new sequence could start")
         # The cache holds only keys and values, so attention must be all that mixes tokens. This test of that is exact.
