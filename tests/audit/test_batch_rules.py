@@ -41,7 +41,7 @@ CASES = {
         (False, GPT2, None, row([7, 8, E, E], [1, 1, 0, 0], [7, 8, X, X])),  # cut, so it has none
         (True, T5, None, {"input_ids": [[7, 1], [7, 1]], "labels": [[8, 9, X], [8, X, X]]}),
         (False, GPT2, None, row([7, 8, E, E], None, [7, 8, E, X])),
-        (False, SMOL, None, row([1, 7, 2, 8, 2], [1] * 5, [X, X, X, 8, 2])),  # the user's turn end
+        (False, GPT2, None, row([7, E, 8, E], [1] * 4, [X, X, 8, E])),  # the user's turn end
     ],
     "pad-trained": [
         (True, GPT2, None, row([7, E, E], [1, 1, 0], [7, E, E])),
@@ -56,7 +56,7 @@ CASES = {
         (True, SMOL, None, row([7, 2, 2, 2], [1] * 4, [7, 2, X, X])),
         (True, SMOL, "generate", row([2, 1, 7])),
         (False, SMOL, None, row([7, 2, 2, 2], None, [7, 2, X, X])),
-        (False, BERT, None, row([101, 7, 0], [1] * 3)),
+        (False, SMOL, None, row([70, 80, 2], [1] * 3)),
     ],
     "real-token-masked": [
         (True, SMOL, None, row([1, 7, 2, 1, 8], [1, 1, 0, 1, 1])),
@@ -95,7 +95,7 @@ CASES = {
         (True, GPT2, None, row([7, 8, 9], seq_idx=[[0, 0, 1]], use_cache=False)),
         (True, BERT, None, row([7, 8, 9], [1, 1, 2])),
         (True, BERT, "classify", row([7, 8, 9], positions=[0, 1, 0])),
-        (roberta_leaks, ROBERTA, None, row([7, 8, 9], positions=[2, 3, 2])),
+        (roberta_leaks, ROBERTA, None, row([0, 7, 2, 0, 9, 2], positions=[2, 3, 4, 2, 3, 4])),
         (False, SMOL, None, PACKED | {"use_cache": False}),
     ],
     "double-bos": [
@@ -112,7 +112,7 @@ CASES = {
     "no-supervised-tokens": [
         (True, SMOL, None, {"input_ids": [[7, 8], [7, 8]], "labels": [[7, 8], [7, X]]}),
         (True, BERT, None, row([101, 7, 102], None, [X] * 3)),
-        (False, BERT, None, {"input_ids": [[7, 103], [7, 8]], "labels": [[X, 8], [X, X]]}),
+        (False, BERT, None, {"input_ids": [[101, 103, 102], [101, 8, 102]], "labels": [[X, 8, X], [X] * 3]}),
     ],
     "id-out-of-range": [
         (True, GPT2, None, row([7, E + 1])),

@@ -1,12 +1,22 @@
 """Assistant-only labels for every real template that TRL ships, with its generation markers removed."""
 
 import re
-from functools import cache
 
 import pytest
 from tiny import chat, slow, trained_runs
 from transformers import AutoTokenizer
-from trl_templates import FOLDER, MARKER, SYSTEM, TEMPLATES, TWO_ROUNDS, cases, render, text_of, write_model
+from trl_templates import (
+    MARKER,
+    SYSTEM,
+    TEMPLATES,
+    TWO_ROUNDS,
+    cases,
+    own_ends,
+    reference_ends,
+    render,
+    text_of,
+    write_model,
+)
 
 from padwise import SafeTokenizer
 
@@ -38,21 +48,6 @@ def tool_chat(arguments):
     ]
 
 
-@cache
-def reference_ends(name):
-    """The marker that ends each of the two replies in TRL's marked version of a template; None if there is none."""
-    for candidate in (name, f"{name}_training"):
-        path = FOLDER / f"{candidate}.jinja"
-        if path.exists() and "endgeneration" in (template := path.read_text("utf-8")):
-            trained = "".join(render(template, TWO_ROUNDS)[1])
-            first, last = (trained.partition(words)[2] for words in ("in two parts.", "final WORDS"))
-            closing = MARKER.findall(last)
-            if len(closing) > 1 and closing[-1] == "<eos>":  # Phi's turn end is followed by EOS
-                closing.pop()
-            return MARKER.findall(first)[len(closing) - 1], closing[-1]
-    return None
-
-
 @pytest.mark.slow
 def test_trl_ships_its_templates():
     assert len(TEMPLATES) > 190
@@ -63,10 +58,7 @@ def test_trl_ships_its_templates():
 @pytest.mark.parametrize("name", cases(TEMPLATES))
 def test_trains_the_replies_and_their_ends(name, stop_ids, tmp_path):
     template = text_of(name)
-    ends = reference_ends(name)
-    own_ending = MARKER.findall(render(template, TWO_ROUNDS)[0].partition("WORDS")[2])
-    if ends and own_ending and ends[1] not in own_ending:  # TRL's version ends the chat with another token
-        ends = (ends[0], own_ending[0])
+    ends = own_ends(name)
     tok = write_model(tmp_path, template, [ends[1]] if ends and stop_ids == "known" else None)
     theirs = AutoTokenizer.from_pretrained(tmp_path)
 

@@ -5,15 +5,18 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from tqdm.auto import tqdm
 
+from padwise.audit.batch_audit import BatchAudit
 from padwise.audit.probe import LayoutResult, require_torch, run_probe
 from padwise.audit.recipe import safe_recipe
+from padwise.audit.reference.reference import Reference
 from padwise.audit.release.comparison import compare
 from padwise.audit.report.report import Report
 from padwise.audit.report.results import DataSummary
-from padwise.audit.rules.registry import apply_rules, require_known
+from padwise.audit.rules.registry import apply_rules, joined, require_known
 from padwise.audit.rules.subject import NO_DATA, NOT_RUN, Subject
 from padwise.audit.scan.scan import Scan, ShardScan
 from padwise.audit.scan.scanner import Scanner
+from padwise.audit.tokenized_rows import AuditingScanner
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.files import CONFIG, TOKENIZER_CONFIG
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
@@ -123,6 +126,7 @@ def check(
         checkpoint = checkpoint.with_weights()
     spec = build_spec(checkpoint)
     scan: Scan | str = NO_DATA
+    audit = BatchAudit()
     if rows is not None and checkpoint.backend is None:
         if checkpoint.tokenizer is not None or not checkpoint.tokenizer_files.paths:  # which no finding would explain
             checkpoint.require_backend()
@@ -130,14 +134,15 @@ def check(
     elif rows is not None:
         encoder = RecordEncoder(checkpoint, spec, allow_control=allow_control, use_template=use_template)
         scanner = Scanner(encoder, limit := max_length or spec.context_length, columns_are_named=bool(fields.named))
+        auditing = AuditingScanner(scanner, Reference(checkpoint, spec), ignore, max_length)
         if cluster and source:
-            shards = cluster.map(lambda: scanner, source, _SHARD)
+            shards = _absorbed(cluster.map(lambda: auditing, source, _SHARD), audit)
         else:
-            shards = map(scanner, shards_by_file(rows, _SHARD))
+            shards = _absorbed(map(auditing, shards_by_file(rows, _SHARD)), audit)
         scan = Scan(_with_progress(shards) if progress else shards, batch_size, limit)
     probe = _probe(checkpoint, spec) if run else NOT_RUN
 
-    findings, skipped = apply_rules(Subject(checkpoint, spec, max_lost, scan, probe), ignore)
+    findings, skipped = joined(apply_rules(Subject(checkpoint, spec, max_lost, scan, probe), ignore), audit.outcome)
     results = None if isinstance(probe, str) else probe
     summary = None if isinstance(scan, str) else DataSummary.of(scan)
     is_broken = checkpoint.tokenizer is None and (
@@ -146,7 +151,14 @@ def check(
     recipe = {} if is_broken else safe_recipe(spec, results)
     comparison = compare(checkpoint, base) if base else None
     samples = [] if isinstance(scan, str) else [sample for of_row in scan.samples for sample in of_row]
-    return Report(checkpoint.name, spec, findings, skipped, summary, results, recipe, comparison, samples)
+    compared = audit.compared if audit.compared.rows else None
+    return Report(checkpoint.name, spec, findings, skipped, summary, results, recipe, comparison, samples, compared)
+
+
+def _absorbed(results: Iterable[tuple[ShardScan, BatchAudit]], audit: BatchAudit) -> Iterator[ShardScan]:
+    for seen, of_shard in results:
+        audit.absorb(of_shard)
+        yield seen
 
 
 def _with_progress(shards: Iterable[ShardScan]) -> Iterator[ShardScan]:

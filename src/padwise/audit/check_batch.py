@@ -3,10 +3,13 @@
 from collections.abc import Collection, Mapping
 from typing import Any, get_args
 
-from padwise.audit.batch.parsed_batch import read_batch
+from padwise.audit.batch.execution import Execution
+from padwise.audit.batch.reading import read_batch
+from padwise.audit.batch_audit import audit_batches
+from padwise.audit.probe import require_torch
+from padwise.audit.reference.reference import Reference
 from padwise.audit.report.report import Report
-from padwise.audit.rules.registry import apply_rules, require_known
-from padwise.audit.rules.subject import Subject
+from padwise.audit.rules.registry import require_known
 from padwise.batching.collator import Task
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.spec import build_spec
@@ -19,12 +22,13 @@ def check_batch(
     model: ModelSource,
     task: Task | None = None,
     *,
+    run: bool = False,
     ignore: Collection[str] = (),
     tokenizer: TokenizerSource | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Report:
-    """Find what would go wrong, without an error, in `model(**batch)`. The model is not run.
+    """Find what would go wrong, without an error, in `model(**batch)`.
 
     >>> batch = {"input_ids": [[15496, 0, 50256]], "attention_mask": [[1, 1, 1]], "labels": [[15496, 0, -100]]}
     >>> [finding.rule for finding in check_batch(batch, "openai-community/gpt2").findings]
@@ -36,6 +40,7 @@ def check_batch(
             does not say which attention it runs.
         task: What the batch is for: "causal", "generate", "mlm", "seq2seq" or "classify". A batch with labels is taken
             to train the model's own task. With neither, the rules that need one are skipped.
+        run: Also run the batch, and each sequence alone, and compare what the model's head reads. Needs torch.
         ignore: Names of rules to skip.
         tokenizer: A hub id, a path or a loaded tokenizer, to use in place of the model's own.
         revision: The branch, tag or commit of a hub model.
@@ -46,6 +51,14 @@ def check_batch(
     require_one_of("task", task, (*get_args(Task), None))
     checkpoint = read_checkpoint(model, tokenizer=tokenizer, revision=revision, trust_remote_code=trust_remote_code)
     checkpoint.require_readable()
-    spec = build_spec(checkpoint)
-    subject = Subject(checkpoint, spec, parsed_batch=read_batch(batch, checkpoint, spec, task))
-    return Report(checkpoint.name, spec, *apply_rules(subject, ignore), None, None, {})
+    reference = Reference(checkpoint, build_spec(checkpoint))
+    parsed, execution = read_batch(batch, reference, task), Execution.of(checkpoint.model)
+    audit = audit_batches([parsed], reference, ignore, execution)
+    if run and all(fault.rule != "id-out-of-range" for fault in audit.faults):  # on a GPU, that ends the process
+        require_torch()
+        from padwise.audit.batch.alone import run_alone
+
+        checkpoint = checkpoint.with_weights() if checkpoint.model is None else checkpoint
+        alone = run_alone(batch, parsed.whole or parsed, checkpoint, reference.spec)
+        audit = audit_batches([parsed], reference, ignore, execution, alone={0: alone})
+    return Report(checkpoint.name, reference.spec, *audit.outcome, None, None, {}, compared=audit.compared)

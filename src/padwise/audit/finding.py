@@ -30,6 +30,7 @@ class Finding:
         remedy: What to do about it.
         locations: Where it is. Each has a `file`, and may have a `key`, a `row`, a `line` and an `excerpt`.
         rows: How many rows of data have it. `locations` lists the first of them.
+        drawing: For a fault in a batch or in tokenized data, lines that show the tokens around its first place.
     """
 
     rule: str
@@ -39,6 +40,7 @@ class Finding:
     locations: tuple[Location, ...] = ()
     rows: int | None = None
     _fixes: tuple[Fix, ...] = field(default=(), repr=False, compare=False)  # the preferred first
+    drawing: tuple[str, ...] = ()
 
     @property
     def fix(self) -> Literal["safe", "unsafe"] | None:

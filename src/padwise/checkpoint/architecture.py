@@ -45,6 +45,7 @@ class Architecture:
     config_pad_id: int | None
     head: Head
     uses_attention_interface: bool = False
+    shifts_labels: bool = True  # a causal head holds each output against the next label, and not against its own
 
     @property
     def cannot_restart_positions(self) -> bool:
@@ -90,6 +91,7 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
         config_pad_id=next(iter(ids_in(config_setting(checkpoint, "pad_token_id"))), None),
         head=head,
         uses_attention_interface="ALL_ATTENTION_FUNCTIONS" in source,
+        shifts_labels=name not in _classes_with_unshifted_loss(source),
     )
 
 
@@ -139,3 +141,12 @@ def _classes_and_positions(source: str) -> dict[str, bool]:
         for method in node.body
         if isinstance(method, ast.FunctionDef) and method.name == "forward"
     }
+
+
+@lru_cache(maxsize=16)
+def _classes_with_unshifted_loss(source: str) -> frozenset[str]:
+    """Those that give the labels to a cross entropy of their own as they come."""
+    classes = (
+        text for text in source.split("\nclass ")[1:] if re.search(r"loss_fct\(.*, labels\.(view|reshape)", text)
+    )
+    return frozenset(text.partition("(")[0] for text in classes if not re.search(r"labels\[[^]]*1 ?:", text))

@@ -78,6 +78,11 @@ def configured_ids(checkpoint: Checkpoint) -> Iterator[Setting]:
                     yield Setting(value, file, prefix + key)
 
 
+def placeholder_ids(checkpoint: Checkpoint) -> set[int]:
+    """The configured ids that have no role, such as an image's, which the model replaces before any lookup."""
+    return {i for each in configured_ids(checkpoint) if each.role is None for i in ids_in(each)}
+
+
 def ids_in(setting: Setting | None) -> tuple[int, ...]:
     """The well-formed ids of a setting that holds one id or a list."""
     values = [] if setting is None else setting.value if isinstance(setting.value, list | tuple) else [setting.value]

@@ -5,9 +5,10 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 
-from padwise.audit.rules.model.ids import appended_roles, placeholder_ids
+from padwise.audit.rules.model.ids import appended_roles
 from padwise.audit.rules.subject import Skip, Subject
 from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.settings import placeholder_ids
 from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.editing.change import CannotEdit
 from padwise.errors import PadwiseError, PadwiseWarning

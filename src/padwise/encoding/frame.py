@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from tokenizers import Tokenizer, models
@@ -46,6 +47,16 @@ class Frame:
     @cached_property
     def suffix(self) -> list[int]:
         return list(self.ids[self._slots[-1] + 1 :])
+
+    @property
+    def between_texts(self) -> list[tuple[int, ...]]:
+        """The frame's ids before each text, and then those after the last."""
+        edges = [-1, *self._slots, len(self.ids)]
+        return [self.ids[start + 1 : end] for start, end in pairwise(edges)]
+
+    @property
+    def text_type_ids(self) -> list[int]:
+        return [self.type_ids[slot] for slot in self._slots]
 
     @cached_property
     def _slots(self) -> list[int]:

@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
-from padwise.checkpoint.stops import configured_stop_ids
 from padwise.encoding.annotated_text import AnnotatedText
-from padwise.encoding.chat.renderer import ChatRenderer
-from padwise.encoding.chat.turns import TurnFinder
+from padwise.encoding.chat.renderer import ChatRenderer, chat_renderer
 from padwise.encoding.control import AllowControl, ControlTokens
 from padwise.encoding.example import Example
 from padwise.encoding.frame import Frame, cut_to_fit
@@ -60,10 +58,7 @@ class RecordEncoder:
             "it is a chat, and the model has no chat template. Give one with --chat-template"
         )
         if checkpoint.template and isinstance(checkpoint.chat, ChatFormat):
-            # A turn is trained up to where generation will stop, so the configured ids count wherever there are any.
-            stops = self.control.among(configured_stop_ids(checkpoint)) or self.control.among(spec.effective_stop_ids)
-            turns = TurnFinder(checkpoint.chat, stops, stops_known=spec.stop_ids_known)
-            self._chat = ChatRenderer(checkpoint.template, checkpoint.chat, self.control, turns)
+            self._chat = chat_renderer(checkpoint.template, checkpoint.chat, self.control, checkpoint, spec)
         elif checkpoint.template:
             self._chat = str(checkpoint.chat)
 

@@ -8,7 +8,8 @@ from padwise.messages.message import Message, Repair, texts_of
 
 MAX_ROW_CHARACTERS = 16 * 2**20
 IGNORE_INDEX = -100  # the label that the loss leaves out
-LOSS_MASKS = ("completion_mask", "assistant_masks")  # TRL's and transformers' columns, with 1 where a token is trained
+StoredColumns = dict[str, list[int]]  # a tokenized row as its file has it, pads and all
+LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")  # other tools' columns, 1 where a token is trained
 
 
 class Cell(str):
@@ -52,6 +53,7 @@ class Tokenized:
     labels: list[int] | None = None
     token_type_ids: list[int] | None = None
     label: Any = None
+    stored: StoredColumns | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class Group:
 @dataclass(frozen=True)
 class Packed:
     sequences: tuple[Tokenized, ...]
+    stored: StoredColumns | None = field(default=None, compare=False, repr=False)
 
 
 Single = Text | Exchange | Chat | Tokenized

@@ -184,6 +184,7 @@ def _tokenized(cells: Cells) -> Tokenized | Packed:
     if isinstance(given.get("labels"), int | float):  # a classifier's label, under the name that models take
         label = given.pop("labels")
     columns = {name: _as_ids(value, name) for name, value in given.items()}
+    stored = dict(columns)
     seq_lengths, length = columns.pop("seq_lengths", None), len(columns["input_ids"])
     # An encoder-decoder's labels have their own length.
     answer = columns.pop("labels") if len(columns.get("labels", columns["input_ids"])) != length else None
@@ -196,10 +197,11 @@ def _tokenized(cells: Cells) -> Tokenized | Packed:
             part.get("labels") if answer is None else answer,
             part.get("token_type_ids"),
             _as_label(label),
+            stored,
         )
         for part in _sequences(columns, seq_lengths)
     )
-    return Packed(sequences) if len(sequences) > 1 else sequences[0]
+    return Packed(sequences, stored) if len(sequences) > 1 else sequences[0]
 
 
 def _sequences(columns: dict[str, list[int]], seq_lengths: list[int] | None) -> list[dict[str, list[int]]]:

@@ -7,47 +7,14 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from padwise.audit.finding import Location
+from padwise.audit.reference.roles import RoleIds
 from padwise.batching.collator import Task
-from padwise.checkpoint.checkpoint import Checkpoint
-from padwise.checkpoint.settings import config_setting, ids_in
-from padwise.checkpoint.spec import Token, TokenSpec
-from padwise.checkpoint.stops import turn_ends
-from padwise.errors import PadwiseError
 from padwise.records.record import IGNORE_INDEX
 from padwise.records.unpacking import Flags, sequence_starts
-
-
-@dataclass(frozen=True)
-class RoleIds:
-    """From the tokenizer, or from the config where there is no such token."""
-
-    pads: frozenset[int]
-    openers: frozenset[int]  # BOS and [CLS]
-    closers: frozenset[int]  # EOS and [SEP]
-    ends: frozenset[int]  # what ends a text or a turn
-    unknown: frozenset[int]
-
-    @staticmethod
-    def of(checkpoint: Checkpoint, spec: TokenSpec) -> "RoleIds":
-        def ids(*tokens: Token | None, setting: str = "") -> frozenset[int]:
-            named = frozenset(token.id for token in tokens if token)
-            return named or frozenset(ids_in(config_setting(checkpoint, setting)) if setting else ())
-
-        turn_end_ids = {token_id for token_id in map(checkpoint.id_of, turn_ends(checkpoint)) if token_id is not None}
-        eos = ids(spec.eos, setting="eos_token_id")
-        return RoleIds(
-            pads=ids(spec.pad) | ids(setting="pad_token_id") or eos,  # with no pad, people use EOS
-            openers=ids(spec.bos, spec.cls, setting="bos_token_id"),
-            closers=eos | ids(spec.sep),
-            ends=eos | set(spec.effective_stop_ids) | turn_end_ids,
-            unknown=ids(spec.unk),
-        )
 
 
 @dataclass(frozen=True)
@@ -58,10 +25,20 @@ class ParsedBatch:
     positions: NDArray[np.int64] | None
     cu_seqlens: NDArray[np.int64] | None
     numberings: tuple[NDArray[np.int64] | None, ...]  # the mask and `seq_idx`, which may number the sequences
-    labels: NDArray[np.int64] | None  # None too where they are classes for whole rows
+    labels: NDArray[np.int64] | None  # each under its own token. None too where they are classes for whole rows
     use_cache: bool | None
     task: Task | None
     roles: RoleIds
+    label_shifts: NDArray[np.int64]  # by how many columns each row's labels were given too far left
+    others: Mapping[str, NDArray[np.int64]]  # such as `token_type_ids`
+    has_media: bool  # images or sound come with it
+    absent: Flags | None = None  # for rows of unequal lengths, as a file has them: the columns past their ends
+    whole: "ParsedBatch | None" = None  # if these are only the prompts of a batch: that batch
+
+    @property
+    def is_sampled(self) -> bool:
+        """Whether the model itself wrote the trained tokens, which are left out."""
+        return self.whole is not None
 
     @cached_property
     def attended(self) -> Flags:
@@ -76,6 +53,8 @@ class ParsedBatch:
     def masked_pads(self) -> Flags:
         """The masked tokens that are filler. Any other masked token is real."""
         roles, masked = self.roles, ~self.attended
+        if self.absent is not None:
+            masked &= ~self.absent
         at_edge = masked & ~(_any_before(self.attended) & _any_before(self.attended[:, ::-1])[:, ::-1])
         usual = roles.pads | roles.ends | (({0} | roles.unknown) - roles.openers)
         fillers = Counter(self.ids[at_edge & among(self.ids, usual)].tolist())
@@ -85,7 +64,8 @@ class ParsedBatch:
         )
         found = masked & among(self.ids, self._only_pads)
         found |= at_edge & (self.ids == filler)
-        return found & ~self._masked_endings(found) if filler in roles.ends else found
+        found = found & ~self._masked_endings(found) if filler in roles.ends else found
+        return found if self.absent is None else found | self.absent
 
     def _masked_endings(self, filler: Flags) -> Flags:
         """Where the pad is EOS, the first masked one after a text, if its label shows that it is the text's own."""
@@ -143,6 +123,24 @@ class ParsedBatch:
         lasts[~self.pads] = np.roll(self.firsts[~self.pads], -1)
         return lasts
 
+    @cached_property
+    def sequences(self) -> list[tuple[int, NDArray[np.intp]]]:
+        """The row of each, and the columns of its real tokens."""
+        rows, columns = np.nonzero(~self.pads)
+        starts = np.flatnonzero(self.firsts[rows, columns])
+        return list(zip(rows[starts].tolist(), np.split(columns, starts[1:]), strict=False))
+
+    @cached_property
+    def answers(self) -> list[tuple[int, NDArray[np.intp]]]:
+        """The same for an encoder-decoder's labels."""
+        if self.task != "seq2seq" or self.labels is None:
+            return []
+        is_filler = (self.labels == IGNORE_INDEX) | among(self.labels, self.roles.pads)
+        is_real = (self.labels != IGNORE_INDEX) & _any_before(~is_filler[:, ::-1])[:, ::-1] | ~is_filler
+        if self.roles.pads & self.roles.ends:
+            is_real |= shifted(is_real) & (self.labels != IGNORE_INDEX)
+        return [(row, np.flatnonzero(flags)) for row, flags in enumerate(is_real) if flags.any()]
+
     @property
     def left_pads(self) -> Flags:
         return self.pads & ~_any_before(~self.pads)
@@ -153,55 +151,8 @@ class ParsedBatch:
         return self.roles.pads - self.roles.ends - self.roles.openers - self.roles.closers
 
 
-def read_batch(batch: Mapping[str, Any], checkpoint: Checkpoint, spec: TokenSpec, task: Task | None) -> ParsedBatch:
-    if not isinstance(batch, Mapping) or (ids := _rows(batch, "input_ids")) is None or not ids.size:
-        raise PadwiseError("A batch is a mapping with 'input_ids', as a collator returns it.")
-    given_mask = batch.get("attention_mask")
-    has_own_mask = isinstance(given_mask, Mapping) or len(getattr(given_mask, "shape", ())) > 2
-    mask, positions = None if has_own_mask else _rows(batch, "attention_mask"), _rows(batch, "position_ids")
-    if task is None and batch.get("labels") is not None:
-        task = training_task(spec)
-    labels = _rows(batch, "labels") if task in ("causal", "mlm", "seq2seq") else None
-    if positions is not None and positions.shape == (1, ids.shape[1]):
-        positions = np.broadcast_to(positions, ids.shape)
-    seq_idx = _rows(batch, "seq_idx")
-    per_token = {"attention_mask": mask, "position_ids": positions, "seq_idx": seq_idx}
-    per_token["labels"] = None if task == "seq2seq" else labels
-    for key, values in per_token.items():
-        if values is not None and values.shape != ids.shape:
-            hint = " For a classifier, pass task='classify'." if key == "labels" else " Pad them alike."
-            raise PadwiseError(f"The batch's {key!r} has the shape {values.shape}, and 'input_ids' {ids.shape}.{hint}")
-    return ParsedBatch(
-        ids,
-        None if mask is None else mask.astype(bool),
-        has_own_mask,
-        positions,
-        _rows(batch, "cu_seq_lens_q"),
-        (mask, seq_idx),
-        labels,
-        batch.get("use_cache"),
-        task,
-        RoleIds.of(checkpoint, spec),
-    )
-
-
-def training_task(spec: TokenSpec) -> Task:
-    architecture = spec.architecture
-    if architecture.head.classifies:
-        return "classify"
-    return "causal" if architecture.kind == "decoder" else "mlm" if architecture.kind == "encoder" else "seq2seq"
-
-
 def among(ids: NDArray[np.int64], wanted: frozenset[int]) -> Flags:
     return np.isin(ids, list(wanted))
-
-
-def places(flags: Flags, key: str) -> list[Location]:
-    """Each row that has a flag, counted from 1, with its first flagged column."""
-    return [
-        Location(None, key, int(row) + 1, None, f"{key}[{row}, {flags[row].argmax()}]")
-        for row in np.flatnonzero(flags.any(1))
-    ]
 
 
 def shifted(flags: Flags, columns: int = 1) -> Flags:
@@ -212,15 +163,3 @@ def shifted(flags: Flags, columns: int = 1) -> Flags:
 def _any_before(flags: Flags) -> Flags:
     """Whether there is a flag in an earlier column."""
     return flags.cumsum(1) > flags
-
-
-def _rows(batch: Mapping[str, Any], key: str) -> NDArray[np.int64] | None:
-    if (value := batch.get(key)) is None:
-        return None
-    try:
-        array = np.atleast_2d(np.asarray(value.tolist() if hasattr(value, "tolist") else value, np.int64))
-    except (ValueError, TypeError) as error:
-        raise PadwiseError(
-            f"The batch's {key!r} is not rows of numbers, all of one width. Collate it first."
-        ) from error
-    return array.reshape(-1, array.shape[-1]) if array.size else array

@@ -33,6 +33,7 @@ def as_json_object(report: Results) -> dict[str, Any]:
         "probe": probe or None,
         "recipe": report.recipe,
         "against": report.against and asdict(report.against),
+        "compared": report.compared and vars(report.compared),
     }
     return {key: _as_json(value) for key, value in document.items()}
 

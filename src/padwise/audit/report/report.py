@@ -12,7 +12,7 @@ from padwise.audit.report.text import as_plain_text
 
 @dataclass(frozen=True)
 class Report(Results):
-    """What `check` or `check_batch` found. Printing it gives the command's text report.
+    """What `check`, `check_batch` or `check_trainer` found. Printing it gives the command's text report.
 
     Attributes:
         model: The model's name or path.
@@ -24,6 +24,7 @@ class Report(Results):
         recipe: For each use of the model, a sentence on how to batch it safely.
         against: What changed from the base model. None if no base was given.
         samples: The data's first rows, token by token.
+        compared: For batches and tokenized data, what they were compared with, and how many rows. Otherwise None.
     """
 
     def to_dict(self) -> dict[str, Any]:

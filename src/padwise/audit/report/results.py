@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from padwise.audit.batch.compared import Compared
 from padwise.audit.finding import Finding, Skipped
 from padwise.audit.probe import LayoutResult
 from padwise.audit.release.comparison import Comparison
@@ -75,6 +76,7 @@ class Results:
     recipe: Mapping[str, str]
     against: Comparison | None = None
     samples: Sequence[Sample] = ()  # the data's first rows
+    compared: Compared | None = None
 
     @property
     def ok(self) -> bool:

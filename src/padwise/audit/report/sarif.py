@@ -59,8 +59,8 @@ def _message(text: str) -> dict[str, str]:
 
 def _location(report: Results, place: Location) -> dict[str, Any]:
     model, line = Path(report.model), place.line
-    if place.row is not None:
-        name = place.file or ""
+    if place.row is not None and place.file:
+        name = place.file
     else:
         name = str(model / place.file if place.file and "." in place.file and not model.is_file() else model)
         line = _line_of(Path(name), place.key)

@@ -8,6 +8,7 @@ from itertools import accumulate
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+from padwise.audit.batch.compared import Compared
 from padwise.audit.finding import SEVERITIES, Finding, Location
 from padwise.audit.probe import LAYOUTS, LayoutResult
 from padwise.audit.release.comparison import Comparison
@@ -37,6 +38,8 @@ def print_report(report: Results, console: Console) -> None:
         parts += _comparison(report.against)
     if report.data:
         parts += _data(report.data, block)
+    if report.compared:
+        parts += _compared(report.compared)
     if report.probe:
         parts += _probe(report.probe)
     if report.findings:
@@ -100,6 +103,11 @@ def _data(data: DataSummary, block: str) -> Iterator[RenderableType]:
     yield grid([(name, share(value), _bar(value, block)) for name, value in vars(data.fill).items()], right=[1])
 
 
+def _compared(compared: Compared) -> Iterator[RenderableType]:
+    yield heading("Batches" if compared.batches else "Tokenized rows", compared.extent)
+    yield grid([(cell(name, "bold"), line) for name, line in compared.lines])
+
+
 def _bar(fraction: float, block: str) -> Text:
     return Text(block * max(round(fraction * _BAR_WIDTH), fraction > 0), style="blue")
 
@@ -119,7 +127,8 @@ def _probe(probe: Mapping[str, LayoutResult]) -> Iterator[RenderableType]:
 def _finding(finding: Finding) -> RenderableType:
     places = listed(dict.fromkeys(map(place_of, finding.locations)), most=3)
     lines = [Text.assemble((finding.rule, "bold"), "  ", cell(places, "dim")), cell(finding.message)]
-    if finding.rows is not None:
+    lines += [cell(line, "cyan") for line in finding.drawing]
+    if finding.rows is not None and any(location.file for location in finding.locations):
         lines += _rows(finding.locations, finding.rows, finding.message)
     lines.append(Text.assemble(("Fix: ", "green"), cell(finding.remedy)))
     return grid([(cell(finding.severity.ljust(7), SEVERITY_STYLES[finding.severity]), Text("\n").join(lines))])

@@ -5,28 +5,31 @@ from difflib import get_close_matches
 
 from padwise.audit.finding import SEVERITIES, Finding, Skipped
 from padwise.audit.rules import data, running, training_data
+from padwise.audit.rules.batch import endings, formats, heads, labels, layout, media
 from padwise.audit.rules.batch import ids as batch_ids
-from padwise.audit.rules.batch import labels as batch_labels
-from padwise.audit.rules.batch import layout as batch_layout
-from padwise.audit.rules.model import chat, files, gguf, ids, pad, pipeline, weights
+from padwise.audit.rules.model import chat, files, gguf, ids, pad, pipeline, template, weights
 from padwise.audit.rules.rule import Rule, Stage
 from padwise.audit.rules.subject import Skip, Subject
 from padwise.errors import PadwiseError
 
 _MODULES = (
-    *(files, ids, pad, chat, pipeline, gguf, weights),
+    *(files, ids, pad, chat, template, pipeline, gguf, weights),
     *(data, training_data, running),
-    *(batch_labels, batch_layout, batch_ids),
+    *(endings, labels, formats, layout, heads, batch_ids, media),
 )
 RULES = tuple(value for module in _MODULES for value in vars(module).values() if isinstance(value, Rule))
 
 
-def apply_rules(subject: Subject, ignore: Collection[str]) -> tuple[list[Finding], list[Skipped]]:
-    """The rules on a batch if the subject has one, and else all the others. Findings come with the worst first."""
+MODEL_STAGES = (Stage.FILES, Stage.WEIGHTS, Stage.DATA, Stage.RUN)
+Outcome = tuple[list[Finding], list[Skipped]]
+
+
+def apply_rules(subject: Subject, ignore: Collection[str], stages: Collection[Stage] = MODEL_STAGES) -> Outcome:
+    """For any stage but that of batches, which `audit_batches` takes together."""
     findings: list[Finding] = []
     skipped: list[Skipped] = []
     for rule in RULES:
-        if (rule.stage is Stage.BATCH) != (subject.parsed_batch is not None):
+        if rule.stage not in stages:
             continue
         try:
             if rule.name in ignore:
@@ -35,6 +38,21 @@ def apply_rules(subject: Subject, ignore: Collection[str]) -> tuple[list[Finding
                 findings.append(finding)  # one at a time: a rule can find something and then lack what it needs
         except Skip as reason:
             skipped.append(Skipped(rule.name, str(reason)))
+    return joined((findings, skipped))
+
+
+def joined(*outcomes: Outcome) -> Outcome:
+    """With the worst finding first. A rule that found something does not count as skipped.
+
+    Where a rule has a check at two stages, a finding is left out if an earlier outcome has one as bad from that rule.
+    """
+    findings: list[Finding] = []
+    for found, _ in outcomes:
+        told = {
+            (each.rule, severity) for each in findings for severity in SEVERITIES[SEVERITIES.index(each.severity) :]
+        }
+        findings += [each for each in found if (each.rule, each.severity) not in told]
+    skipped = [each for _, left_out in outcomes for each in left_out]
     raised = {finding.rule for finding in findings}
     findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     return findings, [each for each in dict.fromkeys(skipped) if each.rule not in raised]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
+from padwise.audit.batch.places import Places
 from padwise.audit.edits import Fix
 from padwise.audit.finding import Finding, Location, Severity
 from padwise.audit.rules.subject import Subject
@@ -17,6 +18,7 @@ class Stage(Enum):
     DATA = "From the data"
     RUN = "From running the model"
     BATCH = "From a batch"
+    TRAINING = "From a trainer or a dry run"
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Problem:
 
     message: str
     remedy: str
-    where: Sequence[Location] | Evidence = ()
+    where: Sequence[Location] | Evidence | Places = ()
     severity: Severity | None = None
     fixes: Sequence[Fix] = ()  # the preferred first
 
@@ -56,6 +58,7 @@ class Rule:
         """Raises `Skip` if the rule cannot run."""
         for problem in self.check(subject):
             where, severity = problem.where, problem.severity or self.severities[0]
+            assert not isinstance(where, Places)  # those are gathered over all batches first
             locations, rows = (where.locations, where.rows) if isinstance(where, Evidence) else (where, None)
             yield Finding(
                 self.name, severity, problem.message, problem.remedy, tuple(locations), rows, tuple(problem.fixes)

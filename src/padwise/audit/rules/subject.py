@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from padwise.audit.batch.examined import ExaminedBatch
 from padwise.audit.batch.parsed_batch import ParsedBatch
 from padwise.audit.finding import Location
 from padwise.audit.probe import LayoutResult
@@ -39,13 +40,17 @@ class Subject:
     max_lost: float = 0.0
     scan_or_reason: Scan | str = NO_DATA
     probe_or_reason: Mapping[str, LayoutResult] | str = NOT_RUN
-    parsed_batch: ParsedBatch | None = None
+    examined_batch: ExaminedBatch | None = None
+
+    @property
+    def examined(self) -> ExaminedBatch:
+        if self.examined_batch is None:
+            raise Skip("no batch was given")
+        return self.examined_batch
 
     @property
     def batch(self) -> ParsedBatch:
-        if self.parsed_batch is None:
-            raise Skip("no batch was given")
-        return self.parsed_batch
+        return self.examined.parsed
 
     @property
     def task(self) -> Task:
@@ -54,7 +59,9 @@ class Subject:
         return self.batch.task
 
     def labels(self, *tasks: Task) -> NDArray[np.int64] | None:
-        """The batch's labels; None if its task is not one of these."""
+        """The batch's labels; None if its task is not one of these, or if the model wrote what is trained."""
+        if self.batch.is_sampled:
+            return None
         if self.task in tasks and self.batch.labels is None:
             raise Skip("the batch has no labels")
         return self.batch.labels if self.task in tasks else None

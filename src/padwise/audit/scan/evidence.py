@@ -14,6 +14,7 @@ class Evidence:
     rows: int = 0
     locations: list[Location] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)  # of the characters, tokens or kinds involved
+    drawing: tuple[str, ...] = ()  # of the first place, among tokens
     _last: Row | None = None
 
     def __bool__(self) -> bool:
@@ -36,6 +37,7 @@ class Evidence:
         self.rows += other.rows
         self.locations += other.locations[: MAX_LOCATIONS - len(self.locations)]
         self.counts += other.counts
+        self.drawing = self.drawing or other.drawing
 
 
 def excerpt(text: str, at: int = 0) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedModel, TrainerCallback
 
-from padwise.audit.batch.parsed_batch import training_task
+from padwise.audit.batch.reading import training_task
 from padwise.audit.check_batch import check_batch
 from padwise.audit.report.report import Report
 from padwise.audit.rules.registry import require_known

@@ -7,6 +7,9 @@ from typing import Any
 
 from padwise.checkpoint.chat.format import ChatFormat, learn_format
 from padwise.checkpoint.chat.template import ChatTemplate
+from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.spec import TokenSpec
+from padwise.checkpoint.stops import configured_stop_ids
 from padwise.encoding.annotated_text import AnnotatedText
 from padwise.encoding.chat.calls import has_garbled_call
 from padwise.encoding.chat.escaper import ControlTokenEscaper, is_switch, trusted_markers
@@ -138,6 +141,14 @@ class ChatRenderer:
             has_garbled_call=is_checked and has_garbled_call(text, map(chat.messages.__getitem__, taught)),
             parts=tuple([(moved(span), name) for span, name in rendering.parts]),
         )
+
+
+def chat_renderer(
+    template: ChatTemplate, chat: ChatFormat, control: ControlTokens, checkpoint: Checkpoint, spec: TokenSpec
+) -> ChatRenderer:
+    # A turn is trained up to where generation will stop, so the configured ids count wherever there are any.
+    stops = control.among(configured_stop_ids(checkpoint)) or control.among(spec.effective_stop_ids)
+    return ChatRenderer(template, chat, control, TurnFinder(chat, stops, stops_known=spec.stop_ids_known))
 
 
 def _trained_turns(chat: Chat, rendering: Rendering) -> list[Turn]:

@@ -4,13 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from padwise.audit.batch.parsed_batch import among, places, shifted
-from padwise.audit.rules.model.ids import placeholder_ids
+from padwise.audit.batch.parsed_batch import among, shifted
+from padwise.audit.batch.places import Places
+from padwise.audit.reference.difference import Cause
+from padwise.audit.rules.batch.differences import flags_of
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
+from padwise.checkpoint.settings import placeholder_ids
 from padwise.records.record import IGNORE_INDEX
 from padwise.records.unpacking import Flags
-from padwise.wording import count
 
 
 def _doubled(subject: Subject, wanted: frozenset[int]) -> Flags:
@@ -29,11 +31,13 @@ def double_bos(subject: Subject) -> Iterator[Problem]:
 
     Usually the template wrote one, and the tokenizer added another.
     """
-    if (found := _doubled(subject, subject.batch.roles.openers) & subject.batch.firsts).any():
+    found = _doubled(subject, subject.batch.roles.openers) & subject.batch.firsts
+    found[~found.any(1)] = flags_of(subject, Cause.DOUBLED_START)[~found.any(1)]
+    if found.any():
         yield Problem(
-            f"BOS is doubled at the start of {count(int(found.sum()), 'sequence')}, which the model never saw.",
+            "BOS is doubled at the start of a sequence, which the model never saw.",
             "Encode with SafeTokenizer, or tokenize rendered text with add_special_tokens=False.",
-            places(found, "input_ids"),
+            Places(found, "input_ids"),
         )
 
 
@@ -49,11 +53,12 @@ def double_eos(subject: Subject) -> Iterator[Problem]:
         is_eos = among(batch.labels, batch.roles.closers - batch.roles.pads)
         found["labels"] = is_eos & shifted(is_eos)
     for key, flags in found.items():
+        flags[~flags.any(1)] = flags_of(subject, Cause.DOUBLED_END, key)[~flags.any(1)]
         if flags.any():
             yield Problem(
-                f"EOS is doubled at the end of {count(int(flags.sum()), 'sequence')}, which the model never saw.",
+                "EOS is doubled at the end of a sequence, which the model never saw.",
                 "Encode with SafeTokenizer, or do not append EOS to the text.",
-                places(flags, key),
+                Places(flags, key),
             )
 
 
@@ -73,5 +78,5 @@ def id_out_of_range(subject: Subject) -> Iterator[Problem]:
             yield Problem(
                 f"{key} holds {ids[found][0]}, and the model has rows for 0 to {rows - 1}.",
                 "Encode with this model's tokenizer, or give the tokens that you added their rows.",
-                places(found, key),
+                Places(found, key),
             )

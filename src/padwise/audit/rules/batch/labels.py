@@ -2,38 +2,15 @@
 
 from collections.abc import Iterator
 
-from padwise.audit.batch.parsed_batch import among, places, shifted
+import numpy as np
+from numpy.typing import NDArray
+
+from padwise.audit.batch.parsed_batch import among, shifted
+from padwise.audit.batch.places import Places
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Subject
 from padwise.records.record import IGNORE_INDEX
 from padwise.wording import count
-
-
-@rule("eos-not-trained", Stage.BATCH, "error")
-def eos_not_trained(subject: Subject) -> Iterator[Problem]:
-    """A trained span ends in a real EOS or turn end whose label is -100.
-
-    A collator that masks labels by id does this wherever the pad is EOS. The loss looks normal, and the model unlearns
-    stopping. A row that was cut has no EOS, and passes.
-    """
-    batch = subject.batch
-    if (labels := subject.labels("causal", "seq2seq")) is None:
-        return
-    trained = labels != IGNORE_INDEX
-    if subject.task == "seq2seq":  # only the longest answers can have been cut, so each of the others ended
-        is_short = trained.sum(1, keepdims=True) < trained.sum(1).max()
-        has_end = among(labels, batch.roles.ends).any(1, keepdims=True)
-        hidden = shifted(trained) & ~trained & is_short & ~has_end
-    else:
-        is_end = among(batch.ids, batch.roles.ends) & ~batch.pads
-        has_ended = shifted(is_end & trained) | shifted(is_end & trained, 2)  # as when EOS follows a turn end
-        hidden = is_end & ~trained & ~batch.firsts & shifted(trained & ~batch.pads) & ~has_ended
-    if hidden.any():
-        yield Problem(
-            f"The label is -100 at {count(int(hidden.sum()), 'real EOS token')}, so the model will not learn to stop.",
-            "Mask labels by length and not by id, as padwise.Collator does.",
-            places(hidden, "labels"),
-        )
 
 
 @rule("pad-trained", Stage.BATCH, "error")
@@ -43,7 +20,8 @@ def pad_trained(subject: Subject) -> Iterator[Problem]:
     The model learns to write pads, and they are so easy to predict that the loss falls with their number.
     """
     batch = subject.batch
-    if (labels := subject.labels("causal", "mlm", "seq2seq")) is None:
+    labels = batch.labels if subject.task == "classify" else subject.labels("causal", "mlm", "seq2seq")
+    if labels is None:
         return
     if subject.task == "seq2seq":
         is_pad = among(labels, batch.roles.pads)
@@ -52,9 +30,9 @@ def pad_trained(subject: Subject) -> Iterator[Problem]:
         found = batch.pads & (labels != IGNORE_INDEX)
     if found.any():
         yield Problem(
-            f"The batch trains {count(int(found.sum()), 'pad')}: the model learns them, and the loss is too low.",
+            "Pads are trained: the model learns them, and the loss is too low.",
             "Set the labels of pads to -100, as padwise.Collator does.",
-            places(found, "labels"),
+            Places(found, "labels"),
         )
 
 
@@ -70,9 +48,9 @@ def first_label_trained(subject: Subject) -> Iterator[Problem]:
     found[:, 0] = False
     if found.any():
         yield Problem(
-            f"The first token of {count(int(found.sum()), 'sequence')} is trained from a pad or from another sequence.",
+            "A sequence's first token is trained from a pad or from another sequence.",
             "Set each sequence's first label to -100, as padwise.Collator does.",
-            places(found, "labels"),
+            Places(found, "labels"),
         )
 
 
@@ -88,8 +66,91 @@ def no_supervised_tokens(subject: Subject) -> Iterator[Problem]:
     empty = ~trained.any(1, keepdims=True)
     if empty.all() or (empty.any() and subject.task != "mlm"):
         yield Problem(
-            f"There is nothing to learn from in {count(int(empty.sum()), 'row')} of {len(empty)}."
-            + (" The loss will be NaN." if empty.all() else ""),
-            "Raise the maximum length, or remove rows that have no answer. `padwise check MODEL DATA` finds them.",
-            places(empty, "labels"),
+            "A row has nothing to learn from."
+            + (" No row of its batch has, so the loss will be NaN." if empty.all() else ""),
+            "Raise the maximum length, or remove rows that have no answer: `padwise check MODEL DATA` finds them. If a "
+            "collator looks for a response marker, see that it has the ids that the marker has inside a chat.",
+            Places(empty, "labels"),
         )
+
+
+@rule("labels-misaligned", Stage.BATCH, "error", "warning")
+def labels_misaligned(subject: Subject) -> Iterator[Problem]:
+    """Labels do not stand under the tokens that they are for.
+
+    Most causal models shift the labels themselves, so labels that were shifted by hand teach the token after next. A
+    few heads do not, such as BART's and Whisper's causal ones, and there labels that equal the ids teach copying. An
+    encoder-decoder's `decoder_input_ids` are its labels, one column to the right, after the start token.
+    """
+    batch = subject.batch
+    if (labels := subject.labels("causal", "seq2seq")) is None:
+        return
+    trained = labels != IGNORE_INDEX
+    if subject.task == "seq2seq":
+        yield from _decoder_inputs(subject, labels)
+        return
+    remedy = (
+        "Pass labels that equal the ids, with -100 where nothing is trained. This model shifts them itself."
+        if subject.spec.architecture.shifts_labels
+        else "Shift the labels one column to the left. This model's head does not."
+    )
+    for shift in sorted(set(batch.label_shifts.tolist()) - {0}):
+        lesson = "a token further ahead than the next" if shift > 0 else "to repeat a token that it has just read"
+        yield Problem(
+            f"The labels stand {count(abs(shift), 'column')} too far {'left' if shift > 0 else 'right'}, so the model "
+            f"learns {lesson}.",
+            remedy,
+            Places(trained & (batch.label_shifts == shift)[:, None], "labels"),
+        )
+    is_token = (labels >= 0) & (labels < (subject.spec.embedding_rows or np.inf))
+    if (found := is_token & (labels != batch.ids) & ~batch.pads & ~batch.firsts).any():
+        yield Problem(
+            "A label is another token than the id above it, so the model is taught one text while it reads another.",
+            "Copy the labels from the final ids, and pad both on the same side. padwise.Collator does.",
+            Places(found, "labels"),
+            "warning",
+        )
+
+
+def _decoder_inputs(subject: Subject, labels: NDArray[np.int64]) -> Iterator[Problem]:
+    given = subject.batch.others.get("decoder_input_ids")
+    if given is None or given.shape != labels.shape:
+        return
+    trained = labels != IGNORE_INDEX
+    remedy = "Leave decoder_input_ids out. The model makes them from the labels."
+    if (found := trained & shifted(trained) & (given != np.roll(labels, 1, 1))).any():
+        message = "decoder_input_ids are not the labels moved one column to the right, as the decoder needs them."
+        yield Problem(message, remedy, Places(found, "decoder_input_ids"))
+    elif start := subject.spec.decoder_start:
+        # Some models start the decoder from the answer's own last token, which names its language.
+        lasts = labels[np.arange(len(labels)), labels.shape[1] - 1 - trained[:, ::-1].argmax(1)]
+        is_wrapped = (given[:, 0] == lasts) & ~among(lasts, subject.batch.roles.ends)
+        found[:, 0] = trained[:, 0] & (given[:, 0] != start.id) & ~is_wrapped
+        if found.any():
+            message = f"The decoder is not started from {start.token}, as generate() will start it."
+            yield Problem(message, remedy, Places(found, "decoder_input_ids"), "warning")
+
+
+@rule("wrong-mlm-target", Stage.BATCH, "warning", "error")
+def wrong_mlm_target(subject: Subject) -> Iterator[Problem]:
+    """In masked language modelling, a mask token has no label, or a special token is the target, or nothing is masked.
+
+    Labels must be copied before the ids are masked, and special tokens must not be chosen for masking.
+    """
+    batch, mask = subject.batch, subject.spec.mask
+    if (labels := subject.labels("mlm")) is None or mask is None:
+        return
+    trained, is_masked = (labels != IGNORE_INDEX) & ~batch.pads, batch.ids == mask.id
+    remedy = "Mask with padwise.Collator(model, task='mlm')."
+    if (found := trained & (labels == mask.id)).any():
+        message = f"The label is {mask.token} itself, so the model learns to copy it."
+        yield Problem(message, "Copy the labels before the ids are masked.", Places(found, "labels"), "error")
+    elif not is_masked.any() and 2 * trained.sum() > (~batch.pads).sum() and (labels == batch.ids)[trained].all():
+        message = "No token is masked, and the labels are the ids, so the model learns to copy what it sees."
+        yield Problem(message, remedy, Places(trained, "labels"), "error")
+    elif (found := trained & among(labels, batch.roles.special)).any():
+        message = "A special token is a target, which is so easy to predict that it lowers the loss."
+        yield Problem(message, remedy, Places(found, "labels"))
+    if (found := is_masked & (labels == IGNORE_INDEX)).any():
+        message = f"A {mask.token} has the label -100, so its token is hidden and nothing is learned from it."
+        yield Problem(message, remedy, Places(found, "labels"))

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from padwise.audit.batch.parsed_batch import places
+import numpy as np
+
+from padwise.audit.batch.places import Places
+from padwise.audit.reference.difference import Cause
+from padwise.audit.rules.batch.differences import Wording, problems
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
-from padwise.batching.flat import is_unpadded
-from padwise.transformers_compat import attention_name, uses_gradient_checkpointing
-from padwise.wording import count
 
 
 def _require_plain_mask(subject: Subject) -> None:
@@ -29,9 +30,9 @@ def pad_attended(subject: Subject) -> Iterator[Problem]:
     if found.any():
         how = "there is no attention_mask" if batch.mask is None else "the attention_mask is 1 there"
         yield Problem(
-            f"The model attends to {count(int(found.sum()), 'pad')}: {how}.",
+            f"The model attends to pads: {how}.",
             "Build the mask from each sequence's length, as padwise.Collator does.",
-            places(found, "input_ids" if batch.mask is None else "attention_mask"),
+            Places(found, "input_ids" if batch.mask is None else "attention_mask"),
         )
 
 
@@ -45,11 +46,10 @@ def real_token_masked(subject: Subject) -> Iterator[Problem]:
     _require_plain_mask(subject)
     batch = subject.batch
     if (found := ~batch.attended & ~batch.masked_pads).any():
-        first = subject.checkpoint.text_of(token_id := int(batch.ids[found][0])) or token_id
         yield Problem(
-            f"The mask hides {count(int(found.sum()), 'real token')}, such as {first!r}.",
+            "The mask hides real tokens.",
             "Build the mask from lengths and not from ids, as padwise.Collator does.",
-            places(found, "attention_mask"),
+            Places(found, "attention_mask"),
         )
 
 
@@ -62,9 +62,9 @@ def right_pad_generation(subject: Subject) -> Iterator[Problem]:
     pads = subject.batch.pads
     if subject.task == "generate" and subject.spec.architecture.kind == "decoder" and pads[:, -1].any():
         yield Problem(
-            f"generate() will continue {count(int(pads[:, -1].sum()), 'prompt')} from a pad.",
+            "generate() will continue a prompt from a pad.",
             'Pad on the left, as padwise.Collator(model, task="generate") does.',
-            places(pads & ~subject.batch.left_pads & pads[:, -1:], "input_ids"),
+            Places(pads & ~subject.batch.left_pads & pads[:, -1:], "input_ids"),
         )
 
 
@@ -77,7 +77,7 @@ def left_pad_needs_positions(subject: Subject) -> Iterator[Problem]:
     """
     batch, architecture, offset = subject.batch, subject.spec.architecture, subject.spec.position_offset
     is_generating = subject.task == "generate" and architecture.kind == "decoder" and architecture.takes_positions
-    drops_pads = is_unpadded(subject.checkpoint.model) and not batch.use_cache
+    drops_pads = subject.examined.execution.is_unpadded and not batch.use_cache
     found = batch.firsts & batch.left_pads[:, :1]
     if batch.positions is not None:
         found &= (batch.positions != offset) & architecture.has_absolute_positions
@@ -85,15 +85,41 @@ def left_pad_needs_positions(subject: Subject) -> Iterator[Problem]:
         return
     if found.any():
         yield Problem(
-            f"Left padding shifts the positions of {count(int(found.any(1).sum()), 'row')}, which changes the results.",
+            "Left padding shifts a row's positions, which changes the results.",
             f"Pad on the right, or pass position_ids that start at {offset} on each first real token."
             if architecture.takes_positions
             else "Pad on the right.",
-            places(found, "input_ids"),
+            Places(found, "input_ids"),
         )
 
 
-@rule("packing-leaks", Stage.BATCH, "error")
+@rule("positions-jump", Stage.BATCH, "error", "warning")
+def positions_jump(subject: Subject) -> Iterator[Problem]:
+    """A sequence's `position_ids` do not rise by one from each token to the next.
+
+    The model takes the tokens to be further apart than they are, and where no mask is passed, transformers starts a new
+    sequence at each jump. With absolute positions, it is a warning if they start from another number than the model's.
+    """
+    batch = subject.batch
+    if (positions := batch.positions) is None:
+        return
+    real, found = ~batch.pads, np.zeros_like(batch.pads)
+    found[real] = np.diff(positions[real], prepend=0) != 1
+    remedy = "Leave position_ids out, or build them with padwise.Collator."
+    if (found := found & ~batch.firsts).any():
+        yield Problem("The positions jump inside a sequence.", remedy, Places(found, "position_ids"))
+        return
+    offset = subject.spec.position_offset
+    is_alone = (batch.firsts.sum(1, keepdims=True) == 1) & ~batch.left_pads[:, :1]  # or another rule speaks
+    if (
+        subject.spec.architecture.has_absolute_positions
+        and (found := batch.firsts & is_alone & (positions != offset)).any()
+    ):
+        message = f"A sequence's positions do not start at {offset}, as this model's do."
+        yield Problem(message, remedy, Places(found, "position_ids"), "warning")
+
+
+@rule("packing-leaks", Stage.BATCH, "error", "warning")
 def packing_leaks(subject: Subject) -> Iterator[Problem]:
     """Sequences share a row, and the model will not give each the result that it gets alone.
 
@@ -102,9 +128,22 @@ def packing_leaks(subject: Subject) -> Iterator[Problem]:
     its name does not say which attention it runs.
 
     A row counts as packed if its positions restart, or if `cu_seq_lens_q`, `seq_idx` or a mask such as [1, 1, 2, 2]
-    says that it holds several sequences.
+    says that it holds several sequences. Chats or documents that are joined with none of these are found by their
+    special tokens. For documents that is common practice, and a warning.
     """
     _require_plain_mask(subject)
+    yield from _marked_boundaries(subject)
+    remedy = "Pack with `padwise pack` or padwise.Collator, which keep the boundaries."
+    chats = "Chats are joined in one row with nothing to part them, so each sees those before it."
+    documents = "Texts are joined in one row with nothing to part them, so each sees those before it."
+    wordings = {
+        Cause.JOINED_CHATS: Wording("error", chats, remedy),
+        Cause.JOINED_DOCUMENTS: Wording("warning", documents, remedy),
+    }
+    yield from problems(subject, wordings)
+
+
+def _marked_boundaries(subject: Subject) -> Iterator[Problem]:
     batch, offset = subject.batch, subject.spec.position_offset
     joined = batch.firsts & (batch.firsts.cumsum(1) > 1)
     if not joined.any():
@@ -114,7 +153,7 @@ def packing_leaks(subject: Subject) -> Iterator[Problem]:
         yield Problem(
             f"Packed sequences will see each other: {cause}.",
             "Call padwise.unpad(model), and check the batch against that loaded model.",
-            places(joined, "input_ids"),
+            Places(joined, "input_ids"),
         )
     elif (
         batch.positions is not None
@@ -124,26 +163,27 @@ def packing_leaks(subject: Subject) -> Iterator[Problem]:
         yield Problem(
             f"Packed sequences start at position {batch.positions[found][0]}, and this model's start at {offset}.",
             "Build the positions with padwise.Collator.",
-            places(found, "position_ids"),
+            Places(found, "position_ids"),
         )
 
 
 def _leak(subject: Subject) -> str | None:
-    batch, model, architecture = subject.batch, subject.checkpoint.model, subject.spec.architecture
+    batch, execution, architecture = subject.batch, subject.examined.execution, subject.spec.architecture
+    if batch.absent is not None:  # rows of a file, which a collator has yet to lay out
+        return None
     if batch.task == "classify":
         return "a classifier pools each row as one"
-    if is_unpadded(model):
+    if execution.is_unpadded:
         return None
     if batch.mask is not None:
         return "with an attention_mask, transformers ignores their boundaries"
     if batch.positions is None:
         return "there are no position_ids that restart"
-    if model is not None and "flash" in attention_name(model.config):
+    if "flash" in execution.attention:
         return None
     if not architecture.separates_by_position:
         return "this model does not separate them by their positions"
     uses_cache = getattr(subject.checkpoint.config, "use_cache", True) if batch.use_cache is None else batch.use_cache
-    is_checkpointing = model is not None and model.training and uses_gradient_checkpointing(model)
-    if architecture.kind == "decoder" and uses_cache and not is_checkpointing:
+    if architecture.kind == "decoder" and uses_cache and not execution.is_checkpointing:
         return "without use_cache=False, the model makes a cache and ignores their boundaries"
     return None

@@ -14,7 +14,7 @@ from padwise.checkpoint.stops import configured_stop_ids, stop_setting, unstoppe
 from padwise.wording import listed
 
 
-def _template_location(subject: Subject) -> Location:
+def template_location(subject: Subject) -> Location:
     source = subject.checkpoint.template.source if subject.checkpoint.template else None
     return Location(source, "chat_template" if source == TOKENIZER_CONFIG else None)
 
@@ -31,7 +31,7 @@ def template_fails(subject: Subject) -> Iterator[Problem]:
         yield Problem(
             f"On one user message and one reply, {error}. No chat can be encoded.",
             "Mend the template, or give another with --chat-template.",
-            [_template_location(subject)],
+            [template_location(subject)],
         )
 
 
@@ -51,7 +51,7 @@ def turn_end_not_stop(subject: Subject) -> Iterator[Problem]:
         yield Problem(
             "The template ends an assistant's reply with no token, so a model cannot learn to stop.",
             "Write {{ eos_token }} after each reply in the template.",
-            [_template_location(subject)],
+            [template_location(subject)],
         )
         return
     for ending, what in unstopped_endings(subject.checkpoint, configured_stop_ids(subject.checkpoint)).items():
@@ -67,7 +67,7 @@ def _unstopped(subject: Subject, what: str, ending: Ending) -> Problem:
         return Problem(
             f"{ends}, which is not one token, so generation cannot stop on it by id.",
             "Use a template made for this vocabulary, or stop on that text when generating.",
-            [_template_location(subject)],
+            [template_location(subject)],
             None if spec.stop_ids_known and subject.checkpoint.backend else "warning",
         )
     fixes = [safe(AddStop(token_id))]
@@ -132,5 +132,5 @@ def double_bos(subject: Subject) -> Iterator[Problem]:
         yield Problem(
             f"The template and the tokenizer both add {opening}. Rendering a chat and then tokenizing it gives two.",
             "Tokenize rendered chats with add_special_tokens=False, or use SafeTokenizer.encode_chat.",
-            [_template_location(subject)],
+            [template_location(subject)],
         )

@@ -9,7 +9,7 @@ from padwise.audit.rules.subject import Skip, Subject
 from padwise.checkpoint.checkpoint import ROLES, Checkpoint
 from padwise.checkpoint.files import ADDED_TOKENS, CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, TOKENIZER_JSON
 from padwise.checkpoint.loading import is_id_value
-from padwise.checkpoint.settings import Setting, config_setting, configured_ids, ids_in
+from padwise.checkpoint.settings import Setting, config_setting, configured_ids, ids_in, placeholder_ids
 from padwise.checkpoint.spec import Token
 from padwise.wording import count, listed
 
@@ -125,11 +125,6 @@ def _more_rows(subject: Subject, beyond: list[int]) -> list[Fix]:
         return []
     added = {token.id for token in subject.checkpoint.added_tokens.values()}
     return [Fix((GrowRows(beyond[-1] + 1),), is_safe=added.issuperset(beyond))]
-
-
-def placeholder_ids(checkpoint: Checkpoint) -> set[int]:
-    """The configured ids that have no role, such as an image's, which the model replaces before any lookup."""
-    return {i for each in configured_ids(checkpoint) if each.role is None for i in ids_in(each)}
 
 
 def _ids_beyond(checkpoint: Checkpoint, rows: int) -> list[int]:

@@ -1,0 +1,159 @@
+"""Read anyone's batch: its arrays under the names that tools give them, with the labels in line with the ids."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from padwise.audit.batch.parsed_batch import ParsedBatch
+from padwise.audit.reference.reference import Reference
+from padwise.batching.collator import Task
+from padwise.checkpoint.heads import Head
+from padwise.checkpoint.spec import TokenSpec
+from padwise.errors import PadwiseError
+from padwise.records.record import IGNORE_INDEX, LOSS_MASKS
+from padwise.records.unpacking import Flags
+
+_MEDIA_INPUTS = ("pixel_values", "pixel_values_videos", "input_features", "input_values", "image_patches")
+_OTHER_ARRAYS = ("token_type_ids", "decoder_input_ids", "start_positions", "end_positions", "image_grid_thw")
+
+
+def read_batch(
+    batch: Mapping[str, Any],
+    reference: Reference,
+    task: Task | None,
+    *,
+    is_sampled: bool | None = None,
+    absent: Flags | None = None,
+) -> ParsedBatch:
+    """`is_sampled` says whether the model itself wrote what is trained, as in GRPO. By default the layout decides."""
+    if not isinstance(batch, Mapping) or (ids := _rows(batch, "input_ids")) is None or not ids.size:
+        raise PadwiseError("A batch is a mapping with 'input_ids', as a collator returns it.")
+    spec, given_mask = reference.spec, batch.get("attention_mask")
+    has_own_mask = isinstance(given_mask, Mapping) or len(getattr(given_mask, "shape", ())) > 2
+    mask = None if has_own_mask else _rows(batch, "attention_mask")
+    loss_masks = {key: values for key in LOSS_MASKS if (values := _rows(batch, key)) is not None}
+    if task is None and (loss_masks or any(batch.get(key) is not None for key in ("labels", "shift_labels"))):
+        task = training_task(spec)
+    has_token_labels = task in ("causal", "mlm", "seq2seq") or spec.architecture.head is Head.TOKEN_CLASSIFIER
+    is_shifted = task == "causal" and batch.get("shift_labels") is not None
+    labels = _rows(batch, "shift_labels" if is_shifted else "labels") if has_token_labels else None
+    if task == "classify" and labels is not None and labels.shape != ids.shape:
+        labels = None
+    positions, seq_idx = _positions(batch, ids.shape), _rows(batch, "seq_idx")
+    per_token = {"attention_mask": mask, "position_ids": positions, "seq_idx": seq_idx}
+    per_token |= {} if task == "seq2seq" else {"labels": labels, **loss_masks}
+    for key, values in per_token.items():
+        if values is not None and values.shape != ids.shape:
+            hint = " For a classifier, pass task='classify'." if key == "labels" else " Pad them alike."
+            raise PadwiseError(f"The batch's {key!r} has the shape {values.shape}, and 'input_ids' {ids.shape}.{hint}")
+
+    shifts = np.zeros(len(ids), np.int64)
+    if task == "causal" and labels is not None:
+        needed = int(is_shifted or not spec.architecture.shifts_labels)
+        labels, shifts = _in_line(labels, ids, needed)
+    for values in loss_masks.values() if task in ("causal", "mlm", "seq2seq") else ():
+        if labels is None or labels.shape == values.shape:
+            labels = np.where(values != 0, ids if labels is None else labels, IGNORE_INDEX)
+    parsed = ParsedBatch(
+        ids,
+        None if mask is None else mask.astype(bool),
+        has_own_mask,
+        positions,
+        _rows(batch, "cu_seq_lens_q"),
+        (mask, seq_idx),
+        labels,
+        batch.get("use_cache"),
+        task,
+        reference.roles,
+        shifts,
+        {key: values for key in _OTHER_ARRAYS if (values := _rows(batch, key)) is not None},
+        any(batch.get(key) is not None for key in _MEDIA_INPUTS),
+        absent,
+    )
+    column = (
+        None if is_sampled is False or absent is not None else _start_of_samples(parsed, is_certain=bool(is_sampled))
+    )
+    return parsed if column is None else _prompts(parsed, column)
+
+
+def training_task(spec: TokenSpec) -> Task:
+    architecture = spec.architecture
+    if architecture.head.classifies:
+        return "classify"
+    return "causal" if architecture.kind == "decoder" else "mlm" if architecture.kind == "encoder" else "seq2seq"
+
+
+def _in_line(
+    labels: NDArray[np.int64], ids: NDArray[np.int64], needed: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Each label under the token that it is meant for; and by how many columns each row's were further left than
+    the `needed` number."""
+    tried = [needed + step for step in (0, 1, -1, 2, -2, 3, -3)]
+    moved = np.stack([_moved_right(labels, columns) for columns in tried])
+    agreed, trained = (moved == ids).sum(2), (moved != IGNORE_INDEX).sum(2)
+    is_explained = (agreed >= 0.9 * trained) & (agreed > agreed[0]) & (agreed > 1)
+    best = np.where(is_explained, agreed, 0).argmax(0)
+    return moved[best, np.arange(len(ids))], np.array(tried)[best] - needed
+
+
+def _moved_right(labels: NDArray[np.int64], columns: int) -> NDArray[np.int64]:
+    moved = np.roll(labels, columns, 1)
+    moved[:, slice(columns) if columns >= 0 else slice(columns, None)] = IGNORE_INDEX
+    return moved
+
+
+def _start_of_samples(batch: ParsedBatch, *, is_certain: bool) -> int | None:
+    """`generate` pads prompts on the left, and so starts all its samples in one column."""
+    if batch.task != "causal" or batch.labels is None:
+        return None
+    trained = batch.labels != IGNORE_INDEX
+    starts = set(trained.argmax(1)[trained.any(1)].tolist())
+    if len(starts) != 1 or (column := starts.pop()) < 2:
+        return None
+    is_group = len(batch.ids) > 2 and (batch.ids[:, :column] == batch.ids[:1, :column]).all()
+    has_both_pads = not batch.attended[:, 0].all() and (len(batch.ids) > 2 or not batch.attended[:, -1].all())
+    return int(column) if is_certain or is_group or has_both_pads else None
+
+
+def _prompts(batch: ParsedBatch, column: int) -> ParsedBatch:
+    """What a model samples may be anything, so only what it was given can be judged."""
+
+    def cut(values: Any) -> Any:
+        return None if values is None else values[:, :column]
+
+    numberings = tuple(map(cut, batch.numberings))
+    arrays = {"ids": cut(batch.ids), "mask": cut(batch.mask), "positions": cut(batch.positions)}
+    return replace(batch, **arrays, numberings=numberings, labels=None, others={}, whole=batch)
+
+
+def _positions(batch: Mapping[str, Any], shape: tuple[int, ...]) -> NDArray[np.int64] | None:
+    positions = _rows(batch, "position_ids")
+    if positions is not None and len(axes := np.shape(batch["position_ids"])) == 3:
+        # Multimodal rotary positions have three axes. Where there are four, the first is the text's.
+        positions = positions[: axes[1]] if axes[0] == 4 else None
+    return (
+        np.broadcast_to(positions, shape) if positions is not None and positions.shape == (1, shape[1]) else positions
+    )
+
+
+def _rows(batch: Mapping[str, Any], key: str) -> NDArray[np.int64] | None:
+    if (value := batch.get(key)) is None:
+        return None
+    value = value.tolist() if hasattr(value, "tolist") else value
+    try:
+        array = np.atleast_2d(np.asarray(value, np.int64))
+    except (ValueError, TypeError, OverflowError) as error:
+        rows = value if isinstance(value, list) and value and isinstance(value[0], list) else [value]
+        for number, row in enumerate(rows):
+            if isinstance(row, list) and None in row:
+                raise PadwiseError(
+                    f"The batch's {key}[{number}, {row.index(None)}] is None. That is the id of a token that the "
+                    "tokenizer does not have, such as its pad_token_id or bos_token_id. Set it, or leave it out."
+                ) from error
+        raise PadwiseError(
+            f"The batch's {key!r} is not rows of numbers, all of one width. Collate it first."
+        ) from error
+    return array.reshape(-1, array.shape[-1]) if array.size else array

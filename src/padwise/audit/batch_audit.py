@@ -1,0 +1,155 @@
+"""Apply the batch rules to several batches, and make one finding of each fault that they share."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from padwise.audit.batch.compared import Compared
+from padwise.audit.batch.comparison import BatchComparison, compare_batches
+from padwise.audit.batch.examined import AloneResult, ExaminedBatch
+from padwise.audit.batch.execution import Execution
+from padwise.audit.batch.parsed_batch import ParsedBatch
+from padwise.audit.batch.places import Places
+from padwise.audit.finding import Finding, Location, Severity, Skipped
+from padwise.audit.reference.reference import Reference
+from padwise.audit.rules.registry import RULES, Outcome, joined
+from padwise.audit.rules.rule import Stage
+from padwise.audit.rules.subject import Skip, Subject
+from padwise.audit.scan.evidence import MAX_LOCATIONS, Evidence
+from padwise.wording import count
+
+_MOST_FINDINGS = 5  # of one rule
+_UNSETTLING = {
+    "double-bos",
+    "double-eos",
+    "id-out-of-range",
+    "pad-attended",
+    "real-token-masked",
+    "packing-leaks",
+    "labels-misaligned",
+}
+_ECHOING = {"special-tokens-differ", "packing-leaks"}
+
+Locate = Callable[[int, str, int, int], Location]  # from the index of a batch, an array's name, a row and a column
+
+
+class Fault(NamedTuple):
+    rule: str
+    severity: Severity
+    message: str
+    remedy: str
+
+
+@dataclass
+class BatchAudit:
+    faults: dict[Fault, Evidence] = field(default_factory=dict)
+    skipped: list[Skipped] = field(default_factory=list)
+    compared: Compared = field(default_factory=Compared)
+
+    def absorb(self, other: "BatchAudit") -> None:
+        for fault, evidence in other.faults.items():
+            self.faults.setdefault(fault, Evidence()).absorb(evidence)
+        self.skipped = list(dict.fromkeys(self.skipped + other.skipped))
+        self.compared.absorb(other.compared)
+
+    @property
+    def outcome(self) -> Outcome:
+        """Of a rule's many faults, the commonest. The last of them says how many others there are."""
+        findings = []
+        for name, severity in dict.fromkeys(fault[:2] for fault in self.faults):
+            faults = [fault for fault in self.faults if fault[:2] == (name, severity)]
+            faults.sort(key=lambda fault: -self.faults[fault].rows)
+            findings += [self._finding(fault) for fault in faults[:_MOST_FINDINGS]]
+            if rest := len(faults[_MOST_FINDINGS:]):
+                message = f"{findings[-1].message} This rule also found {count(rest, 'rarer fault')}."
+                findings[-1] = replace(findings[-1], message=message)
+        return joined((findings, self.skipped))
+
+    def _finding(self, fault: Fault) -> Finding:
+        found = self.faults[fault]
+        message = f"{fault.message} That is so in {found.rows:,} of {count(self.compared.rows, 'row')}."
+        return Finding(
+            fault.rule, fault.severity, message, fault.remedy, tuple(found.locations), found.rows, drawing=found.drawing
+        )
+
+
+def audit_batches(
+    batches: Sequence[ParsedBatch],
+    reference: Reference,
+    ignore: Collection[str],
+    execution: Execution,
+    *,
+    max_length: int | None = None,
+    alone: Mapping[int, AloneResult] | None = None,
+    locate: Locate | None = None,
+) -> BatchAudit:
+    """`alone` has the results of the batches that were run, by index. `max_length` is where rows were cut, if known."""
+    comparison = None if reference.problem else compare_batches(batches, reference, max_length)
+    audit, alone = BatchAudit(compared=_compared(batches, reference, comparison)), alone or {}
+    audit.compared.run_alone = sum(each.sequences for each in alone.values())
+    for index, batch in enumerate(batches):
+        differences = comparison.differences[index] if comparison else reference.problem or ""
+        examined = ExaminedBatch(
+            batch, execution, differences, bool(comparison and comparison.has_endings), alone.get(index)
+        )
+        subject = Subject(reference.checkpoint, reference.spec, examined_batch=examined)
+        for fault, places in _faults(subject, ignore, audit.skipped):
+            found = audit.faults.setdefault(fault, Evidence())
+            found.drawing = found.drawing or places.drawing(batch, reference.checkpoint)
+            found.rows += len(firsts := places.firsts)
+            found.locations += [
+                locate(index, places.key, row, column)
+                if locate
+                else _in_batch(index + 1 if len(batches) > 1 else None, places.key, row, column)
+                for row, column in firsts[: MAX_LOCATIONS - len(found.locations)]
+            ]
+    return audit
+
+
+def _faults(subject: Subject, ignore: Collection[str], skipped: list[Skipped]) -> list[tuple[Fault, Places]]:
+    found = []
+    for rule in (rule for rule in RULES if rule.stage is Stage.BATCH):
+        try:
+            if rule.name in ignore:
+                raise Skip("ignored")
+            for problem in rule.check(subject):
+                assert isinstance(problem.where, Places)
+                severity = problem.severity or rule.severities[0]
+                found.append((Fault(rule.name, severity, problem.message, problem.remedy), problem.where))
+        except Skip as reason:
+            skipped.append(Skipped(rule.name, str(reason)))
+    return _without_echoes(found)
+
+
+def _without_echoes(found: list[tuple[Fault, Places]]) -> list[tuple[Fault, Places]]:
+    """Where an error leaves it unsure which tokens make up a sequence, their differences may only follow from it."""
+    unsure = [places.flags.any(1) for fault, places in found if fault.rule in _UNSETTLING and fault.severity == "error"]
+    kept = []
+    for fault, places in found:
+        is_echo = bool(unsure) and fault.rule in _ECHOING and fault.severity != "error"
+        flags = places.flags & ~np.any(unsure, 0)[:, None] if is_echo else places.flags
+        kept += [(fault, Places(flags, places.key))] if flags.any() else []
+    return kept
+
+
+def _in_batch(number: int | None, key: str, row: int, column: int) -> Location:
+    place = f"{key}[{row}, {column}]"
+    return Location(None, key, row + 1, None, place if number is None else f"{place} of batch {number}")
+
+
+def _compared(batches: Sequence[ParsedBatch], reference: Reference, comparison: BatchComparison | None) -> Compared:
+    verdicts = comparison.verdicts if comparison else []
+    is_decoder = reference.spec.architecture.kind == "decoder"
+    other = "a document that ends in EOS" if is_decoder else "the tokenizer's frame"
+    return Compared(
+        batches=sum(batch.absent is None for batch in batches),
+        rows=sum(len(batch.ids) for batch in batches),
+        sequences=sum(len(batch.sequences) for batch in batches),
+        references=Counter("the chat template" if each.is_chat else other for each in verdicts),
+        losses=Counter(each.loss.value for each in verdicts if each.loss),
+        cut=sum(each.is_cut for each in verdicts),
+        sampled=sum(len(batch.sequences) for batch in batches if batch.is_sampled),
+    )

@@ -1,0 +1,1 @@
+"""What a right sequence is for one model, and where a given one differs from that."""

@@ -1,0 +1,78 @@
+"""A sequence as it was found, and the ways in which it can differ from a right one."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from padwise.records.unpacking import Flags
+
+
+@dataclass(frozen=True)
+class FoundSequence:
+    ids: NDArray[np.int64]  # without pads
+    trained: Flags | None  # None if nothing says which tokens are trained
+    may_be_cut: bool  # it is as long as any, so its end may have been cut off
+    may_lack_start: bool  # the same for its start
+    is_prompt: bool = False  # the model is to write on from it
+    teaches_ending: bool = False  # a language model is trained on it
+
+
+class Cause(Enum):
+    MISSING = auto()
+    EXTRA = auto()
+    REPLACED = auto()
+    STRAY_TEXT = auto()
+    FOREIGN_TOKEN = auto()  # a special token that has no role, and that the template never writes
+    DOUBLED_START = auto()
+    DOUBLED_END = auto()
+    EXTRA_EOS = auto()
+    NO_SYSTEM_TURN = auto()
+    ODD_PAIR = auto()
+    WRONG_SEGMENT = auto()
+
+    NO_ENDING = auto()
+    TEMPLATE_HAS_NO_ENDING = auto()
+    EMPTY_LAST_REPLY = auto()
+    UNTRAINED_ENDING = auto()
+    NOT_A_STOP = auto()
+
+    JOINED_CHATS = auto()
+    JOINED_DOCUMENTS = auto()
+
+    MARKERS_AS_TEXT = auto()
+    OTHER_FORMAT = auto()
+    PLAIN_PROMPT = auto()
+
+    ONLY_PROMPT_TRAINED = auto()
+    PROMPT_TRAINED = auto()
+    HEADER_TRAINED = auto()
+    PARTLY_UNTRAINED = auto()
+    LAST_REPLY_UNTRAINED = auto()
+
+
+class Difference(NamedTuple):
+    cause: Cause
+    at: int  # the index of a token in the sequence
+    tokens: tuple[str, ...] = ()  # those that its message names
+
+
+class Loss(Enum):
+    """Which of a sequence's tokens are trained. Each value completes "The loss is on ..."."""
+
+    EVERYTHING = "every token"
+    REPLIES = "each reply"
+    SOME_REPLIES = "the last reply, or chosen ones"
+    COMPLETION = "the text after a prompt"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    differences: list[Difference]
+    is_chat: bool = False
+    is_cut: bool = False
+    has_ending: bool = False  # it holds a token that ends a reply or a text, trained or not
+    loss: Loss | None = None
+    parting: int | None = None  # in a pair of texts, the last token before the second

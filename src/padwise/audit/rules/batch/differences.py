@@ -1,0 +1,56 @@
+"""Turn a batch's differences from the reference into problems."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from padwise.audit.batch.comparison import Placed
+from padwise.audit.batch.places import Places
+from padwise.audit.finding import Severity
+from padwise.audit.reference.difference import Cause
+from padwise.audit.rules.rule import Problem
+from padwise.audit.rules.subject import Skip, Subject
+from padwise.records.unpacking import Flags
+
+
+class Wording(NamedTuple):
+    severity: Severity
+    message: str  # with a field for each of the difference's tokens, and one named `reference`
+    remedy: str
+    key: str | None = None  # the array that is wrong, if not the one that was compared
+
+
+def require_differences(subject: Subject) -> Sequence[Placed]:
+    if isinstance(differences := subject.examined.differences, str):
+        raise Skip(differences)
+    return differences
+
+
+def flags_of(subject: Subject, cause: Cause, key: str = "input_ids") -> Flags:
+    """Nowhere, if the batch could not be compared."""
+    differences = subject.examined.differences
+    found = () if isinstance(differences, str) else differences
+    return _flags(subject, [each for each in found if each.cause is cause and each.key == key], key)
+
+
+def problems(subject: Subject, wordings: Mapping[Cause, Wording]) -> Iterator[Problem]:
+    """One for each of these causes, and each set of tokens that it is found with."""
+    groups: dict[tuple[Cause, tuple[str, ...], str], list[Placed]] = {}
+    for each in require_differences(subject):
+        if each.cause in wordings:
+            groups.setdefault((each.cause, each.tokens, each.key), []).append(each)
+    for (cause, tokens, key), placed in groups.items():
+        wording = wordings[cause]
+        reference = "the chat template" if placed[0].is_in_chat else "the tokenizer"
+        message = wording.message.format(*tokens, reference=reference)
+        where = Places(_flags(subject, placed, key), wording.key or key)
+        yield Problem(message, wording.remedy, where, wording.severity)
+
+
+def _flags(subject: Subject, placed: Sequence[Placed], key: str) -> Flags:
+    batch = subject.batch
+    flags = np.zeros((batch.ids if key == "input_ids" or batch.labels is None else batch.labels).shape, bool)
+    for each in placed:
+        flags[each.row, each.column] = True
+    return flags

@@ -1,0 +1,90 @@
+"""Rules on whether a batch teaches the model to stop."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from padwise.audit.batch.parsed_batch import ParsedBatch, among, shifted
+from padwise.audit.batch.places import Places
+from padwise.audit.finding import Severity
+from padwise.audit.reference.difference import Cause
+from padwise.audit.rules.batch.differences import Wording, flags_of, problems
+from padwise.audit.rules.rule import Problem, Stage, rule
+from padwise.audit.rules.subject import Subject
+from padwise.records.record import IGNORE_INDEX
+from padwise.records.unpacking import Flags
+
+
+@rule("eos-not-trained", Stage.BATCH, "error", "warning")
+def eos_not_trained(subject: Subject) -> Iterator[Problem]:
+    """A trained reply or text has no EOS or turn end, or that token's label is -100.
+
+    A collator that masks labels by id hides it wherever the pad is EOS, and most tokenizers add no EOS to begin with.
+    The loss looks normal, and the model unlearns stopping. A row that was cut has no ending, and passes.
+
+    A missing ending is a warning where other rows have one, and in a file with no labels, to which a trainer may still
+    add it.
+    """
+    batch = subject.batch
+    if subject.task not in ("causal", "seq2seq") or batch.is_sampled:
+        return
+    if batch.labels is not None:
+        hidden = _hidden_endings(batch, batch.labels)
+        hidden |= flags_of(subject, Cause.UNTRAINED_ENDING, "labels" if batch.task == "seq2seq" else "input_ids")
+        if hidden.any():
+            yield Problem(
+                "The label is -100 at a real EOS or turn end, so the model will not learn to stop.",
+                "Mask labels by length and not by id, as padwise.Collator does.",
+                Places(hidden, "labels"),
+            )
+            if batch.task == "seq2seq":  # where the same answers lack their ending
+                return
+    severity: Severity = "warning" if subject.examined.has_endings or batch.labels is None else "error"
+    yield from problems(
+        subject,
+        {
+            Cause.NO_ENDING: Wording(
+                severity,
+                "An uncut reply or text is trained with no {0} after it, so the model will not learn to stop.",
+                "End each with that token, as SafeTokenizer does. If the pad is EOS, mask labels by length and not "
+                "by id, as padwise.Collator does.",
+            ),
+            Cause.TEMPLATE_HAS_NO_ENDING: Wording(
+                "warning",
+                "The chat template writes nothing after the last reply, and no EOS was added: the model will not "
+                "learn to stop there.",
+                "Encode with SafeTokenizer, which ends the reply with a token that the model stops on.",
+            ),
+            Cause.EMPTY_LAST_REPLY: Wording(
+                "warning",
+                "A trained chat ends with the opening of a reply, so the model learns to start a turn when it should "
+                "stop.",
+                "Render chats for training with add_generation_prompt=False.",
+            ),
+        },
+    )
+    subject.labels("causal", "seq2seq")  # without which the rest could not be checked
+
+
+def _hidden_endings(batch: ParsedBatch, labels: NDArray[np.int64]) -> Flags:
+    """By ids alone, so that it needs no tokenizer."""
+    trained = labels != IGNORE_INDEX
+    if batch.task == "seq2seq":  # only the longest answers can have been cut, so each of the others ended
+        is_short = trained.sum(1, keepdims=True) < trained.sum(1).max()
+        has_end = among(labels, batch.roles.ends).any(1, keepdims=True)
+        return np.asarray(shifted(trained) & ~trained & is_short & ~has_end)
+    is_end = among(batch.ids, batch.roles.ends) & ~batch.pads
+    has_ended = shifted(is_end & trained) | shifted(is_end & trained, 2)  # as when EOS follows a turn end
+    return np.asarray(is_end & ~trained & ~batch.firsts & shifted(trained & ~batch.pads) & ~has_ended)
+
+
+@rule("turn-end-not-stop", Stage.BATCH, "error")
+def turn_end_not_stop(subject: Subject) -> Iterator[Problem]:
+    """The token that is trained to end a reply or a text is not one that the model stops on.
+
+    The model will write it and go on. For a trainer, the stop ids are those that the model will be saved with.
+    """
+    message = "The model is trained to end with {0}, which is not among its stop ids, so generate() will run on."
+    remedy = "Add that token's id to generation_config.eos_token_id, or end the text with a token that is there."
+    yield from problems(subject, {Cause.NOT_A_STOP: Wording("error", message, remedy)})

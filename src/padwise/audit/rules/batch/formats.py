@@ -1,0 +1,105 @@
+"""Rules on how a batch's sequences differ from what the template or the tokenizer would make of their text."""
+
+from collections.abc import Iterator
+
+from padwise.audit.reference.difference import Cause
+from padwise.audit.rules.batch.differences import Wording, problems
+from padwise.audit.rules.rule import Problem, Stage, rule
+from padwise.audit.rules.subject import Subject
+
+_ENCODE = "Encode with SafeTokenizer, or let the tokenizer and its chat template write all special tokens."
+_USE_TEMPLATE = "Give the rows as messages, so that the chat template formats them."
+_MASK = "Take the labels from SafeTokenizer, which finds each reply by the template's own markers."
+
+
+@rule("special-tokens-differ", Stage.BATCH, "warning", "note")
+def special_tokens_differ(subject: Subject) -> Iterator[Problem]:
+    """A special token or a turn's header is missing, extra or misplaced.
+
+    Each sequence is aligned with the nearest one that the chat template can write. Where it is no chat, the tokenizer's
+    frame is the reference, such as [CLS] text [SEP]. The model will be served in that form, so any other teaches it
+    something that it will not meet again.
+    """
+    wordings = {
+        Cause.MISSING: Wording("warning", "{0} is missing where {reference} writes it.", _ENCODE),
+        Cause.EXTRA: Wording("warning", "{0} stands where {reference} does not write it.", _ENCODE),
+        Cause.REPLACED: Wording("warning", "{0} stands where {reference} writes {1}.", _ENCODE),
+        Cause.STRAY_TEXT: Wording("warning", "Text stands where {reference} writes none.", _ENCODE),
+        Cause.FOREIGN_TOKEN: Wording(
+            "warning",
+            "The special token {0} stands inside a text, and {reference} never writes it.",
+            "Encode with SafeTokenizer, under which text that spells a special token stays text.",
+        ),
+        Cause.ODD_PAIR: Wording("warning", "A few rows have one separator more or less than the others.", _ENCODE),
+        Cause.WRONG_SEGMENT: Wording(
+            "warning",
+            "token_type_ids do not number the texts as the tokenizer does.",
+            "Pass the two texts to the tokenizer as a pair, and keep its token_type_ids.",
+            "token_type_ids",
+        ),
+        Cause.EXTRA_EOS: Wording(
+            "note",
+            "EOS follows the chat's last turn end, and the template does not write it there.",
+            "Leave it out, unless it is meant.",
+        ),
+        Cause.NO_SYSTEM_TURN: Wording(
+            "note",
+            "A chat has no system turn, and the template writes one of its own into each chat that has none.",
+            "Serve the model without that turn too, or let the template format the training data.",
+        ),
+    }
+    yield from problems(subject, wordings)
+
+
+@rule("wrong-format", Stage.BATCH, "warning", "error", "note")
+def wrong_format(subject: Subject) -> Iterator[Problem]:
+    """The data is not in the format of the model's chat template.
+
+    Its markers were tokenized as ordinary text, or it has another model's, or headings such as "### Response:". Every
+    chat client will still use the template.
+    """
+    wordings = {
+        Cause.MARKERS_AS_TEXT: Wording(
+            "error",
+            "{0} is tokenized as ordinary text, in pieces, and not as the special token.",
+            "Tokenize with this model's tokenizer, after adding its special tokens, and without split_special_tokens.",
+        ),
+        Cause.OTHER_FORMAT: Wording(
+            "warning",
+            "A chat is laid out with {0!r}, and the model's chat template has another format.",
+            f"{_USE_TEMPLATE} To keep this format, save the model with a template that writes it.",
+        ),
+        Cause.PLAIN_PROMPT: Wording(
+            "note", "A prompt and its answer are trained as plain text, without the chat template.", _USE_TEMPLATE
+        ),
+    }
+    yield from problems(subject, wordings)
+
+
+@rule("wrong-span-trained", Stage.BATCH, "warning", "error", "note")
+def wrong_span_trained(subject: Subject) -> Iterator[Problem]:
+    """The trained tokens are not the replies.
+
+    Training each reply, chosen replies, or the whole chat is a choice, and so is training the newline after a turn end.
+    A row is held against whichever of these it is nearest to.
+    """
+    wordings = {
+        Cause.ONLY_PROMPT_TRAINED: Wording(
+            "error",
+            "The loss is on the prompt and not on the reply.",
+            "Turn the mask round: the label -100 goes on the prompt.",
+            "labels",
+        ),
+        Cause.PROMPT_TRAINED: Wording("warning", "Tokens outside the replies are trained with them.", _MASK, "labels"),
+        Cause.PARTLY_UNTRAINED: Wording(
+            "warning", "Part of a trained reply or text has the label -100.", _MASK, "labels"
+        ),
+        Cause.LAST_REPLY_UNTRAINED: Wording(
+            "warning", "An earlier reply is trained, and the last one is not.", _MASK, "labels"
+        ),
+        Cause.HEADER_TRAINED: Wording(
+            "note", "A reply's header is trained with it, though the model is always given that.", _MASK, "labels"
+        ),
+    }
+    subject.labels("causal", "seq2seq")
+    yield from problems(subject, wordings)

@@ -1,0 +1,59 @@
+"""Rules on what the model's head reads in a batch."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from padwise.audit.batch.places import Places
+from padwise.audit.rules.rule import Problem, Stage, rule
+from padwise.audit.rules.subject import Subject
+from padwise.checkpoint.heads import Head
+
+
+@rule("pad-pooled", Stage.BATCH, "error")
+def pad_pooled(subject: Subject) -> Iterator[Problem]:
+    """A classifier, a reward model or a span head reads a pad.
+
+    A decoder's head reads the last token that is not `config.pad_token_id`, whatever the mask says. An encoder's reads
+    the first column. An answer's `start_positions` and `end_positions` count columns, left pads included.
+    """
+    batch, architecture = subject.batch, subject.spec.architecture
+    rows, width = np.arange(len(batch.ids)), batch.ids.shape[1]
+    for key in ("start_positions", "end_positions"):
+        if (columns := batch.others.get(key)) is None or columns.size != len(rows):
+            continue
+        if (found := batch.pads & (np.arange(width) == columns.reshape(-1, 1))).any():
+            remedy = "Pad on the right, and work out the spans after the rows are cut."
+            yield Problem(f"{key} points at a pad.", remedy, Places(found, key))
+    if architecture.head is not Head.SEQUENCE_CLASSIFIER:
+        return
+    pad_id = architecture.config_pad_id
+    if architecture.pools_by_pad:
+        pooled = (np.arange(width) * (batch.ids != pad_id)).argmax(1)
+        cause = "is not set" if pad_id is None else f"is {pad_id}, and the rows are padded with another id"
+        cause, remedy = f"config.pad_token_id {cause}", "Set model.config.pad_token_id to the id that pads the batch."
+    elif architecture.pools_first_token:
+        pooled, cause, remedy = rows * 0, "it reads the first column", "Pad on the right."
+    elif architecture.pools_last_column:
+        pooled, cause, remedy = rows * 0 + width - 1, "it reads the last column", "Pad on the left."
+    else:
+        return
+    pads = batch.pads if batch.absent is None else batch.pads & ~batch.absent
+    if (found := pads & (np.arange(width) == pooled[:, None])).any():
+        yield Problem(f"The head scores a row by one of its pads: {cause}.", remedy, Places(found, "input_ids"))
+
+
+@rule("differs-from-alone", Stage.BATCH, "error")
+def differs_from_alone(subject: Subject) -> Iterator[Problem]:
+    """What the model's head reads for a sequence in the batch is not what it reads for that sequence alone.
+
+    Only `check_batch(..., run=True)` checks this. It needs to know nothing of the model, so it finds leaks, wrong
+    positions and pooled pads that no other rule foresees.
+    """
+    if (alone := subject.examined.alone) and alone.differs.any():
+        yield Problem(
+            f"A sequence gets another result in the batch than alone, by more than {alone.dtype} explains "
+            f"({alone.tolerance:.1%}).",
+            "Mend the other findings first. Otherwise batch with padwise.Collator, after padwise.unpad(model).",
+            Places(alone.differs, "input_ids"),
+        )
