@@ -92,10 +92,9 @@ def write_model(folder, template, stops, pad=None):
 
 def write_llama(folder, name, pad="<pad>", auto_class=AutoModelForCausalLM, **settings):
     """A random model under this template, which stops on the tokens that end its replies; and its tokenizer."""
-    ends = own_ends(name)
-    write_model(folder, text_of(name), ends, pad)
+    stops = list(write_model(folder, text_of(name), own_ends(name), pad).spec.effective_stop_ids)
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    stops = tokenizer.convert_tokens_to_ids(list(dict.fromkeys(["<eos>", *(ends or ())])))
+    stops = list(dict.fromkeys([tokenizer.eos_token_id, *stops]))
     ids = {"pad_token_id": tokenizer.pad_token_id, "bos_token_id": tokenizer.bos_token_id, "eos_token_id": stops}
     sizes = {"vocab_size": len(tokenizer), "num_hidden_layers": 1, "max_position_embeddings": 4096}
     model = random_model("llama", auto_class, **sizes | ids | settings)

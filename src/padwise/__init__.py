@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from padwise.audit.finding import Finding
     from padwise.audit.report.report import Report
     from padwise.audit.trainer.callback import CheckCallback
+    from padwise.audit.trainer.check_trainer import check_trainer
     from padwise.batching.collator import Collator
     from padwise.batching.packing.dataset import pack_dataset
     from padwise.batching.packing.plan import PackingPlan, plan_packing
@@ -71,6 +72,7 @@ __all__ = [
     "add_tokens",
     "check",
     "check_batch",
+    "check_trainer",
     "fix",
     "log_savings",
     "pack_dataset",
@@ -103,6 +105,7 @@ _MODULE_OF = {
     "add_tokens": "editing.add_tokens",
     "check": "audit.check",
     "check_batch": "audit.check_batch",
+    "check_trainer": "audit.trainer.check_trainer",
     "fix": "editing.fix",
     "log_savings": "runtime.trainer",
     "pack_dataset": "batching.packing.dataset",

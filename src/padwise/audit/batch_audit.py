@@ -21,6 +21,7 @@ from padwise.audit.rules.subject import Skip, Subject
 from padwise.audit.scan.evidence import MAX_LOCATIONS, Evidence
 from padwise.wording import count
 
+CHAT_TEMPLATE = "the chat template"
 _MOST_FINDINGS = 5  # of one rule
 _UNSETTLING = {
     "double-bos",
@@ -48,6 +49,7 @@ class BatchAudit:
     faults: dict[Fault, Evidence] = field(default_factory=dict)
     skipped: list[Skipped] = field(default_factory=list)
     compared: Compared = field(default_factory=Compared)
+    has_endings: bool = False
 
     def absorb(self, other: "BatchAudit") -> None:
         for fault, evidence in other.faults.items():
@@ -83,18 +85,20 @@ def audit_batches(
     execution: Execution,
     *,
     max_length: int | None = None,
+    knows_endings: bool = False,
     alone: Mapping[int, AloneResult] | None = None,
     locate: Locate | None = None,
 ) -> BatchAudit:
-    """`alone` has the results of the batches that were run, by index. `max_length` is where rows were cut, if known."""
-    comparison = None if reference.problem else compare_batches(batches, reference, max_length)
+    """`alone` has the results of the batches that were run, by index. `compare_batches` explains the others."""
+    comparison = (
+        None if reference.problem else compare_batches(batches, reference, max_length, knows_endings=knows_endings)
+    )
     audit, alone = BatchAudit(compared=_compared(batches, reference, comparison)), alone or {}
+    audit.has_endings = bool(comparison and comparison.has_endings)
     audit.compared.run_alone = sum(each.sequences for each in alone.values())
     for index, batch in enumerate(batches):
         differences = comparison.differences[index] if comparison else reference.problem or ""
-        examined = ExaminedBatch(
-            batch, execution, differences, bool(comparison and comparison.has_endings), alone.get(index)
-        )
+        examined = ExaminedBatch(batch, execution, differences, audit.has_endings, alone.get(index))
         subject = Subject(reference.checkpoint, reference.spec, examined_batch=examined)
         for fault, places in _faults(subject, ignore, audit.skipped):
             found = audit.faults.setdefault(fault, Evidence())
@@ -148,7 +152,7 @@ def _compared(batches: Sequence[ParsedBatch], reference: Reference, comparison: 
         batches=sum(batch.absent is None for batch in batches),
         rows=sum(len(batch.ids) for batch in batches),
         sequences=sum(len(batch.sequences) for batch in batches),
-        references=Counter("the chat template" if each.is_chat else other for each in verdicts),
+        references=Counter(CHAT_TEMPLATE if each.is_chat else other for each in verdicts),
         losses=Counter(each.loss.value for each in verdicts if each.loss),
         cut=sum(each.is_cut for each in verdicts),
         sampled=sum(len(batch.sequences) for batch in batches if batch.is_sampled),

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from padwise.cli.commands.check import check
+from padwise.cli.commands.dry_run import dry_run
 from padwise.cli.commands.edit import add_tokens, fix
 from padwise.cli.commands.generate import generate
 from padwise.cli.commands.pack import pack
@@ -25,7 +26,7 @@ from padwise.wording import printable
 _WORDS_THAT_NEED_TORCH = {"--run", "--ray", "--verify", "--trust-remote-code", "generate", "embed", "classify", "serve"}
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (check, show, fix, add_tokens, train_tokenizer, pack, generate, embed, classify, serve, rules):
+for command in (check, dry_run, show, fix, add_tokens, train_tokenizer, pack, generate, embed, classify, serve, rules):
     app.command(no_args_is_help=command is not rules)(command)
 
 

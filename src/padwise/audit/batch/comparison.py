@@ -47,11 +47,14 @@ class BatchComparison:
 
 
 def compare_batches(
-    batches: Sequence[ParsedBatch], reference: Reference, max_length: int | None = None
+    batches: Sequence[ParsedBatch], reference: Reference, max_length: int | None = None, *, knows_endings: bool = False
 ) -> BatchComparison:
-    """`max_length` is the length at which rows were cut, if that is known. Otherwise it may be the longest row's."""
+    """`max_length` is the length at which rows were cut, if that is known. Otherwise it may be the longest row's.
+
+    With `knows_endings`, the model learns to stop elsewhere: from earlier batches, or before it is taught preferences.
+    """
     compared = list(_inputs(batches, reference, max_length)) + list(_answers(batches, reference))
-    has_endings = any(each.verdict.has_ending for each in compared if each.sequence.teaches_ending)
+    has_endings = knows_endings or any(each.verdict.has_ending for each in compared if each.sequence.teaches_ending)
     differences: list[list[Placed]] = [[] for _ in batches]
     for each, (cause, index, tokens) in (*_own(compared), *_foreign_tokens(compared, reference), *_odd_pairs(compared)):
         if cause is not Cause.TEMPLATE_HAS_NO_ENDING or not has_endings:
@@ -112,17 +115,15 @@ def _answers(batches: Sequence[ParsedBatch], reference: Reference) -> Iterator[_
 
 
 def _own(compared: Sequence[_Compared]) -> Iterator[tuple[_Compared, Difference]]:
-    """To train the replies' headers is a choice only where all chats that are trained by reply do so."""
+    """To start the loss elsewhere in a reply's header is a choice only where all chats that are trained by reply do so."""
     by_reply = [each.verdict for each in compared if each.verdict.loss in (Loss.REPLIES, Loss.SOME_REPLIES)]
     is_choice = all(
-        Cause.HEADER_TRAINED in {each.cause for each in verdict.differences}
-        for verdict in by_reply
-        if not verdict.is_cut
+        Cause.OTHER_START in {each.cause for each in verdict.differences} for verdict in by_reply if not verdict.is_cut
     )
     for each in compared:
         for difference in each.verdict.differences:
-            is_slip = difference.cause is Cause.HEADER_TRAINED and not is_choice
-            yield each, difference._replace(cause=Cause.PROMPT_TRAINED) if is_slip else difference
+            is_slip = difference.cause is Cause.OTHER_START and not is_choice
+            yield each, difference._replace(cause=Cause.UNEVEN_START) if is_slip else difference
 
 
 def _foreign_tokens(compared: Sequence[_Compared], reference: Reference) -> Iterator[tuple[_Compared, Difference]]:

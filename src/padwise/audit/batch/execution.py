@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from padwise.batching.flat import is_unpadded
-from padwise.transformers_compat import attention_name, uses_gradient_checkpointing
+from padwise.audit.recording.calls import execution_of
 
 
 @dataclass(frozen=True)
@@ -12,10 +11,8 @@ class Execution:
     is_unpadded: bool = False
     attention: str = ""
     is_checkpointing: bool = False  # which turns the cache off
+    reads_packed_positions: bool = True  # transformers before 4.53 does so only under flash-attention
 
     @staticmethod
     def of(model: Any) -> "Execution":
-        if model is None:
-            return Execution()
-        is_checkpointing = model.training and uses_gradient_checkpointing(model)
-        return Execution(is_unpadded(model), attention_name(model.config), is_checkpointing)
+        return Execution() if model is None else Execution(**execution_of(model))

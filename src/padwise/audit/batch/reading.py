@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from padwise.audit.batch.parsed_batch import ParsedBatch
+from padwise.audit.recording.calls import MEDIA_INPUTS, OTHER_ARRAYS
 from padwise.audit.reference.reference import Reference
 from padwise.batching.collator import Task
 from padwise.checkpoint.heads import Head
@@ -15,9 +16,6 @@ from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import PadwiseError
 from padwise.records.record import IGNORE_INDEX, LOSS_MASKS
 from padwise.records.unpacking import Flags
-
-_MEDIA_INPUTS = ("pixel_values", "pixel_values_videos", "input_features", "input_values", "image_patches")
-_OTHER_ARRAYS = ("token_type_ids", "decoder_input_ids", "start_positions", "end_positions", "image_grid_thw")
 
 
 def read_batch(
@@ -69,8 +67,8 @@ def read_batch(
         task,
         reference.roles,
         shifts,
-        {key: values for key in _OTHER_ARRAYS if (values := _rows(batch, key)) is not None},
-        any(batch.get(key) is not None for key in _MEDIA_INPUTS),
+        {key: values for key in OTHER_ARRAYS if (values := _rows(batch, key)) is not None},
+        any(batch.get(key) is not None for key in MEDIA_INPUTS),
         absent,
     )
     column = (

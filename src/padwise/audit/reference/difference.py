@@ -48,7 +48,8 @@ class Cause(Enum):
 
     ONLY_PROMPT_TRAINED = auto()
     PROMPT_TRAINED = auto()
-    HEADER_TRAINED = auto()
+    OTHER_START = auto()  # of the trained span, within the text that the template writes before a reply
+    UNEVEN_START = auto()  # the same, in some replies only
     PARTLY_UNTRAINED = auto()
     LAST_REPLY_UNTRAINED = auto()
 

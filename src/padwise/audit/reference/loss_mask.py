@@ -21,6 +21,7 @@ class Turn:
     end: int  # after its ending
     limit: int  # after what may be trained along with that, such as a newline
     ending: int | None = None  # the token that ends it; None if it has none
+    joints: frozenset[int] = frozenset()  # where each marker, word and space of its header starts, and its text
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,9 @@ def find_turns(passages: Sequence[Passage], spelled: Spelled, *, starts_in_turn:
         if starts or (glue.starts and passage.skipped):
             first = glue.header - passage.skipped
             header = spelled.token_at(atoms[first].start) if 0 <= first < len(atoms) else 0
-            turns.append(Turn(header, starts or [range(2)], size, size))
+            edges = [edge for atom in atoms[max(first, 0) :] for edge in (atom.start, atom.end)]
+            joints = {*map(spelled.token_at, [*edges, passage.after]), *(at for each in starts for at in each)}
+            turns.append(Turn(header, starts or [range(2)], size, size, joints=frozenset(joints)))
     return turns
 
 
@@ -118,10 +121,15 @@ def compare_loss_mask(
 
     if in_turn.any() and trained[in_turn].mean() < 0.5 < trained[~in_turn].sum() / max(np.count_nonzero(~in_turn), 1):
         return None, [Difference(Cause.ONLY_PROMPT_TRAINED, int(np.flatnonzero(trained & ~in_turn)[0]))]
-    for start, end in runs_of(trained & ~expected[loss]):
-        is_header = any(start == turn.header and end >= turn.starts[0].start >= end - 1 for turn in turns)
-        found.append(Difference(Cause.HEADER_TRAINED if is_header else Cause.PROMPT_TRAINED, start))
-    found += [Difference(Cause.PARTLY_UNTRAINED, start) for start, _ in runs_of(expected[loss] & ~trained)]
+    for cause, flags in (
+        (Cause.PROMPT_TRAINED, trained & ~expected[loss]),
+        (Cause.PARTLY_UNTRAINED, expected[loss] & ~trained),
+    ):
+        for start, end in runs_of(flags):
+            is_in_header = loss is not Loss.EVERYTHING and any(
+                {start, end} <= turn.joints and trained[end : end + 1].all() for turn in turns
+            )
+            found.append(Difference(Cause.OTHER_START if is_in_header else cause, start))
     if is_left_out[-1:] == [True] and loss is Loss.SOME_REPLIES and turns[-1].ending:
         found.append(Difference(Cause.LAST_REPLY_UNTRAINED, turns[-1].starts[0].start))
     return loss, found

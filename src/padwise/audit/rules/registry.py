@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
 from padwise.audit.finding import SEVERITIES, Finding, Skipped
-from padwise.audit.rules import data, running, training_data
+from padwise.audit.rules import data, running, trainer, training_data
 from padwise.audit.rules.batch import endings, formats, heads, labels, layout, media
 from padwise.audit.rules.batch import ids as batch_ids
 from padwise.audit.rules.model import chat, files, gguf, ids, pad, pipeline, template, weights
@@ -16,6 +16,7 @@ _MODULES = (
     *(files, ids, pad, chat, template, pipeline, gguf, weights),
     *(data, training_data, running),
     *(endings, labels, formats, layout, heads, batch_ids, media),
+    trainer,
 )
 RULES = tuple(value for module in _MODULES for value in vars(module).values() if isinstance(value, Rule))
 

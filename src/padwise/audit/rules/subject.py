@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 
 from padwise.audit.batch.examined import ExaminedBatch
 from padwise.audit.batch.parsed_batch import ParsedBatch
+from padwise.audit.batch.training import Training
 from padwise.audit.finding import Location
 from padwise.audit.probe import LayoutResult
 from padwise.audit.scan.scan import Scan
@@ -41,6 +42,13 @@ class Subject:
     scan_or_reason: Scan | str = NO_DATA
     probe_or_reason: Mapping[str, LayoutResult] | str = NOT_RUN
     examined_batch: ExaminedBatch | None = None
+    recorded: Training | None = None
+
+    @property
+    def training(self) -> Training:
+        if self.recorded is None:
+            raise Skip("no trainer was given")
+        return self.recorded
 
     @property
     def examined(self) -> ExaminedBatch:

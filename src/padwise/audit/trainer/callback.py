@@ -1,4 +1,4 @@
-"""`CheckCallback`: `check_batch` on the first batches of a Trainer run."""
+"""`CheckCallback`: the checks of `check_trainer`, on the first batches of a run as they pass."""
 
 import warnings
 from collections.abc import Collection
@@ -6,32 +6,34 @@ from typing import Any
 
 from transformers import PreTrainedModel, TrainerCallback
 
-from padwise.audit.batch.reading import training_task
-from padwise.audit.check_batch import check_batch
+from padwise.audit.batch.execution import Execution
+from padwise.audit.batch.parsed_batch import ParsedBatch
+from padwise.audit.batch.reading import read_batch, training_task
+from padwise.audit.batch_audit import audit_batches
+from padwise.audit.finding import Finding
+from padwise.audit.recording.calls import is_training_call, named_inputs
+from padwise.audit.recording.settings import samples, tokenizer_of, trainer_on_stack
+from padwise.audit.reference.reference import Reference
 from padwise.audit.report.report import Report
+from padwise.audit.report.text import place_of
 from padwise.audit.rules.registry import require_known
+from padwise.audit.trainer.live import live_training
+from padwise.audit.training_audit import audit_training
 from padwise.batching.collator import Task
 from padwise.batching.lengths import require_count
-from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.reading import read_checkpoint
 from padwise.checkpoint.spec import build_spec
 from padwise.errors import BatchError, PadwiseWarning
 from padwise.sources import TokenizerSource
 from padwise.wording import listed, printable
 
-_BOUNDARIES_LOST = (
-    "Training was stopped.\n"
-    "packing-leaks: The data set's rows are packed, and the collator dropped their boundaries, "
-    "so each sequence would see those before it in its row.\n"
-    "  Fix: Give SFTTrainer padding_free=True, or batch with padwise.Collator.\n"
-    "If this is meant, pass CheckCallback(ignore=['packing-leaks'])."
-)
-
 
 class CheckCallback(TrainerCallback):  # type: ignore[misc]
     """Checks what the model is given in its first training steps, and raises `BatchError` before it learns a fault.
 
-    Trainer shows callbacks no batches, so this hooks the model's forward pass, and lets go after `batches` of them.
+    It warns of findings that are warnings, and keeps a `Report` for each batch in `reports`. The first also covers the
+    settings and the model. Trainer shows callbacks no batches, so this hooks the model's forward pass, and lets go
+    after `batches` of them.
 
     Args:
         batches: How many batches to check.
@@ -56,23 +58,20 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
         self.reports: list[Report] = []
         self._tokenizer = tokenizer
         self._hook: Any = None
+        self._longest = 0
 
-    def on_train_begin(
-        self, *_: Any, model: PreTrainedModel, processing_class: Any = None, train_dataloader: object = None, **__: Any
-    ) -> None:
+    def on_train_begin(self, *_: Any, model: PreTrainedModel, processing_class: Any = None, **__: Any) -> None:
         self._let_go()
-        self.reports = []
-        tokenizer = self._tokenizer or getattr(processing_class, "tokenizer", processing_class)
+        self.reports, self._longest = [], 0
+        trainer = trainer_on_stack()
+        tokenizer = self._tokenizer or tokenizer_of(trainer) or getattr(processing_class, "tokenizer", processing_class)
         checkpoint = read_checkpoint(model, tokenizer=tokenizer)
-        needs_boundaries = "packing-leaks" not in self.ignore and _has_packed_rows(train_dataloader)
+        reference = Reference(checkpoint, build_spec(checkpoint))
 
         def hook(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            batch = {"input_ids": args[0], **kwargs} if args else kwargs
-            if module.training and batch.get("input_ids") is not None:
-                if needs_boundaries and not _has_boundaries(batch):
-                    self._let_go()
-                    raise BatchError(_BOUNDARIES_LOST)
-                self._check(batch, checkpoint)
+            inputs = named_inputs(module, args, kwargs)
+            if module.training and inputs.get("input_ids") is not None and is_training_call(module):
+                self._check(inputs, reference, trainer)
 
         self._hook = model.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
 
@@ -84,16 +83,33 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._let_go()
 
-    def _check(self, batch: dict[str, Any], checkpoint: Checkpoint) -> None:
-        task = self.task or training_task(build_spec(checkpoint))
-        report = check_batch(batch, checkpoint, task, ignore=self.ignore)
-        if not self.reports and task != "classify" and batch.get("labels") is None:
-            _warn("cannot check the labels: this trainer keeps them from the model. Call check_batch on a batch")
-        self.reports.append(report)
+    def _check(self, inputs: dict[str, Any], reference: Reference, trainer: Any) -> None:
+        task = self.task or training_task(reference.spec)
+        batch = read_batch(inputs, reference, task, is_sampled=samples(trainer))
+        if not self.reports and task != "classify" and batch.labels is None and not samples(trainer):
+            _warn("cannot check the labels: this trainer keeps them from the model. Call check_trainer before training")
+        told = {finding.rule for report in self.reports for finding in report.findings if finding.severity == "warning"}
+        self.reports.append(report := self._report(batch, reference, trainer))
         if not report.ok or len(self.reports) >= self.batches:
             self._let_go()
         if not report.ok:
             raise BatchError(_explanation(report, len(self.reports)))
+        for finding in report.findings:
+            if finding.severity == "warning" and finding.rule not in told:
+                warnings.warn("\n".join(_lines(finding)), PadwiseWarning, stacklevel=2)
+
+    def _report(self, batch: ParsedBatch, reference: Reference, trainer: Any) -> Report:
+        """The first one holds the findings on the settings and the model too."""
+        checkpoint = reference.checkpoint
+        execution = Execution.of(checkpoint.model)
+        self._longest = max([self._longest, *(len(columns) for _, columns in batch.sequences)])
+        if not self.reports:
+            training = live_training([batch], checkpoint.model, checkpoint, trainer)
+            return audit_training(checkpoint.name, training, reference, execution, self.ignore)
+        # A run that trains no ending was stopped at its first batch.
+        limit = getattr(getattr(trainer, "args", None), "max_length", None) or self._longest
+        audit = audit_batches([batch], reference, self.ignore, execution, max_length=limit, knows_endings=True)
+        return Report(checkpoint.name, reference.spec, *audit.outcome, None, None, {}, compared=audit.compared)
 
     def _let_go(self) -> None:
         if self._hook:
@@ -101,30 +117,21 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
         self._hook = None
 
 
-def _has_packed_rows(loader: object) -> bool:
-    """Going by its first rows. A stream is left alone, since reading it could use it up."""
-    dataset: Any = getattr(loader, "dataset", None)
-    columns = {"seq_lengths", "seq_idx"}.intersection(getattr(dataset, "column_names", None) or ())
-    if not columns or not hasattr(dataset, "__len__"):
-        return False
-    rows = dataset[:100]
-    is_numbered = any(len({int(number) for number in row if number >= 0}) > 1 for row in rows.get("seq_idx", ()))
-    return is_numbered or any(len(lengths) > 1 for lengths in rows.get("seq_lengths", ()))
-
-
-def _has_boundaries(batch: dict[str, Any]) -> bool:
-    mask = batch.get("attention_mask")
-    is_in_mask = mask is not None and (mask.ndim > 2 or mask.max() > 1)
-    return is_in_mask or any(batch.get(key) is not None for key in ("position_ids", "cu_seq_lens_q", "seq_idx"))
-
-
 def _warn(problem: str) -> None:
     warnings.warn(f"CheckCallback {problem}.", PadwiseWarning, stacklevel=2)
 
 
+def _lines(finding: Finding) -> list[str]:
+    places = listed(dict.fromkeys(map(place_of, finding.locations)), most=3)
+    drawing = [f"  {line}" for line in finding.drawing]
+    return [
+        printable(f"{finding.rule}: {finding.message}" + f" See {places}." * bool(places)),
+        *drawing,
+        f"  Fix: {finding.remedy}",
+    ]
+
+
 def _explanation(report: Report, number: int) -> str:
-    lines = [f"Training was stopped at batch {number}."]
-    for finding in report.findings:
-        places = listed((location.excerpt for location in finding.locations), most=3)
-        lines += [f"{finding.rule}: {printable(finding.message)} See {places}.", f"  Fix: {finding.remedy}"]
-    return "\n".join([*lines, f"If this is meant, pass CheckCallback(ignore=[{report.findings[0].rule!r}])."])
+    lines = [line for finding in report.findings if finding.severity == "error" for line in _lines(finding)]
+    advice = f"If this is meant, pass CheckCallback(ignore=[{report.findings[0].rule!r}])."
+    return "\n".join([f"Training was stopped at batch {number}.", *lines, advice])

@@ -1,25 +1,16 @@
 """`padwise check`."""
 
-import json
-from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Context, Exit, Option
+from typer import Argument, Context, Option
 
 import padwise
 from padwise.cli import options
 from padwise.cli.project import ignored_rules
+from padwise.cli.reporting import Form, Format, Output, Strict, finish_with
 from padwise.errors import PadwiseError
 from padwise.locations.paths import expand
-from padwise.records.outputs.file import atomic_file
-
-
-class Format(str, Enum):
-    text = "text"
-    json = "json"
-    sarif = "sarif"
-    html = "html"
 
 
 def check(
@@ -30,10 +21,10 @@ def check(
         Argument(metavar="[DATA]...", help="Files, folders, globs, URIs, hub data sets, or - for stdin."),
     ] = None,
     run: Annotated[bool, Option("--run", help="Load the weights, and test each way of padding.")] = False,
-    form: Annotated[Format, Option("--format", help="The report's format.")] = Format.text,
-    output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help="Write the report here.")] = None,
+    form: Form = Format.text,
+    output: Output = None,
     overwrite: options.Overwrite = False,
-    strict: Annotated[bool, Option("--strict", help="Exit 1 on warnings too.")] = False,
+    strict: Strict = False,
     against: Annotated[
         str | None, Option(metavar="BASE", help="Report what changed from the model that this was made from.")
     ] = None,
@@ -69,8 +60,6 @@ def check(
     Reports the special tokens and what is wrong with them, what DATA will lose, how much compute padding will waste,
     and how to batch this model safely. Only --run needs the weights.
     """
-    from padwise.audit.report.text import print_report
-
     if output:
         files, _ = expand(data or [], options.read_options(context.params))
         options.check_output(output, overwrite, files, [model, tokenizer, chat_template, against])
@@ -106,20 +95,4 @@ def check(
             cluster=cluster,
         )
 
-    if form is Format.text and not output:
-        print_report(report, options.console())
-    else:
-        text = _written(report, form)
-        if output:
-            with atomic_file(output, overwrite=overwrite) as file:
-                file.write(text.encode(errors="backslashreplace"))
-        else:
-            print(text, end="")
-    has_warnings = any(finding.severity == "warning" for finding in report.findings)
-    raise Exit(0 if report.ok and not (strict and has_warnings) else 1)
-
-
-def _written(report: "padwise.Report", form: Format) -> str:
-    if form in (Format.json, Format.sarif):
-        return json.dumps(report.to_dict() if form is Format.json else report.to_sarif(), indent=2) + "\n"
-    return str(report) if form is Format.text else report.to_html().encode("ascii", "xmlcharrefreplace").decode()
+    finish_with(report, form, output, overwrite=overwrite, strict=strict)

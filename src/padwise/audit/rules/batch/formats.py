@@ -97,8 +97,11 @@ def wrong_span_trained(subject: Subject) -> Iterator[Problem]:
         Cause.LAST_REPLY_UNTRAINED: Wording(
             "warning", "An earlier reply is trained, and the last one is not.", _MASK, "labels"
         ),
-        Cause.HEADER_TRAINED: Wording(
-            "note", "A reply's header is trained with it, though the model is always given that.", _MASK, "labels"
+        Cause.UNEVEN_START: Wording(
+            "warning", "The loss starts at another place in some replies' headers than in others.", _MASK, "labels"
+        ),
+        Cause.OTHER_START: Wording(
+            "note", "The loss starts a little before or after the generation prompt's end.", _MASK, "labels"
         ),
     }
     subject.labels("causal", "seq2seq")

@@ -181,7 +181,7 @@ def _leak(subject: Subject) -> str | None:
         return "there are no position_ids that restart"
     if "flash" in execution.attention:
         return None
-    if not architecture.separates_by_position:
+    if not architecture.separates_by_position or not execution.reads_packed_positions:
         return "this model does not separate them by their positions"
     uses_cache = getattr(subject.checkpoint.config, "use_cache", True) if batch.use_cache is None else batch.use_cache
     if architecture.kind == "decoder" and uses_cache and not execution.is_checkpointing:

@@ -1,0 +1,1 @@
+"""Run an unedited training command through its first batches, and check them."""

@@ -1,0 +1,53 @@
+"""Check what a dry run recorded."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from padwise.audit.batch.execution import Execution
+from padwise.audit.batch.reading import read_batch, training_task
+from padwise.audit.batch.training import FrozenRows, TrainerSettings, Training
+from padwise.audit.recording.recorder import MODEL
+from padwise.audit.reference.reference import Reference
+from padwise.audit.report.report import Report
+from padwise.audit.training_audit import audit_training
+from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.files import TOKENIZER_CONFIG, TOKENIZER_JSON
+from padwise.checkpoint.reading import read_checkpoint
+from padwise.checkpoint.spec import build_spec
+
+
+def check_records(records: dict[Path, dict[str, Any]], ignore: Collection[str], tokenizer: str | None) -> Report:
+    """`records` has one for each process that trained, by its folder. The first says what the model is."""
+    folder, first = next(iter(records.items()))
+    checkpoint = _checkpoint(folder / MODEL, tokenizer, first["origin"])
+    reference = Reference(checkpoint, build_spec(checkpoint))
+    batches = [
+        read_batch(
+            batch,
+            reference,
+            training_task(reference.spec),
+            is_sampled=record["is_sampled"] or (False if record["settings"] else None),
+        )
+        for record in records.values()
+        for index, batch in enumerate(record["batches"])
+        if index in record["trained"] or not record["trained"] or index > max(record["trained"])
+    ]
+    frozen = {name: FrozenRows(ids, np.load(folder / f"{name}.npy")) for name, ids in first.get("frozen", {}).items()}
+    training = Training(
+        batches, TrainerSettings(**first["settings"] or {}), frozen, first["origin"], first["is_adapter"]
+    )
+    return audit_training(first["name"], training, reference, Execution(**first["execution"]), ignore)
+
+
+def _checkpoint(folder: Path, tokenizer: str | None, origin: str) -> Checkpoint:
+    """A tokenizer is read as the script had it. Its class would rebuild it as this version of transformers sees fit."""
+    if (folder / TOKENIZER_JSON).exists():
+        settings = json.loads((folder / TOKENIZER_CONFIG).read_bytes())
+        settings = {key: value for key, value in settings.items() if key != "auto_map"}
+        (folder / TOKENIZER_CONFIG).write_text(json.dumps(settings | {"tokenizer_class": "TokenizersBackend"}), "utf-8")
+    has_own = (folder / TOKENIZER_CONFIG).exists()
+    return read_checkpoint(folder, tokenizer=tokenizer or (None if has_own else origin or None))

@@ -1,0 +1,83 @@
+"""What a model is called with, and how it runs."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+IGNORE_INDEX = -100
+TARGETS = ("labels", "shift_labels", "completion_mask", "assistant_masks", "loss_mask")
+MEDIA_INPUTS = ("pixel_values", "pixel_values_videos", "input_features", "input_values", "image_patches")
+OTHER_ARRAYS = ("token_type_ids", "decoder_input_ids", "start_positions", "end_positions", "image_grid_thw")
+_ARRAYS = ("input_ids", "attention_mask", "position_ids", "cu_seq_lens_q", "seq_idx", *TARGETS, *OTHER_ARRAYS)
+
+
+def core_of(model: Any) -> Any:
+    """The transformers model inside any wrappers."""
+    return next(module for module in model.modules() if hasattr(type(module), "can_generate"))
+
+
+def is_adapter(model: Any) -> bool:
+    return any(getattr(module, "peft_config", None) for module in model.modules())
+
+
+def is_training_call(model: Any) -> bool:
+    """Not one to a reference model, and not one for evaluation."""
+    import torch
+
+    return torch.is_grad_enabled() and any(weight.requires_grad for weight in model.parameters())
+
+
+def named_inputs(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    names = list(inspect.signature(type(core_of(model)).forward).parameters)[1:] if len(args) > 1 else ["input_ids"]
+    return {**dict(zip(names, args)), **kwargs}  # noqa: B905 (Python 3.9)
+
+
+def plain_batch(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """As lists. Of images, and of a mask for each pair of tokens, it only says that they are there."""
+    batch: dict[str, Any] = {key: True for key in MEDIA_INPUTS if inputs.get(key) is not None}
+    for key in _ARRAYS:
+        value = inputs.get(key)
+        if key == "attention_mask" and value is not None and getattr(value, "ndim", 4) > 2:
+            batch[key] = {}
+        elif value is not None and hasattr(value, "tolist"):
+            batch[key] = value.tolist()
+    if inputs.get("use_cache") is not None:
+        batch["use_cache"] = bool(inputs["use_cache"])
+    return batch
+
+
+def execution_of(model: Any) -> dict[str, Any]:
+    core, flat = core_of(model), sys.modules.get("padwise.batching.flat")
+    masking = sys.modules.get("transformers.masking_utils")
+    return {
+        "is_unpadded": bool(flat and flat.is_unpadded(model)),
+        "attention": str(getattr(core.config, "_attn_implementation", "")),
+        "is_checkpointing": bool(core.training and core.is_gradient_checkpointing),
+        "reads_packed_positions": hasattr(masking, "find_packed_sequence_indices"),
+    }
+
+
+def labels_from_gradient(gradient: Any, ids: Any, *, of_logits: bool) -> list[list[int]] | None:
+    """A causal model's `shift_labels`, where the script works out the loss itself. None if no token is trained.
+
+    A position is trained if its output has a gradient. Under cross-entropy, its target is the one logit that moves
+    against all the others. Under any other loss, it is taken to be the next token.
+    """
+    import torch
+
+    if gradient.ndim != 3 or len(gradient) != len(ids) or gradient.shape[1] > ids.shape[1]:
+        return None
+    labels, following = torch.full_like(ids, IGNORE_INDEX), ids.roll(-1, 1)
+    following[:, -1] = IGNORE_INDEX
+    kept = slice(ids.shape[1] - gradient.shape[1], None)  # under logits_to_keep
+    for row, values in enumerate(gradient):
+        targets = following[row, kept].to(values.device)
+        if of_logits:
+            for sign in (values < 0, values > 0):
+                is_alone = (sign.sum(1) == 1) & ((values != 0).sum(1) > 2)
+                targets = torch.where(is_alone, sign.byte().argmax(1), targets)
+        labels[row, kept] = targets.masked_fill(~(values != 0).any(1), IGNORE_INDEX).to(labels)
+    return labels.tolist() if (labels != IGNORE_INDEX).any() else None

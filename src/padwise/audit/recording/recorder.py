@@ -1,0 +1,237 @@
+"""Write a script's first training batches to a folder, with its model's configs and its tokenizer."""
+
+from __future__ import annotations
+
+import copy
+import gc
+import json
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+from .calls import (
+    IGNORE_INDEX,
+    TARGETS,
+    core_of,
+    execution_of,
+    is_adapter,
+    is_training_call,
+    labels_from_gradient,
+    named_inputs,
+    plain_batch,
+)
+from .rows import frozen_rows, tables_of
+from .settings import samples, settings_of, tokenizer_of, trainer_on_stack
+
+RECORD, MODEL, STOPPED = "record.json", "model", "stopped"
+
+
+class Recorder:
+    def __init__(self, folder: Path, batches: int, parent: int) -> None:
+        self._root, self._wanted, self._parent = folder, batches, parent
+        self._calls = threading.local()
+        self._model: Any = None
+        self._tokenizer: Any = None
+        self._record: dict[str, Any] = {"batches": [], "trained": []}
+        self._moved: dict[int, list[Any]] = {}  # for an embedding weight and each of its axes: what had a gradient
+        self._optimized: set[int] = set()
+
+    @property
+    def has_started(self) -> bool:
+        return self._model is not None
+
+    @property
+    def _folder(self) -> Path:
+        (folder := self._root / str(os.getpid())).mkdir(exist_ok=True)
+        return folder
+
+    def call(self, model: Any, run: Callable[[], Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        """Only the outermost model counts, since a language model calls its backbone."""
+        if getattr(self._calls, "is_inside", False):
+            return run()
+        inputs = named_inputs(model, args, kwargs)
+        index = self._before(model, inputs) if inputs.get("input_ids") is not None and is_training_call(model) else None
+        self._calls.is_inside = True
+        try:
+            outputs = run()
+        finally:
+            self._calls.is_inside = False
+        if index is not None:
+            with self._reporting_failure():
+                self._watch(index, inputs["input_ids"], outputs)
+        return outputs
+
+    def before_update(self, optimizer: Any) -> None:
+        """An optimizer passes over a weight that has no gradient."""
+        if not self.has_started:
+            self.stop("it took an optimizer step without giving input_ids to a transformers model")
+        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+            self._optimized.add(id(weight))
+            weight.grad = None
+        if len(self._record["trained"]) >= self._wanted:
+            self.stop()
+
+    def stop(self, failure: str = "") -> NoReturn:
+        """Never returns, so that no handler of the script's can save anything. padwise ends the process."""
+        self.finish()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        _write(self._folder / STOPPED, failure)
+        try:
+            while True:
+                os.kill(self._parent, 0)
+                time.sleep(0.2)
+        finally:
+            os._exit(1)
+
+    def finish(self) -> None:
+        import numpy as np
+
+        if (model := self._model) is None:
+            return
+        self._model = None
+        with self._reporting_failure():
+            frozen = frozen_rows(model, self._tokenizer, self._moves(model)) if self._record["trained"] else {}
+            for name, table in frozen.items():
+                np.save(self._folder / name, table["rows"])
+            self._record["frozen"] = {name: table["ids"] for name, table in frozen.items()}
+            self._save()
+
+    def _before(self, model: Any, inputs: Mapping[str, Any]) -> int:
+        batches = self._record["batches"]
+        # A step may call the model more than once before its backward pass.
+        if len(self._record["trained"]) >= self._wanted or len(batches) >= 4 * self._wanted:
+            self.stop()
+        with self._reporting_failure():
+            if not self.has_started:
+                self._start(model, inputs["input_ids"])
+            batches.append(batch := plain_batch(inputs))
+            if self._record["is_sampled"] and isinstance(kept := inputs.get("logits_to_keep"), int) and kept:
+                width = inputs["input_ids"].shape[1]
+                batch.setdefault(
+                    "completion_mask", [[int(at > width - kept) for at in range(width)]] * len(batch["input_ids"])
+                )
+            self._save()
+        return len(batches) - 1
+
+    def _start(self, called: Any, ids: Any) -> None:
+        trainer = trainer_on_stack()
+        is_inside = trainer and any(module is called for module in trainer.model.modules())
+        self._model = model = trainer.model if is_inside and hasattr(trainer.model, "config") else called
+        core = core_of(model)
+        self._tokenizer = tokenizer_of(trainer) or _tokenizer_in_memory(core, int(ids.max()))
+        config, origin = copy.deepcopy(core.config), str(core.config.name_or_path)
+        if core.base_model is not core:
+            config.architectures = [type(core).__name__]
+        (folder := self._folder / MODEL).mkdir()
+        config.to_json_file(folder / "config.json", use_diff=False)
+        if getattr(core, "generation_config", None) is not None:
+            core.generation_config.to_json_file(folder / "generation_config.json")
+        if self._tokenizer is not None:
+            self._tokenizer.save_pretrained(folder)
+        self._record.update(
+            name=origin or type(core).__name__,
+            origin=str(Path(origin).resolve()) if origin and Path(origin).exists() else origin,
+            is_adapter=is_adapter(model),
+            is_sampled=samples(trainer),
+            execution=execution_of(model),
+            settings=trainer and settings_of(trainer),
+        )
+        embedding = {id(weight) for table in tables_of(model).values() for weight in table.parameters()}
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight.register_hook(self._taking(id(weight), is_embedding=id(weight) in embedding))
+
+    def _taking(self, key: int, *, is_embedding: bool) -> Callable[[Any], Any]:
+        """Leaves a weight a gradient of zero, so that no loop can update it, with an optimizer or without."""
+
+        def hook(gradient: Any) -> Any:
+            if is_embedding and gradient.ndim == 2 and not gradient.is_sparse:
+                moved = [(gradient != 0).any(1 - axis) for axis in (0, 1)]
+                self._moved[key] = [a | b for a, b in zip(moved, self._moved.get(key, moved))]  # noqa: B905
+            return gradient.clone().zero_()
+
+        return hook
+
+    def _moves(self, model: Any) -> Callable[[Any, int], Any]:
+        import torch
+
+        # Only a token that stands before a trained one is owed a gradient.
+        owed: set[int] = set()
+        for batch in (self._record["batches"][index] for index in self._record["trained"]):
+            for ids, labels in zip(batch["input_ids"], batch.get("labels") or batch.get("shift_labels") or ()):  # noqa: B905
+                if isinstance(labels, list) and len(labels) == len(ids):
+                    trained = [at for at, label in enumerate(labels) if label != IGNORE_INDEX]
+                    owed.update(ids[at - 1] for at in trained if at)
+        sees_weights = any(id(weight) in self._optimized for weight in model.parameters())
+        has_gradient = any(each[0].any() for each in self._moved.values())
+
+        def moves(weight: Any, axis: int) -> Any:
+            flags = torch.full([weight.shape[axis]], not sees_weights or id(weight) in self._optimized)
+            if has_gradient and id(weight) in self._moved:
+                ids = [each for each in owed if 0 <= each < len(flags)]
+                flags[ids] &= self._moved[id(weight)][axis].cpu()[ids]
+            return flags
+
+        return moves
+
+    def _watch(self, index: int, ids: Any, outputs: Any) -> None:
+        """Note the backward pass. Where no labels reach a language model, its gradient shows them."""
+        batch, core = self._record["batches"][index], core_of(self._model)
+        named = dict(outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs))
+        is_causal = core.can_generate() and not core.config.is_encoder_decoder
+        lacks_labels = is_causal and not self._record["is_sampled"] and batch.keys().isdisjoint(TARGETS)
+        watched = {name: value for name, value in named.items() if getattr(value, "requires_grad", False)}
+
+        def hook(name: object) -> Callable[[Any], None]:
+            def note(gradient: Any) -> None:
+                with self._reporting_failure():
+                    if lacks_labels and name == next(iter(watched)):
+                        labels = labels_from_gradient(gradient, ids, of_logits=name != "last_hidden_state")
+                        batch.update({"shift_labels": labels} if labels else {})
+                    if index not in self._record["trained"]:
+                        self._record["trained"].append(index)
+                    self._save()
+
+            return note
+
+        for name, value in watched.items():
+            value.register_hook(hook(name))
+        watched = dict.fromkeys(watched)
+
+    def _save(self) -> None:
+        _write(self._folder / RECORD, json.dumps(self._record))
+
+    @contextmanager
+    def _reporting_failure(self) -> Iterator[None]:
+        """A fault of the recorder's must not look like one of the script's."""
+        try:
+            yield
+        except Exception as error:
+            traceback.print_exc()
+            self._model = None
+            self.stop(f"padwise could not record it ({type(error).__name__}: {error})")
+
+
+def _tokenizer_in_memory(model: Any, highest_id: int) -> Any:
+    """Of those that know the batch's ids: one from the model's own files, and the one that was changed most."""
+    kind = sys.modules["transformers"].PreTrainedTokenizerBase
+    found = [each for each in gc.get_objects() if issubclass(type(each), kind)]
+
+    def fit(tokenizer: Any) -> tuple[object, ...]:
+        is_own = tokenizer.name_or_path == model.config.name_or_path
+        return len(tokenizer) > highest_id, is_own, tokenizer.pad_token is not None, len(tokenizer)
+
+    return max(found, key=fit, default=None)
+
+
+def _write(path: Path, text: str) -> None:
+    """Whole or not at all, since the process can be ended at any time."""
+    (draft := path.with_suffix(".draft")).write_text(text, "utf-8")
+    draft.replace(path)

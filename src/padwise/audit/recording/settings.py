@@ -1,0 +1,127 @@
+"""A trainer's settings, and what its data set holds."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from itertools import accumulate, groupby
+from typing import Any
+
+from .calls import IGNORE_INDEX, TARGETS
+
+_MOST_ROWS = 1000
+_TAIL = 3  # tokens, which hold an ending if there is one
+
+
+def trainer_on_stack() -> Any:
+    """The Trainer that is calling, or None."""
+    module, frame = sys.modules.get("transformers.trainer"), inspect.currentframe()
+    while module and frame:
+        if isinstance(found := frame.f_locals.get("self"), module.Trainer):
+            return found
+        frame = frame.f_back
+    return None
+
+
+def tokenizer_of(trainer: Any) -> Any:
+    for holder in (
+        getattr(trainer, "processing_class", None),
+        getattr(getattr(trainer, "data_collator", None), "tokenizer", None),
+    ):
+        if hasattr(tokenizer := getattr(holder, "tokenizer", holder), "added_tokens_decoder"):
+            return tokenizer
+    return None
+
+
+def samples(trainer: Any) -> bool:
+    """Whether the model writes what it is trained on, as in GRPO."""
+    return hasattr(getattr(trainer, "args", None), "num_generations")
+
+
+def settings_of(trainer: Any) -> dict[str, Any]:
+    """With facts on evenly spaced rows of the training set. A stream is left alone, as reading could use it up."""
+    dataset, limit = trainer.train_dataset, getattr(trainer.args, "max_length", None)
+    is_chunked = getattr(trainer.args, "packing", False) and getattr(trainer.args, "packing_strategy", "") == "wrapped"
+    rows = _rows(dataset)
+    return {
+        "max_length": limit,
+        "rows": len(dataset) if rows else 0,
+        "dropped": _dropped(dataset, rows, limit) if rows and limit else 0,
+        "sequences": []
+        if is_chunked
+        else [each for number, row in rows.items() for each in _sequences(number, row, limit)],
+        "is_packed": any(len(_lengths(row)) > 1 for row in rows.values()),
+        "teaches_preferences": hasattr(trainer.args, "beta"),  # the weight of the reference model
+        "same_sides": [number for number, row in rows.items() if _has_same_sides(row, limit)],
+        "token_ids": sorted({each for row in rows.values() for ids, _ in _sides(row) for each in ids}),
+    }
+
+
+def _rows(dataset: Any) -> dict[int, Mapping[str, Any]]:
+    """Only of data that is stored. Reading other kinds runs the user's code, which may keep state."""
+    is_stored = hasattr(dataset, "with_format") and hasattr(dataset, "data") and dataset.format["type"] != "custom"
+    if not is_stored and not isinstance(dataset, list):
+        return {}
+    numbers = range(0, len(dataset), max(-(-len(dataset) // _MOST_ROWS), 1))
+    if is_stored:
+        wanted = [
+            name
+            for name in dataset.column_names
+            if name.endswith("_ids") or name in (*TARGETS, "seq_lengths", "seq_idx", "attention_mask")
+        ]
+        dataset = dataset.with_format(None, columns=wanted)
+    rows = {number: dataset[number] for number in numbers}
+    return {
+        number: {key: value.tolist() if hasattr(value, "tolist") else value for key, value in row.items()}
+        for number, row in rows.items()
+        if isinstance(row, Mapping)
+    }
+
+
+def _sides(row: Mapping[str, Any]) -> Iterator[tuple[list[int], list[bool]]]:
+    """The ids of each text that a row trains, and whether each is trained."""
+    prompt = row.get("prompt_ids") or row.get("prompt_input_ids") or []
+    for side in ("chosen", "rejected", "completion"):
+        if ids := row.get(f"{side}_ids") or row.get(f"{side}_input_ids"):
+            yield prompt + ids, [False] * len(prompt) + [True] * len(ids)
+    if ids := row.get("input_ids"):
+        trained = [True] * len(ids)
+        for key in TARGETS:
+            if isinstance(values := row.get(key), list) and len(values) == len(ids):
+                hidden = IGNORE_INDEX if "labels" in key else 0
+                trained = [was and value != hidden for was, value in zip(trained, values)]  # noqa: B905
+        real = [at for at, flag in enumerate(row.get("attention_mask") or [1] * len(ids)) if flag and at < len(ids)]
+        yield [ids[at] for at in real], [trained[at] for at in real]
+
+
+def _lengths(row: Mapping[str, Any]) -> list[int]:
+    numbered = [len(list(run)) for number, run in groupby(row.get("seq_idx") or ()) if number >= 0]
+    return list(row.get("seq_lengths") or numbered)
+
+
+def _sequences(number: int, row: Mapping[str, Any], limit: int | None) -> Iterator[tuple[int, int, bool, list[int]]]:
+    """Each with its row, its length, whether anything is trained within the limit, and its last ids."""
+    for ids, trained in _sides(row):
+        ends = list(accumulate(_lengths(row))) or [len(ids)]
+        for start, end in zip([0, *ends], ends):  # noqa: B905
+            yield number, end - start, any(trained[start:end][1:limit]), ids[start:end][-_TAIL:]
+
+
+def _has_same_sides(row: Mapping[str, Any], limit: int | None) -> bool:
+    sides = [ids[:limit] for ids, _ in _sides(row)]
+    return len(sides) == 2 and "input_ids" not in row and sides[0] == sides[1]
+
+
+def _dropped(dataset: Any, kept: Mapping[int, Mapping[str, Any]], limit: int) -> int:
+    """TRL filters out rows that do not fit. They stay in the table under the data set, and the user's own choice of
+    rows is told from them by their lengths."""
+    if isinstance(dataset, list) or dataset.data.num_rows <= len(dataset):
+        return 0
+
+    def too_long(rows: Mapping[int, Mapping[str, Any]], total: int) -> float:
+        return total * sum(any(len(ids) >= limit for ids, _ in _sides(row)) for row in rows.values()) / len(rows)
+
+    hidden = dataset.data.num_rows - len(dataset)
+    excess = too_long(_rows(type(dataset)(dataset.data)), dataset.data.num_rows) - too_long(kept, len(dataset))
+    return int(hidden) if 2 * excess > hidden else 0

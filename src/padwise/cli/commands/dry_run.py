@@ -1,0 +1,36 @@
+"""`padwise dry-run`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from padwise.cli import options
+from padwise.cli.project import ignored_rules
+from padwise.cli.reporting import Form, Format, Output, Strict, finish_with
+
+
+def dry_run(
+    command: Annotated[
+        list[str], Argument(metavar="-- COMMAND...", help="What you run to train, such as python train.py.")
+    ],
+    batches: Annotated[int, Option(min=1, metavar="N", help="How many batches to run, in each process.")] = 4,
+    form: Form = Format.text,
+    output: Output = None,
+    overwrite: options.Overwrite = False,
+    strict: Strict = False,
+    ignore: options.Ignore = None,
+    tokenizer: options.Tokenizer = None,
+) -> None:
+    """Run a training script through its first batches, and check them.
+
+    The script is not edited, and its Python need not have padwise. Forward and backward passes run. No weight is
+    updated or saved, and all that the command started is ended. Its own output goes to standard error.
+    """
+    from padwise.audit.dry_run.dry_run import dry_run
+
+    if output:
+        options.check_output(output, overwrite, [], [tokenizer, *filter(os.path.isfile, command)])
+    report = dry_run(command, batches, ignored_rules(Path.cwd(), ignore), tokenizer)
+    finish_with(report, form, output, overwrite=overwrite, strict=strict)
