@@ -99,15 +99,19 @@ if __name__ == "__main__":
     _answer_requests()
 
 
-def torchrun(script, *arguments):
-    """Two processes, which talk over loopback only."""
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
+
+
+def two_processes():
+    """torchrun's module and its options. With `ON_LOOPBACK` in their environment, they talk over loopback only."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    launch = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    environment = os.environ | {
-        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-        "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": str(Path(__file__).parent),
-    }
-    subprocess.run([sys.executable, "-m", *launch, script, *arguments], check=True, env=environment, timeout=300)
+    return ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+
+
+def torchrun(script, *arguments):
+    environment = os.environ | ON_LOOPBACK | {"PYTHONPATH": str(Path(__file__).parent)}
+    subprocess.run(
+        [sys.executable, "-m", *two_processes(), script, *arguments], check=True, env=environment, timeout=300
+    )

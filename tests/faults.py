@@ -10,6 +10,8 @@ from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 TOOL_TEMPLATE = CHATML.replace(
     "<|im_end|>", "{% if m.tool_calls %}{{ m.tool_calls[0].function.name }}<s>{% else %}<|im_end|>{% endif %}"
 )
+TURN, THINK = "{{ m.content }}<|im_end|>", ["<think>", "</think>"]
+REASONS = CHATML.replace(TURN, "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}" + TURN)
 
 
 def keys(file):
@@ -23,6 +25,12 @@ config, generation, tokenizer_config, token_map = map(
 
 def template(text):
     return tokenizer_config(chat_template=text)
+
+
+def generation_block(reply):
+    return template(
+        CHATML.replace(TURN, "{% if m.role == 'assistant' %}" + reply + "{% else %}" + TURN + "{% endif %}")
+    )
 
 
 def write(file, content):
@@ -163,6 +171,24 @@ CASES = {
         ("error", template("{{ raise_exception('no') }}")),
         ("error", template("the same for every chat")),
         (None, template("{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + CHATML)),
+    ],
+    "generation-prompt-differs": [
+        ("warning", template(CHATML.replace("assistant\n", "assistant\n<think>\n"))),
+        ("warning", template(CHATML.replace("assistant\n", "user\n"))),
+        ("warning", template(CHATML.partition("{% if add")[0])),
+        ("note", template(REASONS.replace("assistant\n", "assistant\n<think>"))),
+        (None, template(REASONS)),
+    ],
+    "generation-block-wrong": [
+        ("warning", generation_block("{% generation %}{{ m.content }}{% endgeneration %}<|im_end|>")),
+        ("warning", generation_block("{{ m.content }}{% generation %}<|im_end|>{% endgeneration %}")),
+        ("warning", template(CHATML.replace(TURN, "{% generation %}" + TURN + "{% endgeneration %}"))),
+        (None, generation_block("{% generation %}" + TURN + "{% endgeneration %}")),
+    ],
+    "decoding-hides-marker": [
+        ("warning", template(REASONS), pipeline(lambda tokenizer: tokenizer.add_special_tokens(THINK))),
+        (None, template(REASONS), pipeline(lambda tokenizer: tokenizer.add_tokens(THINK))),
+        (None, pipeline(lambda tokenizer: tokenizer.add_special_tokens(THINK))),
     ],
     "loaders-disagree": [
         ("warning", step("pre_tokenizer", DIGITS), AS_GPT2),

@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 import torch
 import transformers
+from batch_faults import FAULTS
 from hub_models import BERT, CHAT_MODELS, GPT2, MODERNBERT, ROBERTA, SMOL, T5, reference, safe
 from tiny import chat, random_model
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling as TrlCollator
@@ -132,7 +133,8 @@ def test_rule(rule, case):
 
 
 def test_every_rule_has_a_fault_and_a_near_miss():
-    assert set(CASES) == {rule.name for rule in RULES if rule.stage is Stage.BATCH}
+    tested_elsewhere = {rule for rule, _, _ in FAULTS.values()} | {"differs-from-alone"}
+    assert {*CASES, *tested_elsewhere} == {rule.name for rule in RULES if rule.stage is Stage.BATCH}
     assert all({case[0] for case in cases} >= {True, False} for cases in CASES.values())
 
 

@@ -80,6 +80,9 @@ def _inputs(batches: Sequence[ParsedBatch], reference: Reference, max_length: in
             if reference.spec.architecture.kind == "decoder":
                 is_prompt = batch.task == "generate" or batch.is_sampled
                 teaches_ending = batch.task == "causal" and not is_prompt
+                last = IGNORE_INDEX if batch.last_targets is None else batch.last_targets[row, columns[-1]]
+                if trained is not None and last != IGNORE_INDEX:
+                    ids, trained = np.append(ids, last), np.append(trained, True)
                 sequence = FoundSequence(
                     ids, trained, is_longest or fills_row, is_chunk or is_packed, is_prompt, teaches_ending
                 )

@@ -34,6 +34,7 @@ class ParsedBatch:
     has_media: bool  # images or sound come with it
     absent: Flags | None = None  # for rows of unequal lengths, as a file has them: the columns past their ends
     whole: "ParsedBatch | None" = None  # if these are only the prompts of a batch: that batch
+    last_targets: NDArray[np.int64] | None = None  # on a sequence's last token: the one that only its labels hold
 
     @property
     def is_sampled(self) -> bool:
@@ -60,9 +61,9 @@ class ParsedBatch:
         fillers = Counter(self.ids[at_edge & among(self.ids, usual)].tolist())
         # One masked EOS among other pads is a real token, and so is a masked turn end in the middle of a row.
         filler = max(
-            fillers, key=lambda each: (each in self._only_pads, fillers[each], each in roles.pads), default=None
+            fillers, key=lambda each: (each in self.only_pads, fillers[each], each in roles.pads), default=None
         )
-        found = masked & among(self.ids, self._only_pads)
+        found = masked & among(self.ids, self.only_pads)
         found |= at_edge & (self.ids == filler)
         found = found & ~self._masked_endings(found) if filler in roles.ends else found
         return found if self.absent is None else found | self.absent
@@ -146,7 +147,7 @@ class ParsedBatch:
         return self.pads & ~_any_before(~self.pads)
 
     @property
-    def _only_pads(self) -> frozenset[int]:
+    def only_pads(self) -> frozenset[int]:
         """The pad ids that have no other role."""
         return self.roles.pads - self.roles.ends - self.roles.openers - self.roles.closers
 

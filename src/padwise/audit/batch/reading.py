@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from padwise.audit.batch.parsed_batch import ParsedBatch
+from padwise.audit.batch.parsed_batch import ParsedBatch, among, shifted
 from padwise.audit.recording.calls import MEDIA_INPUTS, OTHER_ARRAYS
 from padwise.audit.reference.reference import Reference
 from padwise.batching.collator import Task
@@ -48,9 +48,10 @@ def read_batch(
             hint = " For a classifier, pass task='classify'." if key == "labels" else " Pad them alike."
             raise PadwiseError(f"The batch's {key!r} has the shape {values.shape}, and 'input_ids' {ids.shape}.{hint}")
 
-    shifts = np.zeros(len(ids), np.int64)
+    shifts, targets = np.zeros(len(ids), np.int64), None
     if task == "causal" and labels is not None:
         needed = int(is_shifted or not spec.architecture.shifts_labels)
+        targets = labels if needed else None
         labels, shifts = _in_line(labels, ids, needed)
     for values in loss_masks.values() if task in ("causal", "mlm", "seq2seq") else ():
         if labels is None or labels.shape == values.shape:
@@ -71,6 +72,7 @@ def read_batch(
         any(batch.get(key) is not None for key in MEDIA_INPUTS),
         absent,
     )
+    parsed = parsed if targets is None else _with_last_targets(parsed, targets)
     column = (
         None if is_sampled is False or absent is not None else _start_of_samples(parsed, is_certain=bool(is_sampled))
     )
@@ -103,6 +105,18 @@ def _moved_right(labels: NDArray[np.int64], columns: int) -> NDArray[np.int64]:
     return moved
 
 
+def _with_last_targets(batch: ParsedBatch, targets: NDArray[np.int64]) -> ParsedBatch:
+    """Where the inputs are `ids[:-1]` and the targets `ids[1:]`, a sequence's last token is only a target."""
+    assert batch.labels is not None
+    layout = replace(batch, labels=None)
+    is_next_sequence = np.roll(layout.firsts, -1, 1) & (np.roll(batch.ids, -1, 1) == targets)
+    is_next_sequence[:, -1] = False
+    found = layout.lasts & ~is_next_sequence & ~among(targets, batch.only_pads | {IGNORE_INDEX})
+    found &= (batch.label_shifts == 0)[:, None]
+    labels = np.where(shifted(found), IGNORE_INDEX, batch.labels)
+    return replace(batch, labels=labels, last_targets=np.where(found, targets, IGNORE_INDEX))
+
+
 def _start_of_samples(batch: ParsedBatch, *, is_certain: bool) -> int | None:
     """`generate` pads prompts on the left, and so starts all its samples in one column."""
     if batch.task != "causal" or batch.labels is None:
@@ -124,7 +138,7 @@ def _prompts(batch: ParsedBatch, column: int) -> ParsedBatch:
 
     numberings = tuple(map(cut, batch.numberings))
     arrays = {"ids": cut(batch.ids), "mask": cut(batch.mask), "positions": cut(batch.positions)}
-    return replace(batch, **arrays, numberings=numberings, labels=None, others={}, whole=batch)
+    return replace(batch, **arrays, numberings=numberings, labels=None, last_targets=None, others={}, whole=batch)
 
 
 def _positions(batch: Mapping[str, Any], shape: tuple[int, ...]) -> NDArray[np.int64] | None:

@@ -17,7 +17,6 @@ from typing import Any, NoReturn
 
 from .calls import (
     IGNORE_INDEX,
-    TARGETS,
     core_of,
     execution_of,
     is_adapter,
@@ -30,6 +29,7 @@ from .rows import frozen_rows, tables_of
 from .settings import samples, settings_of, tokenizer_of, trainer_on_stack
 
 RECORD, MODEL, STOPPED = "record.json", "model", "stopped"
+_PER_TOKEN = ("logits", "last_hidden_state")
 
 
 class Recorder:
@@ -182,17 +182,18 @@ class Recorder:
         return moves
 
     def _watch(self, index: int, ids: Any, outputs: Any) -> None:
-        """Note the backward pass. Where no labels reach a language model, its gradient shows them."""
+        """Note the backward pass. Where a script works out a language model's loss itself, the gradient shows how."""
         batch, core = self._record["batches"][index], core_of(self._model)
         named = dict(outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs))
         is_causal = core.can_generate() and not core.config.is_encoder_decoder
-        lacks_labels = is_causal and not self._record["is_sampled"] and batch.keys().isdisjoint(TARGETS)
+        shows_labels = is_causal and not self._record["is_sampled"]
         watched = {name: value for name, value in named.items() if getattr(value, "requires_grad", False)}
 
         def hook(name: object) -> Callable[[Any], None]:
             def note(gradient: Any) -> None:
                 with self._reporting_failure():
-                    if lacks_labels and name == next(iter(watched)):
+                    # The model's own loss, if it is used, is the first to get a gradient.
+                    if shows_labels and index not in self._record["trained"] and name in (0, *_PER_TOKEN):
                         labels = labels_from_gradient(gradient, ids, of_logits=name != "last_hidden_state")
                         batch.update({"shift_labels": labels} if labels else {})
                     if index not in self._record["trained"]:
@@ -203,7 +204,6 @@ class Recorder:
 
         for name, value in watched.items():
             value.register_hook(hook(name))
-        watched = dict.fromkeys(watched)
 
     def _save(self) -> None:
         _write(self._folder / RECORD, json.dumps(self._record))

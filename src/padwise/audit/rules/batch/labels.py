@@ -63,6 +63,8 @@ def no_supervised_tokens(subject: Subject) -> Iterator[Problem]:
     if (labels := subject.labels("causal", "mlm", "seq2seq")) is None:
         return
     trained = labels[:, subject.task == "causal" :] != IGNORE_INDEX  # nothing predicts a first token
+    if (last_targets := subject.batch.last_targets) is not None:
+        trained = np.hstack([trained, last_targets != IGNORE_INDEX])
     empty = ~trained.any(1, keepdims=True)
     if empty.all() or (empty.any() and subject.task != "mlm"):
         yield Problem(

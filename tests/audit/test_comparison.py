@@ -1,0 +1,114 @@
+"""A batch against the one that the template or the tokenizer would make, and against its sequences alone."""
+
+import copy
+
+import pytest
+import torch
+import transformers as hf
+from batch_faults import ASK, CHOICES, END, FAULTS, SYSTEM, X, marked
+from hub_models import SMOL
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tiny import chat, random_model, slow, write_chat_model, write_rows
+
+from padwise import Collator, SafeTokenizer, check, check_batch, unpad
+from padwise.checkpoint.reading import read_checkpoint
+
+
+def serious(report):
+    return [(finding.rule, finding.severity) for finding in report.findings if finding.severity != "note"]
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_named(name):
+    rule, severity, make = FAULTS[name]
+    assert serious(check_batch(*make())) == [(rule, severity)]
+
+
+@pytest.mark.parametrize("name", CHOICES)
+def test_a_choice_is_no_warning(name):
+    assert serious(check_batch(*CHOICES[name]())) == []
+
+
+def test_a_difference_is_drawn_and_counted():
+    right, wrong = f"{SYSTEM}{ASK}«Seven.{END}»", f"{SYSTEM}{ASK.replace('<|im_end|>', '')}«Two.{END}»"
+    report = check_batch(marked(wrong, right, wrong), SMOL)
+    [finding] = report.findings
+    assert finding.message == "<|im_end|> is missing where the chat template writes it. That is so in 2 of 3 rows."
+    assert [place.row for place in finding.locations] == [1, 3]
+    assert "prime" in finding.drawing[0]
+    assert "3 sequences in 3 rows" in str(report)
+    assert report.to_dict()["compared"]["references"] == {"the chat template": 3}
+
+
+@pytest.fixture(scope="module")
+def chat_model(tmp_path_factory):
+    folder = write_chat_model(tmp_path_factory.mktemp("chat") / "model")
+    return SafeTokenizer(folder), read_checkpoint(folder)
+
+
+_TEXTS = st.lists(st.sampled_from(["user", "assistant", "\n", " ", "<|im_end|>", "é", "12"]), max_size=4).map("".join)
+
+
+@settings(max_examples=40)
+@given(st.lists(st.lists(st.tuples(_TEXTS, _TEXTS), min_size=1, max_size=2), min_size=1, max_size=3), st.booleans())
+def test_what_padwise_builds_has_no_difference(chat_model, chats, on_left):
+    tok, model = chat_model
+    examples = [tok.encode_chat(chat(*(text for pair in rounds for text in pair))) for rounds in chats]
+    assert serious(check_batch(Collator(model, padding_side="left" if on_left else "right")(examples), model)) == []
+
+
+@pytest.mark.parametrize("name", ["labels shifted twice", "only the prompt", "no ending in a chat", "joined chats"])
+def test_a_tokenized_file_gets_the_same_checks(name, tmp_path):
+    rule, severity, make = FAULTS[name]
+    batch, _ = make()
+    lengths = batch.pop("attention_mask").sum(1).tolist()
+    rows = [{key: values[row, :length].tolist() for key, values in batch.items()} for row, length in enumerate(lengths)]
+    report = check(SMOL, write_rows(tmp_path / "rows.jsonl", rows))
+    assert serious(report) == [(rule, severity)]
+    assert (report.findings[0].locations[0].file, report.findings[0].locations[0].row) == (
+        str(tmp_path / "rows.jsonl"),
+        1,
+    )
+
+
+LEFT = {"input_ids": [[0, 7, 8, 9, 2], [1, 1, 0, 9, 2]], "attention_mask": [[1] * 5, [0, 0, 1, 1, 1]]}
+RIGHT = {"input_ids": [[0, 7, 8, 9, 2], [0, 9, 2, 1, 1]], "attention_mask": [[1] * 5, [1, 1, 1, 0, 0]]}
+PACKED = {"input_ids": [[0, 7, 2, 0, 9, 2]], "position_ids": [[0, 1, 2, 0, 1, 2]]}
+CAUSAL, SCORER = hf.AutoModelForCausalLM, hf.AutoModelForSequenceClassification
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, slow(torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("model_type", "auto_class", "batch", "task", "rows"),
+    [
+        ("llama", CAUSAL, LEFT, None, []),
+        ("gpt2", CAUSAL, LEFT, None, [2]),
+        ("gpt2", CAUSAL, LEFT, "generate", []),
+        ("llama", CAUSAL, RIGHT, "generate", [2]),
+        ("llama", CAUSAL, PACKED, None, [1]),
+        ("llama", CAUSAL, PACKED | {"use_cache": False}, None, []),
+        ("llama", SCORER, RIGHT, None, []),
+        ("llama", SCORER, RIGHT | {"input_ids": [[0, 7, 8, 9, 2], [0, 9, 2, 2, 2]]}, None, [2]),
+        ("bert", hf.AutoModelForQuestionAnswering, RIGHT, None, []),
+        ("convbert", hf.AutoModel, RIGHT, None, [2]),  # whose convolutions read masked pads
+        ("t5", hf.AutoModelForSeq2SeqLM, RIGHT | {"labels": [[7, 2], [2, X]]}, None, []),
+        ("t5", hf.AutoModelForSeq2SeqLM, {"input_ids": RIGHT["input_ids"], "labels": [[7, 2], [2, X]]}, None, [2]),
+    ],
+)
+def test_a_run_finds_the_rows_that_differ_from_alone(model_type, auto_class, batch, task, rows, dtype):
+    sizes = {"convbert": {"embedding_size": 32}, "t5": {"d_ff": 48, "d_kv": 8, "decoder_start_token_id": 1}}
+    model = random_model(model_type, auto_class, **sizes.get(model_type, {})).to(dtype).train()
+    before = copy.deepcopy(model.state_dict())
+    report = check_batch(batch, model, task, run=True)
+    found = [finding for finding in report.findings if finding.rule == "differs-from-alone"]
+    assert [place.row for finding in found for place in finding.locations] == rows
+    assert report.compared.run_alone == 2
+    assert model.training
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_run_finds_no_leak_after_unpad():
+    model = random_model("lfm2", CAUSAL, num_key_value_heads=2, full_attn_idxs=[1])
+    assert ("differs-from-alone", "error") in serious(check_batch(PACKED | {"use_cache": False}, model, run=True))
+    assert serious(check_batch(PACKED, unpad(model), run=True)) == []

@@ -1,0 +1,184 @@
+"""`padwise dry-run` on scripts as people write them. None of them imports padwise."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import commands
+import psutil
+import pytest
+from tiny import chat, contents, save_weights, slow, write_rows
+
+LOAD = """
+import os, subprocess, sys, time, torch, transformers as hf
+tokenizer = hf.AutoTokenizer.from_pretrained("model")
+model = hf.AutoModelForCausalLM.from_pretrained("model")
+chats = [
+    [{"role": "user", "content": "Say " + "more " * n}, {"role": "assistant", "content": "Yes. " * n + "Done."}]
+    for n in range(1, 17)
+]
+rows = [{"input_ids": tokenizer.apply_chat_template(each, return_dict=True)["input_ids"]} for each in chats]
+"""
+TRAINER = """
+arguments = hf.TrainingArguments(
+    "out", per_device_train_batch_size=2, save_steps=1, use_cpu=True, report_to=[], dataloader_num_workers=1
+)
+collator = hf.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+trainer = hf.Trainer(model, arguments, collator, rows)
+trainer.train()
+trainer.save_model("final")
+"""
+LOOP = """
+optimizer = torch.optim.AdamW(model.parameters(), lr=1.0)
+before = [weight.clone() for weight in model.parameters()]
+for start in range(0, 16, 2):
+    batch = tokenizer.pad(rows[start : start + 2], return_tensors="pt")
+    labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
+    ({loss}).backward()
+    optimizer.step()
+    assert all(map(torch.equal, before, model.parameters()))
+torch.save(model.state_dict(), "final.pt")
+"""
+OWN_LOSS = "torch.nn.functional.cross_entropy({}.logits.transpose(1, 2), {})"
+RIGHT = "model(**batch, labels=labels).loss"
+PAD_IS_EOS = 'tokenizer.pad_token = tokenizer.eos_token = "<|im_end|>"\n'
+
+
+@pytest.fixture
+def project(folder):
+    save_weights(folder)
+    return folder.parent
+
+
+@pytest.fixture
+def dry_run(project, padwise):
+    """Gives the status, the report and the messages. It also holds that no file and no process is left."""
+
+    def run(script, *options, command=(sys.executable, "train.py"), **environment):
+        (project / "train.py").write_text(script)
+        before = contents(project)
+        status, out, messages = padwise("dry-run", "--format=json", *options, "--", *command, **environment)
+        assert not running_in(project)
+        assert contents(project) == before
+        return status, out and json.loads(out), messages
+
+    return run
+
+
+def running_in(folder):
+    return [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(folder)]
+
+
+def serious(report):
+    return [each["rule"] for each in report["findings"] if each["severity"] != "note"]
+
+
+@pytest.mark.slow
+def test_a_collator_that_hides_eos_is_found(dry_run):
+    status, report, _ = dry_run(LOAD + PAD_IS_EOS + TRAINER)
+    assert (status, report["findings"][0]["rule"], report["findings"][0]["rows"]) == (1, "eos-not-trained", 8)
+    assert report["compared"]["rows"] == 8
+
+
+@pytest.mark.parametrize(
+    ("loss", "found"),
+    [
+        slow("model(**batch, labels=labels.roll(-1, 1)).loss", "labels-misaligned"),
+        (OWN_LOSS.format("model(batch.input_ids[:, :-1])", "labels[:, 1:]"), None),
+        slow(OWN_LOSS.format("model(**batch, labels=labels)", "labels"), "labels-misaligned"),
+    ],
+)
+def test_a_plain_loop_is_judged_by_the_loss_that_it_uses(dry_run, loss, found):
+    status, report, _ = dry_run(LOAD + LOOP.format(loss=loss))
+    assert (status, serious(report)[:1]) == ((1, [found]) if found else (0, []))
+    assert report["compared"]["batches"] == 4
+
+
+@pytest.mark.slow
+def test_a_new_token_whose_row_cannot_learn_is_found(dry_run):
+    new_token = """
+tokenizer.add_tokens(["Done"])
+model.resize_token_embeddings(len(tokenizer))
+model.get_input_embeddings().requires_grad_(False)
+rows = [{"input_ids": tokenizer.apply_chat_template(each)["input_ids"]} for each in chats]
+"""
+    status, report, _ = dry_run(LOAD + new_token + LOOP.format(loss=RIGHT), "--strict")
+    assert (status, serious(report)) == (1, ["adapter-freezes-token"])
+    assert "Done (305)" in report["findings"][0]["message"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
+def test_every_process_of_a_launcher_is_checked(dry_run, launcher):
+    command = [sys.executable, "-m", *commands.two_processes(), "train.py"]
+    if launcher == "accelerate":
+        command = [Path(sys.executable).with_name("accelerate"), "launch", "--cpu", "train.py"]
+    status, report, _ = dry_run(LOAD + TRAINER, "--batches=2", command=command, **commands.ON_LOOPBACK)
+    assert (status, serious(report)) == (0, [])
+    assert report["compared"]["rows"] == (8 if launcher == "torchrun" else 4)
+
+
+@pytest.mark.slow
+def test_trls_command_line(project, dry_run, tmp_path_factory):
+    (project / "data").mkdir()
+    write_rows(project / "data/train.jsonl", [{"messages": chat("Hi", "Hello! " * n)} for n in range(1, 9)])
+    options = "--model_name_or_path model --dataset_name data --use_cpu --bf16 false --report_to none --use_peft"
+    command = [Path(sys.executable).with_name("trl"), "sft", *options.split(), "--output_dir", "out"]
+    status, report, _ = dry_run("", command=command, HF_DATASETS_CACHE=str(tmp_path_factory.mktemp("cache")))
+    assert (status, serious(report)) == (0, [])
+    assert report["compared"]["references"] == {"the chat template": 24}
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        ("raise SystemExit(3)", "it ended with status 3"),
+        ("print('No errors.')", "before it trained"),
+        slow(LOAD + "model(torch.tensor([[7, 8, 9]]))", "no backward pass"),
+        slow(
+            "import sys; sys.excepthook = lambda *_: None" + LOAD + "model(torch.tensor([[7, 999]]))",
+            "id-out-of-range",
+        ),
+    ],
+    ids=["fails", "no-batch", "no-backward", "crashes"],
+)
+def test_a_script_that_does_not_train_is_no_pass(dry_run, script, cause):
+    status, report, messages = dry_run(script)
+    assert (status, report) == (2, "")
+    assert cause in messages
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a process's memory map")
+def test_python_without_the_recorder_is_not_left_to_train(dry_run):
+    status, _, messages = dry_run(LOAD + TRAINER, command=["sh", "-c", f"PYTHONPATH=src {sys.executable} train.py"])
+    assert status == 2
+    assert "PYTHONPATH=src:$PYTHONPATH" in messages
+
+
+def test_a_command_that_is_not_there(dry_run):
+    status, _, messages = dry_run("", command=["train.py"])
+    assert status == 2
+    assert "such as `python train.py`" in messages
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_ends_all_that_was_started(tmp_path, tmp_path_factory, number):
+    script = """
+import pathlib, signal, subprocess, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+subprocess.run(["sh", "-c", "sleep 60 &"], start_new_session=True)
+pathlib.Path("ready").touch()
+time.sleep(60)
+"""
+    process = commands.start(["dry-run", "--", sys.executable, "-c", script], tmp_path, tmp_path_factory.mktemp("io"))
+    while not (tmp_path / "ready").exists():
+        assert process.poll() is None
+        time.sleep(0.02)
+    assert len(running_in(tmp_path)) == 3
+    os.kill(process.pid, number)
+    assert process.wait() == 130
+    assert not running_in(tmp_path)

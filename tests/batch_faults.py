@@ -1,0 +1,198 @@
+"""Batches with one fault each, made as people make them, and batches that differ from padwise's on purpose.
+
+Each is a function that gives the batch and its model.
+"""
+
+import copy
+from functools import cache
+
+import torch
+import transformers as hf
+from hub_models import BERT, GPT2, SMOL, T5, reference
+from tiny import chat, random_model
+
+from padwise.checkpoint.reading import read_checkpoint
+
+X = -100
+checkpoint = cache(read_checkpoint)
+SYSTEM = "<|im_start|>system\nBe brief.<|im_end|>\n"
+ASK = "<|im_start|>user\nName a prime.<|im_end|>\n<|im_start|>assistant\n"
+END = "<|im_end|>\n"
+
+
+def marked(*texts, name=SMOL, **options):
+    """A row for each text, in which what stands between « and » is trained."""
+    tokenizer, rows = reference(name), []
+    for text in texts:
+        parts = [tokenizer.encode(part, **options) for part in text.replace("»", "«").split("«")]
+        labels = [each if number % 2 else X for number, part in enumerate(parts) for each in part]
+        rows.append({"input_ids": [each for part in parts for each in part], "labels": labels})
+    width, pad = max(len(row["labels"]) for row in rows), tokenizer.eos_token_id
+
+    def padded(values, filler):
+        return torch.tensor([each + [filler] * (width - len(each)) for each in values])
+
+    ids, labels = ([row[key] for row in rows] for key in ("input_ids", "labels"))
+    mask = padded([[1] * len(each) for each in ids], 0)
+    return {"input_ids": padded(ids, pad), "attention_mask": mask, "labels": padded(labels, X)}
+
+
+def twice(text, name=SMOL, **options):
+    """Two rows of unequal lengths, so that only one can have been cut."""
+    return marked(text, text.replace("Seven", "Seven, or else eleven"), name=name, **options), checkpoint(name)
+
+
+def right():
+    return twice(f"{SYSTEM}{ASK}«Seven.<|im_end|>»\n")
+
+
+def changed(make, **changes):
+    """Each change is a function of the batch. None removes the key."""
+
+    def make_changed():
+        batch, model = make()
+        batch = batch | {key: change and change(batch) for key, change in changes.items()}
+        return {key: value for key, value in batch.items() if value is not None}, model
+
+    return make_changed
+
+
+def moved_left(batch):
+    return torch.nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=X)
+
+
+def inputs_and_targets(text, name):
+    """Each row's ids[:-1] and ids[1:], padded afterwards."""
+    batch, model = twice(text, name)
+    mask = torch.nn.functional.pad(batch["attention_mask"][:, 1:], (0, 1))
+    shifted = {"input_ids": batch["input_ids"].masked_fill(mask == 0, reference(name).eos_token_id)}
+    shifted |= {"attention_mask": mask, "shift_labels": moved_left(batch)}
+    return {key: value[:, :-1] for key, value in shifted.items()}, model
+
+
+def masked_lm(*labels, ids=(101, 7592, 103, 2088, 102)):
+    return {"input_ids": [ids], "labels": [labels]}, checkpoint(BERT)
+
+
+def seq2seq():
+    batch = reference(T5)(
+        ["Say yes.", "Say no, twice."], text_target=["Yes", "No, no"], padding=True, return_tensors="pt"
+    )
+    return dict(batch) | {"labels": batch["labels"].masked_fill(batch["labels"] == 0, X)}, checkpoint(T5)
+
+
+def bart_decoder():
+    sizes = {"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 48}
+    ids = [[0, 7, 8, 9, 2]]
+    return {"input_ids": ids, "labels": ids}, random_model("bart", hf.AutoModelForCausalLM, **sizes)
+
+
+def with_stops(*stops):
+    batch, model = right()
+    live = random_model("llama", hf.AutoModelForCausalLM, vocab_size=49152, pad_token_id=2, eos_token_id=list(stops))
+    return batch, read_checkpoint(live, tokenizer=model.tokenizer)
+
+
+def scored(model_type, ids, mask, auto_class=hf.AutoModelForSequenceClassification, pad=1, **more):
+    return {"input_ids": ids, "attention_mask": mask, **more}, random_model(model_type, auto_class, pad_token_id=pad)
+
+
+def with_image(placeholders=4, tokenizers_id=5, trained=False):
+    tokenizer = copy.deepcopy(reference(SMOL))
+    tokenizer.add_special_tokens({"extra_special_tokens": []})
+    tokenizer._set_model_specific_special_tokens({"image_token": tokenizer.decode([tokenizers_id])})
+    config = hf.Qwen2VLConfig(image_token_id=5, text_config={"eos_token_id": 2, "bos_token_id": 1})
+    with torch.device("meta"):
+        model = hf.Qwen2VLForConditionalGeneration(config)
+    image = tokenizer.image_token * placeholders
+    text = f"{SYSTEM}{ASK}«Seven.<|im_end|>»\n".replace("Name", f"{image}Name")
+    batch = marked(f"«{text.replace('«', '').replace('»', '')}»" if trained else text)
+    return batch | {"pixel_values": [0], "image_grid_thw": [[1, 4, 4]]}, read_checkpoint(model, tokenizer=tokenizer)
+
+
+def templated(**options):
+    text = reference(SMOL).apply_chat_template(chat("Name a prime.", "Seven."), tokenize=False, **options)
+    return twice(f"«{text}»")
+
+
+# By name: the first finding's rule and severity, and the batch.
+FAULTS = {
+    "labels shifted twice": ("labels-misaligned", "error", changed(right, labels=moved_left)),
+    "labels not shifted for a head that needs it": ("labels-misaligned", "error", bart_decoder),
+    "decoder inputs not shifted": (
+        "labels-misaligned",
+        "error",
+        changed(seq2seq, decoder_input_ids=lambda batch: batch["labels"].clamp(min=0)),
+    ),
+    "only the prompt": ("wrong-span-trained", "error", lambda: twice(f"«{SYSTEM}{ASK}»Seven, I say.{END}")),
+    "only the prompt, by completion_mask": (
+        "wrong-span-trained",
+        "error",
+        changed(right, labels=None, completion_mask=lambda batch: (batch["labels"] == X) * batch["attention_mask"]),
+    ),
+    "a late start": ("wrong-span-trained", "warning", lambda: twice(f"{SYSTEM}{ASK}Seven is« one.<|im_end|>»\n")),
+    "no response marker found": (
+        "no-supervised-tokens",
+        "error",
+        changed(right, labels=None, assistant_masks=lambda batch: batch["labels"] * 0),
+    ),
+    "no ending in a chat": ("eos-not-trained", "error", lambda: twice(f"{SYSTEM}{ASK}«Seven.»")),
+    "no ending in a text": ("eos-not-trained", "error", lambda: twice("«Seven is a prime.»", GPT2)),
+    "no ending among the targets": ("eos-not-trained", "error", lambda: inputs_and_targets("«Seven is one.»", GPT2)),
+    "a generation prompt": ("eos-not-trained", "warning", lambda: templated(add_generation_prompt=True)),
+    "an ending that is no stop": ("turn-end-not-stop", "error", lambda: with_stops(0)),
+    "a turn end twice": ("double-eos", "error", lambda: twice(f"{SYSTEM}{ASK}«Seven.{END}<|im_end|>»")),
+    "a turn end missing": (
+        "special-tokens-differ",
+        "warning",
+        lambda: twice(f"{SYSTEM}{ASK.replace('<|im_end|>', '')}«Seven.{END}»"),
+    ),
+    "no [CLS]": ("special-tokens-differ", "warning", lambda: masked_lm(X, 1010, X, X, ids=(7592, 103, 2088, 102))),
+    "Alpaca's text": (
+        "wrong-format",
+        "warning",
+        lambda: twice("### Instruction:\nName a prime.\n\n### Response:\n«Seven.<|im_end|>»"),
+    ),
+    "markers as text": (
+        "wrong-format",
+        "error",
+        lambda: twice(f"{SYSTEM}{ASK}«Seven.{END}»", split_special_tokens=True),
+    ),
+    "joined chats": ("packing-leaks", "error", lambda: twice(f"{SYSTEM}{ASK}«Seven.<|im_end|>»\n" * 2)),
+    "joined documents": ("packing-leaks", "warning", lambda: twice("«Seven is one.<|endoftext|>»" * 2, GPT2)),
+    "positions that jump": (
+        "positions-jump",
+        "error",
+        changed(right, position_ids=lambda batch: batch["attention_mask"].cumsum(1) * 2),
+    ),
+    "labels copied after masking": ("wrong-mlm-target", "error", lambda: masked_lm(X, X, 103, X, X)),
+    "[SEP] as a target": ("wrong-mlm-target", "warning", lambda: masked_lm(X, X, 1010, X, 102)),
+    "a reward model's other pad": ("pad-pooled", "error", lambda: scored("llama", [[7, 8, 2, 2]], [[1, 1, 0, 0]])),
+    "a reward model's unset pad": ("pad-pooled", "error", lambda: scored("llama", [[7, 2]], [[1, 0]], pad=None)),
+    "[CLS] under left padding": ("pad-pooled", "error", lambda: scored("roberta", [[1, 0, 7, 2]], [[0, 1, 1, 1]])),
+    "a span in the pads": (
+        "pad-pooled",
+        "error",
+        lambda: scored("bert", [[0, 7, 2, 1]], [[1, 1, 1, 0]], hf.AutoModelForQuestionAnswering, end_positions=[3]),
+    ),
+    "placeholders with labels": ("placeholder-trained", "warning", lambda: with_image(trained=True)),
+    "another placeholder": ("placeholder-mismatch", "error", lambda: with_image(tokenizers_id=6)),
+    "too few placeholders": ("placeholder-mismatch", "error", lambda: with_image(placeholders=3)),
+}
+
+CHOICES = {
+    "each reply": right,
+    "the whole chat": templated,
+    "the newline after a turn end": lambda: twice(f"{SYSTEM}{ASK}«Seven.{END}»"),
+    "the last reply": lambda: twice(f"{SYSTEM}{ASK}Two.{END}{ASK}«Seven.{END}»"),
+    "the reply's header": lambda: twice(f"{SYSTEM}{ASK.replace('<|im_start|>a', '«<|im_start|>a')}Seven.{END}»"),
+    "a cut row": lambda: (marked(f"{SYSTEM}{ASK}«Two.{END}»", f"{SYSTEM}{ASK}«Seven, or else, if»"), checkpoint(SMOL)),
+    "shift_labels": changed(right, labels=None, shift_labels=moved_left),
+    "an ending that is only a target": lambda: inputs_and_targets("«Seven is one.<|endoftext|>»", GPT2),
+    "labels shifted for a head that needs it": changed(bart_decoder, labels=lambda _: [[7, 8, 9, 2, X]]),
+    "an ending among the stops": lambda: with_stops(0, 2),
+    "a masked token": lambda: masked_lm(X, X, 1010, X, X),
+    "an answer": seq2seq,
+    "a reward model's own pad": lambda: scored("llama", [[7, 8, 1, 1]], [[1, 1, 0, 0]]),
+    "an image": with_image,
+}
