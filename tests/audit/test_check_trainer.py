@@ -69,9 +69,9 @@ def pad_is_turn_end(_, tokenizer):
     tokenizer.pad_token = "<|im_end|>"
 
 
-def test_one_report_holds_the_batches_and_the_model(trainer_of, folder):
-    edit(folder / "config.json", bos_token_id=7)
+def test_one_report_holds_the_batches_and_the_model(trainer_of):
     trainer = trainer_of("Trainer", change=pad_is_turn_end)
+    trainer.train_dataset = trainer.train_dataset.remove_columns("labels")
     trainer.data_collator = hf.DataCollatorForLanguageModeling(trainer.processing_class, mlm=False)
     trainer.processing_class.chat_template = trainer.processing_class.chat_template.replace("assistant\n", "user\n")
     assert {"eos-not-trained", "generation-prompt-differs"} <= set(serious(check_trainer(trainer)))
@@ -116,8 +116,10 @@ def test_a_new_token_that_a_lora_leaves_frozen(trainer_of, trained, found):
 )
 def test_the_model_as_it_will_be_saved_stops_on_what_is_trained(trainer_of, folder, tmp_path, eos, is_adapter, found):
     edit(folder / "generation_config.json", eos_token_id=EOS)
-    lora = {"peft_config": peft.LoraConfig(task_type="CAUSAL_LM")} if is_adapter else None
-    trainer = trainer_of("SFT", given=lora, eos_token=eos, max_steps=1)
+    lora = {"peft_config": peft.LoraConfig(task_type="CAUSAL_LM")}
+    trainer = trainer_of("Trainer", change=lambda _, tokenizer: setattr(tokenizer, "eos_token", eos), max_steps=1)
+    if is_adapter:
+        trainer = trainer_of("SFT", given=lora, eos_token=eos, max_steps=1)
     assert sorted(set(serious(check_trainer(trainer)))) == found
     trainer.train()
     trainer.save_model(tmp_path / "saved")
@@ -140,6 +142,12 @@ def test_the_callback_stops_at_a_difference(trainer_of):
     data = {"input_ids": ids, "labels": [[*each[1:], -100] for each in ids]}
     with pytest.raises(BatchError, match="labels-misaligned"):
         trainer_of("Trainer", data, {"callbacks": [CheckCallback()]}).train()
+
+
+def test_the_callback_only_warns_of_what_can_be_mended_afterwards(trainer_of, folder):
+    edit(folder / "generation_config.json", eos_token_id=EOS)
+    with pytest.warns(PadwiseWarning, match="turn-end-not-stop"):
+        assert trainer_of("Trainer", given={"callbacks": [CheckCallback()]}).train().global_step == 2
 
 
 def test_what_cannot_be_checked(trainer_of):

@@ -65,11 +65,9 @@ def test_a_tokenized_file_gets_the_same_checks(name, tmp_path):
     lengths = batch.pop("attention_mask").sum(1).tolist()
     rows = [{key: values[row, :length].tolist() for key, values in batch.items()} for row, length in enumerate(lengths)]
     report = check(SMOL, write_rows(tmp_path / "rows.jsonl", rows))
-    assert serious(report) == [(rule, severity)]
-    assert (report.findings[0].locations[0].file, report.findings[0].locations[0].row) == (
-        str(tmp_path / "rows.jsonl"),
-        1,
-    )
+    [finding] = [each for each in report.findings if each.drawing]
+    assert (finding.rule, finding.severity) == (rule, severity)
+    assert (finding.locations[0].file, finding.locations[0].row) == (str(tmp_path / "rows.jsonl"), 1)
 
 
 LEFT = {"input_ids": [[0, 7, 8, 9, 2], [1, 1, 0, 9, 2]], "attention_mask": [[1] * 5, [0, 0, 1, 1, 1]]}

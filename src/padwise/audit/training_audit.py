@@ -12,7 +12,10 @@ from padwise.audit.rules.rule import Stage
 from padwise.audit.rules.subject import Subject
 
 # A model in memory has no files yet. `padwise check` on what it saves finds these.
-_ON_SAVED_FILES = {"saved-padding", "loaders-disagree", "stale-token-map", "flag-ignored", "gguf-token-type"}
+_ON_SAVED_FILES = {
+    *("saved-padding", "loaders-disagree", "stale-token-map", "flag-ignored"),
+    *("token-not-in-vocabulary", "gguf-token-type"),
+}
 _ON_THE_TEMPLATE = {
     *("template-fails", "turn-end-not-stop", "double-bos", "marker-splits"),
     *("generation-prompt-differs", "generation-block-wrong", "decoding-hides-marker"),

@@ -118,7 +118,7 @@ def _answers(batches: Sequence[ParsedBatch], reference: Reference) -> Iterator[_
 
 
 def _own(compared: Sequence[_Compared]) -> Iterator[tuple[_Compared, Difference]]:
-    """To start the loss elsewhere in a reply's header is a choice only where all chats that are trained by reply do so."""
+    """To start the loss elsewhere in a reply's header is a choice only if all chats that train their replies do so."""
     by_reply = [each.verdict for each in compared if each.verdict.loss in (Loss.REPLIES, Loss.SOME_REPLIES)]
     is_choice = all(
         Cause.OTHER_START in {each.cause for each in verdict.differences} for verdict in by_reply if not verdict.is_cut

@@ -52,10 +52,11 @@ def plain_batch(inputs: Mapping[str, Any]) -> dict[str, Any]:
 def execution_of(model: Any) -> dict[str, Any]:
     core, flat = core_of(model), sys.modules.get("padwise.batching.flat")
     masking = sys.modules.get("transformers.masking_utils")
+    is_checkpointing = any(getattr(module, "gradient_checkpointing", False) for module in core.modules())
     return {
         "is_unpadded": bool(flat and flat.is_unpadded(model)),
         "attention": str(getattr(core.config, "_attn_implementation", "")),
-        "is_checkpointing": bool(core.training and core.is_gradient_checkpointing),
+        "is_checkpointing": bool(core.training and is_checkpointing),
         "reads_packed_positions": hasattr(masking, "find_packed_sequence_indices"),
     }
 

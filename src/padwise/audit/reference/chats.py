@@ -157,24 +157,26 @@ class ChatReference:
         self, passages: Sequence[Passage], spelled: Spelled, sequence: FoundSequence
     ) -> Iterator[Difference]:
         """What is no edit to the grammar, and still not what the template writes."""
-        system_texts: set[str] = set()
+        opening_system = ""
         for number, passage in enumerate(passages):
             glue, last = passage.glue, len(spelled.pieces) - 1
             index = min(spelled.token_at(passage.atoms[0].start if passage.atoms else passage.before), last)
             system = ""
             if glue.target == SYSTEM_SLOT and number + 1 < len(passages):
                 system = spelled.text[passage.after : passages[number + 1].before]
+            # A system message may stand in mid-chat. A chat's own opening may not, nor its first message again.
             if number and glue.source == START:
-                # A system message may stand in mid-chat. A chat's own opening may not, nor the same message again.
                 follows_eos = passages[number - 1].glue.departure is Cause.EXTRA_EOS
                 marks = {*glue.atoms[:1], *passages[number - 1].glue.atoms[-1:]}
-                if follows_eos or not marks <= self._between_turns or (system and system in system_texts):
+                if follows_eos or not marks <= self._between_turns or (system and system == opening_system):
                     yield Difference(Cause.JOINED_CHATS, index)
+            elif system and system == opening_system:
+                yield Difference(Cause.JOINED_CHATS, index)
             elif glue.departure is Cause.NO_SYSTEM_TURN:
                 yield Difference(glue.departure, index)
             elif glue.departure and sequence.teaches_ending and number + 1 == len(passages):
                 yield Difference(glue.departure, last)
-            system_texts.add(system)
+            opening_system = opening_system if number else system
 
     def _unstopped(self, turn: Turn, ids: NDArray[np.int64], trained: Flags) -> list[Difference]:
         is_last = turn.ending and turn.limit >= len(ids) and trained[turn.ending]

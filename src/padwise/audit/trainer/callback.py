@@ -1,7 +1,7 @@
 """`CheckCallback`: the checks of `check_trainer`, on the first batches of a run as they pass."""
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from transformers import PreTrainedModel, TrainerCallback
@@ -16,7 +16,8 @@ from padwise.audit.recording.settings import samples, tokenizer_of, trainer_on_s
 from padwise.audit.reference.reference import Reference
 from padwise.audit.report.report import Report
 from padwise.audit.report.text import place_of
-from padwise.audit.rules.registry import require_known
+from padwise.audit.rules.registry import RULES, require_known
+from padwise.audit.rules.rule import Stage
 from padwise.audit.trainer.live import live_training
 from padwise.audit.training_audit import audit_training
 from padwise.batching.collator import Task
@@ -27,13 +28,16 @@ from padwise.errors import BatchError, PadwiseWarning
 from padwise.sources import TokenizerSource
 from padwise.wording import listed, printable
 
+# The rules on faults that end up in the weights.
+_LEARNED = {rule.name for rule in RULES if rule.stage in (Stage.BATCH, Stage.TRAINING)} - {"turn-end-not-stop"}
+
 
 class CheckCallback(TrainerCallback):  # type: ignore[misc]
     """Checks what the model is given in its first training steps, and raises `BatchError` before it learns a fault.
 
-    It warns of findings that are warnings, and keeps a `Report` for each batch in `reports`. The first also covers the
-    settings and the model. Trainer shows callbacks no batches, so this hooks the model's forward pass, and lets go
-    after `batches` of them.
+    It warns of the other findings: warnings, and errors in the model's settings, such as its stop ids, which can be
+    mended afterwards. It keeps a `Report` for each batch in `reports`. The first also covers the settings and the
+    model. Trainer shows callbacks no batches, so this hooks the model's forward pass, and lets go after `batches`.
 
     Args:
         batches: How many batches to check.
@@ -88,14 +92,15 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
         batch = read_batch(inputs, reference, task, is_sampled=samples(trainer))
         if not self.reports and task != "classify" and batch.labels is None and not samples(trainer):
             _warn("cannot check the labels: this trainer keeps them from the model. Call check_trainer before training")
-        told = {finding.rule for report in self.reports for finding in report.findings if finding.severity == "warning"}
+        told = {finding.rule for report in self.reports for finding in report.findings if finding.severity != "note"}
         self.reports.append(report := self._report(batch, reference, trainer))
-        if not report.ok or len(self.reports) >= self.batches:
+        errors = [each for each in report.findings if each.severity == "error" and each.rule in _LEARNED]
+        if errors or len(self.reports) >= self.batches:
             self._let_go()
-        if not report.ok:
-            raise BatchError(_explanation(report, len(self.reports)))
+        if errors:
+            raise BatchError(_explanation(errors, len(self.reports)))
         for finding in report.findings:
-            if finding.severity == "warning" and finding.rule not in told:
+            if finding.severity != "note" and finding.rule not in told:
                 warnings.warn("\n".join(_lines(finding)), PadwiseWarning, stacklevel=2)
 
     def _report(self, batch: ParsedBatch, reference: Reference, trainer: Any) -> Report:
@@ -131,7 +136,7 @@ def _lines(finding: Finding) -> list[str]:
     ]
 
 
-def _explanation(report: Report, number: int) -> str:
-    lines = [line for finding in report.findings if finding.severity == "error" for line in _lines(finding)]
-    advice = f"If this is meant, pass CheckCallback(ignore=[{report.findings[0].rule!r}])."
+def _explanation(errors: Sequence[Finding], number: int) -> str:
+    lines = [line for finding in errors for line in _lines(finding)]
+    advice = f"If this is meant, pass CheckCallback(ignore=[{errors[0].rule!r}])."
     return "\n".join([f"Training was stopped at batch {number}.", *lines, advice])

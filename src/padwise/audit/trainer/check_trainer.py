@@ -5,11 +5,12 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 from transformers.trainer_utils import align_special_tokens
 
 from padwise.audit.batch.execution import Execution
 from padwise.audit.batch.reading import read_batch, training_task
+from padwise.audit.recording.calls import core_of
 from padwise.audit.recording.settings import samples, tokenizer_of
 from padwise.audit.reference.reference import Reference
 from padwise.audit.report.report import Report
@@ -22,7 +23,7 @@ from padwise.checkpoint.loading import quiet_transformers
 from padwise.checkpoint.reading import read_checkpoint
 from padwise.checkpoint.spec import build_spec
 from padwise.errors import PadwiseError
-from padwise.runtime.models import transformers_model
+from padwise.transformers_compat import uses_gradient_checkpointing
 from padwise.sources import TokenizerSource
 
 
@@ -47,6 +48,8 @@ def check_trainer(
         raise PadwiseError(
             f"check_trainer takes a Trainer, not {type(trainer).__name__}. For a loop of your own, use check_batch."
         )
+    if not any(isinstance(module, PreTrainedModel) for module in trainer.model.modules()):
+        raise PadwiseError("The trainer's model holds no transformers model. Give one of its batches to check_batch.")
     checkpoint = read_checkpoint(model := _as_trained(trainer), tokenizer=tokenizer or tokenizer_of(trainer))
     reference = Reference(checkpoint, build_spec(checkpoint))
     task = "generate" if samples(trainer) else training_task(reference.spec)
@@ -57,7 +60,7 @@ def check_trainer(
         )
     execution = replace(
         Execution.of(trainer.model),
-        is_checkpointing=trainer.args.gradient_checkpointing or model.is_gradient_checkpointing,
+        is_checkpointing=trainer.args.gradient_checkpointing or uses_gradient_checkpointing(model),
     )
     training = live_training(parsed, trainer.model, checkpoint, trainer)
     return audit_training(checkpoint.name, training, reference, execution, ignore)
@@ -65,7 +68,7 @@ def check_trainer(
 
 def _as_trained(trainer: Trainer) -> Any:
     """The model, with copies of its configs as `train` will leave them: it copies the tokenizer's ids into them."""
-    model = copy.copy(transformers_model(trainer.model))
+    model = copy.copy(core_of(trainer.model))
     model.config = copy.deepcopy(model.config)
     model.generation_config = copy.deepcopy(getattr(model, "generation_config", None))
     if hasattr(getattr(trainer.processing_class, "tokenizer", trainer.processing_class), "eos_token_id"):

@@ -8,6 +8,7 @@ from padwise.audit.finding import Location
 from padwise.audit.rules.model.chat import template_location
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Subject
+from padwise.checkpoint.chat.form import ReasoningForm
 from padwise.checkpoint.chat.matching import any_of, shared_length
 from padwise.checkpoint.chat.probe import ASK, ASK_AGAIN, REPLY, REPLY_AGAIN, THOUGHT, Probe, after, calling, say
 from padwise.checkpoint.files import TOKENIZER_JSON
@@ -30,7 +31,8 @@ def generation_prompt_differs(subject: Subject) -> Iterator[Problem]:
     """The generation prompt does not start a reply as the template starts one that is trained.
 
     A fine-tune then learns to write from one text and is served another. Either the prompt opens no assistant turn, or
-    it writes what trained turns lack, such as `<think>`. This is a note where turns that have reasoning do match.
+    it writes what trained turns lack, such as `<think>`. This is a note where the template has a field for reasoning,
+    and the turns that fill it do match.
     """
     if (probe := _probe(subject)) is None or not (prompt := after(probe.render([_ASK], prompt=True), ASK)):
         return
@@ -51,7 +53,8 @@ def generation_prompt_differs(subject: Subject) -> Iterator[Problem]:
     found = f"has {trained.removeprefix(start)!r} there" if trained != start else "has nothing there"
     if after(probe.render([_ASK, _REPLY | {REASONING: THOUGHT}]), ASK).startswith(prompt):
         remedy = "Train on replies that have reasoning, or serve with the template's switch for it turned off."
-        yield Problem(f"{difference} without reasoning {found}.", remedy, where, "note")
+        is_inline = probe.form.reasoning.get(False) in (ReasoningForm.INLINE, ReasoningForm.INLINE_UNOPENED)
+        yield Problem(f"{difference} without reasoning {found}.", remedy, where, "warning" if is_inline else "note")
     else:
         remedy = "Make the template write the same in both places, or give another with --chat-template."
         yield Problem(f"{difference} {found}. A fine-tune is served a start that it was not trained on.", remedy, where)
