@@ -147,6 +147,11 @@ FAULTS = {
         "warning",
         lambda: twice(f"{SYSTEM}{ASK.replace('<|im_end|>', '')}«Seven.{END}»"),
     ),
+    "another name for a role": (
+        "special-tokens-differ",
+        "warning",
+        lambda: twice(f"{SYSTEM}{ASK}«Two.{END}»{ASK.replace('user', 'human')}«Seven.{END}»"),
+    ),
     "no [CLS]": ("special-tokens-differ", "warning", lambda: masked_lm(X, 1010, X, X, ids=(7592, 103, 2088, 102))),
     "Alpaca's text": (
         "wrong-format",

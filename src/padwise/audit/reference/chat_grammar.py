@@ -194,7 +194,7 @@ class _Learner:
             _Item(match[0], start + match.start(), start + match.end())
             for match in re.finditer(r"\S+", text[start:end])
         ]
-        if slot == SYSTEM_SLOT and (role := re.match(r"\s*([^\W\d]+:?)(\n|\s*$)", text[start:end])):
+        if slot in (SYSTEM_SLOT, RESULT_SLOT) and (role := re.match(r"\s*([^\W\d]+:?)(\n|\s*$)", text[start:end])):
             self._words.add(role[1])
         leading = list(takewhile(lambda word: word.value in self._words, words))
         rest = words[len(leading) :]
