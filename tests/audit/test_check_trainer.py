@@ -169,8 +169,9 @@ def alarms(template, setup, folder):
     kind, data, settings = SETUPS[setup]
     auto_class = hf.AutoModelForSequenceClassification if kind == "Reward" else hf.AutoModelForCausalLM
     model, tokenizer = write_llama(folder, template, auto_class=auto_class, num_labels=1)
+    length = {} if kind in ("Trainer", "GRPO") else {"max_length": 4096}
     try:
-        trainer = make_trainer(kind, model, tokenizer, folder / "out", data, **settings)
+        trainer = make_trainer(kind, model, tokenizer, folder / "out", data, **settings | length)
     except Exception:
         return None
     on_the_files = {finding.rule for finding in check(folder).findings}
@@ -180,7 +181,7 @@ def alarms(template, setup, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("template", ["llama3", "qwen3", "gemma3", "gptoss", "deepseekv3", "phi3"])
+@pytest.mark.parametrize("template", ["llama3", "qwen3", "gemma4_v10_training", "gptoss", "deepseekv3", "phi3"])
 def test_healthy_runs_raise_no_alarm(template, tmp_path_factory):
     found = {setup: alarms(template, setup, tmp_path_factory.mktemp("model")) for setup in SETUPS}
     assert sum(each == [] for each in found.values()) >= len(KINDS)

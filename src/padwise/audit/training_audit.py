@@ -36,7 +36,8 @@ def audit_training(
     )
     subject = Subject(reference.checkpoint, reference.spec, recorded=training)
     is_template_unused = not reference.problem and not audit.compared.references[CHAT_TEMPLATE]
-    beside_the_point = _ON_SAVED_FILES | (_ON_THE_TEMPLATE if is_template_unused else set())
+    beside_the_point = {"missing-pad"}  # since the run has its batches
+    beside_the_point |= _ON_SAVED_FILES | (_ON_THE_TEMPLATE if is_template_unused else set())
     of_model = _without(apply_rules(subject, {*ignore, *beside_the_point}, [Stage.FILES]), beside_the_point)
     outcome = joined(apply_rules(subject, ignore, [Stage.TRAINING]), audit.outcome, of_model)
     return Report(name, reference.spec, *outcome, None, None, {}, compared=audit.compared)

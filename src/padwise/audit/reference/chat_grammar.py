@@ -25,7 +25,9 @@ _SWITCH = re.compile(r"(?<![\w.'\"])(\w*(?:thinking|reasoning))(?= is (?:not |un
 _THINK_TAGS = ("<think>", "</think>")
 
 _KINDS = {"text": "string", "number": "integer"}
-_SCHEMA = {"type": "object", "properties": {key: {"type": kind, "description": VALUE} for key, kind in _KINDS.items()}}
+_PROPERTIES: dict[str, dict[str, Any]] = {key: {"type": kind, "description": VALUE} for key, kind in _KINDS.items()}
+_PROPERTIES["text"] |= {"enum": [VALUE], "default": VALUE}
+_SCHEMA = {"type": "object", "properties": _PROPERTIES, "required": ["text"]}
 _TOOLS = [{"type": "function", "function": {"name": FUNCTION, "description": VALUE, "parameters": _SCHEMA}}] * 2
 
 

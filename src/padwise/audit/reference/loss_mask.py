@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from padwise.audit.reference.alignment import InGlue, Move, Step
+from padwise.audit.reference.chat_grammar import THOUGHT_SLOT
 from padwise.audit.reference.difference import Cause, Difference, Loss
 from padwise.audit.reference.grammar import END, Boundary, Glue
 from padwise.audit.reference.lexer import SPACES, Spelled, Symbol
@@ -51,8 +52,12 @@ def passages_of(steps: Sequence[Step], symbols: Sequence[Symbol], size: int) -> 
 def find_turns(passages: Sequence[Passage], spelled: Spelled, *, starts_in_turn: bool) -> list[Turn]:
     size = len(spelled.pieces)
     turns = [Turn(0, [range(2)], size, size)] if starts_in_turn else []
+    text_start = None  # of the last turn
     for passage in passages:
         glue, atoms = passage.glue, passage.atoms
+        if glue.source == THOUGHT_SLOT and atoms and atoms[0].start == text_start:
+            # An empty thought is part of the header, as where a generation prompt writes it.
+            turns[-1].starts.append(_start(passage, Boundary(1, glue.newlines[0] if glue.newlines else 0), spelled))
         ending = None if glue.ending is None else glue.ending - passage.skipped
         if turns and ending is not None and 0 <= ending <= len(atoms):
             turn = turns[-1]
@@ -71,6 +76,7 @@ def find_turns(passages: Sequence[Passage], spelled: Spelled, *, starts_in_turn:
             edges = [edge for atom in atoms[max(first, 0) :] for edge in (atom.start, atom.end)]
             joints = {*map(spelled.token_at, [*edges, passage.after]), *(at for each in starts for at in each)}
             turns.append(Turn(header, starts or [range(2)], size, size, joints=frozenset(joints)))
+            text_start = passage.after
     return turns
 
 

@@ -23,8 +23,8 @@ from padwise.checkpoint.loading import quiet_transformers
 from padwise.checkpoint.reading import read_checkpoint
 from padwise.checkpoint.spec import build_spec
 from padwise.errors import PadwiseError
-from padwise.transformers_compat import uses_gradient_checkpointing
 from padwise.sources import TokenizerSource
+from padwise.transformers_compat import uses_gradient_checkpointing
 
 
 def check_trainer(

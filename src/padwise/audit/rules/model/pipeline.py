@@ -229,12 +229,12 @@ def saved_padding(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("text-can-vanish", Stage.FILES, "warning")
+@rule("text-can-vanish", Stage.FILES, "warning", "note")
 def text_can_vanish(subject: Subject) -> Iterator[Problem]:
     """A character survives normalisation and pre-tokenization, yet gives neither a token nor UNK.
 
     A BPE vocabulary without an UNK token deletes what it lacks, and nothing counts the loss. Only all 256 bytes make it
-    safe. `text-dropped` tells whether your data has such characters.
+    safe. `text-dropped` tells whether your data has such characters. It is a note if none of them is printable.
     """
     fates, files = CharacterFates(subject.backend), subject.checkpoint.tokenizer_files
     if vanishing := sorted(
@@ -245,4 +245,5 @@ def text_can_vanish(subject: Subject) -> Iterator[Problem]:
             f"{kind} give neither a token nor UNK, and vanish from the text: {listed(map(character, vanishing), 4)}.",
             "Check your data for them with `padwise check MODEL DATA`.",
             [Location(next(iter(files.vocabularies or files.paths), None))],
+            "warning" if vanishing[0].isprintable() else "note",
         )
