@@ -70,6 +70,12 @@ def inputs_and_targets(text, name):
     return {key: value[:, :-1] for key, value in shifted.items()}, model
 
 
+def eos_on_next_marker():
+    """As LLaMA-Factory's `efficient_eos` has it."""
+    batch, model = twice(f"{SYSTEM}{ASK}«Two.{END}<|im_start|>»{ASK.removeprefix('<|im_start|>')}«Seven.{END}»")
+    return batch | {"labels": batch["labels"].masked_fill(batch["labels"] == 1, 2)}, model
+
+
 def masked_lm(*labels, ids=(101, 7592, 103, 2088, 102)):
     return {"input_ids": [ids], "labels": [labels]}, checkpoint(BERT)
 
@@ -192,6 +198,7 @@ CHOICES = {
     "the last reply": lambda: twice(f"{SYSTEM}{ASK}Two.{END}{ASK}«Seven.{END}»"),
     "the reply's header": lambda: twice(f"{SYSTEM}{ASK.replace('<|im_start|>a', '«<|im_start|>a')}Seven.{END}»"),
     "a cut row": lambda: (marked(f"{SYSTEM}{ASK}«Two.{END}»", f"{SYSTEM}{ASK}«Seven, or else, if»"), checkpoint(SMOL)),
+    "EOS as the label of the next marker": eos_on_next_marker,
     "shift_labels": changed(right, labels=None, shift_labels=moved_left),
     "an ending that is only a target": lambda: inputs_and_targets("«Seven is one.<|endoftext|>»", GPT2),
     "labels shifted for a head that needs it": changed(bart_decoder, labels=lambda _: [[7, 8, 9, 2, X]]),

@@ -89,6 +89,7 @@ def test_a_collator_that_hides_eos_is_found(dry_run):
         slow("model(**batch, labels=labels.roll(-1, 1)).loss", "labels-misaligned"),
         (OWN_LOSS.format("model(batch.input_ids[:, :-1])", "labels[:, 1:]"), None),
         slow(OWN_LOSS.format("model(**batch, labels=labels)", "labels"), "labels-misaligned"),
+        slow("model(**batch, output_hidden_states=True).hidden_states[-1].sum()", None),
     ],
 )
 def test_a_plain_loop_is_judged_by_the_loss_that_it_uses(dry_run, loss, found):

@@ -42,7 +42,7 @@ def test_the_healthy_model_has_no_findings(folder):
 def test_published_models_have_no_errors_and_only_their_known_warnings(name, model_named):
     report = check(model_named(name))
     known = {"missing-pad"} if reference(model_named(name)).pad_token is None else set()
-    known |= {"loaders-disagree", "text-can-vanish"} if name in (SMOL, SMOL_BASE) else set()
+    known |= {"loaders-disagree"} if name in (SMOL, SMOL_BASE) else set()
     known |= {"saved-padding"} if name.startswith("sentence-transformers/") else set()
     assert {finding.rule for finding in report.findings if finding.severity != "note"} == known
     assert report.ok

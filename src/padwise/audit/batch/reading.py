@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from padwise.audit.batch.parsed_batch import ParsedBatch, among, shifted
 from padwise.audit.recording.calls import MEDIA_INPUTS, OTHER_ARRAYS
 from padwise.audit.reference.reference import Reference
+from padwise.audit.reference.roles import RoleIds
 from padwise.batching.collator import Task
 from padwise.checkpoint.heads import Head
 from padwise.checkpoint.spec import TokenSpec
@@ -53,6 +54,7 @@ def read_batch(
         needed = int(is_shifted or not spec.architecture.shifts_labels)
         targets = labels if needed else None
         labels, shifts = _in_line(labels, ids, needed)
+        labels = _without_stand_in_endings(labels, ids, reference.roles)
     for values in loss_masks.values() if task in ("causal", "mlm", "seq2seq") else ():
         if labels is None or labels.shape == values.shape:
             labels = np.where(values != 0, ids if labels is None else labels, IGNORE_INDEX)
@@ -103,6 +105,14 @@ def _moved_right(labels: NDArray[np.int64], columns: int) -> NDArray[np.int64]:
     moved = np.roll(labels, columns, 1)
     moved[:, slice(columns) if columns >= 0 else slice(columns, None)] = IGNORE_INDEX
     return moved
+
+
+def _without_stand_in_endings(labels: NDArray[np.int64], ids: NDArray[np.int64], roles: RoleIds) -> NDArray[np.int64]:
+    """Some tools, such as LLaMA-Factory, teach EOS after a reply by making it the label of the next turn's marker."""
+    trained = labels != IGNORE_INDEX
+    is_last = trained & shifted(trained) & ~np.roll(trained, -1, 1)
+    found = is_last & (labels != ids) & among(labels, roles.ends) & among(ids, roles.special - roles.pads)
+    return np.where(found, np.where(among(ids, roles.ends), ids, IGNORE_INDEX), labels)
 
 
 def _with_last_targets(batch: ParsedBatch, targets: NDArray[np.int64]) -> ParsedBatch:

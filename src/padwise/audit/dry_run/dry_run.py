@@ -1,7 +1,6 @@
 """Run a command until its first batches are recorded, and report on them."""
 
 import json
-import shlex
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -31,5 +30,5 @@ def dry_run(command: Sequence[str], batches: int, ignore: Collection[str], token
             f"{each.rule}: {each.message}" for each in (report.findings if report else ()) if each.severity == "error"
         ]
         found = f" What it got to has errors. {' '.join(errors)}" if errors else ""
-        raise PadwiseError(f"The dry run of `{shlex.join(command)}` is not complete: {failure}.{found}")
+        raise PadwiseError(f"The dry run is not complete: {failure}.{found}")
     return report

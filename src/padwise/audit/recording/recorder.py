@@ -187,6 +187,8 @@ class Recorder:
         named = dict(outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs))
         is_causal = core.can_generate() and not core.config.is_encoder_decoder
         shows_labels = is_causal and not self._record["is_sampled"]
+        if isinstance(layers := named.get("hidden_states"), tuple):  # which a head of the script's own reads
+            named.update({f"layer {number}": each for number, each in enumerate(layers)})
         watched = {name: value for name, value in named.items() if getattr(value, "requires_grad", False)}
 
         def hook(name: object) -> Callable[[Any], None]:

@@ -219,3 +219,5 @@ def _allow_eos(grammar: Grammar, eos: int) -> None:
     for glue in grammar.all_glue:
         if glue.target == END and glue.ending and not glue.departure and eos not in glue.atoms:
             grammar.connect(glue.source, (*glue.atoms, eos), END, Cause.EXTRA_EOS).ending = glue.ending
+        elif glue.departure is Cause.TEMPLATE_HAS_NO_ENDING:
+            grammar.connect(glue.source, (*glue.atoms, eos), END).ending = len(glue.atoms) + 1

@@ -109,9 +109,9 @@ def adapter_freezes_token(subject: Subject) -> Iterator[Problem]:
     read |= set(training.settings.token_ids)
     labelled = [batch.labels[batch.labels != IGNORE_INDEX] for batch in training.batches if batch.labels is not None]
     written = {each for labels in labelled for each in np.unique(labels).tolist()}
-    media = training.batches[0].roles.media
+    unread = training.batches[0].roles.media | training.batches[0].only_pads
     needed = {
-        name: _never_learned(subject, frozen, (read if name == "input" else written) - media)
+        name: _never_learned(subject, frozen, (read if name == "input" else written) - unread)
         for name, frozen in training.frozen.items()
     }
     if ids := sorted({each for found in needed.values() for each in found}):
