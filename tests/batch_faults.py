@@ -76,6 +76,34 @@ def eos_on_next_marker():
     return batch | {"labels": batch["labels"].masked_fill(batch["labels"] == 1, 2)}, model
 
 
+def pairwise(convert, make=right):
+    """With a causal mask for each pair of tokens."""
+    batch, model = make()
+    sees = (
+        torch.ones(2 * batch["input_ids"].shape[1:], dtype=torch.bool).tril() & batch["attention_mask"][:, None].bool()
+    )
+    return batch | {"attention_mask": convert(sees[:, None])}, model
+
+
+def packed_pairwise(*, is_parted):
+    first = marked(f"{SYSTEM}{ASK}«Seven.{END}»")
+    batch = {key: values.repeat(1, 2) for key, values in first.items()}
+    causal = torch.ones(2 * first["input_ids"].shape[1:], dtype=torch.bool).tril()
+    sees = torch.block_diag(causal, causal) if is_parted else torch.ones_like(causal).repeat(2, 2).tril()
+    positions = torch.arange(len(causal)).repeat(1, 2)
+    return batch | {"attention_mask": sees[None, None], "position_ids": positions}, checkpoint(SMOL)
+
+
+def additive(sees):
+    return torch.zeros(sees.shape).masked_fill(~sees, torch.finfo(torch.float32).min)
+
+
+def tagged(*labels):
+    model = random_model("bert", hf.AutoModelForTokenClassification, vocab_size=30522, pad_token_id=0, num_labels=3)
+    batch = dict(reference(BERT)(["john lives in paris"])) | {"labels": [labels]}
+    return batch, read_checkpoint(model, tokenizer=reference(BERT))
+
+
 def masked_lm(*labels, ids=(101, 7592, 103, 2088, 102)):
     return {"input_ids": [ids], "labels": [labels]}, checkpoint(BERT)
 
@@ -176,6 +204,29 @@ FAULTS = {
         "error",
         changed(right, position_ids=lambda batch: batch["attention_mask"].cumsum(1) * 2),
     ),
+    "a mask of zeros and ones, as floats": (
+        "target-visible",
+        "error",
+        lambda: pairwise(torch.Tensor.float, lambda: (marked(f"{SYSTEM}{ASK}«Seven.{END}»"), checkpoint(SMOL))),
+    ),
+    "a causal mask over packed rows": ("packing-leaks", "error", lambda: packed_pairwise(is_parted=False)),
+    "a one-token answer masked": (
+        "wrong-span-trained",
+        "warning",
+        lambda: twice("Q: Seven? A: No«<|endoftext|>»", GPT2),
+    ),
+    "markers decoded away": ("wrong-format", "warning", lambda: twice("user\nHi\nassistant\n«Seven.<|im_end|>»")),
+    "word classes from column 0": ("labels-misaligned", "warning", lambda: tagged(1, 0, 0, 2, X, X)),
+    "cut after padding": (
+        "empty-row",
+        "warning",
+        lambda: scored("llama", [[7, 2], [1, 1]], [[1, 1], [0, 0]], hf.AutoModel),
+    ),
+    "words looked up whole": (
+        "unk-in-data",
+        "warning",
+        lambda: masked_lm(X, X, 7592, X, X, ids=(101, 100, 103, 100, 102)),
+    ),
     "labels copied after masking": ("wrong-mlm-target", "error", lambda: masked_lm(X, X, 103, X, X)),
     "[SEP] as a target": ("wrong-mlm-target", "warning", lambda: masked_lm(X, X, 1010, X, 102)),
     "a reward model's other pad": ("pad-pooled", "error", lambda: scored("llama", [[7, 8, 2, 2]], [[1, 1, 0, 0]])),
@@ -199,6 +250,12 @@ CHOICES = {
     "the reply's header": lambda: twice(f"{SYSTEM}{ASK.replace('<|im_start|>a', '«<|im_start|>a')}Seven.{END}»"),
     "a cut row": lambda: (marked(f"{SYSTEM}{ASK}«Two.{END}»", f"{SYSTEM}{ASK}«Seven, or else, if»"), checkpoint(SMOL)),
     "EOS as the label of the next marker": eos_on_next_marker,
+    "no mask, on the right": changed(right, attention_mask=None),
+    "a mask of booleans for each pair": lambda: pairwise(torch.Tensor.bool),
+    "an additive mask": lambda: pairwise(additive),
+    "a block mask over packed rows": lambda: packed_pairwise(is_parted=True),
+    "word classes": lambda: tagged(X, 1, 0, 0, 2, X),
+    "a class for [CLS] and [SEP]": lambda: tagged(0, 1, 0, 0, 2, 0),
     "shift_labels": changed(right, labels=None, shift_labels=moved_left),
     "an ending that is only a target": lambda: inputs_and_targets("«Seven is one.<|endoftext|>»", GPT2),
     "labels shifted for a head that needs it": changed(bart_decoder, labels=lambda _: [[7, 8, 9, 2, X]]),

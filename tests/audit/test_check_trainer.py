@@ -127,6 +127,17 @@ def test_the_model_as_it_will_be_saved_stops_on_what_is_trained(trainer_of, fold
     assert (END not in np.atleast_1d(stops)) == bool(found)
 
 
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_trainers_own_loss_is_what_is_checked(trainer_of, shift):
+    def loss(outputs, labels, **_):
+        logits = outputs.logits[:, : labels.shape[1] - shift].transpose(1, 2)
+        return torch.nn.functional.cross_entropy(logits, labels[:, shift:], label_smoothing=0.1)
+
+    trainer = trainer_of("Trainer", given={"compute_loss_func": loss})
+    assert serious(check_trainer(trainer)) == ["labels-misaligned"] * (not shift)
+    assert "forward" not in vars(trainer.model)
+
+
 def test_prompt_tuning(trainer_of):
     prompt = {"peft_config": peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)}
     assert serious(check_trainer(trainer_of("SFT", given=prompt, loss_type="nll"))) == []

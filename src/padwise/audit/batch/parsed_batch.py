@@ -21,7 +21,7 @@ from padwise.records.unpacking import Flags, sequence_starts
 class ParsedBatch:
     ids: NDArray[np.int64]
     mask: Flags | None
-    has_own_mask: bool  # one for each pair of tokens, which is not looked into
+    has_own_mask: bool  # one for each pair of tokens. `mask` is made from it, where it can be read
     positions: NDArray[np.int64] | None
     cu_seqlens: NDArray[np.int64] | None
     numberings: tuple[NDArray[np.int64] | None, ...]  # the mask and `seq_idx`, which may number the sequences
@@ -35,6 +35,7 @@ class ParsedBatch:
     absent: Flags | None = None  # for rows of unequal lengths, as a file has them: the columns past their ends
     whole: "ParsedBatch | None" = None  # if these are only the prompts of a batch: that batch
     last_targets: NDArray[np.int64] | None = None  # on a sequence's last token: the one that only its labels hold
+    sees_next: Flags | None = None  # by its own mask
 
     @property
     def is_sampled(self) -> bool:
@@ -71,10 +72,9 @@ class ParsedBatch:
     def _masked_endings(self, filler: Flags) -> Flags:
         """Where the pad is EOS, the first masked one after a text, if its label shows that it is the text's own."""
         endings = filler & shifted(self.attended)
-        if self.task == "causal" and self.labels is not None:
-            trained: Flags = filler & (self.labels != IGNORE_INDEX)
-            if trained.any() and not (trained & ~endings).any() and (filler & ~trained).any():
-                return trained
+        trained = filler & self._trained
+        if trained.any() and not (trained & ~endings).any() and (filler & ~trained).any():
+            return trained
         return np.zeros_like(filler)
 
     @cached_property
@@ -102,6 +102,8 @@ class ParsedBatch:
                 # The token next to the text is real. Two in all, where the mask vouches for them, are a doubled one.
                 if longest > 2 or self.mask is None:
                     found |= (run[:, ::step] & _any_before(run[:, ::step]))[:, ::step]
+                if self.mask is None and step == 1:  # nor is it real after a turn end and its newline
+                    found |= run & shifted(among(self.ids, roles.ends), 2) & ~self._trained
             # Some embedding models end each text with one pad, in place of EOS.
             elif longest > 1 or step == -1 or (run & shifted(among(self.ids, roles.closers))).any():
                 found |= run
@@ -141,6 +143,11 @@ class ParsedBatch:
         if self.roles.pads & self.roles.ends:
             is_real |= shifted(is_real) & (self.labels != IGNORE_INDEX)
         return [(row, np.flatnonzero(flags)) for row, flags in enumerate(is_real) if flags.any()]
+
+    @property
+    def _trained(self) -> Flags:
+        is_known = self.task == "causal" and self.labels is not None
+        return np.asarray(self.labels != IGNORE_INDEX) if is_known else np.zeros(self.ids.shape, bool)
 
     @property
     def left_pads(self) -> Flags:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from padwise.audit.batch.parsed_batch import ParsedBatch, among, shifted
 from padwise.audit.recording.calls import MEDIA_INPUTS, OTHER_ARRAYS
+from padwise.audit.recording.masks import FLAGS, is_pairwise, pairwise_flags
 from padwise.audit.reference.reference import Reference
 from padwise.audit.reference.roles import RoleIds
 from padwise.batching.collator import Task
@@ -31,8 +32,8 @@ def read_batch(
     if not isinstance(batch, Mapping) or (ids := _rows(batch, "input_ids")) is None or not ids.size:
         raise PadwiseError("A batch is a mapping with 'input_ids', as a collator returns it.")
     spec, given_mask = reference.spec, batch.get("attention_mask")
-    has_own_mask = isinstance(given_mask, Mapping) or len(getattr(given_mask, "shape", ())) > 2
-    mask = None if has_own_mask else _rows(batch, "attention_mask")
+    has_own_mask = is_pairwise(given_mask)
+    mask, sees_next = _read_pairwise(given_mask, ids.shape) if has_own_mask else (_rows(batch, "attention_mask"), None)
     loss_masks = {key: values for key in LOSS_MASKS if (values := _rows(batch, key)) is not None}
     if task is None and (loss_masks or any(batch.get(key) is not None for key in ("labels", "shift_labels"))):
         task = training_task(spec)
@@ -73,6 +74,7 @@ def read_batch(
         {key: values for key in OTHER_ARRAYS if (values := _rows(batch, key)) is not None},
         any(batch.get(key) is not None for key in MEDIA_INPUTS),
         absent,
+        sees_next=sees_next,
     )
     parsed = parsed if targets is None else _with_last_targets(parsed, targets)
     column = (
@@ -86,6 +88,16 @@ def training_task(spec: TokenSpec) -> Task:
     if architecture.head.classifies:
         return "classify"
     return "causal" if architecture.kind == "decoder" else "mlm" if architecture.kind == "encoder" else "seq2seq"
+
+
+def _read_pairwise(mask: Any, shape: tuple[int, ...]) -> tuple[NDArray[np.int64] | None, Flags | None]:
+    """As a mask that numbers the sequences, unless they branch from a shared start; and which tokens see the next."""
+    flags = pairwise_flags(mask)
+    if not flags or np.shape(flags[FLAGS[0]]) not in (shape, (1, shape[1])):
+        return None, None
+    itself, previous, earlier, following = (np.broadcast_to(flags[name], shape) for name in FLAGS)
+    branches = (itself & shifted(itself) & earlier & ~previous).any()
+    return None if branches else np.maximum((itself & ~earlier).cumsum(1), 1) * itself, following
 
 
 def _in_line(
@@ -148,7 +160,9 @@ def _prompts(batch: ParsedBatch, column: int) -> ParsedBatch:
 
     numberings = tuple(map(cut, batch.numberings))
     arrays = {"ids": cut(batch.ids), "mask": cut(batch.mask), "positions": cut(batch.positions)}
-    return replace(batch, **arrays, numberings=numberings, labels=None, last_targets=None, others={}, whole=batch)
+    return replace(
+        batch, **arrays, numberings=numberings, labels=None, last_targets=None, sees_next=None, others={}, whole=batch
+    )
 
 
 def _positions(batch: Mapping[str, Any], shape: tuple[int, ...]) -> NDArray[np.int64] | None:

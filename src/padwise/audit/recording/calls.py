@@ -7,7 +7,10 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from .masks import is_pairwise, pairwise_flags
+
 IGNORE_INDEX = -100
+_SMOOTHED = 0.002  # of the target's gradient: the most that label smoothing gives another token
 TARGETS = ("labels", "shift_labels", "completion_mask", "assistant_masks", "loss_mask")
 MEDIA_INPUTS = ("pixel_values", "pixel_values_videos", "input_features", "input_values", "image_patches")
 OTHER_ARRAYS = ("token_type_ids", "decoder_input_ids", "start_positions", "end_positions", "image_grid_thw")
@@ -17,6 +20,10 @@ _ARRAYS = ("input_ids", "attention_mask", "position_ids", "cu_seq_lens_q", "seq_
 def core_of(model: Any) -> Any:
     """The transformers model inside any wrappers."""
     return next(module for module in model.modules() if hasattr(type(module), "can_generate"))
+
+
+def is_causal(core: Any) -> bool:
+    return bool(core.can_generate() and not core.config.is_encoder_decoder)
 
 
 def is_adapter(model: Any) -> bool:
@@ -36,12 +43,12 @@ def named_inputs(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -
 
 
 def plain_batch(inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """As lists. Of images, and of a mask for each pair of tokens, it only says that they are there."""
+    """As lists. Of images, it only says that they are there."""
     batch: dict[str, Any] = {key: True for key in MEDIA_INPUTS if inputs.get(key) is not None}
     for key in _ARRAYS:
         value = inputs.get(key)
-        if key == "attention_mask" and value is not None and getattr(value, "ndim", 4) > 2:
-            batch[key] = {}
+        if key == "attention_mask" and is_pairwise(value):
+            batch[key] = pairwise_flags(value)
         elif value is not None and hasattr(value, "tolist"):
             batch[key] = value.tolist()
     if inputs.get("use_cache") is not None:
@@ -65,7 +72,7 @@ def labels_from_gradient(gradient: Any, ids: Any, *, of_logits: bool) -> list[li
     """A causal model's `shift_labels`, where the script works out the loss itself. None if no token is trained.
 
     A position is trained if its output has a gradient. Under cross-entropy, its target is the one logit that moves
-    against all the others. Under any other loss, it is taken to be the next token.
+    against all the others, or nearly so with label smoothing. Under any other loss, it is taken to be the next token.
     """
     import torch
 
@@ -77,7 +84,8 @@ def labels_from_gradient(gradient: Any, ids: Any, *, of_logits: bool) -> list[li
     for row, values in enumerate(gradient):
         targets = following[row, kept].to(values.device)
         if of_logits:
-            for sign in (values < 0, values > 0):
+            lowest = values.min(1, keepdim=True).values
+            for sign in (values < _SMOOTHED * lowest, values > 0, values < 0):
                 is_alone = (sign.sum(1) == 1) & ((values != 0).sum(1) > 2)
                 targets = torch.where(is_alone, sign.byte().argmax(1), targets)
         labels[row, kept] = targets.masked_fill(~(values != 0).any(1), IGNORE_INDEX).to(labels)

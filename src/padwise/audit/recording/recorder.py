@@ -20,6 +20,7 @@ from .calls import (
     core_of,
     execution_of,
     is_adapter,
+    is_causal,
     is_training_call,
     labels_from_gradient,
     named_inputs,
@@ -185,8 +186,7 @@ class Recorder:
         """Note the backward pass. Where a script works out a language model's loss itself, the gradient shows how."""
         batch, core = self._record["batches"][index], core_of(self._model)
         named = dict(outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs))
-        is_causal = core.can_generate() and not core.config.is_encoder_decoder
-        shows_labels = is_causal and not self._record["is_sampled"]
+        shows_labels = is_causal(core) and not self._record["is_sampled"]
         if isinstance(layers := named.get("hidden_states"), tuple):  # which a head of the script's own reads
             named.update({f"layer {number}": each for number, each in enumerate(layers)})
         watched = {name: value for name, value in named.items() if getattr(value, "requires_grad", False)}

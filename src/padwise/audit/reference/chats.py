@@ -60,6 +60,7 @@ class ChatReference:
         }
         markers = {atom for opening in self._openings for atom in opening}
         self._signs = {a for a in markers - with_role if isinstance(a, int) or MARKER_SHAPE.fullmatch(a)}
+        self._role_lines = sorted(f"{as_bytes(a)}\n" for a in markers - self._signs if isinstance(a, str))
         self._spelled_marker = any_of(as_bytes(grammar.control[atom]) for atom in markers if isinstance(atom, int))
 
     @property
@@ -114,6 +115,13 @@ class ChatReference:
             return Difference(Cause.MARKERS_AS_TEXT, spelled.token_at(markers[0].start()), (_as_text(markers[0][0]),))
         if len(markers := list(_MARKED.finditer(spelled.text))) > 1:
             return Difference(Cause.OTHER_FORMAT, spelled.token_at(markers[0].start()), (_as_text(markers[0][0]),))
+        places = [spelled.text.find(line) for line in self._role_lines]
+        if (
+            len(places) > 1
+            and min(places) >= 0
+            and re.match(r"\W*(system|developer)\n|\W*\Z", spelled.text[: min(places)])
+        ):
+            return Difference(Cause.MARKERS_DROPPED, spelled.token_at(min(places)))
         if ":" in spelled.text and (headed := _HEADED.search(spelled.text[:20_000])):
             return Difference(Cause.OTHER_FORMAT, spelled.token_at(headed.start("answer")), (headed["answer"],))
         return None

@@ -43,10 +43,12 @@ class Cause(Enum):
     JOINED_DOCUMENTS = auto()
 
     MARKERS_AS_TEXT = auto()
+    MARKERS_DROPPED = auto()
     OTHER_FORMAT = auto()
     PLAIN_PROMPT = auto()
 
     ONLY_PROMPT_TRAINED = auto()
+    ONLY_ENDING_TRAINED = auto()
     PROMPT_TRAINED = auto()
     OTHER_START = auto()  # of the trained span, within the text that the template writes before a reply
     UNEVEN_START = auto()  # the same, in some replies only

@@ -83,6 +83,8 @@ class DocumentReference:
         """A trained stretch may start anywhere, and goes on to the end or to a special token."""
         roles, found = self._roles, []
         trained[0] = trained[1]
+        if last and trained[last] and ids[last] in roles.ends and not trained[:last].any():
+            return None, [Difference(Cause.ONLY_ENDING_TRAINED, last - 1)]
         for _, end in runs_of(trained):
             if end > last or ids[self._last_before_space(ids, end)] in roles.ends | roles.special:
                 continue

@@ -6,13 +6,23 @@ from collections.abc import Iterator, Mapping, Sized
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, cast
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset
+from transformers.modeling_outputs import CausalLMOutput
 
-from padwise.audit.recording.calls import TARGETS, is_training_call, named_inputs, plain_batch
+from padwise.audit.recording.calls import (
+    TARGETS,
+    core_of,
+    is_causal,
+    is_training_call,
+    labels_from_gradient,
+    named_inputs,
+    plain_batch,
+)
 from padwise.audit.recording.settings import samples, tokenizer_of
 from padwise.errors import PadwiseError, first_line
 
@@ -64,6 +74,7 @@ def _twin(trainer: Any) -> Any:
             f"Reading the trainer's first batches would use them up, as they cannot be copied ({error}). "
             "Use CheckCallback, which checks them as they pass."
         ) from error
+    twin._metrics = copy.deepcopy(getattr(trainer, "_metrics", None))  # which TRL's losses add to
     twin.args, twin.accelerator = copy.copy(trainer.args), copy.copy(trainer.accelerator)
     twin.args.dataloader_num_workers, twin.args.dataloader_persistent_workers = 0, False
     twin.args.dataloader_prefetch_factor = None
@@ -90,7 +101,26 @@ def _as_given_to_model(trainer: Any, collated: Mapping[str, Any]) -> dict[str, A
         raise PadwiseError("it does not call a model that has weights to train with input_ids")
     batch, kept = plain_batch(given), plain_batch(collated)
     has_labels = not batch.keys().isdisjoint(TARGETS)
+    if not has_labels and "labels" in kept and (targets := _targets_of_own_loss(trainer, collated, given["input_ids"])):
+        return batch | {"shift_labels": targets}
     return batch if has_labels or kept.get("input_ids") != batch["input_ids"] else kept | batch
+
+
+def _targets_of_own_loss(trainer: Any, collated: Mapping[str, Any], ids: torch.Tensor) -> list[list[int]] | None:
+    """The trainer's loss is given flat logits in place of the model's, and its gradient shows what it trains.
+
+    None for a model that is not causal, and for a loss that needs more than logits.
+    """
+    core = core_of(trainer.model)
+    if not is_causal(core):
+        return None
+    size = core.config.get_text_config().vocab_size
+    logits = torch.zeros(*ids.shape, size, dtype=torch.bfloat16, device=ids.device, requires_grad=True)
+    flat = CausalLMOutput(logits=cast("Any", logits))
+    with suppress(Exception), patch.object(trainer.model, "forward", lambda *_, **__: flat), torch.enable_grad():
+        loss = trainer.compute_loss(trainer.model, trainer._prepare_inputs(dict(collated)))
+        return labels_from_gradient(torch.autograd.grad(loss, logits)[0], ids, of_logits=True)
+    return None
 
 
 def _prompts(trainer: Any, rows: list[Mapping[str, Any]]) -> dict[str, Any]:

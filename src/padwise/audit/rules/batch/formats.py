@@ -55,14 +55,19 @@ def special_tokens_differ(subject: Subject) -> Iterator[Problem]:
 def wrong_format(subject: Subject) -> Iterator[Problem]:
     """The data is not in the format of the model's chat template.
 
-    Its markers were tokenized as ordinary text, or it has another model's, or headings such as "### Response:". Every
-    chat client will still use the template.
+    Its markers were tokenized as ordinary text or dropped, or it has another model's, or headings such as
+    "### Response:". Every chat client will still use the template.
     """
     wordings = {
         Cause.MARKERS_AS_TEXT: Wording(
             "error",
             "{0} is tokenized as ordinary text, in pieces, and not as the special token.",
             "Tokenize with this model's tokenizer, after adding its special tokens, and without split_special_tokens.",
+        ),
+        Cause.MARKERS_DROPPED: Wording(
+            "warning",
+            "A chat has the template's role names and none of its special tokens.",
+            "Do not decode it with skip_special_tokens=True before it is tokenized again.",
         ),
         Cause.OTHER_FORMAT: Wording(
             "warning",
@@ -88,6 +93,13 @@ def wrong_span_trained(subject: Subject) -> Iterator[Problem]:
             "error",
             "The loss is on the prompt and not on the reply.",
             "Turn the mask round: the label -100 goes on the prompt.",
+            "labels",
+        ),
+        Cause.ONLY_ENDING_TRAINED: Wording(
+            "warning",
+            "Only EOS is trained, and no token of an answer before it.",
+            "Find where the answer starts in the ids of the whole text. The prompt alone may have a token more, such "
+            "as a last space.",
             "labels",
         ),
         Cause.PROMPT_TRAINED: Wording("warning", "Tokens outside the replies are trained with them.", _MASK, "labels"),

@@ -14,6 +14,8 @@ from padwise.checkpoint.settings import placeholder_ids
 from padwise.records.record import IGNORE_INDEX
 from padwise.records.unpacking import Flags
 
+_MANY_UNKNOWN = 0.2
+
 
 def _doubled(subject: Subject, wanted: frozenset[int]) -> Flags:
     """The first of two like tokens in one sequence."""
@@ -80,3 +82,20 @@ def id_out_of_range(subject: Subject) -> Iterator[Problem]:
                 "Encode with this model's tokenizer, or give the tokens that you added their rows.",
                 Places(found, key),
             )
+
+
+@rule("unk-in-data", Stage.BATCH, "warning")
+def unk_in_data(subject: Subject) -> Iterator[Problem]:
+    """More than a fifth of a row's tokens are UNK.
+
+    The vocabulary lacks its script, or words were looked up with `convert_tokens_to_ids` and not tokenized.
+    """
+    batch = subject.batch
+    is_unknown = among(batch.ids, batch.roles.unknown - batch.roles.special - batch.roles.pads) & ~batch.pads
+    is_many = is_unknown.sum(1, keepdims=True) > np.maximum(_MANY_UNKNOWN * (~batch.pads).sum(1, keepdims=True), 1)
+    if batch.absent is None and is_many.any():  # a file's are counted by its scan
+        yield Problem(
+            "Much of a text has become UNK.",
+            "Run `padwise check MODEL DATA` on the text, which shows what is lost.",
+            Places(is_unknown & is_many, "input_ids"),
+        )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from padwise.audit.batch.parsed_batch import among, shifted
+from padwise.audit.batch.parsed_batch import ParsedBatch, among, shifted
 from padwise.audit.batch.places import Places
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Subject
@@ -82,9 +82,12 @@ def labels_misaligned(subject: Subject) -> Iterator[Problem]:
 
     Most causal models shift the labels themselves, so labels that were shifted by hand teach the token after next. A
     few heads do not, such as BART's and Whisper's causal ones, and there labels that equal the ids teach copying. An
-    encoder-decoder's `decoder_input_ids` are its labels, one column to the right, after the start token.
+    encoder-decoder's `decoder_input_ids` are its labels, one column to the right, after the start token. A token
+    classifier's labels must leave a place for [CLS].
     """
     batch = subject.batch
+    if subject.task == "classify" and batch.labels is not None:
+        yield from _token_classes(batch, batch.labels)
     if (labels := subject.labels("causal", "seq2seq")) is None:
         return
     trained = labels != IGNORE_INDEX
@@ -110,6 +113,19 @@ def labels_misaligned(subject: Subject) -> Iterator[Problem]:
             "A label is another token than the id above it, so the model is taught one text while it reads another.",
             "Copy the labels from the final ids, and pad both on the same side. padwise.Collator does.",
             Places(found, "labels"),
+            "warning",
+        )
+
+
+def _token_classes(batch: ParsedBatch, labels: NDArray[np.int64]) -> Iterator[Problem]:
+    """To give [CLS] and [SEP] a class is a choice, if both have one and it is the same in every row."""
+    opening = batch.firsts & among(batch.ids, batch.roles.openers) & (labels != IGNORE_INDEX)
+    closing = labels[batch.lasts & among(batch.ids, batch.roles.closers)]
+    if opening.any() and (len(set(labels[opening].tolist())) > 1 or (closing.size and (closing == IGNORE_INDEX).all())):
+        yield Problem(
+            "The first word's class stands under the token that opens the text, so each class is too far left.",
+            "Line the classes up with the tokenizer's word_ids(), with -100 for special tokens.",
+            Places(opening, "labels"),
             "warning",
         )
 

@@ -4,16 +4,49 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from padwise.audit.batch.parsed_batch import shifted
 from padwise.audit.batch.places import Places
 from padwise.audit.reference.difference import Cause
 from padwise.audit.rules.batch.differences import Wording, problems
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
+from padwise.records.record import IGNORE_INDEX
+from padwise.records.unpacking import sequence_starts
 
 
 def _require_plain_mask(subject: Subject) -> None:
-    if subject.batch.has_own_mask:
-        raise Skip("the batch has a mask for each pair of tokens")
+    if subject.batch.has_own_mask and subject.batch.mask is None:
+        raise Skip("the batch's mask for each pair of tokens is of a kind that cannot be read")
+
+
+@rule("target-visible", Stage.BATCH, "error")
+def target_visible(subject: Subject) -> Iterator[Problem]:
+    """A mask for each pair of tokens lets a token see the one that it is trained to predict.
+
+    transformers takes such a mask as it is, and adds no causal one. One of floats is added to the attention scores, so
+    zeros and ones hide nothing. The loss falls to zero, and the model learns to copy.
+    """
+    batch = subject.batch
+    if batch.sees_next is None or (labels := subject.labels("causal")) is None:
+        return
+    if (found := shifted(batch.sees_next & ~batch.pads) & (labels != IGNORE_INDEX) & ~batch.pads).any():
+        yield Problem(
+            "The attention mask lets a token see the next one, which it is trained to predict.",
+            "Make the mask causal, and of booleans. One of floats must be 0 where a token is seen, and -inf where not.",
+            Places(found, "attention_mask"),
+        )
+
+
+@rule("empty-row", Stage.BATCH, "warning")
+def empty_row(subject: Subject) -> Iterator[Problem]:
+    """A row has only pads.
+
+    Its text was empty, or it was cut after it was padded. A row with labels for its tokens is left to
+    `no-supervised-tokens`.
+    """
+    batch = subject.batch
+    if batch.labels is None and (found := batch.pads & batch.pads.all(1, keepdims=True)).any():
+        yield Problem("A row has only pads.", "Remove empty texts, and cut before padding.", Places(found, "input_ids"))
 
 
 @rule("pad-attended", Stage.BATCH, "error")
@@ -173,8 +206,11 @@ def _leak(subject: Subject) -> str | None:
         return None
     if batch.task == "classify":
         return "a classifier pools each row as one"
-    if execution.is_unpadded:
+    if execution.is_unpadded and not batch.has_own_mask:
         return None
+    if batch.has_own_mask:
+        parted = sequence_starts(batch.attended, None, None, batch.numberings[:1])
+        return "its attention_mask does not part them" if (batch.firsts & batch.starts & ~parted).any() else None
     if batch.mask is not None:
         return "with an attention_mask, transformers ignores their boundaries"
     if batch.positions is None:
