@@ -1,4 +1,4 @@
-"""`padwise dry-run` on scripts as people write them. None of them imports padwise."""
+"""`padwise dry-run` on scripts as people write them."""
 
 import json
 import os
@@ -78,7 +78,8 @@ def serious(report):
 
 @pytest.mark.slow
 def test_a_collator_that_hides_eos_is_found(dry_run):
-    status, report, _ = dry_run(LOAD + PAD_IS_EOS + TRAINER)
+    try_out = "import padwise; padwise.unpad(model)(torch.tensor([[7, 8, 9]]))\n"
+    status, report, _ = dry_run(LOAD + PAD_IS_EOS + try_out + TRAINER)
     assert (status, report["findings"][0]["rule"], report["findings"][0]["rows"]) == (1, "eos-not-trained", 8)
     assert report["compared"]["rows"] == 8
 
@@ -183,3 +184,12 @@ time.sleep(60)
     os.kill(process.pid, number)
     assert process.wait() == 130
     assert not running_in(tmp_path)
+
+
+@pytest.mark.slow
+def test_an_example_raises_no_alarm(dry_run):
+    """Its `unpad` runs the model on batches of its own, before any trainer is made."""
+    example = Path(__file__).parents[2] / "examples/grpo.py"
+    status, report, _ = dry_run("", "--batches=1", command=[sys.executable, example, "model"])
+    assert (status, serious(report)) == (0, [])
+    assert report["compared"]["sampled"] == report["compared"]["sequences"]

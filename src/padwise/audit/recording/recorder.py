@@ -6,6 +6,7 @@ import copy
 import gc
 import json
 import os
+import shutil
 import sys
 import threading
 import time
@@ -27,7 +28,7 @@ from .calls import (
     plain_batch,
 )
 from .rows import frozen_rows, tables_of
-from .settings import samples, settings_of, tokenizer_of, trainer_on_stack
+from .settings import is_padwise_calling, samples, settings_of, tokenizer_of, trainer_on_stack
 
 RECORD, MODEL, STOPPED = "record.json", "model", "stopped"
 _PER_TOKEN = ("logits", "last_hidden_state")
@@ -39,6 +40,7 @@ class Recorder:
         self._calls = threading.local()
         self._model: Any = None
         self._tokenizer: Any = None
+        self._caller = 0, 0
         self._record: dict[str, Any] = {"batches": [], "trained": []}
         self._moved: dict[int, list[Any]] = {}  # for an embedding weight and each of its axes: what had a gradient
         self._optimized: set[int] = set()
@@ -57,7 +59,8 @@ class Recorder:
         if getattr(self._calls, "is_inside", False):
             return run()
         inputs = named_inputs(model, args, kwargs)
-        index = self._before(model, inputs) if inputs.get("input_ids") is not None and is_training_call(model) else None
+        is_training = inputs.get("input_ids") is not None and is_training_call(model) and not is_padwise_calling()
+        index = self._before(model, inputs) if is_training else None
         self._calls.is_inside = True
         try:
             outputs = run()
@@ -110,7 +113,11 @@ class Recorder:
         if len(self._record["trained"]) >= self._wanted or len(batches) >= 4 * self._wanted:
             self.stop()
         with self._reporting_failure():
-            if not self.has_started:
+            # A script may try its model out first, and then wrap it or give it to a trainer.
+            caller = id(model), id(trainer_on_stack())
+            if not self.has_started or (caller != self._caller and not self._record["trained"]):
+                self._caller = caller
+                batches.clear()
                 self._start(model, inputs["input_ids"])
             batches.append(batch := plain_batch(inputs))
             if self._record["is_sampled"] and isinstance(kept := inputs.get("logits_to_keep"), int) and kept:
@@ -130,7 +137,8 @@ class Recorder:
         config, origin = copy.deepcopy(core.config), str(core.config.name_or_path)
         if core.base_model is not core:
             config.architectures = [type(core).__name__]
-        (folder := self._folder / MODEL).mkdir()
+        shutil.rmtree(folder := self._folder / MODEL, ignore_errors=True)
+        folder.mkdir()
         config.to_json_file(folder / "config.json", use_diff=False)
         if getattr(core, "generation_config", None) is not None:
             core.generation_config.to_json_file(folder / "generation_config.json")
@@ -184,7 +192,7 @@ class Recorder:
 
     def _watch(self, index: int, ids: Any, outputs: Any) -> None:
         """Note the backward pass. Where a script works out a language model's loss itself, the gradient shows how."""
-        batch, core = self._record["batches"][index], core_of(self._model)
+        batch, core, caller = self._record["batches"][index], core_of(self._model), self._caller
         named = dict(outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs))
         shows_labels = is_causal(core) and not self._record["is_sampled"]
         if isinstance(layers := named.get("hidden_states"), tuple):  # which a head of the script's own reads
@@ -193,6 +201,8 @@ class Recorder:
 
         def hook(name: object) -> Callable[[Any], None]:
             def note(gradient: Any) -> None:
+                if caller != self._caller:
+                    return
                 with self._reporting_failure():
                     # The model's own loss, if it is used, is the first to get a gradient.
                     if shows_labels and index not in self._record["trained"] and name in (0, *_PER_TOKEN):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+import traceback
 from collections.abc import Iterator, Mapping
 from itertools import accumulate, groupby
 from typing import Any
@@ -22,6 +23,11 @@ def trainer_on_stack() -> Any:
             return found
         frame = frame.f_back
     return None
+
+
+def is_padwise_calling() -> bool:
+    """As when `unpad` tests a model."""
+    return any(frame.f_globals.get("__name__", "").startswith("padwise.") for frame, _ in traceback.walk_stack(None))
 
 
 def tokenizer_of(trainer: Any) -> Any:
