@@ -83,6 +83,7 @@ class GenerationBody(Body):
     stop: Stop | Annotated[list[Stop], Field(max_length=16)] | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
+    return_token_ids: bool = False
 
 
 class ChatBody(GenerationBody):
@@ -116,7 +117,11 @@ class RerankBody(Body):
 class TokenizeBody(Body):
     prompt: str | None = None
     messages: Annotated[list[Message], Field(min_length=1)] | None = None
+    tools: list[dict[str, Any]] | None = None
     add_generation_prompt: bool = True
+    chat_template_kwargs: dict[str, bool] | None = None
+    add_special_tokens: bool | None = Field(None, description="For a prompt: whether it gets BOS and the like.")
+    return_token_strs: bool = Field(True, description="They are always returned.")
 
 
 class DetokenizeBody(Body):

@@ -10,7 +10,7 @@ from padwise.encoding.record_encoder import Plan, RecordEncoder
 from padwise.encoding.tokenizing.lost_text import CharacterFate, unknown_runs
 from padwise.encoding.tokenizing.tokens import Tokens
 from padwise.errors import PadwiseError
-from padwise.records.record import Chat, Single, size_of
+from padwise.records.record import Chat, Single, Text, size_of
 from padwise.server.api_error import ApiError
 from padwise.server.metrics import Metrics
 
@@ -32,6 +32,14 @@ class RequestEncoder:
     async def encode(self, records: Sequence[Single], param: str, fit: Fit | None) -> list[Example]:
         """Refuses the whole request for one bad record. Without `fit` it is not for the model, and is not counted."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._encode, records, param, fit)
+
+    async def without_frame(self, text: Text, param: str) -> list[int]:
+        """A text's own ids, with no BOS or the like around them."""
+
+        def tokenize() -> list[int]:
+            return self.encoder.tokenize([self._plan(text, param)])[0][0].ids
+
+        return await asyncio.get_running_loop().run_in_executor(self._thread, tokenize)
 
     def _encode(self, records: Sequence[Single], param: str, fit: Fit | None) -> list[Example]:
         names = [f"{param}[{index}]" for index in range(len(records))] if len(records) > 1 else [param]

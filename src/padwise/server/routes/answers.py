@@ -21,6 +21,7 @@ class Answer:
     prompt_tokens: int
     spell: Callable[[int], bytes] | None  # None if no log-probabilities were asked for
     stop_ids: Collection[int]
+    prompt_ids: Sequence[list[int]] | None  # of each choice; None if no ids were asked for
     _id: str = field(default_factory=lambda: secrets.token_hex(12))
     _created: int = field(default_factory=lambda: int(time.time()))
     _tokens: int = 0
@@ -31,7 +32,13 @@ class Answer:
         async for update in updates:
             by_choice.setdefault(update.request, []).append(update)
         choices = [self._choice(by_choice[index], "message") for index in sorted(by_choice)]
-        return self._object(choices, "chat.completion") | {"usage": self._usage()}
+        whole = self._object(choices, "chat.completion") | {"usage": self._usage()}
+        if self.prompt_ids:
+            for choice in choices:
+                choice["token_ids"] = [each for update in by_choice[choice["index"]] for each in update.token_ids]
+                # As in vLLM: a chat has one prompt, and each completion its own.
+                (whole if self.is_chat else choice)["prompt_token_ids"] = self.prompt_ids[choice["index"]]
+        return whole
 
     async def events(self, updates: AsyncIterator[Update], *, with_usage: bool) -> AsyncIterator[str]:
         def event(choices: list[dict[str, Any]], usage: dict[str, int] | None = None) -> str:

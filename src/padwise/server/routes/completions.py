@@ -49,6 +49,8 @@ async def _answer(
         raise ApiError(f"A request has at most {MOST_CHOICES} choices: n for each prompt. Send fewer.", param="n")
     if body.stream_options and not body.stream:
         raise ApiError("stream_options needs stream. Set that to true.", param="stream_options")
+    if body.return_token_ids and body.stream:
+        raise ApiError("Ids come only with a whole answer. Set stream to false.", param="return_token_ids")
     fit = _fit(service, most)
     encoded = [example.input_ids for example in await service.request_encoder.encode(prompts, param, fit)]
 
@@ -59,7 +61,8 @@ async def _answer(
     updates = service.continuous.submit(choices, request.state)
 
     spell = None if logprobs is None else partial(token_bytes, service.request_encoder.encoder.pipeline.backend)
-    answer = Answer(is_chat, service.name, sum(map(len, encoded)), spell, generator.defaults.stop_ids)
+    prompt_ids = [ids for ids, _ in choices] if body.return_token_ids else None
+    answer = Answer(is_chat, service.name, sum(map(len, encoded)), spell, generator.defaults.stop_ids, prompt_ids)
     if not body.stream:
         return json_response(await answer.whole(updates))
     events = answer.events(updates, with_usage=bool(body.stream_options and body.stream_options.include_usage))

@@ -40,11 +40,8 @@ async def tokenize(body: TokenizeBody, request: Request) -> Response:
     service = service_for(request, body)
     if (body.prompt is None) == (body.messages is None):
         raise ApiError("Give either prompt or messages.", param="prompt")
-    chat = body.messages and as_chat(service, body.messages, None, add_generation_prompt=body.add_generation_prompt)
-    param = "messages" if chat else "prompt"
-    (example,) = await service.request_encoder.encode([chat or Text(body.prompt or "")], param, None)
-    encoder, ids = service.request_encoder.encoder, example.input_ids
-    names = list(map(encoder.pipeline.backend.id_to_token, ids))
+    ids = await (_chat_ids if body.messages else _prompt_ids)(service, body)
+    names = list(map(service.request_encoder.encoder.pipeline.backend.id_to_token, ids))
     return json_response({"count": len(ids), "max_model_len": service.max_length, "tokens": ids, "token_strs": names})
 
 
@@ -54,6 +51,30 @@ async def detokenize(body: DetokenizeBody, request: Request) -> Response:
     for token_id in (each for each in set(body.tokens) if backend.id_to_token(each) is None):
         raise ApiError(f"No token has the id {token_id}. Send ids of this model's vocabulary.", param="tokens")
     return json_response({"prompt": backend.decode(body.tokens, skip_special_tokens=False)})
+
+
+async def _chat_ids(service: Service, body: TokenizeBody) -> list[int]:
+    if body.add_special_tokens:
+        raise ApiError("A chat's special tokens come from its template. Leave this out.", param="add_special_tokens")
+    chat = as_chat(
+        service,
+        body.messages or (),
+        body.chat_template_kwargs,
+        add_generation_prompt=body.add_generation_prompt,
+        tools=body.tools,
+    )
+    (example,) = await service.request_encoder.encode([chat], "messages", None)
+    return example.input_ids
+
+
+async def _prompt_ids(service: Service, body: TokenizeBody) -> list[int]:
+    if body.tools or body.chat_template_kwargs:
+        raise ApiError("tools and chat_template_kwargs are for a chat. Give messages.", param="prompt")
+    text = Text(body.prompt or "")
+    if body.add_special_tokens is False:
+        return await service.request_encoder.without_frame(text, "prompt")
+    (example,) = await service.request_encoder.encode([text], "prompt", None)
+    return example.input_ids
 
 
 def _described(service: Service) -> dict[str, object]:

@@ -23,7 +23,12 @@ def as_records(inputs: Any) -> list[Text | Tokenized]:
 
 
 def as_chat(
-    service: Service, messages: Sequence[Message], switches: Mapping[str, bool] | None, *, add_generation_prompt: bool
+    service: Service,
+    messages: Sequence[Message],
+    switches: Mapping[str, bool] | None,
+    *,
+    add_generation_prompt: bool,
+    tools: Sequence[Any] | None = None,
 ) -> Chat:
     words = set(re.findall(r"\w+", service.template))
     for name in switches or ():
@@ -37,7 +42,11 @@ def as_chat(
         checked = Normaliser().messages([check_nesting(_as_given(message)) for message in messages], "messages")
     except RecordError as error:
         raise ApiError(f"messages: {error}.", param="messages") from error
-    return Chat(checked, None, switches, add_generation_prompt=add_generation_prompt)
+    try:
+        tools = Normaliser().tools(check_nesting(tools))
+    except RecordError as error:
+        raise ApiError(f"tools: {error}.", param="tools") from error
+    return Chat(checked, tools, switches, add_generation_prompt=add_generation_prompt)
 
 
 def _as_given(message: Message) -> dict[str, Any]:
