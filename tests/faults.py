@@ -77,6 +77,8 @@ def letters_only(unk):
 
 DIGITS = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)])
 AS_GPT2 = tokenizer_config(tokenizer_class="GPT2Tokenizer", unk_token="<pad>")
+OWN_TOKENIZER = tokenizer_config(auto_map={"AutoTokenizer": ["tokenization_own.OwnTokenizer", None]})
+POINTER = b"version https://git-lfs.github.com/spec/v1"
 NO_STOP = generation(eos_token_id=EOS)
 
 # A rule's cases: the severity that it must give, or None, and what to do to a healthy model.
@@ -86,15 +88,29 @@ CASES = {
         ("error", write("generation_config.json", b"[]")),
         ("error", write("tokenizer_config.json", b"\xef\xbb\xbf{}")),
         ("error", write("tokenizer.json", b'{"model": 3}')),
-        ("error", write("tokenizer.model", b"version https://git-lfs.github.com/spec/v1")),
+        ("error", write("tokenizer.model", b"cut short")),
+        ("error", write("tokenizer.model", POINTER), remove("tokenizer.json")),
+        ("error", write("model.safetensors", POINTER)),
+        ("error", write("pytorch_model.bin", POINTER)),
+        ("note", write("tokenizer.model", POINTER)),
+        ("note", weights(), write("pytorch_model.bin", POINTER), write("consolidated.safetensors", POINTER)),
         ("error", write("chat_template.jinja", b"\xff\xfe")),
         ("error", config(hidden_size="wide")),
         ("error", tokenizer_config(added_tokens_decoder=[1])),
         ("error", weights(cut=10)),
         (None, weights(), write("notes.json", b"{broken")),
     ],
+    "incomplete-check": [
+        ("warning", OWN_TOKENIZER),
+        ("warning", OWN_TOKENIZER, remove("tokenizer.json"), write("words.dat", b"a 0")),
+        ("warning", remove("config.json"), lambda folder: (folder / "checkpoint-5").mkdir()),
+        (None, lambda folder: (folder / "checkpoint-5").mkdir()),
+        (None, config(auto_map={"AutoModel": "modeling_own.OwnModel"})),
+    ],
     "missing-vocabulary": [
         ("error", remove("tokenizer.json")),
+        ("error", remove("tokenizer.json"), OWN_TOKENIZER),
+        (None, remove("tokenizer.json"), OWN_TOKENIZER, write("words.dat", b"a 0")),
         (None, remove("tokenizer.json"), tokenizer_config(tokenizer_class="ByT5Tokenizer")),
     ],
     "token-not-in-vocabulary": [

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 
 from tqdm.auto import tqdm
 
@@ -12,16 +13,17 @@ from padwise.audit.reference.reference import Reference
 from padwise.audit.release.comparison import compare
 from padwise.audit.report.report import Report
 from padwise.audit.report.results import DataSummary
+from padwise.audit.rules.model.files import is_complete
 from padwise.audit.rules.registry import apply_rules, joined, require_known
 from padwise.audit.rules.subject import NO_DATA, NOT_RUN, Subject
 from padwise.audit.scan.scan import Scan, ShardScan
 from padwise.audit.scan.scanner import Scanner
 from padwise.audit.tokenized_rows import AuditingScanner
-from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.checkpoint import NO_BASE, Checkpoint
+from padwise.checkpoint.damage import damaged_model_weights
 from padwise.checkpoint.files import CONFIG, TOKENIZER_CONFIG
-from padwise.checkpoint.reading import ModelSource, read_checkpoint
+from padwise.checkpoint.reading import ModelSource, read_available, read_checkpoint
 from padwise.checkpoint.spec import TokenSpec, build_spec
-from padwise.checkpoint.weights.shards import damaged_weights
 from padwise.encoding.control import AllowControl
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import DataError, PadwiseError
@@ -39,6 +41,8 @@ def check(
     run: bool = False,
     *,
     against: ModelSource | None = None,
+    base: str | os.PathLike[str] | None = None,
+    weights: bool = True,
     ignore: Collection[str] = (),
     max_length: int | None = None,
     batch_size: int = 8,
@@ -75,6 +79,8 @@ def check(
             a list of dicts, a `datasets.Dataset`, an Arrow table or a DataFrame.
         run: Load the weights, and compare each way of padding with running alone. Needs torch.
         against: A base model. The report then lists what changed from it.
+        base: An adapter's base, in place of the one that it names.
+        weights: Whether to read the weights. Turn it off where they are not whole, as in a checkout without Git LFS.
         ignore: Names of rules to skip.
         max_length: The length that you train at. By default the model's context.
         batch_size: The batch size for which the cost of padding is worked out.
@@ -113,22 +119,31 @@ def check(
     rows, source = (None, None) if data is None else open_data(data, options)
     if cluster and rows and not source:
         raise DataError("A cluster reads files, and these rows are in memory. Save them where it can read them.")
+    if run and not weights:
+        raise PadwiseError("--run needs the weights, and --no-weights leaves them out. Give one of the two.")
     if run:
         require_torch()
 
-    checkpoint = read_checkpoint(
-        model, tokenizer=tokenizer, chat_template=chat_template, revision=revision, trust_remote_code=trust_remote_code
+    checkpoint = read_available(
+        model,
+        tokenizer=tokenizer,
+        chat_template=chat_template,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+        base=base,
     )
-    base = None if against is None else read_checkpoint(against, trust_remote_code=trust_remote_code)
-    if base:
-        base.require_readable()
+    checkpoint = checkpoint if weights else checkpoint.without_weights()
+    source_model = None if against is None else read_checkpoint(against, trust_remote_code=trust_remote_code)
+    if source_model:
+        source_model.require_readable()
     if run and checkpoint.model is None and checkpoint.config is not None:
         checkpoint = checkpoint.with_weights()
     spec = build_spec(checkpoint)
     scan: Scan | str = NO_DATA
     audit = BatchAudit()
     if rows is not None and checkpoint.backend is None:
-        if checkpoint.tokenizer is not None or not checkpoint.tokenizer_files.paths:  # which no finding would explain
+        is_explained = checkpoint.tokenizer is None and (checkpoint.tokenizer_files.paths or checkpoint.base_problem)
+        if not is_explained:  # by any finding
             checkpoint.require_backend()
         scan = checkpoint.backend_problem
     elif rows is not None:
@@ -148,11 +163,12 @@ def check(
     is_broken = checkpoint.tokenizer is None and (
         checkpoint.unreadable or checkpoint.tokenizer_files.document(TOKENIZER_CONFIG)
     )
-    recipe = {} if is_broken else safe_recipe(spec, results)
-    comparison = compare(checkpoint, base) if base else None
+    recipe = {} if is_broken or checkpoint.base_problem or checkpoint.gguf else safe_recipe(spec, results)
+    comparison = compare(checkpoint, source_model) if source_model else None
     samples = [] if isinstance(scan, str) else [sample for of_row in scan.samples for sample in of_row]
     compared = audit.compared if audit.compared.rows else None
-    return Report(checkpoint.name, spec, findings, skipped, summary, results, recipe, comparison, samples, compared)
+    report = Report(checkpoint.name, spec, findings, skipped, summary, results, recipe, comparison, samples, compared)
+    return replace(report, complete=is_complete(checkpoint))
 
 
 def _absorbed(results: Iterable[tuple[ShardScan, BatchAudit]], audit: BatchAudit) -> Iterator[ShardScan]:
@@ -170,7 +186,9 @@ def _with_progress(shards: Iterable[ShardScan]) -> Iterator[ShardScan]:
 
 def _probe(checkpoint: Checkpoint, spec: TokenSpec) -> Mapping[str, LayoutResult] | str:
     """The probe's results; or why it cannot run, where a finding explains that."""
-    for file in (*checkpoint.unreadable.keys() & {CONFIG}, *damaged_weights(checkpoint.files)):
+    if checkpoint.base_problem:
+        return NO_BASE
+    for file in (*checkpoint.unreadable.keys() & {CONFIG}, *damaged_model_weights(checkpoint)):
         return f"{file} cannot be read"
     checkpoint.require_runnable()
     return run_probe(checkpoint, spec)

@@ -1,6 +1,6 @@
 """What a model says about its tokens, without judging it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,7 @@ from padwise.checkpoint.files import (
     TOKENIZER_CONFIG,
     ModelFiles,
     with_weights,
+    without_weights,
 )
 from padwise.checkpoint.gguf.file import Gguf
 from padwise.checkpoint.origin import model_origin
@@ -55,6 +56,8 @@ class Checkpoint:
     trust_remote_code: bool = False
     adapter: Adapter | None = None  # `files` are then its base's
     gguf: Gguf | None = None
+    base_problem: str = ""  # why an adapter's base cannot be read. `files` are then empty
+    reads_weights: bool = True
 
     @property
     def name(self) -> str:
@@ -78,15 +81,39 @@ class Checkpoint:
     @cached_property
     def embeddings(self) -> Embeddings | None:
         """As far as weights are in memory or on disk."""
+        if not self.reads_weights:
+            return None
         if self.model is not None:
             return find_embeddings(tables_in_model(self.model))
         return find_embeddings(self.gguf.tables if self.gguf else stored_tables(self.files, weight_files(self.files)))
 
     def with_weights(self) -> "Checkpoint":
         """The same, after a hub model's safetensors are downloaded."""
+        return self._with_files(with_weights) if self.reads_weights else self
+
+    def without_weights(self) -> "Checkpoint":
+        """The same, with its weights left unread, whatever state they are in."""
+        return replace(self._with_files(without_weights), reads_weights=False)
+
+    def _with_files(self, change: Callable[[ModelFiles], ModelFiles]) -> "Checkpoint":
+        changed = {id(each): change(each) for each in (self.files, (self.adapter or self).files)}
         return replace(
-            self, files=with_weights(self.files), adapter=self.adapter and Adapter(with_weights(self.adapter.files))
+            self,
+            files=changed[id(self.files)],
+            tokenizer_files=changed.get(id(self.tokenizer_files), self.tokenizer_files),
+            adapter=self.adapter and Adapter(changed[id(self.adapter.files)]),
         )
+
+    @property
+    def needs_tokenizer_code(self) -> bool:
+        """Whether the tokenizer is code that may not run. A tokenizer that was loaded all the same is a stand-in."""
+        return self.tokenizer_files.has_tokenizer_code and not self.trust_remote_code
+
+    @property
+    def is_own_code(self) -> bool:
+        """Whether the model's class comes with it, and not with transformers."""
+        is_native = self.config is not None and type(self.config).__module__.startswith("transformers.")
+        return "auto_map" in self.files.document(CONFIG) and not is_native
 
     @cached_property
     def token_count(self) -> int | None:
@@ -175,6 +202,8 @@ class Checkpoint:
     def require_runnable(self) -> None:
         if self.gguf:
             raise ModelError(f"{self.name}: padwise does not run GGUF files. Run the model that it was made from.")
+        if self.base_problem:
+            raise ModelError(self.base_problem)
         if self.config is None:
             is_code = "auto_map" in self.files.document(CONFIG)
             remedy = "Pass --trust-remote-code" if is_code else "Give a whole model to run"
@@ -196,6 +225,9 @@ class Checkpoint:
 
 
 NO_VOCABULARY = "there is no vocabulary file"
+NO_BASE = "the adapter's base cannot be read"
+OWN_TOKENIZER = "the tokenizer is code that comes with the model"
+TRUST_CODE = "Read that code, then pass --trust-remote-code (trust_remote_code=True in Python)."
 _OTHER_TOKENIZER = "Name another tokenizer with --tokenizer (tokenizer= in Python)."
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from padwise.checkpoint.hub import fetch_file, fetch_named, fetch_small_files, is_small_file
 from padwise.errors import ModelError
+from padwise.wording import listed
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -36,6 +37,7 @@ _BESIDE_A_VOCABULARY = (
     "tokenization_*.py",
 )
 _MODEL_FILES = (*_DOCUMENTS, ".safetensors", ".bin", ".jinja", "merges.txt", "modules.json", "transformers.json")
+_WEIGHT_FILES = (".safetensors", ".bin", ".index.json")
 _LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
 
 
@@ -64,6 +66,18 @@ class ModelFiles:
         """All that make up the tokenizer and its template."""
         patterns = (*_VOCABULARIES, *_BESIDE_A_VOCABULARY)
         return [name for name in self.paths if any(fnmatch(name, pattern) for pattern in patterns)]
+
+    @property
+    def has_tokenizer_code(self) -> bool:
+        """Whether the tokenizer's class is Python code that comes with the model."""
+        maps = (self.document(file).get("auto_map") for file in (TOKENIZER_CONFIG, CONFIG))
+        return any(isinstance(each, list) or (isinstance(each, dict) and "AutoTokenizer" in each) for each in maps)
+
+    @property
+    def trainer_checkpoints(self) -> list[str]:
+        """The folders that Trainer saved in this one, the latest last."""
+        found = [path.name for path in self.folder.glob("checkpoint-*") if path.is_dir()] if self.folder else []
+        return sorted(found, key=lambda name: (len(name), name))
 
     @property
     def is_single_file(self) -> bool:
@@ -153,6 +167,11 @@ def find_files(
         return files
     if len(ggufs) > 1:
         raise ModelError(f"{name}: holds several GGUF files. Name one, such as {ggufs[0]}.")
+    if not ggufs and (saved := files.trainer_checkpoints):
+        raise ModelError(
+            f"{name}: holds no model of its own, only Trainer's {listed(saved[::-1])}. "
+            f"Give one of those, such as {Path(name, saved[-1])}."
+        )
     if not ggufs:
         raise ModelError(f"{name}: has no config.json and no tokenizer files. Give the folder that holds them.")
     return _single_file(name, paths[ggufs[0]])
@@ -177,6 +196,16 @@ def with_weights(files: ModelFiles) -> ModelFiles:
     """The same, after a hub model's safetensors are downloaded."""
     files = _with_fetched(files, [*files.weights_entries, ADAPTER_WEIGHTS])
     return _with_fetched(files, files.shard_names)
+
+
+def without_weights(files: ModelFiles) -> ModelFiles:
+    """The same, as if no file of weights were there."""
+    return replace(files, paths={name: path for name, path in files.paths.items() if not name.endswith(_WEIGHT_FILES)})
+
+
+def is_lfs_pointer(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(64).startswith(b"version https://git-lfs")
 
 
 def shards_in_index(path: Path) -> list[str]:
@@ -216,7 +245,7 @@ def describe_damage(path: Path, error: Exception) -> str:
         head = file.read(64)
     if not head:
         return "it is empty"
-    if head.startswith(b"version https://git-lfs"):
+    if is_lfs_pointer(path):
         return "it is a Git LFS pointer, not the file itself (run `git lfs pull`)"
     if head.startswith(b"\xef\xbb\xbf"):
         return "it starts with a byte-order mark, which transformers rejects"

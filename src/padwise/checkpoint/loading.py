@@ -1,5 +1,6 @@
 """Have transformers build a model's config and tokenizer, as it will for the user's own code."""
 
+import re
 import shutil
 import tempfile
 import warnings
@@ -8,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from padwise.checkpoint.files import CONFIG, TOKENIZER_CONFIG, ModelFiles, vocabulary_names
+from padwise.checkpoint.files import CONFIG, TOKENIZER_CONFIG, TOKENIZER_JSON, ModelFiles, vocabulary_names
 from padwise.checkpoint.vocabulary import roles_in_file
 from padwise.errors import ModelError, first_line
 
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
 
 
 SMALL_FILE_SUFFIXES = (".json", ".txt", ".model", ".spm", ".tiktoken", ".codes", ".jinja", ".py")
+_NO_VOCABULARY_FILE = re.compile(
+    r"(config|tokens|map|index)\.json$|\.(py|md|jinja|safetensors)$|^(\.|LICENSE|NOTICE|pytorch_model|training_args)"
+)
 _ANY_TEXT = "Text with spaces,\na line break and a rare character: \U00013000"
 
 
@@ -90,6 +94,17 @@ def lacks_vocabulary(files: ModelFiles) -> bool:
     """A tokenizer that works on bytes or characters names no file, and so lacks none."""
     names = vocabulary_names(files)
     return not files.vocabularies and (names is None or any(name not in files.paths for name in names))
+
+
+def lacks_named_vocabulary(files: ModelFiles) -> bool:
+    """Whether no file that the tokenizer's class reads is there, whatever others look like a vocabulary."""
+    names = vocabulary_names(files)
+    return bool(names) and files.paths.keys().isdisjoint([TOKENIZER_JSON, *(names or ())])
+
+
+def may_hold_own_vocabulary(files: ModelFiles) -> bool:
+    """A tokenizer's own code can read a file of any name. Of a hub model, only the usual ones are at hand."""
+    return not files.is_local or any(not _NO_VOCABULARY_FILE.search(name) for name in files.paths)
 
 
 @contextmanager

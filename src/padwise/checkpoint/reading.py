@@ -1,12 +1,13 @@
 """Gather a `Checkpoint` from a hub id, a folder, one file or loaded objects."""
 
 import os
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, TypeGuard
 
-from padwise.checkpoint.checkpoint import NO_VOCABULARY, Checkpoint
+from padwise.checkpoint.checkpoint import NO_BASE, NO_VOCABULARY, OWN_TOKENIZER, TRUST_CODE, Checkpoint
 from padwise.checkpoint.files import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -18,11 +19,17 @@ from padwise.checkpoint.files import (
 )
 from padwise.checkpoint.gguf.file import Gguf
 from padwise.checkpoint.gguf.tokenizer import gguf_tokenizer
-from padwise.checkpoint.loading import lacks_vocabulary, load_config, load_tokenizer
+from padwise.checkpoint.loading import (
+    lacks_named_vocabulary,
+    lacks_vocabulary,
+    load_config,
+    load_tokenizer,
+    may_hold_own_vocabulary,
+)
 from padwise.checkpoint.origin import tokenizer_origin
 from padwise.checkpoint.vocabulary import damaged_vocabularies
 from padwise.checkpoint.weights.adapter import Adapter
-from padwise.errors import ModelError
+from padwise.errors import ModelError, PadwiseWarning
 from padwise.sources import LoadedModel, LoadedTokenizer, Name, TokenizerSource
 
 if TYPE_CHECKING:
@@ -39,12 +46,51 @@ def read_checkpoint(
     chat_template: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    base: Name | None = None,
 ) -> Checkpoint:
-    """Read a hub id, a path, or a loaded model or tokenizer. Downloads no weights."""
+    """Read a hub id, a path, or a loaded model or tokenizer, in order to use it. Downloads no weights."""
+    if isinstance(model, Checkpoint):
+        return model
+    checkpoint = read_available(
+        model,
+        tokenizer=tokenizer,
+        chat_template=chat_template,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+        base=base,
+    )
+    name = checkpoint.tokenizer_files.name
+    if checkpoint.base_problem:
+        raise ModelError(checkpoint.base_problem)
+    if checkpoint.tokenizer_problem == OWN_TOKENIZER:
+        raise ModelError(f"{name}: its tokenizer is code that comes with the model. {TRUST_CODE}")
+    if checkpoint.needs_tokenizer_code and checkpoint.tokenizer is not None:
+        warnings.warn(f"{name}: {stand_in_notice(checkpoint)} {TRUST_CODE}", PadwiseWarning, stacklevel=3)
+    return checkpoint
+
+
+def stand_in_notice(checkpoint: Checkpoint) -> str:
+    return (
+        f"Its tokenizer is code that comes with the model, and transformers' {type(checkpoint.tokenizer).__name__} "
+        "stands in for it. That may give other ids."
+    )
+
+
+def read_available(
+    model: ModelSource | ModelFiles | Gguf,
+    *,
+    tokenizer: TokenizerSource | ModelFiles | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    base: Name | ModelFiles | None = None,
+) -> Checkpoint:
+    """The same, for an audit: an adapter may lack its base, and a tokenizer may be code that is not run."""
     if isinstance(model, Checkpoint):
         return model
     unreadable: dict[str, str] = {}
     config = loaded_model = adapter = gguf = None
+    base_problem = ""
     if isinstance(model, Gguf):
         files, gguf = ModelFiles(str(model.path), {model.path.name: model.path}), model
     elif _is_name(model):
@@ -52,7 +98,7 @@ def read_checkpoint(
         if ADAPTER_CONFIG in files.paths:
             adapter = Adapter(files)
             tokenizer = tokenizer or (files if files.vocabularies else None)
-            files = adapter.find_base(with_code=trust_remote_code)
+            files, base_problem = _base_of(adapter, base, trust_remote_code)
         gguf = _gguf(files, unreadable)
         config = _config(files, unreadable, trust_remote_code)
     elif _is_tokenizer(model):
@@ -62,6 +108,8 @@ def read_checkpoint(
         files = ModelFiles(config.name_or_path or type(loaded_model).__name__)
     else:
         raise ModelError(f"A model is a hub id, a path or a loaded transformers model, not {type(model).__name__}.")
+    if base is not None and adapter is None:
+        raise ModelError(f"{files.name}: is no adapter's folder, so it has no base. Leave out --base.")
 
     if tokenizer is None:
         tokenizer_files = (
@@ -78,7 +126,9 @@ def read_checkpoint(
     unreadable |= {file: why for file, why in files.unreadable.items() if file in model_configs}
     unreadable |= {file: why for file, why in tokenizer_files.unreadable.items() if file not in model_configs}
     problem = ""
-    if tokenizer_files.gguf:
+    if base_problem and tokenizer_files is files:
+        problem = NO_BASE
+    elif tokenizer_files.gguf:
         tokenizer, problem = _gguf_tokenizer(gguf if tokenizer_files is files else _gguf(tokenizer_files, unreadable))
     elif not _is_tokenizer(tokenizer):
         own_config = config if tokenizer_files is files else _config(tokenizer_files, {}, trust_remote_code)
@@ -97,6 +147,7 @@ def read_checkpoint(
         trust_remote_code,
         adapter,
         gguf,
+        base_problem,
     )
 
 
@@ -108,13 +159,26 @@ def reader_of(checkpoint: Checkpoint) -> Callable[[], Checkpoint]:
 
     own, tokenizer = (checkpoint.adapter or checkpoint).files, checkpoint.tokenizer_files
     return partial(
-        read_checkpoint,
+        read_available,  # since this process has said what is missing
         name(own),
         tokenizer=None if tokenizer in (own, checkpoint.files) else name(tokenizer),
         chat_template=checkpoint.given_template,
         revision=own.commit,
         trust_remote_code=checkpoint.trust_remote_code,
     )
+
+
+def _base_of(adapter: Adapter, given: Name | ModelFiles | None, with_code: bool) -> tuple[ModelFiles, str]:
+    """Its files; or none, and the reason. A base that the user gave has to be there."""
+    if reason := adapter.files.unreadable.get(ADAPTER_CONFIG):
+        where = f"{adapter.files.name}: {ADAPTER_CONFIG}"
+        raise ModelError(f"{where} cannot be read: {reason}. Repair it, or download it again.")
+    if given is not None:
+        return find_files(given, with_code=with_code), ""
+    try:
+        return adapter.find_base(with_code=with_code), ""
+    except ModelError as error:
+        return ModelFiles(adapter.base_name or "its base"), str(error)
 
 
 def _is_name(value: object) -> TypeGuard[Name | ModelFiles]:
@@ -162,19 +226,22 @@ def _tokenizer(
     """The tokenizer, or None and the reason. Files that prove to be broken are added to `unreadable`."""
     if not files.paths:
         return None, "the model does not say where its tokenizer is"
+    has_code = files.has_tokenizer_code
     if lacks_vocabulary(files):
-        return None, NO_VOCABULARY  # transformers would make one up, and renumber the special tokens
+        if not has_code or not may_hold_own_vocabulary(files):
+            return None, NO_VOCABULARY  # transformers would make one up, and renumber the special tokens
+        if not trust_remote_code:
+            return None, OWN_TOKENIZER
     try:
         return load_tokenizer(files, config, leave_out=unreadable, trust_remote_code=trust_remote_code), ""
     except ModelError as error:
-        if "auto_map" in files.document(TOKENIZER_CONFIG) and not trust_remote_code:
-            raise ModelError(
-                f"{files.name}: its tokenizer is code that comes with the model. "
-                "Read that code, then pass --trust-remote-code (trust_remote_code=True in Python)."
-            ) from error
+        if has_code and not trust_remote_code:
+            return None, OWN_TOKENIZER
         damaged = damaged_vocabularies(files)
         if not damaged and files.vocabularies == ["vocab.json"] and "merges.txt" not in files.paths:
             damaged = {"merges.txt": "it is missing, and vocab.json is only half of a BPE"}
+        if not damaged and not has_code and lacks_named_vocabulary(files):
+            return None, NO_VOCABULARY
         suspect = TOKENIZER_CONFIG if TOKENIZER_CONFIG in files.paths else next(iter(files.vocabularies), CONFIG)
         unreadable |= damaged or {
             suspect: unreadable.get(suspect, f"transformers cannot build a tokenizer from it ({error})")

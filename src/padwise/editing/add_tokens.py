@@ -8,7 +8,7 @@ from pathlib import Path
 
 from padwise.audit.probe import require_torch
 from padwise.checkpoint.checkpoint import Checkpoint
-from padwise.checkpoint.reading import ModelSource, read_checkpoint
+from padwise.checkpoint.reading import ModelSource, read_available, read_checkpoint
 from padwise.checkpoint.spec import build_spec
 from padwise.editing.change import CannotEdit, Change
 from padwise.editing.folder.draft import FolderDraft
@@ -112,7 +112,7 @@ def add_tokens(
     ):
         draft = _drafted(FolderDraft.of(source, Path(scratch)), plan)
         draft.write(folder)
-        written = read_checkpoint(folder, trust_remote_code=trust_remote_code)
+        written = read_available(folder, trust_remote_code=trust_remote_code)
         _require_as_planned(source, written, plan)
         divergence = None
         if verify:

@@ -3,9 +3,9 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,8 @@ def fix(
     *,
     diff: bool = False,
     unsafe: bool = False,
+    base: str | os.PathLike[str] | None = None,
+    weights: bool = True,
     ignore: Collection[str] = (),
     overwrite: bool = False,
     tokenizer: str | os.PathLike[str] | None = None,
@@ -78,6 +80,8 @@ def fix(
         output: The folder to write, or for a GGUF model a file. With None, only say what would change.
         diff: Only say what would change.
         unsafe: Also apply fixes that may change the ids of ordinary text, or the model's logits.
+        base: An adapter's base, in place of the one that it names.
+        weights: Whether to read the weights. Without them, their files are copied as they are, even LFS pointers.
         ignore: Names of rules whose findings are left alone.
         overwrite: Replace `output` if it exists, with all that is in it.
         tokenizer: A hub id or a path, whose tokenizer replaces the model's own in the copy.
@@ -87,7 +91,13 @@ def fix(
     """
     require_known(ignore := [ignore] if isinstance(ignore, str) else ignore)
     source = read_source(
-        model, tokenizer=tokenizer, chat_template=chat_template, revision=revision, trust_remote_code=trust_remote_code
+        model,
+        weights=weights,
+        base=base,
+        tokenizer=tokenizer,
+        chat_template=chat_template,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
     )
     target = None if output is None or diff else Path(output).expanduser()
     if target:
@@ -100,7 +110,8 @@ def fix(
     with tempfile.TemporaryDirectory(prefix="padwise-") as scratch:
         start: Draft = GgufDraft.of(source) if source.gguf else FolderDraft.of(source, Path(scratch))
         draft, fixed, refusals = _repaired(start, unsafe, [*ignore, *_WITHOUT_FIXES])
-        report = _write(draft, target, source, ignore, overwrite) if target else check(draft.checkpoint, ignore=ignore)
+        recheck = partial(check, ignore=ignore, base=base, weights=weights, trust_remote_code=trust_remote_code)
+        report = _write(draft, target, source, recheck, overwrite) if target else recheck(draft.checkpoint)
     left = {finding.rule for finding in report.findings}
     refusals = {rule: reason for rule, reason in refusals.items() if rule in left}
     return Repair(fixed, list(draft.changes), refusals, replace(report, model=str(target or source.name)))
@@ -142,17 +153,19 @@ def _ordinary_ids(checkpoint: Checkpoint) -> Any:
     return None if tokenizer is None else tokenizer(list(SAMPLES), add_special_tokens=False, verbose=False)["input_ids"]
 
 
-def _write(draft: Draft, target: Path, source: Checkpoint, ignore: Collection[str], overwrite: bool) -> Report:
+def _write(
+    draft: Draft, target: Path, source: Checkpoint, recheck: Callable[[Path], Report], overwrite: bool
+) -> Report:
     if isinstance(draft, GgufDraft) and target.suffix == ".gguf":
         if draft.other_parts:
             raise PadwiseError(f"{source.name}: is split into several files. Give a folder as the output.")
         with atomic_file(target, overwrite=overwrite) as file:
             draft.write(file)
-        return check(target, ignore=ignore)
+        return recheck(target)
     with atomic_folder(target, overwrite=overwrite) as folder:
         if isinstance(draft, FolderDraft):
             draft.write(folder)
-            return check(folder, ignore=ignore, trust_remote_code=source.trust_remote_code)
+            return recheck(folder)
         path = draft.gguf.path
         for other in files_under(path.parent) if Path(source.name).is_dir() else draft.other_parts:
             if other != path:
@@ -160,4 +173,4 @@ def _write(draft: Draft, target: Path, source: Checkpoint, ignore: Collection[st
                 shutil.copyfile(other, copy)
         with (folder / path.name).open("wb") as file:
             draft.write(file)
-        return check(folder / path.name, ignore=ignore)
+        return recheck(folder / path.name)

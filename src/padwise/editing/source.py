@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.damage import damaged_files
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
-from padwise.checkpoint.vocabulary import damaged_vocabularies
-from padwise.checkpoint.weights.shards import damaged_weights
 from padwise.errors import ModelError
 
 
-def read_source(model: ModelSource, **options: Any) -> Checkpoint:
+def read_source(model: ModelSource, *, weights: bool = True, **options: Any) -> Checkpoint:
     """Refuses one with a broken file: an edit that was made around it could be wrong."""
     for name in (model, options["tokenizer"] or ""):
         if not isinstance(name, str | os.PathLike):
@@ -20,8 +19,8 @@ def read_source(model: ModelSource, **options: Any) -> Checkpoint:
                 f"This edits files, and takes a path or a hub id, not {type(name).__name__}. Save it first."
             )
     source = read_checkpoint(model, **options)
-    source.require_readable()
-    for file, reason in (damaged_vocabularies(source.tokenizer_files) | damaged_weights(source.files)).items():
+    source = source if weights else source.without_weights()
+    for file, reason in damaged_files(source).items():
         raise ModelError(f"{source.name}: {file} cannot be read: {reason}. Repair it, or download it again.")
     return source
 

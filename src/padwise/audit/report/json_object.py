@@ -18,6 +18,7 @@ def as_json_object(report: Results) -> dict[str, Any]:
         "schema": SCHEMA,
         "model": report.model,
         "ok": report.ok,
+        "complete": report.complete,
         "stop_ids": spec.stop_ids,
         "effective_stop_ids": spec.effective_stop_ids,
         "roles": {role: token and asdict(token) for role, token in spec.roles.items()},

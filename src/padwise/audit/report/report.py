@@ -24,6 +24,7 @@ class Report(Results):
         recipe: For each use of the model, a sentence on how to batch it safely.
         against: What changed from the base model. None if no base was given.
         samples: The data's first rows, token by token.
+        complete: False if a part of the model could not be read, so that the rules on it did not run.
         compared: For batches and tokenized data, what they were compared with, and how many rows. Otherwise None.
     """
 

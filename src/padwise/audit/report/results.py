@@ -77,6 +77,7 @@ class Results:
     against: Comparison | None = None
     samples: Sequence[Sample] = ()  # the data's first rows
     compared: Compared | None = None
+    complete: bool = True  # false if a part of the model could not be read
 
     @property
     def ok(self) -> bool:

@@ -176,10 +176,12 @@ def _verdict(report: Results) -> Iterator[Text]:
 
 
 def _tally(report: Results) -> Text:
-    return cell(tally(report), "bold green" if report.ok else "bold red")
+    return cell(tally(report), "bold red" if not report.ok else "bold green" if report.complete else "bold yellow")
 
 
 def tally(report: Results) -> str:
     counts = Counter(finding.severity for finding in report.findings)
     found = [count(counts[severity], severity) for severity in SEVERITIES if counts[severity]]
+    if not report.complete:
+        return "The check is incomplete" + (f", and found {listed(found)}." if found else ".")
     return ", ".join(["No errors", *found] if report.ok else found) + "."

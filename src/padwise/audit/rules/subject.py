@@ -16,7 +16,7 @@ from padwise.audit.probe import LayoutResult
 from padwise.audit.scan.scan import Scan
 from padwise.batching.collator import Task
 from padwise.checkpoint.chat.format import ChatFormat
-from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.checkpoint import NO_BASE, Checkpoint
 from padwise.checkpoint.files import TOKENIZER_CONFIG, TOKENIZER_JSON
 from padwise.checkpoint.gguf.file import ROLE_KEYS
 from padwise.checkpoint.spec import TokenSpec
@@ -99,13 +99,20 @@ class Subject:
     @property
     def chat(self) -> ChatFormat | None:
         """None for a model without a template."""
+        if self.checkpoint.tokenizer_problem == NO_BASE and self.checkpoint.template is None:
+            raise Skip(NO_BASE)
         if isinstance(self.checkpoint.chat, Exception):
             raise Skip("the chat template fails")
         return self.checkpoint.chat
 
+    def require_base(self) -> None:
+        if self.checkpoint.base_problem:
+            raise Skip(NO_BASE)
+
     def require_weights(self) -> Embeddings:
+        self.require_base()
         if (found := self.checkpoint.embeddings) is None:
-            raise Skip(NO_WEIGHTS)
+            raise Skip(NO_WEIGHTS if self.checkpoint.reads_weights else "the weights were left out")
         if found.input.read is None or (found.quantised and not self.checkpoint.gguf):
             raise Skip("the embeddings are quantised")
         return found

@@ -23,6 +23,11 @@ class Adapter:
         return self.files.document(ADAPTER_CONFIG)
 
     @property
+    def base_name(self) -> str | None:
+        name = self.config.get("base_model_name_or_path")
+        return name if isinstance(name, str) else None
+
+    @property
     def base_class(self) -> str | None:
         """PEFT records the class that it wrapped only where the adapter names no task."""
         return (self.config.get("auto_mapping") or {}).get("base_model_class")
@@ -39,10 +44,8 @@ class Adapter:
     def find_base(self, *, with_code: bool) -> ModelFiles:
         if CONFIG in self.files.paths and weight_files(self.files):
             return self.files
-        where, base = f"{self.files.name}: {ADAPTER_CONFIG}", self.config.get("base_model_name_or_path")
-        if reason := self.files.unreadable.get(ADAPTER_CONFIG):
-            raise ModelError(f"{where} cannot be read: {reason}. Repair it, or download it again.")
-        if not base or not isinstance(base, str):
+        where, base = f"{self.files.name}: {ADAPTER_CONFIG}", self.base_name
+        if not base:
             raise ModelError(f"{where} names no base model. Set base_model_name_or_path in it.")
         try:
             return find_files(

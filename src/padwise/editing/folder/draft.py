@@ -24,7 +24,7 @@ from padwise.checkpoint.files import (
 )
 from padwise.checkpoint.hub import fetch_everything
 from padwise.checkpoint.loading import SMALL_FILE_SUFFIXES
-from padwise.checkpoint.reading import read_checkpoint
+from padwise.checkpoint.reading import read_available
 from padwise.checkpoint.weights.shards import weight_files
 from padwise.editing.change import CannotEdit, Change
 from padwise.editing.folder.json_text import with_value
@@ -79,7 +79,9 @@ class FolderDraft:
         self._put(stage, {name: p for name, p in self.paths.items() if name.endswith(SMALL_FILE_SUFFIXES)})
         files = find_files(stage)
         files = replace(files, paths={**self.paths, **files.paths}, commit=self._own.commit)
-        return read_checkpoint(files, trust_remote_code=self.source.trust_remote_code)
+        base = self.source.files if self._own is not self.source.files else None
+        staged = read_available(files, trust_remote_code=self.source.trust_remote_code, base=base)
+        return staged if self.source.reads_weights else staged.without_weights()
 
     @cached_property
     def weights(self) -> Checkpoint:

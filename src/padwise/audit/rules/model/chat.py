@@ -54,6 +54,7 @@ def turn_end_not_stop(subject: Subject) -> Iterator[Problem]:
             [template_location(subject)],
         )
         return
+    subject.require_base()
     for ending, what in unstopped_endings(subject.checkpoint, configured_stop_ids(subject.checkpoint)).items():
         yield _unstopped(subject, what, ending)
 
@@ -64,11 +65,13 @@ def _unstopped(subject: Subject, what: str, ending: Ending) -> Problem:
     where = [Location(stops.source, stops.key) if stops else Location(GENERATION_CONFIG, "eos_token_id")]
     ends = f"A {what} ends with {ending.last}"
     if token_id is None:
+        if subject.checkpoint.backend is None:  # the vocabulary may well have it
+            raise Skip(subject.checkpoint.backend_problem)
         return Problem(
             f"{ends}, which is not one token, so generation cannot stop on it by id.",
             "Use a template made for this vocabulary, or stop on that text when generating.",
             [template_location(subject)],
-            None if spec.stop_ids_known and subject.checkpoint.backend else "warning",
+            None if spec.stop_ids_known and not subject.checkpoint.is_own_code else "warning",
         )
     fixes = [safe(AddStop(token_id))]
     if not spec.stop_ids_known:

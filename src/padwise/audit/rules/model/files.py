@@ -1,36 +1,85 @@
 """Rules on whether a model's files are whole, and agree with each other."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from padwise.audit.edits import SetRole, safe
 from padwise.audit.finding import Location
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Subject
-from padwise.checkpoint.checkpoint import NO_VOCABULARY, ROLES, token_text
-from padwise.checkpoint.files import TOKEN_MAP, TOKENIZER_CONFIG, TOKENIZER_JSON
-from padwise.checkpoint.vocabulary import damaged_vocabularies
-from padwise.checkpoint.weights.shards import damaged_weights
+from padwise.checkpoint.checkpoint import NO_VOCABULARY, OWN_TOKENIZER, ROLES, TRUST_CODE, Checkpoint, token_text
+from padwise.checkpoint.damage import damaged_files, spare_pointers
+from padwise.checkpoint.files import ADAPTER_CONFIG, CONFIG, TOKEN_MAP, TOKENIZER_CONFIG
+from padwise.checkpoint.reading import stand_in_notice
+from padwise.wording import listed
 
 
-@rule("unreadable-file", Stage.FILES, "error")
+@rule("unreadable-file", Stage.FILES, "error", "note")
 def unreadable_file(subject: Subject) -> Iterator[Problem]:
     """A config, tokenizer or weights file cannot be parsed.
 
     Loading fails, or falls back to defaults that belong to another model. The usual causes are a download that was cut
     short, a clone without Git LFS, and an edit that left a comma or a byte-order mark. The other rules run without
-    the file.
+    the file. An LFS pointer is a note where it stands for a second copy of the vocabulary or the weights.
     """
     checkpoint = subject.checkpoint
-    # transformers reads only one copy of the vocabulary, and other tools read the others.
-    parsed = [TOKENIZER_JSON] if subject.saved_tokenizer is not None else []
-    damaged = damaged_vocabularies(checkpoint.tokenizer_files, skip=parsed)
-    damaged |= damaged_weights(checkpoint.adapter.files) if checkpoint.adapter else {}
-    for file, reason in (damaged | dict(checkpoint.unreadable) | damaged_weights(checkpoint.files)).items():
+    for file, reason in damaged_files(checkpoint, is_json_whole=subject.saved_tokenizer is not None).items():
+        is_weights = file.endswith((".safetensors", ".bin"))
         yield Problem(
             f"{file} cannot be read: {reason}. Whatever loads it will fail, or use defaults in its place.",
-            "Repair the file, or download it again.",
+            "Repair the file, or download it again."
+            + (" To check the other files alone, pass --no-weights." if is_weights else ""),
             [Location(file)],
         )
+    if spare := spare_pointers(checkpoint):
+        yield Problem(
+            f"A Git LFS pointer stands in place of {listed(spare)}. transformers reads another copy, and a converter "
+            "may want this one.",
+            "Run `git lfs pull`, or delete what you do not need.",
+            list(map(Location, spare)),
+            "note",
+        )
+
+
+@rule("incomplete-check", Stage.FILES, "warning")
+def incomplete_check(subject: Subject) -> Iterator[Problem]:
+    """A part of the model could not be read, so the rules on that part did not run.
+
+    An adapter names a base that cannot be reached; or the tokenizer is code that comes with the model, which runs only
+    with `--trust-remote-code`; or a Trainer's folder holds only the tokenizer. Where transformers has a class that can
+    stand in for the tokenizer's code, the report describes the stand-in, whose ids may not be the real ones.
+    """
+    checkpoint = subject.checkpoint
+    if checkpoint.base_problem:
+        yield Problem(
+            f"The adapter was checked without its base. {checkpoint.base_problem.partition(': ')[2]}",
+            "Name the base with --base.",
+            [Location(ADAPTER_CONFIG, "base_model_name_or_path")],
+        )
+    if checkpoint.needs_tokenizer_code and checkpoint.tokenizer_problem in ("", OWN_TOKENIZER):
+        has_stand_in = checkpoint.tokenizer is not None
+        yield Problem(
+            stand_in_notice(checkpoint)
+            if has_stand_in
+            else "Its tokenizer is code that comes with it, and was not run.",
+            TRUST_CODE,
+            [Location(TOKENIZER_CONFIG, "auto_map")],
+        )
+    if saved := unchecked_checkpoints(checkpoint):
+        yield Problem(
+            f"The folder holds only a tokenizer. The model is in Trainer's {listed(saved[::-1])}.",
+            f"Check one of those, such as {Path(checkpoint.name, saved[-1])}.",
+        )
+
+
+def is_complete(checkpoint: Checkpoint) -> bool:
+    """Whether the rules had all of the model to look at."""
+    has_gap = checkpoint.base_problem or checkpoint.needs_tokenizer_code or unchecked_checkpoints(checkpoint)
+    return checkpoint.backend is not None and not has_gap
+
+
+def unchecked_checkpoints(checkpoint: Checkpoint) -> list[str]:
+    return [] if checkpoint.adapter or CONFIG in checkpoint.files.paths else checkpoint.files.trainer_checkpoints
 
 
 @rule("missing-vocabulary", Stage.FILES, "error")

@@ -24,7 +24,7 @@ def missing_pad(subject: Subject) -> Iterator[Problem]:
     checkpoint = subject.checkpoint
     if checkpoint.tokenizer is None and TOKENIZER_CONFIG not in checkpoint.tokenizer_files.documents:
         raise Skip(checkpoint.tokenizer_problem)
-    if "pad" not in checkpoint.role_texts:
+    if "pad" not in checkpoint.role_texts and not checkpoint.gguf:  # llama.cpp never pads
         yield Problem(
             "There is no pad token, so transformers' tokenizer refuses to pad a batch.",
             "Use padwise.Collator, which needs none; or set the pad to an unused special token, or else to EOS.",
