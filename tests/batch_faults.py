@@ -144,6 +144,22 @@ def with_image(placeholders=4, tokenizers_id=5, trained=False):
     return batch | {"pixel_values": [0], "image_grid_thw": [[1, 4, 4]]}, read_checkpoint(model, tokenizer=tokenizer)
 
 
+def four(text, name=SMOL, *, width=None, on_left=False):
+    """Rows of four lengths, from a text with a field for a number."""
+    batch = marked(*(text.format("1, " * number) for number in range(4)), name=name)
+    pads = (batch["attention_mask"] == 0).sum(1).tolist() if on_left else [0] * 4
+    return {
+        key: torch.stack([row.roll(by) for row, by in zip(rows, pads, strict=True)])[:, :width]
+        for key, rows in batch.items()
+    }, checkpoint(name)
+
+
+def chunks(text, width, name=SMOL):
+    ids = reference(name).encode(text)
+    rows = [ids[:width], ids[width : 2 * width]]
+    return {"input_ids": rows, "attention_mask": [[1] * width] * 2, "labels": rows}, checkpoint(name)
+
+
 def templated(**options):
     text = reference(SMOL).apply_chat_template(chat("Name a prime.", "Seven."), tokenize=False, **options)
     return twice(f"«{text}»")
@@ -173,6 +189,33 @@ FAULTS = {
     "no ending in a chat": ("eos-not-trained", "error", lambda: twice(f"{SYSTEM}{ASK}«Seven.»")),
     "no ending in a text": ("eos-not-trained", "error", lambda: twice("«Seven is a prime.»", GPT2)),
     "no ending among the targets": ("eos-not-trained", "error", lambda: inputs_and_targets("«Seven is one.»", GPT2)),
+    "no ending after a class, padded on the left": (
+        "eos-not-trained",
+        "error",
+        lambda: four(f"{ASK.replace('prime', '{}prime')}«Yes»", on_left=True),
+    ),
+    "no ending after one prompt's replies": ("eos-not-trained", "error", lambda: four(f"{ASK}«{{}}{'2, ' * 4}3»")),
+    "every chat cut": ("eos-not-trained", "warning", lambda: four(f"«{ASK}{{}}Two, or three.{END}»", width=16)),
+    "no replies": ("wrong-span-trained", "warning", lambda: four(f"«{SYSTEM}<|im_start|>user\n{{}}Go.{END}»")),
+    "empty replies": ("wrong-span-trained", "warning", lambda: four(f"{ASK.replace('prime', '{}prime')}«{END}»")),
+    "a prompt with no reply opened": (
+        "special-tokens-differ",
+        "warning",
+        lambda: (marked(f"{SYSTEM}<|im_start|>user\nGo.{END}"), checkpoint(SMOL), "generate"),
+    ),
+    "messages as a string": ("wrong-format", "warning", lambda: twice(f"«{chat('Hi', 'Seven')}<|im_end|>»")),
+    "past the positions": ("over-length", "error", lambda: ({"input_ids": [[7] * 1025]}, checkpoint(GPT2))),
+    "an answer of UNK": ("unk-in-data", "warning", changed(seq2seq, labels=lambda _: [[3, 2, 3, 2, 1]] * 2)),
+    "the decoder's mask turned round": (
+        "real-token-masked",
+        "error",
+        changed(seq2seq, decoder_attention_mask=lambda batch: batch["labels"] == X),
+    ),
+    "a choice's pads attended": (
+        "pad-attended",
+        "error",
+        lambda: scored("bert", torch.tensor([[[0, 7, 8, 2], [0, 2, 1, 1]]]), torch.ones(1, 2, 4), hf.AutoModel),
+    ),
     "a generation prompt": ("eos-not-trained", "warning", lambda: templated(add_generation_prompt=True)),
     "an ending that is no stop": ("turn-end-not-stop", "error", lambda: with_stops(0)),
     "a turn end twice": ("double-eos", "error", lambda: twice(f"{SYSTEM}{ASK}«Seven.{END}<|im_end|>»")),
@@ -251,6 +294,15 @@ CHOICES = {
     "a cut row": lambda: (marked(f"{SYSTEM}{ASK}«Two.{END}»", f"{SYSTEM}{ASK}«Seven, or else, if»"), checkpoint(SMOL)),
     "EOS as the label of the next marker": eos_on_next_marker,
     "no mask, on the right": changed(right, attention_mask=None),
+    "no mask, and zeros as pads": changed(
+        right, input_ids=lambda batch: batch["input_ids"] * batch["attention_mask"], attention_mask=None
+    ),
+    "weights as the loss mask": changed(right, labels=None, loss_mask=lambda batch: (batch["labels"] != X) / 2),
+    "a chunk that starts at a turn end": lambda: chunks(f"{END}{ASK}Seven.{END}{ASK}Two.{END}", 18),
+    "samples, of which some were cut": lambda: (
+        marked(*(f"{ASK}«{text}»" for text in ("Two.<|im_end|>", "<|im_start|>" * 8, "1, 2, 3,"))),
+        checkpoint(SMOL),
+    ),
     "a mask of booleans for each pair": lambda: pairwise(torch.Tensor.bool),
     "an additive mask": lambda: pairwise(additive),
     "a block mask over packed rows": lambda: packed_pairwise(is_parted=True),

@@ -147,7 +147,11 @@ def test_right_batches_raise_nothing(name, model_named):
     ours = [Collator(model, padding_side=side, pad_to_multiple_of=8) for side in ("left", "right")]
     for collate in (*ours, TrlCollator(ours[0].pad_id)):
         assert check_batch(collate(examples), model).findings == []
-    assert check_batch(Collator(model, "generate")(examples), model, "generate").findings == []
+    prompts = [
+        tok.encode(text) if name == GPT2 else tok.encode_chat(chat(text), add_generation_prompt=True)
+        for text in ("Hi", "Why is that?")
+    ]
+    assert check_batch(Collator(model, "generate")(prompts), model, "generate").findings == []
     flat = TrlCollator(ours[0].pad_id, padding_free=True, pad_to_multiple_of=64)(examples)
     assert check_batch(flat | {"use_cache": False}, model).findings == []
 

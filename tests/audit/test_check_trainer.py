@@ -155,6 +155,13 @@ def test_the_callback_stops_at_a_difference(trainer_of):
         trainer_of("Trainer", data, {"callbacks": [CheckCallback()]}).train()
 
 
+def test_the_callback_stops_at_missing_endings_that_its_first_batch_could_not_show(trainer_of):
+    ids = [[7, 8, 9, 10, 11], [7, 9, 11]]
+    settings = {"per_device_train_batch_size": 1, "max_steps": 4, "seed": 1}
+    with pytest.raises(BatchError, match="eos-not-trained"):
+        trainer_of("Trainer", {"input_ids": ids, "labels": ids}, {"callbacks": [CheckCallback()]}, **settings).train()
+
+
 def test_the_callback_only_warns_of_what_can_be_mended_afterwards(trainer_of, folder):
     edit(folder / "generation_config.json", eos_token_id=EOS)
     with pytest.warns(PadwiseWarning, match="turn-end-not-stop"):

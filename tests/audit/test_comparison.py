@@ -106,6 +106,11 @@ def test_a_run_finds_the_rows_that_differ_from_alone(model_type, auto_class, bat
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+def test_a_run_takes_one_bare_row_and_columns_of_text():
+    batch = {"input_ids": [0, 7, 2], "attention_mask": [1, 1, 1], "text": ["Hi"], "spans": [[1], [1, 2]]}
+    assert check_batch(batch, random_model("llama", CAUSAL), run=True).compared.run_alone == 1
+
+
 def test_a_run_finds_no_leak_after_unpad():
     model = random_model("lfm2", CAUSAL, num_key_value_heads=2, full_attn_idxs=[1])
     assert ("differs-from-alone", "error") in serious(check_batch(PACKED | {"use_cache": False}, model, run=True))

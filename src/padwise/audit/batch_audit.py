@@ -149,7 +149,7 @@ def _compared(batches: Sequence[ParsedBatch], reference: Reference, comparison: 
     is_decoder = reference.spec.architecture.kind == "decoder"
     other = "a document that ends in EOS" if is_decoder else "the tokenizer's frame"
     return Compared(
-        batches=sum(batch.absent is None for batch in batches),
+        batches=sum(not batch.is_from_file for batch in batches),
         rows=sum(len(batch.ids) for batch in batches),
         sequences=sum(len(batch.sequences) for batch in batches),
         references=Counter(CHAT_TEMPLATE if each.is_chat else other for each in verdicts),

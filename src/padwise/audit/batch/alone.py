@@ -23,13 +23,15 @@ from padwise.runtime.models import load_weights
 _MOST_TO_COPY = 2**30  # parameters, for a float32 copy on the CPU
 _TARGETS = ("labels", "shift_labels", "label", "start_positions", "end_positions", "num_items_in_batch", *LOSS_MASKS)
 _NOT_INPUTS = (*_TARGETS, "logits_to_keep", "length", "seq_lengths", "special_tokens_mask", "offset_mapping")
+_PER_TOKEN = ("input_ids", "attention_mask", "position_ids", "token_type_ids")
 
 
 def run_alone(given: Mapping[str, Any], batch: ParsedBatch, checkpoint: Checkpoint, spec: TokenSpec) -> AloneResult:
     if batch.has_media:
         raise PadwiseError("run=True cannot part a batch's images or sound by sequence. Check it without run.")
     with _model(checkpoint, spec) as model, torch.no_grad():
-        inputs = {key: _on(model.device, value) for key, value in given.items() if key not in _NOT_INPUTS}
+        inputs = {key: _on(model.device, value) for key, value in given.items() if _is_input(key, value)}
+        inputs |= {key: value[None] for key, value in inputs.items() if key in _PER_TOKEN and np.ndim(value) == 1}
         if Execution.of(checkpoint.model).is_checkpointing and spec.architecture.kind == "decoder":
             inputs["use_cache"] = False
         if batch.task == "generate" and spec.architecture.kind == "decoder":
@@ -73,6 +75,16 @@ def _model(checkpoint: Checkpoint, spec: TokenSpec) -> Iterator[Any]:
         model = copy.deepcopy(model).float()
     with without_dropout(model):
         yield model
+
+
+def _is_input(key: str, value: Any) -> bool:
+    """A collator may pass other columns through, such as each row's text."""
+    if isinstance(value, list | tuple | np.ndarray):
+        try:
+            return key not in _NOT_INPUTS and np.asarray(value).dtype.kind in "biuf"
+        except ValueError:  # rows of unequal lengths
+            return False
+    return key not in _NOT_INPUTS and value is not None
 
 
 def _on(device: torch.device, value: Any) -> Any:

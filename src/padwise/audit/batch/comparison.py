@@ -17,6 +17,8 @@ from padwise.audit.reference.difference import Cause, Difference, FoundSequence,
 from padwise.audit.reference.reference import Reference
 from padwise.records.record import IGNORE_INDEX
 
+_ENOUGH = 4  # sequences, to take what they all have for a fault of the data's
+
 
 class Placed(NamedTuple):
     """A difference, at its place in a batch."""
@@ -56,7 +58,9 @@ def compare_batches(
     compared = list(_inputs(batches, reference, max_length)) + list(_answers(batches, reference))
     has_endings = knows_endings or any(each.verdict.has_ending for each in compared if each.sequence.teaches_ending)
     differences: list[list[Placed]] = [[] for _ in batches]
-    for each, (cause, index, tokens) in (*_own(compared), *_foreign_tokens(compared, reference), *_odd_pairs(compared)):
+    found = [*_own(compared), *_foreign_tokens(compared, reference), *_odd_pairs(compared), *_unanswered(compared)]
+    found += () if has_endings else _all_cut(compared)
+    for each, (cause, index, tokens) in found:
         if cause is not Cause.TEMPLATE_HAS_NO_ENDING or not has_endings:
             column = int(each.columns[min(index, len(each.columns) - 1)])
             differences[each.batch].append(Placed(cause, tokens, each.key, each.row, column, each.verdict.is_chat))
@@ -79,7 +83,7 @@ def _inputs(batches: Sequence[ParsedBatch], reference: Reference, max_length: in
             )
             if reference.spec.architecture.kind == "decoder":
                 is_prompt = batch.task == "generate" or batch.is_sampled
-                teaches_ending = batch.task == "causal" and not is_prompt
+                teaches_ending = batch.task == "causal" and batch.predicts_tokens and not is_prompt
                 last = IGNORE_INDEX if batch.last_targets is None else batch.last_targets[row, columns[-1]]
                 if trained is not None and last != IGNORE_INDEX:
                     ids, trained = np.append(ids, last), np.append(trained, True)
@@ -127,6 +131,21 @@ def _own(compared: Sequence[_Compared]) -> Iterator[tuple[_Compared, Difference]
         for difference in each.verdict.differences:
             is_slip = difference.cause is Cause.OTHER_START and not is_choice
             yield each, difference._replace(cause=Cause.UNEVEN_START) if is_slip else difference
+
+
+def _all_cut(compared: Sequence[_Compared]) -> list[tuple[_Compared, Difference]]:
+    """For sequences of which none has an ending. Chunks of long documents need none, and answers do."""
+    answers = [each for each in compared if each.verdict.is_chat or each.verdict.loss is Loss.COMPLETION]
+    cut = [each for each in answers if each.sequence.teaches_ending and each.verdict.is_cut]
+    return [(each, Difference(Cause.ALL_CUT, len(each.columns) - 1)) for each in cut if len(cut) >= _ENOUGH]
+
+
+def _unanswered(compared: Sequence[_Compared]) -> Iterator[tuple[_Compared, Difference]]:
+    """Real data has a few chats with no reply, or an empty one."""
+    chats = [each for each in compared if each.sequence.teaches_ending and each.verdict.loss and each.verdict.is_chat]
+    unanswered = [each for each in chats if each.verdict.lacks_reply and not each.verdict.is_cut]
+    if len(unanswered) >= _ENOUGH and 2 * len(unanswered) > len(chats):
+        yield from ((each, Difference(Cause.NO_REPLY, len(each.columns) - 1)) for each in unanswered)
 
 
 def _foreign_tokens(compared: Sequence[_Compared], reference: Reference) -> Iterator[tuple[_Compared, Difference]]:

@@ -36,15 +36,22 @@ class ParsedBatch:
     whole: "ParsedBatch | None" = None  # if these are only the prompts of a batch: that batch
     last_targets: NDArray[np.int64] | None = None  # on a sequence's last token: the one that only its labels hold
     sees_next: Flags | None = None  # by its own mask
+    predicts_tokens: bool = True  # False if the loss was seen to read the model otherwise, as a head of one's own does
 
     @property
     def is_sampled(self) -> bool:
         """Whether the model itself wrote the trained tokens, which are left out."""
         return self.whole is not None
 
+    @property
+    def is_from_file(self) -> bool:
+        """Whether these are stored rows, which a collator has yet to lay out."""
+        return self.absent is not None and not self.is_sampled
+
     @cached_property
     def attended(self) -> Flags:
-        return np.ones(self.ids.shape, bool) if self.mask is None else self.mask
+        attended = np.ones(self.ids.shape, bool) if self.mask is None else self.mask
+        return attended if self.absent is None else attended & ~self.absent
 
     @cached_property
     def starts(self) -> Flags:
@@ -104,10 +111,25 @@ class ParsedBatch:
                     found |= (run[:, ::step] & _any_before(run[:, ::step]))[:, ::step]
                 if self.mask is None and step == 1:  # nor is it real after a turn end and its newline
                     found |= run & shifted(among(self.ids, roles.ends), 2) & ~self._trained
+            elif step == -1 and longest == 1 and self._may_start_at_an_ending(run):
+                continue
             # Some embedding models end each text with one pad, in place of EOS.
             elif longest > 1 or step == -1 or (run & shifted(among(self.ids, roles.closers))).any():
                 found |= run
-        return found
+        return found | self._unmasked_zeros
+
+    def _may_start_at_an_ending(self, firsts: Flags) -> bool:
+        """Text that is joined and cut into chunks does, and the token after it is trained."""
+        is_next_trained = self.labels is None or self._trained[shifted(firsts)].all()
+        return bool(self.task == "causal" and among(self.ids[firsts], self.roles.ends).all() and is_next_trained)
+
+    @property
+    def _unmasked_zeros(self) -> Flags:
+        """`pad_sequence` fills rows up with 0, which a causal model needs no mask for if their labels are -100."""
+        if self.mask is not None or self.task != "causal" or self.labels is None or 0 in self.roles.ends:
+            return np.zeros(self.ids.shape, bool)
+        is_filler = (self.ids == 0) & ~self._trained
+        return np.asarray(np.logical_and.accumulate(is_filler[:, ::-1], 1)[:, ::-1])
 
     @cached_property
     def pads(self) -> Flags:

@@ -34,7 +34,7 @@ class Places:
         """Lines that show the first place, with a mark under it."""
         batch = batch.whole or batch
         row, column = np.argwhere(self.flags)[0].tolist()
-        is_answer = batch.task == "seq2seq" and self.key in ("labels", "decoder_input_ids")
+        is_answer = batch.task == "seq2seq" and self.key.startswith(("labels", "decoder_"))
         ids = batch.labels if is_answer and batch.labels is not None else batch.ids
         width = ids.shape[1] if batch.absent is None or is_answer else int((~batch.absent[row]).sum())
         shown = range(max(column - _MOST_AROUND, 0), min(column + _MOST_AROUND + 1, width))
@@ -51,7 +51,8 @@ class Places:
                 lines["label"] = [_text(checkpoint, label) for label in labels]
         others = {"attention_mask": batch.numberings[0], "position_ids": batch.positions, **batch.others}
         if (values := others.get(self.key)) is not None and values.shape == ids.shape:
-            lines[self.key] = [_text(checkpoint, each) if is_answer else str(each) for each in values[row, shown]]
+            has_tokens = self.key == "decoder_input_ids"
+            lines[self.key] = [_text(checkpoint, each) if has_tokens else str(each) for each in values[row, shown]]
         lines[""] = ["^" if at == column else "" for at in shown]
         return _table(list(lines), list(zip(*lines.values(), strict=True)), shown.index(column))
 

@@ -19,6 +19,8 @@ from padwise.errors import PadwiseError
 from padwise.records.record import IGNORE_INDEX, LOSS_MASKS
 from padwise.records.unpacking import Flags
 
+_SHORTEST_SAMPLE = 8  # tokens. Shorter answers of one length are more likely the names of classes
+
 
 def read_batch(
     batch: Mapping[str, Any],
@@ -32,9 +34,9 @@ def read_batch(
     if not isinstance(batch, Mapping) or (ids := _rows(batch, "input_ids")) is None or not ids.size:
         raise PadwiseError("A batch is a mapping with 'input_ids', as a collator returns it.")
     spec, given_mask = reference.spec, batch.get("attention_mask")
-    has_own_mask = is_pairwise(given_mask)
+    has_own_mask = is_pairwise(given_mask, batch["input_ids"])
     mask, sees_next = _read_pairwise(given_mask, ids.shape) if has_own_mask else (_rows(batch, "attention_mask"), None)
-    loss_masks = {key: values for key in LOSS_MASKS if (values := _rows(batch, key)) is not None}
+    loss_masks = {key: values for key in LOSS_MASKS if (values := _rows(batch, key, as_flags=True)) is not None}
     if task is None and (loss_masks or any(batch.get(key) is not None for key in ("labels", "shift_labels"))):
         task = training_task(spec)
     has_token_labels = task in ("causal", "mlm", "seq2seq") or spec.architecture.head is Head.TOKEN_CLASSIFIER
@@ -77,10 +79,9 @@ def read_batch(
         sees_next=sees_next,
     )
     parsed = parsed if targets is None else _with_last_targets(parsed, targets)
-    column = (
-        None if is_sampled is False or absent is not None else _start_of_samples(parsed, is_certain=bool(is_sampled))
-    )
-    return parsed if column is None else _prompts(parsed, column)
+    if is_sampled is None:
+        is_sampled = absent is None and _looks_sampled(parsed)
+    return _prompts(parsed) if is_sampled and task == "causal" and parsed.labels is not None else parsed
 
 
 def training_task(spec: TokenSpec) -> Task:
@@ -135,33 +136,54 @@ def _with_last_targets(batch: ParsedBatch, targets: NDArray[np.int64]) -> Parsed
     is_next_sequence[:, -1] = False
     found = layout.lasts & ~is_next_sequence & ~among(targets, batch.only_pads | {IGNORE_INDEX})
     found &= (batch.label_shifts == 0)[:, None]
+    if (layout.masked_pads & (targets != IGNORE_INDEX)).any():  # pads are trained, so a text's next token is one too
+        found[:, :-1] = False
     labels = np.where(shifted(found), IGNORE_INDEX, batch.labels)
     return replace(batch, labels=labels, last_targets=np.where(found, targets, IGNORE_INDEX))
 
 
-def _start_of_samples(batch: ParsedBatch, *, is_certain: bool) -> int | None:
-    """`generate` pads prompts on the left, and so starts all its samples in one column."""
-    if batch.task != "causal" or batch.labels is None:
-        return None
+def _looks_sampled(batch: ParsedBatch) -> bool:
+    """`generate` starts all its samples in one column, and each goes on to a stop token or to the last column.
+
+    If they all stop, nothing is lost by judging them as anyone's replies.
+    """
+    if batch.task != "causal" or batch.labels is None or batch.label_shifts.any():
+        return False
     trained = batch.labels != IGNORE_INDEX
     starts = set(trained.argmax(1)[trained.any(1)].tolist())
-    if len(starts) != 1 or (column := starts.pop()) < 2:
-        return None
+    if len(starts) != 1 or not 2 <= (column := starts.pop()) <= batch.ids.shape[1] - _SHORTEST_SAMPLE:
+        return False
     is_group = len(batch.ids) > 2 and (batch.ids[:, :column] == batch.ids[:1, :column]).all()
     has_both_pads = not batch.attended[:, 0].all() and (len(batch.ids) > 2 or not batch.attended[:, -1].all())
-    return int(column) if is_certain or is_group or has_both_pads else None
+    has_stopped = (trained & among(batch.ids, batch.roles.ends)).any(1)
+    is_unfinished = trained.any(1) & ~has_stopped
+    return bool((is_group or has_both_pads) and is_unfinished.any() and trained[is_unfinished, -1].all())
 
 
-def _prompts(batch: ParsedBatch, column: int) -> ParsedBatch:
+def _prompts(batch: ParsedBatch) -> ParsedBatch:
     """What a model samples may be anything, so only what it was given can be judged."""
+    trained = np.asarray(batch.labels != IGNORE_INDEX)
+    starts = trained.argmax(1)  # 0 where a sample has no weight in the loss
+    if len(known := set(starts.tolist()) - {0}) == 1:
+        starts[:] = known.pop()
+    width = max(starts.max(), 1)
 
     def cut(values: Any) -> Any:
-        return None if values is None else values[:, :column]
+        return None if values is None else values[:, :width]
 
-    numberings = tuple(map(cut, batch.numberings))
-    arrays = {"ids": cut(batch.ids), "mask": cut(batch.mask), "positions": cut(batch.positions)}
+    is_past = np.arange(width) >= starts[:, None]
     return replace(
-        batch, **arrays, numberings=numberings, labels=None, last_targets=None, sees_next=None, others={}, whole=batch
+        batch,
+        ids=cut(batch.ids),
+        mask=cut(batch.mask),
+        positions=cut(batch.positions),
+        numberings=tuple(map(cut, batch.numberings)),
+        absent=is_past if is_past.any() else None,
+        labels=None,
+        last_targets=None,
+        sees_next=None,
+        others={},
+        whole=batch,
     )
 
 
@@ -175,12 +197,13 @@ def _positions(batch: Mapping[str, Any], shape: tuple[int, ...]) -> NDArray[np.i
     )
 
 
-def _rows(batch: Mapping[str, Any], key: str) -> NDArray[np.int64] | None:
+def _rows(batch: Mapping[str, Any], key: str, *, as_flags: bool = False) -> NDArray[np.int64] | None:
+    """`as_flags` reads any number but 0 as 1, since a loss mask may hold weights."""
     if (value := batch.get(key)) is None:
         return None
     value = value.tolist() if hasattr(value, "tolist") else value
     try:
-        array = np.atleast_2d(np.asarray(value, np.int64))
+        array = np.atleast_2d(np.asarray(value, bool if as_flags else np.int64)).astype(np.int64, copy=False)
     except (ValueError, TypeError, OverflowError) as error:
         rows = value if isinstance(value, list) and value and isinstance(value[0], list) else [value]
         for number, row in enumerate(rows):

@@ -13,7 +13,10 @@ IGNORE_INDEX = -100
 _SMOOTHED = 0.002  # of the target's gradient: the most that label smoothing gives another token
 TARGETS = ("labels", "shift_labels", "completion_mask", "assistant_masks", "loss_mask")
 MEDIA_INPUTS = ("pixel_values", "pixel_values_videos", "input_features", "input_values", "image_patches")
-OTHER_ARRAYS = ("token_type_ids", "decoder_input_ids", "start_positions", "end_positions", "image_grid_thw")
+OTHER_ARRAYS = (
+    *("token_type_ids", "decoder_input_ids", "decoder_attention_mask"),
+    *("start_positions", "end_positions", "image_grid_thw"),
+)
 _ARRAYS = ("input_ids", "attention_mask", "position_ids", "cu_seq_lens_q", "seq_idx", *TARGETS, *OTHER_ARRAYS)
 
 
@@ -47,7 +50,7 @@ def plain_batch(inputs: Mapping[str, Any]) -> dict[str, Any]:
     batch: dict[str, Any] = {key: True for key in MEDIA_INPUTS if inputs.get(key) is not None}
     for key in _ARRAYS:
         value = inputs.get(key)
-        if key == "attention_mask" and is_pairwise(value):
+        if key == "attention_mask" and is_pairwise(value, inputs.get("input_ids")):
             batch[key] = pairwise_flags(value)
         elif value is not None and hasattr(value, "tolist"):
             batch[key] = value.tolist()

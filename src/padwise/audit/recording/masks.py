@@ -9,8 +9,9 @@ FLAGS = ("sees_itself", "sees_previous", "sees_earlier", "sees_next")
 _HIDDEN = -1000  # in a mask of floats, which is added to the attention scores
 
 
-def is_pairwise(mask: Any) -> bool:
-    return isinstance(mask, Mapping) or len(getattr(mask, "shape", ())) > 2
+def is_pairwise(mask: Any, ids: Any) -> bool:
+    """Under multiple choice, the ids have a third axis too."""
+    return isinstance(mask, Mapping) or len(getattr(mask, "shape", ())) > max(len(getattr(ids, "shape", ())), 2)
 
 
 def pairwise_flags(mask: Any) -> dict[str, list[list[bool]]]:

@@ -45,6 +45,10 @@ def samples(trainer: Any) -> bool:
     return hasattr(getattr(trainer, "args", None), "num_generations")
 
 
+def teaches_preferences(trainer: Any) -> bool:
+    return hasattr(getattr(trainer, "args", None), "beta")  # the weight of the reference model
+
+
 def settings_of(trainer: Any) -> dict[str, Any]:
     """With facts on evenly spaced rows of the training set. A stream is left alone, as reading could use it up."""
     dataset, limit = trainer.train_dataset, getattr(trainer.args, "max_length", None)
@@ -58,7 +62,7 @@ def settings_of(trainer: Any) -> dict[str, Any]:
         if is_chunked
         else [each for number, row in rows.items() for each in _sequences(number, row, limit)],
         "is_packed": any(len(_lengths(row)) > 1 for row in rows.values()),
-        "teaches_preferences": hasattr(trainer.args, "beta"),  # the weight of the reference model
+        "teaches_preferences": teaches_preferences(trainer),
         "same_sides": [number for number, row in rows.items() if _has_same_sides(row, limit)],
         "token_ids": sorted({each for row in rows.values() for ids, _ in _sides(row) for each in ids}),
     }

@@ -56,6 +56,7 @@ class Question:
     goals: tuple[Slot, ...]
     may_be_cut: bool
     may_lack_start: bool
+    starts_midway: bool = False  # it starts as no sequence does, and so a cut is likelier than an edit
 
 
 def align(grammar: Grammar, question: Question) -> list[Step]:
@@ -69,11 +70,12 @@ def align(grammar: Grammar, question: Question) -> list[Step]:
             heappush(queue, (cost, -index, next(order), state, origin, step))
 
     push(0, 0, START, None, None)
+    lost_start = _EDIT // 2 if question.starts_midway else _LOST_START
     for slot in grammar.edges if question.may_lack_start else ():
-        push(_LOST_START, 0, slot, None, Step(Move.CUT_START, 0, slot))
+        push(lost_start, 0, slot, None, Step(Move.CUT_START, 0, slot))
     for glue in grammar.all_glue if question.may_lack_start else ():
         for state in (InGlue(glue, passed) for passed in range(1, len(glue.atoms))):
-            push(_LOST_START + 1, 0, state, None, Step(Move.CUT_START, 0, state))
+            push(lost_start + 1, 0, state, None, Step(Move.CUT_START, 0, state))
     while True:
         cost, negated, _, reached, origin, step = heappop(queue)
         if (node := (-negated, reached)) in came_from:

@@ -29,6 +29,7 @@ from padwise.records.unpacking import Flags
 _ASKER = "instruction|human|user|question|q|prompt|input"
 _ANSWERER = "response|assistant|answer|a|output|bot|gpt"
 _HEADED = re.compile(rf"(?ims)(^|[^\w ]\s*)({_ASKER})\s*:.*?(?P<answer>\b({_ANSWERER})\s*:)")
+_LISTED = re.compile(r"""(?s).{0,20}?\[\s*\{\s*(?P<key>['"](role|from|content)['"]:)""")  # str() of the messages
 _MARKED = re.compile(r"<[|ï][^<>\s]{1,40}>|\[/?INST\]|<(start|end)_of_turn>")
 _WHOLE = FoundSequence(np.zeros(0, np.int64), None, may_be_cut=False, may_lack_start=False)
 
@@ -88,6 +89,10 @@ class ChatReference:
             # The labels show where a reply starts, and so where a marker is missing from a stretch of text.
             symbols = list(_parted(symbols, spelled, trained))
             steps = self._steps(sequence, symbols, spelled)
+        if _has_edits(steps) and sequence.is_prompt:
+            as_whole_chat = self._steps(_WHOLE, symbols, spelled)
+            if not _has_edits(as_whole_chat):
+                return Verdict([Difference(Cause.NO_GENERATION_PROMPT, len(ids) - 1)], is_chat=True)
         is_cut = any(step.move in (Move.CUT_START, Move.CUT_END) for step in steps)
         if edits := name_edits(self._grammar, steps, symbols, spelled, self._roles):
             named = [self._renamed(each, steps, spelled, sequence) for each in edits]
@@ -106,7 +111,8 @@ class ChatReference:
             found += differences
             if turns and not differences and (passages[-1].glue.target == END or not sequence.may_be_cut):
                 found += self._unstopped(turns[-1], ids, trained)
-        return Verdict(found, True, is_cut, any(turn.ending for turn in turns), loss)
+        has_reply = any(step.move is Move.CONTENT and getattr(step.state, "is_trained", False) for step in steps)
+        return Verdict(found, True, is_cut, any(turn.ending for turn in turns), loss, lacks_reply=not has_reply)
 
     def other_format(self, sequence: FoundSequence) -> Difference | None:
         """For a sequence that is no chat under this template: the sign that it was meant as one."""
@@ -122,6 +128,8 @@ class ChatReference:
             and re.match(r"\W*(system|developer)\n|\W*\Z", spelled.text[: min(places)])
         ):
             return Difference(Cause.MARKERS_DROPPED, spelled.token_at(min(places)))
+        if listed := _LISTED.match(spelled.text):
+            return Difference(Cause.OTHER_FORMAT, spelled.token_at(listed.start("key")), (listed["key"],))
         if ":" in spelled.text and (headed := _HEADED.search(spelled.text[:20_000])):
             return Difference(Cause.OTHER_FORMAT, spelled.token_at(headed.start("answer")), (headed["answer"],))
         return None
@@ -139,10 +147,15 @@ class ChatReference:
             trained = frozenset(np.flatnonzero(sequence.trained[lasts]).tolist())
         goals: tuple[Slot, ...] = (END, PROMPT_END) if sequence.trained is None else (END,)
         if sequence.is_prompt:  # which may also start the reply
-            goals += tuple(slot for slot in self._grammar.edges if slot.is_trained)
+            goals = (PROMPT_END, *(slot for slot in self._grammar.edges if slot.is_trained))
         atoms = tuple(symbol.atom for symbol in symbols)
         may_be_cut = sequence.may_be_cut and not sequence.is_prompt
-        return self._align(Question(atoms, trained, goals, may_be_cut, sequence.may_be_cut or sequence.may_lack_start))
+        may_lack_start = sequence.may_be_cut or sequence.may_lack_start
+        is_chunk = sequence.may_be_cut and sequence.may_lack_start
+        starts_midway = is_chunk and (
+            spelled.text[0] == "\n" or atoms[0] in {None, *(self._roles.ends - self._roles.openers)}
+        )
+        return self._align(Question(atoms, trained, goals, may_be_cut, may_lack_start, starts_midway))
 
     def _renamed(
         self, edit: Difference, steps: Sequence[Step], spelled: Spelled, sequence: FoundSequence

@@ -30,12 +30,14 @@ class Cause(Enum):
     DOUBLED_END = auto()
     EXTRA_EOS = auto()
     NO_SYSTEM_TURN = auto()
+    NO_GENERATION_PROMPT = auto()
     ODD_PAIR = auto()
     WRONG_SEGMENT = auto()
 
     NO_ENDING = auto()
     TEMPLATE_HAS_NO_ENDING = auto()
     EMPTY_LAST_REPLY = auto()
+    ALL_CUT = auto()
     UNTRAINED_ENDING = auto()
     NOT_A_STOP = auto()
 
@@ -49,6 +51,7 @@ class Cause(Enum):
 
     ONLY_PROMPT_TRAINED = auto()
     ONLY_ENDING_TRAINED = auto()
+    NO_REPLY = auto()
     PROMPT_TRAINED = auto()
     OTHER_START = auto()  # of the trained span, within the text that the template writes before a reply
     UNEVEN_START = auto()  # the same, in some replies only
@@ -79,3 +82,4 @@ class Verdict:
     has_ending: bool = False  # it holds a token that ends a reply or a text, trained or not
     loss: Loss | None = None
     parting: int | None = None  # in a pair of texts, the last token before the second
+    lacks_reply: bool = False  # it is a chat in which the assistant says nothing

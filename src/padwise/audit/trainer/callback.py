@@ -12,7 +12,7 @@ from padwise.audit.batch.reading import read_batch, training_task
 from padwise.audit.batch_audit import audit_batches
 from padwise.audit.finding import Finding
 from padwise.audit.recording.calls import is_training_call, named_inputs
-from padwise.audit.recording.settings import samples, tokenizer_of, trainer_on_stack
+from padwise.audit.recording.settings import samples, teaches_preferences, tokenizer_of, trainer_on_stack
 from padwise.audit.reference.reference import Reference
 from padwise.audit.report.report import Report
 from padwise.audit.report.text import place_of
@@ -62,11 +62,11 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
         self.reports: list[Report] = []
         self._tokenizer = tokenizer
         self._hook: Any = None
-        self._longest = 0
+        self._longest, self._has_endings = 0, False
 
     def on_train_begin(self, *_: Any, model: PreTrainedModel, processing_class: Any = None, **__: Any) -> None:
         self._let_go()
-        self.reports, self._longest = [], 0
+        self.reports, self._longest, self._has_endings = [], 0, False
         trainer = trainer_on_stack()
         tokenizer = self._tokenizer or tokenizer_of(trainer) or getattr(processing_class, "tokenizer", processing_class)
         checkpoint = read_checkpoint(model, tokenizer=tokenizer)
@@ -108,12 +108,13 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
         checkpoint = reference.checkpoint
         execution = Execution.of(checkpoint.model)
         self._longest = max([self._longest, *(len(columns) for _, columns in batch.sequences)])
+        limit = getattr(getattr(trainer, "args", None), "max_length", None) or self._longest
+        has_endings = self._has_endings or teaches_preferences(trainer)
+        audit = audit_batches([batch], reference, self.ignore, execution, max_length=limit, knows_endings=has_endings)
+        self._has_endings = audit.has_endings
         if not self.reports:
             training = live_training([batch], checkpoint.model, checkpoint, trainer)
             return audit_training(checkpoint.name, training, reference, execution, self.ignore)
-        # A run that trains no ending was stopped at its first batch.
-        limit = getattr(getattr(trainer, "args", None), "max_length", None) or self._longest
-        audit = audit_batches([batch], reference, self.ignore, execution, max_length=limit, knows_endings=True)
         return Report(checkpoint.name, reference.spec, *audit.outcome, None, None, {}, compared=audit.compared)
 
     def _let_go(self) -> None:

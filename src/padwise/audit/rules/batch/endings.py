@@ -21,7 +21,8 @@ def eos_not_trained(subject: Subject) -> Iterator[Problem]:
     """A trained reply or text has no EOS or turn end, or that token's label is -100.
 
     A collator that masks labels by id hides it wherever the pad is EOS, and most tokenizers add no EOS to begin with.
-    The loss looks normal, and the model unlearns stopping. A row that was cut has no ending, and passes.
+    The loss looks normal, and the model unlearns stopping. A row that was cut has no ending, and passes, unless
+    every chat or answer was cut.
 
     A missing ending is a warning where other rows have one, and in a file with no labels, to which a trainer may still
     add it.
@@ -55,6 +56,11 @@ def eos_not_trained(subject: Subject) -> Iterator[Problem]:
                 "The chat template writes nothing after the last reply, and no EOS was added: the model will not "
                 "learn to stop there.",
                 "Encode with SafeTokenizer, which ends the reply with a token that the model stops on.",
+            ),
+            Cause.ALL_CUT: Wording(
+                "warning",
+                "Every chat or answer is cut off before its ending, so the model will not learn to stop.",
+                "Raise the maximum length. `padwise check MODEL DATA` shows how long the rows are.",
             ),
             Cause.EMPTY_LAST_REPLY: Wording(
                 "warning",

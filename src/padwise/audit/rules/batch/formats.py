@@ -37,6 +37,11 @@ def special_tokens_differ(subject: Subject) -> Iterator[Problem]:
             "Pass the two texts to the tokenizer as a pair, and keep its token_type_ids.",
             "token_type_ids",
         ),
+        Cause.NO_GENERATION_PROMPT: Wording(
+            "warning",
+            "A prompt ends with a closed turn, and not in a reply for the model to write.",
+            "Render prompts with add_generation_prompt=True, and add no EOS to them.",
+        ),
         Cause.EXTRA_EOS: Wording(
             "note",
             "EOS follows the chat's last turn end, and the template does not write it there.",
@@ -101,6 +106,12 @@ def wrong_span_trained(subject: Subject) -> Iterator[Problem]:
             "Find where the answer starts in the ids of the whole text. The prompt alone may have a token more, such "
             "as a last space.",
             "labels",
+        ),
+        Cause.NO_REPLY: Wording(
+            "warning",
+            "Most chats have no reply or an empty one, so the model is not taught to answer.",
+            "See that the answers reach the template, under the role 'assistant'. `padwise show MODEL DATA` prints "
+            "what it writes.",
         ),
         Cause.PROMPT_TRAINED: Wording("warning", "Tokens outside the replies are trained with them.", _MASK, "labels"),
         Cause.PARTLY_UNTRAINED: Wording(

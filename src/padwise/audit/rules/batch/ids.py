@@ -91,11 +91,17 @@ def unk_in_data(subject: Subject) -> Iterator[Problem]:
     The vocabulary lacks its script, or words were looked up with `convert_tokens_to_ids` and not tokenized.
     """
     batch = subject.batch
-    is_unknown = among(batch.ids, batch.roles.unknown - batch.roles.special - batch.roles.pads) & ~batch.pads
-    is_many = is_unknown.sum(1, keepdims=True) > np.maximum(_MANY_UNKNOWN * (~batch.pads).sum(1, keepdims=True), 1)
-    if batch.absent is None and is_many.any():  # a file's are counted by its scan
-        yield Problem(
-            "Much of a text has become UNK.",
-            "Run `padwise check MODEL DATA` on the text, which shows what is lost.",
-            Places(is_unknown & is_many, "input_ids"),
-        )
+    if batch.is_from_file:  # whose scan counts its own
+        return
+    texts = {"input_ids": (batch.ids, ~batch.pads)}
+    if batch.task == "seq2seq" and batch.labels is not None:
+        texts["labels"] = batch.labels, batch.labels != IGNORE_INDEX
+    for key, (ids, is_real) in texts.items():
+        is_unknown = among(ids, batch.roles.unknown - batch.roles.special - batch.roles.pads) & is_real
+        is_many = is_unknown.sum(1, keepdims=True) > np.maximum(_MANY_UNKNOWN * is_real.sum(1, keepdims=True), 1)
+        if is_many.any():
+            yield Problem(
+                f"Much of {'an answer' if key == 'labels' else 'a text'} has become UNK.",
+                "Run `padwise check MODEL DATA` on the text, which shows what is lost.",
+                Places(is_unknown & is_many, key),
+            )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from padwise.audit.batch.parsed_batch import shifted
+from padwise.audit.batch.parsed_batch import among, shifted
 from padwise.audit.batch.places import Places
 from padwise.audit.reference.difference import Cause
 from padwise.audit.rules.batch.differences import Wording, problems
@@ -45,7 +45,9 @@ def empty_row(subject: Subject) -> Iterator[Problem]:
     `no-supervised-tokens`.
     """
     batch = subject.batch
-    if batch.labels is None and (found := batch.pads & batch.pads.all(1, keepdims=True)).any():
+    if batch.labels is not None or batch.is_sampled:
+        return
+    if (found := batch.pads & batch.pads.all(1, keepdims=True)).any():
         yield Problem("A row has only pads.", "Remove empty texts, and cut before padding.", Places(found, "input_ids"))
 
 
@@ -83,6 +85,36 @@ def real_token_masked(subject: Subject) -> Iterator[Problem]:
             "The mask hides real tokens.",
             "Build the mask from lengths and not from ids, as padwise.Collator does.",
             Places(found, "attention_mask"),
+        )
+    mask = batch.others.get("decoder_attention_mask")
+    if batch.task != "seq2seq" or batch.labels is None or mask is None or mask.shape != batch.labels.shape:
+        return
+    if (found := (mask == 0) & (batch.labels != IGNORE_INDEX) & ~among(batch.labels, batch.roles.pads)).any():
+        yield Problem(
+            "The decoder's mask hides real tokens.",
+            "Leave decoder_attention_mask out. Answers that are padded on the right need none.",
+            Places(found, "decoder_attention_mask"),
+        )
+
+
+@rule("over-length", Stage.BATCH, "warning", "error")
+def over_length(subject: Subject) -> Iterator[Problem]:
+    """A sequence is longer than the model's context.
+
+    With absolute positions the run will crash, on a GPU with a device-side assert that names no cause.
+    """
+    batch, architecture, context = subject.batch, subject.spec.architecture, subject.spec.context_length
+    if not context or architecture.kind == "encoder-decoder" or batch.is_from_file:  # whose scan counts its own
+        return
+    found = np.zeros_like(batch.pads)
+    for row, columns in batch.sequences:
+        found[row, columns[context:]] = True
+    if found.any():
+        yield Problem(
+            f"A sequence is longer than the model's context of {context:,} tokens.",
+            f"Cut or split the texts to {context:,} tokens, unless you are extending the context.",
+            Places(found, "input_ids"),
+            "error" if architecture.has_absolute_positions else "warning",
         )
 
 
@@ -202,7 +234,7 @@ def _marked_boundaries(subject: Subject) -> Iterator[Problem]:
 
 def _leak(subject: Subject) -> str | None:
     batch, execution, architecture = subject.batch, subject.examined.execution, subject.spec.architecture
-    if batch.absent is not None:  # rows of a file, which a collator has yet to lay out
+    if batch.is_from_file:
         return None
     if batch.task == "classify":
         return "a classifier pools each row as one"

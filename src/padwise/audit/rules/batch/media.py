@@ -48,7 +48,7 @@ def placeholder_mismatch(subject: Subject) -> Iterator[Problem]:
                 Places(found, "input_ids"),
             )
             return
-    if (image := configs_placeholder(checkpoint, "image")) is None or batch.absent is not None:
+    if (image := configs_placeholder(checkpoint, "image")) is None or batch.is_from_file:
         return
     is_image, grid = batch.ids == image, batch.others.get("image_grid_thw")
     merged = getattr(getattr(checkpoint.config, "vision_config", None), "spatial_merge_size", None)
