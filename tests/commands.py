@@ -18,6 +18,7 @@ from functools import cache
 from pathlib import Path
 
 from padwise import cli
+from padwise.cli.libraries import needs_torch, prepare_libraries
 
 may_fork = sys.platform == "linux"
 
@@ -42,7 +43,7 @@ class _Forked:
 
     def __init__(self, arguments, folder, streams):
         # A command that hides torch from transformers is forked from a process that hid it too.
-        self._parent, self.returncode = _parent(cli.needs_torch(arguments)), None
+        self._parent, self.returncode = _parent(needs_torch(arguments)), None
         self.pid = self._ask("start", arguments, str(folder), str(streams))
 
     def poll(self):
@@ -73,8 +74,8 @@ def _parent(with_torch):
 
 
 def _answer_requests():
-    cli.prepare_libraries(sys.argv)
-    for name in [*_IMPORTS, *(_IMPORTS_WITH_TORCH if cli.needs_torch(sys.argv) else [])]:
+    prepare_libraries(sys.argv)
+    for name in [*_IMPORTS, *(_IMPORTS_WITH_TORCH if needs_torch(sys.argv) else [])]:
         importlib.import_module(name)
     gc.freeze()
     for line in os.fdopen(os.dup(0)):

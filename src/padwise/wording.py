@@ -1,5 +1,6 @@
 """Put numbers, tokens and lists into sentences."""
 
+import re
 import unicodedata
 from collections.abc import Iterable
 
@@ -33,3 +34,8 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def without_commands(line: str) -> str:
+    """A line that a CI runner, which reads the log, does not take for a command."""
+    return re.sub(r"^(\s*:)(?=:)|(##)(?=\[)", r"\g<0>\\", line)

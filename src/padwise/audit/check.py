@@ -7,6 +7,8 @@ from dataclasses import replace
 from tqdm.auto import tqdm
 
 from padwise.audit.batch_audit import BatchAudit
+from padwise.audit.file_ignores import FileIgnores
+from padwise.audit.model_paths import ModelPaths
 from padwise.audit.probe import LayoutResult, require_torch, run_probe
 from padwise.audit.recipe import safe_recipe
 from padwise.audit.reference.reference import Reference
@@ -81,7 +83,7 @@ def check(
         against: A base model. The report then lists what changed from it.
         base: An adapter's base, in place of the one that it names.
         weights: Whether to read the weights. Turn it off where they are not whole, as in a checkout without Git LFS.
-        ignore: Names of rules to skip.
+        ignore: Names of rules to skip. "over-length:data/old/*" skips one only in the files that match.
         max_length: The length that you train at. By default the model's context.
         batch_size: The batch size for which the cost of padding is worked out.
         max_lost: The share of the data's characters that may become UNK or be dropped, before that is an error.
@@ -149,12 +151,12 @@ def check(
     elif rows is not None:
         encoder = RecordEncoder(checkpoint, spec, allow_control=allow_control, use_template=use_template)
         scanner = Scanner(encoder, limit := max_length or spec.context_length, columns_are_named=bool(fields.named))
-        auditing = AuditingScanner(scanner, Reference(checkpoint, spec), ignore, max_length)
+        auditing = AuditingScanner(scanner, Reference(checkpoint, spec), ignore, max_length, FileIgnores.of(ignore))
         if cluster and source:
             shards = _absorbed(cluster.map(lambda: auditing, source, _SHARD), audit)
         else:
             shards = _absorbed(map(auditing, shards_by_file(rows, _SHARD)), audit)
-        scan = Scan(_with_progress(shards) if progress else shards, batch_size, limit)
+        scan = Scan(_with_progress(shards) if progress else shards, batch_size, limit, ignore)
     probe = _probe(checkpoint, spec) if run else NOT_RUN
 
     findings, skipped = joined(apply_rules(Subject(checkpoint, spec, max_lost, scan, probe), ignore), audit.outcome)
@@ -168,7 +170,7 @@ def check(
     samples = [] if isinstance(scan, str) else [sample for of_row in scan.samples for sample in of_row]
     compared = audit.compared if audit.compared.rows else None
     report = Report(checkpoint.name, spec, findings, skipped, summary, results, recipe, comparison, samples, compared)
-    return replace(report, complete=is_complete(checkpoint))
+    return replace(report, complete=is_complete(checkpoint), _known_paths=ModelPaths.of(checkpoint))
 
 
 def _absorbed(results: Iterable[tuple[ShardScan, BatchAudit]], audit: BatchAudit) -> Iterator[ShardScan]:

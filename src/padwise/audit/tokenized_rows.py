@@ -11,6 +11,7 @@ from padwise.audit.batch.execution import Execution
 from padwise.audit.batch.parsed_batch import ParsedBatch
 from padwise.audit.batch.reading import read_batch, training_task
 from padwise.audit.batch_audit import BatchAudit, audit_batches
+from padwise.audit.file_ignores import FileIgnores
 from padwise.audit.finding import Location
 from padwise.audit.reference.reference import Reference
 from padwise.audit.scan.scan import ShardScan
@@ -31,6 +32,7 @@ class AuditingScanner:
     reference: Reference
     ignore: Collection[str]
     max_length: int | None
+    file_ignores: FileIgnores
 
     def __call__(self, shard: Iterable[Row]) -> tuple[ShardScan, BatchAudit]:
         seen = self.scanner(rows := list(shard))
@@ -51,7 +53,7 @@ class AuditingScanner:
             return Location(row.file, None, row.number, row.line, f"{key}[{column}]")
 
         batches = [self._batch([arrays for _, arrays in group]) for group in members]
-        ignore = {*self.ignore, *_LEFT_TO_THE_COLLATOR}
+        ignore = {*self.ignore, *self.file_ignores.rules_for(rows[0].file), *_LEFT_TO_THE_COLLATOR}
         audit = audit_batches(batches, self.reference, ignore, Execution(), max_length=self.max_length, locate=locate)
         audit.skipped = [
             each for each in audit.skipped if each.reason == self.reference.problem or each.rule in self.ignore

@@ -11,6 +11,7 @@ from typing import Any
 
 from padwise.checkpoint.hub import fetch_file, fetch_named, fetch_small_files, is_small_file
 from padwise.errors import ModelError
+from padwise.locations.reports import is_report
 from padwise.wording import listed
 
 CONFIG = "config.json"
@@ -177,9 +178,15 @@ def find_files(
     return _single_file(name, paths[ggufs[0]])
 
 
+def is_read_by_loaders(name: str) -> bool:
+    """Whether a file of this name, in a model's folder, would become part of the model."""
+    patterns = (*_DOCUMENTS, *_VOCABULARIES, *_BESIDE_A_VOCABULARY, "modules.json", "*.index.json", "*.safetensors")
+    return any(fnmatch(name, pattern) for pattern in (*patterns, "*.gguf"))
+
+
 def read_folder(name: str, folder: Path, commit: str | None = None, subfolder: str = "") -> ModelFiles:
     """The files that a folder holds now, and those below it that the config and the index name as weights."""
-    paths = {entry.name: entry for entry in sorted(folder.iterdir()) if entry.is_file()}
+    paths = {entry.name: entry for entry in sorted(folder.iterdir()) if entry.is_file() and not is_report(entry)}
     documents, unreadable = {}, {}
     for file in (*_DOCUMENTS, TEMPLATE_FILE):
         if file in paths:

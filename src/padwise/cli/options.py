@@ -13,12 +13,16 @@ import padwise
 from padwise.errors import PadwiseError
 from padwise.locations.choice import FORMATS
 from padwise.locations.remote import local_path, remote_stamp
+from padwise.locations.reports import is_report
 from padwise.records.columns import Fields
 from padwise.records.options import ReadOptions
 from padwise.records.outputs.file import check_target
+from padwise.wording import printable, without_commands
 
 if TYPE_CHECKING:
     from padwise.jobs.cluster import Cluster
+
+_IN_A_MODEL = ("*", "[0-9]*_*/*", "additional_chat_templates/*")  # the second are sentence-transformers' modules
 
 Model = Annotated[
     str,
@@ -33,7 +37,9 @@ ChatTemplate = Annotated[str | None, Option(metavar="FILE", help="Use this Jinja
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run code that comes with the model.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
 OutputFolder = Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to write.")]
-Ignore = Annotated[list[str] | None, Option(metavar="RULE", help="Silence a rule. Repeatable.")]
+Ignore = Annotated[
+    list[str] | None, Option(metavar="RULE", help="Silence a rule, or with RULE:FILES only in those files. Repeatable.")
+]
 Restart = Annotated[bool, Option("--restart", help="Discard an unfinished run, and do not resume it.")]
 Data = Annotated[
     list[str], Argument(metavar="DATA...", help="Files, folders, globs, URIs, hub data sets, or - for stdin.")
@@ -88,8 +94,20 @@ def check_output(output: str, overwrite: bool, files: Sequence[str], model_parts
             raise PadwiseError(f"{output}: {cause}.")
         return
     named = [Path(name) for name in model_parts if name]
-    inside = [file for path in named if path.is_dir() for file in path.iterdir()]
+    folders = [path for path in named if path.is_dir()]
+    inside = [file for folder in folders for pattern in _IN_A_MODEL for file in folder.glob(pattern)]
+    if is_report(target):
+        inside = []
+    elif not target.exists() and any(folder.resolve() == target.resolve().parent for folder in folders):
+        _refuse_a_models_name(target)
     check_target(target, overwrite=overwrite, inputs=[*filter(None, map(local_path, files)), *named, *inside])
+
+
+def _refuse_a_models_name(target: Path) -> None:
+    from padwise.checkpoint.files import is_read_by_loaders
+
+    if is_read_by_loaders(target.name):
+        raise PadwiseError(f"{target}: would be read as one of the model's files. Give it another name.")
 
 
 @contextmanager
@@ -111,6 +129,11 @@ def print_summary(output: str | Path, lines: Iterable[tuple[str, str]]) -> None:
     print_trimmed(Console(stderr=True, highlight=False) if is_stream else console(), [cell(output, "bold"), table])
 
 
-def console() -> Console:
-    """Standard output: as wide as the terminal, or of one fixed width in a pipe."""
-    return Console(width=None if sys.stdout.isatty() else 110, highlight=False)
+def say(message: str) -> None:
+    print(f"padwise: {without_commands(printable(message))}", file=sys.stderr)
+
+
+def console(*, stderr: bool = False) -> Console:
+    """As wide as the terminal, or of one fixed width in a pipe."""
+    stream = sys.stderr if stderr else sys.stdout
+    return Console(stderr=stderr, width=None if stream.isatty() else 110, highlight=False)

@@ -8,6 +8,7 @@ from typer import Exit, Option
 
 import padwise
 from padwise.cli import options
+from padwise.locations.reports import TEXT_MARK
 from padwise.records.outputs.file import atomic_file
 
 
@@ -16,32 +17,46 @@ class Format(str, Enum):
     json = "json"
     sarif = "sarif"
     html = "html"
+    github = "github"
+    markdown = "markdown"
 
 
 Form = Annotated[Format, Option("--format", help="The report's format.")]
-Output = Annotated[str | None, Option("--output", "-o", metavar="FILE", help="Write the report here.")]
+Output = Annotated[
+    str | None, Option("--output", "-o", metavar="FILE", help="Write the report here, and the findings to stderr.")
+]
 Strict = Annotated[bool, Option("--strict", help="Exit 1 on warnings too.")]
 
 
 def finish_with(
     report: "padwise.Report", form: Format, output: str | None, *, overwrite: bool, strict: bool
 ) -> NoReturn:
-    from padwise.audit.report.text import print_report
+    from padwise.audit.report.text import print_findings, print_report
 
-    if form is Format.text and not output:
+    if output:
+        print_findings(report, options.console(stderr=True))
+        mark = f"{TEXT_MARK}\n" if form in (Format.text, Format.github) else ""  # the others show what they are
+        with atomic_file(output, overwrite=overwrite) as file:
+            file.write((mark + _written(report, form)).encode(errors="backslashreplace"))
+    elif form is Format.text:
         print_report(report, options.console())
     else:
-        text = _written(report, form)
-        if output:
-            with atomic_file(output, overwrite=overwrite) as file:
-                file.write(text.encode(errors="backslashreplace"))
-        else:
-            print(text, end="")
+        print(_written(report, form), end="")
     has_warnings = any(finding.severity == "warning" for finding in report.findings)
     raise Exit(0 if report.ok and not (strict and has_warnings) else 1)
 
 
 def _written(report: "padwise.Report", form: Format) -> str:
-    if form in (Format.json, Format.sarif):
-        return json.dumps(report.to_dict() if form is Format.json else report.to_sarif(), indent=2) + "\n"
-    return str(report) if form is Format.text else report.to_html().encode("ascii", "xmlcharrefreplace").decode()
+    from padwise.audit.report.annotations import as_annotations
+
+    match form:
+        case Format.json | Format.sarif:
+            return json.dumps(report.to_dict() if form is Format.json else report.to_sarif(), indent=2) + "\n"
+        case Format.html:
+            return report.to_html().encode("ascii", "xmlcharrefreplace").decode()
+        case Format.github:
+            return as_annotations(report, report._paths)
+        case Format.markdown:
+            return report.to_markdown()
+        case Format.text:
+            return str(report)

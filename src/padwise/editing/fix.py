@@ -11,6 +11,7 @@ from typing import Any
 
 from padwise.audit.check import check
 from padwise.audit.edits import Edit, Fix
+from padwise.audit.file_ignores import for_a_copy
 from padwise.audit.finding import Finding
 from padwise.audit.report.report import Report
 from padwise.audit.rules.registry import RULES, require_known
@@ -82,7 +83,7 @@ def fix(
         unsafe: Also apply fixes that may change the ids of ordinary text, or the model's logits.
         base: An adapter's base, in place of the one that it names.
         weights: Whether to read the weights. Without them, their files are copied as they are, even LFS pointers.
-        ignore: Names of rules whose findings are left alone.
+        ignore: Names of rules whose findings are left alone. "missing-pad:old/*" names one for some files.
         overwrite: Replace `output` if it exists, with all that is in it.
         tokenizer: A hub id or a path, whose tokenizer replaces the model's own in the copy.
         chat_template: A Jinja template, as text or as a file's path, which replaces the model's own in the copy.
@@ -99,6 +100,7 @@ def fix(
         revision=revision,
         trust_remote_code=trust_remote_code,
     )
+    ignore = for_a_copy(ignore, source.name)
     target = None if output is None or diff else Path(output).expanduser()
     if target:
         is_file = source.gguf and target.suffix == ".gguf"
@@ -114,7 +116,9 @@ def fix(
         report = _write(draft, target, source, recheck, overwrite) if target else recheck(draft.checkpoint)
     left = {finding.rule for finding in report.findings}
     refusals = {rule: reason for rule, reason in refusals.items() if rule in left}
-    return Repair(fixed, list(draft.changes), refusals, replace(report, model=str(target or source.name)))
+    return Repair(
+        fixed, list(draft.changes), refusals, replace(report, model=str(target or source.name), _known_paths=None)
+    )
 
 
 def _repaired(draft: Draft, unsafe: bool, ignore: list[str]) -> tuple[Draft, list[Fixed], dict[str, str]]:

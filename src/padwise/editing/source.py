@@ -9,6 +9,7 @@ from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.damage import damaged_files
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.errors import ModelError
+from padwise.locations.reports import is_report
 
 
 def read_source(model: ModelSource, *, weights: bool = True, **options: Any) -> Checkpoint:
@@ -32,8 +33,10 @@ def inputs_of(source: Checkpoint, template: str | os.PathLike[str] | None) -> li
 
 
 def files_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Through links too, and without git's own."""
+    """Through links too, and without git's own, or reports on the model as it was."""
     for path in sorted(folder.iterdir()):
+        if is_report(path):
+            continue
         if path.is_file():
             yield path
         elif path.is_dir() and path.name != ".git" and path.resolve() not in (inside := (*above, folder.resolve())):

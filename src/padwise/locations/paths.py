@@ -9,6 +9,7 @@ from padwise.errors import DataError
 from padwise.locations.choice import STDIN, FileChoice
 from padwise.locations.folders import choose_files, choose_split, is_data, splits_by_name
 from padwise.locations.remote import file_in, files_at, hub_uri, is_uri, open_file
+from padwise.locations.reports import is_report
 from padwise.wording import count, listed
 
 
@@ -17,8 +18,14 @@ def expand(sources: Iterable[str], options: FileChoice) -> tuple[list[str], list
     files: list[str] = []
     notes: list[str] = []
     named: list[str] = []  # the files that are not from a folder
-    for source in sources:
-        matches = _matches(source)
+    matched = [(source, _matches(source)) for source in sources]
+    found = [match for _, matches in matched for match in matches]
+    reports = set(filter(is_report, found))
+    if len(reports) == len(set(found)):  # then they were asked for
+        reports = set()
+    notes += [f"Skipped {listed(sorted(reports))}: written by padwise check."] if reports else []
+    for source, all_matches in matched:
+        matches = [match for match in all_matches if match not in reports]
         if len(matches) > 1 and (beside := [match for match in matches if not is_data(match)]):
             matches = list(filter(is_data, matches))
             notes.append(f"{source}: read {count(len(matches), 'file')}. Skipped {listed(beside)}.")
@@ -57,7 +64,9 @@ def _names_in(folder: str) -> list[str] | None:
         return files_at(folder)
     if folder == STDIN or not (path := Path(folder)).is_dir():
         return None
-    return [each.relative_to(path).as_posix() for each in sorted(path.rglob("*")) if each.is_file()]
+    return [
+        each.relative_to(path).as_posix() for each in sorted(path.rglob("*")) if each.is_file() and not is_report(each)
+    ]
 
 
 def _text_of(name: str) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from padwise.audit.batch.execution import Execution
 from padwise.audit.batch.reading import read_batch, training_task
 from padwise.audit.batch.training import FrozenRows, TrainerSettings, Training
+from padwise.audit.file_ignores import for_a_copy
 from padwise.audit.recording.recorder import MODEL
 from padwise.audit.reference.reference import Reference
 from padwise.audit.report.report import Report
@@ -40,6 +41,7 @@ def check_records(records: dict[Path, dict[str, Any]], ignore: Collection[str], 
     training = Training(
         batches, TrainerSettings(**first["settings"] or {}), frozen, first["origin"], first["is_adapter"]
     )
+    ignore = for_a_copy(ignore, first["origin"] or "")
     return audit_training(first["name"], training, reference, Execution(**first["execution"]), ignore)
 
 

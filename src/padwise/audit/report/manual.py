@@ -16,7 +16,7 @@ _INTRODUCTION = """\
 
 An **error** means that results are wrong or a run will crash. A **warning** means that a common use goes wrong. A
 **note** is legitimate, but worth knowing. Where a rule has two severities, the first is the usual one.
-`padwise rules NAME` prints a rule, and [the commands](commands.md#silencing-a-rule) say how to silence one.
+`padwise rules NAME` prints a rule, and [In CI](ci.md#silencing-a-rule) says how to silence one.
 """
 
 

@@ -1,10 +1,12 @@
 """`Report`: what a check found, in each of its forms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from padwise.audit.model_paths import ModelPaths
 from padwise.audit.report.html import as_html
 from padwise.audit.report.json_object import as_json_object
+from padwise.audit.report.markdown import as_markdown
 from padwise.audit.report.results import Results
 from padwise.audit.report.sarif import as_sarif
 from padwise.audit.report.text import as_plain_text
@@ -24,9 +26,15 @@ class Report(Results):
         recipe: For each use of the model, a sentence on how to batch it safely.
         against: What changed from the base model. None if no base was given.
         samples: The data's first rows, token by token.
-        complete: False if a part of the model could not be read, so that the rules on it did not run.
         compared: For batches and tokenized data, what they were compared with, and how many rows. Otherwise None.
+        complete: False if a part of the model could not be read, so that the rules on it did not run.
     """
+
+    _known_paths: ModelPaths | None = field(default=None, repr=False, compare=False, kw_only=True)
+
+    @property
+    def _paths(self) -> ModelPaths:
+        return self._known_paths or ModelPaths.in_folder(self.model)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as `--format json` writes it."""
@@ -34,7 +42,11 @@ class Report(Results):
 
     def to_sarif(self) -> dict[str, Any]:
         """The report as a SARIF 2.1.0 log, for code-scanning services."""
-        return as_sarif(self)
+        return as_sarif(self, self._paths)
+
+    def to_markdown(self) -> str:
+        """The findings, the changes from the base and what was not checked, for a pull request."""
+        return as_markdown(self)
 
     def to_html(self) -> str:
         """The report as one HTML page, with no script and nothing to fetch."""

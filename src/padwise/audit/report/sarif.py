@@ -1,90 +1,87 @@
-"""A report as SARIF 2.1.0, which code-scanning services read."""
+"""A report as SARIF 2.1.0, within what GitHub's code scanning accepts."""
 
+import hashlib
+import re
+from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
+from textwrap import shorten
 from typing import Any
 from urllib.parse import quote
 
-from padwise.audit.finding import Finding, Location
+from padwise.audit.model_paths import ModelPaths
+from padwise.audit.report.anchors import Anchor, anchors_of, described
 from padwise.audit.report.results import Results
 from padwise.audit.rules.registry import RULES
-from padwise.locations.remote import is_uri
 from padwise.version import __version__
+from padwise.wording import printable
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
-_MOST_ROWS = 100  # for each finding; services refuse long logs
+_MOST_RESULTS = 5000  # GitHub keeps no more
+_MOST_ROWS = 100  # of one finding
+_LONGEST_DESCRIPTION = 1000  # GitHub's limit
+_LONGEST_MESSAGE = 4000
 
 
-def as_sarif(report: Results) -> dict[str, Any]:
+def as_sarif(report: Results, paths: ModelPaths) -> dict[str, Any]:
     names = dict.fromkeys(finding.rule for finding in report.findings)
     skipped = [
         {"level": "note", "message": _message(f"Skipped {each.rule}: {each.reason}.")} for each in report.skipped
     ]
     run = {
         "tool": {"driver": {"name": "padwise", "version": __version__, "rules": list(map(_rule, names))}},
-        "invocations": [{"executionSuccessful": True, "toolExecutionNotifications": skipped}],
-        "results": [result for finding in report.findings for result in _results(report, finding)],
+        "invocations": [{"executionSuccessful": report.complete, "toolExecutionNotifications": skipped}],
+        "results": list(_results(report, paths)),
     }
     return {"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}
 
 
 def _rule(name: str) -> dict[str, Any]:
     rules = [rule for rule in RULES if rule.name == name]  # one name can have a check at several stages
-    explanation = "\n\n".join(text for rule in rules for text in (rule.summary, *rule.explanation))
+    manual = "\n\n".join(text for rule in rules for text in (rule.summary, *rule.explanation))
     return {
         "id": name,
         "shortDescription": {"text": rules[0].summary},
-        "help": {"text": explanation},
+        "fullDescription": {"text": shorten(manual, _LONGEST_DESCRIPTION, placeholder=" …")},
+        "help": {"text": manual},
         "defaultConfiguration": {"level": rules[0].severities[0]},
     }
 
 
-def _results(report: Results, finding: Finding) -> Iterator[dict[str, Any]]:
-    """Viewers show a result at its first location only, so each row is a result of its own."""
-    places = finding.locations or (Location(),)
-    for group in [places] if finding.rows is None else [[place] for place in places[:_MOST_ROWS]]:
-        row = f" Row {group[0].row}: {group[0].excerpt}" if group[0].row and group[0].excerpt else ""
-        yield {
-            "ruleId": finding.rule,
-            "level": finding.severity,
-            "message": _message(f"{finding.message} {finding.remedy}{row}"),
-            "locations": [_location(report, place) for place in group[:10]],
-        }
+def _results(report: Results, paths: ModelPaths) -> Iterator[dict[str, Any]]:
+    """GitHub shows a result at its first location only, so each row is a result of its own."""
+    most = max(1, min(_MOST_ROWS, _MOST_RESULTS // max(len(report.findings), 1)))
+    repeats = Counter[str]()
+    for finding in report.findings:
+        anchors = anchors_of(finding, paths, most)
+        for anchor in anchors if finding.rows is not None else anchors[:1]:
+            # Without the line and the message, which change when rows are added above it.
+            identity = repr((finding.rule, _uri(anchor), anchor.location.key, anchor.location.excerpt))
+            repeats[identity] += 1
+            fingerprint = f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}:{repeats[identity]}"
+            # The upload action hashes the lines of the files that it has, and warns if it is given another hash.
+            kind = "padwise/v1" if anchor.is_in_repository else "primaryLocationLineHash"
+            yield {
+                "ruleId": finding.rule,
+                "level": finding.severity,
+                "message": _message(described(finding, anchor)),
+                "locations": [_location(anchor)],
+                "partialFingerprints": {kind: fingerprint},
+            }
 
 
 def _message(text: str) -> dict[str, str]:
-    """Brackets would make a link of a user's text."""
-    return {"text": text.replace("\\", "\\\\").replace("[", "\\[").replace("]", "\\]")}
+    """Brackets would make a link of a user's text, and braces a placeholder."""
+    text = printable(text if len(text) <= _LONGEST_MESSAGE else f"{text[:_LONGEST_MESSAGE]}…")
+    return {"text": re.sub(r"[\\\[\]]", r"\\\g<0>", text).replace("{", "{{").replace("}", "}}")}
 
 
-def _location(report: Results, place: Location) -> dict[str, Any]:
-    model, line = Path(report.model), place.line
-    if place.row is not None and place.file:
-        name = place.file
-    else:
-        name = str(model / place.file if place.file and "." in place.file and not model.is_file() else model)
-        line = _line_of(Path(name), place.key)
-        if not model.exists():
-            name = f"https://huggingface.co/{name.replace(f'{model}/', f'{model}/blob/main/', 1)}"
-    physical = {"artifactLocation": {"uri": _uri(name)}} | ({"region": {"startLine": line}} if line else {})
-    label = place.key or (place.row and f"row {place.row}")
-    return {"physicalLocation": physical} | ({"logicalLocations": [{"name": label}]} if label else {})
+def _location(anchor: Anchor) -> dict[str, Any]:
+    region = {"startLine": anchor.line, "startColumn": 1, "endLine": anchor.line}
+    return {"physicalLocation": {"artifactLocation": {"uri": _uri(anchor)}, "region": region}}
 
 
-def _line_of(path: Path, key: str | None) -> int | None:
-    if not key or path.suffix != ".json" or not path.is_file():
-        return None
-    with path.open(encoding="utf-8", errors="replace") as lines:
-        return next((number for number, line in enumerate(lines, 1) if f'"{key.rpartition(".")[2]}"' in line), None)
-
-
-def _uri(name: str) -> str:
-    """Relative where the file is under the current folder, as services want it."""
-    if is_uri(name):
-        return quote(name, safe=":/%")
-    path = Path(name).absolute()
-    return (
-        quote(path.relative_to(Path.cwd()).as_posix(), errors="replace")
-        if path.is_relative_to(Path.cwd())
-        else path.as_uri()
-    )
+def _uri(anchor: Anchor) -> str:
+    """Always relative: one URI with another scheme than the checkout's has the whole upload rejected."""
+    parts = [part.strip("<>:") for part in re.split(r"[/\\]", anchor.path) if part.strip(".")]
+    path = anchor.path if anchor.is_in_repository else "/".join(["external", *parts])
+    return quote(path, errors="backslashreplace")

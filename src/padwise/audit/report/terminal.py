@@ -7,7 +7,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from padwise.wording import printable
+from padwise.wording import printable, without_commands
 
 MAX_WIDTH = 110
 SEVERITY_STYLES = {"error": "bold red", "warning": "yellow", "note": "cyan"}
@@ -37,4 +37,6 @@ def print_trimmed(console: Console, parts: Sequence[RenderableType]) -> None:
     with console.capture() as capture:
         for part in parts:
             console.print(part, width=min(console.width, MAX_WIDTH))
-    console.file.write("".join(line.rstrip() + "\n" for line in capture.get().lstrip("\n").splitlines()))
+    console.file.write(
+        "".join(without_commands(line.rstrip()) + "\n" for line in capture.get().lstrip("\n").splitlines())
+    )

@@ -1,9 +1,12 @@
 """Every rule, in the order in which the manual lists them."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from difflib import get_close_matches
 
+from padwise.audit.file_ignores import IGNORED_IN_SOME_FILES, FileIgnores
 from padwise.audit.finding import SEVERITIES, Finding, Skipped
+from padwise.audit.model_paths import ModelPaths
 from padwise.audit.rules import data, running, trainer, training_data
 from padwise.audit.rules.batch import endings, formats, heads, labels, layout, media
 from padwise.audit.rules.batch import ids as batch_ids
@@ -29,17 +32,34 @@ def apply_rules(subject: Subject, ignore: Collection[str], stages: Collection[St
     """For any stage but that of batches, which `audit_batches` takes together."""
     findings: list[Finding] = []
     skipped: list[Skipped] = []
+    file_ignores = FileIgnores.of(ignore)
     for rule in RULES:
         if rule.stage not in stages:
             continue
         try:
             if rule.name in ignore:
                 raise Skip("ignored")
-            for finding in rule.findings(subject):
+            for finding in _outside_ignored_files(rule, subject, file_ignores):
                 findings.append(finding)  # one at a time: a rule can find something and then lack what it needs
         except Skip as reason:
             skipped.append(Skipped(rule.name, str(reason)))
     return joined((findings, skipped))
+
+
+def _outside_ignored_files(rule: Rule, subject: Subject, ignores: FileIgnores) -> Iterator[Finding]:
+    if rule.name not in ignores.rules or rule.stage is Stage.TRAINING:
+        yield from rule.findings(subject)
+        return
+    scan, checkpoint = subject.scan_or_reason, subject.checkpoint
+    seen = scan if isinstance(scan, str) else scan.seen_by(rule.name)
+    has_left_out = seen is not scan
+    for finding in rule.findings(replace(subject, scan_or_reason=seen)):
+        if rule.stage is not Stage.DATA and ignores.hides(finding, ModelPaths.of(checkpoint), checkpoint.name):
+            has_left_out = True
+        else:
+            yield finding
+    if has_left_out:
+        raise Skip(IGNORED_IN_SOME_FILES)
 
 
 def joined(*outcomes: Outcome) -> Outcome:
@@ -59,8 +79,10 @@ def joined(*outcomes: Outcome) -> Outcome:
     return findings, [each for each in dict.fromkeys(skipped) if each.rule not in raised]
 
 
-def require_known(names: Iterable[str]) -> None:
+def require_known(entries: Collection[str]) -> None:
+    """An entry is a rule's name, or `RULE:FILES`."""
+    FileIgnores.of(entries)
     known = {rule.name for rule in RULES}
-    for name in sorted(set(names) - known):
+    for name in sorted({entry.partition(":")[0] for entry in entries} - known):
         guess = "".join(f" Did you mean {match}?" for match in get_close_matches(name, known, n=1))
         raise PadwiseError(f"There is no rule {name!r}.{guess} `padwise rules` lists them.")

@@ -1,8 +1,9 @@
 """What the data rules need to know of some rows: of one shard, and of all of them, in bounded memory."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
+from padwise.audit.file_ignores import FileIgnores
 from padwise.audit.scan.coverage import CharacterCoverage
 from padwise.audit.scan.evidence import Evidence
 from padwise.audit.scan.read_log import ReadLog
@@ -40,17 +41,38 @@ class ShardScan(_Counts):
 
     def __init__(self, use: TokenUse) -> None:
         super().__init__(use)
+        self.file = ""  # a shard holds the rows of one
         self.lengths: list[int] = []
 
 
 class Scan(_Counts):
     """Of all the shards, which must come in the data's order."""
 
-    def __init__(self, shards: Iterable[ShardScan], batch_size: int, limit: int | None) -> None:
+    def __init__(
+        self, shards: Iterable[ShardScan], batch_size: int, limit: int | None, ignore: Collection[str] = ()
+    ) -> None:
         super().__init__(TokenUse(0))
         self.batch_size, self.limit, self.lengths = batch_size, limit, LengthTally(batch_size, limit)
+        self._without_ignored: dict[str, Scan] = {}
+        ignores = FileIgnores.of(ignore)
+        # Only the first rows of a fault are kept, so ignored files cannot be taken out afterwards.
+        parts = {rule: Scan((), batch_size, limit) for rule in ignores.rules}
         for seen in shards:
             self._absorb(seen)
+            ignored = ignores.rules_for(seen.file)
+            for rule, part in parts.items():
+                if rule in ignored:
+                    self._without_ignored[rule] = part
+                else:
+                    part._absorb(seen)
+        for scan in (self, *parts.values()):
+            scan._finish()
+
+    def seen_by(self, rule: str) -> "Scan":
+        """Without the files in which the rule is ignored."""
+        return self._without_ignored.get(rule, self)
+
+    def _finish(self) -> None:
         for file, prompts in self.prompts.items():
             if file in self.training_files:
                 self.unsupervised.absorb(prompts)

@@ -70,6 +70,7 @@ class Scanner:
 
     def _planned_batches(self, seen: ShardScan, rows: Iterable[Row]) -> Iterator[list[_Planned]]:
         for shard in in_shards(rows):
+            seen.file = shard[0].file
             seen.rows += len(shard)
             batch: list[_Planned] = []
             for row in shard:

@@ -1,13 +1,11 @@
 """`padwise check`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Context, Option
 
 import padwise
 from padwise.cli import options
-from padwise.cli.project import ignored_rules
 from padwise.cli.reporting import Form, Format, Output, Strict, finish_with
 from padwise.errors import PadwiseError
 from padwise.locations.paths import expand
@@ -71,7 +69,7 @@ def check(
             data or None,
             run,
             against=against,
-            ignore=ignored_rules(Path.cwd(), ignore),
+            ignore=ignore or (),
             max_length=max_length,
             batch_size=batch_size,
             max_lost=max_lost,

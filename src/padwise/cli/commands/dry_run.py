@@ -1,13 +1,13 @@
 """`padwise dry-run`."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from padwise.cli import options
-from padwise.cli.project import ignored_rules
 from padwise.cli.reporting import Form, Format, Output, Strict, finish_with
 
 
@@ -30,7 +30,11 @@ def dry_run(
     """
     from padwise.audit.dry_run.dry_run import dry_run
 
+    files = list(filter(os.path.isfile, command))
     if output:
-        options.check_output(output, overwrite, [], [tokenizer, *filter(os.path.isfile, command)])
-    report = dry_run(command, batches, ignored_rules(Path.cwd(), ignore), tokenizer)
+        options.check_output(output, overwrite, [], [tokenizer, *files])
+    report = dry_run(command, batches, ignore or (), tokenizer)
+    # A batch has no file, so its findings are shown at the script, or at the launcher's config.
+    if script := next((file for file in files if not Path(file).name.startswith("python")), None):
+        report = replace(report, _known_paths=replace(report._paths, main=script))
     finish_with(report, form, output, overwrite=overwrite, strict=strict)

@@ -9,7 +9,6 @@ from typer import Argument, Exit, Option
 import padwise
 from padwise.audit.report.terminal import print_trimmed
 from padwise.cli import options
-from padwise.cli.project import ignored_rules
 from padwise.errors import PadwiseError
 from padwise.wording import listed
 
@@ -44,7 +43,7 @@ def fix(
         output,
         diff=diff,
         unsafe=unsafe,
-        ignore=ignored_rules(Path.cwd(), ignore),
+        ignore=ignore or (),
         overwrite=overwrite,
         tokenizer=tokenizer,
         chat_template=chat_template,

@@ -4,7 +4,6 @@ import ipaddress
 import sys
 import warnings
 from enum import Enum
-from pathlib import Path
 from typing import Annotated
 
 from rich.console import Console
@@ -12,7 +11,6 @@ from typer import Option
 
 import padwise
 from padwise.cli import options
-from padwise.cli.project import ignored_rules
 from padwise.errors import PadwiseError, PadwiseWarning, missing_extra
 
 
@@ -46,6 +44,7 @@ def serve(
     device: options.Device = None,
     dtype: options.Dtype = None,
     allow_control: options.AllowControl = None,
+    ignore: options.Ignore = None,
     revision: options.Revision = None,
     tokenizer: options.Tokenizer = None,
     chat_template: options.ChatTemplate = None,
@@ -80,7 +79,7 @@ def serve(
         )
         checkpoint.require_runnable()
         checkpoint = checkpoint.with_weights()
-        print_findings(padwise.check(checkpoint, ignore=ignored_rules(Path.cwd(), None)), Console(stderr=True))
+        print_findings(padwise.check(checkpoint, ignore=ignore or ()), Console(stderr=True))
 
         limits = Limits(api_key, int(max_body_mb * 2**20), max_queue)
         engine = EngineOptions(

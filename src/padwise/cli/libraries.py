@@ -1,0 +1,31 @@
+"""Set up transformers and the hub's client, before they are imported."""
+
+import os
+import sys
+from collections.abc import Iterable
+
+_WORDS_THAT_NEED_TORCH = {
+    *("--run", "--ray", "--verify", "--trust-remote-code"),
+    *("generate", "embed", "classify", "serve", "pre-commit"),
+}
+
+
+def needs_torch(arguments: Iterable[str]) -> bool:
+    return any(word.partition("=")[0] in _WORDS_THAT_NEED_TORCH for word in arguments)
+
+
+def prepare_libraries(arguments: Iterable[str]) -> None:
+    """Make the settings that transformers and the hub's client read when they are imported."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if not needs_torch(arguments):
+        # transformers imports torch wherever it is installed, which takes longer than the whole check.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+
+
+def allow_torch_for(arguments: Iterable[str]) -> None:
+    """For arguments that come from a config, and so were not known when torch was hidden."""
+    if needs_torch(arguments) and sys.modules.get("torch", True) is None:
+        del sys.modules["torch"]

@@ -1,0 +1,52 @@
+"""Reports that are written to a file."""
+
+import json
+from pathlib import Path
+
+import pytest
+from tiny import edit, write_rows
+
+from padwise import check, fix
+from padwise.cli.reporting import Format
+
+
+@pytest.mark.parametrize("form", [each.value for each in Format])
+def test_the_log_has_the_findings_and_a_report_beside_the_model_is_replaced(form, run, folder):
+    edit(folder / "tokenizer_config.json", pad_token=None)
+    arguments = ["check", "model", "--format", form, "-o", "model/report"]
+    status, out, err = run(*arguments)
+    assert (status, out) == (0, "")
+    assert "missing-pad" in err
+    assert "missing-pad" in Path("model/report").read_text("utf-8")
+    assert run(*arguments, "--overwrite")[0] == 0
+
+
+@pytest.mark.parametrize("data", ["model/data", "model/data/*"])
+def test_a_report_is_not_read_as_data(data, run, folder):
+    (folder / "data").mkdir()
+    write_rows(folder / "data/rows.jsonl", [{"text": "a"}])
+    for _ in range(2):
+        assert run("check", "model", data, "--format", "json", "-o", "model/data/report.json", "--overwrite")[0] == 0
+        assert json.loads((folder / "data/report.json").read_text())["data"]["rows"] == 1
+
+
+def test_a_report_is_no_part_of_the_model(folder, tmp_path):
+    before = check(folder).to_dict()
+    (folder / "reports").mkdir()
+    for name in ("vocab-report.json", "reports/last.json"):
+        (folder / name).write_text(json.dumps(before, indent=2))
+    assert check(folder).to_dict() == before
+    fix(folder, tmp_path / "copy")
+    assert {path.name for path in (tmp_path / "copy").rglob("*.json")} == {
+        path.name for path in folder.glob("*.json") if "report" not in path.name
+    }
+
+
+@pytest.mark.parametrize("name", ["config.json", "README.md", "1_Pooling/config.json", "adapter_config.json"])
+def test_a_report_never_takes_the_place_of_a_models_file(name, run, folder):
+    (folder / "1_Pooling").mkdir()
+    for other in ("README.md", "1_Pooling/config.json"):
+        (folder / other).write_text("{}")
+    before = {path: path.read_bytes() for path in folder.rglob("*.*")}
+    assert run("check", "model", "-o", f"model/{name}", "--overwrite")[0] == 2
+    assert {path: path.read_bytes() for path in folder.rglob("*.*")} == before
