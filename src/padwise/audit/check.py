@@ -13,13 +13,17 @@ from padwise.audit.probe import LayoutResult, require_torch, run_probe
 from padwise.audit.recipe import safe_recipe
 from padwise.audit.reference.reference import Reference
 from padwise.audit.release.comparison import compare
+from padwise.audit.release.samples import BUILT_IN
 from padwise.audit.report.report import Report
 from padwise.audit.report.results import DataSummary
 from padwise.audit.rules.model.files import is_complete
-from padwise.audit.rules.registry import apply_rules, joined, require_known
+from padwise.audit.rules.registry import MODEL_STAGES, apply_rules, joined, require_known
+from padwise.audit.rules.rule import Stage
 from padwise.audit.rules.subject import NO_DATA, NOT_RUN, Subject
 from padwise.audit.scan.scan import Scan, ShardScan
 from padwise.audit.scan.scanner import Scanner
+from padwise.audit.serving.client import connect
+from padwise.audit.serving.comparison import compare_server
 from padwise.audit.tokenized_rows import AuditingScanner
 from padwise.checkpoint.checkpoint import NO_BASE, Checkpoint
 from padwise.checkpoint.damage import damaged_model_weights
@@ -45,6 +49,8 @@ def check(
     against: ModelSource | None = None,
     base: str | os.PathLike[str] | None = None,
     weights: bool = True,
+    server: str | None = None,
+    served_model: str | None = None,
     ignore: Collection[str] = (),
     max_length: int | None = None,
     batch_size: int = 8,
@@ -81,6 +87,9 @@ def check(
             a list of dicts, a `datasets.Dataset`, an Arrow table or a DataFrame.
         run: Load the weights, and compare each way of padding with running alone. Needs torch.
         against: A base model. The report then lists what changed from it.
+        server: The URL of a running server, whose ids and stopping are compared with the model's. Its key, if it needs
+            one, is read from PADWISE_API_KEY.
+        served_model: The server's name for the model, where it serves several.
         base: An adapter's base, in place of the one that it names.
         weights: Whether to read the weights. Turn it off where they are not whole, as in a checkout without Git LFS.
         ignore: Names of rules to skip. "over-length:data/old/*" skips one only in the files that match.
@@ -138,6 +147,9 @@ def check(
     source_model = None if against is None else read_checkpoint(against, trust_remote_code=trust_remote_code)
     if source_model:
         source_model.require_readable()
+    if served_model is not None and server is None:
+        raise PadwiseError("The served model's name is for a server. Give its URL with --server (server= in Python).")
+    client = None if server is None else connect(server, checkpoint.name, served_model)
     if run and checkpoint.model is None and checkpoint.config is not None:
         checkpoint = checkpoint.with_weights()
     spec = build_spec(checkpoint)
@@ -158,8 +170,11 @@ def check(
             shards = _absorbed(map(auditing, shards_by_file(rows, _SHARD)), audit)
         scan = Scan(_with_progress(shards) if progress else shards, batch_size, limit, ignore)
     probe = _probe(checkpoint, spec) if run else NOT_RUN
+    served = compare_server(client, checkpoint, spec, BUILT_IN) if client else None
 
-    findings, skipped = joined(apply_rules(Subject(checkpoint, spec, max_lost, scan, probe), ignore), audit.outcome)
+    subject = Subject(checkpoint, spec, max_lost, scan, probe, server=served)
+    stages = (*MODEL_STAGES, Stage.SERVER) if served else MODEL_STAGES
+    findings, skipped = joined(apply_rules(subject, ignore, stages), audit.outcome)
     results = None if isinstance(probe, str) else probe
     summary = None if isinstance(scan, str) else DataSummary.of(scan)
     is_broken = checkpoint.tokenizer is None and (
@@ -170,7 +185,7 @@ def check(
     samples = [] if isinstance(scan, str) else [sample for of_row in scan.samples for sample in of_row]
     compared = audit.compared if audit.compared.rows else None
     report = Report(checkpoint.name, spec, findings, skipped, summary, results, recipe, comparison, samples, compared)
-    return replace(report, complete=is_complete(checkpoint), _known_paths=ModelPaths.of(checkpoint))
+    return replace(report, server=served, complete=is_complete(checkpoint), _known_paths=ModelPaths.of(checkpoint))
 
 
 def _absorbed(results: Iterable[tuple[ShardScan, BatchAudit]], audit: BatchAudit) -> Iterator[ShardScan]:

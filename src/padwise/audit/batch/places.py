@@ -40,7 +40,7 @@ class Places:
         shown = range(max(column - _MOST_AROUND, 0), min(column + _MOST_AROUND + 1, width))
         if column not in shown:
             return ()
-        lines = {"label" if is_answer else "token": [_text(checkpoint, ids[row, at]) for at in shown]}
+        lines = {"label" if is_answer else "token": [shown_token(checkpoint, ids[row, at]) for at in shown]}
         if batch.labels is not None and batch.task != "seq2seq":
             labels = np.roll(batch.labels[row], -batch.label_shifts[row])[shown]
             if batch.task == "classify":
@@ -48,16 +48,18 @@ class Places:
             elif ((labels == IGNORE_INDEX) | (labels == ids[row, shown])).all():
                 lines["trained"] = ["-" if label == IGNORE_INDEX else "yes" for label in labels]
             else:
-                lines["label"] = [_text(checkpoint, label) for label in labels]
+                lines["label"] = [shown_token(checkpoint, label) for label in labels]
         others = {"attention_mask": batch.numberings[0], "position_ids": batch.positions, **batch.others}
         if (values := others.get(self.key)) is not None and values.shape == ids.shape:
             has_tokens = self.key == "decoder_input_ids"
-            lines[self.key] = [_text(checkpoint, each) if has_tokens else str(each) for each in values[row, shown]]
+            lines[self.key] = [
+                shown_token(checkpoint, each) if has_tokens else str(each) for each in values[row, shown]
+            ]
         lines[""] = ["^" if at == column else "" for at in shown]
-        return _table(list(lines), list(zip(*lines.values(), strict=True)), shown.index(column))
+        return aligned(list(lines), list(zip(*lines.values(), strict=True)), shown.index(column))
 
 
-def _text(checkpoint: Checkpoint, given: np.int64) -> str:
+def shown_token(checkpoint: Checkpoint, given: int | np.int64) -> str:
     token_id = int(given)
     if token_id == IGNORE_INDEX:
         return "-"
@@ -67,7 +69,7 @@ def _text(checkpoint: Checkpoint, given: np.int64) -> str:
     return printable(text.replace(" ", "·"))[:_WIDEST_TOKEN]
 
 
-def _table(names: Sequence[str], columns: list[tuple[str, ...]], marked: int) -> tuple[str, ...]:
+def aligned(names: Sequence[str], columns: list[tuple[str, ...]], marked: int) -> tuple[str, ...]:
     """As many of the columns around the marked one as fit."""
     while sum(max(map(cell_len, each)) + 1 for each in (names, *columns)) > _WIDTH and len(columns) > 1:
         if marked >= len(columns) - marked:

@@ -35,6 +35,7 @@ def as_json_object(report: Results) -> dict[str, Any]:
         "recipe": report.recipe,
         "against": report.against and asdict(report.against),
         "compared": report.compared and vars(report.compared),
+        "server": report.server and report.server.to_dict(),
     }
     return {key: _as_json(value) for key, value in document.items()}
 

@@ -28,6 +28,7 @@ class Report(Results):
         samples: The data's first rows, token by token.
         compared: For batches and tokenized data, what they were compared with, and how many rows. Otherwise None.
         complete: False if a part of the model could not be read, so that the rules on it did not run.
+        server: What a running server made of each text and chat, and where it stopped. None if no server was given.
     """
 
     _known_paths: ModelPaths | None = field(default=None, repr=False, compare=False, kw_only=True)

@@ -11,6 +11,7 @@ from padwise.audit.release.comparison import Comparison
 from padwise.audit.scan.coverage import ScriptLoss
 from padwise.audit.scan.samples import Sample
 from padwise.audit.scan.scan import Scan
+from padwise.audit.serving.served import Served
 from padwise.batching.fill import Fill
 from padwise.checkpoint.spec import TokenSpec
 
@@ -78,6 +79,7 @@ class Results:
     samples: Sequence[Sample] = ()  # the data's first rows
     compared: Compared | None = None
     complete: bool = True  # false if a part of the model could not be read
+    server: Served | None = None
 
     @property
     def ok(self) -> bool:

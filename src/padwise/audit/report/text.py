@@ -42,6 +42,8 @@ def print_report(report: Results, console: Console) -> None:
         parts += _compared(report.compared)
     if report.probe:
         parts += _probe(report.probe)
+    if server := report.server:
+        parts += [heading("Server", server.title), grid([(cell(name, "bold"), line) for name, line in server.lines])]
     if report.findings:
         parts += [heading("Findings"), *map(_finding, report.findings)]
     if report.recipe:

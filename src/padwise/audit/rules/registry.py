@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from padwise.audit.file_ignores import IGNORED_IN_SOME_FILES, FileIgnores
 from padwise.audit.finding import SEVERITIES, Finding, Skipped
 from padwise.audit.model_paths import ModelPaths
-from padwise.audit.rules import data, running, trainer, training_data
+from padwise.audit.rules import data, running, served, trainer, training_data
 from padwise.audit.rules.batch import endings, formats, heads, labels, layout, media
 from padwise.audit.rules.batch import ids as batch_ids
 from padwise.audit.rules.model import chat, files, gguf, ids, pad, pipeline, template, weights
@@ -18,6 +18,7 @@ from padwise.errors import PadwiseError
 _MODULES = (
     *(files, ids, pad, chat, template, pipeline, gguf, weights),
     *(data, training_data, running),
+    served,
     *(endings, labels, formats, layout, heads, batch_ids, media),
     trainer,
 )

@@ -17,6 +17,7 @@ class Stage(Enum):
     WEIGHTS = "From the weights"
     DATA = "From the data"
     RUN = "From running the model"
+    SERVER = "From a running server"
     BATCH = "From a batch"
     TRAINING = "From a trainer or a dry run"
 
@@ -30,6 +31,7 @@ class Problem:
     where: Sequence[Location] | Evidence | Places = ()
     severity: Severity | None = None
     fixes: Sequence[Fix] = ()  # the preferred first
+    drawing: tuple[str, ...] = ()
 
 
 Check = Callable[[Subject], Iterator[Problem]]
@@ -60,9 +62,8 @@ class Rule:
             where, severity = problem.where, problem.severity or self.severities[0]
             assert not isinstance(where, Places)  # those are gathered over all batches first
             locations, rows = (where.locations, where.rows) if isinstance(where, Evidence) else (where, None)
-            yield Finding(
-                self.name, severity, problem.message, problem.remedy, tuple(locations), rows, tuple(problem.fixes)
-            )
+            said = (problem.message, problem.remedy)
+            yield Finding(self.name, severity, *said, tuple(locations), rows, tuple(problem.fixes), problem.drawing)
 
 
 def rule(name: str, stage: Stage, *severities: Severity) -> Callable[[Check], Rule]:

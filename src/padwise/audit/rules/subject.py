@@ -14,6 +14,7 @@ from padwise.audit.batch.training import Training
 from padwise.audit.finding import Location
 from padwise.audit.probe import LayoutResult
 from padwise.audit.scan.scan import Scan
+from padwise.audit.serving.served import Served
 from padwise.batching.collator import Task
 from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.checkpoint import NO_BASE, Checkpoint
@@ -43,6 +44,13 @@ class Subject:
     probe_or_reason: Mapping[str, LayoutResult] | str = NOT_RUN
     examined_batch: ExaminedBatch | None = None
     recorded: Training | None = None
+    server: Served | None = None
+
+    @property
+    def served(self) -> Served:
+        if self.server is None:
+            raise Skip("no server was given")
+        return self.server
 
     @property
     def training(self) -> Training:

@@ -26,6 +26,12 @@ def check(
     against: Annotated[
         str | None, Option(metavar="BASE", help="Report what changed from the model that this was made from.")
     ] = None,
+    server: Annotated[
+        str | None, Option(metavar="URL", help="Compare a running server's ids and stopping with the model's.")
+    ] = None,
+    served_model: Annotated[
+        str | None, Option(metavar="NAME", help="The server's name for the model, where it serves several.")
+    ] = None,
     ignore: options.Ignore = None,
     max_length: Annotated[
         int | None, Option(min=1, metavar="N", help="The length that you train at; the model's context by default.")
@@ -69,6 +75,8 @@ def check(
             data or None,
             run,
             against=against,
+            server=server,
+            served_model=served_model,
             ignore=ignore or (),
             max_length=max_length,
             batch_size=batch_size,

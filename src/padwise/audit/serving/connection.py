@@ -1,0 +1,140 @@
+"""JSON over HTTP with one host. `http.client` follows no redirect and reads no proxy from the environment."""
+
+import json
+import os
+import re
+import socket
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from threading import Event, Timer
+from typing import Any
+from urllib.parse import urlsplit
+
+from padwise.errors import PadwiseError, first_line
+from padwise.wording import printable
+
+KEY_VARIABLE = "PADWISE_API_KEY"
+CONNECT_SECONDS = 10.0
+ANSWER_SECONDS = 120.0
+MAX_BYTES = 16 * 2**20
+
+_VISIBLE_ASCII = re.compile("[!-~]+")
+_UNAVAILABLE = (408, 429, 502, 503, 504)
+_MOST_QUOTED = 200  # characters
+
+
+class Refusal(Exception):
+    """The server will not answer this request, and may answer others."""
+
+
+@dataclass(frozen=True)
+class Connection:
+    url: str  # of the server's root, under which /v1 is
+    key: str = field(repr=False)
+
+    @staticmethod
+    def to(url: str) -> "Connection":
+        """An error never quotes `url`, which may hold a secret."""
+        try:
+            parts = urlsplit(url)
+            is_sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            is_sound = False
+        if not is_sound or not _VISIBLE_ASCII.fullmatch(url):
+            raise PadwiseError("The server's URL is no HTTP address. Write it in full, as in http://127.0.0.1:8000.")
+        if "@" in parts.netloc or parts.query or parts.fragment:
+            raise PadwiseError(
+                f"The server's URL has a login, a query or a fragment. Leave it out, and put a key in {KEY_VARIABLE}."
+            )
+        key = os.environ.get(KEY_VARIABLE, "").strip()
+        if key and not (key.isascii() and key.isprintable()):
+            raise PadwiseError(f"{KEY_VARIABLE} has a character that HTTP cannot send. Set it to the key alone.")
+        root = re.sub(r"(/v1(/chat/completions|/completions|/models)?)?/*$", "", parts.path)
+        return Connection(f"{parts.scheme}://{parts.netloc}{root}", key)
+
+    def ask(self, route: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+        """POST the body, or GET without one. Raises `Refusal`, or `PadwiseError`, if no request can fare better."""
+        status, data = self._exchange(route, body)
+        try:
+            answer = json.loads(data)
+        except (ValueError, RecursionError):
+            answer = None
+        if status == 200 and isinstance(answer, dict):
+            return answer
+        # A gateway may bar the routes that are not OpenAI's. If the key is wrong, OpenAI's own will say so.
+        if route.startswith("/v1/") and status in (401, 403):
+            remedy = f"Correct {KEY_VARIABLE}" if self.key else f"Put its key in {KEY_VARIABLE}"
+            raise PadwiseError(f"{self.url} refuses access (status {status}). {remedy}.")
+        if route.startswith("/v1/") and 300 <= status < 400:
+            raise PadwiseError(
+                f"{self.url} redirects (status {status}), and padwise contacts only the URL that it is given. "
+                "Give the server's own."
+            )
+        said = ": ".join(filter(None, [f"status {status}", self.quoted(_complaint(answer))]))
+        if status in _UNAVAILABLE:
+            raise PadwiseError(f"{self.url} is not ready, or is busy ({said}). Try again when it answers.")
+        raise Refusal("its answer is no JSON object" if status == 200 else said)
+
+    def quoted(self, text: str) -> str:
+        """The server's words, fit to print. Some servers repeat the key in them."""
+        text = text.replace(self.key, "[the key]") if self.key else text
+        return printable(text[:_MOST_QUOTED]) + ("…" if text[_MOST_QUOTED:] else "")
+
+    def _exchange(self, route: str, body: dict[str, Any] | None) -> tuple[int, bytes]:
+        parts = urlsplit(self.url)
+        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
+        kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
+        with closing(kind(parts.netloc, timeout=CONNECT_SECONDS)) as link:
+            try:
+                link.connect()
+            except (OSError, UnicodeError) as error:
+                cause = getattr(error, "strerror", None) or first_line(error)
+                raise PadwiseError(
+                    f"Cannot reach {self.url} ({cause}). Start the server, or correct the URL."
+                ) from None
+            # A socket's own timeout starts again with each byte, so a timer bounds the whole answer.
+            link.sock.settimeout(None)
+            is_late = Event()
+            timer = Timer(ANSWER_SECONDS, _cut_off, [link.sock, is_late])
+            timer.start()
+            try:
+                link.request("POST" if body else "GET", parts.path + route, json.dumps(body) if body else None, headers)
+                with link.getresponse() as response:
+                    status, data = response.status, response.read(MAX_BYTES + 1)
+            except (OSError, HTTPException) as error:
+                if not is_late.is_set():
+                    raise PadwiseError(
+                        f"{self.url} gave no HTTP answer to {route} ({type(error).__name__}). "
+                        "See its log, and whether it takes http or https."
+                    ) from None
+            finally:
+                timer.cancel()
+        if is_late.is_set():
+            raise PadwiseError(
+                f"{self.url} did not answer {route} in {ANSWER_SECONDS:g} seconds. Try again when it is less busy."
+            )
+        if len(data) > MAX_BYTES:
+            raise PadwiseError(f"{self.url} answered {route} with over {MAX_BYTES:,} bytes. Give a model server's URL.")
+        return status, data
+
+
+def found_at(value: Any, *path: str | int) -> Any:
+    """The part of an answer at this path. None if the answer has another shape."""
+    try:
+        for step in path:
+            value = value[step]
+    except (LookupError, TypeError):
+        return None
+    return value
+
+
+def _complaint(answer: Any) -> str:
+    said = (found_at(answer, *path) for path in (("error", "message"), ("error",), ("message",), ("detail",)))
+    return next((" ".join(each.split()).rstrip(".") for each in said if isinstance(each, str)), "")
+
+
+def _cut_off(link: socket.socket, is_late: Event) -> None:
+    is_late.set()
+    with suppress(OSError):  # the answer came at the same moment
+        link.shutdown(socket.SHUT_RDWR)
