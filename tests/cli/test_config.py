@@ -74,6 +74,12 @@ def test_the_model_may_stand_in_it_and_a_hub_id_stays_one(run, folder, monkeypat
     assert (taken("check")["model"], taken("check")["against"]) == (".", "owner/name")
 
 
+def test_a_model_that_it_names_brings_its_own(run, folder):
+    configure(".", 'model = "model"')
+    configure(folder, "batch-size = 3")
+    assert taken("check")["batch_size"] == 3
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

@@ -66,6 +66,7 @@ class ConfiguredCommand(TyperCommand):
         for key, each in self.by_key.items():
             if _is_switch(each) and not each.secondary_opts:
                 each.secondary_opts = [f"--{key.removeprefix('no-')}" if key.startswith("no-") else f"--no-{key}"]
+                each.show_default = False
         self.params += _config_options()
 
     def given(self, ctx: Context, args: list[str]) -> dict[str, Any]:
@@ -77,7 +78,7 @@ class ConfiguredCommand(TyperCommand):
             if isinstance(value, str | bool | list | tuple) and value != ()
         }
 
-    def settings(self, ctx: Context, given: Mapping[str, Any]) -> Iterator[tuple[Config, dict[str, Any]]]:
+    def _settings(self, ctx: Context, given: Mapping[str, Any]) -> Iterator[tuple[Config, dict[str, Any]]]:
         """Each config with its settings for this command. A later one wins."""
         if "config" in given and "no_config" in given:
             raise PadwiseError("--config and --no-config contradict each other. Give one of them.")
@@ -88,15 +89,23 @@ class ConfiguredCommand(TyperCommand):
         for config in [named_config(given["config"])] if "config" in given else found_configs(given.get("model")):
             yield config, config.settings(str(self.name), keys)
 
+    def configured_model(self, ctx: Context, given: Mapping[str, Any]) -> str | None:
+        """The one that the current folder's config names, or the named config."""
+        for config, settings in self._settings(ctx, {**given, "model": None}):
+            if "model" in settings:
+                return self._words(ctx, config, "model", settings["model"])[0]
+        return None
+
     @property
     def keys(self) -> list[str]:
         return [*self.by_key, *([PER_FILE_IGNORES] if "ignore" in self.by_key else [])]
 
     def parse_args(self, ctx: Context, args: list[str]) -> list[str]:
         given = self.given(ctx, args)
-        configs = list(self.settings(ctx, given))
-        if not args and not any("model" in settings for _, settings in configs):
+        model = given["model"] if "model" in given else self.configured_model(ctx, given)
+        if not args and model is None:
             return super().parse_args(ctx, args)
+        configs = list(self._settings(ctx, given | {"model": model}))
         chosen = {
             key: (config, value)
             for config, settings in configs
@@ -117,7 +126,7 @@ class ConfiguredCommand(TyperCommand):
                 say(f"from {config.name}: {', '.join(used)}")
         return rest
 
-    def values(self, ctx: Context, config: Config, key: str, value: Any) -> list[str]:
+    def _values(self, ctx: Context, config: Config, key: str, value: Any) -> list[str]:
         """A setting that is no switch, checked and with its paths made to start from the current folder."""
         parameter = self.by_key[key]
         is_list = parameter.multiple or parameter.nargs != 1
@@ -141,7 +150,7 @@ class ConfiguredCommand(TyperCommand):
             raise config.error(f"{key} takes true or false, without quotes, and not {value!r}.")
         if value is False and _is_switch(parameter):
             return list(parameter.secondary_opts[:1])
-        values = [] if _is_switch(parameter) else self.values(ctx, config, key, value)
+        values = [] if _is_switch(parameter) else self._values(ctx, config, key, value)
         if not config.is_named and (power := self._power(config, key, values)):
             raise config.error(
                 f"{key} {power}, and a config that was only found may have come with a model. "

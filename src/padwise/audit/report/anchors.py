@@ -42,7 +42,7 @@ def described(finding: Finding, anchor: Anchor) -> str:
     parts = [] if anchor.is_in_repository else [anchor.path]
     parts += [place.file] if place.file and place.row is None and not anchor.path.endswith(place.file) else []
     parts += [f"row {place.row}"] if place.file and place.row else []
-    parts += [place.key] if place.key and not place.excerpt else []
+    parts += [place.key] if place.key and not place.excerpt and anchor.line == 1 else []
     where = ": ".join(filter(None, [", ".join(parts), place.excerpt]))
     return " ".join([finding.message, finding.remedy, *([f"At {where}"] if where else [])])
 

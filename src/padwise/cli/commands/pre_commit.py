@@ -31,12 +31,7 @@ def pre_commit(
     flags = words[: len(words) - len(files)]
     if words[len(flags) :] != files:
         raise PadwiseError("An option stands after a file. Put the options first.")
-    configured = [
-        check.values(context, config, "model", settings["model"])[0]
-        for config, settings in check.settings(context, given | {"model": None})
-        if "model" in settings
-    ]
-    models = _models(files, configured)
+    models = _models(files, check.configured_model(context, given))
     if not models and not files:
         raise PadwiseError("git tracks no model here. Name one, as the hook's argument or as `model` in the config.")
     if not models:
@@ -44,12 +39,12 @@ def pre_commit(
     raise Exit(max((_status(check, root, [*flags, model]) for model in models), default=0))
 
 
-def _models(files: list[str], configured: list[str]) -> list[str]:
+def _models(files: list[str], configured: str | None) -> list[str]:
     """A file of no model may be the data of the configured one."""
     is_everything = not files or any(Path(file).name == FILE_NAME for file in files)
     owners = [_model_of(Path(file)) if Path(file).is_file() else file for file in files]
     tracked = list(map(_model_of, _tracked_files())) if is_everything else []
-    models = filter(None, [*owners, *tracked, *(configured if is_everything or None in owners else ())])
+    models = filter(None, [*owners, *tracked, configured if is_everything or None in owners else None])
     return list({Path(model).resolve(): model for model in models}.values())
 
 
