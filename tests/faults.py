@@ -75,9 +75,36 @@ def letters_only(unk):
     return change
 
 
+def pooled(mode, **text_settings):
+    """The files that sentence-transformers saves."""
+
+    def plant(folder):
+        kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
+        modules = [
+            {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for index, (path, kind) in enumerate(kinds.items())
+        ]
+        (folder / "modules.json").write_text(json.dumps(modules))
+        (folder / "1_Pooling").mkdir(exist_ok=True)
+        edit(folder / "1_Pooling/config.json", word_embedding_dimension=32, pooling_mode=mode)
+        edit(folder / "sentence_bert_config.json", **text_settings)
+
+    return plant
+
+
+APPENDS_EOS = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", EOS)])
 DIGITS = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)])
 AS_GPT2 = tokenizer_config(tokenizer_class="GPT2Tokenizer", unk_token="<pad>")
 OWN_TOKENIZER = tokenizer_config(auto_map={"AutoTokenizer": ["tokenization_own.OwnTokenizer", None]})
+OWN_MODEL = config(model_type="own", auto_map={"AutoModelForCausalLM": "modeling_own.OwnForCausalLM"})
+IDLE_MASK = (
+    pipeline(lambda tokenizer: tokenizer.add_special_tokens(["<mask>"])),
+    tokenizer_config(mask_token="<mask>"),
+    config(vocab_size=END + 1),
+)
+ZEPHYR = CHATML.replace("<|im_start|>{{ m.role }}", "<|{{ m.role }}|>").replace(
+    "<|im_start|>assistant", "<|assistant|>"
+)
 POINTER = b"version https://git-lfs.github.com/spec/v1"
 NO_STOP = generation(eos_token_id=EOS)
 
@@ -127,6 +154,9 @@ CASES = {
         ("error", generation(eos_token_id=[END, 320])),
         ("error", config(text_config={"bos_token_id": 999})),
         ("error", config(vocab_size=END)),
+        ("error", *IDLE_MASK, config(architectures=["LlamaForMaskedLM"])),
+        ("warning", *IDLE_MASK),
+        (None, OWN_MODEL, config(vocab_size=END), weights()),
         (None, config(vocab_size=END + 1, pad_token_id=None)),
         (None, config(vocab_size=305, image_token_index=305), pipeline(lambda t: t.add_special_tokens(["<image>"]))),
     ],
@@ -181,6 +211,8 @@ CASES = {
         ("warning", template(CHATML.replace("<|im_start|>", "<|turn|>"))),
         (None, end_marker(normalized=True, rstrip=True), step("normalizer", normalizers.NFC())),
         (None, template(CHATML.replace("<|im_start|>", "[INST]<think>"))),
+        (None, template(ZEPHYR.replace("<|im_end|>", "</s>"))),
+        ("warning", template(ZEPHYR.replace("<|im_end|>", "<|end|>"))),
     ],
     "template-fails": [
         ("error", template("{% for m in messages %}")),
@@ -208,8 +240,21 @@ CASES = {
     ],
     "loaders-disagree": [
         ("warning", step("pre_tokenizer", DIGITS), AS_GPT2),
+        ("warning", pipeline(lambda tokenizer: setattr(tokenizer.model, "dropout", 0.1))),
         (None, step("pre_tokenizer", DIGITS)),
         (None, AS_GPT2),
+    ],
+    "module-missing": [
+        ("error", pooled("mean"), remove("1_Pooling/config.json")),
+        ("error", write("modules.json", b"[{")),
+        (None, pooled("mean")),
+    ],
+    "pooling-lacks-token": [
+        ("warning", pooled("lasttoken")),
+        ("warning", pooled("cls")),
+        (None, pooled("lasttoken"), step("post_processor", APPENDS_EOS)),
+        (None, pooled("cls"), adds_bos()),
+        (None, pooled("mean")),
     ],
     "saved-padding": [
         ("warning", pipeline(lambda tokenizer: tokenizer.enable_truncation(8))),

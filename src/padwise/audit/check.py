@@ -1,44 +1,49 @@
 """`check`: read a model, scan its data, run it, and apply every rule."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
+from itertools import chain, islice
 
 from tqdm.auto import tqdm
 
 from padwise.audit.batch_audit import BatchAudit
 from padwise.audit.file_ignores import FileIgnores
 from padwise.audit.model_paths import ModelPaths
-from padwise.audit.probe import LayoutResult, require_torch, run_probe
+from padwise.audit.probe import require_torch
 from padwise.audit.recipe import safe_recipe
 from padwise.audit.reference.reference import Reference
 from padwise.audit.release.comparison import compare
-from padwise.audit.release.samples import BUILT_IN
+from padwise.audit.release.release import Release
+from padwise.audit.release.samples import samples_with
 from padwise.audit.report.report import Report
 from padwise.audit.report.results import DataSummary
 from padwise.audit.rules.model.files import is_complete
 from padwise.audit.rules.registry import MODEL_STAGES, apply_rules, joined, require_known
 from padwise.audit.rules.rule import Stage
-from padwise.audit.rules.subject import NO_DATA, NOT_RUN, Subject
+from padwise.audit.rules.subject import NO_DATA, Subject
+from padwise.audit.running import Run, run_model
 from padwise.audit.scan.scan import Scan, ShardScan
 from padwise.audit.scan.scanner import Scanner
 from padwise.audit.serving.client import connect
 from padwise.audit.serving.comparison import compare_server
 from padwise.audit.tokenized_rows import AuditingScanner
-from padwise.checkpoint.checkpoint import NO_BASE, Checkpoint
-from padwise.checkpoint.damage import damaged_model_weights
-from padwise.checkpoint.files import CONFIG, TOKENIZER_CONFIG
-from padwise.checkpoint.reading import ModelSource, read_available, read_checkpoint
-from padwise.checkpoint.spec import TokenSpec, build_spec
+from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.files import TOKENIZER_CONFIG
+from padwise.checkpoint.pooling import usual_length
+from padwise.checkpoint.reading import ModelSource, is_adapter, read_available, read_checkpoint
+from padwise.checkpoint.spec import build_spec
 from padwise.encoding.control import AllowControl
 from padwise.encoding.record_encoder import RecordEncoder
-from padwise.errors import DataError, PadwiseError
+from padwise.errors import DataError, PadwiseError, RecordError
 from padwise.records.columns import Fields
 from padwise.records.options import ReadOptions
 from padwise.records.source import ShardMapper, open_data, shards_by_file
 from padwise.sources import DataSource, TokenizerSource
 
 _SHARD = 2**20  # characters
+_FIRST_ROWS = 2000  # of the data, on which a model is run or compared with its base
+_ROWS_FOR_A_SERVER = 32
 
 
 def check(
@@ -85,15 +90,17 @@ def check(
         model: A hub id, a folder, an adapter, a GGUF or tokenizer file, or a loaded transformers model or tokenizer.
         data: A file, a folder, a glob, a URI or the id of a hub data set; a list of those; or rows in memory, such as
             a list of dicts, a `datasets.Dataset`, an Arrow table or a DataFrame.
-        run: Load the weights, and compare each way of padding with running alone. Needs torch.
-        against: A base model. The report then lists what changed from it.
+        run: Load the weights, compare each way of padding with running alone, and measure whether the model stops.
+            Needs torch.
+        against: The model that it was made from, or the adapter that was merged into it. The report lists what
+            changed, and a change that does harm is a finding.
         server: The URL of a running server, whose ids and stopping are compared with the model's. Its key, if it needs
             one, is read from PADWISE_API_KEY.
         served_model: The server's name for the model, where it serves several.
         base: An adapter's base, in place of the one that it names.
         weights: Whether to read the weights. Turn it off where they are not whole, as in a checkout without Git LFS.
         ignore: Names of rules to skip. "over-length:data/old/*" skips one only in the files that match.
-        max_length: The length that you train at. By default the model's context.
+        max_length: The length that you train at. By default the model's context, or sentence-transformers' limit.
         batch_size: The batch size for which the cost of padding is worked out.
         max_lost: The share of the data's characters that may become UNK or be dropped, before that is an error.
         allow_control: Control tokens that content may write by spelling them, or "all" for text that is already
@@ -135,24 +142,28 @@ def check(
     if run:
         require_torch()
 
+    is_base_for_original = base is not None and against is not None and not is_adapter(model, revision)
     checkpoint = read_available(
         model,
         tokenizer=tokenizer,
         chat_template=chat_template,
         revision=revision,
         trust_remote_code=trust_remote_code,
-        base=base,
+        base=None if is_base_for_original else base,
     )
-    checkpoint = checkpoint if weights else checkpoint.without_weights()
-    source_model = None if against is None else read_checkpoint(against, trust_remote_code=trust_remote_code)
-    if source_model:
-        source_model.require_readable()
+    checkpoint, original = _with_or_without_weights(checkpoint, run, weights), None
+    if against is not None:
+        original = read_checkpoint(
+            against, trust_remote_code=trust_remote_code, base=base if is_base_for_original else None
+        )
+        original.require_readable()
+        original = _with_or_without_weights(original, run, weights)
     if served_model is not None and server is None:
         raise PadwiseError("The served model's name is for a server. Give its URL with --server (server= in Python).")
     client = None if server is None else connect(server, checkpoint.name, served_model)
-    if run and checkpoint.model is None and checkpoint.config is not None:
-        checkpoint = checkpoint.with_weights()
     spec = build_spec(checkpoint)
+    first_rows = list(islice(rows or (), _FIRST_ROWS if run or original or client else 0))
+    records = [row.record for row in first_rows if not isinstance(row.record, RecordError)]
     scan: Scan | str = NO_DATA
     audit = BatchAudit()
     if rows is not None and checkpoint.backend is None:
@@ -162,30 +173,44 @@ def check(
         scan = checkpoint.backend_problem
     elif rows is not None:
         encoder = RecordEncoder(checkpoint, spec, allow_control=allow_control, use_template=use_template)
-        scanner = Scanner(encoder, limit := max_length or spec.context_length, columns_are_named=bool(fields.named))
+        limit = max_length or usual_length(checkpoint) or spec.context_length
+        scanner = Scanner(encoder, limit, columns_are_named=bool(fields.named))
         auditing = AuditingScanner(scanner, Reference(checkpoint, spec), ignore, max_length, FileIgnores.of(ignore))
         if cluster and source:
             shards = _absorbed(cluster.map(lambda: auditing, source, _SHARD), audit)
         else:
-            shards = _absorbed(map(auditing, shards_by_file(rows, _SHARD)), audit)
+            shards = _absorbed(map(auditing, shards_by_file(chain(first_rows, rows), _SHARD)), audit)
         scan = Scan(_with_progress(shards) if progress else shards, batch_size, limit, ignore)
-    probe = _probe(checkpoint, spec) if run else NOT_RUN
-    served = compare_server(client, checkpoint, spec, BUILT_IN) if client else None
+    release = Release(checkpoint, original, samples_with(records)) if original else None
+    measured = run_model(checkpoint, spec, records, release) if run else Run()
+    served = compare_server(client, checkpoint, spec, samples_with(records[:_ROWS_FOR_A_SERVER])) if client else None
 
-    subject = Subject(checkpoint, spec, max_lost, scan, probe, server=served)
-    stages = (*MODEL_STAGES, Stage.SERVER) if served else MODEL_STAGES
+    subject = Subject(checkpoint, spec, max_lost, scan, measured, server=served, compared_with=release)
+    stages = [*MODEL_STAGES, *([Stage.SERVER] if served else []), *([Stage.RELEASE] if release else [])]
     findings, skipped = joined(apply_rules(subject, ignore, stages), audit.outcome)
-    results = None if isinstance(probe, str) else probe
+    results = None if isinstance(measured.probe, str) else measured.probe
     summary = None if isinstance(scan, str) else DataSummary.of(scan)
     is_broken = checkpoint.tokenizer is None and (
         checkpoint.unreadable or checkpoint.tokenizer_files.document(TOKENIZER_CONFIG)
     )
     recipe = {} if is_broken or checkpoint.base_problem or checkpoint.gguf else safe_recipe(spec, results)
-    comparison = compare(checkpoint, source_model) if source_model else None
+    comparison = compare(release) if release else None
     samples = [] if isinstance(scan, str) else [sample for of_row in scan.samples for sample in of_row]
     compared = audit.compared if audit.compared.rows else None
     report = Report(checkpoint.name, spec, findings, skipped, summary, results, recipe, comparison, samples, compared)
-    return replace(report, server=served, complete=is_complete(checkpoint), _known_paths=ModelPaths.of(checkpoint))
+    return replace(
+        report,
+        server=served,
+        stopping=None if isinstance(measured.stopping, str) else measured.stopping,
+        complete=is_complete(checkpoint) and (original is None or original.backend is not None),
+        _known_paths=ModelPaths.of(checkpoint),
+    )
+
+
+def _with_or_without_weights(checkpoint: Checkpoint, run: bool, weights: bool) -> Checkpoint:
+    if run and checkpoint.model is None and checkpoint.config is not None:
+        return checkpoint.with_weights()
+    return checkpoint if weights else checkpoint.without_weights()
 
 
 def _absorbed(results: Iterable[tuple[ShardScan, BatchAudit]], audit: BatchAudit) -> Iterator[ShardScan]:
@@ -199,13 +224,3 @@ def _with_progress(shards: Iterable[ShardScan]) -> Iterator[ShardScan]:
         for seen in shards:
             bar.update(seen.rows)
             yield seen
-
-
-def _probe(checkpoint: Checkpoint, spec: TokenSpec) -> Mapping[str, LayoutResult] | str:
-    """The probe's results; or why it cannot run, where a finding explains that."""
-    if checkpoint.base_problem:
-        return NO_BASE
-    for file in (*checkpoint.unreadable.keys() & {CONFIG}, *damaged_model_weights(checkpoint)):
-        return f"{file} cannot be read"
-    checkpoint.require_runnable()
-    return run_probe(checkpoint, spec)

@@ -1,6 +1,8 @@
 """What a rule's fix does, as data. `editing/` carries it out, on a folder or on a GGUF file."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 
@@ -58,7 +60,20 @@ class AddToken:
     role: str
 
 
-Edit = SetKey | SetRole | SetRoleId | AddStop | MatchWhole | Retype | GrowRows | AddToken
+@dataclass(frozen=True)
+class SetTemplate:
+    text: str
+    tool_text: str | None = None
+
+
+@dataclass(frozen=True)
+class CopyFiles:
+    """Another model's, each by its name in the folder."""
+
+    paths: Mapping[str, Path]
+
+
+Edit = SetKey | SetRole | SetRoleId | AddStop | MatchWhole | Retype | GrowRows | AddToken | SetTemplate | CopyFiles
 
 
 @dataclass(frozen=True)

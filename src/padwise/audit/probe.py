@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from padwise.batching.padding import Layout, choose_pad_id, model_inputs
 from padwise.checkpoint.checkpoint import Checkpoint
-from padwise.checkpoint.loading import quiet_transformers
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.frame import Frame
 from padwise.encoding.sample_texts import SENTENCES
 from padwise.encoding.tokenizing.pipeline import bare_copy
 from padwise.errors import ModelError, first_line, missing_extra
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 TOLERANCE = 1e-3  # float32 rounding stays under 2e-4
 
@@ -50,26 +52,23 @@ def require_torch() -> None:
         raise missing_extra("torch", "Running the model") from error
 
 
-def run_probe(checkpoint: Checkpoint, spec: TokenSpec) -> dict[str, LayoutResult]:
+def run_probe(model: "PreTrainedModel", checkpoint: Checkpoint, spec: TokenSpec) -> dict[str, LayoutResult]:
     """A decoder is judged by its logits, and an encoder by its last hidden states."""
-    from padwise.runtime.models import float32_model, per_token_outputs
+    from padwise.runtime.models import per_token_outputs
 
-    sequences = _sequences(checkpoint, spec)
-    with float32_model(checkpoint, spec.architecture) as model, quiet_transformers():
+    sequences = sample_sequences(checkpoint, spec)
 
-        def run(batch: Batch) -> NDArray[Any]:
-            return per_token_outputs(model, spec.architecture, batch)
+    def run(batch: Batch) -> NDArray[Any]:
+        return per_token_outputs(model, spec.architecture, batch)
 
-        try:
-            alone = np.concatenate([run({"input_ids": np.array([ids])})[0] for ids in sequences])
-        except Exception as error:  # whatever the model's code raises
-            raise ModelError(
-                f"{checkpoint.name}: does not run on text ({first_line(error)}). Leave out --run."
-            ) from error
-        return {name: _compare(run, *layout, alone) for name, layout in _layouts(spec, sequences).items()}
+    try:
+        alone = np.concatenate([run({"input_ids": np.array([ids])})[0] for ids in sequences])
+    except Exception as error:  # whatever the model's code raises
+        raise ModelError(f"{checkpoint.name}: does not run on text ({first_line(error)}). Leave out --run.") from error
+    return {name: _compare(run, *layout, alone) for name, layout in _layouts(spec, sequences).items()}
 
 
-def _sequences(checkpoint: Checkpoint, spec: TokenSpec) -> list[list[int]]:
+def sample_sequences(checkpoint: Checkpoint, spec: TokenSpec) -> list[list[int]]:
     rows, room = spec.embedding_rows or 2**31, min((spec.context_length or 2**31) // len(SENTENCES), 32)
     if checkpoint.backend is not None:
         frame, backend = Frame.of(checkpoint.backend.post_processor), bare_copy(checkpoint.backend)

@@ -30,6 +30,12 @@ class LengthTally:
         """The given one, or else the longest sequence."""
         return self._limit or max(self.counts, default=0)
 
+    @property
+    def is_full_but_for_one(self) -> bool:
+        """As rows are that were packed or cut from a stream, whose last holds what was left."""
+        longest = min(max(self.counts, default=0), self.max_length)
+        return self.counts.total() > 2 and sum(n for length, n in self.counts.items() if length < 0.9 * longest) <= 1
+
     def add(self, length: int) -> None:
         self.counts[length] += 1
         self._batch.append(min(length, self._limit or length))

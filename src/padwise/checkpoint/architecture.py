@@ -46,10 +46,16 @@ class Architecture:
     head: Head
     uses_attention_interface: bool = False
     shifts_labels: bool = True  # a causal head holds each output against the next label, and not against its own
+    has_own_attention: bool = False  # which bypasses transformers' attention interface
 
     @property
     def cannot_restart_positions(self) -> bool:
         return self.has_absolute_positions and not self.takes_positions
+
+    @property
+    def may_unpad(self) -> bool:
+        """Whether its files give `unpad` no reason to refuse it."""
+        return self.kind != "encoder-decoder" and not self.cannot_restart_positions and not self.has_own_attention
 
 
 def read_architecture(checkpoint: Checkpoint) -> Architecture:
@@ -91,6 +97,7 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
         config_pad_id=next(iter(ids_in(config_setting(checkpoint, "pad_token_id"))), None),
         head=head,
         uses_attention_interface="ALL_ATTENTION_FUNCTIONS" in source,
+        has_own_attention=bool(re.search(r"class \w+Attention\(", source)) and "ALL_ATTENTION_FUNCTIONS" not in source,
         shifts_labels=name not in _classes_with_unshifted_loss(source),
     )
 

@@ -21,10 +21,11 @@ from padwise.checkpoint.files import (
 )
 from padwise.checkpoint.gguf.file import Gguf
 from padwise.checkpoint.origin import model_origin
+from padwise.checkpoint.sentence_modules import MODULES, SentenceModules, read_sentence_modules
 from padwise.checkpoint.weights.adapter import Adapter
 from padwise.checkpoint.weights.embeddings import Embeddings, find_embeddings
 from padwise.checkpoint.weights.shards import stored_tables, weight_files
-from padwise.checkpoint.weights.tensors import tables_in_model
+from padwise.checkpoint.weights.tensors import Table, tables_in_model
 from padwise.errors import ModelError, TemplateError
 
 if TYPE_CHECKING:
@@ -67,6 +68,11 @@ class Checkpoint:
     def all_files(self) -> list[ModelFiles]:
         return [self.files, self.tokenizer_files, *([self.adapter.files] if self.adapter else [])]
 
+    @cached_property
+    def without_adapter(self) -> "Checkpoint":
+        """An adapter's base, with the tokenizer that is in use."""
+        return replace(self, adapter=None) if self.adapter else self
+
     @property
     def core_model(self) -> "PreTrainedModel | None":
         """The loaded model, without its wrappers."""
@@ -79,6 +85,12 @@ class Checkpoint:
         return self.files if self.model is None else model_origin(self.model, self.revision)
 
     @cached_property
+    def sentence_modules(self) -> SentenceModules:
+        """Raises `ModelError` if their files are broken. An adapter may have its own."""
+        is_own = self.adapter is not None and MODULES in self.adapter.files.paths
+        return read_sentence_modules(self.adapter.files if self.adapter and is_own else self.files)
+
+    @cached_property
     def embeddings(self) -> Embeddings | None:
         """As far as weights are in memory or on disk."""
         if not self.reads_weights:
@@ -86,6 +98,20 @@ class Checkpoint:
         if self.model is not None:
             return find_embeddings(tables_in_model(self.model))
         return find_embeddings(self.gguf.tables if self.gguf else stored_tables(self.files, weight_files(self.files)))
+
+    @cached_property
+    def input_rows(self) -> Table | None:
+        """The input embeddings as the model runs with them, under its adapter too. None if they cannot be read."""
+        table = self.embeddings.input if self.embeddings else None
+        table = self.adapter.applied_to(table) if self.adapter else table
+        return table if table and table.read else None
+
+    @cached_property
+    def head_rows(self) -> Table | None:
+        """The same for an output head that is not tied."""
+        table = self.embeddings.own_head if self.embeddings and not self.embeddings.quantised else None
+        table = self.adapter.applied_to(table, head=True) if self.adapter and table else table
+        return table if table and table.read else None
 
     def with_weights(self) -> "Checkpoint":
         """The same, after a hub model's safetensors are downloaded."""

@@ -151,6 +151,10 @@ def read_available(
     )
 
 
+def is_adapter(model: ModelSource, revision: str | None) -> bool:
+    return _is_name(model) and ADAPTER_CONFIG in find_files(model, revision).paths
+
+
 def reader_of(checkpoint: Checkpoint) -> Callable[[], Checkpoint]:
     """Reads the same model in another process, from any folder, and a hub model at the same commit."""
 

@@ -85,3 +85,12 @@ def steps_of(component: Any) -> list[dict[str, Any]]:
     lists = [described[key] for key in ("normalizers", "pretokenizers", "processors") if key in described]
     steps: list[dict[str, Any]] = lists[0] if lists else [described]
     return steps
+
+
+def saved_pipeline(files: ModelFiles) -> Tokenizer | None:
+    """tokenizer.json as the `tokenizers` library reads it; None if there is none, or it is broken."""
+    path = files.paths.get(TOKENIZER_JSON)
+    try:
+        return path and Tokenizer.from_file(str(path))
+    except Exception:  # tokenizers raises plain Exception
+        return None

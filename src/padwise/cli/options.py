@@ -31,6 +31,8 @@ Model = Annotated[
     ),
 ]
 WholeModel = Annotated[str, Argument(metavar="MODEL", help="A hub id, or the folder of a model or an adapter.")]
+Base = Annotated[str | None, Option(metavar="MODEL", help="An adapter's base, in place of the one that it names.")]
+NoWeights = Annotated[bool, Option("--no-weights", help="Leave the weights out, as in a checkout without LFS.")]
 Revision = Annotated[str | None, Option(metavar="REF", help="A branch, tag or commit of a hub model.")]
 Tokenizer = Annotated[str | None, Option(metavar="MODEL", help="Use this tokenizer in place of the model's.")]
 ChatTemplate = Annotated[str | None, Option(metavar="FILE", help="Use this Jinja template in place of the model's.")]

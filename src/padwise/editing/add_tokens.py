@@ -8,12 +8,12 @@ from pathlib import Path
 
 from padwise.audit.probe import require_torch
 from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.lora_setting import token_indices_setting, whole_table_setting
 from padwise.checkpoint.reading import ModelSource, read_available, read_checkpoint
 from padwise.checkpoint.spec import build_spec
 from padwise.editing.change import CannotEdit, Change
 from padwise.editing.folder.draft import FolderDraft
 from padwise.editing.folder.edits import declare, give_role, with_rows
-from padwise.editing.new_rows import peft_setting
 from padwise.editing.source import inputs_of, read_source
 from padwise.editing.token_plan import TokenPlan, plan_tokens
 from padwise.errors import PadwiseError
@@ -29,9 +29,11 @@ class AddedTokens:
         ids: Each token's id.
         rows_before: The embedding rows that the model had. None for a tokenizer without a model.
         rows: The rows that it has now.
-        trainable_token_indices: The value for PEFT's `LoraConfig` that trains the new rows.
+        trainable_token_indices: The value for PEFT's `LoraConfig` that trains only the new rows. It works under
+            Trainer, and makes TRL's `SFTTrainer` crash.
         changes: The edits to files.
         kl_divergence: With `verify`, the mean KL divergence of the predictions before and after.
+        lora_setting: Arguments for `LoraConfig`, as text, that train the embeddings and the head under any trainer.
     """
 
     ids: Mapping[str, int]
@@ -40,6 +42,7 @@ class AddedTokens:
     trainable_token_indices: list[int] | dict[str, list[int]]
     changes: tuple[Change, ...] = ()
     kl_divergence: float | None = None
+    lora_setting: str = ""
 
 
 def add_tokens(
@@ -125,8 +128,10 @@ def add_tokens(
 def _result(source: Checkpoint, plan: TokenPlan) -> AddedTokens:
     ids, embeddings = list(plan.ids.values()), source.embeddings
     before = len(embeddings.input) if embeddings else build_spec(source).embedding_rows
-    setting = peft_setting(embeddings, source.config, ids) if embeddings and not embeddings.quantised else ids
-    return AddedTokens(plan.ids, before, before and max(before, max(ids) + 1), setting)
+    rows = before and max(before, max(ids) + 1)
+    return AddedTokens(
+        plan.ids, before, rows, token_indices_setting(source, ids), lora_setting=whole_table_setting(source)
+    )
 
 
 def _drafted(draft: FolderDraft, plan: TokenPlan) -> FolderDraft:

@@ -17,6 +17,7 @@ from padwise.audit.report.report import Report
 from padwise.audit.rules.registry import RULES, require_known
 from padwise.audit.rules.rule import Stage
 from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.reading import read_checkpoint
 from padwise.editing.change import CannotEdit, Change
 from padwise.editing.folder.draft import FolderDraft
 from padwise.editing.folder.edits import edit_folder
@@ -29,7 +30,8 @@ from padwise.records.outputs.folder import atomic_folder, check_folder_target
 
 Draft = FolderDraft | GgufDraft
 
-_WITHOUT_FIXES = [rule.name for rule in RULES if rule.stage is Stage.WEIGHTS]  # and too slow to run after each edit
+# These have no fixes, and are too slow to run after each edit.
+_WITHOUT_FIXES = [*(rule.name for rule in RULES if rule.stage is Stage.WEIGHTS), "rows-damaged"]
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ def fix(
     *,
     diff: bool = False,
     unsafe: bool = False,
+    against: str | os.PathLike[str] | None = None,
     base: str | os.PathLike[str] | None = None,
     weights: bool = True,
     ignore: Collection[str] = (),
@@ -81,6 +84,7 @@ def fix(
         output: The folder to write, or for a GGUF model a file. With None, only say what would change.
         diff: Only say what would change.
         unsafe: Also apply fixes that may change the ids of ordinary text, or the model's logits.
+        against: The model that it was made from, out of which a lost template, stop id or pooling is restored.
         base: An adapter's base, in place of the one that it names.
         weights: Whether to read the weights. Without them, their files are copied as they are, even LFS pointers.
         ignore: Names of rules whose findings are left alone. "missing-pad:old/*" names one for some files.
@@ -101,19 +105,26 @@ def fix(
         trust_remote_code=trust_remote_code,
     )
     ignore = for_a_copy(ignore, source.name)
+    original = None if against is None else read_checkpoint(against, trust_remote_code=trust_remote_code)
     target = None if output is None or diff else Path(output).expanduser()
     if target:
         is_file = source.gguf and target.suffix == ".gguf"
         (check_target if is_file else check_folder_target)(
-            target, overwrite=overwrite, inputs=inputs_of(source, chat_template)
+            target,
+            overwrite=overwrite,
+            inputs=[*inputs_of(source, chat_template), *(inputs_of(original, None) if original else ())],
         )
         source = source.with_weights()
 
     with tempfile.TemporaryDirectory(prefix="padwise-") as scratch:
         start: Draft = GgufDraft.of(source) if source.gguf else FolderDraft.of(source, Path(scratch))
-        draft, fixed, refusals = _repaired(start, unsafe, [*ignore, *_WITHOUT_FIXES])
-        recheck = partial(check, ignore=ignore, base=base, weights=weights, trust_remote_code=trust_remote_code)
-        report = _write(draft, target, source, recheck, overwrite) if target else recheck(draft.checkpoint)
+        recheck = partial(check, against=original, ignore=ignore, weights=weights, trust_remote_code=trust_remote_code)
+        draft, fixed, refusals = _repaired(start, unsafe, partial(recheck, ignore=[*ignore, *_WITHOUT_FIXES]))
+        if target:
+            report = _write(draft, target, source, partial(recheck, base=base), overwrite)
+        else:  # the rows that it would start are not written anywhere
+            is_stale = isinstance(draft, FolderDraft) and draft.fresh_ids
+            report = recheck(draft.checkpoint, ignore=[*ignore, *(["weights-do-not-fit"] if is_stale else [])])
     left = {finding.rule for finding in report.findings}
     refusals = {rule: reason for rule, reason in refusals.items() if rule in left}
     return Repair(
@@ -121,10 +132,12 @@ def fix(
     )
 
 
-def _repaired(draft: Draft, unsafe: bool, ignore: list[str]) -> tuple[Draft, list[Fixed], dict[str, str]]:
+def _repaired(
+    draft: Draft, unsafe: bool, recheck: Callable[[Checkpoint], Report]
+) -> tuple[Draft, list[Fixed], dict[str, str]]:
     """One fix can cause or cure another finding, so this goes on until none is left to try."""
     fixed, refusals, tried = list[Fixed](), dict[str, str](), list[tuple[str, Fix]]()
-    findings = check(draft.checkpoint, ignore=ignore).findings
+    findings = recheck(draft.checkpoint).findings
     while open_fixes := [
         (finding, each)
         for finding in findings
@@ -135,7 +148,7 @@ def _repaired(draft: Draft, unsafe: bool, ignore: list[str]) -> tuple[Draft, lis
         tried.append((finding.rule, chosen))
         try:
             candidate = reduce(_edited, chosen.edits, draft)
-            remaining = check(candidate.checkpoint, ignore=ignore).findings
+            remaining = recheck(candidate.checkpoint).findings
             if finding in remaining or candidate.checkpoint.unreadable:
                 raise CannotEdit("transformers does not follow the edit for this model. Mend it by hand.")
             if chosen.is_safe and _ordinary_ids(candidate.checkpoint) != _ordinary_ids(draft.checkpoint):

@@ -1,21 +1,14 @@
 """The values that new embedding rows start from."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from padwise.checkpoint.architecture import modeling_source
-from padwise.checkpoint.weights.embeddings import Embeddings, module_of
+from padwise.checkpoint.weights.embeddings import Embeddings
+from padwise.checkpoint.weights.starts import start_noise
 from padwise.checkpoint.weights.tensors import Rows
 from padwise.editing.change import CannotEdit
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
-
-
-# Of each column's spread. It sets the rows apart in bfloat16 too, and moves their logits far less than they trail by.
-_NOISE = 0.04
 
 
 class Start(NamedTuple):
@@ -40,8 +33,8 @@ def start_rows(embeddings: Embeddings, ids: Sequence[int], tokens: int, starts: 
                 rows[index] = table[[token_id]][0]
                 continue
             rows[index] = table[start.like].mean(0) if start.like and is_input else mean
-            if mean.ndim:  # seeded by id, so that the copies of a tied table get the same
-                rows[index] += _NOISE * std * np.random.default_rng(token_id).standard_normal(len(mean))
+            if mean.ndim:
+                rows[index] += start_noise(token_id, std)
     return started
 
 
@@ -55,14 +48,3 @@ def require_editable(embeddings: Embeddings, rows: int, config: Mapping[str, Any
     if rows > present and embeddings.unrecognised and not is_coincidence:
         name = embeddings.unrecognised[0].name
         raise CannotEdit(f"{name} has a row for each token too, and padwise cannot grow it. Resize it by hand.")
-
-
-def peft_setting(
-    embeddings: Embeddings, config: "PreTrainedConfig", ids: Sequence[int]
-) -> list[int] | dict[str, list[int]]:
-    """The `trainable_token_indices` that train these rows. A head that is not tied has to be named."""
-    if (head := embeddings.own_head) is None:
-        return list(ids)
-    name, source = module_of(head.name), modeling_source(config)
-    is_renamed_on_loading = f"self.{name} =" not in source and "self.lm_head =" in source
-    return {module_of(embeddings.input.name): list(ids), "lm_head" if is_renamed_on_loading else name: list(ids)}

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from padwise.audit.untrained import untrained_outputs, untrained_tokens
+from padwise.audit.untrained import surely, untrained_outputs, untrained_tokens
 from padwise.checkpoint.checkpoint import ROLES, Checkpoint
 from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.editing.new_rows import Start
@@ -70,6 +70,8 @@ def _restarts(checkpoint: Checkpoint, spec: TokenSpec, tokens: Sequence[str]) ->
     present = {token: token_id for token in asked if (token_id := checkpoint.id_of(token)) is not None}
     inputs = untrained_tokens(checkpoint, present.values())
     heads = untrained_outputs(checkpoint, present.values()) if checkpoint.embeddings.own_head else inputs
+    if not tokens:  # a doubtful row may be trained, and is restarted only by name
+        inputs, heads = ({each: signs[each] for each in surely(signs)} for signs in (inputs, heads))
     starts = {}
     for token, token_id in present.items():
         if token_id >= rows:

@@ -1,7 +1,7 @@
 """Load a PEFT adapter into its base model."""
 
 import warnings
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from padwise.checkpoint.weights.adapter import Adapter
 from padwise.checkpoint.weights.embeddings import module_of
@@ -19,7 +19,8 @@ def head_options(adapter: Adapter) -> dict[str, int]:
     return {"num_labels": sizes[-1], "ignore_mismatched_sizes": True} if sizes else {}
 
 
-def merged(model: "PreTrainedModel", adapter: Adapter) -> "PreTrainedModel":
+def attached(model: "PreTrainedModel", adapter: Adapter) -> Any:
+    """PEFT's wrapper around the model, with the adapter loaded."""
     try:
         import peft
     except ImportError as error:
@@ -29,7 +30,19 @@ def merged(model: "PreTrainedModel", adapter: Adapter) -> "PreTrainedModel":
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")
-            return peft.PeftModel.from_pretrained(model, adapter.files.folder).merge_and_unload()
-    except Exception as error:  # PEFT's, on weights that do not fit or a method that cannot be merged
-        problem = f"cannot be merged into its base ({first_line(error)})"
-        raise ModelError(f"{adapter.files.name}: {problem}. Load it yourself, and pass the model.") from error
+            return peft.PeftModel.from_pretrained(model, adapter.files.folder)
+    except Exception as error:  # PEFT's, on weights that do not fit
+        raise _cannot_merge(adapter, error) from error
+
+
+def merged(wrapped: Any, adapter: Adapter) -> "PreTrainedModel":
+    try:
+        model: PreTrainedModel = wrapped.merge_and_unload()
+    except Exception as error:  # PEFT's, on a method that cannot be merged
+        raise _cannot_merge(adapter, error) from error
+    return model
+
+
+def _cannot_merge(adapter: Adapter, error: Exception) -> ModelError:
+    problem = f"cannot be merged into its base ({first_line(error)})"
+    return ModelError(f"{adapter.files.name}: {problem}. Load it yourself, and pass the model.")

@@ -16,7 +16,7 @@ from padwise.checkpoint.checkpoint import Checkpoint, inside_wrappers
 from padwise.checkpoint.heads import Head
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.errors import ModelError, first_line
-from padwise.runtime.adapters import head_options, merged
+from padwise.runtime.adapters import attached, head_options, merged
 from padwise.runtime.auto_class import auto_class
 
 
@@ -25,16 +25,51 @@ def float32_model(checkpoint: Checkpoint, architecture: Architecture) -> Iterato
     """The model without dropout. The caller's own is left as it was, and copied if it is in another precision."""
     model = checkpoint.model
     if model is None:
-        has_logits = _gives_logits(architecture) and auto_class(checkpoint, architecture, Head.LANGUAGE_MODEL)
-        head = Head.LANGUAGE_MODEL if has_logits else Head.UNSTATED
-        model, _ = load_weights(checkpoint, architecture, head, torch.float32)
+        model, _ = load_weights(checkpoint, architecture, _head_to_run(checkpoint, architecture), torch.float32)
     elif any(weight.is_floating_point() and weight.dtype != torch.float32 for weight in model.parameters()):
         try:
             model = copy.deepcopy(model).float()
         except (ValueError, RuntimeError) as error:
             raise ModelError(f"{checkpoint.name}: has no float32 form ({first_line(error)}). Give its path.") from error
-    with without_dropout(model):
+    with without_dropout(model), _without_tf32():
         yield model
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """A float32 product may otherwise be taken with the digits of float16, which passes for a leak."""
+    backends: Any = torch.backends
+    if hasattr(backends, "fp32_precision"):  # from torch 2.9, where the older switches raise if these were set
+        holders: tuple[Any, ...] = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul)
+        key = "fp32_precision"
+    else:
+        holders, key = (backends.cuda.matmul, backends.cudnn), "allow_tf32"
+    before = [getattr(holder, key) for holder in holders]
+    try:
+        for holder in holders:
+            setattr(holder, key, "ieee" if key == "fp32_precision" else False)
+        yield
+    finally:
+        for holder, value in zip(holders, before, strict=True):
+            setattr(holder, key, value)
+
+
+def unmerged_model(checkpoint: Checkpoint, architecture: Architecture) -> PreTrainedModel:
+    """An adapter's base in float32, in the class that the adapter was trained on."""
+    head = _head_to_run(checkpoint, architecture)
+    return _from_pretrained(checkpoint.with_weights(), architecture, head, torch.float32)[0].eval()
+
+
+def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    """That of a model's weights, on disk or in memory."""
+    holder = checkpoint.config if checkpoint.model is None else transformers_model(checkpoint.model)
+    dtype = getattr(holder, "dtype", None)
+    return dtype if isinstance(dtype, torch.dtype) else torch.float32
+
+
+def _head_to_run(checkpoint: Checkpoint, architecture: Architecture) -> Head:
+    has_logits = _gives_logits(architecture) and auto_class(checkpoint, architecture, Head.LANGUAGE_MODEL)
+    return Head.LANGUAGE_MODEL if has_logits else Head.UNSTATED
 
 
 def per_token_outputs(
@@ -71,6 +106,18 @@ def load_weights(
 ) -> tuple[PreTrainedModel, set[str]]:
     """The model with this head, and the names of the weights that its files lack. No `dtype` keeps the stored one."""
     checkpoint = checkpoint.with_weights() if checkpoint.adapter else checkpoint
+    (model, missing), adapter = _from_pretrained(checkpoint, architecture, head, dtype), checkpoint.adapter
+    # transformers itself loads an adapter that lies in its model's folder.
+    if adapter is None or adapter.files.folder == checkpoint.files.folder:
+        return model, missing
+    saved = [table.name for table in adapter.tables]
+    unsaved = {name for name in missing if not any(each.endswith(name) for each in saved)}
+    return merged(attached(model, adapter), adapter), unsaved
+
+
+def _from_pretrained(
+    checkpoint: Checkpoint, architecture: Architecture, head: Head, dtype: torch.dtype | None
+) -> tuple[PreTrainedModel, set[str]]:
     files, adapter = checkpoint.files, checkpoint.adapter
     if (loader := auto_class(checkpoint, architecture, head)) is None:
         raise ModelError(f"{checkpoint.name}: transformers cannot load it as {head.value}. Give a model that it can.")
@@ -89,8 +136,4 @@ def load_weights(
         raise ModelError(
             f"{checkpoint.name}: cannot load its weights ({first_line(error)}). Give one that transformers can load."
         ) from error
-    # transformers itself loads an adapter that lies in its model's folder.
-    if adapter is None or adapter.files.folder == files.folder:
-        return model, set(facts["missing_keys"])
-    saved = [table.name for table in adapter.tables]
-    return merged(model, adapter), {name for name in facts["missing_keys"] if not any(s.endswith(name) for s in saved)}
+    return model, set(facts["missing_keys"])

@@ -5,13 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from padwise.audit.release.release import Release
 from padwise.audit.scan.evidence import excerpt
 from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.chat.matching import shared_length
 from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.pooling import pooling_steps
 from padwise.checkpoint.spec import build_spec
 from padwise.encoding.frame import Frame
 from padwise.encoding.sample_texts import SAMPLES
+from padwise.wording import listed
 
 _MOST_TOKENS = 20
 
@@ -36,13 +39,16 @@ class Difference:
 class Comparison:
     base: str
     changes: tuple[Difference, ...]
+    texts: int = 0  # on which ids were compared
 
 
-def compare(model: Checkpoint, base: Checkpoint) -> Comparison:
+def compare(release: Release) -> Comparison:
+    model, base = release.model, release.base
     before, after = _facts(base), _facts(model)
     pairs = [Difference(what, before[what], after[what]) for what in before if what in after]
     pairs += _ids(base, model) if base.backend and model.backend else ()
-    return Comparison(base.name, tuple(each for each in pairs if each.base != each.model))
+    texts = release.texts.texts if base.backend and model.backend and not release.moved_tokens else 0
+    return Comparison(base.name, tuple(each for each in pairs if each.base != each.model), texts)
 
 
 def _facts(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -52,6 +58,7 @@ def _facts(checkpoint: Checkpoint) -> dict[str, Any]:
     facts |= {"stop_ids": sorted(spec.stop_ids)} if spec.stop_ids_known else {}
     facts |= {"embedding_rows": spec.embedding_rows} if spec.embedding_rows else {}
     facts |= {} if checkpoint.gguf else {"padding_side": spec.padding_side}
+    facts |= {"pooling": listed(pooling_steps(checkpoint)) or None}
     facts |= {"template": checkpoint.template and checkpoint.template.text}
     facts |= {"rendered_chat": re.sub(r"probe\dtext", "TEXT", chat.sample)} if isinstance(chat, ChatFormat) else {}
     if checkpoint.backend is not None:

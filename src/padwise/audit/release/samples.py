@@ -1,9 +1,13 @@
 """The texts and chats on which two tokenizers, or a model and its server, are compared."""
 
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from padwise.encoding.sample_texts import SAMPLES, SENTENCES
+from padwise.messages.message import Message, text_of
+from padwise.records.record import Chat, Exchange, Record, Text, sequences_of
 
 
 class SampleChat(NamedTuple):
@@ -59,3 +63,54 @@ BUILT_IN = Samples(
         SampleChat("a chat with a tool's result", [*_say("Is it wet in Oslo?"), *_TOOL_TURNS], _TOOLS),
     ),
 )
+# Questions with whole answers, of several kinds, after which a model should stop.
+REPLIES = (
+    ("What is the capital of Peru?", "The capital of Peru is Lima."),
+    ("What is 12 plus 30?", "12 plus 30 is 42."),
+    ("Hello!", "Hello! How can I help you today?"),
+    ("Translate 'good morning' into French.", "In French, 'good morning' is 'bonjour'."),
+    ("Thanks, that is all for now.", "You're welcome! Let me know if you need anything else."),
+    ("Is a whale a fish? Answer in one sentence.", "No, a whale is a mammal that breathes air."),
+    ("Write a Python function that doubles a number.", "```python\ndef double(x):\n    return 2 * x\n```"),
+    (
+        "Why do leaves change colour in autumn?",
+        "As the days shorten, trees stop making chlorophyll. Its green fades, and the yellow and orange pigments "
+        "that were there all along begin to show. Some trees also make red pigments from the sugar in their leaves.",
+    ),
+)
+
+
+def samples_with(records: Sequence[Record]) -> Samples:
+    """The built-in ones, and then these rows of the data."""
+    texts, chats = list(BUILT_IN.texts), list(BUILT_IN.chats)
+    for number, record in enumerate(records, 1):
+        for each in sequences_of(record):
+            match each:
+                case Text(first, second) | Exchange(first, second):
+                    texts += filter(None, (first, second))
+                case Chat(messages, tools):
+                    texts += filter(None, map(text_of, messages))
+                    if prompt := _until_last_reply(messages):
+                        chats.append(SampleChat(f"chat {number} of the data", prompt, list(tools or ()) or None))
+    return Samples(tuple(dict.fromkeys(texts)), tuple(chats))
+
+
+def _until_last_reply(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    prompt = list(map(_as_openai, messages))
+    while prompt and prompt[-1]["role"] == "assistant":
+        prompt.pop()
+    return prompt
+
+
+def _as_openai(message: Message) -> dict[str, Any]:
+    calls = [
+        {
+            **call,
+            "function": {
+                **call["function"],
+                "arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False),
+            },
+        }
+        for call in message.get("tool_calls", ())
+    ]
+    return {key: value for key, value in message.items() if key != "weight"} | ({"tool_calls": calls} if calls else {})

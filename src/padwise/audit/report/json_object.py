@@ -8,6 +8,7 @@ from padwise.audit.finding import Finding
 from padwise.audit.report.results import Results
 
 SCHEMA = 1
+_STOPPING_KEYS = ("token", "replies", "is_from_data", "logprob", "base_logprob")
 
 
 def as_json_object(report: Results) -> dict[str, Any]:
@@ -32,6 +33,7 @@ def as_json_object(report: Results) -> dict[str, Any]:
         "skipped": [asdict(skipped) for skipped in report.skipped],
         "data": data,
         "probe": probe or None,
+        "stopping": report.stopping and {key: getattr(report.stopping, key) for key in _STOPPING_KEYS},
         "recipe": report.recipe,
         "against": report.against and asdict(report.against),
         "compared": report.compared and vars(report.compared),

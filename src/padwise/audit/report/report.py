@@ -27,6 +27,7 @@ class Report(Results):
         against: What changed from the base model. None if no base was given.
         samples: The data's first rows, token by token.
         compared: For batches and tokenized data, what they were compared with, and how many rows. Otherwise None.
+        stopping: How likely the model is to end a reply where it should. None if that was not measured.
         complete: False if a part of the model could not be read, so that the rules on it did not run.
         server: What a running server made of each text and chat, and where it stopped. None if no server was given.
     """

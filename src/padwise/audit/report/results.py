@@ -8,6 +8,7 @@ from padwise.audit.batch.compared import Compared
 from padwise.audit.finding import Finding, Skipped
 from padwise.audit.probe import LayoutResult
 from padwise.audit.release.comparison import Comparison
+from padwise.audit.release.stopping import Stopping
 from padwise.audit.scan.coverage import ScriptLoss
 from padwise.audit.scan.samples import Sample
 from padwise.audit.scan.scan import Scan
@@ -78,6 +79,7 @@ class Results:
     against: Comparison | None = None
     samples: Sequence[Sample] = ()  # the data's first rows
     compared: Compared | None = None
+    stopping: Stopping | None = None
     complete: bool = True  # false if a part of the model could not be read
     server: Served | None = None
 

@@ -12,9 +12,11 @@ from padwise.audit.batch.compared import Compared
 from padwise.audit.finding import SEVERITIES, Finding, Location
 from padwise.audit.probe import LAYOUTS, LayoutResult
 from padwise.audit.release.comparison import Comparison
+from padwise.audit.release.stopping import Stopping
 from padwise.audit.report.results import DataSummary, Results
 from padwise.audit.report.terminal import MAX_WIDTH, SEVERITY_STYLES, cell, grid, heading, print_trimmed
-from padwise.audit.rules.subject import NO_DATA, NO_WEIGHTS, NOT_RUN
+from padwise.audit.rules.subject import NO_DATA, NO_WEIGHTS
+from padwise.audit.running import NOT_RUN
 from padwise.checkpoint.spec import TokenSpec
 from padwise.wording import count, listed, share
 
@@ -44,6 +46,8 @@ def print_report(report: Results, console: Console) -> None:
         parts += _probe(report.probe)
     if server := report.server:
         parts += [heading("Server", server.title), grid([(cell(name, "bold"), line) for name, line in server.lines])]
+    if report.stopping:
+        parts += _stopping(report.stopping)
     if report.findings:
         parts += [heading("Findings"), *map(_finding, report.findings)]
     if report.recipe:
@@ -84,6 +88,8 @@ def _tokens(spec: TokenSpec) -> Iterator[RenderableType]:
 def _comparison(comparison: Comparison) -> Iterator[RenderableType]:
     yield heading("Changes", f"from {comparison.base}" if comparison.changes else f"none from {comparison.base}")
     yield grid([(cell(each.what, "bold"), "{} -> {}".format(*each.in_short)) for each in comparison.changes])
+    if comparison.texts:
+        yield grid([[cell(f"Ids were compared on {count(comparison.texts, 'text')}.", "dim")]])
 
 
 def _data(data: DataSummary, block: str) -> Iterator[RenderableType]:
@@ -124,6 +130,11 @@ def _probe(probe: Mapping[str, LayoutResult]) -> Iterator[RenderableType]:
         verdict = cell("ok", "green") if result.ok else cell("fails" if result.error else "differs", "yellow")
         rows.append((LAYOUTS[name], "0" if result.max_diff == 0 else difference, verdict))
     yield grid(rows, right=[1])
+
+
+def _stopping(stopping: Stopping) -> Iterator[RenderableType]:
+    yield heading("Stopping", stopping.extent)
+    yield grid([(name, f"{value:.1f}") for name, value in stopping.logprobs.items()], right=[1])
 
 
 def _finding(finding: Finding) -> RenderableType:
@@ -167,7 +178,7 @@ def _verdict(report: Results) -> Iterator[Text]:
     for reason, rules in by_reason.items():
         if reason not in (NO_DATA, NOT_RUN) and not (reason == NO_WEIGHTS and NOT_RUN in by_reason):
             yield cell(f"Skipped ({reason}): {', '.join(rules)}", "dim")
-    hints = {NO_DATA: "DATA files to see what they lose", NOT_RUN: "--run to test padding on the model itself"}
+    hints = {NO_DATA: "DATA files to see what they lose", NOT_RUN: "--run to test the model itself"}
     if further := [hint for reason, hint in hints.items() if reason in by_reason]:
         yield cell(f"Add {', and '.join(further)}.", "dim")
 

@@ -204,7 +204,7 @@ def no_supervised_tokens(subject: Subject) -> Iterator[Problem]:
 
 @rule("padding-waste", Stage.DATA, "note")
 def padding_waste(subject: Subject) -> Iterator[Problem]:
-    """Padding takes more than a tenth of the slots in a batch, under fixed or dynamic batching.
+    """Padding takes more than a tenth of the slots in a batch, even under dynamic batching.
 
     The report gives the share of real tokens under four ways of batching. Fixed pads every row to the maximum length.
     Dynamic pads each batch, in the data's order, to its longest row. Bucketed sorts by length first. Packed puts
@@ -212,12 +212,10 @@ def padding_waste(subject: Subject) -> Iterator[Problem]:
     """
     scan = subject.scan
     fill = scan.lengths.fill
-    if fill is None or min(fill.fixed, fill.dynamic) >= 0.9:
+    if fill is None or fill.dynamic >= 0.9 or scan.lengths.is_full_but_for_one:
         return
-    if fill.dynamic >= max(fill.bucketed - 0.05, 0.9):
-        remedy = "Pad each batch to its longest row, as padwise.Collator does."
-    else:
-        remedy = "Batch by length with padwise.TokenBudgetSampler, or train with no pads: see padwise.unpad."
+    remedy = "Batch by length with padwise.TokenBudgetSampler"
+    remedy += ", or train with no pads: see padwise.unpad." if subject.spec.architecture.may_unpad else "."
     yield Problem(
         f"Real tokens fill {share(fill.fixed)} of fixed batches, {share(fill.dynamic)} of dynamic, "
         f"{share(fill.bucketed)} of bucketed and {share(fill.packed)} of packed. The rest is compute spent on pads.",

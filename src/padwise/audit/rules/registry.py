@@ -1,6 +1,6 @@
 """Every rule, in the order in which the manual lists them."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from difflib import get_close_matches
 
@@ -10,14 +10,18 @@ from padwise.audit.model_paths import ModelPaths
 from padwise.audit.rules import data, running, served, trainer, training_data
 from padwise.audit.rules.batch import endings, formats, heads, labels, layout, media
 from padwise.audit.rules.batch import ids as batch_ids
-from padwise.audit.rules.model import chat, files, gguf, ids, pad, pipeline, template, weights
+from padwise.audit.rules.model import adapter, chat, files, gguf, ids, pad, pipeline, pooling, template, weights
+from padwise.audit.rules.ownership import with_owner
+from padwise.audit.rules.release import settings, tokens
+from padwise.audit.rules.release import weights as release_weights
 from padwise.audit.rules.rule import Rule, Stage
 from padwise.audit.rules.subject import Skip, Subject
 from padwise.errors import PadwiseError
 
 _MODULES = (
-    *(files, ids, pad, chat, template, pipeline, gguf, weights),
+    *(files, ids, pad, chat, template, pipeline, pooling, gguf, weights, adapter),
     *(data, training_data, running),
+    *(tokens, settings, release_weights),
     served,
     *(endings, labels, formats, layout, heads, batch_ids, media),
     trainer,
@@ -40,11 +44,24 @@ def apply_rules(subject: Subject, ignore: Collection[str], stages: Collection[St
         try:
             if rule.name in ignore:
                 raise Skip("ignored")
+            # One at a time: a rule can find something, and then lack what it needs.
             for finding in _outside_ignored_files(rule, subject, file_ignores):
-                findings.append(finding)  # one at a time: a rule can find something and then lack what it needs
+                findings.append(
+                    with_owner(finding, subject.checkpoint, subject.base if rule.stage is Stage.RELEASE else None)
+                )
         except Skip as reason:
             skipped.append(Skipped(rule.name, str(reason)))
-    return joined((findings, skipped))
+    return joined((_told_once(findings), skipped))
+
+
+def _told_once(findings: Iterable[Finding]) -> list[Finding]:
+    """Findings that say the same become one, with the places of all."""
+    merged: dict[tuple[str, str], Finding] = {}
+    for finding in findings:
+        first = merged.setdefault(key := (finding.rule, finding.message), finding)
+        if first is not finding:
+            merged[key] = replace(first, locations=tuple(dict.fromkeys(first.locations + finding.locations)))
+    return list(merged.values())
 
 
 def _outside_ignored_files(rule: Rule, subject: Subject, ignores: FileIgnores) -> Iterator[Finding]:

@@ -18,6 +18,7 @@ class Stage(Enum):
     DATA = "From the data"
     RUN = "From running the model"
     SERVER = "From a running server"
+    RELEASE = "From the model that it was made from"
     BATCH = "From a batch"
     TRAINING = "From a trainer or a dry run"
 

@@ -1,8 +1,9 @@
 """What the rules look at: a model, and perhaps its data, its results when run, or a batch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,10 @@ from padwise.audit.batch.parsed_batch import ParsedBatch
 from padwise.audit.batch.training import Training
 from padwise.audit.finding import Location
 from padwise.audit.probe import LayoutResult
+from padwise.audit.release.merge import MergeGap
+from padwise.audit.release.release import Release
+from padwise.audit.release.stopping import Stopping
+from padwise.audit.running import Run
 from padwise.audit.scan.scan import Scan
 from padwise.audit.serving.served import Served
 from padwise.batching.collator import Task
@@ -21,16 +26,26 @@ from padwise.checkpoint.checkpoint import NO_BASE, Checkpoint
 from padwise.checkpoint.files import TOKENIZER_CONFIG, TOKENIZER_JSON
 from padwise.checkpoint.gguf.file import ROLE_KEYS
 from padwise.checkpoint.spec import TokenSpec
+from padwise.checkpoint.vocabulary import saved_pipeline
 from padwise.checkpoint.weights.embeddings import Embeddings
 from padwise.encoding.frame import Frame
 
 NO_DATA = "no data was given"
-NOT_RUN = "the model was not run"
 NO_WEIGHTS = "no weights"
+NO_ROWS = "no config gives the number of embedding rows"
 
 
 class Skip(Exception):
     """Raised by a rule that lacks what it needs, with the reason."""
+
+
+_Part = TypeVar("_Part")
+
+
+def _present(part_or_reason: _Part | str) -> _Part:
+    if isinstance(part_or_reason, str):
+        raise Skip(part_or_reason)
+    return part_or_reason
 
 
 @dataclass(frozen=True)
@@ -41,9 +56,10 @@ class Subject:
     spec: TokenSpec
     max_lost: float = 0.0
     scan_or_reason: Scan | str = NO_DATA
-    probe_or_reason: Mapping[str, LayoutResult] | str = NOT_RUN
+    run: Run = field(default_factory=Run)
     examined_batch: ExaminedBatch | None = None
     recorded: Training | None = None
+    compared_with: Release | None = None
     server: Served | None = None
 
     @property
@@ -84,15 +100,28 @@ class Subject:
 
     @property
     def scan(self) -> Scan:
-        if isinstance(self.scan_or_reason, str):
-            raise Skip(self.scan_or_reason)
-        return self.scan_or_reason
+        return _present(self.scan_or_reason)
 
     @property
     def probe(self) -> Mapping[str, LayoutResult]:
-        if isinstance(self.probe_or_reason, str):
-            raise Skip(self.probe_or_reason)
-        return self.probe_or_reason
+        return _present(self.run.probe)
+
+    @property
+    def release(self) -> Release:
+        return _present(self.compared_with or "no model to compare with was given")
+
+    @property
+    def base(self) -> Checkpoint | None:
+        """The model that this one was made from, for a rule that can do without it."""
+        return self.compared_with.base if self.compared_with else None
+
+    @property
+    def stopping(self) -> Stopping:
+        return _present(self.run.stopping)
+
+    @property
+    def merge(self) -> MergeGap:
+        return _present(self.run.merge)
 
     @property
     def backend(self) -> Tokenizer:
@@ -127,12 +156,7 @@ class Subject:
 
     @cached_property
     def saved_tokenizer(self) -> Tokenizer | None:
-        """tokenizer.json as the `tokenizers` library reads it; None if there is none, or it is broken."""
-        path = self.checkpoint.tokenizer_files.paths.get(TOKENIZER_JSON)
-        try:
-            return path and Tokenizer.from_file(str(path))
-        except Exception:  # tokenizers raises plain Exception
-            return None
+        return saved_pipeline(self.checkpoint.tokenizer_files)
 
     def role_location(self, role: str) -> Location:
         """Where the tokenizer names this role, or would."""

@@ -1,7 +1,7 @@
 """A PEFT adapter: which model it changes, and which tokens' rows it trains or saves."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,8 +10,10 @@ from typing import Any
 from padwise.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, ModelFiles, find_files
 from padwise.checkpoint.weights.embeddings import find_embeddings, is_head, is_input, module_of
 from padwise.checkpoint.weights.shards import stored_tables, weight_files
-from padwise.checkpoint.weights.tensors import Table
+from padwise.checkpoint.weights.tensors import Table, with_rows
 from padwise.errors import ModelError
+
+_TOKEN_ROWS = ".trainable_tokens_delta"  # which PEFT puts in the rows' place, in spite of the name
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,37 @@ class Adapter:
         found = find_embeddings(table for table in self.tables if table.name.endswith(".weight"))
         return found.input if found else None
 
+    @cached_property
+    def saved_head(self) -> Table | None:
+        heads = (table for table in self.tables if table.name.endswith(".weight") and is_head(module_of(table.name)))
+        return next((table for table in heads if len(table.shape) == 2), None)
+
+    def applied_to(self, of_base: Table | None, *, head: bool = False) -> Table | None:
+        """The input's or the head's rows with this adapter loaded, leaving out a LoRA on them. None if unknown."""
+        table = (self.saved_head if head else self.saved_input) or of_base
+        is_wanted = is_head if head else is_input
+        stored = (each for each in self.tables if each.name.endswith(_TOKEN_ROWS) and is_wanted(module_of(each.name)))
+        trained, ids = next(stored, None), self.token_indices(head=head)
+        if table is None or table.read is None or trained is None or trained.read is None:
+            return table
+        rows = trained[:].reshape(-1, trained.shape[-1])
+        fits = rows.shape == (len(ids), table.shape[-1]) and max(ids) < len(table)
+        return with_rows(table, dict(zip(ids, rows, strict=True))) if fits else table
+
+    def token_indices(self, *, head: bool = False) -> list[int]:
+        """The tokens whose own rows it trains."""
+        indices = self.config.get("trainable_token_indices") or self.config.get("token_indices") or {}
+        by_module = indices if isinstance(indices, dict) else {"embed_tokens": indices}
+        is_wanted = is_head if head else is_input
+        return [each for name, ids in by_module.items() if is_wanted(name.rpartition(".")[2]) for each in ids]
+
+    def has_lora_on(self, *, head: bool = False) -> bool:
+        targets = [] if "token_indices" in self.config else self.config.get("target_modules") or []
+        return _names_table(re.findall(r"\w+", targets) if isinstance(targets, str) else targets, head=head)
+
+    def trains_whole(self, *, head: bool = False) -> bool:
+        return _names_table(self.config.get("modules_to_save") or [], head=head)
+
     def find_base(self, *, with_code: bool) -> ModelFiles:
         if CONFIG in self.files.paths and weight_files(self.files):
             return self.files
@@ -56,17 +89,8 @@ class Adapter:
 
     def trains(self, token_id: int, *, head: bool = False) -> bool:
         """Whether training changes this token's row: its input row, or that of a head that is not tied."""
-        is_wanted: Callable[[str], bool] = is_head if head else is_input
-        indices = self.config.get("trainable_token_indices") or self.config.get("token_indices") or {}
-        by_module = indices if isinstance(indices, dict) else {"embed_tokens": indices}
-        if any(token_id in ids for name, ids in by_module.items() if is_wanted(name.rpartition(".")[2])):
-            return True
-        targets = [] if "token_indices" in self.config else self.config.get("target_modules") or []
-        named = [
-            *(self.config.get("modules_to_save") or []),
-            *(re.findall(r"\w+", targets) if isinstance(targets, str) else targets),
-        ]
-        return any(is_wanted(name.rpartition(".")[2]) for name in named)
+        return token_id in self.token_indices(head=head) or self.has_lora_on(head=head) or self.trains_whole(head=head)
 
-    def saves(self, *, head: bool = False) -> bool:
-        return any(is_head(module_of(each.name)) for each in self.tables) if head else self.saved_input is not None
+
+def _names_table(modules: Iterable[str], *, head: bool) -> bool:
+    return any((is_head if head else is_input)(name.rpartition(".")[2]) for name in modules)

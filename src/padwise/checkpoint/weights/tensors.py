@@ -1,8 +1,8 @@
 """Rows of a model's tensors as float32, read without torch, and without the bytes around them."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -80,6 +80,18 @@ def table_in_memory(name: str, tensor: Any) -> Table:
         return rows
 
     return Table(name, shape, read if is_plain else None)
+
+
+def with_rows(table: Table, rows: Mapping[int, Rows]) -> Table:
+    """The table with some rows replaced."""
+
+    def read(index: Any) -> Rows:
+        found, ids = table[index].copy(), np.arange(len(table))[index]
+        for place in np.flatnonzero(np.isin(ids, list(rows))):
+            found[place] = rows[ids[place]]
+        return found
+
+    return replace(table, read=read)
 
 
 def as_rows(shape: Sequence[int]) -> tuple[int, ...]:

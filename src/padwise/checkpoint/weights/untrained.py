@@ -5,23 +5,47 @@ trained rows of SmolLM2, GPT-2, BERT, DistilBERT, RoBERTa, ModernBERT and T5.
 """
 
 from collections.abc import Collection, Iterator
+from enum import Enum
 
 import numpy as np
 from numpy.typing import NDArray
 
+from padwise.checkpoint.weights.starts import carries_start_noise, is_same_row, start_noise
 from padwise.checkpoint.weights.tensors import Rows, Table
 
 _ZERO = 0.02  # of the norm
-AT_THE_MEAN = 0.06  # of the distance from the mean
 _TWIN = 0.01  # of the distance to the nearest row
 _IN_A_CLUSTER = 0.1  # the same, for a row that is as close to its neighbours as they are to each other
 _NEIGHBOURS = 8
 _TYPICAL = 96
 _MOST_COMPARED = 256  # with every row
 _SKETCH = 128  # columns, which are enough to choose those
+_NEAR_THE_MEAN = 0.12  # of the distance from the mean. The rows that pretraining never used lie further out
+_MEAN_SHIFT = 0.002  # the same
+_NOISE_SLACK = 0.03  # of the noise, since the new rows have changed the mean and the spread that it was drawn by
 
 
-def untrained_rows(table: Table, ids: Collection[int], tokens: int | None, initial_std: float | None) -> dict[int, str]:
+class Sign(Enum):
+    """What shows that a row is untrained. Each value completes the sentence "The row ..."."""
+
+    ZERO = "is zero"
+    AT_START = "is still as it was started"
+    RANDOM = "is still random"
+    TWIN = "is nearly the same as other unused rows"
+    NEAR_THE_MEAN = "has hardly moved from the mean row"
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether a short run that did train the row leaves it so too."""
+        return self is Sign.NEAR_THE_MEAN
+
+    def __str__(self) -> str:
+        return self.value
+
+
+def untrained_rows(
+    table: Table, ids: Collection[int], tokens: int | None, initial_std: float | None
+) -> dict[int, Sign]:
     """Those of `ids` whose rows look untrained, each with the sign of it.
 
     `tokens` rows have a token, and the rest are spare. `initial_std` is the standard deviation of a fresh row.
@@ -31,12 +55,21 @@ def untrained_rows(table: Table, ids: Collection[int], tokens: int | None, initi
         return {}
     tokens = min(tokens or len(table), len(table))
     typical = np.random.default_rng(0).choice(tokens, min(_TYPICAL, tokens), replace=False)
-    mean, _ = table.mean_and_std(tokens)
-    usual_norm, usual_reach = (np.median(_norms(table[typical] - centre)) for centre in (0, mean))
+    mean, std = table.mean_and_std(tokens)
+    usual_norm, usual_reach = (float(np.median(_norms(table[typical] - centre))) for centre in (0, mean))
 
     rows = table[asked]
-    signs = dict.fromkeys(asked[_norms(rows - mean) < AT_THE_MEAN * usual_reach].tolist(), "is still the mean row")
-    signs |= dict.fromkeys(asked[_norms(rows) <= _ZERO * usual_norm].tolist(), "is zero")
+    signs: dict[int, Sign | None] = {}  # None for a row that is known to be trained
+    for token_id in asked[_norms(rows - mean) < _NEAR_THE_MEAN * usual_reach].tolist():
+        row = table[[token_id]][0]
+        if carries_start_noise(row - mean, token_id, std):
+            signs[token_id] = _if_at_start(row, mean, token_id, std)
+        else:  # other tools take the mean with the spare rows, or without; and each row that joins it moves it
+            means = [mean, table.mean_and_std()[0]] if tokens < len(table) else [mean]
+            is_mean = any(is_same_row(row, each, (_MEAN_SHIFT + 1 / tokens) * usual_reach) for each in means)
+            signs[token_id] = Sign.AT_START if is_mean else Sign.NEAR_THE_MEAN
+    zero = asked[_norms(rows) <= _ZERO * usual_norm].tolist()
+    signs |= {token_id: Sign.ZERO for token_id in zero if signs.get(token_id, Sign.ZERO)}
     width = rows.shape[1]
     is_fresh_size = np.abs(_norms(rows) / ((initial_std or np.inf) * width**0.5) - 1) < 3 / (2 * width) ** 0.5
 
@@ -45,13 +78,22 @@ def untrained_rows(table: Table, ids: Collection[int], tokens: int | None, initi
     usual, nearest = np.median(distances[: len(typical)]), distances[len(typical) :]
     by_chance = 1 - (np.sqrt(2 * np.log(len(table))) + 0.5) / width**0.5  # a random row has nothing nearer
     for token_id in asked[suspects][is_fresh_size[suspects] & (usual < by_chance) & (by_chance < nearest)].tolist():
-        signs.setdefault(token_id, "is still random")
+        signs.setdefault(token_id, Sign.RANDOM)
     close = nearest < _IN_A_CLUSTER * usual
     ids_close = asked[suspects][close]
     for token_id, distance, near in zip(ids_close.tolist(), nearest[close], _neighbours(table, ids_close), strict=True):
-        if distance < _TWIN * usual or distance < 3 * _tightness(table[near]):
-            signs.setdefault(token_id, "is nearly the same as other unused rows")
-    return dict(sorted(signs.items()))
+        tightness = _tightness(table[near])
+        if distance < _TWIN * usual or (distance < 3 * tightness and tightness < 2 * _IN_A_CLUSTER * usual):
+            row, twin = table[[token_id, near[0]]]
+            is_copy = carries_start_noise(row - twin, token_id, std)  # as `add-tokens --like` makes one
+            signs.setdefault(token_id, _if_at_start(row, twin, token_id, std) if is_copy else Sign.TWIN)
+    return {token_id: sign for token_id, sign in sorted(signs.items()) if sign}
+
+
+def _if_at_start(row: Rows, origin: Rows, token_id: int, std: Rows) -> Sign | None:
+    """Of a row that padwise started from `origin`. None if it has moved since."""
+    noise = start_noise(token_id, std)
+    return Sign.AT_START if is_same_row(row, origin + noise, _NOISE_SLACK * float(np.linalg.norm(noise))) else None
 
 
 def _norms(rows: Rows) -> Rows:

@@ -18,13 +18,13 @@ def check(
         list[str] | None,
         Argument(metavar="[DATA]...", help="Files, folders, globs, URIs, hub data sets, or - for stdin."),
     ] = None,
-    run: Annotated[bool, Option("--run", help="Load the weights, and test each way of padding.")] = False,
+    run: Annotated[bool, Option("--run", help="Load the weights, and test padding and stopping.")] = False,
     form: Form = Format.text,
     output: Output = None,
     overwrite: options.Overwrite = False,
     strict: Strict = False,
     against: Annotated[
-        str | None, Option(metavar="BASE", help="Report what changed from the model that this was made from.")
+        str | None, Option(metavar="BASE", help="Compare with the model that this was made from.")
     ] = None,
     server: Annotated[
         str | None, Option(metavar="URL", help="Compare a running server's ids and stopping with the model's.")
@@ -32,6 +32,8 @@ def check(
     served_model: Annotated[
         str | None, Option(metavar="NAME", help="The server's name for the model, where it serves several.")
     ] = None,
+    base: options.Base = None,
+    no_weights: options.NoWeights = False,
     ignore: options.Ignore = None,
     max_length: Annotated[
         int | None, Option(min=1, metavar="N", help="The length that you train at; the model's context by default.")
@@ -66,7 +68,7 @@ def check(
     """
     if output:
         files, _ = expand(data or [], options.read_options(context.params))
-        options.check_output(output, overwrite, files, [model, tokenizer, chat_template, against])
+        options.check_output(output, overwrite, files, [model, tokenizer, chat_template, against, base])
     if (ray and not data) or (workers and not ray):
         raise PadwiseError("--ray shares out DATA, and --workers counts its workers. Give those, or leave it out.")
     with options.cluster(ray, workers) as cluster:
@@ -75,6 +77,8 @@ def check(
             data or None,
             run,
             against=against,
+            base=base,
+            weights=not no_weights,
             server=server,
             served_model=served_model,
             ignore=ignore or (),

@@ -23,6 +23,11 @@ def fix(
     ] = None,
     diff: Annotated[bool, Option("--diff", help="Show the edits, and write nothing.")] = False,
     unsafe: Annotated[bool, Option("--unsafe", help="Also make fixes that can change ids or logits.")] = False,
+    against: Annotated[
+        str | None, Option(metavar="BASE", help="Restore what was lost of the model that this was made from.")
+    ] = None,
+    base: options.Base = None,
+    no_weights: options.NoWeights = False,
     ignore: options.Ignore = None,
     overwrite: options.Overwrite = False,
     revision: options.Revision = None,
@@ -43,6 +48,9 @@ def fix(
         output,
         diff=diff,
         unsafe=unsafe,
+        against=against,
+        base=base,
+        weights=not no_weights,
         ignore=ignore or (),
         overwrite=overwrite,
         tokenizer=tokenizer,
@@ -112,4 +120,4 @@ def _lines(added: "AddedTokens", verify: bool) -> Iterator[tuple[str, str]]:
             "it loads; it predicts no tokens" if divergence is None else f"mean KL divergence {divergence:.1e}",
         )
     if added.rows:
-        yield "to train", f"LoraConfig(..., trainable_token_indices={added.trainable_token_indices})"
+        yield "to train", f"LoraConfig(..., {added.lora_setting})"

@@ -34,6 +34,7 @@ from padwise.editing.source import files_under
 from padwise.errors import PadwiseWarning
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".h5", ".msgpack", ".onnx", ".gguf", ".ot", ".tflite")
+_TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 
 
 @dataclass(frozen=True)
@@ -57,13 +58,9 @@ class FolderDraft:
         changes = [
             Change(n, "", *(str(each[n]) if n in each else None for each in (own.paths, paths))) for n in swapped
         ]
-        draft = FolderDraft(source, scratch, paths, changes=tuple(changes))
+        draft = FolderDraft(source, scratch, {**_small_files_below(own), **paths}, changes=tuple(changes))
         if source.given_template is not None:
-            draft._require_own(TEMPLATE_FILE)
-            change = Change(TEMPLATE_FILE, "", None, source.given_template)
-            draft = replace(draft, texts={TEMPLATE_FILE: source.given_template}, changes=(*changes, change))
-            if "chat_template" in draft.document(TOKENIZER_CONFIG):
-                draft = draft.set(TOKENIZER_CONFIG, "chat_template", source.given_template)
+            draft = draft.with_template(source.given_template)
         # A tokenizer's class and roles may have come from its file's name, its hub id or another model's config.
         for role, text in source.role_texts.items() if given.is_single_file else ():
             draft = draft.set(TOKENIZER_CONFIG, f"{role}_token", text)
@@ -78,7 +75,7 @@ class FolderDraft:
         stage = Path(tempfile.mkdtemp(dir=self.scratch))
         self._put(stage, {name: p for name, p in self.paths.items() if name.endswith(SMALL_FILE_SUFFIXES)})
         files = find_files(stage)
-        files = replace(files, paths={**self.paths, **files.paths}, commit=self._own.commit)
+        files = replace(files, name=self._own.name, paths={**self.paths, **files.paths}, commit=self._own.commit)
         base = self.source.files if self._own is not self.source.files else None
         staged = read_available(files, trust_remote_code=self.source.trust_remote_code, base=base)
         return staged if self.source.reads_weights else staged.without_weights()
@@ -109,6 +106,19 @@ class FolderDraft:
     def set_path(self, file: str, path: Sequence[str], before: Any, value: Any) -> "FolderDraft":
         texts = {**self.texts, file: with_value(self._text(file), path, value)}
         return replace(self, texts=texts, changes=(*self.changes, Change(file, ".".join(path), before, value)))
+
+    def with_template(self, text: str, tool_text: str | None = None) -> "FolderDraft":
+        self._require_own(TEMPLATE_FILE)
+        texts = {TEMPLATE_FILE: text} | ({_TOOL_TEMPLATE_FILE: tool_text} if tool_text else {})
+        changes = [Change(file, "", None, each) for file, each in texts.items()]
+        draft = replace(self, texts={**self.texts, **texts}, changes=(*self.changes, *changes))
+        has_copy = "chat_template" in draft.document(TOKENIZER_CONFIG)
+        return draft.set(TOKENIZER_CONFIG, "chat_template", text) if has_copy else draft
+
+    def with_files(self, paths: Mapping[str, Path]) -> "FolderDraft":
+        changes = [Change(name, "", None, f"a copy of {path}") for name, path in paths.items()]
+        texts = {name: text for name, text in self.texts.items() if name not in paths}
+        return replace(self, paths={**self.paths, **paths}, texts=texts, changes=(*self.changes, *changes))
 
     def write(self, folder: Path) -> None:
         paths = {**self._other_files(), **self.paths}
@@ -156,12 +166,12 @@ class FolderDraft:
         ]
 
     def _put(self, folder: Path, paths: Mapping[str, Path]) -> None:
-        for name, path in paths.items():
+        for name in {*paths, *self.texts}:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            if name not in self.texts:
-                shutil.copyfile(path, folder / name)
-        for name, text in self.texts.items():
-            (folder / name).write_bytes(text.encode(errors="backslashreplace"))
+            if name in self.texts:
+                (folder / name).write_bytes(self.texts[name].encode(errors="backslashreplace"))
+            else:
+                shutil.copyfile(paths[name], folder / name)
 
     def _write_rows(self, folder: Path) -> frozenset[str]:
         """Gives the names of the files that it wrote."""
@@ -180,3 +190,10 @@ class FolderDraft:
             text = with_value(text, ["metadata", key], int(totals[key]) + sum(gains)) if key in totals else text
         (folder / index).write_bytes(text.encode())
         return frozenset({*shards, index})
+
+
+def _small_files_below(files: ModelFiles) -> dict[str, Path]:
+    """Those in subfolders that the rules read: named templates, and the configs of sentence-transformers' modules."""
+    patterns = ("additional_chat_templates/*.jinja", "[0-9]*_*/config.json")
+    found = [path for pattern in patterns for path in files.folder.glob(pattern)] if files.folder else []
+    return {path.relative_to(path.parents[1]).as_posix(): path for path in found}

@@ -5,7 +5,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from padwise.audit.edits import AddStop, AddToken, Edit, GrowRows, MatchWhole, SetKey, SetRole, SetRoleId
+from padwise.audit.edits import (
+    AddStop,
+    AddToken,
+    CopyFiles,
+    Edit,
+    GrowRows,
+    MatchWhole,
+    SetKey,
+    SetRole,
+    SetRoleId,
+    SetTemplate,
+)
 from padwise.checkpoint.checkpoint import token_text
 from padwise.checkpoint.files import (
     ADDED_TOKENS,
@@ -41,6 +52,10 @@ def edit_folder(draft: FolderDraft, edit: Edit) -> FolderDraft:
             return _add_stop(draft, token_id)
         case MatchWhole(token):
             return _match_whole(draft, token)
+        case SetTemplate(text, tool_text):
+            return draft.with_template(text, tool_text)
+        case CopyFiles(paths):
+            return draft.with_files(paths)
         case GrowRows(rows):
             return _start_afresh(draft, range(build_spec(draft.checkpoint).embedding_rows or 0, rows), {})
         case AddToken(token, role):

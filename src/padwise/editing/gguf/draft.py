@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
-from padwise.audit.edits import AddStop, Edit, Retype, SetKey, SetRole, SetRoleId
+from padwise.audit.edits import AddStop, Edit, Retype, SetKey, SetRole, SetRoleId, SetTemplate
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.gguf.file import ROLE_KEYS, STOP_KEYS, TEMPLATE, TYPES, Gguf
 from padwise.checkpoint.reading import read_checkpoint
@@ -49,6 +49,9 @@ class GgufDraft:
         match edit:
             case SetKey(_, key, int(value)) if key.startswith("tokenizer.ggml."):
                 return self._set(key, value)
+            case SetTemplate(text, tool_text):
+                draft = self._set(TEMPLATE, text)
+                return draft._set(f"{TEMPLATE}.tool_use", tool_text) if tool_text else draft
             case SetRole(role, token):
                 return self._set(ROLE_KEYS[role], self.gguf.tokens.index(token))
             case SetRoleId(role, token_id):

@@ -65,6 +65,11 @@ def incomplete_check(subject: Subject) -> Iterator[Problem]:
             TRUST_CODE,
             [Location(TOKENIZER_CONFIG, "auto_map")],
         )
+    if (original := subject.base) and original.backend is None:
+        yield Problem(
+            f"No ids were compared with those of {original.name}, where {original.backend_problem}.",
+            "Give --against a model that has its tokenizer.",
+        )
     if saved := unchecked_checkpoints(checkpoint):
         yield Problem(
             f"The folder holds only a tokenizer. The model is in Trainer's {listed(saved[::-1])}.",

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from padwise.audit.edits import Fix, GrowRows, SetKey, SetRole, safe
 from padwise.audit.finding import Location
 from padwise.audit.rules.rule import Problem, Stage, rule
-from padwise.audit.rules.subject import Skip, Subject
+from padwise.audit.rules.subject import NO_ROWS, Skip, Subject
 from padwise.checkpoint.checkpoint import ROLES, Checkpoint
 from padwise.checkpoint.files import ADDED_TOKENS, CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, TOKENIZER_JSON
+from padwise.checkpoint.heads import Head
 from padwise.checkpoint.loading import is_id_value
 from padwise.checkpoint.settings import Setting, config_setting, configured_ids, ids_in, placeholder_ids
 from padwise.checkpoint.spec import Token
@@ -51,17 +52,21 @@ def appended_roles(subject: Subject) -> dict[str, Token]:
     }
 
 
-@rule("id-out-of-range", Stage.FILES, "error")
+@rule("id-out-of-range", Stage.FILES, "error", "warning")
 def id_out_of_range(subject: Subject) -> Iterator[Problem]:
     """A configured id is negative, of the wrong type or past the embedding rows; or the tokenizer can emit such an id.
 
     The first batch that holds it fails with an index error, or on a GPU with a device-side assert. Ids in a nested
-    `text_config` count too. Image and audio placeholders do not, as the model replaces them before the lookup.
+    `text_config` count too. Image and audio placeholders do not, as the model replaces them before the lookup. A
+    mask token that the model has no head to predict is a warning, until the data spells it. Where the model is its own
+    code, only its weights can tell how many rows it has.
 
     `fix` writes the id of the role's token, or grows the embeddings. That needs `--unsafe` where ordinary tokens lack
     rows, as the tokenizer is then probably another model's.
     """
     checkpoint, rows = subject.checkpoint, subject.spec.embedding_rows
+    if checkpoint.is_own_code and checkpoint.model is None:
+        rows = len(checkpoint.input_rows) if checkpoint.input_rows else None
     for setting in configured_ids(checkpoint):
         if setting.role is None:
             continue
@@ -80,15 +85,28 @@ def id_out_of_range(subject: Subject) -> Iterator[Problem]:
             fixes=_with_valid_ids(subject, setting),
         )
     if rows is None:
-        raise Skip("no config gives the number of embedding rows")
+        subject.require_base()
+        raise Skip("the model's own code decides its rows" if checkpoint.is_own_code else NO_ROWS)
     if beyond := _ids_beyond(checkpoint, rows):
         yield Problem(
             f"The tokenizer has {count(len(beyond), 'id')} past the model's {rows:,} embedding rows: "
             f"{listed((f'{checkpoint.text_of(i)} ({i})' for i in beyond), most=3)}. A batch that holds one will crash.",
             f"Grow the embeddings to at least {beyond[-1] + 1:,} rows, or use the model's own tokenizer.",
             [Location(CONFIG, "vocab_size")],
-            fixes=_more_rows(subject, beyond),
+            "warning" if _is_idle_mask(subject, beyond) else None,
+            _more_rows(subject, beyond),
         )
+
+
+def _is_idle_mask(subject: Subject, ids: list[int]) -> bool:
+    mask, scan = subject.spec.mask, subject.scan_or_reason
+    if (
+        mask is None
+        or ids != [mask.id]
+        or subject.spec.architecture.head in (Head.MASKED_LANGUAGE_MODEL, Head.UNSTATED)
+    ):
+        return False
+    return isinstance(scan, str) or (mask.token not in scan.control_text.counts)
 
 
 def _with_valid_ids(subject: Subject, setting: Setting) -> list[Fix]:
@@ -178,8 +196,8 @@ def ids_disagree(subject: Subject) -> Iterator[Problem]:
             continue
         for token_id in ids_in(setting):
             text = checkpoint.text_of(token_id)
-            if text is not None and text not in checkpoint.added_tokens:
-                own = spec.roles[role]
+            own = spec.roles[role]
+            if text is not None and text not in checkpoint.added_tokens and not (own and own.id == token_id):
                 yield Problem(
                     f"{setting.key} is {token_id}, the ordinary token {text!r}. "
                     f"Generation will {'stop at' if role == 'eos' else 'start from'} that text.",

@@ -1,13 +1,15 @@
 """Rules on what the tokenizer does, found by running it."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from padwise.audit.edits import Edit, MatchWhole, SetKey, SetRole, safe, unsafe
-from padwise.audit.finding import Location
+from padwise.audit.finding import Location, Severity
 from padwise.audit.rules.model.post_processor import framing_with, with_real_ids
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Subject
+from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.checkpoint import ROLES
 from padwise.checkpoint.files import TOKENIZER_CONFIG, TOKENIZER_JSON
 from padwise.checkpoint.stops import turn_ends
@@ -102,8 +104,8 @@ def marker_splits(subject: Subject) -> Iterator[Problem]:
     If the vocabulary has the marker, this is an error: in some places the model gets pieces of text where it expects
     its token, and may learn to spell its ending in place of stopping. `normalized: true` is the usual cause. If the
     vocabulary lacks it, this is a warning: the template was probably written for another model. Markers that were
-    designed as text, such as `[INST]` in Llama 2 and early Mistral, are left alone. `fix` mends those that the
-    vocabulary has.
+    designed as text, such as `[INST]` in Llama 2 and early Mistral or Zephyr's `<|user|>`, are left alone.
+    `fix` mends those that the vocabulary has.
     """
     spec, backend = subject.spec, subject.backend
     roles = {token.token: token.id for role in ROLES if role != "unk" and (token := spec.roles[role])}
@@ -121,7 +123,12 @@ def marker_splits(subject: Subject) -> Iterator[Problem]:
 
     ends = turn_ends(subject.checkpoint)
     meant_as_token = (text for text in markers if text.startswith("<") and (text in ends or set(text) & set("|｜_")))
-    if missing := [text for text in meant_as_token if markers[text] is None]:
+    missing = [text for text in meant_as_token if markers[text] is None]
+    # A template whose only tokens are BOS and EOS, and which has a heading for each role, writes those as text.
+    has_text_headings = len(missing) > 1 and all(
+        text in roles for text in markers if text in ends or text not in missing
+    )
+    if missing and not has_text_headings:
         yield Problem(
             f"The template writes {listed(missing)}, which the vocabulary lacks. The model gets several ordinary "
             "tokens for each, and any content can forge them.",
@@ -136,19 +143,32 @@ def _context_that_splits(subject: Subject, marker: str, token_id: int) -> str | 
     return next((text for text in contexts if _ids(subject, text).count(token_id) < text.count(marker)), None)
 
 
-@rule("loaders-disagree", Stage.FILES, "warning")
+@rule("loaders-disagree", Stage.FILES, "warning", "note")
 def loaders_disagree(subject: Subject) -> Iterator[Problem]:
     """transformers and the tokenizer's own file give different ids.
 
     `AutoTokenizer` rebuilds the pipeline of many tokenizer classes, and can drop a step that `tokenizer.json` has.
     Servers that read the file itself then see other ids than training did. padwise encodes as transformers does.
-    `fix --unsafe` makes transformers follow `tokenizer.json`.
+    `fix --unsafe` makes transformers follow `tokenizer.json`. BPE dropout is left to the file's readers too.
+
+    The text next to a special token is compared as well, where SentencePiece's leading space comes and goes. That is
+    a note, unless a chat under the model's own template gets other ids.
     """
     subject.require_readable(TOKENIZER_JSON)
     backend, (file, encode) = subject.backend, _own_loader(subject)
     if encode is None:
         return
-    for sample in SAMPLES:
+    if dropout := getattr(subject.saved_tokenizer and subject.saved_tokenizer.model, "dropout", None):
+        yield Problem(
+            f"{file} has a BPE dropout of {dropout:g}, so a text gets other ids each time that the file encodes it.",
+            f"Set model.dropout to null in {file}.",
+            [Location(file, "model.dropout")],
+            fixes=[unsafe(SetKey(file, "model.dropout", None))],
+        )
+        return
+    samples: dict[str, Severity] = dict.fromkeys(SAMPLES, "warning")
+    samples |= _beside_special_tokens(subject) if file == TOKENIZER_JSON else {}
+    for sample, severity in samples.items():
         ours, theirs = _ids(subject, sample), encode(sample)
         if ours != theirs:
             first = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), 0)
@@ -156,13 +176,26 @@ def loaders_disagree(subject: Subject) -> Iterator[Problem]:
             dropped = [step for step in _steps(subject.saved_tokenizer) if step not in _steps(backend)]
             cause = f" It drops the file's {listed(dropped)} step." if dropped else ""
             yield Problem(
-                f"In {sample!r}, transformers gives {shown[0]} where {file} gives {shown[1]}.{cause} "
+                f"In {sample[-80:]!r}, transformers gives {shown[0]} where {file} gives {shown[1]}.{cause} "
                 "Training and serving may see different ids.",
                 'Use one loader throughout. With tokenizer_class "TokenizersBackend", transformers follows the file.',
                 [Location(file)],
-                fixes=[unsafe(*_following_file(subject))],
+                severity,
+                [unsafe(*_following_file(subject))],
             )
             return
+
+
+def _beside_special_tokens(subject: Subject) -> dict[str, Severity]:
+    """SentencePiece's own library knows no special tokens in text, so these are for tokenizer.json alone."""
+    saved, chat, end = subject.saved_tokenizer, subject.checkpoint.chat, subject.spec.eos or subject.spec.sep
+    assert saved is not None
+    samples: dict[str, Severity] = {}
+    if isinstance(chat, ChatFormat) and all(saved.token_to_id(each.token) == each.id for each in subject.spec.markers):
+        samples[re.sub(r"probe\dtext", "Hi.", chat.sample)] = "warning"
+    if end and saved.token_to_id(end.token) == end.id:
+        samples |= dict.fromkeys((f"Yes{end.token}No", f"Hi.{end.token}", f"Yes {end.token} No"), "note")
+    return samples
 
 
 def _following_file(subject: Subject) -> Iterator[Edit]:

@@ -1,0 +1,75 @@
+"""Tokenize the same texts with a model and with its base, and find those that get other ids."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tokenizers import Tokenizer
+
+from padwise.audit.release.samples import Samples
+from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.vocabulary import saved_pipeline
+from padwise.encoding.tokenizing.pipeline import bare_copy
+from padwise.errors import TemplateError
+
+
+class Retokenized(NamedTuple):
+    text: str
+    before: list[int]
+    after: list[int]
+    follows_file: bool  # the base's tokenizer.json gives the model's ids, though transformers does not
+
+
+@dataclass(frozen=True)
+class TextIds:
+    texts: int
+    of_texts: list[Retokenized]
+    of_tokens: list[Retokenized]  # whose text is one of the base's tokens. Tried only if no sample differs
+
+
+def compare_texts(
+    model: Checkpoint, base: Checkpoint, samples: Samples, vocabularies: tuple[Mapping[str, int], Mapping[str, int]]
+) -> TextIds:
+    """Text that holds a token which was added or renamed since is left out: that is meant to change it."""
+    before, after = bare_copy(base.require_backend()), bare_copy(model.require_backend())
+    added = {token.id for text, token in model.added_tokens.items() if text not in base.added_tokens}
+    gone = {token.id for text, token in base.added_tokens.items() if text not in vocabularies[1]}
+    texts = [*samples.texts, *_rendered_chats(base, samples), *_rendered_chats(model, samples)]
+    texts = list(dict.fromkeys([*texts, *_around_special_tokens(base, vocabularies[1])]))
+
+    def differences(texts: Sequence[str]) -> list[Retokenized]:
+        found = [
+            each for each in zip(texts, _ids(before, texts), _ids(after, texts), strict=True) if each[1] != each[2]
+        ]
+        found = [each for each in found if gone.isdisjoint(each[1]) and added.isdisjoint(each[2])]
+        saved = saved_pipeline(base.tokenizer_files) if found else None
+        in_file = _ids(bare_copy(saved), [each[0] for each in found]) if saved else [None] * len(found)
+        return [Retokenized(*each, ids == each[2]) for each, ids in zip(found, in_file, strict=True)]
+
+    of_texts = differences(texts)
+    if any(not each.follows_file for each in of_texts) or before.to_str() == after.to_str():
+        return TextIds(len(texts), of_texts, [])
+    # A few lost merges show in no sample, and each shows in the token that it made.
+    ordinary = [[token_id] for text, token_id in vocabularies[0].items() if text not in base.added_tokens]
+    words = [text for text in before.decode_batch(sorted(ordinary)) if "\ufffd" not in text]
+    return TextIds(len(texts), of_texts, differences(words))
+
+
+def _ids(pipeline: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
+    return [each.ids for each in pipeline.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def _rendered_chats(checkpoint: Checkpoint, samples: Samples) -> list[str]:
+    rendered = []
+    for chat in samples.chats if checkpoint.template else ():
+        assert checkpoint.template is not None
+        with suppress(TemplateError):  # many templates take no system message, or no tools
+            rendered.append(checkpoint.template.render(chat.messages, chat.tools, add_generation_prompt=True))
+    return rendered
+
+
+def _around_special_tokens(base: Checkpoint, kept: Mapping[str, int]) -> list[str]:
+    """Where a token's flags decide whether it is found, and what becomes of the spaces beside it."""
+    used = [text for role, text in base.role_texts.items() if role in ("eos", "sep", "mask") and text in kept]
+    return [f"Yes.{text}" for text in used]

@@ -1,0 +1,41 @@
+"""A model beside the one that it was made from, and the comparisons that the rules read."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from padwise.audit.release.ids import TextIds, compare_texts
+from padwise.audit.release.samples import Samples
+from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.spec import TokenSpec, build_spec
+
+
+@dataclass(frozen=True)
+class Release:
+    model: Checkpoint
+    base: Checkpoint
+    samples: Samples
+
+    @cached_property
+    def base_spec(self) -> TokenSpec:
+        return build_spec(self.base)
+
+    @property
+    def is_conversion(self) -> bool:
+        """Whether one of the two is a GGUF file, and the other is not."""
+        return (self.model.gguf is None) != (self.base.gguf is None)
+
+    @cached_property
+    def vocabularies(self) -> tuple[dict[str, int], dict[str, int]]:
+        """The base's and the model's."""
+        return self.base.require_backend().get_vocab(), self.model.require_backend().get_vocab()
+
+    @cached_property
+    def moved_tokens(self) -> list[str]:
+        """Those that both have, under different ids. The special ones come first."""
+        before, after = self.vocabularies
+        moved = [text for text, token_id in before.items() if after.get(text, token_id) != token_id]
+        return sorted(moved, key=lambda text: (text not in self.base.added_tokens, before[text]))
+
+    @cached_property
+    def texts(self) -> TextIds:
+        return compare_texts(self.model, self.base, self.samples, self.vocabularies)

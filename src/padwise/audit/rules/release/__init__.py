@@ -1,0 +1,1 @@
+"""Rules that hold a model against the one that it was made from."""

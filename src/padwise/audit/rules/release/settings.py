@@ -1,0 +1,153 @@
+"""Rules on what a model has lost of its base's template, stop ids and pooling."""
+
+from collections.abc import Iterator
+
+from padwise.audit.edits import AddStop, CopyFiles, Fix, SetKey, SetTemplate, safe
+from padwise.audit.finding import Location
+from padwise.audit.release.release import Release
+from padwise.audit.rules.model.pooling import modules_of
+from padwise.audit.rules.release.tokens import restoring_command
+from padwise.audit.rules.rule import Problem, Stage, rule
+from padwise.audit.rules.subject import Skip, Subject
+from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.files import CONFIG, GENERATION_CONFIG, TEMPLATE_FILE
+from padwise.checkpoint.gguf.file import TEMPLATE
+from padwise.checkpoint.pooling import GGUF_POOLINGS, gguf_pooling_key, pooling_steps
+from padwise.checkpoint.sentence_modules import MODEL_SETTINGS, MODULES, TEXT_SETTINGS
+from padwise.checkpoint.settings import config_setting
+from padwise.checkpoint.stops import stop_setting, turn_ends
+from padwise.wording import listed
+
+
+def _restore(release: Release, fixes: list[Fix], otherwise: str) -> str:
+    if not fixes:
+        return otherwise
+    return f"Restore it: `{restoring_command(release)}{'' if fixes[0].is_safe else ' --unsafe'}`."
+
+
+@rule("template-lost", Stage.RELEASE, "error", "warning")
+def template_lost(subject: Subject) -> Iterator[Problem]:
+    """The base has a chat template, and the model has none.
+
+    Servers then refuse chats, or fall back to a format that the model never learned. `chat_template.jinja` was not
+    copied, as a rule. It is a warning for a model that does not generate, and where only the template for tools is
+    lost. A new template is only listed as a change. `fix` writes the base's, if its markers have kept their ids.
+    """
+    release, model = subject.release, subject.checkpoint
+    old, new = release.base.template, model.template
+    subject.require_readable(TEMPLATE_FILE)
+    if old is None or (new and (new.tool_text or not old.tool_text or new.text != old.text)):
+        return
+    fits = all(model.id_of(each.token) == each.id for each in release.base_spec.markers)
+    fixes = [safe(SetTemplate(old.text, old.tool_text))] if fits else []
+    yield Problem(
+        "The base's template for chats with tools is gone, so tools never reach the model."
+        if new
+        else "The base's chat template is gone. Servers will refuse chats, or use a format of their own.",
+        _restore(release, fixes, "Put in the template that it was trained with, by `padwise fix --chat-template`."),
+        [Location(model.gguf.path.name, TEMPLATE) if model.gguf else Location(TEMPLATE_FILE)],
+        "warning" if new or not subject.spec.architecture.generates else None,
+        fixes,
+    )
+
+
+@rule("stop-id-lost", Stage.RELEASE, "error")
+def stop_id_lost(subject: Subject) -> Iterator[Problem]:
+    """The base stops on a token, and the model no longer does.
+
+    Wherever the model still writes that token, generation runs on. A model that was given a new ending, by a template
+    or an EOS of its own, may drop the old one. `fix` adds the id to the others.
+    """
+    release, spec, model = subject.release, subject.spec, subject.checkpoint
+    if not spec.architecture.generates or not release.base_spec.architecture.generates:
+        return
+    subject.require_base()
+    if not spec.stop_ids_known or not release.base_spec.stop_ids_known:
+        raise Skip("no config gives the stop ids")
+    base, still_ends = release.base, {*turn_ends(model), *([] if model.template else [model.role_texts.get("eos")])}
+    lost = {i: text for i in _stop_ids(release) if i not in spec.stop_ids and (text := base.text_of(i))}
+    lost = {i: text for i, text in lost.items() if model.text_of(i) == text and text in base.added_tokens}
+    if _has_new_ending(subject):
+        lost = {token_id: text for token_id, text in lost.items() if text in still_ends}
+    if lost:
+        stops = stop_setting(model)
+        fixes = [safe(*map(AddStop, lost))]
+        yield Problem(
+            f"The base stops on {listed(f'{text} ({i})' for i, text in lost.items())}, and this model only on "
+            f"{listed(spec.stop_ids) or 'no id'}. Where it writes that token, it will run on.",
+            _restore(release, fixes, ""),
+            [Location(stops.source, stops.key) if stops else Location(GENERATION_CONFIG)],
+            fixes=fixes,
+        )
+
+
+def _stop_ids(release: Release) -> list[int]:
+    """The base's. llama.cpp also stops on spellings that no file asked for, and a folder need not."""
+    ids, base = release.base_spec.stop_ids, release.base
+    if base.gguf and not release.model.gguf:
+        return [each for each in ids if base.text_of(each) in (base.role_texts.get("eos"), *turn_ends(base))]
+    return list(ids)
+
+
+def _has_new_ending(subject: Subject) -> bool:
+    """One that the base does not have, and that the model stops on."""
+
+    def endings(checkpoint: Checkpoint) -> set[str | None]:
+        return {*turn_ends(checkpoint)} or {checkpoint.role_texts.get("eos")}
+
+    new = endings(subject.checkpoint) - endings(subject.release.base)
+    return any(text and subject.checkpoint.id_of(text) in subject.spec.stop_ids for text in new)
+
+
+@rule("pooling-lost", Stage.RELEASE, "error", "warning")
+def pooling_lost(subject: Subject) -> Iterator[Problem]:
+    """The base is a sentence-transformers model, and this one has lost a module or its prompts.
+
+    `save_pretrained` and a merge write none of those files. sentence-transformers then makes up mean pooling, with no
+    normalising and no prompts, and the vectors are silently others. Another way of pooling is a warning, as it is right
+    if the model was trained so. A classifier that was made from the base needs none of this. `fix` copies the base's
+    files. That needs `--unsafe` for a Dense module, whose weights may have been trained since.
+    """
+    release, model = subject.release, subject.checkpoint
+    if subject.spec.architecture.head.classifies or not (model.gguf or CONFIG in model.files.paths):
+        return
+    old_modules, new_modules = modules_of(release.base), modules_of(model)
+    before, after = pooling_steps(release.base), pooling_steps(model)
+    if release.is_conversion:  # llama.cpp normalises on request, and has no key for it
+        before, after = before[:1], after[:1]
+    where = [Location(model.gguf.path.name, gguf_pooling_key(model.gguf)) if model.gguf else Location(MODULES)]
+    fixes = _with_base_pooling(release)
+    remedy = _restore(release, fixes, "Save it with sentence-transformers, with the modules that it was trained with.")
+    if before and after != before and after[: len(before)] != before:
+        is_lost = len(after) < len(before)
+        yield Problem(
+            f"The base has {listed(before)}, and this model {listed(after) or 'no pooling'}. It gives other vectors.",
+            remedy if is_lost else "If it was not trained so, copy the base's modules.json and its modules' folders.",
+            where,
+            None if is_lost else "warning",
+            fixes if is_lost else [],
+        )
+    elif not model.gguf and (
+        lost := [n for n, text in old_modules.prompts.items() if text and n not in new_modules.prompts]
+    ):
+        message = f"The base's prompt for {listed(lost)} is gone, so those texts are embedded without it."
+        yield Problem(message, remedy, [Location(MODEL_SETTINGS)], "warning", fixes)
+
+
+def _with_base_pooling(release: Release) -> list[Fix]:
+    model, base, modules = release.model, release.base, modules_of(release.base)
+    if model.gguf:
+        kinds = [number for number, mode in GGUF_POOLINGS.items() if f"{mode} pooling" in pooling_steps(base)]
+        return [safe(SetKey(model.gguf.path.name, gguf_pooling_key(model.gguf), kind)) for kind in kinds]
+    widths = {setting and setting.value for setting in (config_setting(each, "hidden_size") for each in (model, base))}
+    if not modules.modules or len(widths) > 1:
+        return []
+    own = modules_of(model)
+    names = [MODULES, *([] if own.text_settings else [TEXT_SETTINGS]), *([] if own.prompts else [MODEL_SETTINGS])]
+    missing = [each for each in modules.modules if each.config and not model.files.fetch(each.config_file)]
+    names += [each.config_file for each in missing]
+    names += [f"{each.folder}/model.safetensors" for each in missing if each.kind != "Pooling"]
+    paths = {
+        name: path for name in names if (path := (base.adapter or base).files.fetch(name) or base.files.fetch(name))
+    }
+    return [Fix((CopyFiles(paths),), is_safe=all(each.kind == "Pooling" for each in missing))]

@@ -1,0 +1,34 @@
+"""The settings of PEFT's `LoraConfig` that train a model's embedding rows."""
+
+from collections.abc import Sequence
+
+from padwise.checkpoint.architecture import modeling_source
+from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.settings import config_setting
+from padwise.checkpoint.weights.embeddings import module_of
+
+
+def whole_table_setting(checkpoint: Checkpoint) -> str:
+    """As Python arguments. TRL's trainers take this, where `trainable_token_indices` on a head makes them crash."""
+    modules = ", ".join(f'"{name}"' for name in _modules(checkpoint))
+    return f"modules_to_save=[{modules}]" + (", ensure_weight_tying=True" if _is_tied(checkpoint) else "")
+
+
+def token_indices_setting(checkpoint: Checkpoint, ids: Sequence[int]) -> list[int] | dict[str, list[int]]:
+    """The `trainable_token_indices` that train only these rows. A head that is not tied has to be named."""
+    return list(ids) if checkpoint.head_rows is None else {module: list(ids) for module in _modules(checkpoint)}
+
+
+def _modules(checkpoint: Checkpoint) -> list[str]:
+    embeddings, source = checkpoint.embeddings, modeling_source(checkpoint.config)
+    head = module_of(embeddings.heads[0].name) if embeddings and embeddings.heads else "lm_head"
+    is_renamed_on_loading = f"self.{head} =" not in source and "self.lm_head =" in source
+    return [
+        module_of(embeddings.input.name) if embeddings else "embed_tokens",
+        "lm_head" if is_renamed_on_loading else head,
+    ]
+
+
+def _is_tied(checkpoint: Checkpoint) -> bool:
+    setting = config_setting(checkpoint, "tie_word_embeddings")
+    return bool(setting and setting.value) and checkpoint.without_adapter.head_rows is None
