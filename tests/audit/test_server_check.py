@@ -129,6 +129,7 @@ def test_a_healthy_server_has_no_finding(kind, model):
     }
     assert "stops at <|im_end|>; its reply ended" in str(report)
     assert "stops at &lt;|im_end|&gt;" in report.to_html()
+    assert "Generation: stops at `<|im_end|>`" in report.to_markdown()
 
 
 PERIOD = byte_level([]).token_to_id(".")

@@ -39,6 +39,9 @@ def _extent(report: Results) -> Iterator[str]:
     if data := report.data:
         lost = count(data.lost_chars, "character")
         yield f"Data: {count(data.rows, 'row')}, {count(data.tokens, 'token')}, {lost} lost"
+    if server := report.server:
+        yield f"Server: {_prose(server.title)}"
+        yield from (f"{name.capitalize()}: {_prose(line)}" for name, line in server.lines)
     if compared := report.compared:
         yield f"{'Batches' if compared.batches else 'Tokenized rows'}: {compared.extent}"
         yield from (f"{name.capitalize()}: {_prose(line)}" for name, line in compared.lines)

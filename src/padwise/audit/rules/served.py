@@ -253,7 +253,7 @@ def server_does_not_stop(subject: Subject) -> Iterator[Problem]:
         remedy = f"Send {stopping.leaked} as `stop` in each request."
         if subject.served.kind is Kind.LLAMA_CPP:
             remedy = f"Start the server without --special. If it has no such option, send {stopping.leaked} as `stop`."
-        yield Problem(f"The reply has {stopping.leaked} in its text: '{stopping.reply}'.", remedy, severity="warning")
+        yield Problem(f"The server puts {stopping.leaked} into the text of a reply.", remedy, severity="warning")
     elif stopping.hit_limit and subject.checkpoint.template:
         known = f"The server does stop at {listed(stopping.stops_at)}. " if stopping.stops_at else ""
         yield Problem(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from padwise.audit.release.samples import Samples
 from padwise.audit.scan.evidence import excerpt
-from padwise.audit.serving.client import Client, Prompt
+from padwise.audit.serving.client import Client, Kind, Prompt
 from padwise.audit.serving.connection import Refusal
 from padwise.audit.serving.differences import Cause, Difference, differences, letters
 from padwise.audit.serving.expected import Expected, TrainingView
@@ -49,7 +49,7 @@ def compare_server(client: Client, checkpoint: Checkpoint, spec: TokenSpec, samp
         if not readings[0].ids:
             continue
         is_real = generates and (confirmed[group] < _CONFIRMED or group in doubted)
-        seen = _ask(client, prompt, is_real=is_real, generates=generates)
+        seen = _ask(prompt, view, client, is_real=is_real, generates=generates)
         confirmed[group] += is_real and not seen.refusal
         doubted |= {group} if seen.contradicts_tokenize else set()
         trials.append(Trial(name, group, *_judged(prompt, readings, seen, view, client), seen.reason, seen.refusal))
@@ -73,7 +73,7 @@ def _described(prompt: Prompt) -> tuple[str, Group]:
     return prompt.name, Group.TOOL_CHATS if has_tools else Group.CHATS
 
 
-def _ask(client: Client, prompt: Prompt, *, is_real: bool, generates: bool) -> _Seen:
+def _ask(prompt: Prompt, view: TrainingView, client: Client, *, is_real: bool, generates: bool) -> _Seen:
     """What a real request gets counts for more than what /tokenize says."""
     ids = None
     with suppress(Refusal):
@@ -84,7 +84,7 @@ def _ask(client: Client, prompt: Prompt, *, is_real: bool, generates: bool) -> _
         if isinstance(prompt, str) and not generates:
             real_ids, length = None, client.embedded_length(prompt)
         else:
-            reply = client.generate(prompt, max_tokens=1)
+            reply = client.generate(prompt, max_tokens=1, forced=_silencing_id(prompt, view, client))
             real_ids, length = reply.prompt_ids, reply.prompt_length
     except Refusal as refusal:
         return _Seen(ids, reason="the server refuses such a request", refusal=str(refusal))
@@ -97,6 +97,12 @@ def _ask(client: Client, prompt: Prompt, *, is_real: bool, generates: bool) -> _
     if length != len(ids):
         return _Seen(None, length, "a real request has another count than /tokenize gives", contradicts_tokenize=True)
     return _Seen(ids)
+
+
+def _silencing_id(prompt: Prompt, view: TrainingView, client: Client) -> int | None:
+    """llama.cpp fails a request whose reply it cannot parse, as a tool call cut to one token. An empty reply parses."""
+    is_parsed = client.kind is Kind.LLAMA_CPP and not isinstance(prompt, str) and prompt.tools
+    return view.spec.eos.id if is_parsed and view.spec.eos else None
 
 
 def _judged(

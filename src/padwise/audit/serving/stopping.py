@@ -52,10 +52,12 @@ def observe_stopping(view: TrainingView, client: Client) -> Stopping:
     if not (shares_ids and reply.ids and means_the_same(reply.ids[-1:], view, client)):
         reply = replace(reply, ids=None)
 
+    texts = [reply.text]
     for closing in endings:
         verdict = _stopped_at(closing, reply, view)
         if verdict is None and shares_ids:
-            verdict = _stops_when_forced(closing, prompt, reply, view, client)
+            verdict, text = _stops_when_forced(closing, prompt, reply, view, client)
+            texts.append(text)
         verdicts[closing[-1]] = verdict
     wrong_stop = _wrong_stop(endings, reply, view, client)
     return Stopping(
@@ -64,7 +66,7 @@ def observe_stopping(view: TrainingView, client: Client) -> Stopping:
         stops_at=tuple(token for token, verdict in verdicts.items() if verdict),
         runs_past=tuple(token for token, verdict in verdicts.items() if verdict is False),
         untested=tuple(token for token, verdict in verdicts.items() if verdict is None),
-        leaked=next((token for token in verdicts if token in reply.text), None),
+        leaked=next((token for token in verdicts if token in "".join(texts)), None),
         wrong_stop=wrong_stop and client.connection.quoted(wrong_stop),
     )
 
@@ -89,8 +91,8 @@ def _stopped_at(closing: tuple[str, ...], reply: Reply, view: TrainingView) -> b
 
 def _stops_when_forced(
     closing: tuple[str, ...], prompt: Prompt, free: Reply, view: TrainingView, client: Client
-) -> bool | None:
-    """None if the server takes no `logit_bias`, or may have ignored it."""
+) -> tuple[bool | None, str]:
+    """None if the server takes no `logit_bias`, or may have ignored it. With the text of a reply that stopped."""
     verdicts: list[bool | None] = []
     for token in closing:
         verdicts.append(None)
@@ -101,11 +103,11 @@ def _stops_when_forced(
             is_blank = not reply.text.replace(token, "").strip()
             if reply.ids[0] == token_id if reply.ids else is_blank:
                 if reply.finish_reason == "stop" and (reply.length or 0) <= 1:
-                    return True
+                    return True, reply.text
                 # Without ids, a blank reply may be hidden reasoning. Then the free one was blank too.
                 if reply.finish_reason == "length" and (reply.ids or free.text.strip()):
                     verdicts[-1] = False
-    return None if None in verdicts else False
+    return (None if None in verdicts else False), ""
 
 
 def _wrong_stop(endings: list[tuple[str, ...]], reply: Reply, view: TrainingView, client: Client) -> str | None:
