@@ -10,10 +10,13 @@ from pathlib import Path
 import commands
 import psutil
 import pytest
+import torch
 from tiny import chat, contents, save_weights, slow, write_rows
 
+from padwise.audit.recording.gradients import labels_from
+
 LOAD = """
-import os, subprocess, sys, time, torch, transformers as hf
+import copy, torch, transformers as hf
 tokenizer = hf.AutoTokenizer.from_pretrained("model")
 model = hf.AutoModelForCausalLM.from_pretrained("model")
 chats = [
@@ -43,6 +46,8 @@ for start in range(0, 16, 2):
 torch.save(model.state_dict(), "final.pt")
 """
 OWN_LOSS = "torch.nn.functional.cross_entropy({}.logits.transpose(1, 2), {})"
+APART = "model.lm_head(model.model(**batch).last_hidden_state)"
+PROMPT = "tokenizer.apply_chat_template(chats[start][:1], add_generation_prompt=True, return_tensors='pt').input_ids"
 RIGHT = "model(**batch, labels=labels).loss"
 PAD_IS_EOS = 'tokenizer.pad_token = tokenizer.eos_token = "<|im_end|>"\n'
 
@@ -90,6 +95,12 @@ def test_a_collator_that_hides_eos_is_found(dry_run):
         slow("model(**batch, labels=labels.roll(-1, 1)).loss", "labels-misaligned"),
         (OWN_LOSS.format("model(batch.input_ids[:, :-1])", "labels[:, 1:]"), None),
         slow(OWN_LOSS.format("model(**batch, labels=labels)", "labels"), "labels-misaligned"),
+        slow("model.forward(**batch, labels=batch.input_ids).loss", "pad-trained"),
+        slow(OWN_LOSS.replace(".logits", "").format(APART, "labels"), "labels-misaligned"),
+        slow(OWN_LOSS.format("model(**batch)", "labels * 0 - 100"), "no-supervised-tokens"),
+        slow(f"{RIGHT} + copy.deepcopy(model)(**batch).logits.detach().sum()", None),
+        slow(f"model({PROMPT}).logits[:, -1, 7:9].sum()", None),
+        slow(f"model(model.generate({PROMPT}, max_new_tokens=4)).logits[:, -5:-1].sum()", None),
         slow("model(**batch, output_hidden_states=True).hidden_states[-1].sum()", None),
     ],
 )
@@ -97,6 +108,30 @@ def test_a_plain_loop_is_judged_by_the_loss_that_it_uses(dry_run, loss, found):
     status, report, _ = dry_run(LOAD + LOOP.format(loss=loss))
     assert (status, serious(report)[:1]) == ((1, [found]) if found else (0, []))
     assert report["compared"]["batches"] == 4
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_the_gradient_of_a_cross_entropy_shows_its_labels(smoothing):
+    labels = torch.tensor([[7, 8, 9, 2], [7, 2, -100, -100]])
+    logits = torch.randn(2, 4, 320, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    torch.nn.functional.cross_entropy(logits.transpose(1, 2), labels, label_smoothing=smoothing).backward()
+    assert labels_from(logits.grad, {"input_ids": labels}) == labels.tolist()
+    assert labels_from(logits.detach(), {"input_ids": labels}) is None
+
+
+@pytest.mark.slow
+def test_a_script_may_evaluate_with_gradients_on_before_it_trains(dry_run):
+    evaluate = "for row in rows * 2: model(torch.tensor([row['input_ids']]))\n"
+    status, report, _ = dry_run(LOAD + evaluate + LOOP.format(loss=RIGHT))
+    assert (status, report["compared"]["rows"]) == (0, 8)
+
+
+@pytest.mark.slow
+def test_a_failure_is_seen_through_a_pipe(dry_run):
+    script = LOAD + "sys.excepthook = lambda *_: None" + LOOP.format(loss=f"{RIGHT} * (1 / (2 - start))")
+    status, _, messages = dry_run("import sys" + script, command=["sh", "-c", f"{sys.executable} train.py | cat"])
+    assert status == 2
+    assert "it failed with ZeroDivisionError" in messages
 
 
 @pytest.mark.slow
@@ -138,6 +173,7 @@ def test_trls_command_line(project, dry_run, tmp_path_factory):
     ("script", "cause"),
     [
         ("raise SystemExit(3)", "it ended with status 3"),
+        ("import os; os.kill(os.getpid(), 9)", "it was ended by signal 9"),
         ("print('No errors.')", "before it trained"),
         slow(LOAD + "model(torch.tensor([[7, 8, 9]]))", "no backward pass"),
         slow(
@@ -145,7 +181,7 @@ def test_trls_command_line(project, dry_run, tmp_path_factory):
             "id-out-of-range",
         ),
     ],
-    ids=["fails", "no-batch", "no-backward", "crashes"],
+    ids=["fails", "killed", "no-batch", "no-backward", "crashes"],
 )
 def test_a_script_that_does_not_train_is_no_pass(dry_run, script, cause):
     status, report, messages = dry_run(script)

@@ -166,6 +166,8 @@ def _prompts(batch: ParsedBatch) -> ParsedBatch:
     starts = trained.argmax(1)  # 0 where a sample has no weight in the loss
     if len(known := set(starts.tolist()) - {0}) == 1:
         starts[:] = known.pop()
+    if starts.max() == 1:  # the prompts are trained too, and nothing says where they end
+        return replace(batch, predicts_tokens=False)
     width = max(starts.max(), 1)
 
     def cut(values: Any) -> Any:

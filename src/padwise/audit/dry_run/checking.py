@@ -1,13 +1,15 @@
 """Check what a dry run recorded."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from padwise.audit.batch.execution import Execution
+from padwise.audit.batch.parsed_batch import ParsedBatch
 from padwise.audit.batch.reading import read_batch, training_task
 from padwise.audit.batch.training import FrozenRows, TrainerSettings, Training
 from padwise.audit.file_ignores import for_a_copy
@@ -21,28 +23,35 @@ from padwise.checkpoint.reading import read_checkpoint
 from padwise.checkpoint.spec import build_spec
 
 
-def check_records(records: dict[Path, dict[str, Any]], ignore: Collection[str], tokenizer: str | None) -> Report:
-    """`records` has one for each process that trained, by its folder. The first says what the model is."""
+def check_records(
+    records: dict[Path, dict[str, Any]], ignore: Collection[str], tokenizer: str | None, *, has_failed: bool = False
+) -> Report:
+    """`records` has one for each process that called a model, by its folder. The first says what the model is."""
+    records = {folder: record for folder, record in records.items() if record["trained"]} or records
     folder, first = next(iter(records.items()))
     checkpoint = _checkpoint(folder / MODEL, tokenizer, first["origin"])
     reference = Reference(checkpoint, build_spec(checkpoint))
-    batches = [
-        read_batch(
-            batch,
-            reference,
-            training_task(reference.spec),
-            is_sampled=record["is_sampled"] or (False if record["settings"] else None),
-        )
-        for record in records.values()
-        for index, batch in enumerate(record["batches"])
-        if index in record["trained"] or not record["trained"] or index > max(record["trained"])
-    ]
+    batches = list(_batches(records.values(), reference, has_failed))
     frozen = {name: FrozenRows(ids, np.load(folder / f"{name}.npy")) for name, ids in first.get("frozen", {}).items()}
     training = Training(
         batches, TrainerSettings(**first["settings"] or {}), frozen, first["origin"], first["is_adapter"]
     )
     ignore = for_a_copy(ignore, first["origin"] or "")
     return audit_training(first["name"], training, reference, Execution(**first["execution"]), ignore)
+
+
+def _batches(records: Iterable[dict[str, Any]], reference: Reference, has_failed: bool) -> Iterator[ParsedBatch]:
+    """Those that were trained on, and after a failure any later ones, which may be its cause."""
+    given = [
+        batch
+        for record in records
+        for index, batch in enumerate(record["batches"])
+        if index in record["trained"] or (has_failed and index > max(record["trained"], default=-1))
+    ]
+    # One batch may have no gradient, by a reward or a margin. If none has, then no token is trained.
+    for batch in [each for each in given if each.get("has_gradient", True)] or given:
+        parsed = read_batch(batch, reference, training_task(reference.spec), is_sampled=batch.get("is_sampled"))
+        yield replace(parsed, predicts_tokens=False) if parsed.labels is None else parsed
 
 
 def _checkpoint(folder: Path, tokenizer: str | None, origin: str) -> Checkpoint:

@@ -24,7 +24,7 @@ def dry_run(command: Sequence[str], batches: int, ignore: Collection[str], token
             failure = (
                 "it ran no backward pass" if records else "it ended before it trained a transformers model on a batch"
             )
-        report = check_records(records, ignore, tokenizer) if records else None
+        report = check_records(records, ignore, tokenizer, has_failed=bool(failure)) if records else None
     if failure or report is None:
         errors = [
             f"{each.rule}: {each.message}" for each in (report.findings if report else ()) if each.severity == "error"

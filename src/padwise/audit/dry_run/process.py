@@ -43,7 +43,7 @@ class RecordedCommand:
             if failure := "".join([text for path in stopped if (text := path.read_text("utf-8"))][:1]):
                 return failure
             if status is not None:
-                return f"it ended with status {status}" if status else ""
+                return _failure_of(status)
             if stopped:
                 deadline = deadline or time.monotonic() + _FOR_OTHER_RANKS
                 if len(stopped) >= len(list(self._folder.glob(f"*/{RECORD}"))) or time.monotonic() > deadline:
@@ -96,6 +96,12 @@ class RecordedCommand:
                     suspects.add(process)
         confirmed, self._suspects = suspects & self._suspects, suspects
         return bool(confirmed)
+
+
+def _failure_of(status: int) -> str:
+    if status < 0:
+        return f"it was ended by signal {-int(status)} ({signal.strsignal(-int(status))})"
+    return f"it ended with status {status}" if status else ""
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 import sys
 from collections.abc import Mapping
@@ -10,7 +11,6 @@ from typing import Any
 from .masks import is_pairwise, pairwise_flags
 
 IGNORE_INDEX = -100
-_SMOOTHED = 0.002  # of the target's gradient: the most that label smoothing gives another token
 TARGETS = ("labels", "shift_labels", "completion_mask", "assistant_masks", "loss_mask")
 MEDIA_INPUTS = ("pixel_values", "pixel_values_videos", "input_features", "input_values", "image_patches")
 OTHER_ARRAYS = (
@@ -27,6 +27,15 @@ def core_of(model: Any) -> Any:
 
 def is_causal(core: Any) -> bool:
     return bool(core.can_generate() and not core.config.is_encoder_decoder)
+
+
+def language_model_around(called: Any) -> Any:
+    """The causal model whose backbone this is, for a script that applies the head itself; or else `called`."""
+    if not hasattr(type(called), "can_generate") or called.base_model is not called or called.can_generate():
+        return called
+    kind = sys.modules["transformers.modeling_utils"].PreTrainedModel
+    models = (each for each in gc.get_objects() if issubclass(type(each), kind))
+    return next((each for each in models if each.base_model is called and is_causal(each)), called)
 
 
 def is_adapter(model: Any) -> bool:
@@ -69,27 +78,3 @@ def execution_of(model: Any) -> dict[str, Any]:
         "is_checkpointing": bool(core.training and is_checkpointing),
         "reads_packed_positions": hasattr(masking, "find_packed_sequence_indices"),
     }
-
-
-def labels_from_gradient(gradient: Any, ids: Any, *, of_logits: bool) -> list[list[int]] | None:
-    """A causal model's `shift_labels`, where the script works out the loss itself. None if no token is trained.
-
-    A position is trained if its output has a gradient. Under cross-entropy, its target is the one logit that moves
-    against all the others, or nearly so with label smoothing. Under any other loss, it is taken to be the next token.
-    """
-    import torch
-
-    if gradient.ndim != 3 or len(gradient) != len(ids) or gradient.shape[1] > ids.shape[1]:
-        return None
-    labels, following = torch.full_like(ids, IGNORE_INDEX), ids.roll(-1, 1)
-    following[:, -1] = IGNORE_INDEX
-    kept = slice(ids.shape[1] - gradient.shape[1], None)  # under logits_to_keep
-    for row, values in enumerate(gradient):
-        targets = following[row, kept].to(values.device)
-        if of_logits:
-            lowest = values.min(1, keepdim=True).values
-            for sign in (values < _SMOOTHED * lowest, values > 0, values < 0):
-                is_alone = (sign.sum(1) == 1) & ((values != 0).sum(1) > 2)
-                targets = torch.where(is_alone, sign.byte().argmax(1), targets)
-        labels[row, kept] = targets.masked_fill(~(values != 0).any(1), IGNORE_INDEX).to(labels)
-    return labels.tolist() if (labels != IGNORE_INDEX).any() else None

@@ -13,6 +13,8 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -23,15 +25,31 @@ from .calls import (
     is_adapter,
     is_causal,
     is_training_call,
-    labels_from_gradient,
+    language_model_around,
     named_inputs,
     plain_batch,
 )
+from .gradients import is_made_from, labels_from, shift_labels_from
 from .rows import frozen_rows, tables_of
+from .samples import Samples
 from .settings import is_padwise_calling, samples, settings_of, tokenizer_of, trainer_on_stack
 
 RECORD, MODEL, STOPPED = "record.json", "model", "stopped"
-_PER_TOKEN = ("logits", "last_hidden_state")
+_CALLS_PER_BATCH = 4
+_ENGINES = {"vllm", "sglang"}  # which write samples where the recorder cannot see it
+
+
+@dataclass
+class _Call:
+    model: Any
+    trainer: Any
+    inputs: Mapping[str, Any]
+    batch: dict[str, Any]  # as it is recorded
+    has_head: bool = False  # the script applied the model's head to the result
+
+    @property
+    def caller(self) -> tuple[int, int]:
+        return id(self.model), id(self.trainer)
 
 
 class Recorder:
@@ -44,6 +62,9 @@ class Recorder:
         self._record: dict[str, Any] = {"batches": [], "trained": []}
         self._moved: dict[int, list[Any]] = {}  # for an embedding weight and each of its axes: what had a gradient
         self._optimized: set[int] = set()
+        self._steps = 0
+        self._may_have_sampled = False
+        self.samples = Samples()
 
     @property
     def has_started(self) -> bool:
@@ -60,26 +81,35 @@ class Recorder:
             return run()
         inputs = named_inputs(model, args, kwargs)
         is_training = inputs.get("input_ids") is not None and is_training_call(model) and not is_padwise_calling()
-        index = self._before(model, inputs) if is_training else None
+        call = self._before(model, inputs) if is_training else None
+        self._may_have_sampled |= not is_training
         self._calls.is_inside = True
         try:
             outputs = run()
         finally:
             self._calls.is_inside = False
-        if index is not None:
+        if call is not None:
             with self._reporting_failure():
-                self._watch(index, inputs["input_ids"], outputs)
+                self._watch(call, outputs)
         return outputs
 
     def before_update(self, optimizer: Any) -> None:
         """An optimizer passes over a weight that has no gradient."""
         if not self.has_started:
-            self.stop("it took an optimizer step without giving input_ids to a transformers model")
+            self.stop("it took an optimizer step without giving input_ids to a transformers model that it trains")
         for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
             self._optimized.add(id(weight))
             weight.grad = None
-        if len(self._record["trained"]) >= self._wanted:
+        self._steps += 1
+        if len(self._record["trained"]) >= self._wanted or self._steps >= _CALLS_PER_BATCH * self._wanted:
             self.stop()
+
+    def at_exit(self) -> None:
+        """A script's own status can be lost, as in `python train.py | tee log`."""
+        if self.has_started:
+            self.finish()
+            if (error := getattr(sys, "last_value", None)) is not None:
+                _write(self._folder / STOPPED, f"it failed with {type(error).__name__}")
 
     def stop(self, failure: str = "") -> NoReturn:
         """Never returns, so that no handler of the script's can save anything. padwise ends the process."""
@@ -107,31 +137,43 @@ class Recorder:
             self._record["frozen"] = {name: table["ids"] for name, table in frozen.items()}
             self._save()
 
-    def _before(self, model: Any, inputs: Mapping[str, Any]) -> int:
-        batches = self._record["batches"]
+    def _before(self, model: Any, inputs: Mapping[str, Any]) -> _Call:
+        batches, trained = self._record["batches"], self._record["trained"]
         # A step may call the model more than once before its backward pass.
-        if len(self._record["trained"]) >= self._wanted or len(batches) >= 4 * self._wanted:
+        is_full = len(batches) - min(trained, default=0) >= _CALLS_PER_BATCH * self._wanted
+        if len(trained) >= self._wanted or (trained and is_full):
             self.stop()
         with self._reporting_failure():
-            # A script may try its model out first, and then wrap it or give it to a trainer.
-            caller = id(model), id(trainer_on_stack())
-            if not self.has_started or (caller != self._caller and not self._record["trained"]):
-                self._caller = caller
-                batches.clear()
-                self._start(model, inputs["input_ids"])
-            batches.append(batch := plain_batch(inputs))
+            if is_full:  # as when a script evaluates first, and leaves gradients on
+                del batches[0]
+            call = _Call(model, trainer_on_stack(), inputs, batch := plain_batch(inputs))
+            if not self._follows(call):
+                self._start(call)
+            batches.append(batch)
+            special = getattr(self._tokenizer, "all_special_ids", ())
+            if self._record["is_sampled"] or self.samples.make_up(batch, set(special)):
+                batch["is_sampled"] = True
+            elif call.trainer or not (self._may_have_sampled or sys.modules.keys() & _ENGINES):
+                batch["is_sampled"] = False
             if self._record["is_sampled"] and isinstance(kept := inputs.get("logits_to_keep"), int) and kept:
                 width = inputs["input_ids"].shape[1]
                 batch.setdefault(
                     "completion_mask", [[int(at > width - kept) for at in range(width)]] * len(batch["input_ids"])
                 )
             self._save()
-        return len(batches) - 1
+        return call
 
-    def _start(self, called: Any, ids: Any) -> None:
-        trainer = trainer_on_stack()
-        is_inside = trainer and any(module is called for module in trainer.model.modules())
-        self._model = model = trainer.model if is_inside and hasattr(trainer.model, "config") else called
+    def _follows(self, call: _Call) -> bool:
+        """The first backward pass settles whose batches these are. Before it, a script may try its model out and then
+        wrap it, or call a teacher."""
+        return self.has_started and (call.caller == self._caller or bool(self._record["trained"]))
+
+    def _start(self, call: _Call) -> None:
+        called, trainer, ids = call.model, call.trainer, call.inputs["input_ids"]
+        self._caller = call.caller
+        self._record["batches"].clear()
+        is_trainers = trainer and hasattr(trainer.model, "config") and any(m is called for m in trainer.model.modules())
+        self._model = model = trainer.model if is_trainers else language_model_around(called)
         core = core_of(model)
         self._tokenizer = tokenizer_of(trainer) or _tokenizer_in_memory(core, int(ids.max()))
         config, origin = copy.deepcopy(core.config), str(core.config.name_or_path)
@@ -190,32 +232,58 @@ class Recorder:
 
         return moves
 
-    def _watch(self, index: int, ids: Any, outputs: Any) -> None:
-        """Note the backward pass. Where a script works out a language model's loss itself, the gradient shows how."""
-        batch, core, caller = self._record["batches"][index], core_of(self._model), self._caller
+    def _watch(self, call: _Call, outputs: Any) -> None:
+        """Note the backward pass, at whichever output it reaches first. That is the model's own loss, if it is used."""
         named = dict(outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs))
-        shows_labels = is_causal(core) and not self._record["is_sampled"]
         if isinstance(layers := named.get("hidden_states"), tuple):  # which a head of the script's own reads
             named.update({f"layer {number}": each for number, each in enumerate(layers)})
-        watched = {name: value for name, value in named.items() if getattr(value, "requires_grad", False)}
+        for name, value in named.items():
+            if getattr(value, "requires_grad", False):
+                value.register_hook(partial(self._on_gradient, call, name))
+        if "last_hidden_state" in named and is_causal(core := core_of(self._model)):
+            self._watch_head(call, named["last_hidden_state"], core.get_output_embeddings())
 
-        def hook(name: object) -> Callable[[Any], None]:
-            def note(gradient: Any) -> None:
-                if caller != self._caller:
-                    return
-                with self._reporting_failure():
-                    # The model's own loss, if it is used, is the first to get a gradient.
-                    if shows_labels and index not in self._record["trained"] and name in (0, *_PER_TOKEN):
-                        labels = labels_from_gradient(gradient, ids, of_logits=name != "last_hidden_state")
-                        batch.update({"shift_labels": labels} if labels else {})
-                    if index not in self._record["trained"]:
-                        self._record["trained"].append(index)
-                    self._save()
+    def _watch_head(self, call: _Call, hidden: Any, head: Any) -> None:
+        """For a call to a backbone, whose head the script may apply next."""
 
-            return note
+        def hook(_: Any, args: tuple[Any, ...], logits: Any) -> None:
+            if not args or not is_made_from(args[0], hidden):
+                return
+            handle.remove()
+            call.has_head = True
+            if logits.requires_grad and logits.shape[:-1] == call.inputs["input_ids"].shape:
+                logits.register_hook(partial(self._on_gradient, call, "logits"))
 
-        for name, value in watched.items():
-            value.register_hook(hook(name))
+        if head is not None:
+            handle = head.register_forward_hook(hook)
+
+    def _on_gradient(self, call: _Call, name: object, gradient: Any) -> None:
+        if not self.has_started or gradient is None:
+            return
+        with self._reporting_failure():
+            batches, trained = self._record["batches"], self._record["trained"]
+            if not self._follows(call):
+                self._start(call)
+                batches.append(call.batch)
+            index = next((at for at, batch in enumerate(batches) if batch is call.batch), None)
+            if index is not None and index not in trained:
+                trained.append(index)
+                call.batch.update(self._targets(call, name, gradient))
+                self._save()
+
+    def _targets(self, call: _Call, name: object, gradient: Any) -> dict[str, Any]:
+        """Where a script works out the loss itself, the gradient shows how."""
+        if self._record["is_sampled"]:
+            return {}
+        # A trainer may fuse the head into its loss. A script that leaves the head out has one of its own.
+        feeds_head = name == "last_hidden_state" and (call.has_head or call.trainer)
+        if not is_causal(core_of(self._model)):
+            key, labels = "labels", labels_from(gradient, call.inputs) if name == "logits" else None
+        elif name in (0, "logits") or feeds_head:
+            key, labels = "shift_labels", shift_labels_from(gradient, call.inputs, of_logits=not feeds_head)
+        else:
+            return {}
+        return {key: labels, "has_gradient": bool(gradient.any())} if labels else {}
 
     def _save(self) -> None:
         _write(self._folder / RECORD, json.dumps(self._record))

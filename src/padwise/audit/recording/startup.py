@@ -29,7 +29,7 @@ def start(site: str, folder: str, batches: int, parent: int) -> None:
     sign_in()
     os.register_at_fork(after_in_child=sign_in)
     recorder = Recorder(Path(folder), batches, parent)
-    atexit.register(lambda: recorder.finish() if recorder.has_started else None)
+    atexit.register(recorder.at_exit)
     sys.meta_path.insert(0, _AfterImport(_Patches(recorder).by_module))
     own = PathFinder.find_spec("sitecustomize", [each for each in sys.path if each != site])
     if own and own.loader:
@@ -63,7 +63,8 @@ class _Patches:
             "safetensors.torch": lambda module: self._guard(module, "save_file", "save_model"),
             "accelerate.accelerator": lambda module: self._guard(module.Accelerator, "save_state", "save_model"),
             "torch.distributed.checkpoint": lambda module: self._guard(module, "save", "async_save"),
-            "transformers.modeling_utils": lambda module: self._model(module.PreTrainedModel),
+            "transformers.modeling_utils": lambda module: self._transformers_model(module.PreTrainedModel),
+            "transformers.generation.utils": lambda module: self._generate(module.GenerationMixin),
             "peft.peft_model": lambda module: self._model(module.PeftModel),
             "transformers.trainer": self._trainer,
         }
@@ -91,6 +92,39 @@ class _Patches:
 
         kind.__call__ = call
         self._guard(kind, "save_pretrained", "push_to_hub")
+
+    def _transformers_model(self, kind: Any) -> None:
+        """Each class's `forward` is hooked too, as its first model is made, since some scripts call it by name."""
+        self._model(kind)
+        init = kind.__init__
+
+        @wraps(init)
+        def hook_and_init(model: Any, *args: Any, **kwargs: Any) -> None:
+            self._forward(type(model))
+            init(model, *args, **kwargs)
+
+        kind.__init__ = hook_and_init
+
+    def _forward(self, kind: Any) -> None:
+        if hasattr(forward := kind.forward, "is_recorded"):
+            return
+
+        @wraps(forward)
+        def call(model: Any, *args: Any, **kwargs: Any) -> Any:
+            return self._recorder.call(model, lambda: forward(model, *args, **kwargs), args, kwargs)
+
+        call.is_recorded = True  # type: ignore[attr-defined]
+        kind.forward = call
+
+    def _generate(self, kind: Any) -> None:
+        generate = kind.generate
+
+        @wraps(generate)
+        def generate_and_note(*args: Any, **kwargs: Any) -> Any:
+            self._recorder.samples.add(output := generate(*args, **kwargs))
+            return output
+
+        kind.generate = generate_and_note
 
     def _trainer(self, module: Any) -> None:
         kind, train = module.Trainer, module.Trainer.train

@@ -19,10 +19,10 @@ from padwise.audit.recording.calls import (
     core_of,
     is_causal,
     is_training_call,
-    labels_from_gradient,
     named_inputs,
     plain_batch,
 )
+from padwise.audit.recording.gradients import shift_labels_from
 from padwise.audit.recording.settings import samples, tokenizer_of
 from padwise.errors import PadwiseError, first_line
 
@@ -101,17 +101,17 @@ def _as_given_to_model(trainer: Any, collated: Mapping[str, Any]) -> dict[str, A
         raise PadwiseError("it does not call a model that has weights to train with input_ids")
     batch, kept = plain_batch(given), plain_batch(collated)
     has_labels = not batch.keys().isdisjoint(TARGETS)
-    if not has_labels and "labels" in kept and (targets := _targets_of_own_loss(trainer, collated, given["input_ids"])):
+    if not has_labels and "labels" in kept and (targets := _targets_of_own_loss(trainer, collated, given)):
         return batch | {"shift_labels": targets}
     return batch if has_labels or kept.get("input_ids") != batch["input_ids"] else kept | batch
 
 
-def _targets_of_own_loss(trainer: Any, collated: Mapping[str, Any], ids: torch.Tensor) -> list[list[int]] | None:
+def _targets_of_own_loss(trainer: Any, collated: Mapping[str, Any], given: Mapping[str, Any]) -> list[list[int]] | None:
     """The trainer's loss is given flat logits in place of the model's, and its gradient shows what it trains.
 
     None for a model that is not causal, and for a loss that needs more than logits.
     """
-    core = core_of(trainer.model)
+    core, ids = core_of(trainer.model), given["input_ids"]
     if not is_causal(core):
         return None
     size = core.config.get_text_config().vocab_size
@@ -119,7 +119,8 @@ def _targets_of_own_loss(trainer: Any, collated: Mapping[str, Any], ids: torch.T
     flat = CausalLMOutput(logits=cast("Any", logits))
     with suppress(Exception), patch.object(trainer.model, "forward", lambda *_, **__: flat), torch.enable_grad():
         loss = trainer.compute_loss(trainer.model, trainer._prepare_inputs(dict(collated)))
-        return labels_from_gradient(torch.autograd.grad(loss, logits)[0], ids, of_logits=True)
+        [gradient] = torch.autograd.grad(loss, logits)
+        return shift_labels_from(gradient, given, of_logits=True) if gradient.any() else None
     return None
 
 
