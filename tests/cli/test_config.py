@@ -110,6 +110,7 @@ def test_a_mistake_in_it_gets_one_line(line, message, run):
     [
         "trust-remote-code = true",
         'ray = "local"',
+        'server = "http://127.0.0.1:1"',
         'output = "report.txt"',
         "overwrite = true",
         'data = ["file:///absent"]',
@@ -138,5 +139,5 @@ def test_a_path_in_it_is_never_a_flag(run):
 @pytest.mark.slow
 def test_run_in_the_config_gets_torch(padwise, folder, tmp_path):
     save_weights(folder)
-    configure(tmp_path, "run = true", 'ignore = ["pad-is-eos"]')
+    configure(tmp_path, "run = true", 'ignore = ["pad-is-eos"]')  # reading that imports the rules
     assert json.loads(padwise("check", "model", "--format", "json", A_NEW_PROCESS="1")[1])["probe"]["right"]["ok"]

@@ -1,10 +1,12 @@
 """Reports that are written to a file."""
 
 import json
+import re
+import sys
 from pathlib import Path
 
 import pytest
-from tiny import edit, write_rows
+from tiny import EOS, edit, save_weights, write_rows
 
 from padwise import check, fix
 from padwise.cli.reporting import Format
@@ -50,3 +52,24 @@ def test_a_report_never_takes_the_place_of_a_models_file(name, run, folder):
     before = {path: path.read_bytes() for path in folder.rglob("*.*")}
     assert run("check", "model", "-o", f"model/{name}", "--overwrite")[0] == 2
     assert {path: path.read_bytes() for path in folder.rglob("*.*")} == before
+
+
+SCRIPT = """
+import transformers as hf
+tokenizer, model = hf.AutoTokenizer.from_pretrained("model"), hf.AutoModelForCausalLM.from_pretrained("model")
+chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes."}]
+ids = tokenizer.apply_chat_template(chat, return_dict=True, return_tensors="pt").input_ids
+model(ids, labels=ids.masked_fill(ids == tokenizer.convert_tokens_to_ids("<|im_end|>"), -100)).loss.backward()
+"""
+
+
+@pytest.mark.slow
+def test_a_dry_run_annotates_the_script_and_ignores_by_the_models_files(run, folder):
+    save_weights(folder)
+    edit(folder / "generation_config.json", eos_token_id=EOS)
+    Path("train.py").write_text(SCRIPT)
+    options = ["--format", "github", "--ignore", "turn-end-not-stop,eos-not-trained:model/generation_config.json"]
+    status, out, _ = run("dry-run", *options, "--", sys.executable, "train.py")
+    assert status == 1
+    assert re.findall("^::error (.*?)::", out, re.MULTILINE) == ["file=train.py,line=1,title=padwise eos-not-trained"]
+    assert "(ignored in some files): turn-end-not-stop" in out

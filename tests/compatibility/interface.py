@@ -108,7 +108,9 @@ def flags():
             kind = "a switch" if each.is_flag else "repeatable" if each.multiple else "one value"
             for flag in (*each.opts, *each.secondary_opts):
                 yield f"command {name} {flag}: {kind}, default {getattr(each.default, 'value', each.default)}"
-            yield from (f"command {name} {each.opts[0]} may be {value}" for value in choices(annotations[each.name]))
+            yield from (
+                f"command {name} {each.opts[0]} may be {value}" for value in choices(annotations.get(each.name))
+            )
 
 
 def choices(annotation):
