@@ -30,7 +30,8 @@ def test_rule(rule, case, folder):
 
 
 def test_every_rule_has_a_fault_and_a_near_miss():
-    assert {*CASES, "gguf-token-type"} == {rule.name for rule in RULES if rule.stage is Stage.FILES}
+    names = {rule.name for rule in RULES if rule.stage is Stage.FILES}
+    assert set(CASES) == {name for name in names if not name.startswith("gguf-")}  # those are in test_gguf_rules.py
     assert all({case[0] is None for case in cases} == {True, False} for cases in CASES.values())
 
 

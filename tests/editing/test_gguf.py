@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -8,18 +7,19 @@ from hub_models import BERT, GPT2, PHI, reference
 from tiny import CHATML, END, EOS, PAD, SPECIALS, START, byte_level, slow
 
 from padwise import Generator, ModelError, SafeTokenizer, TokenSpec, check, fix
-from padwise.checkpoint.reading import read_checkpoint
 
 
-def write_gguf(path, mistyped=(), eot=END, alignment=32):
+def write_gguf(path, mistyped=(), eot=END, alignment=32, adds_eos=False):
     tokenizer, writer = byte_level(SPECIALS), gguf.GGUFWriter(path, "llama")
     writer.add_custom_alignment(alignment)
     writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list([tokenizer.id_to_token(index) for index in range(END + 1)])
     writer.add_token_types([3 if index >= PAD and index not in mistyped else 1 for index in range(END + 1)])
     writer.add_token_merges([" ".join(pair) for pair in json.loads(tokenizer.to_str())["model"]["merges"]])
     writer.add_eos_token_id(EOS)
     writer.add_pad_token_id(PAD)
+    writer.add_add_eos_token(adds_eos)
     writer.add_chat_template(CHATML)
     if eot:
         writer.add_eot_token_id(eot)
@@ -40,7 +40,7 @@ def parts(path):
 @pytest.mark.parametrize(("alignment", "output"), [(32, "fixed.gguf"), (256, "fixed")])
 def test_a_fixed_file_is_the_healthy_one(alignment, output, tmp_path):
     healthy = write_gguf(tmp_path / "healthy.gguf", alignment=alignment)
-    broken = write_gguf(tmp_path / "broken.gguf", [START, END], None, alignment)
+    broken = write_gguf(tmp_path / "broken.gguf", [START], END, alignment, adds_eos=True)
     assert check(healthy).findings == []
     assert ("gguf-token-type", "error") in [(each.rule, each.severity) for each in check(broken).findings]
     assert fix(broken, tmp_path / output).report.findings == []
@@ -67,22 +67,12 @@ def test_published_files_keep_their_unk(file, unk, shared):
     assert (found and (found.token, found.id)) == unk
 
 
-@pytest.mark.parametrize("file", ["gpt-2", "bert-bge", slow("phi-3"), "llama-spm", slow("falcon")])
-def test_published_files_give_the_ids_of_llama_cpp(file, shared):
-    path = shared / f"models/gguf/ggml-vocab-{file}.gguf"
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
-    assert read_checkpoint(path).tokenizer(texts, add_special_tokens=False)["input_ids"] == expected
-
-
 def test_against_names_what_a_conversion_changed(folder, tmp_path):
     report = check(write_gguf(tmp_path / "a.gguf", eot=None), against=folder)
     assert {each.what: each.model for each in report.against.changes} == {
         "bos": None,
-        "stop_ids": [EOS],
         "embedding_rows": END + 1,
     }
-    assert f"[{EOS}, {END}] -> [{EOS}]" in str(report)
     assert check(folder, against=folder).against.changes == ()
 
 

@@ -19,7 +19,8 @@ from padwise.checkpoint.files import (
     with_weights,
     without_weights,
 )
-from padwise.checkpoint.gguf.file import Gguf
+from padwise.checkpoint.gguf.file import USER_DEFINED, Gguf
+from padwise.checkpoint.gguf.vocabulary import Vocabulary
 from padwise.checkpoint.origin import model_origin
 from padwise.checkpoint.sentence_modules import MODULES, SentenceModules, read_sentence_modules
 from padwise.checkpoint.weights.adapter import Adapter
@@ -152,10 +153,17 @@ class Checkpoint:
         return getattr(self.tokenizer, "backend_tokenizer", None)
 
     @cached_property
+    def _gguf_vocabulary(self) -> Vocabulary | None:
+        """A GGUF file names its special tokens and its template even where no tokenizer can be built from it."""
+        return Vocabulary(self.gguf) if self.gguf and self.tokenizer_files is self.files else None
+
+    @cached_property
     def role_texts(self) -> dict[str, str]:
         """The text of each role that has a token."""
         if self.tokenizer is not None:
             named = {role: getattr(self.tokenizer, f"{role}_token") for role in ROLES}
+        elif self._gguf_vocabulary:
+            return self._gguf_vocabulary.role_texts
         else:
             documents = map(self.tokenizer_files.document, (TOKEN_MAP, TOKENIZER_CONFIG))
             merged = {key: value for document in documents for key, value in document.items()}
@@ -165,6 +173,8 @@ class Checkpoint:
     @cached_property
     def added_tokens(self) -> dict[str, AddedToken]:
         """The tokens that are matched in text before the vocabulary is."""
+        if self.tokenizer is None and (own := self._gguf_vocabulary):
+            return {text: AddedToken(i, own.type_of(i) != USER_DEFINED) for i, text in own.added_tokens.items()}
         if self.tokenizer is None:
             declared = self.tokenizer_files.document(TOKENIZER_CONFIG).get("added_tokens_decoder", {})
             return {t["content"]: AddedToken(int(i), bool(t.get("special"))) for i, t in declared.items()}
@@ -198,6 +208,8 @@ class Checkpoint:
             stored, source = self.given_template, "the given template"
         elif self.tokenizer is not None:
             stored = self.tokenizer.chat_template
+        elif self._gguf_vocabulary:
+            stored = self._gguf_vocabulary.template
         else:
             stored = files.document(source or "").get("chat_template")
         if isinstance(stored, list):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from padwise.checkpoint.checkpoint import ROLES, Checkpoint
 from padwise.checkpoint.files import CONFIG, GENERATION_CONFIG
 from padwise.checkpoint.gguf.file import ROLE_KEYS, STOP_KEYS
+from padwise.checkpoint.gguf.vocabulary import Vocabulary
 
 LOADED_MODEL = "the loaded model"
 _ROLES = {f"{role}_token_id": role for role in (*ROLES, "decoder_start", "forced_bos", "forced_eos")}
@@ -51,7 +52,7 @@ def generation_setting(checkpoint: Checkpoint, key: str) -> Setting | None:
     if (loaded := getattr(checkpoint.model, "generation_config", None)) is not None:
         return Setting(getattr(loaded, key, None), LOADED_MODEL, key)
     if (gguf := checkpoint.gguf) and key == "eos_token_id":
-        return Setting([gguf.metadata.get(each) for each in STOP_KEYS], gguf.path.name, STOP_KEYS[0])
+        return Setting(list(Vocabulary(gguf).stop_ids), gguf.path.name, STOP_KEYS[0])
     if GENERATION_CONFIG in checkpoint.unreadable:
         return None
     if GENERATION_CONFIG in checkpoint.files.documents:

@@ -1,7 +1,7 @@
 """A GGUF file's metadata and tensors, read with the `gguf` package."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,9 @@ import numpy as np
 from padwise.checkpoint.weights.tensors import Rows, Table
 
 TOKENS, TYPES, TEMPLATE = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type", "tokenizer.chat_template"
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4
+KIND, PRE = "tokenizer.ggml.model", "tokenizer.ggml.pre"
+MERGES, SCORES = "tokenizer.ggml.merges", "tokenizer.ggml.scores"
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 1, 2, 3, 4, 5
 ROLE_KEYS = {
     "pad": "tokenizer.ggml.padding_token_id",
     "bos": "tokenizer.ggml.bos_token_id",
@@ -22,11 +24,6 @@ ROLE_KEYS = {
     "mask": "tokenizer.ggml.mask_token_id",
 }
 STOP_KEYS = (ROLE_KEYS["eos"], "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
-# llama.cpp stops on tokens with these spellings, whatever the keys say.
-GUESSED_STOPS = (
-    *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>"),
-    *("<end_of_turn>", "<|endoftext|>", "<|end_of_text|>", "<EOT>"),
-)
 
 
 @dataclass(frozen=True)
@@ -34,25 +31,28 @@ class Gguf:
     path: Path
     reader: Any
     metadata: Mapping[str, Any]
+    value_types: Mapping[str, str] = field(default_factory=dict)  # as stored, such as "UINT32"
 
     @staticmethod
     def read(path: Path) -> "Gguf":
         """Raises `ValueError` if the file is no whole GGUF with a vocabulary."""
         try:
             reader = _open(path)
-            metadata = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+            metadata = {key: stored.contents() for key, stored in reader.fields.items() if not key.startswith("GGUF.")}
         except (ValueError, IndexError, KeyError, OverflowError) as error:
             raise ValueError(f"it is cut short, or is no GGUF file ({error})") from error
         if not isinstance(metadata.get(TOKENS), list):
             raise ValueError("it holds no vocabulary; of a split model, give the first part")
-        if len(metadata.get(TYPES, metadata[TOKENS])) != len(metadata[TOKENS]):
+        if not all(isinstance(token, str) for token in metadata[TOKENS]):
+            raise ValueError("its tokens are not texts")
+        if not isinstance(types := metadata.get(TYPES, metadata[TOKENS]), list) or len(types) != len(metadata[TOKENS]):
             raise ValueError("it has another number of token types than of tokens")
-        return Gguf(path, reader, metadata)
+        return Gguf(path, reader, metadata, {key: reader.fields[key].types[0].name for key in metadata})
 
-    @property
+    @cached_property
     def tokens(self) -> list[str]:
-        tokens: list[str] = self.metadata[TOKENS]
-        return tokens
+        """As llama.cpp reads them: each up to its first NUL, and with a name for one that is empty."""
+        return [text.partition("\0")[0] or f"[EMPTY_{index}]" for index, text in enumerate(self.metadata[TOKENS])]
 
     @cached_property
     def types(self) -> list[int]:
@@ -62,20 +62,10 @@ class Gguf:
     def ids(self) -> dict[str, int]:
         return {text: index for index, text in enumerate(self.tokens)}
 
-    @cached_property
-    def added_tokens(self) -> dict[int, str]:
-        """The tokens that llama.cpp finds whole in a text, before it tokenizes the rest."""
-        return {index: self.tokens[index] for index, kind in enumerate(self.types) if kind in (CONTROL, USER_DEFINED)}
-
     @property
     def vocabulary_kind(self) -> str:
         """Such as "gpt2" for byte-level BPE, or "llama" for SentencePiece's."""
-        return str(self.metadata.get("tokenizer.ggml.model"))
-
-    def text_of(self, key: str) -> str | None:
-        """The token whose id this key holds."""
-        token_id = self.metadata.get(key)
-        return self.tokens[token_id] if type(token_id) is int and 0 <= token_id < len(self.tokens) else None
+        return str(self.metadata.get(KIND))
 
     def setting(self, name: str) -> tuple[Any, str]:
         """The value that config.json would give under `name`, or None; and its key here."""

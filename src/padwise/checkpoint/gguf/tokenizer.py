@@ -1,12 +1,13 @@
-"""The tokenizer that a GGUF file describes, with only the tokens that its types make special."""
+"""The tokenizer that a GGUF file describes, as llama.cpp runs it."""
 
 from typing import TYPE_CHECKING, Any
 
 from tokenizers import AddedToken, Tokenizer, processors
 
-from padwise.checkpoint.chat.matching import MARKER_SHAPE
-from padwise.checkpoint.gguf.file import CONTROL, NORMAL, ROLE_KEYS, TEMPLATE, Gguf
+from padwise.checkpoint.gguf.file import USER_DEFINED, Gguf
+from padwise.checkpoint.gguf.obstacles import obstacle
 from padwise.checkpoint.gguf.pipelines import bare_pipeline
+from padwise.checkpoint.gguf.vocabulary import Vocabulary
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.errors import ModelError, first_line
 
@@ -15,44 +16,44 @@ if TYPE_CHECKING:
 
 
 def gguf_tokenizer(gguf: Gguf) -> "PreTrainedTokenizerBase":
+    """Raises `ModelError` where llama.cpp's ids cannot be told."""
     from transformers import TokenizersBackend
 
-    roles = _roles(gguf)
-    if gguf.vocabulary_kind == "bert" and "bos" in roles:  # which is where newer files keep [CLS]
-        roles.setdefault("cls", roles.pop("bos"))
-    added = [
-        AddedToken(text, normalized=False, special=gguf.types[i] == CONTROL) for i, text in gguf.added_tokens.items()
-    ]
+    vocabulary = Vocabulary(gguf)
+    if found := obstacle(vocabulary):
+        raise ModelError(found.reason)
     try:
         with quiet_transformers():
-            backend = bare_pipeline(gguf)
-            backend.add_tokens(added)
-            backend.post_processor = _frame(gguf, backend, roles)
-            tokenizer = TokenizersBackend(tokenizer_object=backend, **{f"{r}_token": t for r, t in roles.items()})
-    except KeyError as error:
-        raise ModelError(f"its tokenizer cannot be built (it lacks {error.args[0]})") from error
+            backend = bare_pipeline(vocabulary)
+            backend.add_tokens([_added_token(vocabulary, token_id) for token_id in vocabulary.added_tokens])
+            backend.post_processor = _frame(vocabulary, backend)
+            tokenizer = TokenizersBackend(tokenizer_object=backend)
     except Exception as error:  # tokenizers raises plain Exception
         raise ModelError(f"its tokenizer cannot be built ({first_line(error)})") from error
-    tokenizer.chat_template = gguf.metadata.get(TEMPLATE)
+    # Named only now: the constructor would have each role's token found whole in text, whatever its type.
+    for role, text in vocabulary.role_texts.items():
+        setattr(tokenizer, f"{role}_token", text)
+    tokenizer.chat_template = vocabulary.template
     return tokenizer
 
 
-def _roles(gguf: Gguf) -> dict[str, str]:
-    """A key that points at an ordinary word gives it no role."""
-    return {
-        role: text
-        for role, key in ROLE_KEYS.items()
-        if (text := gguf.text_of(key)) and (gguf.types[gguf.metadata[key]] != NORMAL or MARKER_SHAPE.fullmatch(text))
+def _added_token(vocabulary: Vocabulary, token_id: int) -> AddedToken:
+    text = vocabulary.gguf.tokens[token_id]
+    lstrip, rstrip = vocabulary.strips(text)
+    is_special = vocabulary.type_of(token_id) != USER_DEFINED
+    return AddedToken(text, normalized=False, special=is_special, lstrip=lstrip, rstrip=rstrip)
+
+
+def _frame(vocabulary: Vocabulary, backend: Tokenizer) -> Any:
+    """A pair is framed as llama.cpp's server frames a query and a document for reranking."""
+    ids = {
+        role: i for role, i in vocabulary.role_ids.items() if role in ("bos", "eos", "sep") and vocabulary.adds(role)
     }
-
-
-def _frame(gguf: Gguf, backend: Tokenizer, roles: dict[str, str]) -> Any:
-    kind = gguf.vocabulary_kind
-    if kind == "bert" and {"cls", "sep"} <= roles.keys():
-        return processors.BertProcessing(*((roles[r], backend.token_to_id(roles[r])) for r in ("sep", "cls")))
-    start, end = (
-        [role] if role in roles and gguf.metadata.get(f"tokenizer.ggml.add_{role}_token", kind == default) else []
-        for role, default in (("bos", "llama"), ("eos", "t5"))
+    if vocabulary.kind == "bert" and {"bos", "sep"} <= ids.keys():
+        return processors.BertProcessing(*((backend.id_to_token(ids[role]), ids[role]) for role in ("sep", "bos")))
+    single, pair = (
+        [part for part in parts if part in ids or part.startswith("$")]
+        for parts in (("bos", "$A", "eos"), ("bos", "$A", "eos", "sep", "$B", "eos"))
     )
-    named = [{"id": r, "ids": [backend.token_to_id(roles[r])], "tokens": [roles[r]]} for r in (*start, *end)]
-    return processors.TemplateProcessing([*start, "$A", *end], [*start, "$A", *end, *start, "$B", *end], named)
+    named = [{"id": role, "ids": [i], "tokens": [backend.id_to_token(i)]} for role, i in ids.items()]
+    return processors.TemplateProcessing(single, pair, named)

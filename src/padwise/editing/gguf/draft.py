@@ -16,6 +16,7 @@ from padwise.editing.change import CannotEdit, Change
 
 _FIRST_PART = re.compile(r"-00001(-of-\d{5}\.gguf)$")
 _COUNT_OF_KEYS = 16  # its offset, after the magic number, the version and the count of tensors
+_VALUE_TYPES = {bool: "BOOL", int: "UINT32", str: "STRING", list: "ARRAY"}
 
 
 @dataclass(frozen=True)
@@ -47,13 +48,13 @@ class GgufDraft:
     def edited(self, edit: Edit) -> "GgufDraft":
         metadata = self.gguf.metadata
         match edit:
-            case SetKey(_, key, int(value)) if key.startswith("tokenizer.ggml."):
+            case SetKey(_, key, int(value) | str(value)) if key.startswith("tokenizer."):
                 return self._set(key, value)
             case SetTemplate(text, tool_text):
                 draft = self._set(TEMPLATE, text)
                 return draft._set(f"{TEMPLATE}.tool_use", tool_text) if tool_text else draft
             case SetRole(role, token):
-                return self._set(ROLE_KEYS[role], self.gguf.tokens.index(token))
+                return self._set(ROLE_KEYS[role], self.gguf.ids[token])
             case SetRoleId(role, token_id):
                 return self._set(ROLE_KEYS[role], token_id)
             case AddStop(token_id):
@@ -83,10 +84,15 @@ class GgufDraft:
             shutil.copyfileobj(original, file)
 
     def _set(self, key: str, value: Any) -> "GgufDraft":
-        if (before := self.gguf.metadata.get(key)) == value and type(before) is type(value):
+        before, value_type = self.gguf.metadata.get(key), _VALUE_TYPES[type(value)]
+        if before == value and self.gguf.value_types.get(key) == value_type:
             return self
         change = Change(self.gguf.path.name, key, before, value)
-        gguf = replace(self.gguf, metadata={**self.gguf.metadata, key: value})
+        gguf = replace(
+            self.gguf,
+            metadata={**self.gguf.metadata, key: value},
+            value_types={**self.gguf.value_types, key: value_type},
+        )
         return GgufDraft(gguf, (*self.changes, change), (*self.keys, key))
 
 
@@ -98,6 +104,8 @@ def _encoded(key: str, value: int | str | list[int], order: str) -> bytes:
 
     if isinstance(value, str):
         return text(key) + struct.pack(f"{order}I", Type.STRING) + text(value)
+    if isinstance(value, bool):
+        return text(key) + struct.pack(f"{order}I?", Type.BOOL, value)
     if isinstance(value, list):
         return text(key) + struct.pack(f"{order}IIQ{len(value)}i", Type.ARRAY, Type.INT32, len(value), *value)
     return text(key) + struct.pack(f"{order}II", Type.UINT32, value)

@@ -9,7 +9,6 @@ from padwise.audit.rules.subject import Skip, Subject
 from padwise.audit.untrained import untrained_tokens
 from padwise.checkpoint.chat.format import Ending
 from padwise.checkpoint.files import GENERATION_CONFIG, TEMPLATE_FILE, TOKENIZER_CONFIG
-from padwise.checkpoint.gguf.file import GUESSED_STOPS
 from padwise.checkpoint.stops import configured_stop_ids, stop_setting, unstopped_endings
 from padwise.wording import listed
 
@@ -40,8 +39,8 @@ def turn_end_not_stop(subject: Subject) -> Iterator[Problem]:
     """The token that ends an assistant's reply or tool call is not a stop id.
 
     The model ends its turn, generation goes on, and it writes the user's next message too. This is a warning where no
-    config gives the stop ids; where weights on disk show that the token is untrained, as in a base model that ships a
-    template; and in a GGUF file, where llama.cpp guesses it by its spelling. A marker that also stands inside a turn,
+    config gives the stop ids, and where weights on disk show that the token is untrained, as in a base model that ships
+    a template. A GGUF file also stops on the spellings that llama.cpp knows. A marker that also stands inside a turn,
     such as gpt-oss's `<|end|>`, need not stop anything. `fix` adds the id to the others.
     """
     chat, spec = subject.chat, subject.spec
@@ -85,8 +84,6 @@ def _unstopped(subject: Subject, what: str, ending: Ending) -> Problem:
     effect, is_mild = "The model", True
     if untrained_tokens(subject.checkpoint, [token_id]):
         effect = "Its row is untrained, so this is a base model; a chat fine-tune of it"
-    elif gguf and ending.last in GUESSED_STOPS:
-        effect = "llama.cpp guesses it by its spelling; in a loader that does not, the model"
     else:
         is_mild = False
     return Problem(

@@ -192,7 +192,7 @@ def ids_disagree(subject: Subject) -> Iterator[Problem]:
         )
 
     for setting in settings:
-        if (role := setting.role) not in ("bos", "eos"):
+        if (role := setting.role) not in ("bos", "eos") or checkpoint.gguf:  # which has a rule of its own
             continue
         for token_id in ids_in(setting):
             text = checkpoint.text_of(token_id)

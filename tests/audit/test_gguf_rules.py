@@ -1,0 +1,170 @@
+"""Each fault is planted in a healthy file, and cured once by the printed remedy and once by `fix`."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from gguf_files import llama_ids, llama_stop_ids, run_llama_tokenize, write_vocabulary
+from tiny import BOS, CHATML, END, EOS, PAD, SPECIALS, START, byte_level
+
+from padwise import check, fix
+from padwise.audit.edits import SetKey
+from padwise.audit.rules.registry import RULES
+from padwise.checkpoint.reading import read_checkpoint
+from padwise.editing.gguf.draft import GgufDraft
+
+TEMPLATE = "tokenizer.chat_template"
+_TOKENIZER = byte_level(SPECIALS)
+TOKENS = [_TOKENIZER.id_to_token(index) for index in range(END + 1)]
+HEALTHY = {
+    "model": "gpt2",
+    "pre": "gpt-2",
+    "tokens": TOKENS,
+    "token_type": [1] * PAD + [3] * len(SPECIALS),
+    "merges": [" ".join(pair) for pair in json.loads(_TOKENIZER.to_str())["model"]["merges"]],
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "padding_token_id": PAD,
+    TEMPLATE: CHATML,
+}
+_BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
+PIECES = {
+    **dict.fromkeys(["pre", "merges", TEMPLATE]),
+    "model": "llama",
+    "tokens": ["<unk>", "<s>", "</s>", "▁", "a", "▁a", *_BYTES],
+    "token_type": [2, 3, 3, 1, 1, 1, *[6] * 256],
+    "scores": [-float(index) for index in range(262)],
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "padding_token_id": 0,
+}
+OWN_ENDING = {"tokens": [*TOKENS[:END], "<|done|>"], TEMPLATE: CHATML.replace("<|im_end|>", "<|done|>")}
+
+
+def typed(token_id, kind):
+    return {"token_type": [kind if index == token_id else each for index, each in enumerate(HEALTHY["token_type"])]}
+
+
+FAULTS = {
+    "no pre": ("gguf-pre-tokenizer", "error", {"pre": None}),
+    "misspelt pre": ("gguf-pre-tokenizer", "warning", {"pre": "gpt2"}),
+    "no merges": ("gguf-vocabulary", "error", {"merges": None}),
+    "a token twice": ("gguf-vocabulary", "error", {"tokens": [TOKENS[1], *TOKENS[1:]]}),
+    "a merge without its token": ("gguf-vocabulary", "error", {"merges": [*HEALTHY["merges"], "z q"]}),
+    "equal scores": ("gguf-vocabulary", "error", PIECES | {"scores": [-1000.0] * 262}),
+    "signed id": ("gguf-value-type", "error", {"eos_token_id": np.int32(EOS)}),
+    "flag as text": ("gguf-value-type", "error", {"add_bos_token": "false"}),
+    "no eos": ("gguf-missing-id", "error", {"eos_token_id": None}),
+    "no bos to add": ("gguf-missing-id", "error", {"bos_token_id": None, "add_bos_token": True}),
+    "no bos to write": ("gguf-missing-id", "error", {"bos_token_id": None, TEMPLATE: "{{ bos_token }}" + CHATML}),
+    "eos by default": ("gguf-missing-id", "warning", PIECES | {"eos_token_id": None}),
+    "eos is a word": ("gguf-ordinary-id", "error", {"eos_token_id": 2}),
+    "eot is a word": ("gguf-ordinary-id", "error", {"eot_token_id": 2}),
+    "bos is a word": ("gguf-ordinary-id", "error", {"bos_token_id": 1, "add_bos_token": True}),
+    "adds eos": ("gguf-adds-eos", "error", {"add_eos_token": True}),
+    "normal marker": ("gguf-token-type", "error", typed(START, 1)),
+    "unused marker": ("gguf-token-type", "error", typed(START, 5)),
+    "unknown ending": ("turn-end-not-stop", "error", OWN_ENDING),
+}
+FIXABLE = [name for name, (rule, _, _) in FAULTS.items() if rule not in ("gguf-pre-tokenizer", "gguf-vocabulary")]
+NEAR_MISSES = {
+    "healthy": {},
+    "pieces need no pre": PIECES,
+    "the default, by name": {"pre": "default"},
+    "a bos that nothing uses": {"bos_token_id": None},
+    "a word as a bos that nothing uses": {"bos_token_id": 1},
+    "a base model adds eos": {"add_eos_token": True, TEMPLATE: None},
+    "an embedder adds eos": {"add_eos_token": True, "llama.pooling_type": 3},
+    "a spelling that llama.cpp retypes": typed(END, 1),
+    "a spare row as the pad": typed(PAD, 5),
+}
+
+
+def findings(path):
+    return [each for each in check(path).findings if each.severity != "note"]
+
+
+def following(remedy, keys):
+    """The keys of the file that one gets by doing what the remedy says."""
+    if found := re.search(r"[Ss]et tokenizer\.ggml\.(\w+) to (?:.* such as )?([\w-]+)", remedy):
+        return keys | {found[1]: found[2] if found[1] == "pre" else json.loads(found[2])}
+    if found := re.fullmatch(r"Set the type of (\d+) to (\d) \(.*\)\.", remedy):
+        return keys | typed(int(found[1]), int(found[2]))
+    if found := re.fullmatch(r"Store tokenizer\.ggml\.(\w+) as (UINT32|BOOL)\.", remedy):
+        return keys | {found[1]: {"UINT32": int, "BOOL": json.loads}[found[2]](keys[found[1]])}
+    assert remedy.startswith("Convert the model again")
+    return HEALTHY | (PIECES if keys["model"] == "llama" else {})
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_found_once_and_its_remedy_cures_it(name, tmp_path):
+    rule, severity, changes = FAULTS[name]
+    found = findings(write_vocabulary(tmp_path / "a.gguf", **HEALTHY | changes))
+    assert [(each.rule, each.severity) for each in found] == [(rule, severity)]
+    assert findings(write_vocabulary(tmp_path / "b.gguf", **following(found[0].remedy, HEALTHY | changes))) == []
+
+
+@pytest.mark.parametrize("name", FIXABLE)
+def test_fix_cures_a_fault(name, tmp_path):
+    repair = fix(write_vocabulary(tmp_path / "a.gguf", **HEALTHY | FAULTS[name][2]), tmp_path / "b.gguf")
+    assert [each.finding.rule for each in repair.fixed] == [FAULTS[name][0]]
+    assert [each for each in repair.report.findings if each.severity != "note"] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in FIXABLE if FAULTS[name][1] == "error"])
+def test_llama_cpp_shows_the_fault_until_it_is_fixed(name, tmp_path):
+    def works(path):
+        if (result := run_llama_tokenize(path, "<|im_start|>")).returncode:
+            return False
+        bos, stops = int(re.search(rb"BOS token += (\d+)", result.stderr)[1]), llama_stop_ids(path)
+        return bos == BOS and llama_ids(path, "<|im_start|>") == [BOS, START] and END in stops and min(stops) >= PAD
+
+    broken = write_vocabulary(
+        tmp_path / "a.gguf", **HEALTHY | {"add_bos_token": True} | FAULTS[name][2] | _framed(name)
+    )
+    assert not works(broken)
+    fix(broken, tmp_path / "b.gguf")
+    assert works(tmp_path / "b.gguf")
+
+
+def _framed(name):
+    """llama-tokenize adds EOS only along with BOS, so each of these files adds BOS."""
+    return {"add_bos_token": "true"} if name == "flag as text" else {}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_a_near_miss_is_left_alone(name, tmp_path):
+    assert findings(write_vocabulary(tmp_path / "a.gguf", **HEALTHY | NEAR_MISSES[name])) == []
+
+
+def test_every_gguf_rule_has_a_fault():
+    assert {rule.name for rule in RULES if rule.name.startswith("gguf-")} <= {rule for rule, _, _ in FAULTS.values()}
+
+
+def test_without_a_tokenizer_the_other_rules_still_run(tmp_path):
+    report = check(write_vocabulary(tmp_path / "a.gguf", **HEALTHY | OWN_ENDING | {"pre": "x", "add_eos_token": True}))
+    assert {each.rule for each in report.findings} == {"gguf-pre-tokenizer", "gguf-adds-eos", "turn-end-not-stop"}
+    assert "padwise does not know the pre-tokenizer 'x'" in {each.reason for each in report.skipped}
+
+
+def test_an_unknown_tokenizer_model_is_cured_by_naming_the_original(folder, tmp_path):
+    path = write_vocabulary(tmp_path / "a.gguf", **HEALTHY | {"model": "plamo2"})
+    [found] = findings(path)
+    assert (found.rule, found.severity, "--tokenizer" in found.remedy) == ("gguf-vocabulary", "warning", True)
+    assert check(path, tokenizer=folder).findings == []
+
+
+def test_llama_cpp_fails_on_a_character_without_byte_tokens(tmp_path):
+    keys = {key: value[:6] if isinstance(value, list) else value for key, value in (HEALTHY | PIECES).items()}
+    path = write_vocabulary(tmp_path / "a.gguf", **keys)
+    assert [(each.rule, each.severity) for each in findings(path)] == [("gguf-vocabulary", "warning")]
+    assert [run_llama_tokenize(path, text).returncode == 0 for text in ("a a", "a b")] == [True, False]
+
+
+def test_a_text_key_can_be_set(tmp_path):
+    draft = GgufDraft.of(read_checkpoint(write_vocabulary(tmp_path / "a.gguf", **HEALTHY | {"pre": "x"})))
+    with (tmp_path / "b.gguf").open("wb") as file:
+        draft.edited(SetKey("a.gguf", "tokenizer.ggml.pre", "gpt-2")).write(file)
+    assert (tmp_path / "b.gguf").read_bytes() == write_vocabulary(tmp_path / "c.gguf", **HEALTHY).read_bytes()
