@@ -216,6 +216,17 @@ FAULTS = {
         "error",
         lambda: scored("bert", torch.tensor([[[0, 7, 8, 2], [0, 2, 1, 1]]]), torch.ones(1, 2, 4), hf.AutoModel),
     ),
+    "answers that are the inputs": (
+        "labels-overwritten",
+        "warning",
+        changed(seq2seq, labels=lambda batch: batch["input_ids"].masked_fill(batch["input_ids"] == 0, X)),
+    ),
+    "no word has a class": ("no-supervised-tokens", "error", lambda: tagged(*[X] * 6)),
+    "a span past the end": (
+        "pad-pooled",
+        "error",
+        lambda: scored("bert", [[0, 7, 2]], [[1, 1, 1]], hf.AutoModelForQuestionAnswering, end_positions=[30]),
+    ),
     "a generation prompt": ("eos-not-trained", "warning", lambda: templated(add_generation_prompt=True)),
     "an ending that is no stop": ("turn-end-not-stop", "error", lambda: with_stops(0)),
     "a turn end twice": ("double-eos", "error", lambda: twice(f"{SYSTEM}{ASK}«Seven.{END}<|im_end|>»")),
@@ -228,6 +239,11 @@ FAULTS = {
         "special-tokens-differ",
         "warning",
         lambda: twice(f"{SYSTEM}{ASK}«Two.{END}»{ASK.replace('user', 'human')}«Seven.{END}»"),
+    ),
+    "other names for all roles": (
+        "special-tokens-differ",
+        "warning",
+        lambda: twice(f"«{SYSTEM}<|im_start|>human\nHi{END}<|im_start|>gpt\nSeven.{END}»"),
     ),
     "no [CLS]": ("special-tokens-differ", "warning", lambda: masked_lm(X, 1010, X, X, ids=(7592, 103, 2088, 102))),
     "Alpaca's text": (

@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from hub_models import BERT, reference
 from tiny import END, EOS, chat, edit, save_weights, slow
 from trainers import CHATS, GOOD, KINDS, PAIRS, make_trainer, replies
 from trl_templates import write_llama
@@ -82,6 +83,25 @@ def test_the_length_limit_says_what_it_loses(kind, trainer_of):
     report = check_trainer(trainer_of(kind, max_length=48))
     assert "over-length" in serious(report)
     assert "48 tokens" in next(each for each in report.findings if each.rule == "over-length").message
+
+
+def test_packing_that_splits_long_texts_loses_nothing(trainer_of):
+    trainer = trainer_of(
+        "SFT", {"text": ["the user asks " * 9] * 2}, packing=True, packing_strategy="bfd_split", max_length=16
+    )
+    assert "over-length" not in serious(check_trainer(trainer))
+
+
+def test_a_collator_that_replaces_the_rows_labels(trainer_of):
+    trainer = trainer_of("Trainer", {"input_ids": [[7, 8, 9, 10, EOS]] * 2, "labels": [[-100] * 3 + [10, EOS]] * 2})
+    assert serious(check_trainer(trainer)) == []
+    trainer.data_collator = hf.DataCollatorForLanguageModeling(trainer.processing_class, mlm=False)
+    assert serious(check_trainer(trainer)) == ["labels-overwritten"]
+
+
+def test_another_models_tokenizer(trainer_of):
+    trainer = trainer_of("Trainer", {"input_ids": [[7, 8, 9, 10, EOS]], "labels": [[7, 8, 9, 10, EOS]]})
+    assert "wrong-tokenizer" in serious(check_trainer(trainer, tokenizer=reference(BERT)))
 
 
 def test_a_pair_with_the_same_sides(trainer_of):

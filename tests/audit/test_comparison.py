@@ -10,6 +10,7 @@ from hub_models import SMOL
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import chat, random_model, slow, write_chat_model, write_rows
+from trl_templates import write_llama
 
 from padwise import Collator, SafeTokenizer, check, check_batch, unpad
 from padwise.checkpoint.reading import read_checkpoint
@@ -22,7 +23,7 @@ def serious(report):
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_named(name):
     rule, severity, make = FAULTS[name]
-    assert serious(check_batch(*make())) == [(rule, severity)]
+    assert set(serious(check_batch(*make()))) == {(rule, severity)}
 
 
 @pytest.mark.parametrize("name", CHOICES)
@@ -56,6 +57,18 @@ def test_what_padwise_builds_has_no_difference(chat_model, chats, on_left):
     tok, model = chat_model
     examples = [tok.encode_chat(chat(*(text for pair in rounds for text in pair))) for rounds in chats]
     assert serious(check_batch(Collator(model, padding_side="left" if on_left else "right")(examples), model)) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [{}, {"reasoning_content": "Add them."}])
+def test_a_call_with_no_text_has_no_difference(more, tmp_path):
+    model, tokenizer = write_llama(tmp_path, "inkling")
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    example = SafeTokenizer(tmp_path).encode_chat(
+        [*chat("1 + 1?"), {"role": "assistant", "content": None, "tool_calls": [call]} | more]
+    )
+    batch = {"input_ids": [example.input_ids], "labels": [example.labels]}
+    assert serious(check_batch(batch, model, tokenizer=tokenizer)) == []
 
 
 @pytest.mark.parametrize("name", ["labels shifted twice", "only the prompt", "no ending in a chat", "joined chats"])

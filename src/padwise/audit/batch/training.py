@@ -24,6 +24,7 @@ class TrainerSettings:
     sequences: Sequence[tuple[int, int, bool, Sequence[int]]] = ()
     is_packed: bool = False
     teaches_preferences: bool = False
+    masks_prompts: bool = False  # most rows have labels of their own that leave their start out
     same_sides: Sequence[int] = ()
     token_ids: Sequence[int] = ()
 

@@ -12,6 +12,7 @@ from typing import Any
 from .calls import IGNORE_INDEX, TARGETS
 
 _MOST_ROWS = 1000
+_SPLITTING = ("wrapped", "bfd_split")  # ways to pack that carry the rest of a long text over, and lose nothing
 _TAIL = 3  # tokens, which hold an ending if there is one
 
 
@@ -52,7 +53,7 @@ def teaches_preferences(trainer: Any) -> bool:
 def settings_of(trainer: Any) -> dict[str, Any]:
     """With facts on evenly spaced rows of the training set. A stream is left alone, as reading could use it up."""
     dataset, limit = trainer.train_dataset, getattr(trainer.args, "max_length", None)
-    is_chunked = getattr(trainer.args, "packing", False) and getattr(trainer.args, "packing_strategy", "") == "wrapped"
+    is_chunked = getattr(trainer.args, "packing", False) and getattr(trainer.args, "packing_strategy", "") in _SPLITTING
     rows = _rows(dataset)
     return {
         "max_length": limit,
@@ -63,6 +64,7 @@ def settings_of(trainer: Any) -> dict[str, Any]:
         else [each for number, row in rows.items() for each in _sequences(number, row, limit)],
         "is_packed": any(len(_lengths(row)) > 1 for row in rows.values()),
         "teaches_preferences": teaches_preferences(trainer),
+        "masks_prompts": 2 * sum(map(_masks_prompt, rows.values())) > len(rows),
         "same_sides": [number for number, row in rows.items() if _has_same_sides(row, limit)],
         "token_ids": sorted({each for row in rows.values() for ids, _ in _sides(row) for each in ids}),
     }
@@ -116,6 +118,12 @@ def _sequences(number: int, row: Mapping[str, Any], limit: int | None) -> Iterat
         ends = list(accumulate(_lengths(row))) or [len(ids)]
         for start, end in zip([0, *ends], ends):  # noqa: B905
             yield number, end - start, any(trained[start:end][1:limit]), ids[start:end][-_TAIL:]
+
+
+def _masks_prompt(row: Mapping[str, Any]) -> bool:
+    """By labels of its own. A trainer may be told to pass over the other masks."""
+    own = {key: row.get(key) for key in ("input_ids", "attention_mask", "labels")}
+    return any(any(trained) and not any(trained[1:3]) for _, trained in _sides(own))
 
 
 def _has_same_sides(row: Mapping[str, Any], limit: int | None) -> bool:

@@ -87,7 +87,7 @@ def _plain_chats() -> Iterator[tuple[list[Any], bool]]:
 def _tool_chats() -> Iterator[tuple[list[Any], bool]]:
     system, ask, reply = say("system", SYSTEM), say("user", ASK), say("assistant", REPLY)
 
-    def calling(*arguments: Mapping[str, Any], **more: str) -> dict[str, Any]:
+    def calling(*arguments: Mapping[str, Any], **more: str | None) -> dict[str, Any]:
         calls = [{"type": "function", "function": {"name": FUNCTION, "arguments": each}} for each in arguments]
         return say("assistant", "") | {"tool_calls": calls} | more
 
@@ -103,6 +103,9 @@ def _tool_chats() -> Iterator[tuple[list[Any], bool]]:
         yield [ask, call], False
         yield [ask, call, result, call, result, reply | thought], False
         yield [ask, call, result, call, result, reply, ask, call, result, ask, reply], False
+    # Some templates write an empty text before a call, and nothing where there is no text at all.
+    for call in (calling({}, content=None), calling({}, content=None, **thought)):
+        yield [ask, call, result, call, result, reply], False
     yield [ask, calling({}), ask, reply], False
     yield [ask, calling({}), result], False
     yield [ask, calling({}), result], True

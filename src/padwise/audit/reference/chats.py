@@ -54,6 +54,7 @@ class ChatReference:
         self._align = lru_cache(4096)(partial(align, grammar))
 
         self._openings = turn_openings(grammar)
+        self._chat_starts = {glue.atoms for glue in grammar.edges.get(START, ()) if glue.atoms[1:]}
         in_glue = {atom for glue in grammar.all_glue for atom in glue.atoms}
         self._unwritten = [token_id for token_id in grammar.control if token_id not in in_glue | with_role]
         self._between_turns = {
@@ -136,6 +137,8 @@ class ChatReference:
 
     def _is_chat(self, symbols: Sequence[Symbol]) -> bool:
         atoms = tuple(symbol.atom for symbol in symbols)
+        if any(atoms[: len(start)] == start for start in self._chat_starts):
+            return True
         return not self._signs.isdisjoint(atoms) or any(
             atoms[at : at + len(opening)] == opening for opening in self._openings for at in range(len(atoms))
         )

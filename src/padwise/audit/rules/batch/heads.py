@@ -25,6 +25,9 @@ def pad_pooled(subject: Subject) -> Iterator[Problem]:
         if (found := batch.pads & (np.arange(width) == columns.reshape(-1, 1))).any():
             remedy = "Pad on the right, and work out the spans after the rows are cut."
             yield Problem(f"{key} points at a pad.", remedy, Places(found, key))
+        elif (columns >= width).all():
+            message = f"{key} points past the end of each row, where the model ignores it, so the loss will be NaN."
+            yield Problem(message, "Count tokens and not characters.", Places(batch.lasts, key))
     if architecture.head is not Head.SEQUENCE_CLASSIFIER:
         return
     pad_id = architecture.config_pad_id

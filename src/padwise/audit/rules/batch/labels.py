@@ -13,6 +13,11 @@ from padwise.records.record import IGNORE_INDEX
 from padwise.wording import count
 
 
+def _token_labels(subject: Subject) -> NDArray[np.int64] | None:
+    """Only a token classifier has any among the classifiers, so the others skip no rule for the lack of them."""
+    return subject.batch.labels if subject.task == "classify" else subject.labels("causal", "mlm", "seq2seq")
+
+
 @rule("pad-trained", Stage.BATCH, "error")
 def pad_trained(subject: Subject) -> Iterator[Problem]:
     """A pad has a label other than -100.
@@ -20,8 +25,7 @@ def pad_trained(subject: Subject) -> Iterator[Problem]:
     The model learns to write pads, and they are so easy to predict that the loss falls with their number.
     """
     batch = subject.batch
-    labels = batch.labels if subject.task == "classify" else subject.labels("causal", "mlm", "seq2seq")
-    if labels is None:
+    if (labels := _token_labels(subject)) is None:
         return
     if subject.task == "seq2seq":
         is_pad = among(labels, batch.roles.pads)
@@ -56,17 +60,17 @@ def first_label_trained(subject: Subject) -> Iterator[Problem]:
 
 @rule("no-supervised-tokens", Stage.BATCH, "error")
 def no_supervised_tokens(subject: Subject) -> Iterator[Problem]:
-    """A row has no label but -100; in masked language modelling, the whole batch has none.
+    """A row has no label but -100; in masked language modelling and token classification, the whole batch has none.
 
     Usually the row was cut before its answer, or the answer was not found. A batch of such rows has a loss of NaN.
     """
-    if (labels := subject.labels("causal", "mlm", "seq2seq")) is None:
+    if (labels := _token_labels(subject)) is None:
         return
     trained = labels[:, subject.task == "causal" :] != IGNORE_INDEX  # nothing predicts a first token
     if (last_targets := subject.batch.last_targets) is not None:
         trained = np.hstack([trained, last_targets != IGNORE_INDEX])
     empty = ~trained.any(1, keepdims=True)
-    if empty.all() or (empty.any() and subject.task != "mlm"):
+    if empty.all() or (empty.any() and subject.task in ("causal", "seq2seq")):
         yield Problem(
             "A row has nothing to learn from."
             + (" No row of its batch has, so the loss will be NaN." if empty.all() else ""),
@@ -147,6 +151,42 @@ def _decoder_inputs(subject: Subject, labels: NDArray[np.int64]) -> Iterator[Pro
         if found.any():
             message = f"The decoder is not started from {start.token}, as generate() will start it."
             yield Problem(message, remedy, Places(found, "decoder_input_ids"), "warning")
+
+
+@rule("labels-overwritten", Stage.TRAINING, "warning")
+def labels_overwritten(subject: Subject) -> Iterator[Problem]:
+    """The data set's labels mask the prompts, and the batches train them.
+
+    `DataCollatorForLanguageModeling` makes its own labels from the ids, in place of those that a row has.
+    """
+    starts = [
+        batch.labels[row, columns[1:3]]
+        for batch in subject.training.batches
+        if batch.task == "causal" and batch.labels is not None
+        for row, columns in batch.sequences
+    ]
+    if subject.training.settings.masks_prompts and starts and all((each != IGNORE_INDEX).any() for each in starts):
+        yield Problem(
+            "The data set's labels mask the prompts, and the collator has replaced them with labels for every token.",
+            "Batch with DataCollatorForSeq2Seq or padwise.Collator, which keep a row's labels.",
+        )
+
+
+@rule("labels-overwritten", Stage.BATCH, "warning")
+def answers_overwritten(subject: Subject) -> Iterator[Problem]:
+    """Each of an encoder-decoder's answers is its input, so the model learns to copy.
+
+    `DataCollatorForLanguageModeling` makes such labels, in place of those that a row has.
+    """
+    batch = subject.batch
+    if (labels := subject.labels("seq2seq")) is None or labels.shape != batch.ids.shape or len(labels) < 2:
+        return
+    if (labels == batch.ids)[~batch.pads].all():
+        yield Problem(
+            "Each answer is its own input, so the model learns to copy.",
+            "Tokenize the answers as text_target, and batch with DataCollatorForSeq2Seq or padwise.Collator.",
+            Places(~batch.pads, "labels"),
+        )
 
 
 @rule("wrong-mlm-target", Stage.BATCH, "warning", "error")
