@@ -92,6 +92,11 @@ def pooled(mode, **text_settings):
     return plant
 
 
+OWN_ENDING = (
+    pipeline(lambda tokenizer: tokenizer.add_special_tokens(["<|done|>"])),
+    template(CHATML.replace("im_end", "done")),
+    generation(eos_token_id=[EOS, END + 1]),
+)
 APPENDS_EOS = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", EOS)])
 DIGITS = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)])
 AS_GPT2 = tokenizer_config(tokenizer_class="GPT2Tokenizer", unk_token="<pad>")
@@ -182,11 +187,17 @@ CASES = {
         ("error", NO_STOP, template(CHATML.replace("{% endif %}", "{% else %}</s>{% endif %}"))),
         ("error", template("{% for m in messages %}{{ m.content }}\n{% endfor %}")),
         ("warning", remove("config.json", "generation_config.json")),
+        ("warning", NO_STOP, OWN_MODEL),
         ("warning", NO_STOP, weights(lambda table: 0)),
         ("warning", NO_STOP, weights(lambda table: table[7] * 1.5)),
         (None, generation(eos_token_id=END)),
         (None, template(TOOL_TEMPLATE), generation(eos_token_id=[END, BOS])),
         (None, NO_STOP, template(CHATML.replace("<|im_end|>", "{{ '</s>' if loop.last else '<|im_end|>' }}"))),
+    ],
+    "stops-in-one-runtime": [
+        ("warning", *OWN_ENDING),
+        (None, *OWN_ENDING, tokenizer_config(eos_token="<|done|>")),
+        (None, generation(eos_token_id=END)),
     ],
     "eos-not-stop": [
         ("warning", template(...), generation(eos_token_id=END)),

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import re
 import shlex
 import tempfile
@@ -20,6 +21,18 @@ def follow(finding, model, **names):
     with contextlib.redirect_stdout(io.StringIO()):
         get_command(app).main([str(names.get(word, word)) for word in words], standalone_mode=False)
     return output
+
+
+def set_as_told(finding, folder):
+    """For a remedy such as "Set KEY to VALUE in FILE.", whose file is otherwise each place of the finding."""
+    key, value, file = re.match(r"Set ([\w.]+) to (\[.*?\]|\w+)(?: in (\S+\.json))?", finding.remedy).groups()
+    for name in [file] if file else {each.file for each in finding.locations if each.key == key}:
+        section = document = json.loads((folder / name).read_text("utf-8"))
+        *parents, last = key.split(".")
+        for parent in parents:
+            section = section[parent]
+        section[last] = json.loads(value)
+        (folder / name).write_text(json.dumps(document), "utf-8")
 
 
 def lora_arguments(advice):

@@ -154,6 +154,8 @@ CASES = {
     ],
     "padding-waste": [
         ("note", TINY, [{"input_ids": [5] * 200}, {"input_ids": [5]}], {}),
+        (None, TINY, [{"input_ids": [5] * 20}, {"input_ids": [5] * 21}], {}),
+        (None, TINY, [*[{"input_ids": [5] * 256}] * 3, {"input_ids": [5]}], {}),
         (None, TINY, [{"input_ids": [5] * 250}, {"input_ids": [5] * 256}], {}),
     ],
 }
@@ -272,3 +274,47 @@ def test_each_answer_of_a_row_is_scanned(folder):
     report = check(folder, rows)
     assert sum(report.data.lengths.values()) == 4
     assert [each.rows for each in report.findings if each.rule == "control-text-in-data"] == [2]
+
+
+def without_last(rows, options):
+    return rows[:-1], options
+
+
+def last_row(row):
+    return lambda rows, options: ([*rows[:-1], row], options)
+
+
+def option(**more):
+    return lambda rows, options: (rows, options | more)
+
+
+# The rule, the number of its planted case, a quote from the remedy, and what that does to the rows or the options.
+REMEDIES = [
+    ("bad-record", 0, "remove these rows", without_last),
+    ("unk-in-data", 0, "replace the characters", last_row({"text": "a :)"})),
+    ("text-dropped", 1, "use another template", option(chat_template=CHATML)),
+    ("tool-call-garbled", 3, "with `tojson`", option(**AS_JSON)),
+    ("unused-column", 0, "or remove it", last_row({"question": "Which?", "answer": "B"})),
+    ("chosen-equals-rejected", 1, "raise the length", option(max_length=512)),
+    ("prompts-differ", 0, "remove these rows", without_last),
+    ("lines-as-documents", 0, "Pass --documents", option(documents=True)),
+    ("control-text-in-data", 1, "pass --allow-control", option(allow_control=["<|im_end|>"])),
+    ("double-bos", 0, "Remove the BOS", last_row({"text": "a"})),
+    ("double-eos", 1, "Remove the EOS", last_row({"input_ids": [5, EOS]})),
+    ("over-length", 0, "drop these rows", without_last),
+    ("no-supervised-tokens", 1, "Give them an answer", last_row({"question": "Hi", "answer": "Hello"})),
+]
+
+
+@pytest.mark.parametrize(("rule", "number", "told", "change"), REMEDIES, ids=[each[0] for each in REMEDIES])
+def test_a_remedy_followed_to_the_letter_ends_its_finding(rule, number, told, change, folder, tmp_path):
+    _, model, rows, options = CASES[rule][number]
+
+    def findings(rows, options):
+        if isinstance(rows[0], str):
+            (tmp_path / "rows.txt").write_text("\n".join(rows))
+        data = tmp_path / "rows.txt" if isinstance(rows[0], str) else write_rows(tmp_path / "rows.jsonl", rows)
+        return found(check(model or folder, data, **options), rule)
+
+    assert told in findings(rows, options)[0].remedy
+    assert findings(*change(rows, options)) == []

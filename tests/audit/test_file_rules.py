@@ -1,12 +1,12 @@
 """Each rule on a model's files, with planted faults that raise it and near misses that do not."""
 
 import pytest
-from faults import CASES, NO_STOP, tokenizer_config, write
+from faults import CASES, IDLE_MASK, NO_STOP, pooled, tokenizer_config, write
 from hub_models import HEALTHY, MINILM, SMOL, SMOL_BASE, reference
 from huggingface_hub import hf_hub_download
 from tiny import CHATML, edit
 
-from padwise import check
+from padwise import check, fix
 from padwise.audit.rules.registry import RULES
 from padwise.audit.rules.rule import Stage
 
@@ -101,3 +101,23 @@ def test_a_tokenizer_that_cannot_encode_is_blamed_on_the_right_file(tmp_path, mo
         ("unreadable-file", blamed)
     ]
     assert "Safe recipe" not in str(report)
+
+
+def test_one_fault_in_two_files_is_one_finding(folder):
+    for name in ("config.json", "generation_config.json"):
+        edit(folder / name, bos_token_id=-1)
+    (finding,) = check(folder).findings
+    assert [location.file for location in finding.locations] == ["config.json", "generation_config.json"]
+    assert fix(folder).report.findings == []
+
+
+def test_a_mask_without_a_row_is_an_error_once_the_data_spells_it(folder):
+    for change in IDLE_MASK:
+        change(folder)
+    assert severities(check(folder, [{"text": "a"}]), "id-out-of-range") == {"warning"}
+    assert severities(check(folder, [{"text": "a <mask>"}]), "id-out-of-range") == {"error"}
+
+
+def test_the_length_to_check_against_is_sentence_transformers_own(folder):
+    pooled("mean", max_seq_length=8)(folder)
+    assert "will not fit in 8 tokens" in str(check(folder, [{"input_ids": [5] * 9}]))

@@ -1,10 +1,12 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 from hub_models import BERT, GPT2, MODERNBERT, ROBERTA, SMOL, SST2, T5
 from tiny import random_model
 from transformers import AutoModel, AutoModelForCausalLM
 
-from padwise import ModelError, check
+from padwise import ModelError, check, unpad
 
 # The layouts in which each model's results differ from running alone.
 DIFFERS = {
@@ -53,3 +55,22 @@ def test_without_weights_it_cannot_do_the_job(folder):
     (folder / "model.safetensors").write_bytes(b"cut short")
     report = check(folder, run=True)
     assert (report.probe, report.findings[0].rule) == (None, "unreadable-file")
+
+
+def test_the_probe_turns_off_reduced_precision_and_puts_it_back(folder):
+    model, seen = random_model("llama", AutoModelForCausalLM), set()
+    model.register_forward_hook(lambda *_: seen.add(torch.backends.cuda.matmul.fp32_precision))
+    torch.set_float32_matmul_precision("high")
+    try:
+        check(model, run=True, tokenizer=folder)
+        assert (seen, torch.get_float32_matmul_precision()) == ({"ieee"}, "high")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("model_type", ["llama", "bloom"])
+def test_unpad_is_advised_only_where_it_works(model_type, folder):
+    model = random_model(model_type, AutoModelForCausalLM)
+    is_advised = "unpad" in str(check(model, [{"text": "a"}, {"text": "a " * 50}], run=True, tokenizer=folder))
+    with nullcontext() if is_advised else pytest.raises(ModelError):
+        unpad(model)

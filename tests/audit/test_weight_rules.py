@@ -3,7 +3,8 @@ import pytest
 import torch
 from hub_models import HUB, SMOL, SMOL_BASE
 from huggingface_hub import hf_hub_download
-from tiny import END, START, edit, random_model, save_weights
+from remedies import follow
+from tiny import END, START, edit, edit_tokenizer, random_model, save_weights, write_chat_model
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification
 
 from padwise import Classifier, Generator, check
@@ -114,3 +115,17 @@ def test_an_adapter_folder_runs_with_its_adapter(folder, tmp_path):
                 logits[-1, :305].log_softmax(0).max().item(), abs=1e-4
             )
     assert check(tmp_path / "CAUSAL_LM", run=True).probe["right"].ok
+
+
+def test_a_tokenizer_that_is_far_smaller_than_the_trained_rows(folder, tmp_path):
+    model = save_weights(folder, vocab_size=2000)
+    (finding,) = found(check(folder), "tokenizer-mismatch")
+    assert (finding.severity, found(check(folder, weights=False), "tokenizer-mismatch")[0].severity) == (
+        "error",
+        "warning",
+    )
+    edit_tokenizer(own := write_chat_model(tmp_path / "own"), lambda t: t.add_tokens([f"w{n}" for n in range(1690)]))
+    assert not found(check(follow(finding, folder, THAT=own)), "tokenizer-mismatch")
+    model.get_input_embeddings().weight.data[305:] = 0
+    model.save_pretrained(folder)
+    assert not found(check(folder), "tokenizer-mismatch")

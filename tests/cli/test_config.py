@@ -121,6 +121,7 @@ def test_a_mistake_in_it_gets_one_line(line, message, run):
 def test_a_config_that_was_only_found_has_no_powers(line, start, run, tmp_path, monkeypatch):
     (tmp_path / "private.jsonl").touch()
     (folder := tmp_path / "model").mkdir()
+    (folder / "config.json").write_text("{}")
     configure(folder, line)
     monkeypatch.chdir(start)
     status, _, err = run("check", folder)
@@ -129,6 +130,14 @@ def test_a_config_that_was_only_found_has_no_powers(line, start, run, tmp_path, 
     assert taken("check", str(folder), "--config", str(folder / "pyproject.toml")) != taken(
         "check", str(folder), "--no-config"
     )
+
+
+def test_a_projects_config_may_name_a_report_in_its_own_folder(run, folder, tmp_path):
+    configure(tmp_path, 'output = "report.json"', 'format = "json"', "overwrite = true")
+    assert [run("check", folder)[0] for _ in range(2)] == [0, 0]
+    assert json.loads((tmp_path / "report.json").read_text())["ok"]
+    configure(tmp_path, 'output = "../report.json"')
+    assert run("check", folder)[0] == 2
 
 
 def test_a_path_in_it_is_never_a_flag(run):

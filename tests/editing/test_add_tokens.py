@@ -224,5 +224,5 @@ def test_on_failure_nothing_changes(tokens, options, cause, folder, tmp_path):
 def test_the_command_needs_no_torch(padwise, folder):
     save_weights(folder, torch.bfloat16, tie_word_embeddings=True)
     status, out, _ = padwise("add-tokens", folder, *NEW, "-o", "out", "--role", "eos")
-    assert (status, "trainable_token_indices=[305, 306, 307]" in out, "320, as before" in out) == (0, True, True)
+    assert (status, 'modules_to_save=["embed_tokens", "lm_head"]' in out, "320, as before" in out) == (0, True, True)
     assert padwise("add-tokens", folder, *NEW, "-o", "out")[0] == 2

@@ -2,14 +2,21 @@ import json
 import shutil
 from pathlib import Path
 
+import gguf
 import pytest
 import torch
-from faults import CASES, NO_STOP, config, pipeline, tokenizer_config, write
+from faults import CASES, NO_STOP, OWN_ENDING, config, pipeline, tokenizer_config, write
 from hub_models import GPT2, MINILM, MISTRAL, PHI, QWEN, SMOL, reference
 from huggingface_hub import hf_hub_download, snapshot_download
 from tiny import BOS, CHATML, END, EOS, chat, contents, edit, save_weights, slow
 from tokenizers import Tokenizer
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlavaConfig, LlavaForConditionalGeneration
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    LlavaConfig,
+    LlavaForConditionalGeneration,
+)
 
 from padwise import ModelError, PadwiseError, TokenSpec, check, fix
 
@@ -21,6 +28,7 @@ SAFE = {
     "stale-token-map": [0],
     "missing-pad": [0],
     "turn-end-not-stop": [0, 2, 3, 5],
+    "stops-in-one-runtime": [0],
     "eos-not-stop": [0, 1],
     "stale-post-processor": [0],
     "marker-splits": [0, 1],
@@ -188,3 +196,16 @@ def test_the_command(padwise, folder, tmp_path):
     assert report["against"]["changes"] == [{"what": "stop_ids", "base": [EOS], "model": [EOS, END]}]
     tokenizer_config(chat_template="{% broken")(folder)
     assert padwise("fix", folder, "-o", "fixed", "--overwrite")[0] == 1
+
+
+def test_fix_makes_every_runtime_stop(folder, tmp_path):
+    for change in (*OWN_ENDING, NO_STOP, config(eos_token_id=[EOS, END + 1])):
+        change(folder)
+    assert (
+        "in transformers, vLLM and a GGUF file made from it, though not in SGLang." in check(folder).findings[0].message
+    )
+    assert gguf.SpecialVocab(folder).special_token_ids["eos"] == EOS
+
+    assert fix(folder, tmp_path / "fixed").report.findings == []
+    assert END + 1 in GenerationConfig.from_pretrained(tmp_path / "fixed").eos_token_id
+    assert gguf.SpecialVocab(tmp_path / "fixed").special_token_ids["eos"] == END + 1

@@ -13,14 +13,14 @@ def stop_setting(checkpoint: Checkpoint) -> Setting | None:
 def configured_stop_ids(checkpoint: Checkpoint) -> tuple[int, ...]:
     """A tokenizer without a model has no config, and its EOS stands in: a model for it would be given that."""
     setting = stop_setting(checkpoint)
-    return _eos(checkpoint) if setting is None else ids_in(setting)
+    return tokenizer_eos(checkpoint) if setting is None else ids_in(setting)
 
 
 def effective_stop_ids(checkpoint: Checkpoint) -> tuple[int, ...]:
     """The configured ids, then each other token that ends the model's output. padwise itself stops on these."""
     ids = configured_stop_ids(checkpoint)
     if not ids or checkpoint.template is None:
-        ids += _eos(checkpoint)
+        ids += tokenizer_eos(checkpoint)
     endings = (checkpoint.id_of(ending.last) for ending in unstopped_endings(checkpoint, ids))
     return tuple(dict.fromkeys([*ids, *(token_id for token_id in endings if token_id is not None)]))
 
@@ -37,7 +37,7 @@ def turn_ends(checkpoint: Checkpoint) -> tuple[str, ...]:
     return chat.reply.closing if isinstance(chat, ChatFormat) and chat.reply else ()
 
 
-def _eos(checkpoint: Checkpoint) -> tuple[int, ...]:
+def tokenizer_eos(checkpoint: Checkpoint) -> tuple[int, ...]:
     text = checkpoint.role_texts.get("eos")
     token_id = None if text is None else checkpoint.id_of(text)
     return () if token_id is None else (token_id,)

@@ -22,6 +22,7 @@ FILE_NAME = "pyproject.toml"
 PER_FILE_IGNORES = "per-file-ignores"
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_OF_A_MODEL = ("config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class Config:
     @property
     def name(self) -> str:
         return _shown(self.path)
+
+    @property
+    def is_in_a_model(self) -> bool:
+        return any(self.path.with_name(name).exists() for name in _OF_A_MODEL)
 
     def error(self, message: str) -> PadwiseError:
         return PadwiseError(f"{self.name}: {message}")

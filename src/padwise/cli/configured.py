@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
+from urllib.parse import urlsplit
 
 from typer import BadParameter, Option, Typer
 from typer.core import TyperCommand
@@ -35,6 +36,7 @@ _POWERS = {
     "allow-control": "lets text write control tokens",
     "port": "opens a port",
 }
+_ONLY_REPORT = ("check", "dry-run")
 
 
 def _choose_config(
@@ -162,17 +164,27 @@ class ConfiguredCommand(TyperCommand):
 
     def _power(self, config: Config, key: str, values: list[str]) -> str | None:
         """What a setting does that a stranger must not choose."""
-        kind = _kind(self.by_key[key])
+        kind, folder = _kind(self.by_key[key]), config.path.parent.resolve()
+        if self.name in _ONLY_REPORT and not config.is_in_a_model and _is_harmless(key, values, folder):
+            return None
         if key in _POWERS and (self.name, key) != ("check", "allow-control"):  # which only silences a finding
             return _POWERS[key]
         if kind in _OF_THE_NETWORK or any(map(is_uri, values)):
             return "chooses what is contacted"
         if kind in _QUOTED_IN_OUTPUTS:
             files = [file for each in values for file in (each, *glob.glob(each, recursive=True))]  # noqa: PTH207
-            folder = config.path.parent.resolve()
             if any(Path(file).exists() and not Path(file).resolve().is_relative_to(folder) for file in files):
                 return "reads a file outside the config's folder"
         return None
+
+
+def _is_harmless(key: str, values: list[str], folder: Path) -> bool:
+    """For a command that writes only a report, which it never puts in the place of a model's file or of its data."""
+    if key == "output":
+        return all(not is_uri(each) and Path(each).resolve().is_relative_to(folder) for each in values)
+    if key == "server":
+        return all(urlsplit(each).hostname in ("localhost", "127.0.0.1", "::1") for each in values)
+    return key == "overwrite" or (key, values) == ("ray", ["local"])
 
 
 def _ignored(config: Config, settings: Mapping[str, Any]) -> list[str]:

@@ -10,7 +10,7 @@ from padwise.audit.model_paths import ModelPaths
 from padwise.audit.rules import data, running, served, trainer, training_data
 from padwise.audit.rules.batch import endings, formats, heads, labels, layout, media
 from padwise.audit.rules.batch import ids as batch_ids
-from padwise.audit.rules.model import adapter, chat, files, gguf, ids, pad, pipeline, pooling, template, weights
+from padwise.audit.rules.model import adapter, chat, files, gguf, ids, pad, pipeline, pooling, stops, template, weights
 from padwise.audit.rules.ownership import with_owner
 from padwise.audit.rules.release import settings, tokens
 from padwise.audit.rules.release import weights as release_weights
@@ -19,7 +19,7 @@ from padwise.audit.rules.subject import Skip, Subject
 from padwise.errors import PadwiseError
 
 _MODULES = (
-    *(files, ids, pad, chat, template, pipeline, pooling, gguf, weights, adapter),
+    *(files, ids, pad, chat, stops, template, pipeline, pooling, gguf, weights, adapter),
     *(data, training_data, running),
     *(tokens, settings, release_weights),
     served,

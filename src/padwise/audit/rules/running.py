@@ -10,6 +10,7 @@ from padwise.checkpoint.lora_setting import whole_table_setting
 from padwise.checkpoint.stops import unstopped_endings
 
 _NO_CHANCE = -7.0  # SmolLM2-135M-Instruct gives -0.7 to -2.3, and its base -24
+_GOOD_CHANCE = -1.0
 _BETTER_THAN_CHANCE = 1.0
 _SINGLED_OUT = -2.5  # standard deviations under the mean logit, which random weights do not reach
 
@@ -105,7 +106,7 @@ def does_not_stop(subject: Subject) -> Iterator[Problem]:
         f"{whole_table_setting(checkpoint)}). If you did, train for longer, and see with `padwise dry-run` that the "
         "ending is in the loss."
     )
-    if stopping.any_stop_logprob > _NO_CHANCE:
+    if stopping.any_stop_logprob > _GOOD_CHANCE:
         yield Problem(f"{figure} The model ends with another of its stop ids instead.", remedy, severity="note")
     elif is_tuned:
         yield Problem(f"{figure} The model has not learned to stop, and will run on.", remedy)

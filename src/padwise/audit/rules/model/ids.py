@@ -74,15 +74,15 @@ def id_out_of_range(subject: Subject) -> Iterator[Problem]:
             fault = "which is not an integer"
         elif any(each < 0 for each in ids_in(setting)):
             fault = "and no id is negative"
-        elif rows is not None and any(each >= rows for each in ids_in(setting)):
+        elif rows is not None and any(each >= rows and not checkpoint.text_of(each) for each in ids_in(setting)):
             fault = f"and the model has only {rows:,} embedding rows"
         else:
             continue
         yield Problem(
             f"{setting.key} is {setting.value!r:.60}, {fault}. Loading, padding or generating with it will fail.",
-            "Set it to the id of that token, or to null.",
+            _setting(fixes := _with_valid_ids(subject, setting)) or "Set it to the id of that token, or to null.",
             [_at(setting)],
-            fixes=_with_valid_ids(subject, setting),
+            fixes=fixes,
         )
     if rows is None:
         subject.require_base()
@@ -109,6 +109,12 @@ def _is_idle_mask(subject: Subject, ids: list[int]) -> bool:
     return isinstance(scan, str) or (mask.token not in scan.control_text.counts)
 
 
+def _setting(fixes: list[Fix]) -> str | None:
+    """What the fix would write, as a remedy."""
+    edits = [edit for fix in fixes for edit in fix.edits if isinstance(edit, SetKey)]
+    return f"Set {edits[0].key} to {edits[0].value}." if edits else None
+
+
 def _with_valid_ids(subject: Subject, setting: Setting) -> list[Fix]:
     """The setting with its sound ids, and the role's own in place of each other."""
     checkpoint, rows = subject.checkpoint, subject.spec.embedding_rows or 2**31
@@ -117,8 +123,6 @@ def _with_valid_ids(subject: Subject, setting: Setting) -> list[Fix]:
     for value in setting.value if isinstance(setting.value, list) else [setting.value]:
         meant = _id_meant(checkpoint, value)
         text = None if meant is None else checkpoint.text_of(meant)
-        if meant is not None and meant >= rows and text in checkpoint.added_tokens:
-            return []  # the id is right, and its row is missing
         if meant is not None and text in checkpoint.added_tokens:
             ids.append(meant)
         elif own and own.id < rows:
@@ -201,9 +205,9 @@ def ids_disagree(subject: Subject) -> Iterator[Problem]:
                 yield Problem(
                     f"{setting.key} is {token_id}, the ordinary token {text!r}. "
                     f"Generation will {'stop at' if role == 'eos' else 'start from'} that text.",
-                    f"Set it to {own.id}, the id of {own.token}." if own else "Set it to a special token, or to null.",
+                    _setting(fixes := _with_valid_ids(subject, setting)) or "Set it to a special token, or to null.",
                     [_at(setting)],
-                    fixes=_with_valid_ids(subject, setting),
+                    fixes=fixes,
                 )
 
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from padwise.audit.edits import Edit, MatchWhole, SetKey, SetRole, safe, unsafe
 from padwise.audit.finding import Location, Severity
+from padwise.audit.rules.model.markers import adding_markers, missing_markers
 from padwise.audit.rules.model.post_processor import framing_with, with_real_ids
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Subject
 from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.checkpoint import ROLES
 from padwise.checkpoint.files import TOKENIZER_CONFIG, TOKENIZER_JSON
-from padwise.checkpoint.stops import turn_ends
 from padwise.checkpoint.vocabulary import read_sentencepiece, steps_of
 from padwise.encoding.frame import Frame
 from padwise.encoding.sample_texts import SAMPLES
@@ -121,18 +121,11 @@ def marker_splits(subject: Subject) -> Iterator[Problem]:
                 fixes=[safe(MatchWhole(text))],
             )
 
-    ends = turn_ends(subject.checkpoint)
-    meant_as_token = (text for text in markers if text.startswith("<") and (text in ends or set(text) & set("|｜_")))
-    missing = [text for text in meant_as_token if markers[text] is None]
-    # A template whose only tokens are BOS and EOS, and which has a heading for each role, writes those as text.
-    has_text_headings = len(missing) > 1 and all(
-        text in roles for text in markers if text in ends or text not in missing
-    )
-    if missing and not has_text_headings:
+    if missing := missing_markers(subject):
         yield Problem(
             f"The template writes {listed(missing)}, which the vocabulary lacks. The model gets several ordinary "
             "tokens for each, and any content can forge them.",
-            "Add them as special tokens, or use a template made for this vocabulary.",
+            adding_markers(subject),
             [Location(spec.markers[0].sources[0])],
             "warning",
         )
