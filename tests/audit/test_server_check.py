@@ -246,7 +246,32 @@ def test_a_template_without_tools_is_a_note(model, copy):
 
 def test_a_bos_that_the_template_leaves_out_is_a_note(model):
     template(UNFRAMED)(model)
-    assert verdicts(checked(model, StandIn(model, chat_route_frames=True))) == [("server-changes-bos", "note")]
+    (finding,) = on_server(checked(model, StandIn(model, chat_route_frames=True)))
+    assert (finding.rule, finding.severity) == ("server-changes-bos", "note")
+    assert "begin the template with {{ bos_token }}" in finding.remedy
+    template("{{ bos_token }}" + UNFRAMED)(model)
+    assert verdicts(checked(model, StandIn(model))) == []
+
+
+def test_a_system_message_that_the_template_drops_is_a_note(model, copy):
+    template(TEMPLATE.replace("for m in messages", "for m in messages if m.role != 'system'"))(model)
+    (finding,) = on_server(checked(model, StandIn(copy)))
+    assert finding.severity == "note"
+    assert "no place for system messages" in finding.message
+
+
+def test_a_chat_with_an_image_is_not_sent(model):
+    parts = [{"type": "image_url", "image_url": {"url": "cat.png"}}, {"type": "text", "text": "Who?"}]
+    report = checked(model, stand_in := StandIn(model), data=[{"messages": chat(parts, "A cat.")}])
+    assert verdicts(report) == [("server-not-compared", "note")]
+    assert "cat.png" not in str(stand_in.requests)
+
+
+def test_rows_of_data_are_compared_too(model, copy):
+    template(TEMPLATE.replace("{{ m.content }}", "{{ m.content | trim }}"))(copy)
+    assert verdicts(checked(model, StandIn(copy))) == []
+    (finding,) = on_server(checked(model, StandIn(copy), data=[{"messages": chat(" A space first.", "Yes.")}]))
+    assert (finding.rule, "1 of 4 chats" in finding.message) == ("server-template-differs", True)
 
 
 @pytest.mark.parametrize(
@@ -302,16 +327,12 @@ def test_content_that_spells_a_marker_may_be_parsed_or_kept(model, monkeypatch):
 
 
 @pytest.mark.slow
-def test_padwise_serves_a_real_model_as_it_was_trained(padwise):
+def test_padwise_serves_a_real_model_as_it_was_trained(monkeypatch):
+    monkeypatch.setenv("PADWISE_API_KEY", KEY)
     with serving(SMOL) as server:
-        status, out, _ = padwise("check", SMOL, "--server", server.url, "--format", "json", PADWISE_API_KEY=KEY)
-        refused = padwise("check", SMOL, "--server", server.url, PADWISE_API_KEY="another-key")
-    section = json.loads(out)["server"]
-    assert status == 0
-    assert not any(each["differences"] for each in section["samples"])
-    assert section["stopping"]["stops_at"] == ["<|im_end|>"]
-    assert refused[:2] == (2, "")
-    assert "Correct PADWISE_API_KEY" in refused[2]
+        report = check(SMOL, server=server.url)
+    assert verdicts(report) == [("server-not-compared", "note")]  # its template has no tools
+    assert "stops at <|im_end|>; its reply ended" in str(report)
 
 
 @pytest.mark.parametrize(
@@ -398,7 +419,14 @@ def test_a_server_that_cannot_be_used_is_one_error(respond, words, folder, monke
 
 
 @pytest.mark.slow
-def test_an_unreachable_server_exits_2(folder, padwise):
+def test_the_command_exits_1_at_a_fault_and_2_without_a_server(folder, padwise):
+    with StandIn(folder, says="Paris.</s>", cards=({"id": "a"}, {"id": "b"})).start() as url:
+        status, out, _ = padwise(
+            "check", folder, "--server", url, "--served-model", "b", "--chat-template", "x" + CHATML
+        )
+    assert status == 1
+    assert "serving b" in out
+    assert "server-template-differs" in out
     with socket.socket() as held:  # bound and not listening, so that no other program has the port
         held.bind(("127.0.0.1", 0))
         status, out, messages = padwise("check", folder, "--server", f"http://127.0.0.1:{held.getsockname()[1]}")

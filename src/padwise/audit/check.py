@@ -94,11 +94,11 @@ def check(
             Needs torch.
         against: The model that it was made from, or the adapter that was merged into it. The report lists what
             changed, and a change that does harm is a finding.
+        base: An adapter's base, in place of the one that it names.
+        weights: Whether to read the weights. Turn it off where they are not whole, as in a checkout without Git LFS.
         server: The URL of a running server, whose ids and stopping are compared with the model's. Its key, if it needs
             one, is read from PADWISE_API_KEY.
         served_model: The server's name for the model, where it serves several.
-        base: An adapter's base, in place of the one that it names.
-        weights: Whether to read the weights. Turn it off where they are not whole, as in a checkout without Git LFS.
         ignore: Names of rules to skip. "over-length:data/old/*" skips one only in the files that match.
         max_length: The length that you train at. By default the model's context, or sentence-transformers' limit.
         batch_size: The batch size for which the cost of padding is worked out.

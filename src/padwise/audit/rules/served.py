@@ -325,7 +325,7 @@ def server_not_compared(subject: Subject) -> Iterator[Problem]:
 def _how_to_compare(served: Served, basis: Basis, trials: Sequence[Trial]) -> str:
     has_tools = all(trial.group is Group.TOOL_CHATS for trial in trials)
     if basis is Basis.NO_REFERENCE:
-        return "If requests will have such chats, use a template that takes them, in training and in the server."
+        return "If requests will have such chats, read the prompt that the server makes of one."
     if basis is Basis.COUNT or not has_tools:
         return "For the ids of real requests, give the URL of the server itself, and not of a gateway."
     options = {Kind.LLAMA_CPP: "--jinja", Kind.VLLM: "--enable-auto-tool-choice and a --tool-call-parser"}

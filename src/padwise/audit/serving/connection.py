@@ -99,7 +99,12 @@ class Connection:
             timer = Timer(ANSWER_SECONDS, _cut_off, [link.sock, is_late])
             timer.start()
             try:
-                link.request("POST" if body else "GET", parts.path + route, json.dumps(body) if body else None, headers)
+                link.request(
+                    "POST" if body else "GET",
+                    parts.path + route,
+                    json.dumps(body, default=str) if body else None,
+                    headers,
+                )
                 with link.getresponse() as response:
                     status, data = response.status, response.read(MAX_BYTES + 1)
             except (OSError, HTTPException) as error:

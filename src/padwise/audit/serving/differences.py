@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from padwise.audit.batch.places import aligned, shown_token
@@ -36,7 +36,7 @@ class Cause(Enum):
 @dataclass(frozen=True)
 class Difference:
     cause: Cause
-    expected: str  # training's first token that differs, or its count of tokens. Empty past the end
+    expected: str  # training's first token that differs, its lost marker, or its count of tokens. Empty past the end
     found: str  # the server's
     drawing: tuple[str, ...] = ()
 
@@ -61,7 +61,11 @@ def differences(
         yield _drawn(cause, mended, found, view, shorter)
         found = mended
     if found != ids:
-        yield _drawn(_within(prompt, expected, found, view, client), ids, found, view, shared_length(ids, found))
+        cause = _within(prompt, expected, found, view, client)
+        difference = _drawn(cause, ids, found, view, shared_length(ids, found))
+        if cause is Cause.SPLIT_MARKER:  # the ids may part at a space before it
+            difference = replace(difference, expected=shown_token(view.checkpoint, _lost_markers(ids, found, view)[0]))
+        yield difference
 
 
 def means_the_same(ids: list[int], view: TrainingView, client: Client) -> bool:
@@ -120,21 +124,20 @@ def _within(prompt: Prompt, expected: Expected, found: list[int], view: Training
         names = [str(found_at(tool, "function", "name")) for tool in prompt.tools or ()]
         is_dropped = any(name in expected.text and name not in served_text for name in names)
         return Cause.DROPPED_TOOLS if is_dropped else Cause.TEMPLATE
-    if any(view.is_control(each) and found.count(each) < ids.count(each) for each in set(ids) - _unknown(view)):
-        return Cause.SPLIT_MARKER
-    return Cause.TOKENIZER
+    return Cause.SPLIT_MARKER if _lost_markers(ids, found, view) else Cause.TOKENIZER
 
 
-def _unknown(view: TrainingView) -> set[int | None]:
-    """UNK is special and no marker, unless it has another role too."""
-    return {view.encoder.pipeline.unk_id} - view.end_ids
+def _lost_markers(ids: list[int], found: list[int], view: TrainingView) -> list[int]:
+    unknown = {view.encoder.pipeline.unk_id} - view.end_ids  # UNK is no marker, unless it has another role too
+    markers = (each for each in dict.fromkeys(ids) if view.is_control(each) and each not in unknown)
+    return [each for each in markers if found.count(each) < ids.count(each)]
 
 
 def _is_same_text(expected: Expected, found: list[int], view: TrainingView, client: Client) -> bool:
     if view.decode(found) == view.decode(expected.ids):
         return True
     with suppress(Refusal):  # a tokenizer that adds a space decodes to other text than it was given
-        return client.text_ids(expected.text, is_framed=False) == found
+        return any(client.text_ids(expected.text, is_framed=is_framed) == found for is_framed in (False, True))
     return False
 
 

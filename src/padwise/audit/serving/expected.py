@@ -17,6 +17,7 @@ from padwise.encoding.chat.losses import Kind
 from padwise.encoding.chat.renderer import ChatRenderer, chat_renderer
 from padwise.encoding.record_encoder import Form, Plan, RecordEncoder
 from padwise.errors import RecordError
+from padwise.messages.message import is_text_part
 from padwise.messages.normaliser import Normaliser
 from padwise.records.record import Chat, Text
 
@@ -48,9 +49,10 @@ class TrainingView:
             return self._of(plan.texts[0], Form.FRAMED)
         chat = self._as_record(prompt)
         rendered = self.encoder.plan(chat, training=False).texts[0]
-        for kind in (Kind.TOOL, Kind.CALL):
-            if kind.value in rendered.left_out:
-                raise RecordError(f"the model's template has no place for {kind.value}")
+        # A server may make up a way to render these, and training has none to hold it against.
+        for part in (Kind.TOOL.value, Kind.CALL.value, "system messages"):
+            if part in rendered.left_out:
+                raise RecordError(f"the model's template has no place for {part}")
         renderings = [rendered, *(renderer.render(chat)[0] for renderer in self._other_days)]
         return [reading for each in renderings for reading in self._of(each, Form.CHAT)]
 
@@ -85,6 +87,10 @@ class TrainingView:
             raise RecordError("the model's chat template fails")
         if self._prints_time:
             raise RecordError("the model's template prints the time of day")
+        for content in (message.get("content") for message in chat.messages):
+            has_text_parts = isinstance(content, list) and all(map(is_text_part, content))
+            if not (isinstance(content, str | None) or has_text_parts):
+                raise RecordError("padwise sends a server only text, and a message has something else")
         normaliser = Normaliser()
         messages = normaliser.messages(chat.messages, "messages")
         return Chat(messages, normaliser.tools(chat.tools), add_generation_prompt=True)

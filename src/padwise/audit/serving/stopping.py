@@ -59,7 +59,7 @@ def observe_stopping(view: TrainingView, client: Client) -> Stopping:
             verdict, text = _stops_when_forced(closing, prompt, reply, view, client)
             texts.append(text)
         verdicts[closing[-1]] = verdict
-    wrong_stop = _wrong_stop(endings, reply, view, client)
+    wrong_stop = _wrong_stop(endings, reply, view, client) if shares_ids else None
     return Stopping(
         reply=client.connection.quoted(reply.text),
         hit_limit=reply.finish_reason == "length",
