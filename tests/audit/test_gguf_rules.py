@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 from gguf_files import llama_ids, llama_stop_ids, run_llama_tokenize, write_vocabulary
-from tiny import BOS, CHATML, END, EOS, PAD, SPECIALS, START, byte_level
+from tiny import BOS, CHATML, END, EOS, PAD, SPECIALS, START, byte_level, slow
 
 from padwise import check, fix
 from padwise.audit.edits import SetKey
@@ -105,7 +105,9 @@ def test_a_fault_is_found_once_and_its_remedy_cures_it(name, tmp_path):
     assert findings(write_vocabulary(tmp_path / "b.gguf", **following(found[0].remedy, HEALTHY | changes))) == []
 
 
-@pytest.mark.parametrize("name", FIXABLE)
+@pytest.mark.parametrize(
+    "name", [name if name in ("signed id", "adds eos", "no eos") else slow(name) for name in FIXABLE]
+)
 def test_fix_cures_a_fault(name, tmp_path):
     repair = fix(write_vocabulary(tmp_path / "a.gguf", **HEALTHY | FAULTS[name][2]), tmp_path / "b.gguf")
     assert [each.finding.rule for each in repair.fixed] == [FAULTS[name][0]]
@@ -163,8 +165,18 @@ def test_llama_cpp_fails_on_a_character_without_byte_tokens(tmp_path):
     assert [run_llama_tokenize(path, text).returncode == 0 for text in ("a a", "a b")] == [True, False]
 
 
-def test_a_text_key_can_be_set(tmp_path):
+@pytest.mark.parametrize("changes", [{"merges": [1, 2]}, {"token_type": 7}, {TEMPLATE: ["a"]}])
+def test_a_value_of_another_shape_is_named(changes, tmp_path):
+    [found] = findings(write_vocabulary(tmp_path / "a.gguf", **HEALTHY | changes))
+    assert (found.rule, next(iter(changes)) in found.message) == ("unreadable-file", True)
+
+
+def test_a_text_and_a_key_of_the_architecture_can_be_set(tmp_path):
     draft = GgufDraft.of(read_checkpoint(write_vocabulary(tmp_path / "a.gguf", **HEALTHY | {"pre": "x"})))
     with (tmp_path / "b.gguf").open("wb") as file:
-        draft.edited(SetKey("a.gguf", "tokenizer.ggml.pre", "gpt-2")).write(file)
-    assert (tmp_path / "b.gguf").read_bytes() == write_vocabulary(tmp_path / "c.gguf", **HEALTHY).read_bytes()
+        draft.edited(SetKey("a.gguf", "tokenizer.ggml.pre", "gpt-2")).edited(
+            SetKey("a.gguf", "llama.pooling_type", 1)
+        ).write(file)
+    assert (tmp_path / "b.gguf").read_bytes() == write_vocabulary(
+        tmp_path / "c.gguf", **HEALTHY | {"llama.pooling_type": 1}
+    ).read_bytes()

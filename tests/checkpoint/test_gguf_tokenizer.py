@@ -103,7 +103,7 @@ def unchanged(texts, name, is_older):
     return [re.sub(CHANGED[name], "", text) for text in texts] if is_older and name in CHANGED else texts
 
 
-@pytest.mark.parametrize("name", [name if name in ("smollm", "llama3") else slow(name) for name in ONE_NAME_EACH])
+@pytest.mark.parametrize("name", [name if name == "llama3" else slow(name) for name in ONE_NAME_EACH])
 def test_each_pre_tokenizer_splits_and_frames_as_llama_cpp(name, is_older, tmp_path):
     model = "whitespace" if name == "whitespace" else "gpt2"
     path = write_vocabulary(tmp_path / "a.gguf", **bpe(PRE_TOKENIZERS[name].is_byte_level), model=model, pre=name)
@@ -187,6 +187,7 @@ def test_published_files_give_the_ids_of_llama_cpps_own_tests(file, shared):
     assert published(path)(texts, add_special_tokens=False)["input_ids"] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", FILES)
 def test_published_files_give_llama_cpps_ids_in_every_script(file, is_older, shared):
     path = shared / f"models/gguf/ggml-vocab-{file}.gguf"

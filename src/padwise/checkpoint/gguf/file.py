@@ -24,6 +24,13 @@ ROLE_KEYS = {
     "mask": "tokenizer.ggml.mask_token_id",
 }
 STOP_KEYS = (ROLE_KEYS["eos"], "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
+_TEXT_KEYS = (KIND, PRE, TEMPLATE, "general.name")
+_LIST_KEYS: dict[str, tuple[type | tuple[type, ...], str]] = {
+    TOKENS: (str, "texts"),
+    MERGES: (str, "texts"),
+    TYPES: (int, "integers"),
+    SCORES: ((int, float), "numbers"),
+}
 
 
 @dataclass(frozen=True)
@@ -43,9 +50,12 @@ class Gguf:
             raise ValueError(f"it is cut short, or is no GGUF file ({error})") from error
         if not isinstance(metadata.get(TOKENS), list):
             raise ValueError("it holds no vocabulary; of a split model, give the first part")
-        if not all(isinstance(token, str) for token in metadata[TOKENS]):
-            raise ValueError("its tokens are not texts")
-        if not isinstance(types := metadata.get(TYPES, metadata[TOKENS]), list) or len(types) != len(metadata[TOKENS]):
+        for key in (key for key in _TEXT_KEYS if not isinstance(metadata.get(key, ""), str)):
+            raise ValueError(f"its {key} is not a text")
+        for key, (kind, name) in _LIST_KEYS.items():
+            if not isinstance(items := metadata.get(key, []), list) or not all(isinstance(i, kind) for i in items[:1]):
+                raise ValueError(f"its {key} is not a list of {name}")
+        if len(metadata.get(TYPES, metadata[TOKENS])) != len(metadata[TOKENS]):
             raise ValueError("it has another number of token types than of tokens")
         return Gguf(path, reader, metadata, {key: reader.fields[key].types[0].name for key in metadata})
 

@@ -44,7 +44,7 @@ def _in_bpe(vocabulary: Vocabulary) -> Obstacle | None:
 def _in_scores(vocabulary: Vocabulary) -> Obstacle | None:
     gguf = vocabulary.gguf
     scores = gguf.metadata.get(SCORES, [0.0] * len(gguf.tokens))
-    if not isinstance(scores, list) or len(scores) < len(gguf.tokens):
+    if len(scores) < len(gguf.tokens):
         return Obstacle(SCORES, "the file has fewer scores than tokens", _REFUSED)
     if len({score for score, kind in zip(scores, gguf.types, strict=False) if kind == NORMAL}) == 1:
         return Obstacle(

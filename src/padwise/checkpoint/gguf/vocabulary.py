@@ -103,7 +103,7 @@ class Vocabulary:
         return [
             (left, right)
             for left, right in pairs
-            if left in ids and right in ids
+            if (left in ids or len(left) == 1) and (right in ids or len(right) == 1)
             if left + right in ids or not added.search((left + right).replace("▁", " "))
         ]
 

@@ -48,7 +48,9 @@ class GgufDraft:
     def edited(self, edit: Edit) -> "GgufDraft":
         metadata = self.gguf.metadata
         match edit:
-            case SetKey(_, key, int(value) | str(value)) if key.startswith("tokenizer."):
+            case SetKey(file, key, int(value) | str(value)) if (
+                key.startswith("tokenizer.") or file == self.gguf.path.name
+            ):
                 return self._set(key, value)
             case SetTemplate(text, tool_text):
                 draft = self._set(TEMPLATE, text)
