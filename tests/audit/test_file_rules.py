@@ -1,8 +1,10 @@
 """Each rule on a model's files, with planted faults that raise it and near misses that do not."""
 
+import shutil
+
 import pytest
 from faults import CASES, IDLE_MASK, NO_STOP, pooled, tokenizer_config, write
-from hub_models import HEALTHY, MINILM, SMOL, SMOL_BASE, reference
+from hub_models import HEALTHY, MINILM, MISTRAL, SMOL, SMOL_BASE, reference
 from huggingface_hub import hf_hub_download
 from tiny import CHATML, edit
 
@@ -121,3 +123,11 @@ def test_a_mask_without_a_row_is_an_error_once_the_data_spells_it(folder):
 def test_the_length_to_check_against_is_sentence_transformers_own(folder):
     pooled("mean", max_seq_length=8)(folder)
     assert "will not fit in 8 tokens" in str(check(folder, [{"input_ids": [5] * 9}]))
+
+
+def test_a_llama_2_tokenizer_differs_after_a_special_token(model_named, tmp_path):
+    shutil.copytree(model_named(MISTRAL), tmp_path / "llama")
+    edit(tmp_path / "llama/config.json", model_type="llama", architectures=["LlamaForCausalLM"])
+    edit(tmp_path / "llama/tokenizer_config.json", chat_template=..., legacy=False)
+    (finding,) = [each for each in check(tmp_path / "llama").findings if each.rule == "loaders-disagree"]
+    assert "In 'Yes</s>No', transformers gives ['No'] where tokenizer.json gives ['▁No']" in finding.message

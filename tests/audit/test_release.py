@@ -110,7 +110,9 @@ CASES = {
         ("error", nothing, rows(INPUT, 7, lambda table: torch.nan)),
         ("error", nothing, tensors(lambda stored: stored.pop(HEAD)), config(tie_word_embeddings=True)),
         ("warning", nothing, rows(INPUT, slice(None), torch.randn_like)),
+        ("warning", nothing, rows(INPUT, [5, 6, 7], lambda table: torch.randn(3, 32))),
         (None, nothing, TUNED),
+        (None, nothing, rows(INPUT, 5, lambda table: table[5] + 2 * table[6:9].sum(0) * torch.tensor([1, -1] * 16))),
         (None, rows(INPUT, END, lambda table: 0), rows(INPUT, END, lambda table: torch.randn(32))),
     ],
 }

@@ -87,9 +87,13 @@ class Checkpoint:
 
     @cached_property
     def sentence_modules(self) -> SentenceModules:
-        """Raises `ModelError` if their files are broken. An adapter may have its own."""
-        is_own = self.adapter is not None and MODULES in self.adapter.files.paths
-        return read_sentence_modules(self.adapter.files if self.adapter and is_own else self.files)
+        """Raises `ModelError` if their files are broken."""
+        return read_sentence_modules(self.sentence_files)
+
+    @property
+    def sentence_files(self) -> ModelFiles:
+        """Where sentence-transformers' modules are listed, if anywhere. An adapter may have its own."""
+        return self.adapter.files if self.adapter and MODULES in self.adapter.files.paths else self.files
 
     @cached_property
     def embeddings(self) -> Embeddings | None:

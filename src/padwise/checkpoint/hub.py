@@ -19,6 +19,8 @@ _SMALL_FILES = [
     *_CONFIGS,
     "generation_config.json",
     "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
     "*token*.json",
     "*vocab*.json",
     "tekken.json",

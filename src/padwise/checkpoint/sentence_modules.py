@@ -77,7 +77,8 @@ def read_sentence_modules(files: ModelFiles) -> SentenceModules:
     """None of them, for a model that has no such files."""
 
     def document(name: str) -> Any:
-        return json.loads(path.read_text("utf-8-sig")) if (path := files.fetch(name)) else {}
+        path = files.fetch(name) if "/" in name else files.paths.get(name)  # a subfolder's are fetched on demand
+        return json.loads(path.read_text("utf-8-sig")) if path else {}
 
     def module(entry: Mapping[str, str]) -> Module:
         kind, folder = entry["type"].rpartition(".")[2], entry["path"]
@@ -85,7 +86,7 @@ def read_sentence_modules(files: ModelFiles) -> SentenceModules:
             raise ValueError(f"the path {folder!r} leads out of the model's folder")
         return Module(kind, folder, dict(document(f"{folder}/config.json")) if folder and kind != "Normalize" else {})
 
-    if MODULES not in files.paths:  # which is among the files that are always fetched
+    if MODULES not in files.paths:
         return SentenceModules()
     try:
         modules = tuple(map(module, document(MODULES)))

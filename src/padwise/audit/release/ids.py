@@ -18,7 +18,7 @@ class Retokenized(NamedTuple):
     text: str
     before: list[int]
     after: list[int]
-    follows_file: bool  # the base's tokenizer.json gives the model's ids, though transformers does not
+    follows_file: bool  # the two agree where each tokenizer.json is read as it stands, and not by transformers
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ def compare_texts(
     """Text that holds a token which was added or renamed since is left out: that is meant to change it."""
     before, after = bare_copy(base.require_backend()), bare_copy(model.require_backend())
     added = {token.id for text, token in model.added_tokens.items() if text not in base.added_tokens}
+    is_conversion = bool(model.gguf or base.gguf)
     gone = {token.id for text, token in base.added_tokens.items() if text not in vocabularies[1]}
     texts = [*samples.texts, *_rendered_chats(base, samples), *_rendered_chats(model, samples)]
     texts = list(dict.fromkeys([*texts, *_around_special_tokens(base, vocabularies[1])]))
@@ -43,9 +44,14 @@ def compare_texts(
             each for each in zip(texts, _ids(before, texts), _ids(after, texts), strict=True) if each[1] != each[2]
         ]
         found = [each for each in found if gone.isdisjoint(each[1]) and added.isdisjoint(each[2])]
-        saved = saved_pipeline(base.tokenizer_files) if found else None
-        in_file = _ids(bare_copy(saved), [each[0] for each in found]) if saved else [None] * len(found)
-        return [Retokenized(*each, ids == each[2]) for each, ids in zip(found, in_file, strict=True)]
+        if not found:
+            return []
+        texts, old, new = zip(*found, strict=True)
+        in_files = zip(_ids_in_file(base, texts) or old, _ids_in_file(model, texts) or new, strict=True)
+        return [
+            Retokenized(*each, saved[0] == saved[1] and (each[2] == saved[1] or is_conversion))
+            for each, saved in zip(found, in_files, strict=True)
+        ]
 
     of_texts = differences(texts)
     if any(not each.follows_file for each in of_texts) or before.to_str() == after.to_str():
@@ -58,6 +64,11 @@ def compare_texts(
 
 def _ids(pipeline: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
     return [each.ids for each in pipeline.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def _ids_in_file(checkpoint: Checkpoint, texts: Sequence[str]) -> list[list[int]] | None:
+    saved = saved_pipeline(checkpoint.tokenizer_files)
+    return _ids(bare_copy(saved), texts) if saved else None
 
 
 def _rendered_chats(checkpoint: Checkpoint, samples: Samples) -> list[str]:

@@ -145,7 +145,7 @@ def loaders_disagree(subject: Subject) -> Iterator[Problem]:
     `fix --unsafe` makes transformers follow `tokenizer.json`. BPE dropout is left to the file's readers too.
 
     The text next to a special token is compared as well, where SentencePiece's leading space comes and goes. That is
-    a note, unless a chat under the model's own template gets other ids.
+    a note if only a token with a space on each side shows it.
     """
     subject.require_readable(TOKENIZER_JSON)
     backend, (file, encode) = subject.backend, _own_loader(subject)
@@ -187,7 +187,7 @@ def _beside_special_tokens(subject: Subject) -> dict[str, Severity]:
     if isinstance(chat, ChatFormat) and all(saved.token_to_id(each.token) == each.id for each in subject.spec.markers):
         samples[re.sub(r"probe\dtext", "Hi.", chat.sample)] = "warning"
     if end and saved.token_to_id(end.token) == end.id:
-        samples |= dict.fromkeys((f"Yes{end.token}No", f"Hi.{end.token}", f"Yes {end.token} No"), "note")
+        samples |= {f"Yes{end.token}No": "warning", f"Hi.{end.token}": "warning", f"Yes {end.token} No": "note"}
     return samples
 
 

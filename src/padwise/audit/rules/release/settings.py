@@ -51,12 +51,13 @@ def template_lost(subject: Subject) -> Iterator[Problem]:
     )
 
 
-@rule("stop-id-lost", Stage.RELEASE, "error")
+@rule("stop-id-lost", Stage.RELEASE, "error", "warning")
 def stop_id_lost(subject: Subject) -> Iterator[Problem]:
     """The base stops on a token, and the model no longer does.
 
     Wherever the model still writes that token, generation runs on. A model that was given a new ending, by a template
-    or an EOS of its own, may drop the old one. `fix` adds the id to the others.
+    or an EOS of its own, may drop the old one. A GGUF file has room for few stop ids, so there it is a warning for one
+    that the template never ends with. `fix` adds the id to the others.
     """
     release, spec, model = subject.release, subject.spec, subject.checkpoint
     if not spec.architecture.generates or not release.base_spec.architecture.generates:
@@ -77,7 +78,8 @@ def stop_id_lost(subject: Subject) -> Iterator[Problem]:
             f"{listed(spec.stop_ids) or 'no id'}. Where it writes that token, it will run on.",
             _restore(release, fixes, ""),
             [Location(stops.source, stops.key) if stops else Location(GENERATION_CONFIG)],
-            fixes=fixes,
+            "warning" if release.is_conversion and still_ends.isdisjoint(lost.values()) else None,
+            fixes,
         )
 
 
@@ -142,12 +144,10 @@ def _with_base_pooling(release: Release) -> list[Fix]:
     widths = {setting and setting.value for setting in (config_setting(each, "hidden_size") for each in (model, base))}
     if not modules.modules or len(widths) > 1:
         return []
-    own = modules_of(model)
+    own, files = modules_of(model), base.sentence_files
     names = [MODULES, *([] if own.text_settings else [TEXT_SETTINGS]), *([] if own.prompts else [MODEL_SETTINGS])]
     missing = [each for each in modules.modules if each.config and not model.files.fetch(each.config_file)]
     names += [each.config_file for each in missing]
     names += [f"{each.folder}/model.safetensors" for each in missing if each.kind != "Pooling"]
-    paths = {
-        name: path for name in names if (path := (base.adapter or base).files.fetch(name) or base.files.fetch(name))
-    }
+    paths = {name: path for name in names if (path := files.fetch(name) if "/" in name else files.paths.get(name))}
     return [Fix((CopyFiles(paths),), is_safe=all(each.kind == "Pooling" for each in missing))]

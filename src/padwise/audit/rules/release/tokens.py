@@ -8,6 +8,7 @@ from padwise.audit.edits import CopyFiles, Edit, SetKey, unsafe
 from padwise.audit.finding import Location, Severity
 from padwise.audit.release.ids import Retokenized
 from padwise.audit.release.release import Release
+from padwise.audit.release.samples import BUILT_IN
 from padwise.audit.rules.model.post_processor import framing_with
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
@@ -99,8 +100,8 @@ def text_ids_differ(subject: Subject) -> Iterator[Problem]:
     The texts are built-in ones, the first 2,000 rows of DATA, chats under both templates, and the text of each of the
     base's tokens. Text that holds a newly added token is left out.
 
-    It is a warning where the model follows the base's `tokenizer.json` and transformers does not, and where only single
-    tokens differ between a GGUF file and its source.
+    It is a warning where the model follows the base's `tokenizer.json` and transformers does not, and where a GGUF
+    file and its source differ only on single tokens, or on built-in texts outside ASCII.
     """
     release = with_tokenizers(subject)
     if release.moved_tokens:
@@ -108,7 +109,14 @@ def text_ids_differ(subject: Subject) -> Iterator[Problem]:
     texts = release.texts
     of_texts, of_tokens = ([e for e in found if not e.follows_file] for found in (texts.of_texts, texts.of_tokens))
     effect = "The model sees sequences that it never learned."
-    if of_texts:
+    if of_texts and release.is_conversion and all(e.text in BUILT_IN.texts and not e.text.isascii() for e in of_texts):
+        yield Problem(
+            f"{_first_difference(release, of_texts)} Only text outside ASCII differs, as llama.cpp has its own rules.",
+            "Pass your own texts as DATA, to see whether any of them is affected.",
+            _where(release.model),
+            "warning",
+        )
+    elif of_texts:
         extent = f"{len(of_texts):,} of {count(texts.texts, 'text')} get other ids."
         yield _other_tokenizer(release, f"{extent} {_first_difference(release, of_texts)} {effect}")
     elif of_tokens:
@@ -117,10 +125,9 @@ def text_ids_differ(subject: Subject) -> Iterator[Problem]:
         yield _other_tokenizer(release, message, "warning" if release.is_conversion else None)
     elif found := texts.of_texts or texts.of_tokens:
         yield Problem(
-            f"{_first_difference(release, found)} That is what the base's {TOKENIZER_JSON} gives, and not what "
-            "transformers makes of it.",
-            "If the model was tuned through transformers, tune it with the tokenizer that `padwise fix BASE --unsafe` "
-            "writes, and compare with that base.",
+            f"{_first_difference(release, found)} They agree where {TOKENIZER_JSON} is read as it stands, which "
+            "transformers does not do.",
+            "Have transformers follow the file, before you tune the model: `padwise fix --unsafe` does so.",
             _where(release.model),
             "warning",
         )

@@ -27,8 +27,8 @@ def rows_damaged(subject: Subject) -> Iterator[Problem]:
 
     Tuning turns a row a little. This finds rows that are not numbers, that became zero, changed places or were started
     afresh, and an output head that was replaced by the embeddings, as `resize_token_embeddings` does to flan-t5. Rows
-    that the base never learned may change freely. If no row resembles the base's, that is a warning: the model may
-    have been made from another.
+    that the base never learned may change freely. It is a warning where the new rows look trained, and where no row
+    resembles the base's, as the model may have been made from another.
     """
     release, model = subject.release, subject.checkpoint
     if model.input_rows is None:
@@ -97,6 +97,7 @@ def _damage(
             f"{rows} lost what the base had learned, while the others kept it: {named(subject, learned)}.{place}",
             f"{_EXPORT_AGAIN} If you started these rows afresh and trained them, ignore this rule.",
             where,
+            None if former is not None or untrained(subject.checkpoint, learned) else "warning",
         )
 
 
