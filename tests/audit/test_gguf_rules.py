@@ -158,6 +158,7 @@ def test_an_unknown_tokenizer_model_is_cured_by_naming_the_original(folder, tmp_
     assert check(path, tokenizer=folder).findings == []
 
 
+@pytest.mark.slow
 def test_llama_cpp_fails_on_a_character_without_byte_tokens(tmp_path):
     keys = {key: value[:6] if isinstance(value, list) else value for key, value in (HEALTHY | PIECES).items()}
     path = write_vocabulary(tmp_path / "a.gguf", **keys)

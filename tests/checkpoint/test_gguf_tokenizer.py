@@ -124,7 +124,7 @@ def test_a_byte_that_the_vocabulary_lacks_parts_its_neighbours(tmp_path):
     [
         ("bpe", {}),
         slow("bpe", {"add_space_prefix": False, "add_eos_token": True}),
-        ("unigram", {"add_bos_token": True, "bos_token_id": 1, "remove_extra_whitespaces": True}),
+        slow("unigram", {"add_bos_token": True, "bos_token_id": 1, "remove_extra_whitespaces": True}),
         slow("unigram", {"add_space_prefix": True}),
         slow("unigram", {}),
     ],
