@@ -5,7 +5,7 @@ import pytest
 from hub_models import BERT, GPT2, SMOL, T5, XLMR, reference
 from tiny import BOS, CHATML, EOS, chat, slow, write_rows
 
-from padwise import DataError, check
+from padwise import DataError, SafeTokenizer, check
 from padwise.audit.rules.registry import RULES
 from padwise.audit.rules.rule import Stage
 
@@ -318,3 +318,15 @@ def test_a_remedy_followed_to_the_letter_ends_its_finding(rule, number, told, ch
 
     assert told in findings(rows, options)[0].remedy
     assert findings(*change(rows, options)) == []
+
+
+def test_a_files_shift_labels_are_its_labels(folder):
+    ids = [*reference(str(folder)).encode("the user asks"), EOS]
+    right = {"input_ids": ids[:-1], "shift_labels": ids[1:]}
+    assert SafeTokenizer(folder).encode_record(right).labels == [-100, *ids[1:]]
+    assert check(folder, [right]).findings == []
+    assert found(check(folder, [{"input_ids": ids, "shift_labels": ids}]), "labels-misaligned")
+
+
+def test_an_id_that_is_none_is_named(folder):
+    assert "null at index 1" in found(check(folder, [TEXT, {"input_ids": [5, None]}]), "bad-record")[0].message

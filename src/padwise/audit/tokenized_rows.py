@@ -82,7 +82,8 @@ class AuditingScanner:
 
     def _batch(self, rows: Sequence[Arrays]) -> ParsedBatch:
         spec = self.reference.spec
-        fillers = {"input_ids": min(self.reference.roles.pads, default=0), "labels": IGNORE_INDEX}
+        fillers = {"input_ids": min(self.reference.roles.pads, default=0)}
+        fillers |= dict.fromkeys(("labels", "shift_labels"), IGNORE_INDEX)
         batch = {name: _padded([row[name] for row in rows], fillers.get(name, 0)) for name in rows[0]}
         present = _padded([np.ones_like(row["input_ids"]) for row in rows], 0)
         batch.setdefault("attention_mask", present)

@@ -13,7 +13,19 @@ from padwise.messages.normaliser import Normaliser
 from padwise.messages.values import as_flag, as_nested, as_text, plain_name
 from padwise.records.cells import Cells
 from padwise.records.columns import PROMPTS, Fields, Shape, group_among, recognise
-from padwise.records.record import LOSS_MASKS, Cell, Chat, Exchange, Group, Packed, Preference, Record, Text, Tokenized
+from padwise.records.record import (
+    IGNORE_INDEX,
+    LOSS_MASKS,
+    Cell,
+    Chat,
+    Exchange,
+    Group,
+    Packed,
+    Preference,
+    Record,
+    Text,
+    Tokenized,
+)
 from padwise.records.unpacking import LAYOUT_COLUMNS, unpack_row
 
 _TURNS = ("user", "assistant")
@@ -173,18 +185,26 @@ def _as_label(value: Any) -> Any:
 def _as_ids(value: object, column: str) -> list[int]:
     ids = as_nested(value, column)
     if not isinstance(ids, list | tuple) or not set(map(type, ids)) <= {int}:
-        raise RecordError(f"{column!r} should be a flat list of integers")
+        has_null = isinstance(ids, list | tuple) and None in ids
+        cause = f", and has null at index {ids.index(None)}, as the id of a token that is not set" if has_null else ""
+        raise RecordError(f"{column!r} should be a flat list of integers{cause}")
     return list(ids)
 
 
 def _tokenized(cells: Cells) -> Tokenized | Packed:
-    names = ("input_ids", "labels", "token_type_ids", "seq_lengths", *LAYOUT_COLUMNS, *LOSS_MASKS)
+    names = ("input_ids", "labels", "shift_labels", "token_type_ids", "seq_lengths", *LAYOUT_COLUMNS, *LOSS_MASKS)
     label = cells.get("label")
     given = {name: value for name in names if (value := cells.get(name)) is not None}
     if isinstance(given.get("labels"), int | float):  # a classifier's label, under the name that models take
         label = given.pop("labels")
     columns = {name: _as_ids(value, name) for name, value in given.items()}
     stored = dict(columns)
+    if shifted := columns.pop("shift_labels", None):  # which a model reads in place of the labels
+        columns["labels"] = [IGNORE_INDEX, *shifted[:-1]]
+        if shifted[-1] != IGNORE_INDEX:  # the last target is a token that the inputs lack
+            last = {name: values[-1] + (name == "position_ids") for name, values in columns.items() if values}
+            last |= dict.fromkeys(("input_ids", "labels"), shifted[-1])
+            columns = {n: each if n == "seq_lengths" else [*each, last[n]] for n, each in columns.items() if each}
     seq_lengths, length = columns.pop("seq_lengths", None), len(columns["input_ids"])
     # An encoder-decoder's labels have their own length.
     answer = columns.pop("labels") if len(columns.get("labels", columns["input_ids"])) != length else None

@@ -158,3 +158,45 @@ def turn_end_not_stop(subject: Subject) -> Iterator[Problem]:
             f"{listed(stops) or 'no id'}. An adapter is saved without stop ids, so the model will run on when loaded.",
             f"Pass eos_token_id={[*stops, *ids]} when you generate, or merge the adapter and save the whole model.",
         )
+
+
+@rule("labels-overwritten", Stage.TRAINING, "warning")
+def labels_overwritten(subject: Subject) -> Iterator[Problem]:
+    """The data set's labels mask the prompts, and the batches train them.
+
+    `DataCollatorForLanguageModeling` makes its own labels from the ids, in place of those that a row has.
+    """
+    starts = [
+        batch.labels[row, columns[1:3]]
+        for batch in subject.training.batches
+        if batch.task == "causal" and batch.labels is not None
+        for row, columns in batch.sequences
+    ]
+    if subject.training.settings.masks_prompts and starts and all((each != IGNORE_INDEX).any() for each in starts):
+        yield Problem(
+            "The data set's labels mask the prompts, and the collator has replaced them with labels for every token.",
+            "Batch with DataCollatorForSeq2Seq or padwise.Collator, which keep a row's labels.",
+        )
+
+
+@rule("wrong-tokenizer", Stage.TRAINING, "warning")
+def wrong_tokenizer(subject: Subject) -> Iterator[Problem]:
+    """The batches were made by another tokenizer than the one that the model's weights were trained with.
+
+    While its ids are in range, nothing fails. Each token gets another token's embedding, and the model starts from
+    noise. A model whose number of embedding rows was changed is taken to have a new vocabulary on purpose.
+    """
+    own, checkpoint = subject.training.origin, subject.checkpoint
+    if own is None or own.backend is None or checkpoint.backend is None:
+        return
+    sizes = [config_setting(each, "vocab_size") for each in (own, checkpoint)]
+    used = {each for batch in subject.training.batches for each in np.unique(batch.ids[~batch.pads]).tolist()}
+    texts = {each: (checkpoint.text_of(each), own.text_of(each)) for each in sorted(used) if each >= 0}
+    differing = [each for each, (given, known) in texts.items() if given and known and given != known]
+    if len({size and size.value for size in sizes}) == 1 and 2 * len(differing) > len(texts):
+        given, known = texts[token_id := differing[len(differing) // 2]]
+        yield Problem(
+            f"The tokenizer is not the model's: {len(differing):,} of the {len(texts):,} ids in the batches stand for "
+            f"other tokens in its own. {token_id} is {given!r} here, and {known!r} to the model.",
+            f"Load the tokenizer from {subject.training.origin_name}, unless the embeddings are trained anew.",
+        )

@@ -10,7 +10,7 @@ from padwise.audit.reference.difference import Cause
 from padwise.audit.rules.batch.differences import flags_of
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
-from padwise.checkpoint.settings import config_setting, placeholder_ids
+from padwise.checkpoint.settings import placeholder_ids
 from padwise.records.record import IGNORE_INDEX
 from padwise.records.unpacking import Flags
 
@@ -82,29 +82,6 @@ def id_out_of_range(subject: Subject) -> Iterator[Problem]:
                 "Encode with this model's tokenizer, or give the tokens that you added their rows.",
                 Places(found, key),
             )
-
-
-@rule("wrong-tokenizer", Stage.TRAINING, "warning")
-def wrong_tokenizer(subject: Subject) -> Iterator[Problem]:
-    """The batches were made by another tokenizer than the one that the model's weights were trained with.
-
-    While its ids are in range, nothing fails. Each token gets another token's embedding, and the model starts from
-    noise. A model whose number of embedding rows was changed is taken to have a new vocabulary on purpose.
-    """
-    own, checkpoint = subject.training.origin, subject.checkpoint
-    if own is None or own.backend is None or checkpoint.backend is None:
-        return
-    sizes = [config_setting(each, "vocab_size") for each in (own, checkpoint)]
-    used = {each for batch in subject.training.batches for each in np.unique(batch.ids[~batch.pads]).tolist()}
-    texts = {each: (checkpoint.text_of(each), own.text_of(each)) for each in sorted(used) if each >= 0}
-    differing = [each for each, (given, known) in texts.items() if given and known and given != known]
-    if len({size and size.value for size in sizes}) == 1 and 2 * len(differing) > len(texts):
-        given, known = texts[token_id := differing[len(differing) // 2]]
-        yield Problem(
-            f"The tokenizer is not the model's: {len(differing):,} of the {len(texts):,} ids in the batches stand for "
-            f"other tokens in its own. {token_id} is {given!r} here, and {known!r} to the model.",
-            f"Load the tokenizer from {subject.training.origin_name}, unless the embeddings are trained anew.",
-        )
 
 
 @rule("unk-in-data", Stage.BATCH, "warning")

@@ -153,25 +153,6 @@ def _decoder_inputs(subject: Subject, labels: NDArray[np.int64]) -> Iterator[Pro
             yield Problem(message, remedy, Places(found, "decoder_input_ids"), "warning")
 
 
-@rule("labels-overwritten", Stage.TRAINING, "warning")
-def labels_overwritten(subject: Subject) -> Iterator[Problem]:
-    """The data set's labels mask the prompts, and the batches train them.
-
-    `DataCollatorForLanguageModeling` makes its own labels from the ids, in place of those that a row has.
-    """
-    starts = [
-        batch.labels[row, columns[1:3]]
-        for batch in subject.training.batches
-        if batch.task == "causal" and batch.labels is not None
-        for row, columns in batch.sequences
-    ]
-    if subject.training.settings.masks_prompts and starts and all((each != IGNORE_INDEX).any() for each in starts):
-        yield Problem(
-            "The data set's labels mask the prompts, and the collator has replaced them with labels for every token.",
-            "Batch with DataCollatorForSeq2Seq or padwise.Collator, which keep a row's labels.",
-        )
-
-
 @rule("labels-overwritten", Stage.BATCH, "warning")
 def answers_overwritten(subject: Subject) -> Iterator[Problem]:
     """Each of an encoder-decoder's answers is its input, so the model learns to copy.

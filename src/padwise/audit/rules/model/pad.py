@@ -55,7 +55,7 @@ def pad_is_eos(subject: Subject) -> Iterator[Problem]:
     `fix --unsafe` makes an unused special token the pad, or else a new one.
     """
     spec = subject.spec
-    if spec.pad and spec.eos and spec.pad.id == spec.eos.id:
+    if spec.pad and spec.eos and spec.pad.id == spec.eos.id and not subject.checkpoint.gguf:
         fixes = _new_pad(subject)
         if unused := _unused_special(subject):
             token_id = subject.checkpoint.added_tokens[unused].id
