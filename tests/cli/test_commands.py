@@ -21,6 +21,8 @@ def test_the_whole_report(weights, padwise, folder):
     status, out, err = padwise("check", SMOL if weights == "real" else folder, EXAMPLE, "--run")
     assert (status, err) == (0, "")
     headings = [line.split("  ")[0] for line in out.splitlines() if line[:1].strip()]
+    if weights == "random":
+        headings.remove("Skipped (the model predicts text no better than chance): does-not-stop")
     assert headings[1:-1] == ["Tokens", "Data", "Fill", "Padding", "Stopping", "Findings", "Safe recipe"]
     assert out.index("  warning") < out.index("  note")
     assert len(out.splitlines()) < 90
