@@ -7,7 +7,7 @@ import torch
 import transformers
 from batch_faults import FAULTS
 from hub_models import BERT, CHAT_MODELS, GPT2, MODERNBERT, ROBERTA, SMOL, T5, reference, safe
-from tiny import chat, random_model
+from tiny import chat, edit, random_model
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling as TrlCollator
 
 from padwise import Collator, PadwiseError, check_batch, unpad
@@ -203,3 +203,9 @@ def test_reports_say_where_and_what_was_skipped():
 def test_what_is_no_batch(batch, cause):
     with pytest.raises(PadwiseError, match=cause):
         check_batch(batch, checkpoint(GPT2))
+
+
+def test_unpad_is_not_advised_for_a_model_that_it_refuses(folder):
+    edit(folder / "config.json", model_type="bloom", architectures=["BloomForCausalLM"])
+    (finding,) = [each for each in check_batch(PACKED, folder).findings if each.rule == "packing-leaks"]
+    assert finding.remedy.startswith("Do not pack")

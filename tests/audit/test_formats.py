@@ -16,6 +16,7 @@ from tiny import EOS, chat, edit, write_chat_model, write_rows
 from padwise import check
 from padwise.audit.finding import Finding, Location, Skipped
 from padwise.audit.release.comparison import Comparison, Difference
+from padwise.audit.release.stopping import Stopping
 from padwise.audit.report.annotations import as_annotations
 from padwise.audit.rules.registry import RULES
 from padwise.wording import printable
@@ -201,3 +202,8 @@ def test_an_incomplete_check_is_no_clean_pass_in_any_format(report):
     assert not report.to_sarif()["runs"][0]["invocations"][0]["executionSuccessful"]
     assert [each[0] for each in commands_in(as_annotations(report, report._paths))] == ["warning"]
     assert "**The check is incomplete.**" in report.to_markdown()
+
+
+def test_markdown_says_whether_the_model_stops(report):
+    page = replace(report, stopping=Stopping("<|im_end|>", 8, False, -0.61, -0.6, 5, 3, -13.7)).to_markdown()
+    assert "`<|im_end|>` after 8 built-in replies.\n\n- This model: -0.6\n- Its base: -13.7" in page

@@ -181,3 +181,20 @@ def test_a_text_and_a_key_of_the_architecture_can_be_set(tmp_path):
     assert (tmp_path / "b.gguf").read_bytes() == write_vocabulary(
         tmp_path / "c.gguf", **HEALTHY | {"llama.pooling_type": 1}
     ).read_bytes()
+
+
+def test_a_stop_id_without_a_role_is_named(tmp_path):
+    path = write_vocabulary(tmp_path / "model.gguf", **HEALTHY | {TEMPLATE: None})
+    assert re.search(rf"stop +<\|im_end\|> +{END}", str(check(path)))
+
+
+def test_a_hidden_tag_is_cured_by_its_type(tmp_path):
+    template = CHATML.replace("{{ m.content }}", "{{ m.content.split('</think>')[-1] }}")
+
+    def remedies(kind):
+        keys = {"tokens": [*TOKENS, "</think>"], "token_type": [*HEALTHY["token_type"], kind], TEMPLATE: template}
+        report = check(write_vocabulary(tmp_path / f"{kind}.gguf", **HEALTHY | keys))
+        return [each.remedy for each in report.findings if each.rule == "decoding-hides-marker"]
+
+    assert remedies(3)[0].startswith(f"Set the type of {len(TOKENS)} to 4")
+    assert remedies(4) == []

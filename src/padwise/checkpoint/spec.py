@@ -65,6 +65,7 @@ class TokenSpec:
         sources: Where each field from `stop_ids` to `context_length` came from. Empty if unknown.
         effective_stop_ids: The ids that end an answer in padwise: the configured ones and the chat template's turn
             end, with EOS if the model has no template or no configured ones.
+        stop_tokens: The text of each of `stop_ids`. Empty where the vocabulary lacks it.
     """
 
     pad: Token | None
@@ -84,6 +85,7 @@ class TokenSpec:
     architecture: Architecture
     sources: Mapping[str, tuple[str, ...]]
     effective_stop_ids: tuple[int, ...] = ()
+    stop_tokens: tuple[str, ...] = ()
 
     @staticmethod
     def load(
@@ -143,6 +145,7 @@ def build_spec(checkpoint: Checkpoint) -> TokenSpec:
         architecture=architecture,
         sources={name: (setting.source,) if setting else () for name, setting in settings.items()},
         effective_stop_ids=effective_stop_ids(checkpoint),
+        stop_tokens=tuple(checkpoint.text_of(each) or "" for each in values["stop_ids"]),
     )
 
 

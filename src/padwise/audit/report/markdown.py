@@ -30,6 +30,9 @@ def as_markdown(report: Results) -> str:
     if against := report.against:
         changes = [f"{_prose(each.what)}: {' → '.join(map(_code, each.in_short))}" for each in against.changes]
         blocks += [f"### Changes from {_code(against.base)}", *(_list(changes) or ["None."])]
+    if stopping := report.stopping:
+        figures = (f"{name.capitalize()}: {value:.1f}" for name, value in stopping.logprobs.items())
+        blocks += ["### Stopping", f"This is {_prose(stopping.extent)}.", *_list(figures)]
     if report.skipped:
         blocks += ["### Not checked", *_list(_skipped(report))]
     return "\n\n".join(blocks) + "\n"

@@ -71,7 +71,7 @@ def _tokens(spec: TokenSpec) -> Iterator[RenderableType]:
         for role, token in roles.items()
         if token
     ]
-    names = {marker.id: marker.token for marker in spec.markers} | {t.id: t.token for t in roles.values() if t}
+    names = dict(zip(spec.stop_ids, spec.stop_tokens, strict=False))
     source = ", ".join(spec.sources["stop_ids"])
     if spec.architecture.generates:
         rows += [[cell("stop", "bold"), names.get(i, ""), str(i), cell(source, "dim")] for i in spec.stop_ids]
@@ -183,7 +183,8 @@ def _verdict(report: Results) -> Iterator[Text]:
         yield cell(f"Add {', and '.join(further)}.", "dim")
 
     if repairable := {finding.rule: None for finding in report.findings if finding.fix == "safe"}:
-        yield cell(f"`padwise fix` repairs {listed(repairable)}.", "dim")
+        command = "padwise fix --against BASE" if report.against else "padwise fix"
+        yield cell(f"`{command}` repairs {listed(repairable)}.", "dim")
 
     yield _tally(report)
 

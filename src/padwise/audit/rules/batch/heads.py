@@ -57,6 +57,7 @@ def differs_from_alone(subject: Subject) -> Iterator[Problem]:
         yield Problem(
             f"A sequence gets another result in the batch than alone, by more than {alone.dtype} explains "
             f"({alone.tolerance:.1%}).",
-            "Mend the other findings first. Otherwise batch with padwise.Collator, after padwise.unpad(model).",
+            "Mend the other findings first. Otherwise batch with padwise.Collator"
+            + (", after padwise.unpad(model)." if subject.spec.architecture.may_unpad else ", and do not pack."),
             Places(alone.differs, "input_ids"),
         )

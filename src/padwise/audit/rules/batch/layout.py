@@ -13,6 +13,8 @@ from padwise.audit.rules.subject import Skip, Subject
 from padwise.records.record import IGNORE_INDEX
 from padwise.records.unpacking import sequence_starts
 
+_DO_NOT_PACK = "Do not pack for this model. Batch by length with padwise.TokenBudgetSampler."
+
 
 def _require_plain_mask(subject: Subject) -> None:
     if subject.batch.has_own_mask and subject.batch.mask is None:
@@ -199,6 +201,8 @@ def packing_leaks(subject: Subject) -> Iterator[Problem]:
     _require_plain_mask(subject)
     yield from _marked_boundaries(subject)
     remedy = "Pack with `padwise pack` or padwise.Collator, which keep the boundaries."
+    if not subject.spec.architecture.may_unpad:
+        remedy = _DO_NOT_PACK
     chats = "Chats are joined in one row with nothing to part them, so each sees those before it."
     documents = "Texts are joined in one row with nothing to part them, so each sees those before it."
     wordings = {
@@ -217,7 +221,9 @@ def _marked_boundaries(subject: Subject) -> Iterator[Problem]:
     if cause := _leak(subject):
         yield Problem(
             f"Packed sequences will see each other: {cause}.",
-            "Call padwise.unpad(model), and check the batch against that loaded model.",
+            "Call padwise.unpad(model), and check the batch against that loaded model."
+            if subject.spec.architecture.may_unpad
+            else _DO_NOT_PACK,
             Places(joined, "input_ids"),
         )
     elif (

@@ -11,7 +11,8 @@ from padwise.audit.rules.subject import Subject
 from padwise.checkpoint.chat.form import ReasoningForm
 from padwise.checkpoint.chat.matching import any_of, shared_length
 from padwise.checkpoint.chat.probe import ASK, ASK_AGAIN, REPLY, REPLY_AGAIN, THOUGHT, Probe, after, calling, say
-from padwise.checkpoint.files import TOKENIZER_JSON
+from padwise.checkpoint.files import TOKENIZER_CONFIG, TOKENIZER_JSON
+from padwise.checkpoint.gguf.file import TYPES, USER_DEFINED
 from padwise.messages.message import REASONING
 from padwise.wording import listed
 
@@ -119,9 +120,25 @@ def decoding_hides_marker(subject: Subject) -> Iterator[Problem]:
     ]
     for tags, what in ((of_reasoning, "its reasoning"), (of_calls, "a tool call")):
         if tags:
+            change, where = _making_visible(subject, tags)
             yield Problem(
                 f"Decoding with skip_special_tokens=True drops {listed(tags)}, with which the model marks {what}.",
-                'Set "special" to false for these in tokenizer.json, or decode with skip_special_tokens=False.',
-                [Location(TOKENIZER_JSON, "added_tokens")],
+                f"{change}, or decode with skip_special_tokens=False.",
+                where,
                 "warning" if tags is of_reasoning else "note",
             )
+
+
+def _making_visible(subject: Subject, tags: list[str]) -> tuple[str, list[Location]]:
+    checkpoint, files = subject.checkpoint, subject.checkpoint.tokenizer_files
+    if files.gguf:
+        ids = listed(map(checkpoint.id_of, tags))
+        return f"Set the type of {ids} to {USER_DEFINED} (user-defined)", [Location(files.gguf.name, TYPES)]
+    config = files.document(TOKENIZER_CONFIG)
+    where = [Location(TOKENIZER_CONFIG, "added_tokens_decoder")] if "added_tokens_decoder" in config else []
+    if TOKENIZER_JSON in files.paths or not where:
+        where.insert(0, Location(TOKENIZER_JSON, "added_tokens"))
+    change = f'Set "special" to false for these in {listed(each.file for each in where)}'
+    if checkpoint.tokenizer is not None and not set(tags).isdisjoint(checkpoint.tokenizer.all_special_tokens):
+        change += ", and take them out of each list of special tokens"
+    return change, where
