@@ -1,6 +1,7 @@
-"""What `generate`, `embed` and `classify` do around their work: check the output, run, and sum up."""
+"""What `generate`, `score`, `embed` and `classify` do around their work: check the output, run, and sum up."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from typer import Exit
@@ -11,27 +12,37 @@ from padwise.wording import count, share
 
 if TYPE_CHECKING:
     from padwise.checkpoint.checkpoint import Checkpoint
-    from padwise.jobs.inference import Summary, Work
+    from padwise.jobs.inference import Work
+    from padwise.jobs.kinds import JobKind
+    from padwise.jobs.summary import Summary
 
 # The options that change how a run goes, and not what it gives.
 _FREE = {"data", "output", "overwrite", "restart", "max_batch_size", "max_batch_tokens", "cache_gb", "ray", "workers"}
+# A journal of the first release lacks these, which reads as null.
+_NULL_UNLESS_GIVEN = ("--documents", "--keep")
 
 
 def run(
-    command: str, given: Mapping[str, Any], start: Callable[["Checkpoint"], "Work"], row_settings: tuple[str, ...] = ()
+    kind: "JobKind",
+    given: Mapping[str, Any],
+    start: Callable[["Checkpoint"], "Work"],
+    row_settings: tuple[str, ...] = (),
 ) -> None:
     """`given` is the command's arguments by name, and `row_settings` are those that a column may set for its row."""
     from padwise.checkpoint.reading import read_checkpoint, reader_of
-    from padwise.jobs.inference import Job, run_job, write_array, write_lines
+    from padwise.jobs.inference import run_job
     from padwise.jobs.journal import fingerprint
+    from padwise.jobs.output import Output
     from padwise.records.source import Source
 
-    output, parts = given["output"], {key: given.get(key) for key in ("tokenizer", "chat_template", "revision")}
+    output = Output.of(given["output"], kind, given["keep"] or ())
+    parts = {key: given.get(key) for key in ("tokenizer", "chat_template", "revision")}
     if given["workers"] and not given["ray"]:
         raise PadwiseError("--workers counts a cluster's workers. Add --ray local, or leave it out.")
-    source = Source.of(given["data"], options.read_options(given, row_settings, keeps_empty_rows=True))
+    how = options.read_options(given, row_settings, keeps_empty_rows=True)
+    source = Source.of(given["data"], replace(how, kept=tuple(output.kept.values())))
     options.check_output(
-        output, given["overwrite"], source.files, [given["model"], parts["tokenizer"], parts["chat_template"]]
+        output.name, given["overwrite"], source.files, [given["model"], parts["tokenizer"], parts["chat_template"]]
     )
     checkpoint = read_checkpoint(given["model"], trust_remote_code=given["trust_remote_code"], **parts)
 
@@ -39,26 +50,32 @@ def run(
     if contents := fingerprint(source.files):
         versions = [files.version for files in checkpoint.all_files]
         free = _FREE | ({"device"} if given["dtype"] else set())  # the device chooses the precision
-        free |= set() if given["documents"] else {"documents"}  # as in a journal from before there was such a flag
         settings = {f"--{key.replace('_', '-')}": value for key, value in given.items() if key not in free}
-        header = {"command": command, "input": contents, "model": [versions, checkpoint.given_template], **settings}
+        settings |= {flag: settings[flag] or None for flag in _NULL_UNLESS_GIVEN}
+        header = {
+            "command": kind.command,
+            "input": contents,
+            "model": [versions, checkpoint.given_template],
+            **settings,
+        }
     read = reader_of(checkpoint) if given["ray"] else lambda: checkpoint
-    job = Job(
-        lambda: start(read()),
-        write_array if command == "embed" else write_lines,
-        2 ** (15 if command == "generate" else 17),
-    )
     with options.cluster(given["ray"], given["workers"]) as cluster:
         summary = run_job(
-            job, source, output, header, restart=given["restart"], overwrite=given["overwrite"], cluster=cluster
+            lambda: start(read()),
+            source,
+            output,
+            header,
+            restart=given["restart"],
+            overwrite=given["overwrite"],
+            cluster=cluster,
         )
 
-    options.print_summary(output, _lines(summary, is_generating=command == "generate"))
+    options.print_summary(output.name, _lines(summary, is_generating=kind.writes_tokens))
     raise Exit(1 if summary.failed else 0)
 
 
 def _lines(summary: "Summary", *, is_generating: bool) -> Iterator[tuple[str, str]]:
-    from padwise.jobs.inference import STATIC_BATCH, at_indexes
+    from padwise.jobs.summary import STATIC_BATCH, at_indexes
 
     def in_and_out(counts: list[int]) -> str:
         return f"{counts[0]:,} in, {counts[1]:,} out" if is_generating else f"{counts[0]:,} in"
@@ -67,6 +84,7 @@ def _lines(summary: "Summary", *, is_generating: bool) -> Iterator[tuple[str, st
     yield "rows", f"{summary.rows:,}{resumed}"
     yield from summary.log.lines
     yield "tokens", in_and_out(summary.tokens)
+    yield from summary.totals
     rate = summary.new_tokens[is_generating] / max(summary.seconds, 1e-9)
     yield "speed", f"{rate:,.0f} tokens a second {'out' if is_generating else 'in'}, over {summary.seconds:,.1f} s"
     yield "UNK", in_and_out(summary.unk_tokens)

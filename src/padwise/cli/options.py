@@ -43,6 +43,13 @@ Ignore = Annotated[
     list[str] | None, Option(metavar="RULE", help="Silence a rule, or with RULE:FILES only in those files. Repeatable.")
 ]
 Restart = Annotated[bool, Option("--restart", help="Discard an unfinished run, and do not resume it.")]
+Keep = Annotated[
+    list[str] | None,
+    Option(metavar="COLUMN", help="Copy this column to the output; NAME=COLUMN renames it. Repeatable."),
+]
+TableOutput = Annotated[
+    str, Option("--output", "-o", metavar="FILE", help="The .jsonl, .parquet or .csv file to write.")
+]
 Data = Annotated[
     list[str], Argument(metavar="DATA...", help="Files, folders, globs, URIs, hub data sets, or - for stdin.")
 ]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from padwise.errors import PadwiseWarning, RecordError
-from padwise.jobs.inference import Entry, error_in, facts_of
+from padwise.jobs.entry import Entry, error_in, facts_of
 from padwise.records.reader import Row
 from padwise.runtime.generation.generator import Generator
 from padwise.runtime.generation.request import Completion

@@ -62,7 +62,7 @@ class Journal:
         self._write(entry)
         self.rows += 1
 
-    def entries(self) -> Iterator[dict[str, Any]]:
+    def entries(self) -> Iterator[Any]:
         self._file.seek(0)
         self._file.readline()
         return map(json.loads, self._file)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from padwise.errors import RecordError
-from padwise.jobs.inference import Entry, error_in, facts_of
+from padwise.jobs.entry import Entry, error_in, facts_of
 from padwise.records.reader import Row
 from padwise.records.source import in_lists, size_of_row
 from padwise.runtime.pooling.classifier import Classifier

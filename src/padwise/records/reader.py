@@ -11,6 +11,7 @@ from padwise.locations.choice import STDIN
 from padwise.locations.remote import is_uri
 from padwise.records.formats.file_rows import file_rows
 from padwise.records.formats.streams import EMPTY_ROW
+from padwise.records.kept import values_in
 from padwise.records.options import ReadOptions
 from padwise.records.record import Record
 from padwise.records.shapes import ColumnUse, read_row
@@ -26,6 +27,7 @@ class Row(NamedTuple):
     record: Record | RecordError
     columns: ColumnUse | None = None
     notes: tuple[str, ...] = ()  # on what was assumed or skipped. A file's come with its last row
+    kept: Mapping[str, Any] = {}  # the values in those of `ReadOptions.kept` that it has
 
 
 def read_file(name: str, options: ReadOptions, folder: Path) -> Iterator[Row]:
@@ -63,6 +65,8 @@ def _numbered(
             is_sound = True
         except RecordError as error:
             row = Row(file, number, line, error)
+        if options.kept:
+            row = row._replace(kept=values_in(value, options.kept))
         if is_sound:
             yield from held
             held.clear()

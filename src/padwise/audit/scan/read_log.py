@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from padwise.errors import RecordError
+from padwise.messages.values import plain_name
 from padwise.records.reader import Row
 from padwise.records.record import Chat, Exchange, Group, Packed, Preference, Text, Tokenized, sequences_of
 from padwise.wording import count, listed
@@ -62,6 +63,8 @@ def reading_of(row: Row, *, answers_are_chats: bool) -> str | None:
     has_template = isinstance(first, Chat) or (answers_are_chats and isinstance(first, Exchange))
     kind = "a pair of texts" if isinstance(first, Text) and first.pair is not None else _KINDS[type(row.record)]
     used, unused = (row.columns.used, tuple(row.columns.unused)) if row.columns else ((), ())
+    if row.kept:
+        unused = tuple(name for name in unused if plain_name(name) not in map(plain_name, row.kept))
     return _in_words(used, unused, kind, has_template)
 
 

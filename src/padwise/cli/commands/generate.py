@@ -16,7 +16,7 @@ def generate(
     context: Context,
     model: options.WholeModel,
     data: options.Data,
-    output: Annotated[str, Option("--output", "-o", metavar="FILE", help="The JSONL file to write.")],
+    output: options.TableOutput,
     max_new_tokens: Annotated[int | None, Option(metavar="N", help="The most tokens for each row.")] = None,
     temperature: Annotated[float | None, Option(metavar="T", help="0 is greedy.")] = None,
     top_k: Annotated[int | None, Option(metavar="N", help="Draw from the N likeliest tokens; 0 for all.")] = None,
@@ -33,6 +33,7 @@ def generate(
     cache_gb: options.CacheGb = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    keep: options.Keep = None,
     overwrite: options.Overwrite = False,
     restart: options.Restart = False,
     ray: options.Ray = None,
@@ -58,6 +59,7 @@ def generate(
     Settings default to the model's generation config, and a column of the same name overrides one for its row. After a
     kill, the same command resumes.
     """
+    from padwise.jobs.kinds import GENERATE
     from padwise.runtime.generation.request import SAMPLING_PARAM_NAMES, SamplingParams
 
     settings = {name: value for name in SAMPLING_PARAM_NAMES if (value := context.params.get(name)) not in (None, ())}
@@ -80,4 +82,4 @@ def generate(
 
         return Generating(generator, settings)
 
-    inference.run("generate", context.params, start, SAMPLING_PARAM_NAMES if row_settings else ())
+    inference.run(GENERATE, context.params, start, SAMPLING_PARAM_NAMES if row_settings else ())

@@ -19,7 +19,9 @@ def embed(
     context: Context,
     model: options.WholeModel,
     data: options.Data,
-    output: Annotated[str, Option("--output", "-o", metavar="FILE", help="The .npy file to write.")],
+    output: Annotated[
+        str, Option("--output", "-o", metavar="FILE", help="The .npy, .parquet, .jsonl or .csv file to write.")
+    ],
     pooling: options.Pooling = None,
     normalize: Annotated[
         bool | None, Option(help="Scale to length 1, or do not; by default as the model does.")
@@ -32,6 +34,7 @@ def embed(
     max_batch_tokens: options.MaxBatchTokens = 1024,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    keep: options.Keep = None,
     overwrite: options.Overwrite = False,
     restart: options.Restart = False,
     ray: options.Ray = None,
@@ -49,8 +52,11 @@ def embed(
 ) -> None:
     """Embed each row's text, with no padding.
 
-    Writes a float32 array with a row for each; of NaN where one failed. After a kill, the same command resumes.
+    Writes a float32 array with a row for each; of NaN where one failed. A table has the column `embedding`.
+    After a kill, the same command resumes.
     """
+    from padwise.jobs.kinds import EMBED
+
     engine = _engine_options(context)
 
     def start(checkpoint: "Checkpoint") -> Any:
@@ -59,18 +65,19 @@ def embed(
 
         return Embedding(embedder, prompt, prompt_name)
 
-    inference.run("embed", context.params, start)
+    inference.run(EMBED, context.params, start)
 
 
 def classify(
     context: Context,
     model: options.WholeModel,
     data: options.Data,
-    output: Annotated[str, Option("--output", "-o", metavar="FILE", help="The JSONL file to write.")],
+    output: options.TableOutput,
     max_length: MaxLength = None,
     max_batch_tokens: options.MaxBatchTokens = 1024,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    keep: options.Keep = None,
     overwrite: options.Overwrite = False,
     restart: options.Restart = False,
     ray: options.Ray = None,
@@ -91,6 +98,8 @@ def classify(
 
     Writes a line for each row, with its label and scores. After a kill, the same command resumes.
     """
+    from padwise.jobs.kinds import CLASSIFY
+
     engine = _engine_options(context)
 
     def start(checkpoint: "Checkpoint") -> Any:
@@ -99,7 +108,7 @@ def classify(
 
         return Classifying(classifier)
 
-    inference.run("classify", context.params, start)
+    inference.run(CLASSIFY, context.params, start)
 
 
 def _engine_options(context: Context) -> dict[str, Any]:

@@ -1,0 +1,46 @@
+"""One row's result, as the journal keeps it."""
+
+from typing import Any, TypedDict
+
+from padwise.audit.scan.read_log import reading_of
+from padwise.records.reader import Row
+from padwise.records.record import Exchange, Text
+
+
+class RowFacts(TypedDict, total=False):
+    """What an entry says of its row, where there is anything to say."""
+
+    reading: str
+    notes: list[str]
+    is_empty: bool
+    kept: dict[str, Any]  # by the data's column, as `keeping.stored` gives them
+
+
+class Entry(RowFacts):
+    result: Any
+    error: str | None
+    tokens: list[int]  # in and out
+    unk_tokens: list[int]  # in and out
+    is_cut: bool
+
+
+def facts_of(row: Row, *, answers_are_chats: bool) -> RowFacts:
+    facts = RowFacts(notes=list(row.notes)) if row.notes else RowFacts()
+    if is_empty(row):
+        facts["is_empty"] = True
+    elif reading := reading_of(row, answers_are_chats=answers_are_chats):
+        facts["reading"] = reading
+    return facts
+
+
+def is_empty(row: Row) -> bool:
+    match row.record:
+        case Text(text) | Exchange(text):
+            return not text or text.isspace()
+    return False
+
+
+def error_in(row: Row, cause: object) -> str | None:
+    if cause is None:
+        return None
+    return f"{row.file}, row {row.number}: {cause}.".encode(errors="backslashreplace").decode()

@@ -1,0 +1,46 @@
+"""What each command's job writes and reports. None of this needs the model, which may be on another machine."""
+
+import base64
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pyarrow import float32, float64, int64, list_, string
+
+from padwise.jobs.entry import Entry
+
+
+@dataclass(frozen=True)
+class JobKind:
+    command: str
+    columns: Mapping[str, Any]  # the Arrow type of each key that a result may have, or None where its values decide
+    shard: int  # characters for a cluster's worker at a time: enough for full batches, and little to lose
+    values: Callable[[Entry], Mapping[str, Any]] = lambda entry: entry["result"]
+    totals: Callable[[Iterator[Entry]], Iterable[tuple[str, str]]] = lambda _: ()  # its own lines of the summary
+    writes_tokens: bool = False
+    gives_vectors: bool = False  # each result is float32 in base64, and the usual output is an array
+
+    @property
+    def output_keys(self) -> list[str]:
+        return ["index", *self.columns, "error"]
+
+
+def _embedding(entry: Entry) -> dict[str, Any]:
+    return {"embedding": None if entry["error"] else np.frombuffer(base64.b64decode(entry["result"]), "<f4").tolist()}
+
+
+GENERATE = JobKind(
+    "generate",
+    {
+        "text": string(),
+        "token_ids": list_(int64()),
+        "finish_reason": string(),
+        "logprobs": list_(float64()),
+        "top_logprobs": None,
+    },
+    shard=2**15,
+    writes_tokens=True,
+)
+EMBED = JobKind("embed", {"embedding": list_(float32())}, shard=2**17, values=_embedding, gives_vectors=True)
+CLASSIFY = JobKind("classify", {"label": string(), "scores": list_(float32()), "logits": list_(float32())}, shard=2**17)
