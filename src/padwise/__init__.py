@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from padwise.runtime.generation.request import Completion, Update
     from padwise.runtime.pooling.classifier import Classification, Classifier
     from padwise.runtime.pooling.embedder import Embedder
+    from padwise.runtime.pooling.entities import Entity
     from padwise.runtime.trainer import log_savings, use_sampler
     from padwise.runtime.unpad.savings import Savings
     from padwise.runtime.unpad.switch import savings, unpad
@@ -54,6 +55,7 @@ __all__ = [
     "Completion",
     "DataError",
     "Embedder",
+    "Entity",
     "Example",
     "Finding",
     "Generator",
@@ -92,6 +94,7 @@ _MODULE_OF = {
     "Collator": "batching.collator",
     "Completion": "runtime.generation.request",
     "Embedder": "runtime.pooling.embedder",
+    "Entity": "runtime.pooling.entities",
     "Example": "encoding.example",
     "Finding": "audit.finding",
     "Generator": "runtime.generation.generator",

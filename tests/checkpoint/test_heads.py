@@ -83,11 +83,11 @@ def test_a_classifiers_adapter_is_treated_as_a_classifier_everywhere(folder, pad
     assert "a row for each sequence" in padwise("pack", adapter, rows, "--max-length", 8, "-o", "out")[2]
 
 
-def test_a_token_classifier_is_refused_by_classifier(folder):
+def test_a_token_classifiers_adapter_gives_entities(folder):
     model, adapter = save_adapter(folder, transformers.AutoModelForTokenClassification, "TOKEN_CLS")
-    for given in (adapter, model):
-        with pytest.raises(ModelError, match="is a token classifier, and no sequence classifier"):
-            Classifier(given)
+    saved, loaded = (Classifier(given, tuned=False).classify(["the user"])[0].entities for given in (adapter, model))
+    assert saved
+    assert [vars(each) for each in saved] == [pytest.approx(vars(each), abs=1e-4) for each in loaded]
 
 
 @pytest.mark.parametrize(("base_labels", "labels"), [(2, 1), (2, 3)])

@@ -19,7 +19,7 @@ _SMALL_FILES = [
     *_CONFIGS,
     "generation_config.json",
     "modules.json",
-    "sentence_bert_config.json",
+    "sentence_*_config.json",
     "config_sentence_transformers.json",
     "*token*.json",
     "*vocab*.json",

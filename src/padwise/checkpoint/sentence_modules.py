@@ -13,6 +13,11 @@ MODULES, TEXT_SETTINGS, MODEL_SETTINGS = (
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
 )
+# Early releases named that file after the model's type.
+_TEXT_SETTINGS_NAMES = [
+    f"sentence_{name}_config.json"
+    for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+]
 # The flags of older configs, in the order in which their vectors are joined.
 _MODE_FLAGS = {
     "cls_token": "cls",
@@ -25,9 +30,26 @@ _MODE_FLAGS = {
 
 
 class Module(NamedTuple):
-    kind: str  # its class, such as Pooling
+    type: str  # its class, with that class's package
     folder: str
     config: Mapping[str, Any]  # empty if the file is missing
+
+    @property
+    def kind(self) -> str:
+        """Such as Pooling."""
+        return self.type.rpartition(".")[2]
+
+    @property
+    def is_built_in(self) -> bool:
+        """Code that comes with a model may reuse a name, and do something else."""
+        return self.type.startswith("sentence_transformers.")
+
+    @property
+    def modes(self) -> tuple[str, ...]:
+        """Of a Pooling module."""
+        flagged = [mode for flag, mode in _MODE_FLAGS.items() if self.config.get(f"pooling_mode_{flag}")]
+        modes = self.config.get("pooling_mode") or flagged or (["mean"] if self.config else [])
+        return (modes,) if isinstance(modes, str) else tuple(modes)
 
     @property
     def config_file(self) -> str:
@@ -46,11 +68,12 @@ class SentenceModules:
 
     @property
     def modes(self) -> tuple[str, ...]:
-        config = self.pooling.config if self.pooling else {}
-        modes = config.get("pooling_mode") or [
-            m for flag, m in _MODE_FLAGS.items() if config.get(f"pooling_mode_{flag}")
-        ]
-        return (modes,) if isinstance(modes, str) else tuple(modes)
+        return self.pooling.modes if self.pooling else ()
+
+    @property
+    def model_type(self) -> str:
+        """The class that saved it, such as CrossEncoder."""
+        return str(self.model_settings.get("model_type", "SentenceTransformer"))
 
     @property
     def steps(self) -> list[str]:
@@ -80,17 +103,19 @@ def read_sentence_modules(files: ModelFiles) -> SentenceModules:
         path = files.fetch(name) if "/" in name else files.paths.get(name)  # a subfolder's are fetched on demand
         return json.loads(path.read_text("utf-8-sig")) if path else {}
 
-    def module(entry: Mapping[str, str]) -> Module:
-        kind, folder = entry["type"].rpartition(".")[2], entry["path"]
+    def module(entry: Mapping[str, str], *, is_recent: bool) -> Module:
+        folder = entry["path"]
         if ".." in folder or folder.startswith("/"):
             raise ValueError(f"the path {folder!r} leads out of the model's folder")
-        return Module(kind, folder, dict(document(f"{folder}/config.json")) if folder and kind != "Normalize" else {})
+        has_config = not entry["type"].endswith("Normalize") or is_recent  # which spares asking the hub for one
+        return Module(entry["type"], folder, dict(document(f"{folder}/config.json")) if folder and has_config else {})
 
     if MODULES not in files.paths:
         return SentenceModules()
     try:
-        modules = tuple(map(module, document(MODULES)))
-        return SentenceModules(modules, dict(document(TEXT_SETTINGS)), dict(document(MODEL_SETTINGS)))
+        settings = dict(next(filter(None, map(document, _TEXT_SETTINGS_NAMES)), {}))
+        modules = tuple(module(entry, is_recent="modality_config" in settings) for entry in document(MODULES))
+        return SentenceModules(modules, settings, dict(document(MODEL_SETTINGS)))
     except ModelError:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

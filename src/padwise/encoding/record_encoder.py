@@ -38,6 +38,7 @@ class Plan(NamedTuple):
     texts: tuple[AnnotatedText, ...] = ()
     label: Any = None
     ready: Tokenized | None = None
+    ending: tuple[int, ...] = ()  # the last ids of a rendered text, for an encoder that puts them back after a cut
 
 
 class RecordEncoder:
@@ -174,7 +175,7 @@ class RecordEncoder:
                 raise RecordError(TOO_DEEP) from error
         for plan in plans:
             for annotated in plan.texts:
-                _require_sound(annotated.text)
+                require_sound(annotated.text)
         return plans
 
     def _plan(self, record: Text | Exchange | Tokenized, training: bool) -> Plan:
@@ -282,7 +283,7 @@ class RecordEncoder:
         return Example(cut(ids), type_ids, labels, example.label, max(len(ids), len(example.labels or ())) - limit)
 
 
-def _require_sound(text: str) -> None:
+def require_sound(text: str) -> None:
     if len(text) > MAX_ROW_CHARACTERS:
         raise RecordError(TOO_LONG)
     if not text.isascii():

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from pyarrow import float32, float64, int64, list_, string
+from pyarrow import float32, float64, int64, list_, string, struct
 
 from padwise.jobs.entry import Entry
 
@@ -43,4 +43,9 @@ GENERATE = JobKind(
     writes_tokens=True,
 )
 EMBED = JobKind("embed", {"embedding": list_(float32())}, shard=2**17, values=_embedding, gives_vectors=True)
-CLASSIFY = JobKind("classify", {"label": string(), "scores": list_(float32()), "logits": list_(float32())}, shard=2**17)
+_ENTITY = struct({"label": string(), "text": string(), "score": float32(), "start": int64(), "end": int64()})
+CLASSIFY = JobKind(
+    "classify",
+    {"label": string(), "scores": list_(float32()), "logits": list_(float32()), "entities": list_(_ENTITY)},
+    shard=2**17,
+)

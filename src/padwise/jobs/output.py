@@ -47,9 +47,7 @@ class Output:
             )
         usual = ".npy" if output._is_array else ".jsonl"
         if output._suffix in _OTHER_FORMATS - {usual}:
-            message = (
-                f"{name}: will be a plain {usual} file, despite its name. A table ends in .parquet or .csv."
-            )
+            message = f"{name}: will be a plain {usual} file, despite its name. A table ends in .parquet or .csv."
             warnings.warn(message, PadwiseWarning, stacklevel=1)
         return output
 

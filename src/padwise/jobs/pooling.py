@@ -2,7 +2,8 @@
 
 import base64
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,27 +24,31 @@ class Embedding:
     embedder: Embedder
     prompt: str | None
     prompt_name: str | None
+    task: str | None
 
     def entries(self, rows: Iterator[Row]) -> Iterator[Entry]:
         def as_text(output: PooledOutput) -> str:
             vector = np.full(self.embedder.dimension, np.nan) if output.vector is None else output.vector
             return base64.b64encode(vector.astype("<f4").tobytes()).decode()
 
-        return _entries(
-            rows, lambda texts: self.embedder.run(texts, prompt=self.prompt, prompt_name=self.prompt_name), as_text
-        )
+        run = partial(self.embedder.run, prompt=self.prompt, prompt_name=self.prompt_name, task=self.task)
+        return _entries(rows, run, as_text)
 
 
 @dataclass(frozen=True)
 class Classifying:
     classifier: Classifier
+    prompt: str | None
+    prompt_name: str | None
 
     def entries(self, rows: Iterator[Row]) -> Iterator[Entry]:
         def as_line(output: PooledOutput) -> dict[str, Any]:
             found = self.classifier.read(output)
+            if found.entities is not None:
+                return {"entities": list(map(asdict, found.entities))}
             return {"label": found.label, "scores": found.scores, "logits": found.logits}
 
-        return _entries(rows, self.classifier.run, as_line)
+        return _entries(rows, partial(self.classifier.run, prompt=self.prompt, prompt_name=self.prompt_name), as_line)
 
 
 def _entries(

@@ -16,14 +16,19 @@ from padwise.errors import ModelError, PadwiseError, PadwiseWarning, first_line
 from padwise.runtime.models import load_weights, transformers_model
 from padwise.runtime.unpad.wrapping import unwrap
 
-Use = Literal["generate", "embed", "classify"]
+Use = Literal["generate", "embed", "classify", "tag"]
 
-_HEADS = {"generate": Head.LANGUAGE_MODEL, "embed": Head.UNSTATED, "classify": Head.SEQUENCE_CLASSIFIER}
+_HEADS = {
+    "generate": Head.LANGUAGE_MODEL,
+    "embed": Head.UNSTATED,
+    "classify": Head.SEQUENCE_CLASSIFIER,
+    "tag": Head.TOKEN_CLASSIFIER,
+}
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def open_model(
-    checkpoint: Checkpoint, use: Use, device: str | None, dtype: str | torch.dtype | None
+    checkpoint: Checkpoint, use: Use, device: str | None, dtype: str | torch.dtype | None, *, needs_pooler: bool = False
 ) -> tuple[PreTrainedModel, TokenSpec]:
     """By default a loaded model stays on its device and another goes to CUDA, if there is any. A CPU runs float32."""
     checkpoint.require_readable()
@@ -37,7 +42,7 @@ def open_model(
     architecture = build_spec(checkpoint).architecture
     _require_fitting_head(checkpoint, architecture, use)
 
-    model = copy_sharing_weights(given) if given else _load(checkpoint, architecture, use, precision)
+    model = copy_sharing_weights(given) if given else _load(checkpoint, architecture, use, precision, needs_pooler)
     if given and precision is not None:  # not the buffers, such as RoPE's frequencies, which need their digits
         for weight in model.parameters():
             if weight.is_floating_point():
@@ -93,9 +98,11 @@ def _require_fitting_head(checkpoint: Checkpoint, architecture: Architecture, us
         )
 
 
-def _load(checkpoint: Checkpoint, architecture: Architecture, use: Use, dtype: torch.dtype | None) -> PreTrainedModel:
+def _load(
+    checkpoint: Checkpoint, architecture: Architecture, use: Use, dtype: torch.dtype | None, needs_pooler: bool
+) -> PreTrainedModel:
     model, missing = load_weights(checkpoint, architecture, _HEADS[use], dtype)
-    if needed := sorted(name for name in missing if use != "embed" or "pooler" not in name):
+    if needed := sorted(name for name in missing if use != "embed" or needs_pooler or "pooler" not in name):
         raise ModelError(
             f"{checkpoint.name}: has no weights for {needed[0]}, which would be random. "
             f"Give a model that was trained to {use}."

@@ -1,6 +1,6 @@
 """`padwise embed` and `padwise classify`."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Context, Option
 
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 MaxLength = Annotated[
     int | None, Option(min=1, metavar="N", help="Cut texts to N tokens; by default the model's limit.")
 ]
+Prompt = Annotated[str | None, Option(metavar="TEXT", help="Put this before each text.")]
+PromptName = Annotated[str | None, Option(metavar="NAME", help="One of the model's prompts, such as query.")]
 
 
 def embed(
@@ -26,9 +28,10 @@ def embed(
     normalize: Annotated[
         bool | None, Option(help="Scale to length 1, or do not; by default as the model does.")
     ] = None,
-    prompt: Annotated[str | None, Option(metavar="TEXT", help="Put this before each text.")] = None,
-    prompt_name: Annotated[
-        str | None, Option(metavar="NAME", help="One of the model's prompts, such as query.")
+    prompt: Prompt = None,
+    prompt_name: PromptName = None,
+    task: Annotated[
+        Literal["query", "document"] | None, Option(help="Use the model's prompt and length for this task.")
     ] = None,
     max_length: MaxLength = None,
     max_batch_tokens: options.MaxBatchTokens = 1024,
@@ -63,7 +66,7 @@ def embed(
         embedder = padwise.Embedder(checkpoint, pooling, normalize=normalize, **engine)
         from padwise.jobs.pooling import Embedding
 
-        return Embedding(embedder, prompt, prompt_name)
+        return Embedding(embedder, prompt, prompt_name, task)
 
     inference.run(EMBED, context.params, start)
 
@@ -73,6 +76,15 @@ def classify(
     model: options.WholeModel,
     data: options.Data,
     output: options.TableOutput,
+    prompt: Prompt = None,
+    prompt_name: PromptName = None,
+    aggregation: Annotated[
+        Literal["none", "simple", "first", "max", "average"] | None,
+        Option(help="How a token classifier's labels become entities; by default simple."),
+    ] = None,
+    stride: Annotated[
+        int | None, Option(min=0, metavar="N", help="Find a long text's entities in windows that share N tokens.")
+    ] = None,
     max_length: MaxLength = None,
     max_batch_tokens: options.MaxBatchTokens = 1024,
     device: options.Device = None,
@@ -94,19 +106,19 @@ def classify(
     tokenizer: options.Tokenizer = None,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
-    """Classify each row's text, or score its pair with a reranker.
+    """Classify each row's text, score its pair with a reranker, or find its entities.
 
-    Writes a line for each row, with its label and scores. After a kill, the same command resumes.
+    Writes a line for each row, with its label and scores, or its entities. After a kill, the same command resumes.
     """
     from padwise.jobs.kinds import CLASSIFY
 
     engine = _engine_options(context)
 
     def start(checkpoint: "Checkpoint") -> Any:
-        classifier = padwise.Classifier(checkpoint, **engine)
+        classifier = padwise.Classifier(checkpoint, aggregation=aggregation, stride=stride, **engine)
         from padwise.jobs.pooling import Classifying
 
-        return Classifying(classifier)
+        return Classifying(classifier, prompt, prompt_name)
 
     inference.run(CLASSIFY, context.params, start)
 

@@ -1,17 +1,26 @@
-"""`Classifier`: a sequence classifier's or a reranker's scores."""
+"""`Classifier`: a sequence classifier's or a reranker's scores, or a token classifier's entities."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
 
+from padwise.checkpoint.heads import Head, read_head
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.encoding.control import AllowControl
-from padwise.encoding.record_encoder import RecordEncoder
-from padwise.runtime.loading import open_model
+from padwise.errors import ModelError, PadwiseError, require_one_of
+from padwise.runtime.pooling.activations import Activation, identity, named_activation, sigmoid, softmax
+from padwise.runtime.pooling.entities import AGGREGATIONS, Entity, EntityFinder
+from padwise.runtime.pooling.input_encoder import InputEncoder
+from padwise.runtime.pooling.opening import open_saved_model
+from padwise.runtime.pooling.readout import Readout
 from padwise.runtime.pooling.runner import PooledOutput, Runner, warn_of_losses
+from padwise.runtime.pooling.sentence_config import SentenceConfig, read_sentence_config
+from padwise.runtime.pooling.steps import SCORES, read_step
+from padwise.runtime.pooling.tagger import Tagger
+from padwise.runtime.pooling.unsupported import refusing
 from padwise.sources import TokenizerSource
 
 
@@ -20,28 +29,37 @@ class Classification:
     """One text's result.
 
     Attributes:
-        label: The label with the highest score. None if the text failed.
+        label: The label with the highest score. None if the text failed, and for a token classifier.
         scores: One for each of `Classifier.labels`: a softmax, a sigmoid or the logits themselves, as the model's
             config asks.
         logits: The model's raw outputs, in the same order.
         error: Why the text failed. None if it did not.
+        entities: What a token classifier marked in the text, in place of scores and logits. None for any other model.
     """
 
     label: str | None
     scores: list[float]
     logits: list[float]
     error: str | None = None
+    entities: list[Entity] | None = None
 
 
 class Classifier:
-    """Classifies texts, or scores pairs of a query and a document, in flat batches.
+    """Classifies texts, scores pairs of a query and a document, or finds entities, in flat batches.
 
     >>> Classifier("distilbert/distilbert-base-uncased-finetuned-sst-2-english").classify(["A fine film."])[0].label
     'POSITIVE'
 
+    A model that sentence-transformers' `CrossEncoder` saved gives what that gives, or is refused. Any other gives what
+    transformers' `pipeline` gives.
+
     Args:
         model: A hub id, a path, or a loaded transformers model.
         max_length: The most tokens in a text. A longer one is cut, with a warning. By default the model's own limit.
+        aggregation: How a token classifier's labels become entities, as the pipeline's `aggregation_strategy`. By
+            default "simple", which joins neighbouring tokens of one kind. "first", "max" and "average" first give each
+            word one label, and "none" gives each token as it is.
+        stride: For a token classifier: run a long text in windows that overlap by this many tokens, and do not cut it.
         max_batch_tokens: The most tokens in one batch. Raise it on a GPU.
         device: Where to run, such as "cuda:1". By default a loaded model's own device, or else CUDA if there is any.
         dtype: "float32", "bfloat16" or "float16", or the torch dtype. By default float32 on a CPU, and the model's own
@@ -59,6 +77,8 @@ class Classifier:
         model: ModelSource,
         *,
         max_length: int | None = None,
+        aggregation: str | None = None,
+        stride: int | None = None,
         max_batch_tokens: int = 1024,
         device: str | None = None,
         dtype: str | torch.dtype | None = None,
@@ -68,41 +88,65 @@ class Classifier:
         revision: str | None = None,
         trust_remote_code: bool = False,
     ) -> None:
+        require_one_of("aggregation", aggregation, (*AGGREGATIONS, None))
+        if stride is not None and (type(stride) is not int or stride < 0):
+            raise PadwiseError(f"stride is a number of tokens, not {stride!r}.")
         checkpoint = read_checkpoint(model, tokenizer=tokenizer, revision=revision, trust_remote_code=trust_remote_code)
-        checkpoint.require_backend()
-        loaded, self.spec = open_model(checkpoint, "classify", device, dtype)
-        self._activation = _activation(loaded.config)
-        self.labels: list[str] = [loaded.config.id2label[index] for index in range(loaded.config.num_labels)]
-        self.max_length = self.spec.context_length if max_length is None else max_length
-        encoder = RecordEncoder(checkpoint, self.spec, allow_control=allow_control)
-        self._runner = Runner(
-            checkpoint.name,
-            loaded,
-            encoder,
-            lambda model, batch: model(**batch).logits,
-            self.max_length,
-            max_batch_tokens,
-            tuned=tuned,
-        )
-        self.fallback = self._runner.fallback
+        with refusing(checkpoint.name):
+            config = read_sentence_config(checkpoint, "CrossEncoder")
+            steps = tuple(read_step(module, config.files) for module in config.modules)
+        self.finds_entities = not config.is_saved and read_head(checkpoint) is Head.TOKEN_CLASSIFIER
+        if self.finds_entities:
+            config = replace(config, use="tag")
+        elif aggregation is not None or stride is not None:
+            raise PadwiseError(f"{checkpoint.name}: is no token classifier. Leave aggregation and stride out.")
 
-    def classify(self, texts: Iterable[Any]) -> list[Classification]:
+        loaded, self.spec = open_saved_model(checkpoint, config, device, dtype)
+        self.encoder = InputEncoder(checkpoint, self.spec, config, max_length, allow_control)
+        readout = Readout(checkpoint.name, config.output, config.feature, steps, SCORES)
+        self._runner = Runner(checkpoint.name, loaded, self.encoder, readout, max_batch_tokens, tuned=tuned)
+        if len(self._runner.shape) != 1 + self.finds_entities:
+            raise ModelError(f"{checkpoint.name}: gives scores of an unexpected shape. Check the class in its config.")
+        self._readout, self.max_length, self.fallback = readout, self.encoder.max_length, self._runner.fallback
+        self.labels = _labels(loaded.config, self._runner.shape[-1])
+        with refusing(checkpoint.name):
+            self._activation = _activation(config, loaded.config, len(self.labels))
+        self._tagger = None
+        if self.finds_entities:
+            backend, unk_id = checkpoint.require_backend(), checkpoint.require_tokenizer().unk_token_id
+            finder = EntityFinder(backend, unk_id, self.labels, aggregation or "simple")
+            self._tagger = Tagger(self._runner, self.encoder, finder, stride)
+
+    def classify(
+        self, texts: Iterable[Any], *, prompt: str | None = None, prompt_name: str | None = None
+    ) -> list[Classification]:
         """A result for each text, in order. Texts that fail or are cut give a warning.
 
         Args:
-            texts: Each is a text, a pair of texts, or a row of data such as `{"text": ...}` or `{"input_ids": ...}`.
+            texts: Each is a text, a pair of texts, a chat, or a row such as `{"text": ...}` or `{"input_ids": ...}`.
+            prompt: A text to put before each text or query; in a chat template, the system message.
+            prompt_name: The name of one of the model's own prompts. With neither, its default prompt applies.
         """
-        outputs = self.run(texts)
+        outputs = self.run(texts, prompt=prompt, prompt_name=prompt_name)
         warn_of_losses(outputs, self.max_length)
         return list(map(self.read, outputs))
 
-    def run(self, texts: Iterable[Any]) -> list[PooledOutput]:
+    def run(
+        self, texts: Iterable[Any], *, prompt: str | None = None, prompt_name: str | None = None
+    ) -> list[PooledOutput]:
         """Each text's logits or error, with its counts of tokens. Gives no warnings.
 
         Args:
-            texts: Each is a text, a pair of texts, or a row of data such as `{"text": ...}` or `{"input_ids": ...}`.
+            texts: Each is a text, a pair of texts, a chat, or a row such as `{"text": ...}` or `{"input_ids": ...}`.
+            prompt: A text to put before each text or query; in a chat template, the system message.
+            prompt_name: The name of one of the model's own prompts. With neither, its default prompt applies.
         """
-        return self._runner.run(texts)
+        encoder = self.encoder.for_call(prompt, prompt_name)
+        if self._tagger is None:
+            return self._runner.run(texts, encoder, replace(self._readout, prompt_length=encoder.prompt_length))
+        if prompt:
+            raise PadwiseError("A token classifier takes no prompt, whose tokens would have no span. Leave it out.")
+        return self._tagger.run(texts)
 
     def read(self, outcome: PooledOutput) -> Classification:
         """Turn logits into a label and scores.
@@ -110,17 +154,30 @@ class Classifier:
         Args:
             outcome: One of the results of `run`.
         """
-        if outcome.vector is None:
+        if self.finds_entities:
+            return Classification(None, [], [], outcome.error, outcome.entities or [])
+        if (logits := outcome.vector) is None:
             return Classification(None, [], [], outcome.error)
-        logits = torch.from_numpy(outcome.vector)
         return Classification(self.labels[int(logits.argmax())], self._activation(logits).tolist(), logits.tolist())
 
 
-def _activation(config: PreTrainedConfig) -> torch.nn.Module:
-    """As transformers' pipeline chooses it, unless a reranker's config asks for its logits as they are."""
-    named = (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
-    named = named or getattr(config, "sbert_ce_default_activation_function", None) or ""
-    if config.problem_type == "regression" or named.endswith("Identity"):
-        return torch.nn.Identity()
-    is_independent = config.num_labels == 1 or config.problem_type == "multi_label_classification"
-    return torch.nn.Sigmoid() if is_independent else torch.nn.Softmax(dim=-1)
+def _labels(config: PreTrainedConfig, width: int) -> list[str]:
+    """A head that stands outside the model has no names in its config."""
+    names: dict[Any, str] = config.id2label if config.id2label and config.num_labels == width else {}
+    return [names.get(index, f"LABEL_{index}") for index in range(width)]
+
+
+def _activation(saved: SentenceConfig, config: PreTrainedConfig, labels: int) -> Activation:
+    """As `CrossEncoder` chooses it for a model that it saved, and as transformers' pipeline does for any other."""
+    named = (
+        saved.activation
+        or (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
+        or getattr(config, "sbert_ce_default_activation_function", None)
+    )
+    if named:
+        return named_activation(named)
+    if saved.is_saved:
+        return sigmoid if labels == 1 else identity
+    if config.problem_type == "regression":
+        return identity
+    return sigmoid if labels == 1 or config.problem_type == "multi_label_classification" else softmax

@@ -17,20 +17,19 @@ from padwise.batching.padding import Layout, choose_pad_id
 from padwise.batching.samples import require_close, sample_sequences
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.example import Example
-from padwise.encoding.record_encoder import Plan, RecordEncoder
+from padwise.encoding.record_encoder import Plan
 from padwise.errors import PadwiseError, PadwiseWarning, RecordError
-from padwise.records.columns import Fields
-from padwise.records.record import Exchange, Record, Text, Tokenized, without_other_answers
-from padwise.records.shapes import to_record
 from padwise.records.source import in_lists
 from padwise.runtime.kernels.flat_attention import attend_flat
 from padwise.runtime.kernels.layers import can_tune, share_threads, tune
 from padwise.runtime.loading import copy_sharing_weights, warn_of_padding
+from padwise.runtime.pooling.entities import Entity
+from padwise.runtime.pooling.input_encoder import InputEncoder, as_record
 from padwise.runtime.self_test import reason_for, tuned_or_plain
 from padwise.runtime.unpad.switch import make_ragged
 
-# From a model and a padded batch to a vector for each row.
-Head = Callable[[Any, Mapping[str, Tensor]], Tensor]
+# From a model and a padded batch to each row's result: a vector, or one for each of its tokens.
+Head = Callable[[Any, Mapping[str, Tensor]], list[NDArray[np.float32]]]
 
 TEXTS_AT_A_TIME = 2048  # enough to find many of each length, which share their attention calls
 CHARACTERS_AT_A_TIME = 2**20  # for the tokenizer
@@ -41,11 +40,13 @@ class PooledOutput:
     """What an encoder made of one text.
 
     Attributes:
-        vector: The embedding, or a classifier's logits. None if the text failed.
+        vector: The embedding, or a classifier's logits; a token classifier's have a row for each token. None if the
+            text failed.
         error: Why it failed. None if it did not.
         tokens: How many tokens the model saw.
         unk_tokens: How many of those were UNK.
         cut_tokens: How many more were cut off.
+        entities: What a token classifier marked in the text. None for any other model.
     """
 
     vector: NDArray[np.float32] | None
@@ -53,6 +54,7 @@ class PooledOutput:
     tokens: int = 0
     unk_tokens: int = 0
     cut_tokens: int = 0
+    entities: list[Entity] | None = None
 
 
 class Runner:
@@ -60,33 +62,29 @@ class Runner:
         self,
         name: str,
         model: PreTrainedModel,
-        encoder: RecordEncoder,
+        encoder: InputEncoder,
         head: Head,
-        max_length: int | None,
         max_batch_tokens: int,
         *,
         tuned: bool,
     ) -> None:
         require_count("max_batch_tokens", max_batch_tokens)
-        require_count("max_length", 1 if max_length is None else max_length)
-        self._encoder, self._head, self._budget, self.max_length = encoder, head, max_batch_tokens, max_length
+        require_count("max_length", 1 if encoder.max_length is None else encoder.max_length)
+        self._encoder, self._head, self._budget = encoder, head, max_batch_tokens
         spec, self._device = encoder.spec, model.device
         architecture = spec.architecture
-        if max_length and max_length > (spec.context_length or max_length) and architecture.has_absolute_positions:
-            positions = model.config.max_position_embeddings - spec.position_offset
-            if max_length > positions:
-                raise PadwiseError(f"{name} has {positions:,} positions. Lower max_length from {max_length:,}.")
         self._pad_id = architecture.config_pad_id if architecture.pools_by_pad else choose_pad_id(spec)
         if self._pad_id is None:  # transformers then refuses any batch of two
             self._budget = 1
         self._is_tuned = tuned and can_tune(model)
 
         samples = [Example(encoder.frame.around([ids.tolist()])[0]) for ids in sample_sequences(spec, (11, 4, 4))]
-        alone = torch.cat([self._vectors(model, [example], head) for example in samples])
-        self.width: int = alone.shape[1]
+        alone = [self._vectors(model, [example], head)[0] for example in samples]
+        self.shape: tuple[int, ...] = alone[0].shape  # of a result
 
         def proven(candidate: PreTrainedModel) -> PreTrainedModel:
-            require_close(self._vectors(candidate, samples, head), alone, "its results differ", precision=model.dtype)
+            found = self._vectors(candidate, samples, head)
+            require_close(_joined(found), _joined(alone), "its results differ", precision=model.dtype)
             return candidate
 
         self.fallback: str | None = None  # why the model runs on padded batches, if it does
@@ -104,36 +102,35 @@ class Runner:
             warn_of_padding(name, self.fallback, can_pad=self._can_pad)
 
     def run(
-        self, texts: Iterable[Any], prepare: Callable[[Text], Text] | None = None, head: Head | None = None
+        self, texts: Iterable[Any], encoder: InputEncoder | None = None, head: Head | None = None
     ) -> list[PooledOutput]:
-        if isinstance(texts, str | Mapping):
-            raise PadwiseError("texts is a list. Put a single text in one: [text].")
+        require_list(texts)
         outputs: list[PooledOutput] = []
         texts = iter(texts)
         while some := list(islice(texts, TEXTS_AT_A_TIME)):
-            outputs += self._outputs(self._examples(some, prepare), head or self._head)
+            outputs += self._outputs(self._examples(some, encoder or self._encoder), head or self._head)
         return outputs
 
-    def _examples(self, texts: Sequence[Any], prepare: Callable[[Text], Text] | None) -> list[Example | str]:
+    def _examples(self, texts: Sequence[Any], encoder: InputEncoder) -> list[Example | str]:
         """Each text's example, or why it has none."""
         plans: list[Plan | str] = []
         for text in texts:
             try:
-                record = _as_record(text)
-                plans.append(
-                    self._encoder.plan(
-                        prepare(record) if prepare and isinstance(record, Text) else record, training=False
-                    )
-                )
+                plans.append(encoder.plan(as_record(text)))
             except RecordError as error:
                 plans.append(str(error))
         sound = (plan for plan in plans if isinstance(plan, Plan))
         shards = in_lists(sound, lambda plan: sum(len(each.text) for each in plan.texts), CHARACTERS_AT_A_TIME)
-        tokens = chain.from_iterable(map(self._encoder.tokenize, shards))
-        examples = [
-            p if isinstance(p, str) else self._encoder.assemble(p, next(tokens), self.max_length) for p in plans
-        ]
-        return [each if isinstance(each, str) else self._fault(each) or each for each in examples]
+        tokens = chain.from_iterable(map(encoder.tokenize, shards))
+
+        def assembled(plan: Plan) -> Example | str:
+            try:
+                example = encoder.assemble(plan, next(tokens), encoder.max_length)
+            except RecordError as error:
+                return str(error)
+            return self._fault(example) or example
+
+        return [plan if isinstance(plan, str) else assembled(plan) for plan in plans]
 
     def _fault(self, example: Example) -> str | None:
         segments = getattr(self._model.config, "type_vocab_size", 0) if self._encoder.takes_type_ids else 0
@@ -148,9 +145,7 @@ class Runner:
         distinct = {key(example): example for example in examples if isinstance(example, Example)}
         vectors: dict[tuple[int, ...], NDArray[np.float32]] = {}
         for batch in self._batches(sorted(distinct.values(), key=lambda example: -len(example.input_ids))):
-            vectors |= dict(
-                zip(map(key, batch), self._vectors(self._model, batch, head).float().cpu().numpy(), strict=True)
-            )
+            vectors |= dict(zip(map(key, batch), self._vectors(self._model, batch, head), strict=True))
         for example in examples:
             if isinstance(example, str):
                 yield PooledOutput(None, example)
@@ -176,7 +171,7 @@ class Runner:
             yield batch
 
     @torch.inference_mode()
-    def _vectors(self, model: PreTrainedModel, batch: Sequence[Example], head: Head) -> Tensor:
+    def _vectors(self, model: PreTrainedModel, batch: Sequence[Example], head: Head) -> list[NDArray[np.float32]]:
         if self._is_tuned:
             share_threads()
         side = "left" if self._encoder.spec.architecture.pools_last_column else "right"
@@ -203,14 +198,13 @@ def _unpadded_copy(model: PreTrainedModel, spec: TokenSpec, *, tuned: bool) -> P
     return twin
 
 
-def _as_record(text: Any) -> Text | Tokenized:
-    is_pair = isinstance(text, list | tuple) and len(text) == 2 and all(isinstance(each, str) for each in text)
-    record = Text(*text) if is_pair else text if isinstance(text, Record) else to_record(text, Fields())
-    if isinstance(record := without_other_answers(record), Exchange):
-        return Text(record.prompt, record.answer)
-    if not isinstance(record, Text | Tokenized):
-        raise RecordError("it is neither a text nor a pair of texts. Name its column with --text-field")
-    return record
+def _joined(results: Sequence[NDArray[np.float32]]) -> Tensor:
+    return torch.from_numpy(np.concatenate([each.ravel() for each in results]))
+
+
+def require_list(texts: Iterable[Any]) -> None:
+    if isinstance(texts, str | Mapping):
+        raise PadwiseError("texts is a list. Put a single text in one: [text].")
 
 
 def warn_of_losses(outputs: Sequence[PooledOutput], max_length: int | None) -> None:

@@ -1,52 +1,104 @@
-"""What a sentence-transformers model's files say about turning its token states into one vector."""
+"""What a model's sentence-transformers files ask for, from its text to its vector or its scores."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import Any, Literal
 
 from padwise.checkpoint.checkpoint import Checkpoint
-from padwise.checkpoint.sentence_modules import read_sentence_modules
-from padwise.errors import ModelError
+from padwise.checkpoint.files import ModelFiles
+from padwise.checkpoint.sentence_modules import MODEL_SETTINGS, TEXT_SETTINGS, Module, read_sentence_modules
+from padwise.errors import PadwiseError
+from padwise.runtime.loading import Use
+from padwise.runtime.pooling.readout import OutputPath
+from padwise.runtime.pooling.steps import NEXT_TOKEN, SCORES, TOKENS
+from padwise.runtime.pooling.text_settings import TASKS, TextSettings, read_text_settings
+from padwise.runtime.pooling.unsupported import UnsupportedError, require_known
 
+ModelType = Literal["SentenceTransformer", "CrossEncoder"]
 
-@dataclass(frozen=True)
-class Dense:
-    weights: Path
-    activation: str  # the name of a class in torch.nn
+# For each `transformer_task`: the head to load, and by default the output to read and the feature that it becomes.
+_TASKS: dict[str, tuple[Use, str, str]] = {
+    "feature-extraction": ("embed", "last_hidden_state", TOKENS),
+    "sequence-classification": ("classify", "logits", SCORES),
+    "text-generation": ("generate", "logits", NEXT_TOKEN),
+}
+_TEXT_KEYS = {
+    *("transformer_task", "modality_config", "module_output_name", "processing_kwargs", "unpad_inputs", "backend"),
+    *("max_seq_length", "do_lower_case", "query_length", "document_length", "query_expansion"),
+    *("model_args", "model_kwargs", "tokenizer_args", "processor_kwargs", "config_args", "config_kwargs"),
+}
 
 
 @dataclass(frozen=True)
 class SentenceConfig:
-    modes: tuple[str, ...] = ()
-    pools_prompt: bool = True
-    after_pooling: tuple[Dense | None, ...] = ()  # None normalises
+    files: ModelFiles
+    use: Use
+    output: OutputPath
+    feature: str  # the name by which the modules know that output
+    is_saved: bool = False  # whether the model has such files, of the type that was asked for
+    modules: tuple[Module, ...] = ()  # those after the model
+    text: TextSettings = field(default_factory=TextSettings)
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt: str | None = None  # a key of `prompts`
-    max_length: int | None = None
-    lower_case: bool = False
     dimension: int | None = None  # vectors are cut to this
+    activation: str | None = None  # of a reranker's scores
+
+    def prompt(self, given: str | None = None, name: str | None = None, task: str | None = None) -> str:
+        if given is not None:
+            return given
+        if name is None and task in TASKS:
+            return self.prompts.get(task or "", "")
+        if not (name := name or self.default_prompt):
+            return ""
+        if name not in self.prompts:
+            raise PadwiseError(f"The model has no prompt {name!r}. It has: {', '.join(self.prompts) or 'none'}.")
+        return self.prompts[name]
 
 
-def read_sentence_config(checkpoint: Checkpoint) -> SentenceConfig:
-    """The defaults, for a model that has no such files."""
-    files = checkpoint.own_files
-    found, after = read_sentence_modules(files), list[Dense | None]()
-    for kind, folder, config in found.modules:
-        if kind == "Normalize":
-            after.append(None)
-        elif kind == "Dense" and (weights := files.fetch(f"{folder}/model.safetensors")):
-            after.append(Dense(weights, str(config.get("activation_function") or "Tanh").rpartition(".")[2]))
-        elif kind != "Pooling" and (kind, folder) != ("Transformer", ""):
-            raise ModelError(
-                f"{files.name}: padwise cannot run its {kind} module in {folder!r}. Use sentence-transformers."
-            )
+def read_sentence_config(checkpoint: Checkpoint, wanted: ModelType) -> SentenceConfig:
+    """As sentence-transformers does, it passes over the files of an embedder for a reranker, and the other way."""
+    files = checkpoint.own_files if checkpoint.model is not None else checkpoint.sentence_files
+    found = read_sentence_modules(files)
+    if found.model_type not in ("SentenceTransformer", "CrossEncoder"):
+        raise UnsupportedError(f"the model_type {found.model_type!r} in {MODEL_SETTINGS}")
+    if not found.modules or found.model_type != wanted:
+        use, output, feature = _TASKS["sequence-classification" if wanted == "CrossEncoder" else "feature-extraction"]
+        return SentenceConfig(files, use, (output,) if use != "embed" else (0,), feature)
+
+    first, *others = found.modules
+    if (first.is_built_in, first.kind, first.folder) != (True, "Transformer", ""):
+        raise UnsupportedError(f"its module {first.type} in {first.folder or '.'!r}")
+    require_known(found.text_settings, _TEXT_KEYS, TEXT_SETTINGS)
+    settings, dimension = found.model_settings, found.model_settings.get("truncate_dim")
+    if dimension is not None and (type(dimension) is not int or dimension < 1):
+        raise UnsupportedError(f"the truncate_dim {dimension!r} in {MODEL_SETTINGS}")
     return SentenceConfig(
-        found.modes,
-        found.pooling.config.get("include_prompt", True) if found.pooling else True,
-        tuple(after),
-        found.prompts,
-        found.model_settings.get("default_prompt_name"),
-        found.max_length,
-        bool(found.text_settings.get("do_lower_case")),
-        found.model_settings.get("truncate_dim"),
+        files,
+        *_model_call(found.text_settings),
+        is_saved=True,
+        modules=tuple(others),
+        text=read_text_settings(found.text_settings),
+        prompts={name: text or "" for name, text in found.prompts.items()},
+        default_prompt=settings.get("default_prompt_name"),
+        dimension=dimension,
+        activation=settings.get("activation_fn"),
     )
+
+
+def _model_call(saved: Mapping[str, Any]) -> tuple[Use, OutputPath, str]:
+    if (task := saved.get("transformer_task", "feature-extraction")) not in _TASKS:
+        raise UnsupportedError(f"the transformer_task {task!r} in {TEXT_SETTINGS}")
+    use, output, feature = _TASKS[task]
+    if not (modalities := saved.get("modality_config")):
+        return use, (output,), feature
+    place = f"modality_config of {TEXT_SETTINGS}"
+    if "message" in modalities and modalities.keys() - {"text", "message"}:
+        raise UnsupportedError(f"the messages of a processor for images or sound, in {place}")
+    if (call := modalities.get("message") or modalities.get("text")) is None:
+        raise UnsupportedError(f"the modality {next(iter(modalities))!r} in {place}")
+    if call["method"] != "forward":
+        raise UnsupportedError(f"the method {call['method']!r} in {place}")
+    named, feature = call["method_output_name"], saved["module_output_name"]
+    if not named or (use == "generate" and (named, feature) != ("logits", NEXT_TOKEN)):
+        raise UnsupportedError(f"the output {named!r} as {feature!r}, in {place}")
+    return use, (named,) if isinstance(named, str) else tuple(named), feature
