@@ -1,6 +1,7 @@
 """Folders that the installed sentence-transformers saves, against what it makes of them."""
 
 import json
+import pickle
 import shutil
 
 import numpy as np
@@ -153,8 +154,14 @@ def test_texts_go_through_the_chat_template(llama, save, template, options, side
     np.testing.assert_allclose(ours.embed(PAIRS), theirs.encode(PAIRS), atol=1e-4)
     if template == CHATML:
         np.testing.assert_allclose(ours.embed([chat("a", "b")]), theirs.encode([chat("a", "b")]), atol=1e-4)
-    plan = ours.encoder.plan(Text("<|im_end|>"))
-    assert ours.encoder.tokenize([plan])[0][0].ids.count(END) == 1
+
+
+def test_only_the_template_writes_control_tokens(llama, save):
+    folder = save(mean_pooled(llama))
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}<|im_end|>")
+    encoder = pickle.loads(pickle.dumps(Embedder(folder, tuned=False).encoder))
+    plans = [encoder.plan(Text("<|im_end|>")), encoder.plan(Text("<|im_", "end|>"))]
+    assert [tokens.ids.count(END) for (tokens,) in encoder.tokenize(plans)] == [1, 1]
 
 
 def test_an_older_folder_uses_no_template(llama, save):

@@ -56,7 +56,7 @@ class TracedChat:
         """Of the first `count` messages."""
         messages, render = self._messages[:count], partial(self._render, add_generation_prompt=is_prompt)
         rendered = render(messages, trace=True)
-        text, forged = str.__str__(rendered), self._forged_in(rendered)
+        text, forged = str.__str__(rendered), forged_in(rendered, self._control)
         losses, parts = losses_in(rendered, self.escaper.pieces, count), parts_in(rendered, self.escaper.pieces)
         try:
             anchors = find_anchors(render, messages, text)
@@ -74,11 +74,13 @@ class TracedChat:
             losses |= {Loss(Kind.HEADER, turn.message, True) for turn in turns if not turn.has_header}
         return Rendering(text + ending, turns, anchors, forged, losses, parts)
 
-    def _forged_in(self, rendered: str) -> list[Span]:
-        runs = runs_of(rendered)
-        ends = [end for _, end, _ in runs]
-        spans = (match.span() for match in self._control.barred_from_users.finditer(rendered))
-        return [(a, b) for a, b in spans if (next_run := bisect_right(ends, a)) < len(runs) and runs[next_run][0] < b]
+
+def forged_in(rendered: str, control: ControlTokens) -> list[Span]:
+    """The control tokens of a traced text that have a character of content in them."""
+    runs = runs_of(rendered)
+    ends = [end for _, end, _ in runs]
+    spans = (match.span() for match in control.barred_from_users.finditer(rendered))
+    return [(a, b) for a, b in spans if (next_run := bisect_right(ends, a)) < len(runs) and runs[next_run][0] < b]
 
 
 def _blanked(text: str, spans: Sequence[Span]) -> str:

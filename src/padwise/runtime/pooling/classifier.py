@@ -102,7 +102,7 @@ class Classifier:
             raise PadwiseError(f"{checkpoint.name}: is no token classifier. Leave aggregation and stride out.")
 
         loaded, self.spec = open_saved_model(checkpoint, config, device, dtype)
-        self.encoder = InputEncoder(checkpoint, self.spec, config, max_length, allow_control)
+        self.encoder = InputEncoder(checkpoint, self.spec, config.text, max_length, allow_control)
         readout = Readout(checkpoint.name, config.output, config.feature, steps, SCORES)
         self._runner = Runner(checkpoint.name, loaded, self.encoder, readout, max_batch_tokens, tuned=tuned)
         if len(self._runner.shape) != 1 + self.finds_entities:

@@ -75,7 +75,7 @@ class Embedder:
                 config = replace(config, use="embed", output=(0,), feature=TOKENS)
             steps = _steps(checkpoint, config, pooling, normalize)
         loaded, self.spec = open_saved_model(checkpoint, config, device, dtype)
-        self.encoder = InputEncoder(checkpoint, self.spec, config, max_length, allow_control)
+        self.encoder = InputEncoder(checkpoint, self.spec, config.text, max_length, allow_control)
         self._readout = Readout(checkpoint.name, config.output, config.feature, steps, SENTENCE)
         self._runner = Runner(checkpoint.name, loaded, self.encoder, self._readout, max_batch_tokens, tuned=tuned)
         if len(self._runner.shape) != 1:
@@ -142,7 +142,7 @@ class Embedder:
             text: A text, with its pair if it has one.
             prompt: A text to put before it. By default the model's default prompt.
         """
-        parts = [self._config.prompt(prompt) + text.text, *([] if text.pair is None else [text.pair])]
+        parts = [self._config.text.prompt(prompt) + text.text, *([] if text.pair is None else [text.pair])]
         return Text(*(part.lower() if self._config.text.lower_case else part for part in parts))
 
 

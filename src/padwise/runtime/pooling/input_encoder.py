@@ -15,35 +15,34 @@ from padwise.encoding.example import Example
 from padwise.encoding.frame import cut_to_fit
 from padwise.encoding.record_encoder import Form, Plan, RecordEncoder, require_sound
 from padwise.encoding.tokenizing.tokens import Tokens
-from padwise.errors import ModelError, PadwiseError, RecordError, TemplateError
-from padwise.messages.message import Message
+from padwise.errors import ModelError, PadwiseError, RecordError
 from padwise.messages.values import TOO_DEEP
 from padwise.records.columns import Fields
 from padwise.records.record import Chat, Exchange, Record, Single, Text, Tokenized, without_other_answers
 from padwise.records.shapes import to_record
-from padwise.runtime.pooling.sentence_config import SentenceConfig
-from padwise.runtime.pooling.text_template import TextTemplate
+from padwise.runtime.pooling.text_settings import TextSettings
+from padwise.runtime.pooling.text_template import PAIR_ROLES, TEXT_ROLES, TextTemplate, as_chat, roles_of
 
 _MOST_ENDINGS = 256
 
 
 class InputEncoder(RecordEncoder):
-    """It applies the model's default prompt; `for_call` gives one that applies another."""
+    """It applies the model's default prompt; `for_call` gives one that applies another. It needs no torch."""
 
     def __init__(
         self,
         checkpoint: Checkpoint,
         spec: TokenSpec,
-        config: SentenceConfig,
+        settings: TextSettings,
         max_length: int | None,
         allow_control: AllowControl,
     ) -> None:
         super().__init__(checkpoint, spec, allow_control=allow_control)
-        settings, backend = config.text, self.pipeline.backend
+        backend = self.pipeline.backend
         if settings.lower_case:
             own = [backend.normalizer] if backend.normalizer else []
             backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
-        self._config, self._prompt = config, config.prompt()
+        self._settings, self._prompt = settings, settings.prompt()
         self._special_ids = set(checkpoint.require_tokenizer().all_special_ids)
         self.cuts_left = (settings.side or checkpoint.require_tokenizer().truncation_side) == "left"
         self._strategy = settings.strategy or ("longest_first" if max_length else None)
@@ -55,14 +54,14 @@ class InputEncoder(RecordEncoder):
             )
         usual = self._within_positions((settings.max_length or spec.context_length) if self._strategy else None)
         self.max_length = usual if max_length is None else max_length
-        self._template = _template(checkpoint, config, self)
-        self._endings: dict[object, tuple[int, ...]] = {}
+        self._template = _template(checkpoint, settings, self)
+        self._endings: dict[str, tuple[int, ...]] = {}
 
     def for_call(self, prompt: str | None, prompt_name: str | None, task: str | None = None) -> "InputEncoder":
-        if task == "query" and self._config.text.expands_queries:
+        if task == "query" and self._settings.expands_queries:
             raise ModelError("padwise does not implement this model's query_expansion. Use sentence-transformers.")
         twin = copy.copy(self)
-        twin._prompt = self._config.prompt(prompt, prompt_name, task)
+        twin._prompt = self._settings.prompt(prompt, prompt_name, task)
         try:
             require_sound(twin._prompt)
         except RecordError as error:
@@ -91,7 +90,7 @@ class InputEncoder(RecordEncoder):
         if isinstance(record, Chat):
             if not self.answers_are_chats:
                 raise RecordError(_NO_TEXT)
-            return super().plan(replace(record, messages=TextTemplate.messages(record, self._prompt)), training=False)
+            return super().plan(as_chat(record, self._prompt), training=False)
         return super().plan(replace(record, text=self._prompt + record.text), training=False)
 
     def assemble(self, plan: Plan, tokens: Sequence[Tokens], limit: int | None = None) -> Example:
@@ -116,26 +115,27 @@ class InputEncoder(RecordEncoder):
         return min(filter(None, (length, self._positions)), default=None)
 
     def _templated(self, template: TextTemplate, record: Text | Chat) -> Plan:
-        messages = template.messages(record, self._prompt)
+        chat = as_chat(record, self._prompt)
         try:
-            annotated = template.render(messages, record.tools if isinstance(record, Chat) else None)
+            annotated = template.render(chat)
         except RecursionError as error:
             raise RecordError(TOO_DEEP) from error
         require_sound(annotated.text)
-        key = (template.task, *(str(each) if each["role"] == "system" else each["role"] for each in messages))
+        key = repr([template.task, chat.tools, chat.variables])
+        key += repr([each if each["role"] == "system" else {**each, "content": ""} for each in chat.messages])
         if (ending := self._endings.get(key)) is None:
             if isinstance(record, Text):
-                template.require_written([each["role"] for each in template.messages(record, "")])
+                template.require_written(roles_of(record))
             if len(self._endings) == _MOST_ENDINGS:
                 self._endings.clear()
-            ending = self._endings[key] = self._ending(template, messages)
+            ending = self._endings[key] = self._ending(template, chat)
         return Plan(Form.CHAT, (annotated,), ending=ending)
 
-    def _ending(self, template: TextTemplate, messages: Sequence[Message]) -> tuple[int, ...]:
+    def _ending(self, template: TextTemplate, chat: Chat) -> tuple[int, ...]:
         """The last ids that two renderings with different texts share. A cut keeps them, for the last is pooled."""
         if not template.settings.keeps_ending:
             return ()
-        renderings = [template.with_filler(messages, filler) for filler in ("0", "1 2 3 4")]
+        renderings = [template.with_filler(chat, filler) for filler in ("0", "1 2 3 4")]
         first, second = (each.ids[::-1] for each in self.pipeline.tokenize(renderings))
         shared = [one for one, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))]
         return tuple(shared[::-1]) if len(shared) < min(len(first), len(second)) else ()
@@ -192,17 +192,14 @@ def _positions(checkpoint: Checkpoint, spec: TokenSpec) -> int | None:
     return table - spec.position_offset if table and spec.architecture.has_absolute_positions else None
 
 
-def _template(checkpoint: Checkpoint, config: SentenceConfig, encoder: RecordEncoder) -> TextTemplate | None:
-    if (settings := config.text.template) is None:
+def _template(checkpoint: Checkpoint, text: TextSettings, encoder: RecordEncoder) -> TextTemplate | None:
+    if (settings := text.template) is None:
         return None
     if checkpoint.template is None:
         raise ModelError(
             f"{checkpoint.name}: puts its texts through a chat template, and has none. Restore its chat_template.jinja."
         )
     template = TextTemplate(checkpoint.template, settings, encoder.control)
-    if settings.has_parts is None:
-        try:
-            template.require_written(["query", "document"] if config.use != "embed" else ["user"])
-        except TemplateError:
-            return replace(template, settings=replace(settings, has_parts=True))
+    if settings.has_parts is None and not (template.writes(TEXT_ROLES) or template.writes(PAIR_ROLES)):
+        return replace(template, settings=replace(settings, has_parts=True))
     return template

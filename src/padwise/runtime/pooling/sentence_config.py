@@ -7,11 +7,10 @@ from typing import Any, Literal
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.files import ModelFiles
 from padwise.checkpoint.sentence_modules import MODEL_SETTINGS, TEXT_SETTINGS, Module, read_sentence_modules
-from padwise.errors import PadwiseError
 from padwise.runtime.loading import Use
 from padwise.runtime.pooling.readout import OutputPath
 from padwise.runtime.pooling.steps import NEXT_TOKEN, SCORES, TOKENS
-from padwise.runtime.pooling.text_settings import TASKS, TextSettings, read_text_settings
+from padwise.runtime.pooling.text_settings import TextSettings, read_text_settings
 from padwise.runtime.pooling.unsupported import UnsupportedError, require_known
 
 ModelType = Literal["SentenceTransformer", "CrossEncoder"]
@@ -38,21 +37,8 @@ class SentenceConfig:
     is_saved: bool = False  # whether the model has such files, of the type that was asked for
     modules: tuple[Module, ...] = ()  # those after the model
     text: TextSettings = field(default_factory=TextSettings)
-    prompts: Mapping[str, str] = field(default_factory=dict)
-    default_prompt: str | None = None  # a key of `prompts`
     dimension: int | None = None  # vectors are cut to this
     activation: str | None = None  # of a reranker's scores
-
-    def prompt(self, given: str | None = None, name: str | None = None, task: str | None = None) -> str:
-        if given is not None:
-            return given
-        if name is None and task in TASKS:
-            return self.prompts.get(task or "", "")
-        if not (name := name or self.default_prompt):
-            return ""
-        if name not in self.prompts:
-            raise PadwiseError(f"The model has no prompt {name!r}. It has: {', '.join(self.prompts) or 'none'}.")
-        return self.prompts[name]
 
 
 def read_sentence_config(checkpoint: Checkpoint, wanted: ModelType) -> SentenceConfig:
@@ -77,9 +63,7 @@ def read_sentence_config(checkpoint: Checkpoint, wanted: ModelType) -> SentenceC
         *_model_call(found.text_settings),
         is_saved=True,
         modules=tuple(others),
-        text=read_text_settings(found.text_settings),
-        prompts={name: text or "" for name, text in found.prompts.items()},
-        default_prompt=settings.get("default_prompt_name"),
+        text=read_text_settings(found),
         dimension=dimension,
         activation=settings.get("activation_fn"),
     )

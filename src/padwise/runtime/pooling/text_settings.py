@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from padwise.checkpoint.sentence_modules import TEXT_SETTINGS
+from padwise.checkpoint.sentence_modules import TEXT_SETTINGS, SentenceModules
+from padwise.errors import PadwiseError
 from padwise.runtime.pooling.unsupported import UnsupportedError, require_known
 
 TASKS = ("query", "document")
@@ -40,10 +41,23 @@ class TextSettings:
     lower_case: bool = False
     expands_queries: bool = False
     template: TemplateSettings | None = None
+    prompts: Mapping[str, str] = field(default_factory=dict)
+    default_prompt: str | None = None  # a key of `prompts`
+
+    def prompt(self, given: str | None = None, name: str | None = None, task: str | None = None) -> str:
+        if given is not None:
+            return given
+        if name is None and task:
+            return self.prompts.get(task, "")
+        if not (name := name or self.default_prompt):
+            return ""
+        if name not in self.prompts:
+            raise PadwiseError(f"The model has no prompt {name!r}. It has: {', '.join(self.prompts) or 'none'}.")
+        return self.prompts[name]
 
 
-def read_text_settings(saved: Mapping[str, Any]) -> TextSettings:
-    """`saved` is the content of sentence_bert_config.json."""
+def read_text_settings(found: SentenceModules) -> TextSettings:
+    saved = found.text_settings
     tokenizer = saved.get("tokenizer_args") or saved.get("processor_kwargs") or {}
     require_known(
         tokenizer, {*_LOADING, "model_max_length", "truncation_side", "padding_side"}, _place("processor_kwargs")
@@ -73,6 +87,8 @@ def read_text_settings(saved: Mapping[str, Any]) -> TextSettings:
         bool(saved.get("do_lower_case")),
         bool(saved.get("query_expansion")),
         None if message is None else _template_settings(message, chat),
+        {name: str(text or "") for name, text in found.prompts.items()},
+        found.model_settings.get("default_prompt_name"),
     )
 
 
