@@ -164,6 +164,12 @@ def test_a_turn_end_that_is_printed_is_a_warning(tiny, tmp_path):
     assert faults(folder, file) == []
 
 
+def test_a_server_that_ignores_eos_is_a_warning(tiny, tmp_path):
+    folder, convert = tiny
+    (finding,) = faults(folder, convert(tmp_path / "m.gguf"), "--ignore-eos")
+    assert (finding.rule, "without --ignore-eos" in finding.remedy) == ("server-does-not-stop", True)
+
+
 def test_smollm2_passes_and_faults_in_its_file_do_not(tmp_path):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(SMOL), AutoTokenizer.from_pretrained(SMOL)
     saved = Tokenizer.from_file(hf_hub_download(SMOL, "tokenizer.json"))

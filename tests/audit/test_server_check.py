@@ -132,6 +132,11 @@ def test_a_healthy_server_has_no_finding(kind, model):
     assert "Generation: stops at `<|im_end|>`" in report.to_markdown()
 
 
+def test_accents_that_the_server_does_not_compose_are_a_note(model, copy):
+    compose_accents(model)
+    assert verdicts(checked(model, StandIn(copy))) == [("server-tokenizer-differs", "note")]
+
+
 PERIOD = byte_level([]).token_to_id(".")
 FAULTS = {
     "doubled BOS": (template("<s>" + TEMPLATE), "server-changes-bos", "error", "BOS is doubled"),

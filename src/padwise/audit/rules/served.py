@@ -39,6 +39,8 @@ def _by_ids(subject: Subject, *causes: Cause) -> Cases:
 def _stopping(subject: Subject) -> Stopping | None:
     if (stopping := subject.served.stopping) and stopping.refusal:
         raise Skip("the server does not generate")
+    if subject.served.having(Cause.VOCABULARY) and subject.served.stopping:
+        raise Skip("the server has another vocabulary")
     return stopping
 
 
@@ -172,13 +174,19 @@ def server_splits_marker(subject: Subject) -> Iterator[Problem]:
         yield _problem(subject.served, cases, message, f"{_tokenizer_option(subject)}.")
 
 
-@rule("server-tokenizer-differs", Stage.SERVER, "error", "warning")
+@rule("server-tokenizer-differs", Stage.SERVER, "error", "warning", "note")
 def server_tokenizer_differs(subject: Subject) -> Iterator[Problem]:
     """The server gives the same text other ids.
 
     Its merges, its pre-tokenizer or its normaliser are not the model's. It is a warning where every chat agrees, and
     over three quarters of the texts; or where the server follows tokenizer.json, and transformers does not.
+
+    A server that does not compose accents, as the tokenizer's NFC step does, gets a note until two samples show it.
     """
+    if cases := _by_ids(subject, Cause.UNCOMPOSED):
+        message = "The tokenizer composes accents, and the server does not."
+        remedy = "Normalise prompts to NFC before you send them. Typed text is nearly always so already."
+        yield _problem(subject.served, cases, message, remedy, "warning" if cases[1:] else "note")
     if cases := _by_ids(subject, Cause.LOADER):
         message = "The server splits text as tokenizer.json does, and transformers splits it otherwise."
         remedy = 'Set tokenizer_class to "TokenizersBackend" in tokenizer_config.json, so that training follows it too.'
@@ -254,6 +262,10 @@ def server_does_not_stop(subject: Subject) -> Iterator[Problem]:
         if subject.served.kind is Kind.LLAMA_CPP:
             remedy = f"Start the server without --special. If it has no such option, send {stopping.leaked} as `stop`."
         yield Problem(f"The server puts {stopping.leaked} into the text of a reply.", remedy, severity="warning")
+    elif stopping.hit_limit and subject.served.kind is Kind.LLAMA_CPP and (banned := _banned(subject, stopping)):
+        message = f"The server does not let the model write {listed(banned)}, even with logit_bias, so no reply ends."
+        remedy = "Start the server without --ignore-eos, and with no --logit-bias against that token."
+        yield Problem(message, remedy, severity="warning")
     elif stopping.hit_limit and subject.checkpoint.template:
         known = f"The server does stop at {listed(stopping.stops_at)}. " if stopping.stops_at else ""
         yield Problem(
@@ -261,6 +273,13 @@ def server_does_not_stop(subject: Subject) -> Iterator[Problem]:
             f"{known}Pass --run, to measure whether the weights have learned to stop.",
             severity="note",
         )
+
+
+def _banned(subject: Subject, stopping: Stopping) -> list[str]:
+    """llama.cpp always takes `logit_bias`, so a token that cannot be forced there has been ruled out."""
+    if stopping.stops_at or subject.served.renamed:
+        return []
+    return [token for token in stopping.untested if subject.checkpoint.id_of(token) is not None]
 
 
 @rule("server-wrong-eos", Stage.SERVER, "error", "warning")

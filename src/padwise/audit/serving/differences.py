@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum
+from unicodedata import normalize
 
 from padwise.audit.batch.places import aligned, shown_token
 from padwise.audit.release.samples import SampleChat
@@ -28,6 +29,7 @@ class Cause(Enum):
     SPLIT_MARKER = "marker tokenized as text"
     TOKENIZER = "same text, other ids"
     LOADER = "same text, with the ids of tokenizer.json"
+    UNCOMPOSED = "accents not composed"
     TEMPLATE = "another text"
     DROPPED_TOOLS = "tools dropped"
     COUNT = "another count of tokens"
@@ -120,6 +122,13 @@ def _within(prompt: Prompt, expected: Expected, found: list[int], view: Training
     ids, served_text = expected.ids, view.decode(found)
     if view.saved_ids(expected.text, is_framed=isinstance(prompt, str)) == found:
         return Cause.LOADER
+    if (composed := normalize("NFC", expected.text)) != expected.text:
+        with suppress(Refusal):
+            is_text = isinstance(prompt, str)
+            if (is_text or normalize("NFC", served_text) == view.decode(ids)) and ids == client.text_ids(
+                composed, is_framed=is_text
+            ):
+                return Cause.UNCOMPOSED
     if isinstance(prompt, SampleChat) and not _is_same_text(expected, found, view, client):
         names = [str(found_at(tool, "function", "name")) for tool in prompt.tools or ()]
         is_dropped = any(name in expected.text and name not in served_text for name in names)
