@@ -63,6 +63,12 @@ REMEDIES = [
     ("flag-ignored", planted("flag-ignored", 0), "Correct the flag", tokenizer_config(add_eos_token=False)),
     ("stale-post-processor", adds_bos(1), "Write the vocabulary's ids", adds_bos(BOS)),
     ("marker-splits", end_marker(single_word=True), '"single_word": false', end_marker(single_word=False)),
+    (
+        "marker-splits",
+        tokenizer_config(split_special_tokens=True),
+        "Set split_special_tokens to false",
+        tokenizer_config(split_special_tokens=False),
+    ),
     ("marker-splits", with_weights(planted("marker-splits", 2)), COMMAND, None),
     (
         "loaders-disagree",

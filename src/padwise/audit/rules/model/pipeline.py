@@ -110,7 +110,19 @@ def marker_splits(subject: Subject) -> Iterator[Problem]:
     spec, backend = subject.spec, subject.backend
     roles = {token.token: token.id for role in ROLES if role != "unk" and (token := spec.roles[role])}
     markers = {marker.token: marker.id for marker in spec.markers}
-    for text, token_id in ({} if subject.checkpoint.gguf else markers | roles).items():  # there, its type decides
+    judged = {} if subject.checkpoint.gguf else markers | roles  # in a GGUF file, its type decides
+    if _splits_special_tokens(subject):
+        judged = {}
+        if split := [
+            text for text, each in markers.items() if each is not None and _context_that_splits(subject, text, each)
+        ]:
+            yield Problem(
+                f"split_special_tokens is on, so transformers encodes {listed(split)} as text, even in a template.",
+                "Set split_special_tokens to false. To keep content from writing them, encode with SafeTokenizer.",
+                [Location(TOKENIZER_CONFIG, "split_special_tokens")],
+                fixes=[unsafe(SetKey(TOKENIZER_CONFIG, "split_special_tokens", False))],
+            )
+    for text, token_id in judged.items():
         if token_id is not None and (context := _context_that_splits(subject, text, token_id)):
             pieces = [backend.id_to_token(each) for each in _ids(subject, context)]
             yield Problem(
@@ -129,6 +141,10 @@ def marker_splits(subject: Subject) -> Iterator[Problem]:
             [Location(spec.markers[0].sources[0])],
             "warning",
         )
+
+
+def _splits_special_tokens(subject: Subject) -> bool:
+    return bool(getattr(subject.checkpoint.tokenizer, "split_special_tokens", False))
 
 
 def _context_that_splits(subject: Subject, marker: str, token_id: int) -> str | None:
@@ -160,7 +176,7 @@ def loaders_disagree(subject: Subject) -> Iterator[Problem]:
         )
         return
     samples: dict[str, Severity] = dict.fromkeys(SAMPLES, "warning")
-    samples |= _beside_special_tokens(subject) if file == TOKENIZER_JSON else {}
+    samples |= _beside_special_tokens(subject) if file == TOKENIZER_JSON and not _splits_special_tokens(subject) else {}
     for sample, severity in samples.items():
         ours, theirs = _ids(subject, sample), encode(sample)
         if ours != theirs:
