@@ -258,6 +258,8 @@ CASES = {
     "module-missing": [
         ("error", pooled("mean"), remove("1_Pooling/config.json")),
         ("error", write("modules.json", b"[{")),
+        ("error", pooled(3)),
+        ("error", pooled("mean"), write("config_sentence_transformers.json", b'{"prompts": ["Q: "]}')),
         (None, pooled("mean")),
     ],
     "pooling-lacks-token": [

@@ -26,13 +26,15 @@ def random_texts(count, seed=0, also=()):
     return ["".join(rng.choices(fragments, k=rng.randint(1, 24))) for _ in range(count)]
 
 
-def write_vocabulary(path, **keys):
-    """A file without tensors. Each key is under `tokenizer.ggml.`, unless it has a dot; None leaves it out."""
+def write_vocabulary(path, tensors=None, **keys):
+    """Each key is under `tokenizer.ggml.`, unless it has a dot; None leaves it out."""
     writer = gguf.GGUFWriter(path, "llama")
     adders = {bool: writer.add_bool, int: writer.add_uint32, str: writer.add_string, np.int32: writer.add_int32}
     for key, value in keys.items():
         if value is not None:
             adders.get(type(value), writer.add_array)(key if "." in key else f"tokenizer.ggml.{key}", value)
+    for name, tensor in (tensors or {}).items():
+        writer.add_tensor(name, tensor)
     for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
         step()
     return path

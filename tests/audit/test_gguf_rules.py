@@ -6,7 +6,8 @@ import re
 import numpy as np
 import pytest
 from gguf_files import llama_ids, llama_stop_ids, run_llama_tokenize, write_vocabulary
-from tiny import BOS, CHATML, END, EOS, PAD, SPECIALS, START, byte_level, slow
+from tiny import BOS, CHATML, END, EOS, PAD, SPECIALS, START, byte_level, edit_tokenizer, slow
+from tokenizers import normalizers
 
 from padwise import check, fix
 from padwise.audit.edits import SetKey
@@ -198,3 +199,25 @@ def test_a_hidden_tag_is_cured_by_its_type(tmp_path):
 
     assert remedies(3)[0].startswith(f"Set the type of {len(TOKENS)} to 4")
     assert remedies(4) == []
+
+
+def test_more_rows_than_tokens_cannot_be_loaded(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(len(TOKENS) + 3, 8)).astype(np.float32)
+    (finding,) = findings(write_vocabulary(tmp_path / "a.gguf", {"token_embd.weight": rows}, **HEALTHY))
+    assert (finding.rule, finding.severity) == ("gguf-vocabulary", "error")
+
+
+def test_a_conversion_is_held_to_its_template_and_its_added_tokens(folder, tmp_path):
+    edit_tokenizer(folder, lambda tokenizer: tokenizer.add_tokens(["<cite>"]))
+    spare = {"tokens": [*TOKENS, f"[PAD{len(TOKENS)}]"], "token_type": [*HEALTHY["token_type"], 5]}
+    report = check(write_vocabulary(tmp_path / "a.gguf", **HEALTHY | spare | {TEMPLATE: "A" + CHATML}), against=folder)
+    assert [each.rule for each in report.findings] == ["token-id-moved", "template-lost"]
+    assert "--run" not in str(report)
+
+
+def test_accents_that_llama_cpp_does_not_compose_are_a_note_until_the_data_has_them(folder, tmp_path):
+    edit_tokenizer(folder, lambda tokenizer: setattr(tokenizer, "normalizer", normalizers.NFC()))
+    path = write_vocabulary(tmp_path / "a.gguf", **HEALTHY)
+    for text, severity in (("caf\u00e9", "note"), ("cafe\u0301", "warning")):
+        found = check(path, [{"text": text}], against=folder).findings
+        assert [each.severity for each in found if each.rule == "text-ids-differ"] == [severity]

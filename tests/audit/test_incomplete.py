@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 from faults import NO_STOP, OWN_TOKENIZER, POINTER, remove, template, tokenizer_config, write
-from tiny import CHATML, contents, edit
+from tiny import CHATML, contents, edit, save_weights
 
 from padwise import ModelError, PadwiseError, PadwiseWarning, SafeTokenizer, check, fix
 
@@ -82,3 +82,10 @@ def test_a_checkout_without_lfs(folder, tmp_path):
     assert contents(tmp_path / "fixed")["model.safetensors"] == POINTER
     with pytest.raises(PadwiseError, match="needs the weights"):
         check(folder, run=True, weights=False)
+
+
+def test_weights_without_a_config_are_no_clean_pass(folder):
+    save_weights(folder)
+    remove("config.json")(folder)
+    report = check(folder)
+    assert (rules(report), report.complete) == (["incomplete-check"], False)

@@ -5,13 +5,26 @@ import shutil
 
 import pytest
 import torch
-from faults import APPENDS_EOS, adds_bos, config, end_marker, generation, pipeline, pooled, remove, step, template
+from faults import (
+    APPENDS_EOS,
+    POINTER,
+    adds_bos,
+    config,
+    end_marker,
+    generation,
+    pipeline,
+    pooled,
+    remove,
+    step,
+    template,
+    tokenizer_config,
+)
 from hub_models import MINILM, SMOL, SMOL_BASE
 from huggingface_hub import hf_hub_download
 from remedies import follow
 from safetensors.torch import load_file, save_file
-from tiny import CHATML, END, EOS, edit, save_weights
-from tokenizers import normalizers
+from tiny import BOS, CHATML, END, EOS, SPECIALS, byte_level, edit, save_weights
+from tokenizers import AddedToken, normalizers, processors
 
 from padwise import add_tokens, check, fix
 from padwise.audit.rules.registry import RULES
@@ -49,6 +62,33 @@ def renamed(old, new):
     return plant
 
 
+def prompts(default=None, **texts):
+    return lambda folder: edit(folder / "config_sentence_transformers.json", prompts=texts, default_prompt_name=default)
+
+
+def with_word(**flags):
+    return pipeline(lambda tokenizer: tokenizer.add_tokens([AddedToken("<cite>", **flags)]))
+
+
+def without_word(folder):
+    byte_level(SPECIALS).save(str(folder / "tokenizer.json"))
+
+
+def declared_word(**flags):
+    """As transformers 4 saved it, in the config, which wins."""
+    return tokenizer_config(added_tokens_decoder={str(END + 1): {"content": "<cite>", "special": False} | flags})
+
+
+def pair_encoder(folder):
+    config(model_type="bert", architectures=["BertModel"])(folder)
+    step("post_processor", processors.BertProcessing(("</s>", EOS), ("<s>", BOS)))(folder)
+    tokenizer_config(model_input_names=["input_ids", "token_type_ids", "attention_mask"])(folder)
+
+
+def both(*changes):
+    return lambda folder: [change(folder) for change in changes]
+
+
 def nothing(folder):
     pass
 
@@ -62,6 +102,7 @@ CASES = {
         ("error", nothing, renamed("<|im_start|>", "<|turn|>"), template(CHATML)),
         (None, nothing, renamed("<|im_start|>", "<|turn|>")),
         (None, nothing, pipeline(lambda tokenizer: tokenizer.add_special_tokens(["<|tool|>"]))),
+        ("error", with_word(), without_word),
     ],
     "text-ids-differ": [
         ("error", nothing, bpe(lambda model: model.update(merges=model["merges"][:10]))),
@@ -69,11 +110,19 @@ CASES = {
         ("error", nothing, step("normalizer", normalizers.Lowercase())),
         ("error", nothing, end_marker(rstrip=True)),
         (None, nothing, pipeline(lambda tokenizer: tokenizer.add_tokens(["quick", "the"]))),
+        ("error", with_word(), declared_word(lstrip=True)),
+    ],
+    "decoding-differs": [
+        ("error", nothing, step("decoder", None)),
+        ("warning", with_word(), tokenizer_config(extra_special_tokens=["<cite>"])),
+        (None, with_word(), tokenizer_config(pad_token="<cite>")),
+        (None, step("decoder", None), without_word),
     ],
     "frame-changed": [
         ("error", adds_bos(), step("post_processor", APPENDS_EOS)),
         ("warning", nothing, adds_bos()),
         (None, adds_bos()),
+        ("warning", pair_encoder, tokenizer_config(model_input_names=...)),
     ],
     "template-lost": [
         ("error", nothing, template(...)),
@@ -102,6 +151,10 @@ CASES = {
         ("warning", pooled("mean"), pooled("max")),
         (None, pooled("mean"), remove("modules.json"), config(architectures=["LlamaForSequenceClassification"])),
         (None, nothing, pooled("mean")),
+        ("warning", both(pooled("mean"), prompts(query="Q: ", document="D: ")), prompts(query="Q: ", document="")),
+        ("warning", both(pooled("mean"), prompts("query", query="Q: ")), prompts(query="Q: ")),
+        ("warning", pooled("mean", max_seq_length=64), remove("sentence_bert_config.json")),
+        (None, both(pooled("mean"), prompts(query="Q: ")), prompts(query="Question: ")),
     ],
     "rows-damaged": [
         ("error", nothing, TUNED, rows(INPUT, [5, 6], lambda table: table[[6, 5]])),
@@ -120,6 +173,8 @@ WITH_COMMANDS = [
     *(("token-id-moved", 0), ("text-ids-differ", 0), ("text-ids-differ", 2)),
     *(("frame-changed", 0), ("frame-changed", 1), ("template-lost", 0), ("template-lost", 2)),
     *(("stop-id-lost", 0), ("stop-id-lost", 1), ("pooling-lost", 0), ("pooling-lost", 1)),
+    *(("token-id-moved", 4), ("text-ids-differ", 5), ("decoding-differs", 0), ("decoding-differs", 1)),
+    *(("frame-changed", 3), ("pooling-lost", 5), ("pooling-lost", 6), ("pooling-lost", 7)),
 ]
 
 
@@ -189,6 +244,38 @@ def test_a_base_without_a_vocabulary_is_no_clean_pass(folder):
     remove("tokenizer.json")(folder)
     report = check(model, against=folder)
     assert ([finding.rule for finding in report.findings], report.complete) == (["incomplete-check"], False)
+
+
+@pytest.fixture
+def adapter(folder, tmp_path):
+    """With a tokenizer of its own, and a base that is not where it was."""
+    (lora := tmp_path / "lora").mkdir()
+    edit(lora / "adapter_config.json", peft_type="LORA", base_model_name_or_path="/no/such/base")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(folder / name, lora)
+    return lora
+
+
+def test_a_merge_keeps_the_template_that_its_adapter_was_trained_with(folder, adapter):
+    template("{# The same. #}" + CHATML)(adapter)
+    assert check(folder, against=adapter, base=folder).findings == []
+    template("Be brief. " + CHATML)(adapter)
+    (finding,) = check(folder, against=adapter, base=folder).findings
+    assert (finding.rule, finding.severity) == ("template-lost", "warning")
+    assert check(follow(finding, folder), against=adapter, base=folder).findings == []
+
+
+def test_an_adapter_without_its_base_is_still_compared_with(folder, adapter):
+    with_word()(adapter)
+    report = check(folder, against=adapter)
+    assert ([each.rule for each in report.findings], report.complete) == (["token-id-moved", "incomplete-check"], False)
+
+
+def test_the_printed_command_has_the_options_that_the_model_needs(folder):
+    model = released("template-lost", 0, folder)
+    (model / "model.safetensors").write_bytes(POINTER)
+    (finding,) = check(model, against=folder, weights=False).findings
+    assert check(follow(finding, model), against=folder, weights=False).findings == []
 
 
 def test_the_command(padwise, folder):

@@ -22,7 +22,7 @@ from padwise.audit.rules.model.files import is_complete
 from padwise.audit.rules.registry import MODEL_STAGES, apply_rules, joined, require_known
 from padwise.audit.rules.rule import Stage
 from padwise.audit.rules.subject import NO_DATA, Subject
-from padwise.audit.running import Run, run_model
+from padwise.audit.running import not_run, run_model
 from padwise.audit.scan.scan import Scan, ShardScan
 from padwise.audit.scan.scanner import Scanner
 from padwise.audit.serving.client import connect
@@ -31,7 +31,7 @@ from padwise.audit.tokenized_rows import AuditingScanner
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.files import TOKENIZER_CONFIG
 from padwise.checkpoint.pooling import usual_length
-from padwise.checkpoint.reading import ModelSource, is_adapter, read_available, read_checkpoint
+from padwise.checkpoint.reading import ModelSource, read_available, read_original, share_base
 from padwise.checkpoint.spec import build_spec
 from padwise.encoding.control import AllowControl
 from padwise.encoding.record_encoder import RecordEncoder
@@ -142,21 +142,18 @@ def check(
     if run:
         require_torch()
 
-    is_base_for_original = base is not None and against is not None and not is_adapter(model, revision)
+    base, base_of_original = share_base(base, model, revision, against)
     checkpoint = read_available(
         model,
         tokenizer=tokenizer,
         chat_template=chat_template,
         revision=revision,
         trust_remote_code=trust_remote_code,
-        base=None if is_base_for_original else base,
+        base=base,
     )
     checkpoint, original = _with_or_without_weights(checkpoint, run, weights), None
     if against is not None:
-        original = read_checkpoint(
-            against, trust_remote_code=trust_remote_code, base=base if is_base_for_original else None
-        )
-        original.require_readable()
+        original = read_original(against, base=base_of_original, trust_remote_code=trust_remote_code)
         original = _with_or_without_weights(original, run, weights)
     if served_model is not None and server is None:
         raise PadwiseError("The served model's name is for a server. Give its URL with --server (server= in Python).")
@@ -182,7 +179,7 @@ def check(
             shards = _absorbed(map(auditing, shards_by_file(chain(first_rows, rows), _SHARD)), audit)
         scan = Scan(_with_progress(shards) if progress else shards, batch_size, limit, ignore)
     release = Release(checkpoint, original, samples_with(records)) if original else None
-    measured = run_model(checkpoint, spec, records, release) if run else Run()
+    measured = run_model(checkpoint, spec, records, release) if run else not_run(checkpoint)
     served = compare_server(client, checkpoint, spec, samples_with(records[:_ROWS_FOR_A_SERVER])) if client else None
 
     subject = Subject(checkpoint, spec, max_lost, scan, measured, server=served, compared_with=release)
@@ -202,7 +199,8 @@ def check(
         report,
         server=served,
         stopping=None if isinstance(measured.stopping, str) else measured.stopping,
-        complete=is_complete(checkpoint) and (original is None or original.backend is not None),
+        complete=is_complete(checkpoint)
+        and (original is None or (original.backend is not None and not original.base_problem)),
         _known_paths=ModelPaths.of(checkpoint),
     )
 

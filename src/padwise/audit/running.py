@@ -27,6 +27,11 @@ class Run:
     merge: MergeGap | str = NOT_RUN
 
 
+def not_run(checkpoint: Checkpoint) -> Run:
+    """A report offers `--run` only where that is the reason."""
+    return Run(*["padwise does not run GGUF files"] * 3) if checkpoint.gguf else Run()
+
+
 def run_model(checkpoint: Checkpoint, spec: TokenSpec, records: Sequence[Record], release: Release | None) -> Run:
     from padwise.runtime.models import float32_model, stored_dtype
 

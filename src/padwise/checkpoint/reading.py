@@ -59,14 +59,35 @@ def read_checkpoint(
         trust_remote_code=trust_remote_code,
         base=base,
     )
+    _require_usable(checkpoint)
+    return checkpoint
+
+
+def read_original(model: ModelSource, *, base: Name | None, trust_remote_code: bool) -> Checkpoint:
+    """One to compare with. An adapter has its own tokens and template to offer, even without its base."""
+    original = read_available(model, base=base, trust_remote_code=trust_remote_code)
+    if not original.base_problem and not isinstance(model, Checkpoint):
+        _require_usable(original)
+    original.require_readable()
+    return original
+
+
+def share_base(
+    base: Name | None, model: ModelSource, revision: str | None, against: ModelSource | None
+) -> tuple[Name | None, Name | None]:
+    """The model's, and that of the one it is compared with. It is the model's, if that is an adapter."""
+    is_for_original = base is not None and against is not None and not _is_adapter(model, revision)
+    return (None, base) if is_for_original else (base, None)
+
+
+def _require_usable(checkpoint: Checkpoint) -> None:
     name = checkpoint.tokenizer_files.name
     if checkpoint.base_problem:
         raise ModelError(checkpoint.base_problem)
     if checkpoint.tokenizer_problem == OWN_TOKENIZER:
         raise ModelError(f"{name}: its tokenizer is code that comes with the model. {TRUST_CODE}")
     if checkpoint.needs_tokenizer_code and checkpoint.tokenizer is not None:
-        warnings.warn(f"{name}: {stand_in_notice(checkpoint)} {TRUST_CODE}", PadwiseWarning, stacklevel=3)
-    return checkpoint
+        warnings.warn(f"{name}: {stand_in_notice(checkpoint)} {TRUST_CODE}", PadwiseWarning, stacklevel=4)
 
 
 def stand_in_notice(checkpoint: Checkpoint) -> str:
@@ -151,7 +172,7 @@ def read_available(
     )
 
 
-def is_adapter(model: ModelSource, revision: str | None) -> bool:
+def _is_adapter(model: ModelSource, revision: str | None) -> bool:
     return _is_name(model) and ADAPTER_CONFIG in find_files(model, revision).paths
 
 

@@ -95,6 +95,12 @@ class SentenceModules:
     def prompts(self) -> dict[str, str]:
         return dict(self.model_settings.get("prompts") or {})
 
+    @property
+    def default_prompt(self) -> str | None:
+        """Its name."""
+        name = self.model_settings.get("default_prompt_name")
+        return name if isinstance(name, str) else None
+
 
 def read_sentence_modules(files: ModelFiles) -> SentenceModules:
     """None of them, for a model that has no such files."""
@@ -115,7 +121,12 @@ def read_sentence_modules(files: ModelFiles) -> SentenceModules:
     try:
         settings = dict(next(filter(None, map(document, _TEXT_SETTINGS_NAMES)), {}))
         modules = tuple(module(entry, is_recent="modality_config" in settings) for entry in document(MODULES))
-        return SentenceModules(modules, settings, dict(document(MODEL_SETTINGS)))
+        found = SentenceModules(modules, settings, dict(document(MODEL_SETTINGS)))
+        if not isinstance(found.model_settings.get("prompts") or {}, dict):
+            raise ValueError("prompts is no object")
+        if not all(isinstance(mode, str) for mode in found.modes):
+            raise ValueError("pooling_mode is no text")
+        return found
     except ModelError:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

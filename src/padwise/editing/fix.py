@@ -17,7 +17,7 @@ from padwise.audit.report.report import Report
 from padwise.audit.rules.registry import RULES, require_known
 from padwise.audit.rules.rule import Stage
 from padwise.checkpoint.checkpoint import Checkpoint
-from padwise.checkpoint.reading import read_checkpoint
+from padwise.checkpoint.reading import read_original, share_base
 from padwise.editing.change import CannotEdit, Change
 from padwise.editing.folder.draft import FolderDraft
 from padwise.editing.folder.edits import edit_folder
@@ -95,6 +95,7 @@ def fix(
         trust_remote_code: Run Python code that comes with the model. Without this, none runs.
     """
     require_known(ignore := [ignore] if isinstance(ignore, str) else ignore)
+    base, base_of_original = share_base(base, model, revision, against)
     source = read_source(
         model,
         weights=weights,
@@ -105,7 +106,9 @@ def fix(
         trust_remote_code=trust_remote_code,
     )
     ignore = for_a_copy(ignore, source.name)
-    original = None if against is None else read_checkpoint(against, trust_remote_code=trust_remote_code)
+    original = None
+    if against is not None:
+        original = read_original(against, base=base_of_original, trust_remote_code=trust_remote_code)
     target = None if output is None or diff else Path(output).expanduser()
     if target:
         is_file = source.gguf and target.suffix == ".gguf"

@@ -59,6 +59,12 @@ def _facts(checkpoint: Checkpoint) -> dict[str, Any]:
     facts |= {"embedding_rows": spec.embedding_rows} if spec.embedding_rows else {}
     facts |= {} if checkpoint.gguf else {"padding_side": spec.padding_side}
     facts |= {"pooling": listed(pooling_steps(checkpoint)) or None}
+    if pooling_steps(checkpoint) and not checkpoint.gguf:
+        modules = checkpoint.sentence_modules
+        facts |= {f"prompt for {name}": text or None for name, text in modules.prompts.items()}
+        facts["default_prompt_name"] = modules.default_prompt
+        facts["include_prompt"] = modules.pooling and modules.pooling.config.get("include_prompt", True)
+        facts["max_seq_length"] = modules.max_length or spec.context_length
     facts |= {"template": checkpoint.template and checkpoint.template.text}
     facts |= {"rendered_chat": re.sub(r"probe\dtext", "TEXT", chat.sample)} if isinstance(chat, ChatFormat) else {}
     if checkpoint.backend is not None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
+from unicodedata import normalize
 
 from tokenizers import Tokenizer
 
@@ -19,6 +20,7 @@ class Retokenized(NamedTuple):
     before: list[int]
     after: list[int]
     follows_file: bool  # the two agree where each tokenizer.json is read as it stands, and not by transformers
+    agrees_if_composed: bool  # they agree on the text's NFC form
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,9 @@ def compare_texts(
     is_conversion = bool(model.gguf or base.gguf)
     gone = {token.id for text, token in base.added_tokens.items() if text not in vocabularies[1]}
     texts = [*samples.texts, *_rendered_chats(base, samples), *_rendered_chats(model, samples)]
-    texts = list(dict.fromkeys([*texts, *_around_special_tokens(base, vocabularies[1])]))
+    texts = list(
+        dict.fromkeys([*texts, *_around_special_tokens(base, vocabularies[1]), *_around_reflagged(model, base)])
+    )
 
     def differences(texts: Sequence[str]) -> list[Retokenized]:
         found = [
@@ -48,13 +52,18 @@ def compare_texts(
             return []
         texts, old, new = zip(*found, strict=True)
         in_files = zip(_ids_in_file(base, texts) or old, _ids_in_file(model, texts) or new, strict=True)
+        composed = [normalize("NFC", text) for text in texts]
+        agreements = map(list.__eq__, _ids(before, composed), _ids(after, composed))
         return [
-            Retokenized(*each, saved[0] == saved[1] and (each[2] == saved[1] or is_conversion))
-            for each, saved in zip(found, in_files, strict=True)
+            Retokenized(*each, saved[0] == saved[1] and (each[2] == saved[1] or is_conversion), agrees)
+            for each, saved, agrees in zip(found, in_files, agreements, strict=True)
         ]
 
     of_texts = differences(texts)
-    if any(not each.follows_file for each in of_texts) or before.to_str() == after.to_str():
+    if (
+        any(not (each.follows_file or (is_conversion and each.agrees_if_composed)) for each in of_texts)
+        or before.to_str() == after.to_str()
+    ):
         return TextIds(len(texts), of_texts, [])
     # A few lost merges show in no sample, and each shows in the token that it made.
     ordinary = [[token_id] for text, token_id in vocabularies[0].items() if text not in base.added_tokens]
@@ -84,3 +93,18 @@ def _around_special_tokens(base: Checkpoint, kept: Mapping[str, int]) -> list[st
     """Where a token's flags decide whether it is found, and what becomes of the spaces beside it."""
     used = [text for role, text in base.role_texts.items() if role in ("eos", "sep", "mask") and text in kept]
     return [f"Yes.{text}" for text in used]
+
+
+def _around_reflagged(model: Checkpoint, base: Checkpoint) -> list[str]:
+    """The same for any added token whose flags have changed. A GGUF file has none."""
+    if model.gguf or base.gguf:
+        return []
+    old, new = (
+        {
+            token.content: (token.lstrip, token.rstrip, token.single_word, token.normalized)
+            for token in each.require_backend().get_added_tokens_decoder().values()
+        }
+        for each in (base, model)
+    )
+    changed = [text for text, flags in old.items() if new.get(text, flags) != flags]
+    return [sample for text in changed for sample in (f"Yes {text} no", f"Yes{text}no")]

@@ -24,6 +24,12 @@ class Release:
         """Whether one of the two is a GGUF file, and the other is not."""
         return (self.model.gguf is None) != (self.base.gguf is None)
 
+    @property
+    def is_export(self) -> bool:
+        """Whether this is a conversion, or the merge of an adapter that has a tokenizer. Neither trains anything."""
+        has_own_tokenizer = self.base.adapter is not None and self.base.tokenizer_files is not self.base.files
+        return self.is_conversion or (has_own_tokenizer and self.model.adapter is None)
+
     @cached_property
     def vocabularies(self) -> tuple[dict[str, int], dict[str, int]]:
         """The base's and the model's."""

@@ -11,6 +11,8 @@ from padwise.checkpoint.checkpoint import NO_VOCABULARY, OWN_TOKENIZER, ROLES, T
 from padwise.checkpoint.damage import damaged_files, spare_pointers
 from padwise.checkpoint.files import ADAPTER_CONFIG, CONFIG, TOKEN_MAP, TOKENIZER_CONFIG
 from padwise.checkpoint.reading import stand_in_notice
+from padwise.checkpoint.sentence_modules import MODULES
+from padwise.checkpoint.weights.shards import weight_files
 from padwise.wording import listed
 
 
@@ -46,8 +48,9 @@ def incomplete_check(subject: Subject) -> Iterator[Problem]:
     """A part of the model could not be read, so the rules on that part did not run.
 
     An adapter names a base that cannot be reached; or the tokenizer is code that comes with the model, which runs only
-    with `--trust-remote-code`; or a Trainer's folder holds only the tokenizer. Where transformers has a class that can
-    stand in for the tokenizer's code, the report describes the stand-in, whose ids may not be the real ones.
+    with `--trust-remote-code`; or a Trainer's folder holds only the tokenizer; or weights have no config. Where
+    transformers has a class that can stand in for the tokenizer's code, the report describes the stand-in, whose ids
+    may not be the real ones.
     """
     checkpoint = subject.checkpoint
     if checkpoint.base_problem:
@@ -65,10 +68,22 @@ def incomplete_check(subject: Subject) -> Iterator[Problem]:
             TRUST_CODE,
             [Location(TOKENIZER_CONFIG, "auto_map")],
         )
-    if (original := subject.base) and original.backend is None:
+    if (original := subject.base) and original.base_problem:
+        yield Problem(
+            f"{original.name} was compared without its base, so without its stop ids and most of its weights. "
+            f"{original.base_problem.partition(': ')[2]}",
+            "Name the base with --base.",
+        )
+    elif original and original.backend is None:
         yield Problem(
             f"No ids were compared with those of {original.name}, where {original.backend_problem}.",
             "Give --against a model that has its tokenizer.",
+        )
+    if _lacks_config(checkpoint):
+        yield Problem(
+            f"There are weights and no {CONFIG}, so nothing can load them.",
+            f"Save the model again, or copy its {CONFIG} here.",
+            [Location(CONFIG)],
         )
     if saved := unchecked_checkpoints(checkpoint):
         yield Problem(
@@ -80,7 +95,12 @@ def incomplete_check(subject: Subject) -> Iterator[Problem]:
 def is_complete(checkpoint: Checkpoint) -> bool:
     """Whether the rules had all of the model to look at."""
     has_gap = checkpoint.base_problem or checkpoint.needs_tokenizer_code or unchecked_checkpoints(checkpoint)
-    return checkpoint.backend is not None and not has_gap
+    return checkpoint.backend is not None and not has_gap and not _lacks_config(checkpoint)
+
+
+def _lacks_config(checkpoint: Checkpoint) -> bool:
+    """sentence-transformers' static embeddings have weights and need none."""
+    return bool(weight_files(checkpoint.files)) and checkpoint.files.paths.keys().isdisjoint([CONFIG, MODULES])
 
 
 def unchecked_checkpoints(checkpoint: Checkpoint) -> list[str]:

@@ -9,7 +9,7 @@ from padwise.audit.finding import Location, Severity
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Subject
 from padwise.checkpoint.chat.matching import MARKER_SHAPE
-from padwise.checkpoint.gguf.file import CONTROL, KIND, NORMAL, PRE, TOKENS, TYPES, UNUSED, USER_DEFINED, Gguf
+from padwise.checkpoint.gguf.file import CONTROL, KIND, NORMAL, PRE, SCORES, TOKENS, TYPES, UNUSED, USER_DEFINED, Gguf
 from padwise.checkpoint.gguf.obstacles import obstacle
 from padwise.checkpoint.gguf.spellings import STOP_SPELLINGS
 from padwise.checkpoint.gguf.vocabulary import ID_KEYS, SPECIAL_TYPES, Vocabulary
@@ -25,6 +25,10 @@ _FLAGS = (
 )
 _START_SPELLINGS = ("<|begin_of_text|>", "<｜begin▁of▁sentence｜>", "<|startoftext|>", "<bos>", "<s>", "[CLS]")
 _CONVERT_AGAIN = "Convert the model again, with a current llama.cpp."
+# Without that file, the converter writes one score for all tokens, and no token for a spare row.
+_WITH_SENTENCEPIECE = (
+    "Convert the model again, with the original's SentencePiece file, such as tokenizer.model, in its folder."
+)
 _UNCHECKED = "Nothing that needs the ids of a text was checked."
 
 
@@ -74,24 +78,32 @@ def gguf_pre_tokenizer(subject: Subject) -> Iterator[Problem]:
 def gguf_vocabulary(subject: Subject) -> Iterator[Problem]:
     """A GGUF file's vocabulary is incomplete, or of a kind that padwise cannot tokenize.
 
-    llama.cpp refuses a file that lacks its merges or has a token twice, and cuts words at the wrong places where the
-    scores were lost. These are errors. A SentencePiece vocabulary without its byte tokens is a warning: llama.cpp fails
-    on any character that it lacks. So is a tokenizer model that padwise does not know, since no text can be checked.
+    llama.cpp refuses a file that lacks its merges, has a token twice or has fewer tokens than embedding rows. It cuts
+    words at the wrong places where the scores were lost. These are errors. A SentencePiece vocabulary without its byte
+    tokens is a warning: llama.cpp fails on any character that it lacks. So is a tokenizer model that padwise does not
+    know, since no text can be checked.
     """
     checkpoint = subject.checkpoint
     if (gguf := checkpoint.gguf) is None:
         return
     is_own, found = checkpoint.tokenizer_files is checkpoint.files, obstacle(Vocabulary(gguf))
     if found and found.effect:
-        yield Problem(
-            f"{found.reason[0].upper()}{found.reason[1:]}, so {found.effect}.", _CONVERT_AGAIN, _at(gguf, found.key)
-        )
+        remedy = _WITH_SENTENCEPIECE if found.key == SCORES else _CONVERT_AGAIN
+        yield Problem(f"{found.reason[0].upper()}{found.reason[1:]}, so {found.effect}.", remedy, _at(gguf, found.key))
     elif is_own and checkpoint.tokenizer is None and not (found and found.key == PRE):
         yield Problem(
             f"There is no tokenizer for this file: {checkpoint.tokenizer_problem}. {_UNCHECKED}",
             "Name the model that it was made from with --tokenizer.",
             _at(gguf, KIND),
             "warning",
+        )
+    if (rows := gguf.setting("vocab_size")[0]) > len(gguf.tokens):
+        yield Problem(
+            f"There are {len(gguf.tokens):,} tokens for {rows:,} embedding rows, so llama.cpp refuses to load it.",
+            _WITH_SENTENCEPIECE
+            if gguf.vocabulary_kind == "llama"
+            else f"Convert the model again, with its own tokenizer and a vocab_size of {rows} in config.json.",
+            _at(gguf, TOKENS),
         )
     if gguf.vocabulary_kind == "llama" and (missing := _missing_bytes(gguf)):
         yield Problem(

@@ -2,20 +2,25 @@
 
 from collections.abc import Iterator
 
-from padwise.audit.edits import AddStop, CopyFiles, Fix, SetKey, SetTemplate, safe
+from padwise.audit.edits import AddStop, CopyFiles, Fix, SetKey, SetTemplate, safe, unsafe
 from padwise.audit.finding import Location
 from padwise.audit.release.release import Release
+from padwise.audit.rules.model.chat import template_location
 from padwise.audit.rules.model.pooling import modules_of
 from padwise.audit.rules.release.tokens import restoring_command
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
+from padwise.audit.scan.evidence import excerpt
+from padwise.checkpoint.chat.matching import shared_length
+from padwise.checkpoint.chat.template import ChatTemplate
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.files import CONFIG, GENERATION_CONFIG, TEMPLATE_FILE
 from padwise.checkpoint.gguf.file import TEMPLATE
 from padwise.checkpoint.pooling import GGUF_POOLINGS, gguf_pooling_key, pooling_steps
-from padwise.checkpoint.sentence_modules import MODEL_SETTINGS, MODULES, TEXT_SETTINGS
+from padwise.checkpoint.sentence_modules import MODEL_SETTINGS, MODULES, TEXT_SETTINGS, SentenceModules
 from padwise.checkpoint.settings import config_setting
 from padwise.checkpoint.stops import stop_setting, turn_ends
+from padwise.errors import TemplateError
 from padwise.wording import listed
 
 
@@ -31,24 +36,56 @@ def template_lost(subject: Subject) -> Iterator[Problem]:
 
     Servers then refuse chats, or fall back to a format that the model never learned. `chat_template.jinja` was not
     copied, as a rule. It is a warning for a model that does not generate, and where only the template for tools is
-    lost. A new template is only listed as a change. `fix` writes the base's, if its markers have kept their ids.
+    lost. `fix` writes the base's, if its markers have kept their ids.
+
+    A new template is only listed as a change, except after a merge or a conversion, which train nothing. There, one
+    that renders a chat otherwise is a warning, and `fix` needs `--unsafe`.
     """
     release, model = subject.release, subject.checkpoint
     old, new = release.base.template, model.template
     subject.require_readable(TEMPLATE_FILE)
-    if old is None or (new and (new.tool_text or not old.tool_text or new.text != old.text)):
+    if old is None:
         return
     fits = all(model.id_of(each.token) == each.id for each in release.base_spec.markers)
-    fixes = [safe(SetTemplate(old.text, old.tool_text))] if fits else []
+    edits = [SetTemplate(old.text, old.tool_text)] if fits else []
+    by_hand = "Put in the template that it was trained with, by `padwise fix --chat-template`."
+    if new and (new.tool_text or not old.tool_text or new.text != old.text):
+        if release.is_export and new.whole_text != old.whole_text and (change := _rendering_change(release, old, new)):
+            fixes = list(map(unsafe, edits))
+            yield Problem(
+                f"The chat template is not the one in {release.base.name}. {change}",
+                _restore(release, fixes, by_hand),
+                [template_location(subject)],
+                "warning",
+                fixes,
+            )
+        return
+    fixes = list(map(safe, edits))
     yield Problem(
         "The base's template for chats with tools is gone, so tools never reach the model."
         if new
         else "The base's chat template is gone. Servers will refuse chats, or use a format of their own.",
-        _restore(release, fixes, "Put in the template that it was trained with, by `padwise fix --chat-template`."),
+        _restore(release, fixes, by_hand),
         [Location(model.gguf.path.name, TEMPLATE) if model.gguf else Location(TEMPLATE_FILE)],
         "warning" if new or not subject.spec.architecture.generates else None,
         fixes,
     )
+
+
+def _rendering_change(release: Release, old: ChatTemplate, new: ChatTemplate) -> str | None:
+    for chat in release.samples.chats:
+        try:
+            before = old.render(chat.messages, chat.tools, add_generation_prompt=True)
+        except TemplateError:  # so it was not trained on such a chat
+            continue
+        try:
+            after = new.render(chat.messages, chat.tools, add_generation_prompt=True)
+        except TemplateError:
+            return f"It refuses {chat.name}."
+        if before != after:
+            place = shared_length(before, after)
+            return f"In {chat.name}, it writes {excerpt(after, place)!r} for {excerpt(before, place)!r}."
+    return None
 
 
 @rule("stop-id-lost", Stage.RELEASE, "error", "warning")
@@ -103,7 +140,7 @@ def _has_new_ending(subject: Subject) -> bool:
 
 @rule("pooling-lost", Stage.RELEASE, "error", "warning")
 def pooling_lost(subject: Subject) -> Iterator[Problem]:
-    """The base is a sentence-transformers model, and this one has lost a module or its prompts.
+    """The base is a sentence-transformers model, and this one has lost a module, its prompts or its length.
 
     `save_pretrained` and a merge write none of those files. sentence-transformers then makes up mean pooling, with no
     normalising and no prompts, and the vectors are silently others. Another way of pooling is a warning, as it is right
@@ -129,11 +166,30 @@ def pooling_lost(subject: Subject) -> Iterator[Problem]:
             None if is_lost else "warning",
             fixes if is_lost else [],
         )
-    elif not model.gguf and (
-        lost := [n for n, text in old_modules.prompts.items() if text and n not in new_modules.prompts]
-    ):
-        message = f"The base's prompt for {listed(lost)} is gone, so those texts are embedded without it."
-        yield Problem(message, remedy, [Location(MODEL_SETTINGS)], "warning", fixes)
+    elif before and not model.gguf:
+        for message, file, edits in _lost_settings(subject, old_modules, new_modules):
+            fixes = [safe(*edits)]
+            yield Problem(message, _restore(release, fixes, ""), [Location(file)], "warning", fixes)
+
+
+def _lost_settings(
+    subject: Subject, old: SentenceModules, new: SentenceModules
+) -> Iterator[tuple[str, str, list[SetKey]]]:
+    """Each with its message, its file and the edits that restore it. A setting with a new value is only a change."""
+    lost = {name: text for name, text in old.prompts.items() if text and not new.prompts.get(name)}
+    edits = [SetKey(MODEL_SETTINGS, "prompts", new.prompts | lost)] if lost else []
+    if old.prompts.get(old.default_prompt or "") and not new.default_prompt:
+        edits.append(SetKey(MODEL_SETTINGS, "default_prompt_name", old.default_prompt))
+    if edits and not new.model_settings:
+        edits = [SetKey(MODEL_SETTINGS, key, value) for key, value in old.model_settings.items()]
+    if edits:
+        what = f"prompt for {listed(lost)}" if lost else "default prompt"
+        yield f"The base's {what} is gone, so those texts are embedded without it.", MODEL_SETTINGS, edits
+    if old.max_length and not new.text_settings and old.max_length != subject.spec.context_length:
+        message = (
+            f"The base cuts a text at {old.max_length:,} tokens, and that is gone. Longer texts get other vectors."
+        )
+        yield message, TEXT_SETTINGS, [SetKey(TEXT_SETTINGS, key, value) for key, value in old.text_settings.items()]
 
 
 def _with_base_pooling(release: Release) -> list[Fix]:

@@ -44,33 +44,63 @@ def _other_tokenizer(release: Release, message: str, severity: Severity | None =
     if new or base.gguf or not base.tokenizer_files.paths:
         adding = f", with {listed(new)} added to it again" if new else ""
         return Problem(message, f"Save the tokenizer that the model was trained with{adding}.", _where(model), severity)
-    files, remedy = base.tokenizer_files, "If it was trained with the base's tokenizer, put that back: `{}`."
+    files, whose = base.tokenizer_files, "adapter" if base.adapter else "base"
+    remedy = f"If it was trained with the {whose}'s tokenizer, put that back: `{{}}`."
     if release.moved_tokens or TOKENIZER_JSON not in files.paths:  # no fix renumbers a token
         if model.template and model.template.whole_text != (base.template and base.template.whole_text):
             return Problem(
                 message, f"Copy the base's {listed(files.vocabularies)} over its own.", _where(model), severity
             )
-        command = shlex.join(["padwise", "fix", model.name, "--tokenizer", files.name, "-o", "DIR"])
+        command = _fix_command(release, "--tokenizer", files.name, *(_given_base(release) if model.adapter else []))
         return Problem(message, remedy.format(command), _where(model), severity)
     edits: list[Edit] = [
         CopyFiles({name: files.paths[name] for name in (*files.vocabularies, "merges.txt") if name in files.paths})
     ]
-    edits.append(SetKey(TOKENIZER_CONFIG, "tokenizer_class", type(base.tokenizer).__name__))
+    edits += _tokenizer_settings(release)
     command = f"{restoring_command(release)} --unsafe"
     return Problem(message, remedy.format(command), _where(model), severity, [unsafe(*edits)])
 
 
+def _tokenizer_settings(release: Release) -> Iterator[SetKey]:
+    """The base's values for the keys of the config that transformers puts above tokenizer.json."""
+    old, new = (each.tokenizer_files.document(TOKENIZER_CONFIG) for each in (release.base, release.model))
+    yield SetKey(TOKENIZER_CONFIG, "tokenizer_class", type(release.base.tokenizer).__name__)
+    added = release.base.require_backend().get_added_tokens_decoder()
+    unset: dict[str, object] = {"added_tokens_decoder": {str(i): each.__getstate__() for i, each in added.items()}}
+    unset |= {"additional_special_tokens": [], "extra_special_tokens": []}
+    for key in (*unset, "do_lower_case", "strip_accents", "tokenize_chinese_chars", "add_prefix_space", "legacy"):
+        if old.get(key) != new.get(key) and (key in old or key in unset):
+            yield SetKey(TOKENIZER_CONFIG, key, old.get(key, unset.get(key)))
+
+
 def restoring_command(release: Release) -> str:
-    command = shlex.join(["padwise", "fix", release.model.name, "--against", release.base.name])
-    return f"{command} -o {'OUT.gguf' if release.model.gguf else 'DIR'}"
+    return _fix_command(release, "--against", release.base.name, *_given_base(release))
+
+
+def _fix_command(release: Release, *options: str) -> str:
+    """With the options that the model was read with."""
+    model = release.model
+    words = ["padwise", "fix", model.name, *options]
+    words += ["--revision", model.revision] if model.revision else []
+    words += [] if model.reads_weights else ["--no-weights"]
+    words += ["--trust-remote-code"] if model.trust_remote_code else []
+    return f"{shlex.join(words)} -o {'OUT.gguf' if model.gguf else 'DIR'}"
+
+
+def _given_base(release: Release) -> list[str]:
+    checkpoint = release.model if release.model.adapter else release.base
+    if (adapter := checkpoint.adapter) is None or checkpoint.base_problem:
+        return []
+    return [] if checkpoint.files.name in (adapter.base_name, adapter.files.name) else ["--base", checkpoint.files.name]
 
 
 @rule("token-id-moved", Stage.RELEASE, "error")
 def token_id_moved(subject: Subject) -> Iterator[Problem]:
-    """A token has another id than in the base, or one that the base uses is gone.
+    """A token has another id than in the base, or one that was added to the base is gone.
 
-    The weights know tokens by id alone, so the model reads and writes other text than it learned. New tokens, and
-    reserved ones that were renamed, are only listed as changes.
+    The weights know tokens by id alone, so the model reads and writes other text than it learned. A merge loses its new
+    tokens if it is saved with the tokenizer from before tuning. New tokens, and reserved ones that were renamed, are
+    only listed as changes.
     """
     release = with_tokenizers(subject)
     (before, after), spec = release.vocabularies, release.base_spec
@@ -84,15 +114,23 @@ def token_id_moved(subject: Subject) -> Iterator[Problem]:
         return
     used = [token.token for token in (spec.bos, spec.eos, spec.cls, spec.sep, spec.mask) if token]
     used += [marker.token for marker in spec.markers if marker.id is not None]
+    used += [text for text in release.base.added_tokens if text != release.base.role_texts.get("pad")]
     # A token under a new name keeps its row, as long as nothing writes the old name.
     written = {marker.token for marker in subject.spec.markers}
-    gone = [t for t in dict.fromkeys(used) if t not in after and (t in written or not release.model.text_of(before[t]))]
+    absent = [text for text in dict.fromkeys(used) if text in before and text not in after]
+    gone = [text for text in absent if text in written or _is_spare(release.model, before[text])]
     if gone:
         message = f"The vocabulary has lost {listed(gone)}. The model gets ordinary text where it learned its token."
         yield _other_tokenizer(release, message)
 
 
-@rule("text-ids-differ", Stage.RELEASE, "error", "warning")
+def _is_spare(checkpoint: Checkpoint, token_id: int) -> bool:
+    """Whether no token has this id. llama.cpp's converter makes up a name for each spare row."""
+    text = checkpoint.text_of(token_id)
+    return not text or (checkpoint.gguf is not None and text == f"[PAD{token_id}]")
+
+
+@rule("text-ids-differ", Stage.RELEASE, "error", "warning", "note")
 def text_ids_differ(subject: Subject) -> Iterator[Problem]:
     """Ordinary text gets other ids than in the base.
 
@@ -101,7 +139,8 @@ def text_ids_differ(subject: Subject) -> Iterator[Problem]:
     base's tokens. Text that holds a newly added token is left out.
 
     It is a warning where the model follows the base's `tokenizer.json` and transformers does not, and where a GGUF
-    file and its source differ only on single tokens, or on built-in texts outside ASCII.
+    file and its source differ only on single tokens, or on built-in texts outside ASCII. llama.cpp does not compose
+    accents as a tokenizer's NFC step does: that is a note, until DATA has such text.
     """
     release = with_tokenizers(subject)
     if release.moved_tokens:
@@ -109,6 +148,17 @@ def text_ids_differ(subject: Subject) -> Iterator[Problem]:
     texts = release.texts
     of_texts, of_tokens = ([e for e in found if not e.follows_file] for found in (texts.of_texts, texts.of_tokens))
     effect = "The model sees sequences that it never learned."
+    if release.is_conversion and (uncomposed := [each for each in of_texts if each.agrees_if_composed]):
+        in_data = [each for each in uncomposed if each.text not in BUILT_IN.texts]
+        shown = in_data or uncomposed
+        yield Problem(
+            f"The tokenizer composes accents, and llama.cpp does not. {_first_difference(release, shown)}",
+            "Normalise prompts to NFC before llama.cpp gets them. Typed text is nearly always so already.",
+            _where(release.model),
+            "warning" if in_data else "note",
+        )
+    if release.is_conversion:
+        of_texts, of_tokens = ([e for e in found if not e.agrees_if_composed] for found in (of_texts, of_tokens))
     if of_texts and release.is_conversion and all(e.text in BUILT_IN.texts and not e.text.isascii() for e in of_texts):
         yield Problem(
             f"{_first_difference(release, of_texts)} Only text outside ASCII differs, as llama.cpp has its own rules.",
@@ -123,7 +173,7 @@ def text_ids_differ(subject: Subject) -> Iterator[Problem]:
         extent = f"The text of {count(len(of_tokens), 'token')} gets other ids."
         message = f"{extent} {_first_difference(release, of_tokens)} {effect}"
         yield _other_tokenizer(release, message, "warning" if release.is_conversion else None)
-    elif found := texts.of_texts or texts.of_tokens:
+    elif found := [each for each in texts.of_texts or texts.of_tokens if each.follows_file]:
         yield Problem(
             f"{_first_difference(release, found)} They agree where {TOKENIZER_JSON} is read as it stands, which "
             "transformers does not do.",
@@ -134,7 +184,7 @@ def text_ids_differ(subject: Subject) -> Iterator[Problem]:
 
 
 def _first_difference(release: Release, found: Sequence[Retokenized]) -> str:
-    text, before, after, _ = min(found, key=lambda each: len(each.text))
+    text, before, after, *_ = min(found, key=lambda each: len(each.text))
     first = shared_length(before, after)
     old, new = (
         [each.text_of(i) for i in ids[first : first + 4]]
@@ -144,18 +194,63 @@ def _first_difference(release: Release, found: Sequence[Retokenized]) -> str:
     return f"In {excerpt(text, place)!r}, the base has {old} where this has {new}."
 
 
+@rule("decoding-differs", Stage.RELEASE, "error", "warning")
+def decoding_differs(subject: Subject) -> Iterator[Problem]:
+    """The same ids are decoded to other text than in the base.
+
+    The decoder was lost or replaced, and replies come out with `Ġ` in them, or without their spaces. It is a warning
+    where an added word has become a special token, which decoding leaves out.
+    `fix --unsafe` restores the base's tokenizer.
+    """
+    release = with_tokenizers(subject)
+    if release.moved_tokens:
+        raise Skip("ids have moved")
+    if release.model.gguf or release.base.gguf:  # llama.cpp decodes in its own way
+        return
+    before, after = release.base.require_backend(), subject.backend
+    for text in BUILT_IN.texts:
+        ids = before.encode(text, add_special_tokens=False).ids
+        old, new = before.decode(ids), after.decode(ids)
+        if old.strip() != new.strip() != text.strip() and all(map(release.model.text_of, ids)):
+            place = shared_length(old, new)
+            message = f"The base decodes {excerpt(old, place)!r}, and this model {excerpt(new, place)!r}."
+            yield _other_tokenizer(release, message)
+            return
+    old_tokens, template = release.base.added_tokens, release.model.template
+    # A token that has been given a role or a place in the template is meant to be special.
+    meant = {*release.model.role_texts.values(), *(marker.token for marker in subject.spec.markers)}
+    if hidden := [
+        text
+        for text, token in release.model.added_tokens.items()
+        if token.special and text in old_tokens and not old_tokens[text].special
+        if text not in meant and not (template and text in template.whole_text)
+    ]:
+        message = f"Decoding with skip_special_tokens=True drops {listed(hidden)}, which the base keeps."
+        yield _other_tokenizer(release, message, "warning")
+
+
 @rule("frame-changed", Stage.RELEASE, "error", "warning")
 def frame_changed(subject: Subject) -> Iterator[Problem]:
     """The tokenizer puts other special tokens around a text than the base's does.
 
     A lost BOS, [CLS] or [SEP] is an error, since the model has always seen it. A new one is a warning: it is right only
-    if the model was trained with it. `fix --unsafe` restores the base's.
+    if the model was trained with it. So is a change in an encoder's tokens or segment ids for a pair. `fix --unsafe`
+    restores the base's.
     """
     release = with_tokenizers(subject)
     if release.moved_tokens:
         raise Skip("ids have moved")
     old, new = Frame.of(release.base.require_backend().post_processor), subject.frame
+    remedy = f"Unless the model was trained so, restore that: `{restoring_command(release)} --unsafe`."
     if (old.prefix, old.suffix) == (new.prefix, new.suffix):
+        if subject.spec.architecture.kind == "encoder" and not (release.model.gguf or release.base.gguf):
+            before, after = _pair_frame(release.base), _pair_frame(release.model)
+            inputs = SetKey(TOKENIZER_CONFIG, "model_input_names", release.base.require_tokenizer().model_input_names)
+            if before != after:
+                message = f"A pair is encoded as {after}, and in the base as {before}."
+                yield Problem(
+                    message, remedy, _where(release.model), "warning", [unsafe(*_framing(subject, old), inputs)]
+                )
         return
     before, after = (
         " ".join(map(str, [*map(each.text_of, frame.prefix), "TEXT", *map(each.text_of, frame.suffix)]))
@@ -164,11 +259,18 @@ def frame_changed(subject: Subject) -> Iterator[Problem]:
     is_lost = not {*old.prefix} <= {*new.prefix} or not {*old.suffix} <= {*new.suffix}
     yield Problem(
         f"A text is encoded as {after}, and in the base as {before}.",
-        f"Unless the model was trained so, restore that: `{restoring_command(release)} --unsafe`.",
+        remedy,
         _where(release.model),
         None if is_lost else "warning",
         [unsafe(*_framing(subject, old))],
     )
+
+
+def _pair_frame(checkpoint: Checkpoint) -> str:
+    frame = Frame.of(checkpoint.require_backend().post_processor, pair=True)
+    has_segments = any(frame.type_ids) and "token_type_ids" in checkpoint.require_tokenizer().model_input_names
+    segments = f"the segment ids {' '.join(map(str, frame.type_ids))}" if has_segments else "no segment ids"
+    return f"{' '.join(frame.texts)} with {segments}"
 
 
 def _framing(subject: Subject, frame: Frame) -> Iterator[SetKey]:

@@ -31,6 +31,8 @@ def rows_damaged(subject: Subject) -> Iterator[Problem]:
     resembles the base's, as the model may have been made from another.
     """
     release, model = subject.release, subject.checkpoint
+    if model.embeddings is None and release.base.embeddings is not None and not model.base_problem:
+        raise Skip("the base has weights, and this model none that can be read")
     if model.input_rows is None:
         subject.require_weights()
         raise Skip("the embeddings are quantised")
