@@ -221,3 +221,9 @@ def test_accents_that_llama_cpp_does_not_compose_are_a_note_until_the_data_has_t
     for text, severity in (("caf\u00e9", "note"), ("cafe\u0301", "warning")):
         found = check(path, [{"text": text}], against=folder).findings
         assert [each.severity for each in found if each.rule == "text-ids-differ"] == [severity]
+
+
+@pytest.mark.parametrize("key", ["llama.context_length", "llama.pooling_type", f"{TEMPLATE}.tool_use"])
+def test_a_setting_of_another_type_is_named(key, tmp_path):
+    (finding,) = findings(write_vocabulary(tmp_path / "a.gguf", **HEALTHY | {key: [1, 2]}))
+    assert (finding.rule, key in finding.message) == ("unreadable-file", True)

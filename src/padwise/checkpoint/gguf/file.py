@@ -25,6 +25,7 @@ ROLE_KEYS = {
 }
 STOP_KEYS = (ROLE_KEYS["eos"], "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
 _TEXT_KEYS = (KIND, PRE, TEMPLATE, "general.name")
+_INTEGER_SETTINGS = ("context_length", "pooling_type", "decoder_start_token_id")  # each after an architecture's name
 _LIST_KEYS: dict[str, tuple[type | tuple[type, ...], str]] = {
     TOKENS: (str, "texts"),
     MERGES: (str, "texts"),
@@ -50,8 +51,11 @@ class Gguf:
             raise ValueError(f"it is cut short, or is no GGUF file ({error})") from error
         if not isinstance(metadata.get(TOKENS), list):
             raise ValueError("it holds no vocabulary; of a split model, give the first part")
-        for key in (key for key in _TEXT_KEYS if not isinstance(metadata.get(key, ""), str)):
-            raise ValueError(f"its {key} is not a text")
+        for key, value in metadata.items():
+            if (key in _TEXT_KEYS or key.startswith(f"{TEMPLATE}.")) and not isinstance(value, str):
+                raise ValueError(f"its {key} is not a text")
+            if key.partition(".")[2] in _INTEGER_SETTINGS and not isinstance(value, int):
+                raise ValueError(f"its {key} is not an integer")
         for key, (kind, name) in _LIST_KEYS.items():
             if not isinstance(items := metadata.get(key, []), list) or not all(isinstance(i, kind) for i in items[:1]):
                 raise ValueError(f"its {key} is not a list of {name}")
