@@ -227,3 +227,10 @@ def test_accents_that_llama_cpp_does_not_compose_are_a_note_until_the_data_has_t
 def test_a_setting_of_another_type_is_named(key, tmp_path):
     (finding,) = findings(write_vocabulary(tmp_path / "a.gguf", **HEALTHY | {key: [1, 2]}))
     assert (finding.rule, key in finding.message) == ("unreadable-file", True)
+
+
+def test_advice_on_training_does_not_use_llama_cpps_names(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(len(TOKENS), 8)).astype(np.float32)
+    rows[END] = 0
+    (finding,) = findings(write_vocabulary(tmp_path / "a.gguf", {"token_embd.weight": rows}, **HEALTHY))
+    assert 'modules_to_save=["embed_tokens", "lm_head"]' in finding.remedy

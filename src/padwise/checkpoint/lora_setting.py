@@ -20,7 +20,8 @@ def token_indices_setting(checkpoint: Checkpoint, ids: Sequence[int]) -> list[in
 
 
 def _modules(checkpoint: Checkpoint) -> list[str]:
-    embeddings, source = checkpoint.embeddings, modeling_source(checkpoint.config)
+    embeddings = None if checkpoint.gguf else checkpoint.embeddings  # whose tensors have llama.cpp's names
+    source = modeling_source(checkpoint.config)
     head = module_of(embeddings.heads[0].name) if embeddings and embeddings.heads else "lm_head"
     is_renamed_on_loading = f"self.{head} =" not in source and "self.lm_head =" in source
     return [
