@@ -74,3 +74,13 @@ def test_unpad_is_advised_only_where_it_works(model_type, folder):
     is_advised = "unpad" in str(check(model, [{"text": "a"}, {"text": "a " * 50}], run=True, tokenizer=folder))
     with nullcontext() if is_advised else pytest.raises(ModelError):
         unpad(model)
+
+
+def test_an_overflowed_weight_is_not_blamed_on_padding(folder):
+    model = random_model("llama", AutoModelForCausalLM)
+    model.model.layers[0].mlp.up_proj.weight.data[0, 0] = torch.nan
+    report = check(model, run=True, tokenizer=folder)
+    assert [each.rule for each in report.findings if each.severity == "error" and "stop" not in each.rule] == [
+        "output-not-a-number"
+    ]
+    assert "padding-changes-output" in [each.rule for each in report.skipped]

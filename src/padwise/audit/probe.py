@@ -52,8 +52,8 @@ def require_torch() -> None:
         raise missing_extra("torch", "Running the model") from error
 
 
-def run_probe(model: "PreTrainedModel", checkpoint: Checkpoint, spec: TokenSpec) -> dict[str, LayoutResult]:
-    """A decoder is judged by its logits, and an encoder by its last hidden states."""
+def run_probe(model: "PreTrainedModel", checkpoint: Checkpoint, spec: TokenSpec) -> dict[str, LayoutResult] | None:
+    """A decoder is judged by its logits, and an encoder by its last hidden states. None if those are NaN even alone."""
     from padwise.runtime.models import per_token_outputs
 
     sequences = sample_sequences(checkpoint, spec)
@@ -65,6 +65,8 @@ def run_probe(model: "PreTrainedModel", checkpoint: Checkpoint, spec: TokenSpec)
         alone = np.concatenate([run({"input_ids": np.array([ids])})[0] for ids in sequences])
     except Exception as error:  # whatever the model's code raises
         raise ModelError(f"{checkpoint.name}: does not run on text ({first_line(error)}). Leave out --run.") from error
+    if np.isnan(alone).any():
+        return None
     return {name: _compare(run, *layout, alone) for name, layout in _layouts(spec, sequences).items()}
 
 

@@ -15,6 +15,7 @@ from padwise.checkpoint.spec import TokenSpec
 from padwise.records.record import Record
 
 NOT_RUN = "the model was not run"
+NOT_A_NUMBER = "the model's output is not a number"
 NOT_APPLICABLE = "it does not apply to this model"
 
 
@@ -47,7 +48,8 @@ def run_model(checkpoint: Checkpoint, spec: TokenSpec, records: Sequence[Record]
 
     stopping: Stopping | str = NOT_APPLICABLE
     with float32_model(checkpoint, architecture) as model, quiet_transformers():
-        probe = run_probe(model, checkpoint, spec)
+        if (probe := run_probe(model, checkpoint, spec)) is None:
+            return Run(NOT_A_NUMBER, NOT_A_NUMBER, NOT_A_NUMBER)
         if replies:
             stopping = measure_stopping(model, checkpoint, spec, replies, is_from_data)
         found = outputs_on(model, spec, sequences) if adapter and not _obstacle(adapter) else None

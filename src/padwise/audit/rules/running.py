@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from padwise.audit.probe import LAYOUTS, LayoutResult
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
-from padwise.audit.running import NOT_APPLICABLE
+from padwise.audit.running import NOT_A_NUMBER, NOT_APPLICABLE
 from padwise.checkpoint.lora_setting import whole_table_setting
 from padwise.checkpoint.stops import unstopped_endings
 
@@ -19,6 +19,21 @@ def _effect(result: LayoutResult) -> str:
     if result.max_diff is None:
         return f"the model fails ({result.error})"
     return f"results differ by up to {result.max_diff:.3g} from running alone"
+
+
+@rule("output-not-a-number", Stage.RUN, "error")
+def output_not_a_number(subject: Subject) -> Iterator[Problem]:
+    """The model's output is NaN for an ordinary sentence, run alone in float32.
+
+    A weight overflowed in training, or when it was stored in float16. Nothing else can then be measured.
+    """
+    if subject.run.probe == NOT_A_NUMBER:
+        yield Problem(
+            "Its output is not a number, even for one sentence with no padding.",
+            "Go back to a checkpoint from before the overflow, or save in bfloat16.",
+        )
+    elif isinstance(subject.run.probe, str):
+        raise Skip(subject.run.probe)
 
 
 @rule("padding-changes-output", Stage.RUN, "error")
