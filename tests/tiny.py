@@ -20,6 +20,8 @@ CHATML = (
 SPECIALS = ["<pad>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
 PAD, BOS, EOS, START, END = range(300, 305)
 _CORPUS = "the user asks and the assistant answers; Assistant: then the system thinks. \n\n  12 apples, 34 pears"
+NEEDS_CUDA = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
+DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)]
 
 
 def slow(*values, **options):

@@ -57,6 +57,20 @@ def applies_softcap(attention: str) -> bool:
     return attention != "sdpa"
 
 
+def generation_defaults() -> dict[str, Any]:
+    """What `generate` takes for the keys that a generation config leaves out."""
+    from transformers import GenerationConfig
+
+    return dict(GenerationConfig._get_default_generation_params())
+
+
+def set_plain_experts(model: "PreTrainedModel") -> None:
+    """Make a mixture of experts run each expert with plain linear layers, in place of one grouped product."""
+    for module in model.modules():
+        if config := vars(module).get("config"):
+            config._experts_implementation = "eager"
+
+
 def attention_restorer(model: "PreTrainedModel") -> Callable[[], None]:
     """A function that gives each part of the model the attention that it has now, without testing it again."""
     from transformers import PreTrainedModel

@@ -3,8 +3,8 @@ import threading
 import peft
 import pytest
 import torch
-from hub_models import GPT2, SMOL, reference
-from tiny import END, EOS, chat, ours, random_model, slow
+from hub_models import GPT2, MISTRAL, SMOL, reference
+from tiny import END, EOS, START, chat, ours, random_model, slow
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from padwise import Generator, ModelError, PadwiseError, PadwiseWarning, unpad
@@ -26,7 +26,6 @@ PAGED = {
     "gpt_oss": WINDOWED | EXPERTS,
 }
 PADDED = {
-    "mamba": {},
     "bloom": {},
     "recurrent_gemma": {"num_hidden_layers": 3, "lru_width": 32},
     "llama4_text": GROUPED | EXPERTS | {"attention_chunk_size": 64, "intermediate_size_mlp": 16},
@@ -102,7 +101,7 @@ def test_past_windows_on_the_kernel_and_the_portable_path(model_type):
     expected = [alone(model, ids, 36) for ids in PROMPTS[::2]]
     for tuned in (True, False):
         engine = assert_equal_in_any_batch(model, PROMPTS[::2], expected, 36, 160, tuned=tuned)._engine
-        assert engine._cache.use_kernel == tuned
+        assert engine.model.is_tuned == tuned
         assert min(engine.scheduler.preemptions, engine.scheduler.reused_tokens) > 0
         assert engine.scheduler.block_manager.num_free_blocks == engine.scheduler.block_manager.num_blocks
 
@@ -236,11 +235,96 @@ def test_an_interrupted_step_leaves_no_stale_cache(model):
         raise KeyboardInterrupt
 
     with (
-        generator._engine._model.model.layers[1].register_forward_pre_hook(interrupt),
+        generator._engine.model._model.model.layers[1].register_forward_pre_hook(interrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         generator.generate([PROMPTS[13]], 3)
     assert generator.generate([PROMPTS[13]], 3)[0].token_ids == alone(model, PROMPTS[13], 3)
+
+
+@pytest.mark.filterwarnings("ignore:.*runs on padded")
+@pytest.mark.parametrize("model_type", ["llama", "bloom"])
+def test_a_failed_step_fails_only_the_requests_that_cause_it(model_type):
+    model = tiny(model_type, eos_token_id=None)
+    prompts = [PROMPTS[3], [5, 299, 6], PROMPTS[13], [299]]
+    expected = [alone(model, ids, 5) for ids in prompts[::2]]
+
+    def fail_at_299(_, inputs):
+        if (inputs[0] == 299).any():
+            raise MemoryError("no room")
+
+    model.get_input_embeddings().register_forward_pre_hook(fail_at_299)
+    generator = Generator(model, max_step_tokens=30)
+    done = generator.generate(prompts, 5)
+    assert ids_of(done[::2]) == expected
+    assert {(each.finish_reason, each.error) for each in done[1::2]} == {("error", "the model fails on it (no room)")}
+    assert not generator.is_busy
+
+
+@pytest.mark.filterwarnings("ignore:.*runs on padded")
+@pytest.mark.parametrize("model_type", ["llama", "bloom"])
+def test_prompt_logprobs_are_transformers_also_after_a_cached_prefix(model_type):
+    model, prompt = tiny(model_type, eos_token_id=None), PROMPTS[13]
+    generator = Generator(model, max_step_tokens=20)
+    generator.generate([prompt], 1)
+    expected = model(torch.tensor([prompt])).logits[0, :-1].log_softmax(-1)
+    first, _ = generator.stream([prompt], max_new_tokens=2, prompt_logprobs=2)
+    assert first.prompt_logprobs[0] is None
+    assert first.prompt_logprobs[1:] == pytest.approx(expected[range(len(expected)), prompt[1:]].tolist(), abs=1e-4)
+    assert [list(top) for top in first.prompt_top_logprobs[1:]] == expected.topk(2).indices.tolist()
+    whole, single = generator.generate([prompt, prompt[:1]], 0, prompt_logprobs=0)
+    assert (whole.token_ids, whole.finish_reason, whole.prompt_logprobs) == ([], "length", first.prompt_logprobs)
+    assert single.prompt_logprobs == [None]
+
+
+def test_a_new_client_is_served_at_the_next_step_and_changes_no_result(model):
+    generator, done = Generator(model, 4), {}
+    many = [generator.add(ids, client="many", max_new_tokens=9) for ids in PROMPTS[:8]]
+    generator.step()
+    one = generator.add(PROMPTS[8], client="one", max_new_tokens=1)
+    assert one in [update.request for update in generator.step() if update.completion]
+    while generator.is_busy:
+        done |= {update.request: update.completion for update in generator.step() if update.completion}
+    assert ids_of(done[number] for number in many) == [alone(model, ids, 9) for ids in PROMPTS[:8]]
+
+
+def model_that_says(token, **settings):
+    model = tiny(**settings)
+    model.lm_head = torch.nn.Linear(32, model.config.vocab_size)
+    torch.nn.init.zeros_(model.lm_head.weight)
+    model.lm_head.bias.data[token] = 9
+    return model
+
+
+def test_a_completion_keeps_its_first_space_and_a_reply_gets_none(model_named):
+    tokenizer = reference(model_named(MISTRAL))
+    model = model_that_says(tokenizer.convert_tokens_to_ids("▁two"), vocab_size=32000, bos_token_id=1)
+    prompts = ["One 🦩", tokenizer.encode("One,"), [1], chat("One?")]
+    done = Generator(model, tokenizer=tokenizer).generate(prompts, 2)
+    assert [each.text for each in done] == [" two two", " two two", "two two", "two two"]
+
+
+def test_a_stop_string_may_spell_a_special_token(folder):
+    generator = Generator(model_that_says(START, eos_token_id=[EOS, END]), tokenizer=folder)
+    stops = ["<|im_start|>", "<|im_start|>" * 2, "<|im_start|>user", "im_start"]
+    done = generator.generate([{"text": "the user", "stop": stop} for stop in stops], 4)
+    assert [(len(each.token_ids), each.finish_reason) for each in done] == [
+        (1, "stop"),
+        (2, "stop"),
+        *[(4, "length")] * 2,
+    ]
+    assert {each.text for each in done} == {""}
+
+
+def test_any_key_of_the_generation_config_that_is_not_honoured_gives_a_warning():
+    model = tiny()
+    idle = {"num_beams": 1, "use_cache": False, "frequency_penalty": 0.0, "suppress_tokens": [], "typical_p": 1.0}
+    ignored = {"guidance_scale": 2.0, "forced_eos_token_id": 0, "num_return_sequences": 2, "presence_penalty": 1.5}
+    vars(model.generation_config).update(idle | ignored)
+    with pytest.warns(PadwiseWarning) as warned:
+        Generator(model)
+    (message,) = (str(each.message) for each in ours(warned))
+    assert [name for name in idle | ignored if name in message] == list(ignored)
 
 
 def test_a_bad_row_fails_alone(model, folder):

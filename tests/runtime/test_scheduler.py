@@ -1,18 +1,22 @@
 import subprocess
 import sys
+from collections import Counter
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from padwise.runtime.generation.block_manager import BlockManager
-from padwise.runtime.generation.scheduler import Scheduler, Sequence
+from padwise.runtime.paged.block_manager import BlockManager
+from padwise.runtime.paged.scheduler import Scheduler
+from padwise.runtime.paged.sequence import Sequence
 
-# A prompt, how many tokens follow it, the step at which it arrives, and after how many more it is cancelled.
+# A prompt, how many tokens follow it, the step at which it arrives, after how many more it is cancelled, and its
+# client.
 REQUESTS = st.tuples(
     st.lists(st.integers(0, 1), min_size=1, max_size=12),
     st.integers(1, 9),
     st.integers(0, 12),
     st.none() | st.integers(0, 9),
+    st.integers(0, 2),
 )
 
 
@@ -38,19 +42,19 @@ def compute(chunks, memory, size):
     st.integers(1, 16),
 )
 def test_every_request_ends_reading_its_own_keys_and_every_block_comes_back(requests, size, spare, batch, budget):
-    blocks = -(-max(len(prompt) + new - 1 for prompt, new, _, _ in requests) // size) + spare
+    blocks = -(-max(len(prompt) + new - 1 for prompt, new, *_ in requests) // size) + spare
     scheduler, memory, live = Scheduler(BlockManager(blocks, size), batch, budget), {}, {}
     for step in range(13 + 21 * 21 * len(requests)):
-        for prompt, new, arrival, patience in requests:
+        for prompt, new, arrival, patience, client in requests:
             if arrival == step:
-                live[sequence := Sequence(list(prompt))] = (
+                live[sequence := Sequence(list(prompt), client)] = (
                     len(prompt) + new,
                     None if patience is None else step + patience,
                 )
                 scheduler.add(sequence)
         chunks = scheduler.schedule()
         assert bool(chunks) == bool(live)
-        assert len(chunks) <= batch
+        assert len({chunk.sequence.slot for chunk in chunks}) == len(chunks) <= batch
         assert sum(chunk.end - chunk.start for chunk in chunks) <= budget
         compute(chunks, memory, size)
         for chunk in chunks:
@@ -62,7 +66,7 @@ def test_every_request_ends_reading_its_own_keys_and_every_block_comes_back(requ
                 del live[sequence]
         if step > 12 and not live:
             break
-    assert (live, scheduler.running, list(scheduler.waiting)) == ({}, [], [])
+    assert (live, scheduler.running, scheduler.num_waiting) == ({}, [], 0)
     assert sorted(scheduler.block_manager.allocate() for _ in range(scheduler.block_manager.num_free_blocks)) == list(
         range(blocks)
     )
@@ -82,6 +86,36 @@ def test_prefill_shares_a_step_with_decoding_and_reuses_a_prefix():
     assert second.blocks[:2] == first.blocks[:2]
 
 
+def run_step(scheduler):
+    chunks = scheduler.schedule()
+    for chunk in chunks:
+        if chunk.is_last:
+            chunk.sequence.tokens.append(0)
+    return Counter(chunk.sequence.client for chunk in chunks for _ in range(chunk.start, chunk.end))
+
+
+def test_a_short_request_waits_for_neither_many_sequences_nor_a_long_prompt():
+    scheduler = Scheduler(BlockManager(1000, 16), 32, 512, least_share=8)
+    for number in range(128):
+        scheduler.add(Sequence([number] * 10, "many"))
+    assert [run_step(scheduler) for _ in range(2)] == [{"many": 320}, {"many": 32}]
+    scheduler.add(Sequence(list(range(4000)), "long"))
+    assert run_step(scheduler) == {"many": 31, "long": 481}
+    scheduler.add(short := Sequence([1] * 20, "short"))
+    assert run_step(scheduler) == {"short": 20, "many": 8, "long": 8}
+    scheduler.remove(short)
+    assert sum(run_step(scheduler).values()) == 512
+
+
+def test_two_clients_with_many_sequences_end_up_with_half_of_the_slots_each():
+    scheduler = Scheduler(BlockManager(1000, 16), 8, 512)
+    for client in "ab":
+        for number in range(20):
+            scheduler.add(Sequence([number], client))
+        steps = [run_step(scheduler) for _ in range(6)]
+    assert steps[-1] == {"a": 4, "b": 4}
+
+
 def test_prefixes_that_nobody_uses_do_not_fill_a_large_cache():
     scheduler, highest = Scheduler(BlockManager(10**6, 16), 1, 512), 0
     for number in range(2000):
@@ -93,5 +127,5 @@ def test_prefixes_that_nobody_uses_do_not_fill_a_large_cache():
 
 
 def test_imports_no_torch():
-    code = "import sys, padwise.runtime.generation.scheduler; assert not {'torch', 'numpy'} & set(sys.modules)"
+    code = "import sys, padwise.runtime.paged.scheduler; assert not {'torch', 'numpy'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

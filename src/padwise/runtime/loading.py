@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from padwise.checkpoint.architecture import Architecture
+from padwise.checkpoint.architecture import Architecture, rope_limit
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.heads import Head
 from padwise.checkpoint.spec import TokenSpec, build_spec
@@ -24,6 +24,7 @@ _HEADS = {
     "classify": Head.SEQUENCE_CLASSIFIER,
     "tag": Head.TOKEN_CLASSIFIER,
 }
+_UNKNOWN_CONTEXT = 4096
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -69,9 +70,16 @@ def copy_sharing_weights(model: PreTrainedModel) -> PreTrainedModel:
     return twin.eval()
 
 
+def context_of(config: PreTrainedConfig, spec: TokenSpec) -> int:
+    """The most tokens in a sequence. Past a LongRoPE's limit, it would change its batch mates' positions."""
+    context = spec.context_length or _UNKNOWN_CONTEXT
+    return min(context, rope_limit(config) or context)
+
+
 def warn_of_padding(name: str, reason: str, *, can_pad: bool) -> None:
     batches = "padded batches of similar length" if can_pad else "batches of equal length"
-    warnings.warn(f"{name} runs on {batches}, which is slower: {reason}.", PadwiseWarning, stacklevel=3)
+    message = f"{name} runs on {batches}, which is slower, and gives a sequence its result alone only up to rounding"
+    warnings.warn(f"{message}: {reason}.", PadwiseWarning, stacklevel=3)
 
 
 def _device(name: str | torch.device | None) -> torch.device:

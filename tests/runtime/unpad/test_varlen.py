@@ -22,7 +22,7 @@ MODELS = {
     "lfm2": (lambda: tiny_model("lfm2"), {(-1, 0)}),
     "gpt_oss": (lambda: tiny_model("gpt_oss"), set()),  # the kernel has no sinks
 }
-KERNEL = varlen._kernel
+KERNEL = varlen.kernel
 on_cuda = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
 
 
@@ -45,7 +45,7 @@ def as_documented(query, key, value, cu_queries, cu_keys, most_queries, most_key
 def record_windows(monkeypatch, kernel):
     windows = []
     monkeypatch.setattr(
-        varlen, "_kernel", lambda *args, **rest: windows.append(rest["window_size"]) or kernel(*args, **rest)
+        varlen, "kernel", lambda *args, **rest: windows.append(rest["window_size"]) or kernel(*args, **rest)
     )
     return windows
 

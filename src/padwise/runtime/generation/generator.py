@@ -4,32 +4,33 @@ import itertools
 import os
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
 
 from padwise.batching.lengths import require_count
-from padwise.checkpoint.architecture import rope_limit
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
-from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.control import AllowControl
-from padwise.errors import PadwiseError, RecordError
+from padwise.errors import PadwiseError, RecordError, first_line
+from padwise.runtime.generation.device_sampling import choose_on_device
+from padwise.runtime.generation.engine import Callbacks, Engine
+from padwise.runtime.generation.generation_config import default_sampling_params, warn_if_greedy
 from padwise.runtime.generation.padded_engine import PaddedEngine
 from padwise.runtime.generation.paged_engine import PagedEngine
-from padwise.runtime.generation.prompts import PromptCodec, default_sampling_params, warn_if_greedy
+from padwise.runtime.generation.prompts import PromptCodec
 from padwise.runtime.generation.request import SAMPLING_PARAM_NAMES, Completion, Load, Update
 from padwise.runtime.generation.request_state import RequestState
-from padwise.runtime.generation.scheduler import Sequence
-from padwise.runtime.loading import open_model, warn_of_padding
-from padwise.runtime.self_test import reason_for, tuned_or_plain
+from padwise.runtime.generation.sampling import NO_TOKEN, choose_on_host
+from padwise.runtime.loading import context_of, open_model, warn_of_padding
+from padwise.runtime.logprobs import NOT_A_NUMBER, Logprob, log_probabilities
+from padwise.runtime.paged.model import PagedModel
+from padwise.runtime.paged.sequence import Sequence
+from padwise.runtime.self_test import reason_for, tuned_or_plain, warn_of_rounding
 from padwise.sources import TokenizerSource
-
-_UNKNOWN_CONTEXT = 4096
 
 
 class Generator:
@@ -51,7 +52,8 @@ class Generator:
         device: Where to run, such as "cuda:1". By default a loaded model's own device, or else CUDA if there is any.
         dtype: "float32", "bfloat16" or "float16", or the torch dtype. By default float32 on a CPU, and the model's own
             on a GPU. In 16 bits, rounding depends on the batch.
-        tuned: On a CPU in float32, use padwise's own kernels. Their first use compiles them, in about half a minute.
+        tuned: On a CPU in float32, use padwise's own kernels, which give a sequence the same bits in any batch.
+            Their first use compiles them, in about half a minute.
         allow_control: Control tokens that content may write by spelling them, or "all" for text that is already
             rendered. By default such text is encoded as ordinary text.
         use_template: Whether a prompt and its answer become a chat, if the model has a template. Otherwise they are
@@ -96,22 +98,25 @@ class Generator:
         self.max_batch_size = max_batch_size
         self.defaults = default_sampling_params(loaded.generation_config, checkpoint, self.spec)
         self.vocabulary = PromptCodec(checkpoint, self.spec, allow_control, use_template)
-        self._max_length, self._context = loaded.generation_config.max_length, _context(loaded.config, self.spec)
-        self._capacity = self._context
+        self._max_length, self._context = loaded.generation_config.max_length, context_of(loaded.config, self.spec)
+        self._choose_tokens = choose_on_host if tuned and loaded.device.type == "cpu" else choose_on_device
+        self._spare_ids: Tensor | None = None
 
         self.fallback: str | None = None  # why the model runs on padded batches, if it does
-        self._engine: PagedEngine | PaddedEngine
+        self.is_batch_invariant = False  # whether a sequence gets the same bits in any batch
+        self._engine: Engine
         try:
-            self._engine = tuned_or_plain(lambda tuned: PagedEngine(loaded, self.spec, tuned=tuned), tuned=tuned)
+            paged = tuned_or_plain(lambda tuned: PagedModel(loaded, self.spec, tuned=tuned), tuned=tuned)
         except Exception as error:  # the model's own code, given what it did not expect
             self.fallback = reason_for(error)
-            self._engine = PaddedEngine(loaded, self.spec, max_batch_size)
-            warn_of_padding(checkpoint.name, self.fallback, can_pad=self._engine.can_pad)
+            self._engine = padded = PaddedEngine(loaded, self.spec, max_batch_size)
+            warn_of_padding(checkpoint.name, self.fallback, can_pad=padded.can_pad)
         else:
-            self._engine.allot(
-                max_batch_size, max_step_tokens, cache_tokens or max_batch_size * self._context, cache_gb
-            )
-            self._capacity = self._engine.capacity
+            paged.allocate(max_batch_size, cache_tokens or max_batch_size * self._context, cache_gb)
+            self._engine = PagedEngine(paged, max_batch_size, max_step_tokens)
+            self.is_batch_invariant = paged.is_batch_invariant
+            if paged.is_tuned and not paged.is_batch_invariant:
+                warn_of_rounding(checkpoint.name)
 
         self._batch: list[int] = []
         self._numbers = itertools.count()
@@ -140,7 +145,7 @@ class Generator:
             **settings: `top_k` (0 keeps all), `top_p`, `min_p` and `repetition_penalty`, as in transformers. `seed`,
                 which with the prompt decides the draws in any batch. `stop`, strings before the first of which the text
                 ends. `stop_ids`, in place of the model's. `logprobs`, how many alternatives to give beside each token's
-                own log-probability.
+                own log-probability, and `prompt_logprobs`, the same for the prompt's tokens.
         """
         updates = self.stream(prompts, max_new_tokens=max_new_tokens, temperature=temperature, **settings)
         done = {update.request: update.completion for update in updates if update.completion}
@@ -190,26 +195,20 @@ class Generator:
     def load(self) -> Load:
         """How busy it is: the lengths in the `batch`, how many are `waiting`, and the share in `cache_use`."""
         new = sum(isinstance(each, RequestState) for each in self._inbox.copy())
-        if isinstance(self._engine, PaddedEngine):
-            return Load(self._batch, new + max(len(self._running) - len(self._batch), 0), 0.0)
-        scheduler = self._engine.scheduler
-        return Load(
-            self._batch,
-            new + len(scheduler.waiting),
-            1 - scheduler.block_manager.num_free_blocks / scheduler.block_manager.num_blocks,
-        )
+        return Load(self._batch, new + self._engine.num_waiting, self._engine.cache_use)
 
     @property
     def max_length(self) -> int:
         """The most tokens in a prompt and its answer together, or in each for an encoder-decoder."""
-        return min(self._context, self._capacity)
+        return min(self._context, self._engine.capacity)
 
-    def add(self, prompt: Any, **settings: Any) -> int:
+    def add(self, prompt: Any, *, client: Hashable = None, **settings: Any) -> int:
         """Queue a prompt, and give its request's number.
 
         Args:
             prompt: A text, a list of messages, a list of ids, or a row of data, whose keys may hold settings of its
                 own.
+            client: Whose request it is. Clients share the batch evenly, so none waits for another's many or long ones.
             **settings: As in `generate`, `max_new_tokens` and `temperature` among them.
         """
         number, ids = next(self._numbers), []
@@ -218,8 +217,10 @@ class Generator:
             chosen = self.defaults.changed(settings).changed(own)
             warn_if_greedy(chosen, {**settings, **{name: value for name, value in own.items() if value is not None}})
             ids = self.vocabulary.encode(prompt)
-            room = self._room(len(ids), is_limited=chosen.max_new_tokens is not None)
-            self._inbox.append(RequestState(number, ids, chosen, room, self.vocabulary.decode))
+            if chosen.prompt_logprobs is not None and self.spec.architecture.kind != "decoder":
+                raise RecordError("an encoder-decoder does not predict its prompt. Leave prompt_logprobs out")
+            room, text = self._room(len(ids), chosen.max_new_tokens), self.vocabulary.text_after(ids, chosen.stop)
+            self._inbox.append(RequestState(number, ids, client, chosen, room, text))
         except RecordError as error:
             self._inbox.append(Update(number, "", [], Completion("", [], "error", ids, str(error))))
         return number
@@ -233,7 +234,10 @@ class Generator:
         self._inbox.append(request)
 
     def step(self) -> list[Update]:
-        """Run the model once, or on padded batches through one batch."""
+        """Run the model once, or on padded batches through one batch.
+
+        If the model fails, the step's requests run again one by one, and those that fail alone end with an error.
+        """
         with self._stepping:
             self._advance()
             updates, self._updates = list(self._updates), deque()
@@ -241,14 +245,8 @@ class Generator:
 
     def _advance(self) -> None:
         self._read_inbox()
-        try:
-            if self._running:
-                self._engine.step(self._choose)
-        except BaseException:
-            if self.fallback:  # a padded batch cannot be taken up again
-                for state in [each for each in self._running.values() if each.has_started]:
-                    self._record(state, state.finish("error", "its batch was interrupted. Send it again"))
-            raise
+        if self._running:
+            self._engine.step(Callbacks(self._score, self._choose, self._fail))
 
     def _read_inbox(self) -> None:
         while self._inbox:
@@ -262,17 +260,37 @@ class Generator:
                     for state in [each for each in self._running.values() if each.request == number]:
                         self._record(state, state.finish("cancelled"))
 
+    def _score(self, sequence: Sequence, logits: Tensor) -> None:
+        self._running[sequence].score_prompt(logits)
+
+    @torch.inference_mode()
     def _choose(self, sequences: list[Sequence], logits: Tensor) -> None:
         self._batch = [len(sequence.tokens) for sequence in sequences]
-        rows, is_spare = logits.float().cpu().numpy(), self.vocabulary.is_spare
-        if is_spare is not None:
-            rows[:, len(is_spare) :] = -np.inf
-            rows[:, np.flatnonzero(is_spare[: rows.shape[1]])] = -np.inf
-        for sequence, row in zip(sequences, rows, strict=True):
-            state = self._running[sequence]
-            self._record(state, state.advance(row, penalise_prompt=self.spec.architecture.kind == "decoder"))
+        states = [self._running[sequence] for sequence in sequences]
+        draws = [state.draw(penalise_prompt=self.spec.architecture.kind == "decoder") for state in states]
+        tokens = self._choose_tokens(self._without_spare_rows(logits), draws)
+        logprobs: list[Logprob] | list[None] = [None] * len(states)
+        if alternatives := [state.settings.logprobs for state in states if state.settings.logprobs is not None]:
+            logprobs = log_probabilities(logits, [max(token, 0) for token in tokens], max(alternatives))
+        for state, token, logprob in zip(states, tokens, logprobs, strict=True):
+            if token == NO_TOKEN:
+                self._record(state, state.finish("error", NOT_A_NUMBER))
+            else:
+                self._record(state, state.advance(token, logprob) if state.most_tokens else state.finish("length"))
         if self.fallback:  # whose step is a whole batch, too long for a cancellation to wait
             self._read_inbox()
+
+    def _without_spare_rows(self, logits: Tensor) -> Tensor:
+        if (is_spare := self.vocabulary.is_spare) is None:
+            return logits
+        if self._spare_ids is None:
+            ids = np.setdiff1d(np.arange(logits.shape[1]), np.flatnonzero(~is_spare))
+            self._spare_ids = torch.from_numpy(ids).to(logits.device)
+        return logits.index_fill(1, self._spare_ids, -torch.inf) if len(self._spare_ids) else logits
+
+    def _fail(self, sequence: Sequence, error: Exception) -> None:
+        state = self._running[sequence]
+        self._record(state, state.finish("error", f"the model fails on it ({first_line(error)})"))
 
     def _record(self, state: RequestState, update: Update) -> None:
         self._deliver(update)
@@ -285,24 +303,20 @@ class Generator:
         if update.completion:
             self._mailboxes.pop(update.request, None)
 
-    def _room(self, prompt: int, *, is_limited: bool) -> int:
+    def _room(self, prompt: int, max_new_tokens: int | None) -> int:
         """How many tokens can follow a prompt of this length."""
         is_decoder = self.spec.architecture.kind == "decoder"
-        if prompt + is_decoder > self._context:
+        if prompt + (is_decoder and max_new_tokens != 0) > self._context:
             why = " in a batch, for this model's LongRoPE" if self._context < (self.spec.context_length or 0) else ""
             raise RecordError(
                 f"the prompt has {prompt:,} tokens, and the context is {self._context:,}{why}. Shorten it"
             )
-        if prompt > self._capacity:
+        if prompt > self._engine.capacity:
             raise RecordError(
-                f"the prompt has {prompt:,} tokens, and the cache holds {self._capacity:,}. "
+                f"the prompt has {prompt:,} tokens, and the cache holds {self._engine.capacity:,}. "
                 "Shorten it, or enlarge the cache"
             )
         used = prompt if is_decoder else 1
-        room = min(self._context, self._capacity + 1) - used  # the last token is never cached
+        room = min(self._context, self._engine.capacity + 1) - used  # the last token is never cached
+        is_limited = max_new_tokens is not None
         return room if is_limited or not self._max_length else max(min(room, self._max_length - used), 1)
-
-
-def _context(config: PreTrainedConfig, spec: TokenSpec) -> int:
-    context = spec.context_length or _UNKNOWN_CONTEXT
-    return min(context, rope_limit(config) or context)

@@ -1,7 +1,8 @@
 """For models that the paged engine cannot run: transformers' `generate`, on padded batches of similar length."""
 
+import sys
 from collections.abc import Callable
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 import torch
@@ -14,9 +15,9 @@ from padwise.batching.samples import require_close, sample_sequences
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import ModelError
-from padwise.runtime.generation.paged_engine import Choose
-from padwise.runtime.generation.scheduler import Sequence
+from padwise.runtime.generation.engine import Callbacks
 from padwise.runtime.loading import copy_sharing_weights
+from padwise.runtime.paged.sequence import Sequence
 
 _LOOK_AHEAD = 8  # batches' worth of waiting sequences, among which batch mates are chosen
 # Past these many columns a model attends differently, and it counts pads among them.
@@ -26,10 +27,14 @@ _COLUMN_LIMITS = ("attention_chunk_size", "floor_scale", "keep_window_size")
 class PaddedEngine:
     """A step runs one batch to its end."""
 
+    capacity, cache_use = sys.maxsize, 0.0
+
     def __init__(self, model: PreTrainedModel, spec: TokenSpec, max_sequences: int) -> None:
         self._model, self._spec, self._max_sequences = copy_sharing_weights(model), spec, max_sequences
         self._is_decoder = spec.architecture.kind == "decoder"
         self._live: dict[Sequence, int] = {}  # each with the most tokens that it may get
+        self._batch: list[Sequence] = []
+        self._suspects: list[Sequence] = []  # of a batch that failed. Each runs alone
         own = model.generation_config
         # Tokens are ours to choose. What stays is how the model's output must start.
         self._model.generation_config = GenerationConfig(
@@ -43,32 +48,60 @@ class PaddedEngine:
         self._most_padded = min(filter(None, limits), default=float("inf"))
         self.can_pad = self._padding_is_harmless()
 
+    @property
+    def num_waiting(self) -> int:
+        return len(self._live) - sum(each in self._live for each in self._batch)
+
     def add(self, sequence: Sequence, most_tokens: int) -> None:
         self._live[sequence] = most_tokens
 
     def remove(self, sequence: Sequence) -> None:
         del self._live[sequence]
 
-    def step(self, choose: Choose) -> None:
-        batch = self._next_batch()
+    def step(self, callbacks: Callbacks) -> None:
+        self._suspects = [each for each in self._suspects if each in self._live]
+        self._batch = self._suspects[:1] or self._next_batch()
+        try:
+            self._run(self._batch, callbacks)
+        except Exception as error:  # the model's own
+            if len(self._batch) > 1:
+                self._suspects = self._batch
+            elif self._batch[0] in self._live:
+                callbacks.fail(self._batch[0], error)
+
+    def _run(self, batch: list[Sequence], callbacks: Callbacks) -> None:
+        """Tokens that a sequence got before an interruption are fed in again."""
+        for sequence in batch:
+            if sequence.unscored:
+                with torch.inference_mode():
+                    ids = torch.tensor([sequence.tokens], device=self._model.device)
+                    callbacks.score(sequence, self._model(input_ids=ids, use_cache=False).logits[0, :-1])
+        steps = count()
 
         def next_tokens(logits: Tensor) -> list[int | None]:
-            rows = [row for row, sequence in enumerate(batch) if sequence in self._live]
-            choose([batch[row] for row in rows], logits[rows])
-            return [sequence.tokens[-1] if sequence in self._live else None for sequence in batch]
+            step = next(steps)
+            rows = [
+                row
+                for row, each in enumerate(batch)
+                if each in self._live and len(each.tokens) == each.prompt_length + step
+            ]
+            if rows:
+                callbacks.choose([batch[row] for row in rows], logits[rows])
+            return [each.tokens[each.prompt_length + step] if each in self._live else None for each in batch]
 
-        self._generate([sequence.tokens for sequence in batch], max(map(self._live.__getitem__, batch)), next_tokens)
+        prompts = [each.tokens[: each.prompt_length] for each in batch]
+        self._generate(prompts, max(1, *map(self._live.__getitem__, batch)), next_tokens)
 
     def _next_batch(self) -> list[Sequence]:
         """The oldest sequence, and those nearest to it in length."""
         candidates = list(islice(self._live, _LOOK_AHEAD * self._max_sequences))
-        length, batch = len(candidates[0].tokens), list[Sequence]()
-        for sequence in sorted(candidates, key=lambda each: abs(len(each.tokens) - length)):
+        length, batch = candidates[0].prompt_length, candidates[:1]
+        for sequence in sorted(candidates[1:], key=lambda each: abs(each.prompt_length - length)):
             together = [*batch, sequence]
             # Finished rows run on with the others, and must not pass the end of a position table.
-            end = max(len(each.tokens) for each in together) + max(map(self._live.__getitem__, together))
+            end = max(each.prompt_length for each in together) + max(map(self._live.__getitem__, together))
             fits = not self._is_decoder or end <= (self._spec.context_length or end)
-            is_even = all(len(each.tokens) == length for each in together)
+            is_even = all(each.prompt_length == length for each in together)
             if fits and (is_even or (self.can_pad and end <= self._most_padded)) and len(batch) < self._max_sequences:
                 batch = together
         return batch

@@ -1,19 +1,20 @@
-"""What a model's files say about generating, and prompts as its ids."""
+"""Prompts as a model's ids, and its ids as text."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.control import AllowControl
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.encoding.tokenizing.tokens import MANY_TOKENS
-from padwise.errors import ModelError, PadwiseWarning, RecordError
+from padwise.errors import PadwiseWarning, RecordError
 from padwise.records.columns import Fields
 from padwise.records.record import (
     Chat,
@@ -28,59 +29,9 @@ from padwise.records.record import (
     size_of,
 )
 from padwise.records.shapes import to_record
-from padwise.runtime.generation.request import SAMPLING_PARAM_NAMES, SamplingParams
+from padwise.runtime.generation.detokenizer import TextStream
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
-
-
-# What a generation config can ask for and we do not do, with the values that ask for nothing.
-_UNSUPPORTED = {
-    "num_beams": 1,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "no_repeat_ngram_size": 0,
-    "typical_p": 1,
-    "bad_words_ids": [],
-    "suppress_tokens": [],
-    "begin_suppress_tokens": [],
-    "sequence_bias": [],
-    "exponential_decay_length_penalty": None,
-    "forced_eos_token_id": None,
-    "encoder_no_repeat_ngram_size": 0,
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
-}
-
-
-def default_sampling_params(config: "PreTrainedConfig", checkpoint: Checkpoint, spec: TokenSpec) -> SamplingParams:
-    """From a generation config. Where it is silent, they are transformers' own, except that nothing stops at 20."""
-    unsupported = _UNSUPPORTED | ({"forced_bos_token_id": None} if spec.architecture.kind == "decoder" else {})
-    if ignored := [name for name, plain in unsupported.items() if getattr(config, name, None) not in (None, plain)]:
-        _warn(f"The generation config sets {', '.join(ignored)}, which padwise does not apply.")
-    given = {name: getattr(config, name, None) for name in SAMPLING_PARAM_NAMES} | {"stop": config.stop_strings}
-    if given["top_k"] == -1:  # vLLM's way to keep all
-        given["top_k"] = 0
-    given["stop_ids"] = list(spec.effective_stop_ids)
-    for token_id in spec.effective_stop_ids:
-        if token_id not in spec.stop_ids:
-            token = checkpoint.text_of(token_id)
-            _warn(f"{token} ends the model's output and is not among its stop ids. Stopping on it too.")
-    try:
-        settings = SamplingParams(temperature=1.0, top_k=50).changed(given)
-    except RecordError as error:
-        raise ModelError(f"{checkpoint.name}: in its generation config, {error}.") from error
-    return settings if config.do_sample else replace(settings, temperature=0.0)
-
-
-def warn_if_greedy(chosen: SamplingParams, given: Mapping[str, Any]) -> None:
-    idle = [name for name in ("top_k", "top_p", "min_p") if given.get(name) is not None]
-    if idle and chosen.temperature == 0 and given.get("temperature") is None:
-        _warn(f"The model's generation config is greedy, so {idle[0]} does nothing. Give a temperature too.")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, PadwiseWarning, stacklevel=5)
+_HEADER_TOKENS = 32  # more than any template puts before a reply
 
 
 class PromptCodec:
@@ -91,7 +42,14 @@ class PromptCodec:
     ) -> None:
         self._rows, self._problem = spec.embedding_rows or 0, checkpoint.backend_problem
         self._encoder = self.unk_id = self.is_spare = None
+        self._is_decoder = spec.architecture.kind == "decoder"
+        self._specials: dict[str, int] = {}
+        self._headers: tuple[str, ...] = ()  # after which a reply begins, without their spaces
         if checkpoint.backend is not None:
+            self._specials = {text: token.id for text, token in checkpoint.added_tokens.items() if token.special}
+            if checkpoint.template and isinstance(checkpoint.chat, ChatFormat):
+                headers = ("".join(each.text.split()) for each in checkpoint.chat.headers.values())
+                self._headers = tuple(filter(None, headers))
             self._encoder = RecordEncoder(checkpoint, spec, allow_control=allow_control, use_template=use_template)
             self.unk_id = self._encoder.pipeline.unk_id
             self.is_spare = ~np.isin(
@@ -105,6 +63,17 @@ class PromptCodec:
     def decode(self, ids: list[int]) -> str:
         return self._encoder.pipeline.backend.decode(ids, skip_special_tokens=True) if self._encoder else ""
 
+    def text_after(self, prompt: list[int], stops: Sequence[str]) -> TextStream:
+        """A completion goes on from its prompt, and so may open with a space. A reply is a text of its own."""
+        is_new_text = not self._is_decoder or self._opens_reply(prompt)
+        return TextStream(self.decode, stops, () if is_new_text else prompt, self._specials)
+
+    def _opens_reply(self, prompt: list[int]) -> bool:
+        if not self._encoder or not self._headers:
+            return False
+        ending = self._encoder.pipeline.backend.decode(prompt[-_HEADER_TOKENS:], skip_special_tokens=False)
+        return "".join(ending.split()).endswith(self._headers)
+
     def encode(self, prompt: Any) -> list[int]:
         """Raises `RecordError`."""
         record = _unanswered(_as_record(prompt))
@@ -115,7 +84,7 @@ class PromptCodec:
         else:
             plan = self._encoder.plan(record, training=False)
             for fault in plan.texts[0].faults:
-                _warn(f"The chat template {fault}.")
+                warnings.warn(f"The chat template {fault}.", PadwiseWarning, stacklevel=4)
             is_empty = isinstance(record, Text | Exchange) and not size_of(record)
             context = self._encoder.spec.context_length
             example = self._encoder.assemble(plan, self._encoder.tokenize([plan])[0], context and context + MANY_TOKENS)

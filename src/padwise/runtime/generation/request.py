@@ -24,6 +24,7 @@ class SamplingParams:
     stop: Sequence[str] = ()
     stop_ids: Sequence[int] = ()
     logprobs: int | None = None  # how many alternatives to give beside each token's own
+    prompt_logprobs: int | None = None  # the same for the prompt's tokens
 
     def changed(self, changes: Mapping[str, Any]) -> "SamplingParams":
         """With each change that is not None. Raises `RecordError` for one that is unknown or out of range."""
@@ -39,8 +40,8 @@ class SamplingParams:
         return replace(self, **given)
 
 
-def _is_whole(value: Any, least: int = 0) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
 
 
 def _is_number(value: Any, most: float = 1e30) -> bool:
@@ -53,7 +54,7 @@ def _is_list_of(test: Callable[[Any], Any]) -> Callable[[Any], bool]:
 
 SAMPLING_PARAM_NAMES = tuple(field.name for field in fields(SamplingParams))
 _VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "max_new_tokens": (lambda value: _is_whole(value, 1), "a whole number from 1"),
+    "max_new_tokens": (_is_whole, "a whole number from 0"),
     "temperature": (_is_number, "0 or more"),
     "top_k": (_is_whole, "a whole number from 0"),
     "top_p": (lambda value: _is_number(value, 1) and value > 0, "above 0 and at most 1"),
@@ -63,6 +64,7 @@ _VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
     "stop": (_is_list_of(lambda text: isinstance(text, str) and text), "a text, or a list of texts, none empty"),
     "stop_ids": (_is_list_of(_is_whole), "a list of ids"),
     "logprobs": (lambda value: _is_whole(value) and value <= 100, "a whole number from 0 to 100"),
+    "prompt_logprobs": (lambda value: _is_whole(value) and value <= 100, "a whole number from 0 to 100"),
 }
 
 
@@ -78,6 +80,8 @@ class Completion:
         error: Why the prompt could not be run. None if it could.
         logprobs: If asked for, each token's log-probability, before any sampling setting applies.
         top_logprobs: If asked for, the likeliest ids at each step, with their log-probabilities.
+        prompt_logprobs: If asked for, the log-probability of each of the prompt's tokens. The first has None.
+        prompt_top_logprobs: If asked for, the likeliest ids in the place of each of those.
     """
 
     text: str
@@ -87,6 +91,8 @@ class Completion:
     error: str | None = None
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
+    prompt_logprobs: list[float | None] | None = None
+    prompt_top_logprobs: list[dict[int, float] | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -100,6 +106,8 @@ class Update:
         completion: The whole answer, if the request has ended.
         logprob: If asked for, the new token's log-probability.
         top_logprobs: If asked for, the likeliest ids, with their log-probabilities.
+        prompt_logprobs: In a request's first update, as in its completion.
+        prompt_top_logprobs: In a request's first update, as in its completion.
     """
 
     request: int
@@ -108,6 +116,8 @@ class Update:
     completion: Completion | None = None
     logprob: float | None = None
     top_logprobs: dict[int, float] | None = None
+    prompt_logprobs: list[float | None] | None = None
+    prompt_top_logprobs: list[dict[int, float] | None] | None = None
 
 
 class Load(NamedTuple):

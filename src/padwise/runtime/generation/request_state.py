@@ -1,55 +1,72 @@
-"""One request on its way: from each step's logits to its next token, its text and its end."""
+"""One request on its way: from each chosen token to its text and its end."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Hashable
+from dataclasses import replace
+from itertools import islice
+from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from padwise.errors import RecordError
 from padwise.runtime.generation.detokenizer import TextStream
 from padwise.runtime.generation.request import Completion, FinishReason, SamplingParams, Update
-from padwise.runtime.generation.sampling import Logits, choose, log_probabilities
-from padwise.runtime.generation.scheduler import Sequence
+from padwise.runtime.generation.sampling import Draw
+from padwise.runtime.logprobs import Logprob, log_probabilities
+from padwise.runtime.paged.sequence import Sequence
 
 
 class RequestState:
     def __init__(
-        self, request: int, prompt: list[int], settings: SamplingParams, room: int, decode: Callable[[list[int]], str]
+        self, request: int, prompt: list[int], client: Hashable, settings: SamplingParams, room: int, stream: TextStream
     ) -> None:
-        self.request, self.sequence = request, Sequence(list(prompt))
-        self.most_tokens = min(settings.max_new_tokens or room, room)
-        self._prompt, self._settings = prompt, settings
+        self.request, self.settings = request, settings
+        self.sequence = Sequence(list(prompt), client, scores_prompt=settings.prompt_logprobs is not None)
+        self.most_tokens = room if settings.max_new_tokens is None else min(settings.max_new_tokens, room)
+        self._prompt, self._stream = prompt, stream
         # The prompt is part of the seed, or every row of a seeded run would make the same draws.
         seed = None if settings.seed is None else [zlib.crc32(np.array(prompt, "<i8").tobytes()), settings.seed]
         self._random = np.random.default_rng(seed)
-        self._stream = TextStream(decode, settings.stop)
-        self._logprobs: list[tuple[float, dict[int, float]]] = []
+        self._logprobs: list[Logprob] = []
+        self._prompt_logprobs: list[Logprob] = []
 
-    @property
-    def has_started(self) -> bool:
-        return len(self.sequence.tokens) > len(self._prompt)
+    def draw(self, *, penalise_prompt: bool) -> Draw:
+        tokens = self.sequence.tokens
+        return Draw(tokens if penalise_prompt else tokens[len(self._prompt) :], self.settings, self._random)
 
-    def advance(self, logits: Logits, *, penalise_prompt: bool) -> Update:
-        settings, tokens = self._settings, self.sequence.tokens
-        try:
-            token = choose(logits, tokens if penalise_prompt else tokens[len(self._prompt) :], settings, self._random)
-        except RecordError as error:
-            return self.finish("error", str(error))
-        tokens.append(token)
-        if settings.logprobs is not None:
-            self._logprobs.append(log_probabilities(logits, token, settings.logprobs))
+    def score_prompt(self, logits: Tensor) -> None:
+        """Takes the logits at its next unscored positions."""
+        unscored = self.sequence.unscored
+        tokens = self._prompt[unscored.start + 1 : unscored.start + 1 + len(logits)]
+        self._prompt_logprobs += log_probabilities(logits, tokens, self.settings.prompt_logprobs or 0)
+        self.sequence.unscored = unscored[len(logits) :]
 
-        is_stop, is_full = token in settings.stop_ids, len(tokens) - len(self._prompt) == self.most_tokens
+    def advance(self, token: int, logprob: Logprob | None) -> Update:
+        settings, tokens = self.settings, self.sequence.tokens
+        generated = len(tokens) + 1 - len(self._prompt)
+        is_stop, is_full = token in settings.stop_ids, generated == self.most_tokens
         text = self._stream.push(None if is_stop else token, is_last=is_stop or is_full)
-        reason: FinishReason | None = "stop" if is_stop or self._stream.has_stopped else "length" if is_full else None
-        logprob, best = self._logprobs[-1] if self._logprobs else (None, None)
-        return Update(self.request, text, [token], reason and self._completion(reason), logprob, best)
+        tokens.append(token)
+        update = Update(self.request, text, [token], **self._of_prompt() if generated == 1 else {})
+        if logprob and settings.logprobs is not None:
+            self._logprobs.append(Logprob(logprob.own, dict(islice(logprob.top.items(), settings.logprobs))))
+            update = replace(update, logprob=logprob.own, top_logprobs=self._logprobs[-1].top)
+        if is_stop or self._stream.has_stopped:
+            return replace(update, completion=self._completion("stop"))
+        return replace(update, completion=self._completion("length")) if is_full else update
 
     def finish(self, reason: FinishReason, error: str | None = None) -> Update:
-        return Update(self.request, self._stream.push(None, is_last=True), [], self._completion(reason, error))
+        text, is_first = self._stream.push(None, is_last=True), len(self.sequence.tokens) == len(self._prompt)
+        return Update(self.request, text, [], self._completion(reason, error), **self._of_prompt() if is_first else {})
+
+    def _of_prompt(self) -> dict[str, Any]:
+        if self.settings.prompt_logprobs is None or self.sequence.unscored:
+            return {}
+        top = [None, *(each.top for each in self._prompt_logprobs)] if self.settings.prompt_logprobs else None
+        return {"prompt_logprobs": [None, *(each.own for each in self._prompt_logprobs)], "prompt_top_logprobs": top}
 
     def _completion(self, reason: FinishReason, error: str | None = None) -> Completion:
-        logprobs = None if self._settings.logprobs is None else [own for own, _ in self._logprobs]
-        alternatives = [best for _, best in self._logprobs] if self._settings.logprobs else None
+        logprobs = None if self.settings.logprobs is None else [each.own for each in self._logprobs]
+        top = [each.top for each in self._logprobs] if self.settings.logprobs else None
         generated = self.sequence.tokens[len(self._prompt) :]
-        return Completion(self._stream.text, generated, reason, self._prompt, error, logprobs, alternatives)
+        return Completion(self._stream.text, generated, reason, self._prompt, error, logprobs, top, **self._of_prompt())

@@ -1,14 +1,26 @@
-"""Choose one request's next token. It has its own random numbers, so its batch mates do not matter."""
+"""Choose each request's next token, row by row. It has its own random numbers, so its batch mates do not matter."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
-from padwise.errors import RecordError
 from padwise.runtime.generation.request import SamplingParams
 
 Logits = NDArray[np.float32]
+NO_TOKEN = -1  # chosen from logits that are not numbers
+
+
+class Draw(NamedTuple):
+    seen: Sequence[int]  # the tokens that a repetition penalty applies to
+    settings: SamplingParams
+    random: np.random.Generator
+
+
+def choose_on_host(logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+    return [choose(row, *draw) for row, draw in zip(logits.float().numpy(), draws, strict=True)]
 
 
 def choose(logits: Logits, seen: Sequence[int], settings: SamplingParams, random: np.random.Generator) -> int:
@@ -18,7 +30,7 @@ def choose(logits: Logits, seen: Sequence[int], settings: SamplingParams, random
         logits[ids] = np.where(logits[ids] < 0, logits[ids] * penalty, logits[ids] / penalty)
     best = int(logits.argmax())  # a NaN, if there is one
     if not np.isfinite(logits[best]):
-        raise RecordError("the model's output is not a number. Run it in float32 or bfloat16, and check its weights")
+        return NO_TOKEN
     if settings.temperature == 0:
         return best
     candidates, weights = weigh(logits, settings)
@@ -40,11 +52,3 @@ def weigh(logits: Logits, settings: SamplingParams) -> tuple[NDArray[np.intp], N
         last = min(int(np.searchsorted(descending.cumsum(), settings.top_p * total)), len(descending) - 1)
         least = max(least, descending[last])
     return ids[weights >= least], weights[weights >= least]
-
-
-def log_probabilities(logits: Logits, token: int, alternatives: int) -> tuple[float, dict[int, float]]:
-    """The token's own, and those of the likeliest tokens, the best first."""
-    shifted = logits - logits.max()
-    logprobs = shifted - np.log(np.exp(shifted).sum(dtype=np.float64))
-    best = np.argpartition(-logits, min(alternatives, len(logits) - 1))[:alternatives].tolist()
-    return float(logprobs[token]), {each: float(logprobs[each]) for each in sorted(best, key=lambda i: -logits[i])}

@@ -1,11 +1,12 @@
 """Swap a model's layers for quicker ones. A layer is known by what it computes on a sample, never by its model."""
 
+import dis
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -15,7 +16,9 @@ from transformers.pytorch_utils import Conv1D
 
 from padwise.runtime.kernels.matmul import PackedWeight
 from padwise.runtime.kernels.pointwise import gelu, rms_norm, swiglu
+from padwise.runtime.kernels.threads import share_threads
 from padwise.runtime.kernels.vectors import LANES
+from padwise.transformers_compat import set_plain_experts
 
 Rows = NDArray[np.float32]
 
@@ -38,23 +41,36 @@ def can_tune(model: PreTrainedModel) -> bool:
     return all(each.device.type == "cpu" and each.dtype == torch.float32 for each in model.parameters())
 
 
-def share_threads() -> None:
-    """Give the kernels as many threads as torch has. numba keeps that number for each calling thread."""
-    threads = torch.get_num_threads()
-    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-    if torch.get_num_threads() != threads:  # starting numba's pool resets OpenMP's count
-        torch.set_num_threads(threads)
-
-
 @torch.inference_mode()
-def tune(module: nn.Module) -> None:
+def tune(model: PreTrainedModel) -> None:
     """In place, for inference only."""
     share_threads()
+    set_plain_experts(model)
+    _tune_children(model)
+
+
+def _tune_children(module: nn.Module) -> None:
+    kind: type = type(module)
     for name, child in module.named_children():
+        if _is_plain(child, nn.Linear) and name in _read_directly(kind):
+            continue
         if quicker := _linear(child) or _gated_mlp(child) or _norm(child) or _gelu(child):
             setattr(module, name, quicker)
         else:
-            tune(child)
+            _tune_children(child)
+
+
+@cache
+def _read_directly(kind: type) -> set[str]:
+    """The layers whose weights a module's own code computes with, as in `self.dt_proj.weight @ x`."""
+    members = (each for base in kind.__mro__ for name, each in vars(base).items() if name != "__init__")
+    methods = [inspect.unwrap(each) for each in members if inspect.isfunction(each)]
+    names = [step.argval for method in methods for step in dis.get_instructions(method)]
+    return {
+        layer
+        for layer, attribute, use in zip(names, names[1:], names[2:], strict=False)
+        if attribute == "weight" and isinstance(layer, str) and use not in ("dtype", "device")
+    }
 
 
 def _is_plain(module: Any, *kinds: type) -> bool:

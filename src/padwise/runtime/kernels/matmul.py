@@ -58,6 +58,15 @@ class PackedWeight:
         return out if self.outputs == out.shape[1] else np.ascontiguousarray(out[:, : self.outputs])
 
 
+def times_unpacked(x: Floats, weight: Floats) -> Floats:
+    """`x @ weight.T`, for weights that are too many to keep a second time. The rows of `x` are packed instead."""
+    panels = np.zeros((-(-len(x) // LANES), x.shape[1], LANES), np.float32)
+    for panel, start in zip(panels, range(0, len(x), LANES), strict=True):
+        panel[:, : len(x) - start] = x[start : start + LANES].T
+    packed = PackedWeight(panels, np.zeros(len(panels) * LANES, np.float32), len(x))
+    return np.ascontiguousarray(packed.times(weight).T) if len(x) else np.zeros((0, len(weight)), np.float32)
+
+
 def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
     """Starts on a cache line, and takes memory only as it is written."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize

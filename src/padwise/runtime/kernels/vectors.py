@@ -92,6 +92,24 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Start to bring a vector into the second-level cache. It may lie outside the array."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address = _address(context, builder, signature, arguments, ir.IntType(8))
+        for line in range(0, LANES * (4 if array.dtype == types.float32 else 2), 64):
+            read, nearness, of_data = _INT(0), _INT(2), _INT(1)
+            _call(
+                builder,
+                "llvm.prefetch.p0",
+                ir.VoidType(),
+                [builder.gep(address, [_INT(line)]), read, nearness, of_data],
+            )
+
+    return types.void(array, types.intp), build
+
+
+@intrinsic
 def take_turn(_: Any, counter: Any) -> Any:
     """Add one to an array's first element, atomically, and give what it was."""
 

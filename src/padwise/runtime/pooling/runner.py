@@ -21,7 +21,8 @@ from padwise.encoding.record_encoder import Plan
 from padwise.errors import PadwiseError, PadwiseWarning, RecordError
 from padwise.records.source import in_lists
 from padwise.runtime.kernels.flat_attention import attend_flat
-from padwise.runtime.kernels.layers import can_tune, share_threads, tune
+from padwise.runtime.kernels.layers import can_tune, tune
+from padwise.runtime.kernels.threads import share_threads
 from padwise.runtime.loading import copy_sharing_weights, warn_of_padding
 from padwise.runtime.pooling.entities import Entity
 from padwise.runtime.pooling.input_encoder import InputEncoder, as_record

@@ -48,6 +48,11 @@ def find_mixers(text_model: nn.Module, *, generously: bool = False) -> list[nn.M
     return list(dict.fromkeys(mixer for child in text_model.children() for mixer in search(child)))
 
 
+def find_stateful_mixers(text_model: nn.Module) -> list[nn.Module]:
+    """Those that keep all that they need of earlier tokens in a cache, and are no attention."""
+    return [each for each in find_mixers(text_model) if _takes_cache(each) and not _is_attention(type(each))]
+
+
 def bypasses_interface(text_model: nn.Module) -> bool:
     kinds = set(map(type, text_model.modules()))
     return any("Attention" in kind.__name__ for kind in kinds) and not any(map(_is_attention, kinds))

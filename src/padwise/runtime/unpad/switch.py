@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
@@ -89,12 +89,14 @@ def _require_whole_weights(model: PreTrainedModel) -> None:
         raise ModelError(f"{type(model).__name__} is on the meta device, so its self-test cannot run. {order}")
 
 
-def make_ragged(model: PreTrainedModel, spec: TokenSpec, *, attention_only: bool = False) -> Unpadding:
-    """Raises `ModelError` with the bare reason, or whatever the model raises. `attention_only` allows no mixer."""
+def make_ragged(
+    model: PreTrainedModel, spec: TokenSpec, *, only: Callable[[nn.Module], list[nn.Module]] | None = None
+) -> Unpadding:
+    """Raises `ModelError` with the bare reason, or whatever the model raises. `only` finds all the mixers to allow."""
     _require_packable(model, spec)
     restore_attention, text_model = attention_restorer(model), backbones_of(model)[-1]
     choices = [find_mixers(text_model, generously=each) for each in (False, True)]
-    *others, last = [[]] if attention_only else choices[:1] if choices[0] == choices[1] else choices
+    *others, last = [only(text_model)] if only else choices[:1] if choices[0] == choices[1] else choices
     with proving(model, spec) as proof:
         try:
             _set_ragged_attention(model)

@@ -155,7 +155,7 @@ def _has_kernel(device: torch.device) -> bool:
 
 def _supports_kernel(device: torch.device) -> bool:
     is_nvidia = device.type == "cuda" and torch.version.hip is None
-    return is_nvidia and _kernel is not None and torch.cuda.get_device_capability(device)[0] >= 8
+    return is_nvidia and kernel is not None and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 @cache
@@ -189,7 +189,7 @@ def _in_one_call(
     scale: float | None,
 ) -> Tensor:
     tensors, is_grouped = (query.contiguous(), key.contiguous(), value.contiguous()), key.shape[1] != query.shape[1]
-    output: Tensor = _kernel(*tensors, *boundaries, scale=scale, window_size=window, enable_gqa=is_grouped)
+    output: Tensor = kernel(*tensors, *boundaries, scale=scale, window_size=window, enable_gqa=is_grouped)
     return output
 
 
@@ -202,4 +202,4 @@ def _find_kernel() -> Any:
     return varlen_attn if "enable_gqa" in inspect.signature(varlen_attn).parameters else None
 
 
-_kernel = _find_kernel()
+kernel = _find_kernel()

@@ -1,0 +1,35 @@
+"""What a `Generator` asks of its engine, and how the engine answers."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from padwise.runtime.paged.sequence import Sequence
+
+
+class Callbacks(NamedTuple):
+    """A step's results cannot simply be returned, since a padded batch is one long call into transformers."""
+
+    score: Callable[[Sequence, Tensor], None]  # takes the logits at a sequence's next unscored positions
+    choose: Callable[[list[Sequence], Tensor], None]  # appends a token to each sequence, or removes it
+    fail: Callable[[Sequence, Exception], None]  # removes a sequence that makes the model fail even alone
+
+
+class Engine(Protocol):
+    @property
+    def capacity(self) -> int:
+        """The most tokens that one sequence can have."""
+
+    @property
+    def num_waiting(self) -> int:
+        """The sequences that have no place in the batch yet."""
+
+    @property
+    def cache_use(self) -> float: ...
+
+    def add(self, sequence: Sequence, most_tokens: int) -> None: ...
+
+    def remove(self, sequence: Sequence) -> None: ...
+
+    def step(self, callbacks: Callbacks) -> None: ...

@@ -1,0 +1,30 @@
+"""From logits to the log-probabilities of chosen tokens, on the device that holds the logits."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+NOT_A_NUMBER = "the model's output is not a number. Run it in float32 or bfloat16, and check its weights"
+_ROWS_AT_A_TIME = 256
+
+
+class Logprob(NamedTuple):
+    own: float
+    top: dict[int, float]  # the likeliest ids, the best first
+
+
+def log_probabilities(logits: Tensor, tokens: Sequence[int], alternatives: int = 0) -> list[Logprob]:
+    """Of one token in each row."""
+    found: list[Logprob] = []
+    for start in range(0, len(tokens), _ROWS_AT_A_TIME):
+        rows = logits[start : start + _ROWS_AT_A_TIME].log_softmax(-1, dtype=torch.float32)
+        chosen = torch.tensor(tokens[start : start + _ROWS_AT_A_TIME], device=rows.device)
+        own = rows.gather(1, chosen[:, None]).flatten().tolist()
+        if alternatives:
+            values, ids = (each.tolist() for each in rows.topk(min(alternatives, rows.shape[1])))
+            found += [Logprob(each, dict(zip(*top, strict=True))) for each, *top in zip(own, ids, values, strict=True)]
+        else:
+            found += [Logprob(each, {}) for each in own]
+    return found

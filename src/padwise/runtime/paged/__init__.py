@@ -1,0 +1,1 @@
+"""A decoder over a paged cache, which generation and scoring share."""

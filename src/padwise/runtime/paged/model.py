@@ -1,0 +1,175 @@
+"""`PagedModel`: a decoder that computes chunks of many sequences as one flat row, and its self-test."""
+
+import inspect
+import sys
+import warnings
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from padwise.batching.samples import require_close, sample_sequences
+from padwise.checkpoint.spec import TokenSpec
+from padwise.errors import ModelError, PadwiseError, PadwiseWarning, first_line
+from padwise.runtime.kernels.invariance import batch_invariant
+from padwise.runtime.kernels.layers import can_tune, tune
+from padwise.runtime.loading import copy_sharing_weights
+from padwise.runtime.paged import attention
+from padwise.runtime.paged.block_manager import BlockManager
+from padwise.runtime.paged.kernel_cache import KernelCache
+from padwise.runtime.paged.kv_cache import KVCache
+from padwise.runtime.paged.scheduler import Scheduler
+from padwise.runtime.paged.sequence import Chunk, Sequence
+from padwise.runtime.paged.state_slots import StateSlots
+from padwise.runtime.paged.step import Step
+from padwise.runtime.paged.torch_cache import FlashCache, TorchCache
+from padwise.runtime.unpad.mixers import NO_INTERFACE, find_stateful_mixers
+from padwise.runtime.unpad.ragged import underlying_attention
+from padwise.runtime.unpad.switch import make_ragged
+from padwise.runtime.unpad.wrapping import backbones_of
+from padwise.transformers_compat import applies_softcap, attention_name, set_attention
+
+_CPU_CACHE_GB = 4.0
+_GPU_CACHE_SHARE = 0.7  # of the free memory; the rest is for a step's own tensors
+_PIECE = 256  # of a hybrid model's prompt, where the bits must not depend on the size of a step
+_SAMPLES, _DECODED, _SAMPLE_PIECE = (13, 6, 4), 3, 4  # the self-test's lengths, of which the last few are decoded
+
+
+class PagedModel:
+    def __init__(self, model: PreTrainedModel, spec: TokenSpec, *, tuned: bool) -> None:
+        """Raises `ModelError` unless the model proves to give the logits that it gives one sequence at a time."""
+        if spec.architecture.kind == "encoder-decoder":
+            raise ModelError("it is an encoder-decoder")
+        if spec.architecture.cannot_restart_positions:
+            raise ModelError("it takes no position_ids, by which a new sequence could start")
+        # Attention and the mixers with a state must be all that mixes tokens. This test of that is exact.
+        make_ragged(copy_sharing_weights(model), spec, only=find_stateful_mixers)
+        self._model, self._offset, self.device = copy_sharing_weights(model), spec.position_offset, model.device
+        self._arguments = inspect.signature(model.forward).parameters
+        is_capped = applies_softcap(underlying_attention(attention_name(model.config)))
+        set_attention(self._model, attention.NAMES[is_capped])
+        mixers = find_stateful_mixers(backbones_of(self._model)[-1])
+        self._states = StateSlots(model.config, mixers, self.device) if mixers else None
+        self._continues_prompts = True  # a hybrid model can take several tokens after it has a state
+
+        self.is_tuned = tuned and can_tune(model)
+        if self.is_tuned:
+            tune(self._model)
+        self._samples = sample_sequences(spec, _SAMPLES)
+        with torch.inference_mode():
+            rows = (torch.from_numpy(ids[None]).to(self.device) for ids in self._samples)
+            expected = torch.cat([model(input_ids=row, use_cache=False).logits[0] for row in rows])
+        self.cache: KVCache[Any]
+        self._prove_quickest_cache(expected, model.dtype)
+        self.is_batch_invariant = self.is_tuned and self._keeps_bits()
+
+    @property
+    def is_hybrid(self) -> bool:
+        return self._states is not None
+
+    def piece(self, max_tokens: int) -> int | None:
+        """How many tokens of a prompt a hybrid model takes at a time. None for any other."""
+        if not self.is_hybrid:
+            return None
+        if not self._continues_prompts:
+            return sys.maxsize
+        return _PIECE if self.is_tuned else max_tokens
+
+    def allocate(self, sequences: int, tokens: int, cache_gb: float | None) -> None:
+        """Make the cache, for so many tokens or as many as the memory allows."""
+        if self._states:
+            self._states.allocate(sequences)
+        if cache_gb is not None or self.device.type != "cuda":
+            budget = (cache_gb or _CPU_CACHE_GB) * 2**30
+        else:
+            budget = _GPU_CACHE_SHARE * torch.cuda.mem_get_info(self.device)[0]
+        size = self.cache.bytes_per_block
+        blocks = min(int(budget // (size or 1)), -(-tokens // self.cache.block_size))
+        if not blocks:
+            raise PadwiseError(f"One block of the cache takes {size / 2**30:.2g} GB. Raise cache_gb.")
+        self.cache.allocate(blocks)
+
+    @torch.inference_mode()
+    def logits(self, chunks: list[Chunk], wanted: list[tuple[Chunk, int]]) -> Tensor:
+        """Compute the chunks into the cache, and give the logits at these positions of theirs."""
+        step = Step(chunks, self.cache.block_size)
+        self.cache.begin(step)
+        if self._states:
+            self._states.begin(step)
+        offset_of = dict(zip(chunks, step.offsets.tolist(), strict=False))
+        columns = [offset_of[chunk] + position - chunk.start for chunk, position in wanted]
+        ids = [token for chunk in chunks for token in chunk.sequence.tokens[chunk.start : chunk.end]]
+        inputs = torch.from_numpy(np.stack([ids, step.positions + self._offset])[:, None]).to(self.device)
+        kept = torch.tensor(columns or [0], device=self.device)
+        optional = {"position_ids": inputs[1], "logits_to_keep": kept}
+        before = attention.current_cache.set(self.cache)
+        try:
+            with batch_invariant() if self.is_tuned else nullcontext():
+                logits: Tensor = self._model(
+                    input_ids=inputs[0],
+                    attention_mask=torch.ones_like(inputs[0]),  # or transformers would look for packed sequences
+                    use_cache=False,
+                    **{name: value for name, value in optional.items() if name in self._arguments},
+                ).logits[0]
+        finally:
+            attention.current_cache.reset(before)
+        return (logits if "logits_to_keep" in self._arguments else logits[kept])[: len(columns)]
+
+    def _prove_quickest_cache(self, expected: Tensor, dtype: torch.dtype) -> None:
+        if self.is_tuned or not FlashCache.fits(self.device, dtype):
+            self._prove(KernelCache if self.is_tuned else TorchCache, expected, dtype)
+            return
+        try:
+            self._prove(FlashCache, expected, dtype)
+        except Exception as error:  # torch's, or ours
+            self._prove(TorchCache, expected, dtype)
+            message = f"torch's paged attention fails a test ({first_line(error)}), so attention runs slower."
+            warnings.warn(message, PadwiseWarning, stacklevel=1)
+
+    def _prove(self, kind: type[KVCache[Any]], expected: Tensor, dtype: torch.dtype) -> None:
+        self.cache = kind(self.device)
+        self.allocate(len(_SAMPLES), 3 * len(_SAMPLES) * kind.block_size, None)
+        self._continues_prompts = True
+        try:
+            require_close(self._run_samples(len(_SAMPLES), 7), expected, "its logits differ", precision=dtype)
+        except Exception:  # ours, or a mixer's that takes only one token after it has a state
+            if not self.is_hybrid:
+                raise
+            self._continues_prompts = False
+            require_close(self._run_samples(len(_SAMPLES), 7), expected, "its logits differ", precision=dtype)
+        if not self.cache.bytes_per_block and not self.is_hybrid:
+            raise ModelError(NO_INTERFACE)
+
+    def _keeps_bits(self) -> bool:
+        alone = self._run_samples(1, max(_SAMPLES))
+        if torch.equal(self._run_samples(len(_SAMPLES), 16), alone):
+            return True
+        if self._states is None:
+            return False
+        self._states.decodes_together = False
+        keeps_bits = torch.equal(self._run_samples(len(_SAMPLES), 16), alone)
+        self._states.decodes_together = not keeps_bits
+        return keeps_bits
+
+    def _run_samples(self, max_sequences: int, max_tokens: int) -> Tensor:
+        """The logits at each of their tokens, which are prefilled in chunks and then fed in as if they were chosen."""
+        blocks = BlockManager(self.cache.num_blocks, self.cache.block_size)
+        piece = self.piece(_SAMPLE_PIECE)
+        scheduler = Scheduler(blocks, max_sequences, max_tokens, _SAMPLE_PIECE if piece == _PIECE else piece)
+        samples = {Sequence(ids[:-_DECODED].tolist(), scores_prompt=True): ids for ids in self._samples}
+        found: dict[Sequence, list[Tensor]] = {sequence: [] for sequence in samples}
+        for sequence in samples:
+            scheduler.add(sequence)
+        while chunks := scheduler.schedule():
+            wanted = [(chunk, position) for chunk in chunks for position in range(chunk.start, chunk.end)]
+            for (chunk, _), row in zip(wanted, self.logits(chunks, wanted), strict=True):
+                found[chunk.sequence].append(row)
+            for sequence in [chunk.sequence for chunk in chunks if chunk.is_last]:
+                if len(sequence.tokens) == len(samples[sequence]):
+                    scheduler.remove(sequence)
+                else:
+                    sequence.tokens.append(int(samples[sequence][len(sequence.tokens)]))
+        return torch.stack([row for rows in found.values() for row in rows])

@@ -1,0 +1,41 @@
+"""A sequence as an engine knows it, and the part of it that one step computes."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+
+class Sequence:
+    def __init__(self, tokens: list[int], client: Hashable = None, *, scores_prompt: bool = False) -> None:
+        self.tokens = tokens  # the prompt, then what was generated
+        self.client, self.prompt_length = client, len(tokens)
+        self.unscored = range(len(tokens) - 1 if scores_prompt else 0)  # positions whose logits are yet to be read
+        self.cached = 0  # how many tokens have their keys and values in `blocks`
+        self.blocks: list[int] = []
+        self.prefixes = [b""]  # the names of its first 0, 1, 2... full blocks
+        self.slot = 0  # of a hybrid model's states, while it runs
+
+    @property
+    def skippable(self) -> int:
+        """How many tokens may come from another sequence's blocks, since nobody reads their logits."""
+        return self.unscored.start if self.unscored else len(self.tokens) - 1
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The tokens from `start` to `end` of a sequence."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    # Another sequence's block, which holds the tokens that come before `start` in this one's. They are copied from it.
+    copied_block: int | None = None
+
+    @property
+    def is_last(self) -> bool:
+        """Whether its logits give the next token."""
+        return self.end == len(self.sequence.tokens)
+
+    @property
+    def unscored(self) -> range:
+        wanted = self.sequence.unscored
+        return range(max(self.start, wanted.start), min(self.end, wanted.stop))
