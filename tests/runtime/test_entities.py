@@ -72,3 +72,8 @@ def test_the_command_writes_entities(padwise, tmp_path):
 def test_options_that_do_not_fit_are_refused(folder, head, options, message):
     with pytest.raises(PadwiseError, match=message):
         Classifier(random_model("bert", head), tokenizer=folder, tuned=False, **options)
+
+
+def test_a_text_with_no_tokens_has_no_entities(folder):
+    tagger = Classifier(random_model("bert", AutoModelForTokenClassification), tokenizer=folder, tuned=False)
+    assert [(each.entities, each.error) for each in tagger.classify([""])] == [([], None)]

@@ -251,6 +251,13 @@ def test_another_module_is_refused(embedder, tmp_path, index, name):
         Embedder(folder)
 
 
+def test_a_router_of_models_is_refused(bert, tmp_path):
+    router = modules.Router.for_query_document([modules.Transformer(bert)], [modules.Transformer(bert)])
+    SentenceTransformer(modules=[router, modules.Pooling(32)]).save(str(tmp_path), create_model_card=False)
+    with pytest.raises(ModelError, match="as a Router has"):
+        Embedder(tmp_path)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["t5", "bart"])
 def test_encoder_decoders(model_type, tmp_path_factory, save):

@@ -173,6 +173,11 @@ def find_files(
             f"{name}: holds no model of its own, only Trainer's {listed(saved[::-1])}. "
             f"Give one of those, such as {Path(name, saved[-1])}."
         )
+    if not ggufs and "modules.json" in paths:
+        raise ModelError(
+            f"{name}: has sentence-transformers modules with no model beside them, as a Router has. padwise does not "
+            "implement those. Give the subfolder that holds a config.json, or run it with sentence-transformers."
+        )
     if not ggufs:
         raise ModelError(f"{name}: has no config.json and no tokenizer files. Give the folder that holds them.")
     return _single_file(name, paths[ggufs[0]])

@@ -66,7 +66,7 @@ class Tagger:
         starts = [0] if self.stride is None else range(0, max(len(everything) - self.stride, 1), room - self.stride)
         step = -1 if self.encoder.cuts_left else 1
         windows = [everything[::step][start : start + room][::step] for start in starts]
-        return _Windowed(record.text, tokens, windows)
+        return _Windowed(record.text, tokens, windows if everything else [])
 
     def _rows(self, text: _Windowed) -> Iterator[Tokenized]:
         for window in text.windows:
@@ -74,6 +74,8 @@ class Tagger:
             yield Tokenized(ids, None, type_ids if self.encoder.takes_type_ids else None)
 
     def _output(self, text: _Windowed, results: Iterator[PooledOutput]) -> PooledOutput:
+        if not text.windows:
+            return PooledOutput(np.zeros((0, self.runner.shape[-1]), np.float32), entities=[])
         own, first = list(islice(results, len(text.windows))), len(self.encoder.frame.prefix)
         entities, all_logits = [], []
         for window, result in zip(text.windows, own, strict=True):
