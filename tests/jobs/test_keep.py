@@ -29,6 +29,7 @@ def test_generate_keeps_columns_in_parquet(padwise, folder, tmp_path):
     assert list(found) == ["index", "id", "tag", *GENERATE.columns, "error"]
     assert (found["id"], found["tag"]) == ([None, 7, 8], ["a", None, None])
     assert found["token_ids"] == [expected.token_ids, [], expected.token_ids]
+    assert [len(each) for each in found["top_logprobs"][0]] == [2, 2]
     assert [bool(each) for each in found["error"]] == [False, True, False]
     assert "not used: 'id'" not in " ".join(out.split())
 

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import math
 from datetime import date, datetime, timezone
 from decimal import Decimal
 
@@ -17,7 +18,9 @@ from padwise.records.outputs.parquet_table import write_parquet
 from padwise.records.outputs.table import Table
 from padwise.records.outputs.text_tables import write_csv, write_jsonl
 
-SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=3)
+SCALARS = (
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(max_size=3)
+)
 VALUES = st.recursive(
     SCALARS, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from("ab"), inner), max_leaves=4
 )
@@ -48,6 +51,7 @@ def test_any_json_values_survive_parquet(values):
     [
         [None] * 200 + [1, 2.5],
         [2**60, 1],
+        [1, 2**60, 2**64 - 1],
         [[], [{"a": 1, "b": None}], [{"b": "x", "a": 2}]],
         [date(2020, 1, 2), None],
         [{"at": datetime(2020, 1, 2, 3, tzinfo=timezone.utc), "image": b"\xff"}],
@@ -58,7 +62,7 @@ def test_values_of_one_type_keep_it_in_parquet(values):
     assert from_parquet(values)["x"].to_pylist() == values
 
 
-@pytest.mark.parametrize("values", [[1, "1"], [True, 1], [2**60 + 1, 0.5], [2**70], [{}], ["\ud83d"]])
+@pytest.mark.parametrize("values", [[1, "1"], [True, 1], [2**60 + 1, 0.5], [2**70], [2**63, -1], [{}], ["\ud83d"]])
 def test_other_values_are_json_in_parquet(values):
     with pytest.warns(PadwiseWarning, match="'x' have no one Parquet type"):
         assert from_parquet(values)["x"].to_pylist() == list(map(json.dumps, values))
@@ -66,6 +70,7 @@ def test_other_values_are_json_in_parquet(values):
 
 def test_json_has_text_for_the_types_that_it_lacks():
     line = written(write_jsonl, [[date(2020, 1, 2), b"\xff", Decimal("1.50"), {date(2020, 1, 2): 1}]])
+    assert written(write_jsonl, [[math.nan, -math.inf]]) == b'{"x": [null, "-Infinity"]}\n'
     assert json.loads(line) == {"x": ["2020-01-02", "/w==", "1.50", {"2020-01-02": 1}]}
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from pyarrow import float32, float64, int64, list_, string, struct
+from pyarrow import float32, float64, int64, list_, map_, string, struct
 
 from padwise.jobs.entry import Entry
 
@@ -14,7 +14,7 @@ from padwise.jobs.entry import Entry
 @dataclass(frozen=True)
 class JobKind:
     command: str
-    columns: Mapping[str, Any]  # the Arrow type of each key that a result may have, or None where its values decide
+    columns: Mapping[str, Any]  # the Arrow type of each key that a result may have
     shard: int  # characters for a cluster's worker at a time: enough for full batches, and little to lose
     values: Callable[[Entry], Mapping[str, Any]] = lambda entry: entry["result"]
     totals: Callable[[Iterator[Entry]], Iterable[tuple[str, str]]] = lambda _: ()  # its own lines of the summary
@@ -37,7 +37,7 @@ GENERATE = JobKind(
         "token_ids": list_(int64()),
         "finish_reason": string(),
         "logprobs": list_(float64()),
-        "top_logprobs": None,
+        "top_logprobs": list_(map_(string(), float64())),
     },
     shard=2**15,
     writes_tokens=True,

@@ -16,12 +16,14 @@ class ColumnType:
 
     def __init__(self) -> None:
         self._kinds: set[Hashable] = set()
+        self._has_negative = False
         self._inner: dict[str | None, ColumnType] = defaultdict(ColumnType)  # None stands for a list's items
 
     def add(self, value: Any) -> None:
         if value is None or _NO_TYPE in self._kinds:
             return
         self._kinds.add(_kind_of(value))
+        self._has_negative |= type(value) is int and value < 0
         if len(self._kinds) > 1 and self._number_type() is None:
             self._kinds, self._inner = {_NO_TYPE}, {}
         elif isinstance(value, list):
@@ -49,6 +51,8 @@ class ColumnType:
         return kind
 
     def _number_type(self) -> Any:
+        if pyarrow.uint64() in self._kinds and not self._has_negative:  # such as a hash
+            return pyarrow.uint64() if self._kinds <= {_WHOLE, pyarrow.int64(), pyarrow.uint64()} else None
         return next((each for each in (pyarrow.int64(), pyarrow.float64()) if self._kinds <= {_WHOLE, each}), None)
 
 
@@ -65,6 +69,8 @@ def _kind_of(value: Any) -> Hashable:
     elif type(value) is int:
         if abs(value) < 2**63:
             kind = _WHOLE if abs(value) <= 2**53 else pyarrow.int64()
+        elif 0 < value < 2**64:
+            kind = pyarrow.uint64()
     elif type(value) is float:
         kind = pyarrow.float64()
     else:

@@ -2,15 +2,16 @@
 
 import base64
 import json
+import math
 from datetime import date, time
 from typing import Any
 
 
 def as_json(value: Any, *, ensure_ascii: bool = True) -> str:
     try:
-        return json.dumps(value, ensure_ascii=ensure_ascii, default=as_plain_text)
-    except TypeError:  # the keys of an Arrow map may be dates or bytes
-        return json.dumps(_with_text_keys(value), ensure_ascii=ensure_ascii, default=as_plain_text)
+        return json.dumps(value, ensure_ascii=ensure_ascii, allow_nan=False, default=as_plain_text)
+    except (TypeError, ValueError):
+        return json.dumps(_within_json(value), ensure_ascii=ensure_ascii, default=as_plain_text)
 
 
 def as_plain_text(value: Any) -> str:
@@ -20,7 +21,10 @@ def as_plain_text(value: Any) -> str:
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
-def _with_text_keys(value: Any) -> Any:
+def _within_json(value: Any) -> Any:
+    """JSON has no NaN and no infinity, and its keys are texts, where those of an Arrow map may be dates or bytes."""
     if isinstance(value, dict):
-        return {as_plain_text(key): _with_text_keys(item) for key, item in value.items()}
-    return list(map(_with_text_keys, value)) if isinstance(value, list) else value
+        return {as_plain_text(key): _within_json(item) for key, item in value.items()}
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else json.dumps(value)
+    return list(map(_within_json, value)) if isinstance(value, list) else value

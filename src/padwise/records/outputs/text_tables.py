@@ -1,5 +1,6 @@
 """Write a table as JSONL, CSV or TSV."""
 
+import json
 import re
 import warnings
 from collections.abc import Iterable
@@ -51,6 +52,6 @@ def _cell(value: Any) -> str:
     if value is None:
         return ""
     if isinstance(value, int | float | Decimal):
-        return str(value) if isinstance(value, Decimal) else as_json(value)
+        return str(value) if isinstance(value, Decimal) else json.dumps(value)
     text = as_json(value, ensure_ascii=False) if isinstance(value, list | dict) else as_plain_text(value)
     return '"' + text.replace('"', '""') + '"'
