@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from padwise.runtime.pooling.classifier import Classification, Classifier
     from padwise.runtime.pooling.embedder import Embedder
     from padwise.runtime.pooling.entities import Entity
+    from padwise.runtime.scoring.scorer import Score, Scorer
     from padwise.runtime.trainer import log_savings, use_sampler
     from padwise.runtime.unpad.savings import Savings
     from padwise.runtime.unpad.switch import savings, unpad
@@ -67,6 +68,8 @@ __all__ = [
     "Report",
     "SafeTokenizer",
     "Savings",
+    "Score",
+    "Scorer",
     "TemplateError",
     "TokenBudgetSampler",
     "TokenSpec",
@@ -102,6 +105,8 @@ _MODULE_OF = {
     "Report": "audit.report.report",
     "SafeTokenizer": "encoding.tokenizer",
     "Savings": "runtime.unpad.savings",
+    "Score": "runtime.scoring.scorer",
+    "Scorer": "runtime.scoring.scorer",
     "TokenBudgetSampler": "batching.sampler",
     "TokenSpec": "checkpoint.spec",
     "Update": "runtime.generation.request",

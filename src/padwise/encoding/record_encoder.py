@@ -26,6 +26,7 @@ _NO_ROOM = "A max_length of {} leaves no room for text inside its frame. Raise i
 class Form(Enum):
     FRAMED = auto()  # a text or a pair in the tokenizer's frame, with no labels
     DOCUMENT = auto()  # text for a decoder to learn, ending in one EOS
+    PASSAGE = auto()  # the same with no ending, for a decoder to score
     CHAT = auto()
     TRANSLATION = auto()  # an encoder-decoder's input, and its answer as labels
     READY = auto()
@@ -235,7 +236,8 @@ class RecordEncoder:
         eos = [self.spec.eos.id] if self.spec.eos else list(self.spec.effective_stop_ids[:1])
         # A chat that was rendered beforehand has its EOS, and often a newline after it.
         last = tokens.locate(max(len(annotated.text.rstrip()) - 1, 0))[0] if annotated.text[-1:].isspace() else -1
-        suffix = [] if eos in (ids[-1:], ids[last : last + 1]) else self.frame.suffix or eos
+        needs_no_ending = plan.form is Form.PASSAGE or eos in (ids[-1:], ids[last : last + 1])
+        suffix = [] if needs_no_ending else self.frame.suffix or eos
         labels = None if annotated.trained is None else self._labels(annotated, tokens, ids, len(prefix))
         ids[:0] = prefix  # in place, since the list may be long
         ids += suffix

@@ -76,7 +76,7 @@ class PromptCodec:
 
     def encode(self, prompt: Any) -> list[int]:
         """Raises `RecordError`."""
-        record = _unanswered(_as_record(prompt))
+        record = _unanswered(as_record(prompt))
         if isinstance(record, Tokenized):
             ids = record.input_ids
         elif self._encoder is None:
@@ -101,7 +101,7 @@ class PromptCodec:
         return ids
 
 
-def _as_record(prompt: Any) -> Record:
+def as_record(prompt: Any) -> Record:
     if isinstance(prompt, Record):
         return prompt
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt

@@ -78,10 +78,13 @@ class PagedModel:
             return sys.maxsize
         return _PIECE if self.is_tuned else max_tokens
 
-    def allocate(self, sequences: int, tokens: int, cache_gb: float | None) -> None:
-        """Make the cache, for so many tokens or as many as the memory allows."""
+    def allocate_states(self, sequences: int) -> None:
         if self._states:
             self._states.allocate(sequences)
+
+    def allocate(self, sequences: int, tokens: int, cache_gb: float | None) -> None:
+        """Make the states, and the cache for so many tokens or as many as the memory allows."""
+        self.allocate_states(sequences)
         if cache_gb is not None or self.device.type != "cuda":
             budget = (cache_gb or _CPU_CACHE_GB) * 2**30
         else:

@@ -1,0 +1,215 @@
+"""`Scorer`: how likely a model finds a text, a continuation or an assistant's turns."""
+
+import math
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from padwise.batching.lengths import require_count
+from padwise.checkpoint.reading import ModelSource, read_checkpoint
+from padwise.encoding.control import AllowControl
+from padwise.encoding.record_encoder import RecordEncoder
+from padwise.errors import PadwiseError, PadwiseWarning, RecordError
+from padwise.records.record import Single, sequences_of, without_other_answers
+from padwise.runtime.kernels.invariance import batch_invariant
+from padwise.runtime.kernels.layers import can_tune
+from padwise.runtime.loading import context_of, open_model
+from padwise.runtime.logprobs import NOT_A_NUMBER, log_probabilities
+from padwise.runtime.paged.model import PagedModel
+from padwise.runtime.scoring.items import encode, record_of
+from padwise.runtime.scoring.prefix_tree import PrefixTree
+from padwise.runtime.scoring.windows import Window
+from padwise.runtime.self_test import reason_for, tuned_or_plain, warn_of_rounding
+from padwise.sources import TokenizerSource
+
+_ITEMS_AT_A_TIME = 4096  # among which common beginnings are looked for
+
+
+@dataclass(frozen=True)
+class Score:
+    """How likely the model finds the scored part of one item.
+
+    Attributes:
+        logprob: The sum of `logprobs`. NaN if the item failed.
+        logprobs: The natural logarithm of each scored token's probability.
+        token_ids: Those tokens.
+        error: Why the item could not be scored. None if it could.
+    """
+
+    logprob: float
+    logprobs: list[float]
+    token_ids: list[int]
+    error: str | None = None
+
+
+class Scorer:
+    """Log-probabilities under a language model. Items that begin alike compute that beginning once.
+
+    >>> scorer = Scorer("distilbert/distilgpt2")
+    >>> four, banana = scorer.score([("One, two, three,", " four"), ("One, two, three,", " banana")])
+    >>> four.logprob > banana.logprob
+    True
+
+    Args:
+        model: A hub id, a path, or a loaded transformers model, which is left as it is.
+        max_length: The most tokens that the model reads at once. By default its context. A longer item is scored in
+            windows.
+        stride: How many new tokens each later window scores; the rest of it is their context. By default half.
+        max_step_tokens: The most tokens in one call of the model.
+        device: Where to run, such as "cuda:1". By default a loaded model's own device, or else CUDA if there is any.
+        dtype: "float32", "bfloat16" or "float16", or the torch dtype. By default float32 on a CPU, and the model's own
+            on a GPU. In 16 bits, rounding depends on the batch.
+        tuned: On a CPU in float32, use padwise's own kernels, which give an item the same bits in any batch.
+        allow_control: Control tokens that content may write by spelling them, or "all" for text that is already
+            rendered. By default such text is encoded as ordinary text.
+        use_template: Whether a row's prompt and answer become a chat, if the model has a template. Otherwise they are
+            joined as plain text, as a pair always is.
+        tokenizer: A hub id, a path or a loaded tokenizer, to use in place of the model's own.
+        chat_template: A Jinja template, as text or as a file's path, to use in place of the model's own.
+        revision: The branch, tag or commit of a hub model.
+        trust_remote_code: Run Python code that comes with the model. Without this, none runs.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        *,
+        max_length: int | None = None,
+        stride: int | None = None,
+        max_step_tokens: int = 512,
+        device: str | None = None,
+        dtype: str | torch.dtype | None = None,
+        tuned: bool = True,
+        allow_control: AllowControl = None,
+        use_template: bool = True,
+        tokenizer: TokenizerSource | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        for name, count in (("max_length", max_length), ("stride", stride), ("max_step_tokens", max_step_tokens)):
+            require_count(name, 1 if count is None else count)
+        checkpoint = read_checkpoint(
+            model,
+            tokenizer=tokenizer,
+            chat_template=chat_template,
+            revision=revision,
+            trust_remote_code=trust_remote_code,
+        )
+        checkpoint.require_backend()
+        loaded, self.spec = open_model(checkpoint, "generate", device, dtype)
+        self.encoder = RecordEncoder(checkpoint, self.spec, allow_control=allow_control, use_template=use_template)
+        context = context_of(loaded.config, self.spec)
+        self.max_length = max_length or context
+        self.stride = stride or max(self.max_length // 2, 1)
+        if self.spec.context_length and self.max_length > context:
+            raise PadwiseError(f"{checkpoint.name} has a context of {context:,}. Lower max_length to that.")
+        if self.max_length <= len(self.encoder.frame.prefix):
+            raise PadwiseError(f"A max_length of {self.max_length} leaves no room after the BOS. Raise it.")
+        if self.stride > self.max_length:
+            raise PadwiseError(f"stride is {self.stride:,}, and a window has {self.max_length:,} tokens. Lower it.")
+
+        self.fallback: str | None = None  # why the model runs one item at a time, if it does
+        self._score_windows: Callable[[list[Window]], list[list[float]]]
+        try:
+            paged = tuned_or_plain(lambda tuned: PagedModel(loaded, self.spec, tuned=tuned), tuned=tuned)
+        except Exception as error:  # the model's own code, given what it did not expect
+            self.fallback, self.is_batch_invariant = reason_for(error), tuned and can_tune(loaded)
+            self._score_windows = partial(_score_one_by_one, loaded, keeps_bits=self.is_batch_invariant)
+            message = f"{checkpoint.name} is scored one item at a time, which is slower: {self.fallback}."
+            warnings.warn(message, PadwiseWarning, stacklevel=2)
+        else:
+            self._score_windows = PrefixTree(paged, max_step_tokens).score
+            self.is_batch_invariant = paged.is_batch_invariant
+            if paged.is_tuned and not paged.is_batch_invariant:
+                warn_of_rounding(checkpoint.name)
+        self._running = threading.Lock()
+
+    def score(self, items: Iterable[Any]) -> list[Score]:
+        """A score for each item, in order. One that cannot be scored has an `error`.
+
+        Args:
+            items: Each is a text or a list of ids, scored from its second token on, or its first if the tokenizer adds
+                a BOS; a pair of a context and its continuation, which is scored; a list of messages, whose assistant's
+                turns are scored with their endings; or a row of data.
+        """
+        return [scores[0] for scores in self._score(items, _only_sequence)]
+
+    def score_answers(self, rows: Iterable[Any]) -> list[list[Score]]:
+        """For each row, a score for each of its answers: the chosen and the rejected one, or those of a group.
+
+        Args:
+            rows: As the items of `score`, where a row may also hold several answers.
+        """
+        return self._score(rows, lambda row: sequences_of(record_of(row)))
+
+    def _score(self, items: Iterable[Any], sequences_in: Callable[[Any], Iterable[Single]]) -> list[list[Score]]:
+        if isinstance(items, str | Mapping):
+            raise PadwiseError("items is a list. Put a single item in one: [item].")
+        scores, items = list[list[Score]](), iter(items)
+        while some := [self._encode(item, sequences_in) for item in islice(items, _ITEMS_AT_A_TIME)]:
+            windows = [window for item in some for each in item if isinstance(each, list) for window in each]
+            with self._running:
+                results = iter(self._score_windows(windows))
+            scores += [
+                [
+                    _failure(each) if isinstance(each, str) else _joined(each, [next(results) for _ in each])
+                    for each in item
+                ]
+                for item in some
+            ]
+        return scores
+
+    def _encode(self, item: Any, sequences_in: Callable[[Any], Iterable[Single]]) -> list[list[Window] | str]:
+        """Each of the item's sequences as its windows, or as why it has none."""
+        try:
+            sequences = sequences_in(item)
+        except RecordError as error:
+            return [str(error)]
+        encoded: list[list[Window] | str] = []
+        for sequence in sequences:
+            try:
+                encoded.append(encode(self.encoder, sequence, self.max_length, self.stride))
+            except RecordError as error:
+                encoded.append(str(error))
+        return encoded
+
+
+def _only_sequence(item: Any) -> tuple[Single, ...]:
+    sequences = sequences_of(without_other_answers(record_of(item)))
+    if len(sequences) != 1:
+        raise RecordError(f"it holds {len(sequences)} sequences. Use score_answers")
+    return sequences
+
+
+def _joined(windows: list[Window], results: list[list[float]]) -> Score:
+    logprobs = [each for result in results for each in result]
+    if any(map(math.isnan, logprobs)):
+        return _failure(NOT_A_NUMBER)
+    return Score(math.fsum(logprobs), logprobs, [window.ids[each] for window in windows for each in window.targets])
+
+
+def _failure(error: str) -> Score:
+    return Score(math.nan, [], [], error)
+
+
+@torch.inference_mode()
+def _score_one_by_one(model: PreTrainedModel, windows: list[Window], *, keeps_bits: bool) -> list[list[float]]:
+    results = []
+    for ids, targets, source in windows:
+        inputs = {"input_ids": ids[:-1]} if source is None else {"input_ids": source, "labels": ids}
+        with batch_invariant() if keeps_bits else nullcontext():
+            tensors = {name: torch.tensor([each], device=model.device) for name, each in inputs.items()}
+            logits = model(**tensors, use_cache=False).logits[0]
+        rows = targets if source is not None else [each - 1 for each in targets]
+        results.append([each.own for each in log_probabilities(logits[rows], [ids[each] for each in targets])])
+    return results
