@@ -15,6 +15,7 @@ from padwise.cli.commands.pack import pack
 from padwise.cli.commands.pooling import classify, embed
 from padwise.cli.commands.pre_commit import pre_commit
 from padwise.cli.commands.rules import rules
+from padwise.cli.commands.score import score
 from padwise.cli.commands.serve import serve
 from padwise.cli.commands.show import show
 from padwise.cli.commands.train_tokenizer import train_tokenizer
@@ -25,7 +26,7 @@ from padwise.errors import PadwiseError
 from padwise.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (check, dry_run, show, fix, add_tokens, train_tokenizer, pack, generate, embed, classify, serve):
+for command in (check, dry_run, show, fix, add_tokens, train_tokenizer, pack, generate, score, embed, classify, serve):
     app.command(cls=ConfiguredCommand, no_args_is_help=True)(command)
 app.command(context_settings={"ignore_unknown_options": True})(pre_commit)
 app.command()(rules)

@@ -70,15 +70,17 @@ def run(
             cluster=cluster,
         )
 
-    options.print_summary(output.name, _lines(summary, is_generating=kind.writes_tokens))
+    options.print_summary(output.name, _lines(summary, kind))
     raise Exit(1 if summary.failed else 0)
 
 
-def _lines(summary: "Summary", *, is_generating: bool) -> Iterator[tuple[str, str]]:
+def _lines(summary: "Summary", kind: "JobKind") -> Iterator[tuple[str, str]]:
     from padwise.jobs.summary import STATIC_BATCH, at_indexes
 
+    is_generating, taken = kind.writes_tokens, "scored" if kind.scores_tokens else "in"
+
     def in_and_out(counts: list[int]) -> str:
-        return f"{counts[0]:,} in, {counts[1]:,} out" if is_generating else f"{counts[0]:,} in"
+        return f"{counts[0]:,} in, {counts[1]:,} out" if is_generating else f"{counts[0]:,} {taken}"
 
     resumed = f", of which {summary.resumed:,} from an earlier run" if summary.resumed else ""
     yield "rows", f"{summary.rows:,}{resumed}"
@@ -86,11 +88,12 @@ def _lines(summary: "Summary", *, is_generating: bool) -> Iterator[tuple[str, st
     yield "tokens", in_and_out(summary.tokens)
     yield from summary.totals
     rate = summary.new_tokens[is_generating] / max(summary.seconds, 1e-9)
-    yield "speed", f"{rate:,.0f} tokens a second {'out' if is_generating else 'in'}, over {summary.seconds:,.1f} s"
+    yield "speed", f"{rate:,.0f} tokens a second {'out' if is_generating else taken}, over {summary.seconds:,.1f} s"
     yield "UNK", in_and_out(summary.unk_tokens)
-    pads = summary.static_slots - sum(summary.tokens)
-    cost = f"{count(pads, 'pad')}, {share(pads, summary.static_slots)} of their slots"
-    yield "padding", f"static batches of {STATIC_BATCH} would have had {cost}"
+    if not kind.scores_tokens:
+        pads = summary.static_slots - sum(summary.tokens)
+        cost = f"{count(pads, 'pad')}, {share(pads, summary.static_slots)} of their slots"
+        yield "padding", f"static batches of {STATIC_BATCH} would have had {cost}"
     if summary.cut:
         cause = "ran to the limit without stopping" if is_generating else "passed the maximum length"
         yield "cut", f"{count(summary.cut, 'row')} {cause}, {at_indexes(summary.first_cut, summary.cut)}"

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 _WORDS_THAT_NEED_TORCH = {
     *("--run", "--ray", "--verify", "--trust-remote-code"),
-    *("generate", "embed", "classify", "serve", "pre-commit"),
+    *("generate", "score", "embed", "classify", "serve", "pre-commit"),
 }
 
 

@@ -19,6 +19,7 @@ class JobKind:
     values: Callable[[Entry], Mapping[str, Any]] = lambda entry: entry["result"]
     totals: Callable[[Iterator[Entry]], Iterable[tuple[str, str]]] = lambda _: ()  # its own lines of the summary
     writes_tokens: bool = False
+    scores_tokens: bool = False  # its counts of tokens leave out the context
     gives_vectors: bool = False  # each result is float32 in base64, and the usual output is an array
 
     @property
@@ -28,6 +29,19 @@ class JobKind:
 
 def _embedding(entry: Entry) -> dict[str, Any]:
     return {"embedding": None if entry["error"] else np.frombuffer(base64.b64decode(entry["result"]), "<f4").tolist()}
+
+
+def _perplexity(entries: Iterator[Entry]) -> Iterator[tuple[str, str]]:
+    logprob, tokens = 0.0, 0
+    for entry in entries:
+        logprob += entry["result"]["logprob"] or 0.0
+        tokens += entry["result"]["tokens"]
+    if tokens:
+        with np.errstate(over="ignore"):
+            yield (
+                "perplexity",
+                f"{np.exp(-logprob / tokens):,.4f}, from a mean log-probability of {logprob / tokens:.4f}",
+            )
 
 
 GENERATE = JobKind(
@@ -41,6 +55,20 @@ GENERATE = JobKind(
     },
     shard=2**15,
     writes_tokens=True,
+)
+_ANSWER = struct({"name": string(), "logprob": float64(), "tokens": int64(), "error": string()})
+SCORE = JobKind(
+    "score",
+    {
+        "logprob": float64(),
+        "tokens": int64(),
+        "token_ids": list_(int64()),
+        "logprobs": list_(float64()),
+        "answers": list_(_ANSWER),
+    },
+    shard=2**17,
+    totals=_perplexity,
+    scores_tokens=True,
 )
 EMBED = JobKind("embed", {"embedding": list_(float32())}, shard=2**17, values=_embedding, gives_vectors=True)
 _ENTITY = struct({"label": string(), "text": string(), "score": float32(), "start": int64(), "end": int64()})

@@ -1,0 +1,79 @@
+"""`padwise score`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Context, Option
+
+import padwise
+from padwise.cli import inference, options
+
+if TYPE_CHECKING:
+    from padwise.checkpoint.checkpoint import Checkpoint
+
+
+def score(
+    context: Context,
+    model: options.WholeModel,
+    data: options.Data,
+    output: options.TableOutput,
+    logprobs: Annotated[
+        bool, Option("--logprobs", help="Also give each scored token's id and log-probability.")
+    ] = False,
+    max_length: Annotated[
+        int | None, Option(min=1, metavar="N", help="Score longer rows in windows of N tokens; by default the context.")
+    ] = None,
+    stride: Annotated[
+        int | None, Option(min=1, metavar="N", help="The new tokens in each later window; by default half of it.")
+    ] = None,
+    max_batch_tokens: Annotated[
+        int, Option(min=1, metavar="N", help="The most tokens in one call of the model.")
+    ] = 512,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    keep: options.Keep = None,
+    overwrite: options.Overwrite = False,
+    restart: options.Restart = False,
+    ray: options.Ray = None,
+    workers: options.Workers = None,
+    text_field: options.TextField = None,
+    pair_field: Annotated[
+        str | None, Option(metavar="COLUMN", help="The column of continuations, which are scored after the text.")
+    ] = None,
+    prompt_field: options.PromptField = None,
+    completion_field: options.CompletionField = None,
+    messages_field: options.MessagesField = None,
+    encoding: options.Encoding = None,
+    data_format: options.DataFormat = None,
+    split: options.Split = None,
+    subset: options.Subset = None,
+    documents: options.Documents = False,
+    no_template: options.NoTemplate = False,
+    allow_control: options.AllowControl = None,
+    revision: options.Revision = None,
+    tokenizer: options.Tokenizer = None,
+    chat_template: options.ChatTemplate = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+) -> None:
+    """Give each row's log-probability, and the perplexity of all.
+
+    It scores all of a text, the answer to a prompt, or a chat's assistant turns. A row with several answers gets a
+    score for each, and its prompt is computed once. After a kill, the same command resumes.
+    """
+    from padwise.jobs.kinds import SCORE
+
+    def start(checkpoint: "Checkpoint") -> Any:
+        scorer = padwise.Scorer(
+            checkpoint,
+            max_length=max_length,
+            stride=stride,
+            max_step_tokens=max_batch_tokens,
+            device=device,
+            dtype=dtype,
+            allow_control=allow_control,
+            use_template=not no_template,
+        )
+        from padwise.jobs.scoring import Scoring
+
+        return Scoring(scorer, logprobs)
+
+    inference.run(SCORE, context.params, start)
