@@ -28,7 +28,7 @@ TRANSFORMERS = [Path(sys.executable).with_name("transformers"), "serve", "--devi
 
 @contextmanager
 def server(command):
-    """Gives a function that posts a body, on one connection for each thread."""
+    """Gives a function that posts a body, on one connection for each thread. Its `port` is the server's."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port, own = free.getsockname()[1], threading.local()
 
@@ -42,6 +42,7 @@ def server(command):
             sys.exit(f"{command} answered {response.read()}")
         return response.read().decode()
 
+    send.port = port
     quiet = {
         "stderr": subprocess.DEVNULL,
         "stdout": subprocess.DEVNULL,

@@ -50,4 +50,4 @@ def test_links_lead_somewhere(path):
         assert target.exists()
         if anchor:
             headings = re.findall("^#+ (.+)", target.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(",", "").replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]

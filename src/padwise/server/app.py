@@ -1,5 +1,6 @@
 """Put the routes behind the gate, and serve them until a signal comes."""
 
+import asyncio
 import gc
 import signal
 import socket
@@ -8,42 +9,41 @@ from typing import Any
 
 import uvicorn
 from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
-from starlette.types import ASGIApp
 
 from padwise.errors import PadwiseError
-from padwise.server.api_error import ApiError, invalid_body
+from padwise.server.api_error import ApiError, unexpected
 from padwise.server.middleware import Limits, LimitsMiddleware
-from padwise.server.routes import completions, info, pooling
+from padwise.server.routes import body, completions, info, pooling
 from padwise.server.service import Service
 from padwise.version import __version__
 
 _ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"description": "A refusal, in OpenAI's shape"}}
+_FAREWELL = 2  # seconds to tell the requests that were given up
 
 
-def build_app(service: Service, limits: Limits) -> ASGIApp:
+def build_app(service: Service, limits: Limits) -> LimitsMiddleware:
     # FastAPI's documentation pages load scripts from another host.
     app = FastAPI(title="padwise", version=__version__, docs_url=None, redoc_url=None, responses=_ERRORS)
     app.state.service = service
     for routes in (completions, pooling, info):
         app.include_router(routes.router)
-    for kind in (ApiError, RequestValidationError, HTTPException, Exception):
+    app.openapi()["components"] = body.schemas()  # which FastAPI keeps
+    for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
     return LimitsMiddleware(app, limits, service.metrics)
 
 
-async def _refuse(_: Request, error: Exception) -> Response:
+async def _refuse(request: Request, error: Exception) -> Response:
     match error:
         case ApiError():
             return error.response()
-        case RequestValidationError():
-            return invalid_body(list(error.errors())).response()
         case HTTPException():
-            message = f"{error.detail}. /openapi.json lists the routes, and what they take."
+            asked = f"{request.method} {request.scope['path']:.80}"
+            message = f"{asked}: {error.detail}. /openapi.json lists the routes, and what they take."
             return ApiError(message, status=error.status_code, headers=error.headers).response()
-    return ApiError("padwise failed on this request. The server's log has the cause.", status=500).response()
+    return unexpected(error).response()
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -60,7 +60,7 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(app: ASGIApp, listener: socket.socket, drain_seconds: int) -> None:
+def serve(app: LimitsMiddleware, listener: socket.socket, drain_seconds: int) -> None:
     """On SIGTERM or Ctrl-C it takes no more requests, finishes those that it has, and returns."""
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again when it is done
         signal.signal(number, lambda *_: None)
@@ -73,6 +73,22 @@ def serve(app: ASGIApp, listener: socket.socket, drain_seconds: int) -> None:
         lifespan="off",
         ws="none",
         timeout_keep_alive=75,
-        timeout_graceful_shutdown=drain_seconds,
+        timeout_graceful_shutdown=drain_seconds + _FAREWELL,
     )
-    uvicorn.Server(config).run([listener])
+    _DrainingServer(config, app, drain_seconds).run([listener])
+
+
+class _DrainingServer(uvicorn.Server):
+    """uvicorn would cancel the requests that are left, which tells their clients nothing."""
+
+    def __init__(self, config: uvicorn.Config, app: LimitsMiddleware, drain_seconds: int) -> None:
+        super().__init__(config)
+        self._app, self._drain_seconds = app, drain_seconds
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        late = f"The server is shutting down, and this request did not end in its {self._drain_seconds} s to drain."
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._app.give_up, late)
+        await super().shutdown(sockets)
+        self._app.give_up("The server was told to stop at once.")  # by a second Ctrl-C, if any request is left
+        if self.server_state.tasks:
+            await asyncio.wait(self.server_state.tasks, timeout=_FAREWELL)

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from padwise.server.wire.encoding import Tally
+
 
 class Metrics:
     def __init__(self) -> None:
@@ -41,6 +43,14 @@ class Metrics:
         self.requests = gauge("requests", "Requests in the server.")
         self.queue_depth = gauge("queue_depth", "Sequences that wait for a place in a batch.")
         self.cache_use = gauge("cache_use_ratio", "The share of the KV cache that is in use.")
+
+    def count_inputs(self, tally: Tally) -> None:
+        self.tokens.labels("in").inc(tally.tokens)
+        self.unk_tokens.labels("in").inc(tally.unk_tokens)
+        self.inputs_cut.inc(tally.inputs_cut)
+        self.characters.inc(tally.characters)
+        self.lost_characters.inc(tally.lost_characters)
+        self.control_text.inc(tally.control_text)
 
     def count_batch(self, lengths: Sequence[int]) -> None:
         if lengths:

@@ -4,16 +4,20 @@ import asyncio
 import hmac
 import math
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from padwise.server.api_error import ApiError
 from padwise.server.metrics import Metrics
+from padwise.server.wire.sizes import LARGE
 
 _PATIENCE = 30  # seconds for a client to send its body, or to read on
+_EVENTS = "text/event-stream"
 
 
 @dataclass(frozen=True)
@@ -24,11 +28,20 @@ class Limits:
 
 
 class LimitsMiddleware:
-    """A POST route finds `arrived` in its request's state, and `cleanup`, which runs however the request ends."""
+    """A POST request's state has its `body`, when it `arrived`, and `cleanup`, which runs however it ends."""
 
     def __init__(self, app: ASGIApp, limits: Limits, metrics: Metrics) -> None:
         self._app, self._limits, self._metrics, self._inside = app, limits, metrics, 0
+        self._large = 0  # of the requests inside, those with a large body
+        self._last_words: ApiError | None = None
+        self._alarms: set[asyncio.Event] = set()  # one for each request inside
         metrics.requests.set_function(lambda: self._inside)
+
+    def give_up(self, cause: str) -> None:
+        """End every request, and tell its client why."""
+        self._last_words = ApiError(f"{cause} Send it again later.", status=503, code="shutting_down")
+        for alarm in self._alarms:
+            alarm.set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or (scope["path"], scope["method"]) == ("/health", "GET"):
@@ -54,49 +67,101 @@ class LimitsMiddleware:
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._inside >= self._limits.max_requests:
-            message = f"The server holds {self._inside} requests, which is its limit. Try again shortly."
-            raise ApiError(message, status=429, code="rate_limit_exceeded", headers={"Retry-After": "1"})
+            raise _too_many(f"{self._inside} requests")
         self._inside += 1
+        alarm, reply = asyncio.Event(), _Reply(send)
+        self._alarms.add(alarm)
         try:
             with ExitStack() as cleanup:
                 scope["state"] = {"arrived": time.monotonic(), "cleanup": cleanup}
-                try:
-                    body = await asyncio.wait_for(self._read_body(receive), _PATIENCE)
-                except asyncio.TimeoutError as error:
-                    raise ApiError(f"The body took over {_PATIENCE} seconds. Send it again.", status=408) from error
-                if body is not None:
-                    await self._run_while_connected(scope, body, receive, send)
+                work = asyncio.ensure_future(self._read_and_run(scope, receive, reply))
+                await _first_of(work, asyncio.ensure_future(alarm.wait()))
+                if not work.cancelled():
+                    work.result()
+                elif self._last_words:
+                    await reply.break_off(self._last_words)
         finally:
+            self._alarms.remove(alarm)
             self._inside -= 1
 
-    async def _read_body(self, receive: Receive) -> bytes | None:
+    async def _read_and_run(self, scope: Scope, receive: Receive, reply: "_Reply") -> None:
+        state = scope["state"]
+        try:
+            state["body"] = await asyncio.wait_for(self._read_body(receive, state["cleanup"]), _PATIENCE)
+        except asyncio.TimeoutError as error:
+            raise ApiError(f"The body took over {_PATIENCE} seconds. Send it again.", status=408) from error
+        if state["body"] is None:
+            return
+        work = asyncio.ensure_future(self._app(scope, asyncio.Queue[Message]().get, reply.send))
+        await _first_of(work, asyncio.ensure_future(receive()), asyncio.ensure_future(reply.stalled()))
+        if not work.cancelled():
+            work.result()
+
+    async def _read_body(self, receive: Receive, cleanup: ExitStack) -> bytes | None:
         """None if the client has left."""
-        body, most = bytearray(), self._limits.max_body_bytes
+        chunks, size, most = [], 0, self._limits.max_body_bytes
         while (message := await receive())["type"] == "http.request":
-            body += message.get("body", b"")
-            if len(body) > most:
+            chunks.append(message.get("body", b""))
+            before, size = size, size + len(chunks[-1])
+            if size > most:
                 raise ApiError(f"The body is over the limit of {most:,} bytes. Send less at a time.", status=413)
+            if before <= LARGE < size:
+                cleanup.enter_context(self._place_for_large())
             if not message.get("more_body"):
-                return bytes(body)
+                return b"".join(chunks)
         return None
 
-    async def _run_while_connected(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        replay: asyncio.Queue[Message] = asyncio.Queue()
-        replay.put_nowait({"type": "http.request", "body": body})
-        sending_since = math.inf
-
-        async def timed(message: Message) -> None:
-            nonlocal sending_since
-            sending_since = time.monotonic()
-            await send(message)
-            sending_since = math.inf
-
-        work, leaving = asyncio.ensure_future(self._app(scope, replay.get, timed)), asyncio.ensure_future(receive())
+    @contextmanager
+    def _place_for_large(self) -> Iterator[None]:
+        """Large bodies wait for each other, and so could fill the queue. They get half of it."""
+        if self._large >= max(self._limits.max_requests // 2, 1):
+            raise _too_many(f"{self._large} bodies of over {LARGE:,} bytes")
+        self._large += 1
         try:
-            while not (work.done() or leaving.done() or time.monotonic() - sending_since > _PATIENCE):
-                await asyncio.wait([work, leaving], timeout=_PATIENCE / 4, return_when=asyncio.FIRST_COMPLETED)
-            if work.done():
-                work.result()
+            yield
         finally:
-            work.cancel()
-            leaving.cancel()
+            self._large -= 1
+
+
+class _Reply:
+    """How far the answer to one request has come."""
+
+    def __init__(self, send: Send) -> None:
+        self._send, self._sending_since = send, math.inf
+        self._has_begun = self._is_open_stream = False
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self._has_begun = True
+            self._is_open_stream = Headers(raw=message["headers"]).get("content-type", "").startswith(_EVENTS)
+        elif not message.get("more_body"):
+            self._is_open_stream = False
+        self._sending_since = time.monotonic()
+        await self._send(message)
+        self._sending_since = math.inf
+
+    async def stalled(self) -> None:
+        """Returns once the client has stopped reading."""
+        while time.monotonic() - self._sending_since <= _PATIENCE:
+            await asyncio.sleep(_PATIENCE / 4)
+
+    async def break_off(self, error: ApiError) -> None:
+        if not self._has_begun:
+            raise error
+        if self._is_open_stream and self._sending_since == math.inf:  # or else the client is not reading
+            await self._send({"type": "http.response.body", "body": error.last_events()})
+
+
+async def _first_of(*tasks: asyncio.Future[Any]) -> None:
+    """Wait for one, and for the others to be cancelled."""
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+
+def _too_many(held: str) -> ApiError:
+    message = f"The server holds {held}, which is its limit. Try again shortly."
+    return ApiError(message, status=429, code="rate_limit_exceeded", headers={"Retry-After": "1"})

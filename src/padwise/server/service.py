@@ -1,32 +1,33 @@
 """One loaded model, with the batcher that suits it."""
 
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any, Literal
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
+import numpy as np
 from fastapi import Request
 
-from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.checkpoint import ROLES, Checkpoint
 from padwise.checkpoint.heads import Head
 from padwise.checkpoint.settings import generation_setting
 from padwise.checkpoint.spec import build_spec
 from padwise.encoding.control import AllowControl
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import ModelError
+from padwise.records.record import Text
 from padwise.runtime.generation.generator import Generator
 from padwise.runtime.pooling.classifier import Classifier
 from padwise.runtime.pooling.embedder import Embedder
-from padwise.server.api_error import ApiError
+from padwise.runtime.pooling.runner import PooledOutput
 from padwise.server.batchers.continuous import ContinuousBatcher
 from padwise.server.batchers.dynamic import DynamicBatcher
+from padwise.server.lanes.lanes import Lanes
 from padwise.server.metrics import Metrics
-from padwise.server.protocol import Body
-from padwise.server.request_encoder import RequestEncoder
-
-ServedTask = Literal["generate", "embed", "rerank"]
-
-_ROUTES = {"generate": "/v1/chat/completions and /v1/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
+from padwise.server.wire.served_model import ServedModel, ServedTask
 
 
 @dataclass(frozen=True)
@@ -45,47 +46,84 @@ class EngineOptions:
 class Service:
     def __init__(self, checkpoint: Checkpoint, name: str, options: EngineOptions, most_characters: int) -> None:
         checkpoint.require_backend()
-        self.name, self.most_characters, self.started, self.metrics = name, most_characters, int(time.time()), Metrics()
-        self.task = options.task or ("embed" if options.pooling else _usual_task(checkpoint))
+        self.started, self.metrics, self.tokenizer_info = int(time.time()), Metrics(), _tokenizer_info(checkpoint)
+        task = options.task or ("embed" if options.pooling else _usual_task(checkpoint))
         # One thread loads and runs the model: a second would start a pool of its own, and the two slow each other.
         thread = ThreadPoolExecutor(1)
-        self.engine = thread.submit(_engine, checkpoint, self.task, options).result()
-        self.request_encoder = RequestEncoder(
-            RecordEncoder(checkpoint, self.engine.spec, allow_control=options.allow_control), self.metrics
+        engine = thread.submit(_engine, checkpoint, task, options).result()
+        roles = {text: checkpoint.id_of(text) for text in checkpoint.role_texts.values()}
+        self.model = ServedModel(
+            name,
+            task,
+            RecordEncoder(checkpoint, engine.spec, allow_control=options.allow_control),
+            engine.max_length,
+            most_characters,
+            frozenset(re.findall(r"\w+", checkpoint.template.text if checkpoint.template else "")),
+            {text: token_id for text, token_id in roles.items() if token_id is not None},
+            **_for_task(checkpoint, engine),
         )
-        self.max_length: int | None = self.engine.max_length
-        self.template = checkpoint.template.text if checkpoint.template else ""
+        self.lanes = Lanes(self.model)
+        for encoder in filter(None, (self.model.encoder, self.model.input_encoder)):
+            _warm_up(encoder)
+        self.continuous = self.dynamic = None
+        if task == "generate":
+            self.continuous = ContinuousBatcher(engine, thread, self.metrics)
+        else:
+            run = engine.run if task == "embed" else partial(_scores, engine)
+            self.dynamic = DynamicBatcher(run, thread, self.metrics, options.max_batch_tokens, options.batch_wait)
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+def _tokenizer_info(checkpoint: Checkpoint) -> dict[str, str | None]:
+    """With vLLM's keys."""
+    return {
+        "tokenizer_class": type(checkpoint.tokenizer).__name__,
+        **{f"{role}_token": checkpoint.role_texts.get(role) for role in ROLES},
+        "chat_template": checkpoint.template.text if checkpoint.template else None,
+    }
+
+
+def _for_task(checkpoint: Checkpoint, engine: Any) -> dict[str, Any]:
+    if isinstance(engine, Generator):
         # Where the model's config is silent, transformers keeps 50 tokens, and OpenAI's API all of them.
         configured = generation_setting(checkpoint, "top_k")
-        self.top_k = None if configured and configured.value is not None else 0
-        self.continuous = self.dynamic = None
-        if self.task == "generate":
-            self.continuous = ContinuousBatcher(self.engine, thread, self.metrics)
-        else:
-            self.dynamic = DynamicBatcher(
-                self.engine.run, thread, self.metrics, options.max_batch_tokens, options.batch_wait
-            )
-
-    @property
-    def routes(self) -> str:
-        return _ROUTES[self.task]
+        is_silent = not configured or configured.value is None
+        return {"sampling": replace(engine.defaults, top_k=0) if is_silent else engine.defaults}
+    return {"input_encoder": engine.encoder, "dimension": getattr(engine, "dimension", None)}
 
 
-def service_for(request: Request, body: Body | None = None, task: ServedTask | None = None) -> Service:
-    service: Service = request.app.state.service
-    if body and body.model not in (None, service.name):
-        message = f"This server has no model {body.model!r:.80}. Ask for {service.name!r}."
-        raise ApiError(message, status=404, param="model", code="model_not_found")
-    if task not in (None, service.task):
-        raise ApiError(f"{service.name} is not served to {task}. Use {service.routes}.", param="model")
-    return service
+def _warm_up(encoder: RecordEncoder) -> None:
+    """The first text that spells a control token has the vocabulary copied, which would stall every request."""
+    with suppress(Exception):  # a request that needs the copy is told why there is none
+        encoder.tokenize([encoder.plan(Text(" ".join(encoder.control.ids)), training=False)])
+
+
+def _scores(classifier: Classifier, records: list[Any]) -> list[PooledOutput]:
+    """With scores in place of logits."""
+    return [
+        each if each.error else replace(each, vector=np.array(classifier.read(each).scores, np.float32))
+        for each in classifier.run(records)
+    ]
 
 
 def _usual_task(checkpoint: Checkpoint) -> ServedTask:
     architecture, files = build_spec(checkpoint).architecture, checkpoint.files
-    if architecture.head is Head.SEQUENCE_CLASSIFIER:
+    if architecture.head is Head.TOKEN_CLASSIFIER:
+        raise _no_route_for_entities(checkpoint)
+    is_cross_encoder = checkpoint.sentence_modules.model_type == "CrossEncoder"
+    if architecture.head is Head.SEQUENCE_CLASSIFIER or is_cross_encoder:
         return "rerank"
     return "generate" if architecture.generates and "modules.json" not in files.paths else "embed"
+
+
+def _no_route_for_entities(checkpoint: Checkpoint) -> ModelError:
+    return ModelError(
+        f"{checkpoint.name}: is a token classifier, and the server has no route for entities. Use `padwise classify`."
+    )
 
 
 def _engine(checkpoint: Checkpoint, task: ServedTask, options: EngineOptions) -> Any:
@@ -95,6 +133,8 @@ def _engine(checkpoint: Checkpoint, task: ServedTask, options: EngineOptions) ->
     if task == "embed":
         return Embedder(checkpoint, options.pooling, max_batch_tokens=options.max_batch_tokens, **shared)
     classifier = Classifier(checkpoint, max_batch_tokens=options.max_batch_tokens, **shared)
+    if classifier.finds_entities:
+        raise _no_route_for_entities(checkpoint)
     if len(classifier.labels) > (2 if options.task else 1):
         raise ModelError(
             f"{checkpoint.name}: has {len(classifier.labels)} labels, and is no reranker. "

@@ -3,6 +3,7 @@
 import ipaddress
 import sys
 import warnings
+from contextlib import closing
 from enum import Enum
 from typing import Annotated
 
@@ -96,5 +97,6 @@ def serve(
         service = Service(checkpoint, name or model, engine, limits.max_body_bytes)
         listener.listen()
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
-        print(f"Serving {service.name} at {url}, on {service.routes}", file=sys.stderr, flush=True)
-        app.serve(app.build_app(service, limits), listener, drain_seconds)
+        print(f"Serving {service.model.name} at {url}, on {service.model.routes}", file=sys.stderr, flush=True)
+        with closing(service.lanes):
+            app.serve(app.build_app(service, limits), listener, drain_seconds)

@@ -6,64 +6,72 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from padwise.records.record import Tokenized
 from padwise.runtime.generation.generator import Generator
 from padwise.runtime.generation.request import Completion, Update
-from padwise.server.api_error import ApiError
+from padwise.server.api_error import ApiError, cause_of
 from padwise.server.metrics import Metrics
+from padwise.server.wire.encoding import Ids
+
+_TOKENS_AT_A_TIME = 2**15  # that one request adds between two steps; the generator looks at each
 
 
-@dataclass
+@dataclass(eq=False)
 class _Request:
+    """The generator's `client`: requests share its slots and its steps, however many choices each has."""
+
     mail: asyncio.Queue[Update]
-    unsent: deque[tuple[int, list[int], Mapping[str, Any]]]  # each choice's index, prompt and settings
+    unsent: deque[tuple[int, Ids, Mapping[str, Any]]]  # each choice's index, prompt and settings
     arrived: float | None  # None once it has a token
+    sent: set[int] = field(default_factory=set)  # the generator's numbers for its unfinished choices
 
 
 class ContinuousBatcher:
     """All but the model's step runs on the event loop, and so needs no lock."""
 
     def __init__(self, generator: Generator, thread: Executor, metrics: Metrics) -> None:
-        self.generator, self._thread, self._metrics = generator, thread, metrics
+        self._generator, self._thread, self._metrics = generator, thread, metrics
+        self._with_unsent: list[_Request] = []
         self._waiters: dict[int, tuple[_Request, int]] = {}  # by the generator's number, with the choice
         self._stepping: asyncio.Task[None] | None = None
-        metrics.queue_depth.set_function(lambda: generator.load.waiting)
+        metrics.queue_depth.set_function(
+            lambda: generator.load.waiting + sum(len(each.unsent) for each in self._with_unsent)
+        )
         metrics.cache_use.set_function(lambda: generator.load.cache_use)
 
-    def submit(self, choices: Sequence[tuple[list[int], Mapping[str, Any]]], state: Any) -> AsyncIterator[Update]:
+    def submit(self, choices: Sequence[tuple[Ids, Mapping[str, Any]]], state: Any) -> AsyncIterator[Update]:
         """Updates in which `request` is an index into `choices`. What is unfinished ends with the HTTP request."""
         request = _Request(asyncio.Queue(), deque((n, *choice) for n, choice in enumerate(choices)), state.arrived)
         state.cleanup.callback(self._cancel, request)
-        # The rest go to the back of the queue as these end, so that a large request takes turns with the others.
-        for _ in range(self.generator.max_batch_size):
-            self._send_next(request)
+        self._with_unsent.append(request)
         if self._stepping is None or self._stepping.done():
             self._stepping = asyncio.create_task(self._step_while_busy())
         return _until_finished(request.mail, len(choices))
 
-    def _send_next(self, request: _Request) -> None:
-        if request.unsent:
+    def _send_some(self, request: _Request) -> None:
+        tokens = 0
+        while request.unsent and len(request.sent) < self._generator.max_batch_size and tokens < _TOKENS_AT_A_TIME:
             choice, ids, settings = request.unsent.popleft()
-            self._waiters[self.generator.add(ids, **settings)] = request, choice
+            number = self._generator.add(Tokenized(ids.tolist()), client=request, **settings)
+            self._waiters[number] = request, choice
+            request.sent.add(number)
+            tokens += len(ids)
 
     def _cancel(self, request: _Request) -> None:
         request.unsent.clear()
-        for number in [number for number, (owner, _) in self._waiters.items() if owner is request]:
-            self.generator.cancel(number)
+        for number in request.sent:
+            self._generator.cancel(number)
 
     async def _step_while_busy(self) -> None:
-        while self.generator.is_busy:
-            try:
-                updates = await asyncio.get_running_loop().run_in_executor(self._thread, self.generator.step)
-            except Exception:  # such as running out of memory: the server outlives the requests in it
-                logging.getLogger("padwise").exception("A step of the model failed.")
-                failure = Completion("", [], "error", [], "the model failed. Send the request again")
-                updates = [Update(number, "", [], failure) for number in self._waiters]
-                for number in self._waiters:
-                    self.generator.cancel(number)
-            self._metrics.count_batch(self.generator.load.batch if any(u.token_ids for u in updates) else ())
+        while self._with_unsent or self._generator.is_busy:
+            for request in self._with_unsent:
+                self._send_some(request)
+            self._with_unsent = [request for request in self._with_unsent if request.unsent]
+            updates = await self._step()
+            self._metrics.count_batch(self._generator.load.batch if any(u.token_ids for u in updates) else ())
             for update in updates:
                 if waiter := self._waiters.get(update.request):
                     request, choice = waiter
@@ -71,7 +79,17 @@ class ContinuousBatcher:
                     request.mail.put_nowait(replace(update, request=choice))
                     if update.completion:
                         del self._waiters[update.request]
-                        self._send_next(request)
+                        request.sent.remove(update.request)
+
+    async def _step(self) -> list[Update]:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, self._generator.step)
+        except Exception as error:  # one that the generator could blame on no request: the server outlives it
+            logging.getLogger("padwise").exception("A step of the model failed.")
+            failure = Completion("", [], "error", [], f"{cause_of(error)}. Send the request again")
+            for number in self._waiters:
+                self._generator.cancel(number)
+            return [Update(number, "", [], failure) for number in self._waiters]
 
     def _count(self, update: Update, request: _Request) -> None:
         metrics = self._metrics
@@ -79,7 +97,7 @@ class ContinuousBatcher:
             metrics.first_token.observe(time.monotonic() - request.arrived)
             request.arrived = None
         metrics.tokens.labels("out").inc(len(update.token_ids))
-        if self.generator.vocabulary.unk_id in update.token_ids:
+        if self._generator.vocabulary.unk_id in update.token_ids:
             metrics.unk_tokens.labels("out").inc()
         if update.completion:
             metrics.finished.labels(update.completion.finish_reason).inc()
@@ -89,6 +107,6 @@ async def _until_finished(mail: asyncio.Queue[Update], unfinished: int) -> Async
     while unfinished:
         update = await mail.get()
         if update.completion and update.completion.error:
-            raise ApiError(f"Generation failed: {update.completion.error}.", status=500)
+            raise ApiError(f"Choice {update.request} failed: {update.completion.error}.", status=500)
         unfinished -= update.completion is not None
         yield update

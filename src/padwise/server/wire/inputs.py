@@ -1,6 +1,5 @@
 """A request's inputs as records."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,28 +8,29 @@ from padwise.messages.normaliser import Normaliser
 from padwise.messages.values import check_nesting
 from padwise.records.record import Chat, Text, Tokenized
 from padwise.server.api_error import ApiError
-from padwise.server.protocol import MOST_INPUTS, Message
-from padwise.server.service import Service
+from padwise.server.protocol import Message
+from padwise.server.wire.served_model import ServedModel
 
 _NOT_SWITCHES = ("messages", "tools", "documents", "add_generation_prompt")
 
 
 def as_records(inputs: Any) -> list[Text | Tokenized]:
     several = inputs if isinstance(inputs, list) and inputs and not isinstance(inputs[0], int) else [inputs]
-    if len(several) > MOST_INPUTS:
-        raise ApiError(f"A request has at most {MOST_INPUTS:,} inputs. Send fewer.")
     return [Text(each) if isinstance(each, str) else Tokenized(each) for each in several]
 
 
 def as_chat(
-    service: Service,
+    model: ServedModel,
     messages: Sequence[Message],
     switches: Mapping[str, bool] | None,
     *,
     add_generation_prompt: bool,
     tools: Sequence[Any] | None = None,
 ) -> Chat:
-    words = set(re.findall(r"\w+", service.template))
+    words, context = model.template_words, model.encoder.spec.context_length
+    if context and len(messages) > context:
+        message = f"There are {len(messages):,} messages, and the context has {context:,} tokens. Send fewer."
+        raise ApiError(message, param="messages", code="context_length_exceeded")
     for name in switches or ():
         if name not in words or name in _NOT_SWITCHES or name.endswith("_token"):
             message = f"This model's chat template has no switch {name!r:.80}. Leave it out."
@@ -46,6 +46,7 @@ def as_chat(
         tools = Normaliser().tools(check_nesting(tools))
     except RecordError as error:
         raise ApiError(f"tools: {error}.", param="tools") from error
+    switches = dict(sorted(switches.items())) if switches else None  # the template is probed anew for each order
     return Chat(checked, tools, switches, add_generation_prompt=add_generation_prompt)
 
 
