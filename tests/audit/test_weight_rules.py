@@ -112,7 +112,7 @@ def test_an_adapter_folder_runs_with_its_adapter(folder, tmp_path):
             )
         else:
             assert Generator(tmp_path / task).generate(ids, 1, logprobs=0)[0].logprobs[0] == pytest.approx(
-                logits[-1, :305].log_softmax(0).max().item(), abs=1e-4
+                logits[-1].log_softmax(0)[:305].max().item(), abs=1e-4
             )
     assert check(tmp_path / "CAUSAL_LM", run=True).probe["right"].ok
 
