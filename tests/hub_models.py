@@ -17,6 +17,7 @@ MODERNBERT = "answerdotai/ModernBERT-base"
 T5 = "google-t5/t5-small"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MPNET = "sentence-transformers/all-mpnet-base-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 HUB = [
@@ -24,7 +25,7 @@ HUB = [
     "distilbert/distilgpt2",
     "google/flan-t5-small",
     "intfloat/e5-small-v2",
-    "cross-encoder/ms-marco-MiniLM-L6-v2",
+    RERANKER,
 ]
 # Folders of the test data.
 MISTRAL, QWEN, PHI = "mistral-7b-instruct-v0.2", "qwen2.5", "phi-3-mini"

@@ -8,8 +8,9 @@ from transformers import AutoModel
 
 from padwise.runtime.kernels.flat_attention import attend_flat
 from padwise.runtime.kernels.layers import Kernel, tune
-from padwise.runtime.kernels.matmul import PackedWeight
-from padwise.runtime.kernels.pointwise import gelu, swiglu
+from padwise.runtime.kernels.matmul import GELU, SWIGLU, PackedWeight, times_unpacked
+from padwise.runtime.kernels.pointwise import gelu
+from padwise.runtime.kernels.vectors import LANES
 from padwise.runtime.loading import copy_sharing_weights
 
 
@@ -17,15 +18,19 @@ from padwise.runtime.loading import copy_sharing_weights
     st.integers(0, 70),
     st.sampled_from([1, 7, 64, 2000]),
     st.integers(1, 70),
-    st.sampled_from([torch.float32, torch.bfloat16]),
+    st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
 )
 def test_matmul(rows, inputs, outputs, stored):
     torch.manual_seed(0)
     x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs).to(stored).float(), torch.randn(outputs)
     packed = PackedWeight.of(weight.numpy(), bias.numpy())
-    assert (packed.panels.dtype == np.uint32) == (stored == torch.bfloat16)
-    assert np.allclose(
-        packed.times(x.numpy()), (x.double() @ weight.double().T + bias).numpy(), atol=1e-5 * inputs**0.5 + 1e-6
+    if weight.numel() > 9:  # a few may fit in fewer bits by chance
+        assert packed.panels.nbytes == len(packed.bias) * inputs * stored.itemsize
+    found, expected = packed.times(x.numpy()), x.double() @ weight.double().T + bias
+    assert np.allclose(found, expected.numpy(), atol=1e-5 * inputs**0.5 + 1e-6)
+    assert np.array_equal(packed.times(x.numpy(), residual=found), 2 * found)
+    assert np.array_equal(
+        PackedWeight.of(weight.numpy(), None).times(x.numpy()), times_unpacked(x.numpy(), weight.numpy())
     )
 
 
@@ -40,8 +45,11 @@ def test_flat_attention(lengths, size):
 
 def test_activations_are_exact_to_float32_and_keep_nan():
     x = torch.cat([torch.linspace(-120, 120, 2**16 - 3), torch.tensor([-1e30, 1e30, torch.nan])])[None]
-    silu = swiglu(torch.cat([x, torch.ones_like(x)], 1).numpy())
-    for found, function in ((silu, torch.nn.functional.silu), (gelu(x.numpy()), torch.nn.functional.gelu)):
+    # One panel passes its input on, and the other gives 1.
+    layer = PackedWeight.of(*(np.repeat(np.float32(each), LANES, 0) for each in ([[1], [0]], [0, 1])))
+    silu, fused = (layer.times(x.T.contiguous().numpy(), then)[None, :, 0] for then in (SWIGLU, GELU))
+    assert np.array_equal(fused, gelu(x.numpy()), equal_nan=True)
+    for found, function in ((silu, torch.nn.functional.silu), (fused, torch.nn.functional.gelu)):
         assert np.allclose(found, function(x.double()).numpy(), rtol=1e-6, atol=1e-6, equal_nan=True)
 
 

@@ -4,7 +4,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from hub_models import BERT, GPT2, MINILM, MPNET, SST2, reference
+from hub_models import BERT, GPT2, MINILM, MPNET, RERANKER, SST2, reference
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from tiny import random_model
@@ -12,7 +12,6 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 
 from padwise import Classifier, Embedder, ModelError, PadwiseError, PadwiseWarning
 
-RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = [
     "The harbour was quiet, and the boats lay still.",
     "Yes!",
@@ -32,7 +31,7 @@ def test_equals_sentence_transformers(name):
     assert np.abs(found - SentenceTransformer(name).encode(TEXTS)).max() < 1e-4
     messages = " ".join(str(each.message) for each in warned)
     assert "1 of 7 texts were cut" in messages
-    assert ("runs on padded batches" in messages) == (name == MPNET)
+    assert ("runs on batches of one text" in messages) == (name == MPNET)
 
 
 @pytest.mark.parametrize("mode", ["cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken", ("cls", "mean")])

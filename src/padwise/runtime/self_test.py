@@ -21,14 +21,8 @@ def tuned_or_plain(build: Callable[[bool], Built], *, tuned: bool) -> Built:
                 problem = first_line(error)
         built = build(False)
     if problem:
-        message = f"The tuned kernels do not fit this model ({problem}), so it runs slower"
-        warnings.warn(f"{message}, and its rounding depends on the batch.", PadwiseWarning, 3)
+        warnings.warn(f"The tuned kernels do not fit this model ({problem}), so it runs slower.", PadwiseWarning, 3)
     return built
-
-
-def warn_of_rounding(name: str) -> None:
-    message = f"{name} has a layer whose rounding depends on the batch, so the last bits of its results do too."
-    warnings.warn(message, PadwiseWarning, stacklevel=3)
 
 
 def reason_for(error: Exception) -> str:

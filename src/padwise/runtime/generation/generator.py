@@ -27,9 +27,9 @@ from padwise.runtime.generation.request_state import RequestState
 from padwise.runtime.generation.sampling import NO_TOKEN, choose_on_host
 from padwise.runtime.loading import context_of, open_model, warn_of_padding
 from padwise.runtime.logprobs import NOT_A_NUMBER, Logprob, log_probabilities
-from padwise.runtime.paged.model import PagedModel
+from padwise.runtime.paged.model import paged_model
 from padwise.runtime.paged.sequence import Sequence
-from padwise.runtime.self_test import reason_for, tuned_or_plain, warn_of_rounding
+from padwise.runtime.self_test import reason_for
 from padwise.sources import TokenizerSource
 
 
@@ -106,7 +106,7 @@ class Generator:
         self.is_batch_invariant = False  # whether a sequence gets the same bits in any batch
         self._engine: Engine
         try:
-            paged = tuned_or_plain(lambda tuned: PagedModel(loaded, self.spec, tuned=tuned), tuned=tuned)
+            paged = paged_model(checkpoint.name, loaded, self.spec, tuned=tuned)
         except Exception as error:  # the model's own code, given what it did not expect
             self.fallback = reason_for(error)
             self._engine = padded = PaddedEngine(loaded, self.spec, max_batch_size)
@@ -115,8 +115,6 @@ class Generator:
             paged.allocate(max_batch_size, cache_tokens or max_batch_size * self._context, cache_gb)
             self._engine = PagedEngine(paged, max_batch_size, max_step_tokens)
             self.is_batch_invariant = paged.is_batch_invariant
-            if paged.is_tuned and not paged.is_batch_invariant:
-                warn_of_rounding(checkpoint.name)
 
         self._batch: list[int] = []
         self._numbers = itertools.count()

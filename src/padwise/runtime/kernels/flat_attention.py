@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import numba
 import numpy as np
 import torch
 from numba import njit, prange
+from numpy.typing import NDArray
 from torch import Tensor
 
 from padwise.runtime.kernels.vectors import (
@@ -22,6 +24,7 @@ from padwise.runtime.kernels.vectors import (
     maximum,
     multiply,
     multiply_add,
+    new_counter,
     store,
     take_turn,
 )
@@ -29,10 +32,15 @@ from padwise.runtime.kernels.vectors import (
 
 def attend_flat(query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, scale: float | None) -> Tensor:
     """All are [tokens, heads, head size], and each token sees its whole sequence."""
-    parts = [np.ascontiguousarray(each.numpy()) for each in (query, key, value)]
-    out = np.empty(value.shape, np.float32)
-    _attend(*parts, cu_seqlens.numpy(), np.float32(scale or query.shape[-1] ** -0.5), out, np.zeros(1, np.int64))
-    return torch.from_numpy(out)
+    heads = np.stack([each.numpy() for each in (query, key, value)], axis=1)
+    return torch.from_numpy(attend_stacked(heads, cu_seqlens.numpy(), scale))
+
+
+def attend_stacked(heads: Floats, cu_seqlens: NDArray[np.int32], scale: float | None = None) -> Floats:
+    """`heads` is [tokens, 3, heads, head size]: each token's queries, keys and values."""
+    out = np.empty((len(heads), *heads.shape[2:]), np.float32)
+    _attend(heads, cu_seqlens, np.float32(scale or heads.shape[3] ** -0.5), out, numba.get_num_threads())
+    return out
 
 
 @inlined
@@ -68,58 +76,53 @@ def _softmax_numerators(scores: Floats, length: int) -> Any:
     return sums
 
 
-@njit
-def _gathered(x: Floats, start: int, length: int, head: int) -> Any:
-    out = np.empty((length, x.shape[2]), np.float32)
-    for token in range(length):
-        own = x[start + token, head]
-        for i in range(len(own)):
-            out[token, i] = own[i]
-    return out
-
-
-@njit(error_model="numpy")
+@njit(_nrt=False, error_model="numpy")
 def _attend_head(
-    query: Floats, key: Floats, value: Floats, start: int, length: int, head: int, scale: float, out: Floats
+    heads: Floats, start: int, length: int, head: int, scale: float, scratch: tuple[Floats, ...], out: Floats
 ) -> None:
     """Each lane is one query, so that the softmax needs no step across lanes."""
-    size, width = key.shape[2], value.shape[2]
-    keys, values = _gathered(key, start, length, head), _gathered(value, start, length, head)
-    queries, scores = np.zeros((size, LANES), np.float32), np.empty((length, LANES), np.float32)
-    mixed = np.empty((width, LANES), np.float32)
+    (keys, values, queries, scores, mixed), size = scratch, heads.shape[3]
+    for token in range(length):
+        key, value = heads[start + token, 1, head], heads[start + token, 2, head]
+        own_key, own_value = keys[token], values[token]
+        for i in range(size):
+            own_key[i], own_value[i] = key[i], value[i]
     for first in range(start, start + length, LANES):
         lanes = min(LANES, start + length - first)
         for lane in range(lanes):
-            own = query[first + lane, head]
+            own = heads[first + lane, 0, head]
             for i in range(size):
                 queries[i, lane] = own[i] * scale
         _combine(keys, (length, size), (size, 1), queries, scores)
         shares = divide(full(1.0), _softmax_numerators(scores, length))
-        _combine(values, (width, 1), (length, width), scores, mixed)
-        for at in range(0, width * LANES, LANES):
+        _combine(values, (size, 1), (length, size), scores, mixed)
+        for at in range(0, size * LANES, LANES):
             store(mixed, at, multiply(load(mixed, at), shares))
         for lane in range(lanes):
             own = out[first + lane, head]
-            for i in range(width):
+            for i in range(size):
                 own[i] = mixed[i, lane]
 
 
 @njit(error_model="numpy")
-def _take_turns(
-    query: Floats, key: Floats, value: Floats, cu_seqlens: Integers, scale: float, out: Floats, counter: Integers
-) -> None:
-    for _ in range(len(cu_seqlens) * query.shape[1]):
-        sequence, head = divmod(take_turn(counter), query.shape[1])
-        if sequence >= len(cu_seqlens) - 1:
-            break
-        _attend_head(
-            query, key, value, cu_seqlens[sequence], cu_seqlens[sequence + 1] - cu_seqlens[sequence], head, scale, out
-        )
+def _take_turns(heads: Floats, cu_seqlens: Integers, scale: float, out: Floats, counter: Integers) -> None:
+    longest, size = np.max(cu_seqlens[1:] - cu_seqlens[:-1]), heads.shape[3]
+    scratch = (
+        np.empty((longest, size), np.float32),
+        np.empty((longest, size), np.float32),
+        np.zeros((size, LANES), np.float32),
+        np.empty((longest, LANES), np.float32),
+        np.empty((size, LANES), np.float32),
+    )
+    sequence, head = divmod(take_turn(counter), heads.shape[2])
+    while sequence < len(cu_seqlens) - 1:
+        start = cu_seqlens[sequence]
+        _attend_head(heads, start, cu_seqlens[sequence + 1] - start, head, scale, scratch, out)
+        sequence, head = divmod(take_turn(counter), heads.shape[2])
 
 
 @kernel(parallel=True)
-def _attend(
-    query: Floats, key: Floats, value: Floats, cu_seqlens: Integers, scale: float, out: Floats, counter: Integers
-) -> None:
-    for _ in prange(len(cu_seqlens) * query.shape[1]):
-        _take_turns(query, key, value, cu_seqlens, scale, out, counter)
+def _attend(heads: Floats, cu_seqlens: Integers, scale: float, out: Floats, threads: int) -> None:
+    counter = new_counter()
+    for _ in prange(threads):
+        _take_turns(heads, cu_seqlens, scale, out, counter)

@@ -2,39 +2,62 @@
 
 import dis
 import inspect
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from padwise.runtime.kernels.matmul import PackedWeight
-from padwise.runtime.kernels.pointwise import gelu, rms_norm, swiglu
+from padwise.runtime.kernels.matmul import SWIGLU, PackedWeight
+from padwise.runtime.kernels.pointwise import gelu, rms_norm
 from padwise.runtime.kernels.threads import share_threads
-from padwise.runtime.kernels.vectors import LANES
+from padwise.runtime.kernels.vectors import LANES, Floats
 from padwise.transformers_compat import set_plain_experts
 
-Rows = NDArray[np.float32]
+SIZES = (1e-3, 1, 10, 1e3)  # of a sample's values: tiny, ordinary and huge
+Replace = Callable[[nn.Module], nn.Module | None]  # gives a quicker module that computes the same, if it knows one
 
 
 class Kernel(nn.Module):
     """A layer that is a function of each token's vector."""
 
-    def __init__(self, function: Callable[[Rows], Rows]) -> None:
+    def __init__(self, function: Callable[[Floats], Floats]) -> None:
         super().__init__()
-        self._function = function
+        self.function = function
         self.weight = torch.empty(0, dtype=torch.float32)  # models read a layer's dtype and device from this
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = np.ascontiguousarray(x.numpy()).reshape(-1, x.shape[-1])
-        out = self._function(rows)
+        out = self.function(rows_of(x))
         return torch.from_numpy(out.reshape(*x.shape[:-1], out.shape[-1]))
+
+
+@dataclass(frozen=True)
+class RmsNorm:
+    weight: Floats
+    epsilon: float
+
+    def __call__(self, x: Floats) -> Floats:
+        out: Floats = rms_norm(x, self.weight, self.epsilon)
+        return out
+
+
+@dataclass(frozen=True)
+class GatedMlp:
+    gate_and_up: PackedWeight
+    down: PackedWeight
+
+    def __call__(self, x: Floats, residual: Floats | None = None) -> Floats:
+        return self.down.times(self.gate_and_up.times(x, SWIGLU), residual=residual)
+
+
+def rows_of(x: Tensor) -> Floats:
+    array: Floats = np.ascontiguousarray(x.numpy())
+    return array.reshape(-1, array.shape[-1])
 
 
 def can_tune(model: PreTrainedModel) -> bool:
@@ -42,22 +65,22 @@ def can_tune(model: PreTrainedModel) -> bool:
 
 
 @torch.inference_mode()
-def tune(model: PreTrainedModel) -> None:
-    """In place, for inference only."""
+def tune(model: PreTrainedModel, *, whole: Replace | None = None, of_parts: Replace | None = None) -> None:
+    """In place, for inference only. `whole` is tried on a module before its parts are swapped, and `of_parts` after."""
+
+    def swap_children(module: nn.Module) -> None:
+        kind: type = type(module)
+        for name, child in module.named_children():
+            if is_plain(child, nn.Linear) and name in _read_directly(kind):
+                continue
+            quicker = (whole and whole(child)) or _linear(child) or _gated_mlp(child) or norm(child) or _gelu(child)
+            if quicker is None:
+                swap_children(child)
+            setattr(module, name, quicker or (of_parts and of_parts(child)) or child)
+
     share_threads()
     set_plain_experts(model)
-    _tune_children(model)
-
-
-def _tune_children(module: nn.Module) -> None:
-    kind: type = type(module)
-    for name, child in module.named_children():
-        if _is_plain(child, nn.Linear) and name in _read_directly(kind):
-            continue
-        if quicker := _linear(child) or _gated_mlp(child) or _norm(child) or _gelu(child):
-            setattr(module, name, quicker)
-        else:
-            _tune_children(child)
+    swap_children(model)
 
 
 @cache
@@ -73,50 +96,62 @@ def _read_directly(kind: type) -> set[str]:
     }
 
 
-def _is_plain(module: Any, *kinds: type) -> bool:
-    return type(module) in kinds and not module._forward_hooks and not module._forward_pre_hooks
+def is_plain(module: Any, *kinds: type) -> bool:
+    return type(module) in kinds and not has_hooks(module)
 
 
-def _packed(*layers: Any) -> PackedWeight:
-    """The layers' outputs, side by side."""
+def has_hooks(module: nn.Module) -> bool:
+    """Of the user's, on it or inside it. transformers' own only record the outputs that a call asks for."""
+    hooks = (
+        hook for each in module.modules() for hook in (*each._forward_hooks.values(), *each._forward_pre_hooks.values())
+    )
+    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+
+
+def packed(*layers: Any, interleaved: bool = False) -> PackedWeight:
+    """The layers' outputs, side by side. `interleaved` takes a vector's worth from each half of them in turn."""
     weights = [(each.weight.T if isinstance(each, Conv1D) else each.weight).detach().numpy() for each in layers]
     biases = [
-        np.zeros(len(w), np.float32) if e.bias is None else e.bias.detach().numpy()
-        for e, w in zip(layers, weights, strict=True)
+        np.zeros(len(weight), np.float32) if layer.bias is None else layer.bias.detach().numpy()
+        for layer, weight in zip(layers, weights, strict=True)
     ]
-    return PackedWeight.of(np.concatenate(weights), np.concatenate(biases))
+    weight, bias = (
+        np.concatenate(each) if len(each) > 1 else np.ascontiguousarray(each[0]) for each in (weights, biases)
+    )
+    if interleaved:
+        order = np.arange(len(weight)).reshape(2, -1, LANES).swapaxes(0, 1).ravel()
+        weight, bias = weight[order], bias[order]
+    return PackedWeight.of(weight, bias)
 
 
 def _linear(module: Any) -> Kernel | None:
-    return Kernel(_packed(module).times) if _is_plain(module, nn.Linear, Conv1D) else None
+    return Kernel(packed(module).times) if is_plain(module, nn.Linear, Conv1D) else None
 
 
 def _gated_mlp(module: Any) -> Kernel | None:
     layers = [child for child in module.children() if any(True for _ in child.parameters())]
-    if len(layers) not in (2, 3) or not all(_is_plain(layer, nn.Linear) for layer in layers):
+    if len(layers) not in (2, 3) or not all(is_plain(layer, nn.Linear) for layer in layers):
         return None
     *firsts, last = layers
     is_gated = sum(layer.out_features for layer in firsts) == 2 * last.in_features
     if not is_gated or last.in_features % LANES or len({layer.in_features for layer in firsts}) > 1:
         return None
-    both, down = _packed(*firsts), _packed(last)
-    return _if_equal(Kernel(lambda x: down.times(swiglu(both.times(x)))), module, firsts[0].in_features)
+    return _if_equal(Kernel(GatedMlp(packed(*firsts, interleaved=True), packed(last))), module, firsts[0].in_features)
 
 
-def _norm(module: Any) -> Kernel | None:
+def norm(module: Any) -> Kernel | None:
     weights, epsilon = list(module.parameters()), getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if len(weights) != 1 or weights[0].ndim != 1 or not isinstance(epsilon, float):
         return None
     for weight in (weights[0].detach().numpy(), 1 + weights[0].detach().numpy()):  # Gemma stores it less one
-        kernel = Kernel(lambda x, weight=weight: rms_norm(x, weight, epsilon))  # type: ignore[misc]
-        if _if_equal(kernel, module, len(weight)):
+        if kernel := _if_equal(Kernel(RmsNorm(weight, epsilon)), module, len(weight)):
             return kernel
     return None
 
 
 def _gelu(module: Any) -> Kernel | None:
-    def for_any_width(x: Rows) -> Rows:
-        out: Rows = torch.nn.functional.gelu(torch.from_numpy(x)).numpy() if x.shape[1] % LANES else gelu(x)
+    def for_any_width(x: Floats) -> Floats:
+        out: Floats = torch.nn.functional.gelu(torch.from_numpy(x)).numpy() if x.shape[1] % LANES else gelu(x)
         return out
 
     is_candidate = "gelu" in type(module).__name__.lower() and not list(module.parameters())
@@ -124,12 +159,23 @@ def _gelu(module: Any) -> Kernel | None:
 
 
 def _if_equal(kernel: Kernel, module: Any, width: int) -> Kernel | None:
-    """The kernel, if it gives what the layer gives on tiny, ordinary and huge values, and the layer takes no more."""
-    sizes = torch.tensor([1e-3, 1, 10, 1e3])[:, None]
-    sample = (sizes * (0.5 + torch.randn(4, width, generator=torch.Generator().manual_seed(0))))[None]
-    with suppress(Exception):  # it is some other layer
-        found, expected = kernel(sample), module(sample)
+    takes_no_more = len(inspect.signature(module.forward).parameters) == 1
+    return kernel if takes_no_more and computes_the_same(kernel, module, width) else None
+
+
+def computes_the_same(
+    candidate: Callable[..., Any], module: nn.Module, width: int, sizes: Sequence[float] = SIZES, **arguments: Any
+) -> bool:
+    """On tokens whose values have these sizes. A module that the user has hooked is never the same."""
+    random = torch.randn(len(sizes), width, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    sample = (random.new_tensor(sizes)[:, None] * (0.5 + random))[None]
+    if has_hooks(module):
+        return False
+    try:
+        found, expected = candidate(sample, **arguments), module(sample, **arguments)
+        if isinstance(found, tuple) and isinstance(expected, tuple) and len(found) == len(expected):
+            found, expected = found[0], expected[0]
         is_close = (found - expected).norm(dim=-1) <= 1e-5 * expected.norm(dim=-1)
-        if found.shape == expected.shape and is_close.all() and len(inspect.signature(module.forward).parameters) == 1:
-            return kernel
-    return None
+        return found.shape == expected.shape and bool(is_close.all())
+    except Exception:  # it is some other layer
+        return False

@@ -25,6 +25,7 @@ from padwise.runtime.kernels.vectors import (
     maximum,
     multiply,
     multiply_add,
+    new_counter,
     prefetch,
     store,
     take_turn,
@@ -44,7 +45,7 @@ def attend_paged(
     _, heads, size, _ = keys.shape
     query_heads = (rows.shape[1] - heads * (size + value_size)) // size
     out = np.empty((len(rows), query_heads, values.shape[3]), np.float32)
-    _attend(rows, keys, values, value_size, *where, *settings, out, np.zeros(1, np.int64), numba.get_num_threads())
+    _attend(rows, keys, values, value_size, *where, *settings, out, numba.get_num_threads())
     return out.reshape(len(rows), -1) if value_size == out.shape[2] else out[..., :value_size].reshape(len(rows), -1)
 
 
@@ -254,9 +255,9 @@ def _attend(
     softcap: float,
     sinks: Floats,
     out: Floats,
-    counter: Integers,
     threads: int,
 ) -> None:
+    counter = new_counter()
     for token in prange(len(rows)):
         _write(rows[token], keys, values, value_size, places[token])
     for index in range(copies.shape[1]):

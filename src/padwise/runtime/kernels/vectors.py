@@ -3,6 +3,7 @@
 Loads and stores take an array and an offset in elements from its start, and check nothing.
 """
 
+import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -16,8 +17,10 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
 
+_FEATURES = binding.get_host_cpu_features()
 # Two registers, so that six of these are enough independent sums to keep both multiply-add units busy.
-LANES = 32 if binding.get_host_cpu_features().get("avx512f") else 16
+LANES = 32 if _FEATURES.get("avx512f") else 16
+WIDENS_FLOAT16 = bool(_FEATURES.get("f16c")) or platform.machine() in ("arm64", "aarch64")
 
 _INT, _FLOAT = ir.IntType(32), ir.FloatType()
 _FLOATS, _INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT, LANES)
@@ -70,11 +73,16 @@ def _shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
 
 @intrinsic
 def load(_: Any, array: Any, offset: Any) -> Any:
-    """From float32; or from uint32, as bfloat16 with the first half of the lanes in the low bits."""
+    """From float32; from uint16, as float16; or from uint32, as bfloat16 with the low lanes in the low bits."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         if array.dtype == types.float32:
             return builder.load(_address(context, builder, signature, arguments, _FLOATS), align=4)
+        if array.dtype == types.uint16:
+            halves = ir.VectorType(ir.HalfType(), LANES)
+            return builder.fpext(
+                builder.load(_address(context, builder, signature, arguments, halves), align=2), _FLOATS
+            )
         half = ir.VectorType(_INT, LANES // 2)
         pairs = builder.load(_address(context, builder, signature, arguments, half), align=4)
         low, high = builder.shl(pairs, ir.Constant(half, 16)), builder.and_(pairs, ir.Constant(half, -65536))
@@ -107,6 +115,12 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
             )
 
     return types.void(array, types.intp), build
+
+
+@njit
+def new_counter() -> Any:
+    """A function of its own, since a parallel kernel would start its threads to fill this one element."""
+    return np.zeros(1, np.int64)
 
 
 @intrinsic

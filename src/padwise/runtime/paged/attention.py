@@ -1,5 +1,7 @@
 """What transformers calls for masks and for attention, in a model that runs over a paged cache."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -21,6 +23,15 @@ class Attends(Protocol):
 
 # Not an argument, since many models do not hand their arguments down to attention.
 current_cache: ContextVar[Attends] = ContextVar("current_cache")
+
+
+@contextmanager
+def attending_in(cache: Attends) -> Iterator[None]:
+    before = current_cache.set(cache)
+    try:
+        yield
+    finally:
+        current_cache.reset(before)
 
 
 @dataclass(frozen=True)

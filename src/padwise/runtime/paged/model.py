@@ -19,6 +19,7 @@ from padwise.runtime.kernels.layers import can_tune, tune
 from padwise.runtime.loading import copy_sharing_weights
 from padwise.runtime.paged import attention
 from padwise.runtime.paged.block_manager import BlockManager
+from padwise.runtime.paged.fused import fuse_attention, fuse_layer
 from padwise.runtime.paged.kernel_cache import KernelCache
 from padwise.runtime.paged.kv_cache import KVCache
 from padwise.runtime.paged.scheduler import Scheduler
@@ -26,6 +27,7 @@ from padwise.runtime.paged.sequence import Chunk, Sequence
 from padwise.runtime.paged.state_slots import StateSlots
 from padwise.runtime.paged.step import Step
 from padwise.runtime.paged.torch_cache import FlashCache, TorchCache
+from padwise.runtime.self_test import tuned_or_plain
 from padwise.runtime.unpad.mixers import NO_INTERFACE, find_stateful_mixers
 from padwise.runtime.unpad.ragged import underlying_attention
 from padwise.runtime.unpad.switch import make_ragged
@@ -36,6 +38,18 @@ _CPU_CACHE_GB = 4.0
 _GPU_CACHE_SHARE = 0.7  # of the free memory; the rest is for a step's own tensors
 _PIECE = 256  # of a hybrid model's prompt, where the bits must not depend on the size of a step
 _SAMPLES, _DECODED, _SAMPLE_PIECE = (13, 6, 4), 3, 4  # the self-test's lengths, of which the last few are decoded
+
+
+def paged_model(name: str, model: PreTrainedModel, spec: TokenSpec, *, tuned: bool) -> "PagedModel":
+    """The quickest that passes its self-test, with a warning of whatever it falls short in."""
+    paged = tuned_or_plain(lambda tuned: PagedModel(model, spec, tuned=tuned), tuned=tuned)
+    if paged.flash_failure:
+        message = f"torch's paged attention fails a test ({paged.flash_failure}), so attention runs slower."
+        warnings.warn(message, PadwiseWarning, stacklevel=3)
+    if tuned and can_tune(model) and not paged.is_batch_invariant:
+        message = f"{name} has a layer whose rounding depends on the batch, so the last bits of its results do too."
+        warnings.warn(message, PadwiseWarning, stacklevel=3)
+    return paged
 
 
 class PagedModel:
@@ -57,12 +71,13 @@ class PagedModel:
 
         self.is_tuned = tuned and can_tune(model)
         if self.is_tuned:
-            tune(self._model)
+            tune(self._model, whole=fuse_attention, of_parts=fuse_layer)
         self._samples = sample_sequences(spec, _SAMPLES)
         with torch.inference_mode():
             rows = (torch.from_numpy(ids[None]).to(self.device) for ids in self._samples)
             expected = torch.cat([model(input_ids=row, use_cache=False).logits[0] for row in rows])
         self.cache: KVCache[Any]
+        self.flash_failure: str | None = None
         self._prove_quickest_cache(expected, model.dtype)
         self.is_batch_invariant = self.is_tuned and self._keeps_bits()
 
@@ -108,17 +123,13 @@ class PagedModel:
         inputs = torch.from_numpy(np.stack([ids, step.positions + self._offset])[:, None]).to(self.device)
         kept = torch.tensor(columns or [0], device=self.device)
         optional = {"position_ids": inputs[1], "logits_to_keep": kept}
-        before = attention.current_cache.set(self.cache)
-        try:
-            with batch_invariant() if self.is_tuned else nullcontext():
-                logits: Tensor = self._model(
-                    input_ids=inputs[0],
-                    attention_mask=torch.ones_like(inputs[0]),  # or transformers would look for packed sequences
-                    use_cache=False,
-                    **{name: value for name, value in optional.items() if name in self._arguments},
-                ).logits[0]
-        finally:
-            attention.current_cache.reset(before)
+        with attention.attending_in(self.cache), batch_invariant() if self.is_tuned else nullcontext():
+            logits: Tensor = self._model(
+                input_ids=inputs[0],
+                attention_mask=torch.ones_like(inputs[0]),  # or transformers would look for packed sequences
+                use_cache=False,
+                **{name: value for name, value in optional.items() if name in self._arguments},
+            ).logits[0]
         return (logits if "logits_to_keep" in self._arguments else logits[kept])[: len(columns)]
 
     def _prove_quickest_cache(self, expected: Tensor, dtype: torch.dtype) -> None:
@@ -129,8 +140,7 @@ class PagedModel:
             self._prove(FlashCache, expected, dtype)
         except Exception as error:  # torch's, or ours
             self._prove(TorchCache, expected, dtype)
-            message = f"torch's paged attention fails a test ({first_line(error)}), so attention runs slower."
-            warnings.warn(message, PadwiseWarning, stacklevel=1)
+            self.flash_failure = first_line(error)
 
     def _prove(self, kind: type[KVCache[Any]], expected: Tensor, dtype: torch.dtype) -> None:
         self.cache = kind(self.device)

@@ -107,7 +107,8 @@ class Classifier:
         self._runner = Runner(checkpoint.name, loaded, self.encoder, readout, max_batch_tokens, tuned=tuned)
         if len(self._runner.shape) != 1 + self.finds_entities:
             raise ModelError(f"{checkpoint.name}: gives scores of an unexpected shape. Check the class in its config.")
-        self._readout, self.max_length, self.fallback = readout, self.encoder.max_length, self._runner.fallback
+        self._readout, self.max_length = readout, self.encoder.max_length
+        self.fallback, self.is_batch_invariant = self._runner.fallback, self._runner.is_batch_invariant
         self.labels = _labels(loaded.config, self._runner.shape[-1])
         with refusing(checkpoint.name):
             self._activation = _activation(config, loaded.config, len(self.labels))

@@ -80,11 +80,8 @@ class Embedder:
         self._runner = Runner(checkpoint.name, loaded, self.encoder, self._readout, max_batch_tokens, tuned=tuned)
         if len(self._runner.shape) != 1:
             raise ModelError(f"{checkpoint.name}: gives a vector for each token. Pass --pooling (pooling= in Python).")
-        self.dimension, self.max_length, self.fallback = (
-            self._runner.shape[0],
-            self.encoder.max_length,
-            self._runner.fallback,
-        )
+        self.dimension, self.max_length = self._runner.shape[0], self.encoder.max_length
+        self.fallback, self.is_batch_invariant = self._runner.fallback, self._runner.is_batch_invariant
 
     def embed(
         self,

@@ -2,7 +2,9 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -21,10 +23,11 @@ from padwise.encoding.record_encoder import Plan
 from padwise.errors import PadwiseError, PadwiseWarning, RecordError
 from padwise.records.source import in_lists
 from padwise.runtime.kernels.flat_attention import attend_flat
+from padwise.runtime.kernels.invariance import batch_invariant
 from padwise.runtime.kernels.layers import can_tune, tune
-from padwise.runtime.kernels.threads import share_threads
 from padwise.runtime.loading import copy_sharing_weights, warn_of_padding
 from padwise.runtime.pooling.entities import Entity
+from padwise.runtime.pooling.fused import fuse_layer
 from padwise.runtime.pooling.input_encoder import InputEncoder, as_record
 from padwise.runtime.self_test import reason_for, tuned_or_plain
 from padwise.runtime.unpad.switch import make_ragged
@@ -77,25 +80,41 @@ class Runner:
         self._pad_id = architecture.config_pad_id if architecture.pools_by_pad else choose_pad_id(spec)
         if self._pad_id is None:  # transformers then refuses any batch of two
             self._budget = 1
-        self._is_tuned = tuned and can_tune(model)
+        # Any model can keep its bits then, if need be by running one sequence at a time.
+        self.is_batch_invariant = tuned and can_tune(model)
 
         samples = [Example(encoder.frame.around([ids.tolist()])[0]) for ids in sample_sequences(spec, (11, 4, 4))]
         alone = [self._vectors(model, [example], head)[0] for example in samples]
         self.shape: tuple[int, ...] = alone[0].shape  # of a result
 
-        def proven(candidate: PreTrainedModel) -> PreTrainedModel:
-            found = self._vectors(candidate, samples, head)
-            require_close(_joined(found), _joined(alone), "its results differ", precision=model.dtype)
+        def results(candidate: PreTrainedModel, *, together: bool) -> Tensor:
+            batches = [samples] if together else [[each] for each in samples]
+            return _joined([each for batch in batches for each in self._vectors(candidate, batch, head)])
+
+        def proven(candidate: PreTrainedModel, *, together: bool = True) -> PreTrainedModel:
+            found = results(candidate, together=together)
+            require_close(found, _joined(alone), "its results differ", precision=model.dtype)
             return candidate
 
-        self.fallback: str | None = None  # why the model runs on padded batches, if it does
+        self.fallback: str | None = None  # why the model does not run on flat batches, if it does not
         self._model, self._can_pad = model, True
         try:
             self._model = tuned_or_plain(
-                lambda tuned: proven(_unpadded_copy(model, spec, tuned=tuned)), tuned=self._is_tuned
+                lambda tuned: proven(_unpadded_copy(model, spec, tuned=tuned)), tuned=self.is_batch_invariant
             )
         except Exception as error:  # the model's own code, given what it did not expect
             self.fallback = reason_for(error)
+        if self.is_batch_invariant:
+            if self.fallback:
+                with suppress(Exception):  # it reads its layers' weights itself
+                    self._model = proven(_tuned_copy(model), together=False)
+            elif not torch.equal(results(self._model, together=True), results(self._model, together=False)):
+                self.fallback = "its rounding would otherwise depend on the batch"
+            if self.fallback:
+                self._budget = 1
+                message = f"{name} runs on batches of one text, which is slower: {self.fallback}."
+                warnings.warn(message, PadwiseWarning, stacklevel=3)
+        elif self.fallback:
             try:
                 proven(model)
             except ValueError:  # ours, or a classifier's that has no pad id
@@ -173,8 +192,6 @@ class Runner:
 
     @torch.inference_mode()
     def _vectors(self, model: PreTrainedModel, batch: Sequence[Example], head: Head) -> list[NDArray[np.float32]]:
-        if self._is_tuned:
-            share_threads()
         side = "left" if self._encoder.spec.architecture.pools_last_column else "right"
         layout = Layout.of([len(example.input_ids) for example in batch], side)
         arrays = {
@@ -185,7 +202,8 @@ class Runner:
             arrays["token_type_ids"] = layout.pad(
                 [each.token_type_ids or [0] * len(each.input_ids) for each in batch], 0
             )
-        return head(model, {name: torch.from_numpy(array).to(self._device) for name, array in arrays.items()})
+        with batch_invariant() if self.is_batch_invariant else nullcontext():
+            return head(model, {name: torch.from_numpy(array).to(self._device) for name, array in arrays.items()})
 
 
 def _unpadded_copy(model: PreTrainedModel, spec: TokenSpec, *, tuned: bool) -> PreTrainedModel:
@@ -193,9 +211,14 @@ def _unpadded_copy(model: PreTrainedModel, spec: TokenSpec, *, tuned: bool) -> P
     twin = copy_sharing_weights(model)
     unpadding = make_ragged(twin, spec)
     if tuned:
-        tune(twin)
+        tune(twin, whole=partial(fuse_layer, heads=getattr(model.config, "num_attention_heads", 1)))
         unpadding.planner.flattens_full_batches = True
         unpadding.attention_options["padwise_kernel"] = attend_flat
+    return twin
+
+
+def _tuned_copy(model: PreTrainedModel) -> PreTrainedModel:
+    tune(twin := copy_sharing_weights(model))
     return twin
 
 

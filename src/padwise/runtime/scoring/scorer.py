@@ -24,11 +24,11 @@ from padwise.runtime.kernels.invariance import batch_invariant
 from padwise.runtime.kernels.layers import can_tune
 from padwise.runtime.loading import context_of, open_model
 from padwise.runtime.logprobs import NOT_A_NUMBER, log_probabilities
-from padwise.runtime.paged.model import PagedModel
+from padwise.runtime.paged.model import paged_model
 from padwise.runtime.scoring.items import encode, record_of
 from padwise.runtime.scoring.prefix_tree import PrefixTree
 from padwise.runtime.scoring.windows import Window
-from padwise.runtime.self_test import reason_for, tuned_or_plain, warn_of_rounding
+from padwise.runtime.self_test import reason_for
 from padwise.sources import TokenizerSource
 
 _ITEMS_AT_A_TIME = 4096  # among which common beginnings are looked for
@@ -121,7 +121,7 @@ class Scorer:
         self.fallback: str | None = None  # why the model runs one item at a time, if it does
         self._score_windows: Callable[[list[Window]], list[list[float]]]
         try:
-            paged = tuned_or_plain(lambda tuned: PagedModel(loaded, self.spec, tuned=tuned), tuned=tuned)
+            paged = paged_model(checkpoint.name, loaded, self.spec, tuned=tuned)
         except Exception as error:  # the model's own code, given what it did not expect
             self.fallback, self.is_batch_invariant = reason_for(error), tuned and can_tune(loaded)
             self._score_windows = partial(_score_one_by_one, loaded, keeps_bits=self.is_batch_invariant)
@@ -130,8 +130,6 @@ class Scorer:
         else:
             self._score_windows = PrefixTree(paged, max_step_tokens).score
             self.is_batch_invariant = paged.is_batch_invariant
-            if paged.is_tuned and not paged.is_batch_invariant:
-                warn_of_rounding(checkpoint.name)
         self._running = threading.Lock()
 
     def score(self, items: Iterable[Any]) -> list[Score]:

@@ -31,7 +31,7 @@ def find_mixers(text_model: nn.Module, *, generously: bool = False) -> list[nn.M
     `generously` adds every attention, and any whole layer that takes a cache for no part of it.
     """
 
-    attentions = set(filter(_is_attention, set(map(type, text_model.modules()))))
+    attentions = set(filter(is_attention, set(map(type, text_model.modules()))))
 
     def search(module: nn.Module) -> Iterator[nn.Module]:
         inner = [mixer for child in module.children() for mixer in search(child)]
@@ -50,12 +50,12 @@ def find_mixers(text_model: nn.Module, *, generously: bool = False) -> list[nn.M
 
 def find_stateful_mixers(text_model: nn.Module) -> list[nn.Module]:
     """Those that keep all that they need of earlier tokens in a cache, and are no attention."""
-    return [each for each in find_mixers(text_model) if _takes_cache(each) and not _is_attention(type(each))]
+    return [each for each in find_mixers(text_model) if _takes_cache(each) and not is_attention(type(each))]
 
 
 def bypasses_interface(text_model: nn.Module) -> bool:
     kinds = set(map(type, text_model.modules()))
-    return any("Attention" in kind.__name__ for kind in kinds) and not any(map(_is_attention, kinds))
+    return any("Attention" in kind.__name__ for kind in kinds) and not any(map(is_attention, kinds))
 
 
 def _names_in(function: Any) -> set[str]:
@@ -63,7 +63,7 @@ def _names_in(function: Any) -> set[str]:
     return set(code.co_names) if code else set()
 
 
-def _is_attention(kind: type) -> bool:
+def is_attention(kind: type) -> bool:
     methods = (method for each in kind.__mro__ for method in vars(each).values())
     return not issubclass(kind, PreTrainedModel) and any(
         "ALL_ATTENTION_FUNCTIONS" in _names_in(each) for each in methods

@@ -77,7 +77,12 @@ def _attention(
     query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))  # [tokens, heads, head size]
     key, value = row.whole_sequences(key), row.whole_sequences(value)
     is_plain = not args and not options.get("dropout") and all(options.get(name) is None for name in _EXTRAS)
-    if window == varlen.EVERYTHING and is_plain and key.shape == query.shape and "padwise_kernel" in options:
+    if (
+        window == varlen.EVERYTHING
+        and is_plain
+        and key.shape == query.shape == value.shape
+        and "padwise_kernel" in options
+    ):
         output = options["padwise_kernel"](query, key, value, row.cu_seqlens[0], options.get("scaling"))
     elif window and is_plain and own == "sdpa":
         output = varlen.attend(query, key, value, row, window, options.get("scaling"))
