@@ -1,6 +1,6 @@
-"""Forward and backward on padded batches, with and without `unpad`, on a random model and random tokens.
+"""Training with and without `unpad`, and `Generator` beside `generate`, on random models and random tokens.
 
-It downloads nothing. The sides must give the same loss and gradient norm, within what bfloat16 allows.
+It downloads nothing. The sides must give the same results, within what bfloat16 allows.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import time
 
 import numpy as np
 import torch
+from limit import timed
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import padwise
@@ -55,6 +56,33 @@ def run(model, batches):
     return time.perf_counter() - start, torch.cuda.max_memory_allocated() / 1e6 if is_cuda else np.nan, results
 
 
+def compare_generation(model, length):
+    """96 prompts, 32 at a time. Rounding changes a random model's greedy tokens, so log-probabilities are compared."""
+    random, new = np.random.default_rng(0), length // 4
+    prompts = sorted((random.integers(10, VOCABULARY, random.integers(8, length)).tolist() for _ in range(96)), key=len)
+    model.generation_config.update(eos_token_id=None, pad_token_id=0)
+    generator = padwise.Generator(model, cache_gb=2)
+
+    def theirs(some):
+        for start in range(0, len(some), 32):
+            rows = [torch.tensor(each) for each in some[start : start + 32]]
+            ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side="left").to(model.device)
+            model.generate(ids, attention_mask=(ids != 0).long(), max_new_tokens=new, do_sample=False).tolist()
+
+    def ours(some):
+        return generator.generate(some, new, 0, logprobs=0, stop_ids=[])
+
+    for side in (theirs, ours):
+        side([prompts[0][::-1]])
+    (before, _), (after, completions) = timed(theirs, prompts), timed(ours, prompts)
+    for done in completions[::8]:
+        with torch.no_grad():
+            logits = model(torch.tensor([done.prompt_ids + done.token_ids[:-1]], device=model.device)).logits[0, -new:]
+        if not np.allclose(done.logprobs, logits.float().log_softmax(-1).amax(-1).cpu(), atol=0.1):
+            sys.exit(f"Generator's log-probabilities differ from those of {model.config.model_type}")
+    print(f"{model.config.model_type:6} {'generation':16} {before / after:5.2f} times as fast")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
@@ -75,6 +103,7 @@ def main():
             print(
                 f"{model_type:6} {name:16} {before / after:5.2f} times as fast, {peak:7,.0f} MB for {peak_before:7,.0f}"
             )
+        compare_generation(plain.eval().to(torch.float32 if args.device == "cpu" else torch.bfloat16), args.length)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -50,17 +50,22 @@ def server(command):
     }
     with subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], **quiet) as process:
         try:
-            while process.poll() is None:
+            while process.poll() is None and not is_healthy(port):
                 time.sleep(0.5)
-                with suppress(ConnectionError), socket.create_connection(("127.0.0.1", port)):
-                    break
             send("/health")
             yield send
         finally:
             process.kill()
 
 
-def timed(work, inputs):
+def is_healthy(port):
+    with suppress(ConnectionError), closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+    return False
+
+
+def from_clients(work, inputs):
     with ThreadPoolExecutor(CLIENTS) as pool:
         start = time.perf_counter()
         outputs = list(pool.map(work, inputs))
@@ -92,8 +97,8 @@ def generate(rows, args):
                 chunks = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
                 return "".join(choice["delta"].get("content") or "" for chunk in chunks for choice in chunk["choices"])
 
-            timed(chat, [warm_up])
-            seconds, texts = timed(chat, chats)
+            from_clients(chat, [warm_up])
+            seconds, texts = from_clients(chat, chats)
         same = sum(text == each.text for text, each in zip(texts, expected, strict=True))
         print(
             f"{side}: {total / seconds:.1f} tokens/s, {own / seconds:.2f} of Generator's, {same} outputs as its",
@@ -114,7 +119,7 @@ def embed(rows, args):
                     base64.b64decode(json.loads(send("/v1/embeddings", body))["data"][0]["embedding"]), "<f4"
                 )
 
-            return timed(one, rows)
+            return from_clients(one, rows)
 
         rounds = [(run(batched), run(single)) for _ in range(args.rounds + 1)][1:]
     if max(np.abs(np.subtract(on[1], off[1])).max() for on, off in rounds) > 1e-4:
