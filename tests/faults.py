@@ -199,6 +199,12 @@ CASES = {
         (None, *OWN_ENDING, tokenizer_config(eos_token="<|done|>")),
         (None, generation(eos_token_id=END)),
     ],
+    "stop-suppressed": [
+        ("error", generation(suppress_tokens=[5, END])),
+        ("error", template(...), generation(eos_token_id=EOS, suppress_tokens=[EOS])),
+        (None, generation(suppress_tokens=[5, EOS])),
+        (None, generation(begin_suppress_tokens=[END])),
+    ],
     "eos-not-stop": [
         ("warning", template(...), generation(eos_token_id=END)),
         ("warning", template(...), generation(eos_token_id=...)),

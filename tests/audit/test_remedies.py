@@ -51,6 +51,7 @@ REMEDIES = [
     ("turn-end-not-stop", faults.NO_STOP, SETTING, None),
     ("turn-end-not-stop", with_weights(template(CHATML.replace("im_end", "eot"))), COMMAND, None),
     ("stops-in-one-runtime", planted("stops-in-one-runtime", 0), "eos_token", tokenizer_config(eos_token="<|done|>")),
+    ("stop-suppressed", planted("stop-suppressed", 0), SETTING, None),
     ("eos-not-stop", planted("eos-not-stop", 0), SETTING, None),
     ("generation-prompt-differs", planted("generation-prompt-differs", 2), "Write that header", template(CHATML)),
     (

@@ -129,3 +129,12 @@ def test_a_tokenizer_that_is_far_smaller_than_the_trained_rows(folder, tmp_path)
     model.get_input_embeddings().weight.data[305:] = 0
     model.save_pretrained(folder)
     assert not found(check(folder), "tokenizer-mismatch")
+
+
+def test_a_report_says_that_an_adapter_has_no_weights(folder, tmp_path):
+    save_weights(folder)
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(folder), peft.LoraConfig(task_type="CAUSAL_LM"))
+    model.save_pretrained(adapter := tmp_path / "lora")
+    assert "adapter_model" not in str(check(adapter))
+    (adapter / "adapter_model.safetensors").unlink()
+    assert "the adapter has no adapter_model.safetensors" in " ".join(str(check(adapter)).split())

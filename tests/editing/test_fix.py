@@ -30,6 +30,7 @@ SAFE = {
     "turn-end-not-stop": [0, 2, 3, 5],
     "stops-in-one-runtime": [0],
     "eos-not-stop": [0, 1],
+    "stop-suppressed": [0, 1],
     "stale-post-processor": [0],
     "marker-splits": [0, 1],
     "saved-padding": [0, 1],

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from padwise.audit.finding import Location
 from padwise.audit.rules.model.weights import named, used_tokens
 from padwise.audit.rules.rule import Problem, Stage, rule
-from padwise.audit.rules.subject import Subject
+from padwise.audit.rules.subject import Skip, Subject
 from padwise.audit.untrained import surely, untrained_outputs, untrained_tokens
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -99,6 +99,8 @@ def adapter_does_not_fit(subject: Subject) -> Iterator[Problem]:
         )
     if not subject.require_weights().quantised:
         yield from _misshapen(checkpoint, adapter)
+    if ADAPTER_WEIGHTS not in adapter.files.paths:
+        raise Skip(f"the adapter has no {ADAPTER_WEIGHTS}")
 
 
 def _lost(adapter: Adapter) -> str | None:

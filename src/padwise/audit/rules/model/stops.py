@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from padwise.audit.edits import AddStop, Fix, SetRole, safe
+from padwise.audit.edits import AddStop, Fix, SetKey, SetRole, safe
 from padwise.audit.finding import Location
 from padwise.audit.rules.model.chat import template_location
 from padwise.audit.rules.model.markers import adding_markers
@@ -12,6 +12,7 @@ from padwise.audit.untrained import surely, untrained_tokens
 from padwise.checkpoint.chat.format import Ending
 from padwise.checkpoint.files import CONFIG, GENERATION_CONFIG
 from padwise.checkpoint.runtimes import AS_GGUF, stop_ids_by_runtime
+from padwise.checkpoint.settings import generation_setting, ids_in
 from padwise.checkpoint.stops import configured_stop_ids, stop_setting, unstopped_endings
 from padwise.wording import listed
 
@@ -105,6 +106,27 @@ def eos_not_stop(subject: Subject) -> Iterator[Problem]:
             f"Set eos_token_id to {[*spec.stop_ids, spec.eos.id]}.",
             [Location(stops.source, stops.key)],
             fixes=[safe(AddStop(spec.eos.id))],
+        )
+
+
+@rule("stop-suppressed", Stage.FILES, "error")
+def stop_suppressed(subject: Subject) -> Iterator[Problem]:
+    """The generation config forbids the token that ends a reply or a text.
+
+    `generate` never chooses a token in `suppress_tokens`, so every answer runs to its limit. `fix` takes the id out.
+    """
+    checkpoint, spec, chat = subject.checkpoint, subject.spec, subject.chat
+    if not spec.architecture.generates or (setting := generation_setting(checkpoint, "suppress_tokens")) is None:
+        return
+    closing = set(map(checkpoint.id_of, chat.reply.closing)) if chat and chat.reply else set()
+    ends = [each for each in spec.stop_ids if each in closing] or list(spec.stop_ids)
+    if ends and set(ends) <= set(ids_in(setting)):
+        kept = [each for each in ids_in(setting) if each not in ends]
+        yield Problem(
+            f"The model ends with the id {listed(ends)}, which suppress_tokens forbids. It cannot stop in `generate`.",
+            f"Set suppress_tokens to {kept}.",
+            [Location(setting.source, setting.key)],
+            fixes=[safe(SetKey(setting.source, setting.key, kept))],
         )
 
 
