@@ -1,5 +1,6 @@
 import math
 
+import peft
 import pytest
 import torch
 from hub_models import MISTRAL, SMOL, T5, reference
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 from tiny import END, chat, random_model
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-from padwise import PadwiseError, PadwiseWarning, Scorer
+from padwise import ModelError, PadwiseError, PadwiseWarning, Scorer
 from padwise.runtime.scoring.windows import windows_of
 
 STEM = [5 + 7 * i % 290 for i in range(70)]
@@ -132,6 +133,17 @@ def test_an_encoder_decoder_scores_an_answer():
     loss = model(**reference(T5)("Name a colour.", text_target="Dark red", return_tensors="pt")).loss
     assert -pair.logprob / len(pair.token_ids) == close_to(loss.item())
     assert "Give it a pair" in text.error
+
+
+def test_a_loaded_adapter_applies_or_is_refused(folder):
+    def adapted(**settings):
+        config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **settings)
+        return peft.get_peft_model(decoder(), config).eval()
+
+    model = adapted()
+    assert Scorer(model, tokenizer=folder).score([STEM])[0].logprobs == close_to(logprobs(model, STEM))
+    with pytest.raises(ModelError, match="decides at each call"):
+        Scorer(adapted(alora_invocation_tokens=STEM[3:5]), tokenizer=folder)
 
 
 def test_a_bad_item_fails_alone(folder):

@@ -3,6 +3,7 @@
 import warnings
 from typing import TYPE_CHECKING, Any
 
+from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.weights.adapter import Adapter
 from padwise.checkpoint.weights.embeddings import module_of
 from padwise.errors import ModelError, first_line, missing_extra
@@ -41,6 +42,16 @@ def merged(wrapped: Any, adapter: Adapter) -> "PreTrainedModel":
     except Exception as error:  # PEFT's, on a method that cannot be merged
         raise _cannot_merge(adapter, error) from error
     return model
+
+
+def require_no_steering(checkpoint: Checkpoint) -> None:
+    """An engine runs the model inside PEFT's wrapper, where an adapter that the wrapper steers would act wrongly."""
+    for name, config in getattr(checkpoint.model, "peft_config", {}).items():
+        if getattr(config, "alora_invocation_tokens", None) or config.peft_type in ("XLORA", "POLY"):
+            raise ModelError(
+                f"{checkpoint.name}: PEFT decides at each call how its adapter {name!r} applies, and padwise does not. "
+                "Run it with PEFT, or give an adapter that can be merged."
+            )
 
 
 def _cannot_merge(adapter: Adapter, error: Exception) -> ModelError:

@@ -13,6 +13,7 @@ from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.heads import Head
 from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.errors import ModelError, PadwiseError, PadwiseWarning, first_line
+from padwise.runtime.adapters import require_no_steering
 from padwise.runtime.models import load_weights, transformers_model
 from padwise.runtime.unpad.wrapping import unwrap
 
@@ -39,6 +40,7 @@ def open_model(
     if isinstance(precision, str) or precision not in (None, *_DTYPES.values()):
         raise PadwiseError(f"dtype is one of {', '.join(_DTYPES)}, not {dtype!r}.")
     checkpoint.require_runnable()
+    require_no_steering(checkpoint)
 
     architecture = build_spec(checkpoint).architecture
     _require_fitting_head(checkpoint, architecture, use)
