@@ -130,6 +130,17 @@ def test_other_heads(model_type, settings, is_flat):
     assert (classifier.fallback is None) == is_flat
 
 
+def test_a_short_text_does_not_change_the_model_for_a_long_one():
+    """On a short input, BigBird swaps its sparse attention for the full one."""
+    model = random_model("big_bird", AutoModel, block_size=2, num_random_blocks=1)
+    short, long = [5, 6, 7], list(range(5, 65))
+    with pytest.warns(PadwiseWarning, match="one text"):
+        embedder = Embedder(model, "mean", tokenizer=GPT2)
+    found = [embedder.embed([{"input_ids": ids}])[0] for ids in (short, long)]
+    expected = [model(torch.tensor([ids]))[0][0].mean(0).tolist() for ids in (long, short)]
+    assert np.allclose(found, expected[::-1], atol=1e-4)
+
+
 @pytest.mark.slow
 def test_a_head_that_would_be_random_is_refused():
     with pytest.raises(ModelError, match="no weights for classifier"):

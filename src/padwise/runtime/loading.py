@@ -2,6 +2,8 @@
 
 import copy
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -11,6 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from padwise.checkpoint.architecture import Architecture, rope_limit
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.heads import Head
+from padwise.checkpoint.loading import quiet_transformers
 from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.errors import ModelError, PadwiseError, PadwiseWarning, first_line
 from padwise.runtime.adapters import require_no_steering
@@ -70,6 +73,19 @@ def copy_sharing_weights(model: PreTrainedModel) -> PreTrainedModel:
     twin = copy.deepcopy(model, shared)
     unwrap(twin)
     return twin.eval()
+
+
+@contextmanager
+def keeping_layers(model: PreTrainedModel) -> Iterator[None]:
+    """Put back any layers that a call replaces. On a short input, BigBird gives up its sparse attention for good."""
+    before = {module: vars(module) | {"_modules": dict(module._modules)} for module in model.modules()}
+    try:
+        with quiet_transformers():  # which would say so for each input
+            yield
+    finally:
+        if list(model.modules()) != list(before):
+            for module, attributes in before.items():
+                vars(module).update(attributes)
 
 
 def context_of(config: PreTrainedConfig, spec: TokenSpec) -> int:

@@ -25,7 +25,7 @@ from padwise.records.source import in_lists
 from padwise.runtime.kernels.flat_attention import attend_flat
 from padwise.runtime.kernels.invariance import batch_invariant
 from padwise.runtime.kernels.layers import can_tune, tune
-from padwise.runtime.loading import copy_sharing_weights, warn_of_padding
+from padwise.runtime.loading import copy_sharing_weights, keeping_layers, warn_of_padding
 from padwise.runtime.pooling.entities import Entity
 from padwise.runtime.pooling.fused import fuse_layer
 from padwise.runtime.pooling.input_encoder import InputEncoder, as_record
@@ -84,7 +84,8 @@ class Runner:
         self.is_batch_invariant = tuned and can_tune(model)
 
         samples = [Example(encoder.frame.around([ids.tolist()])[0]) for ids in sample_sequences(spec, (11, 4, 4))]
-        alone = [self._vectors(model, [example], head)[0] for example in samples]
+        with keeping_layers(model):
+            alone = [self._vectors(model, [example], head)[0] for example in samples]
         self.shape: tuple[int, ...] = alone[0].shape  # of a result
 
         def results(candidate: PreTrainedModel, *, together: bool) -> Tensor:
@@ -92,7 +93,8 @@ class Runner:
             return _joined([each for batch in batches for each in self._vectors(candidate, batch, head)])
 
         def proven(candidate: PreTrainedModel, *, together: bool = True) -> PreTrainedModel:
-            found = results(candidate, together=together)
+            with keeping_layers(candidate):
+                found = results(candidate, together=together)
             require_close(found, _joined(alone), "its results differ", precision=model.dtype)
             return candidate
 
@@ -165,7 +167,8 @@ class Runner:
         distinct = {key(example): example for example in examples if isinstance(example, Example)}
         vectors: dict[tuple[int, ...], NDArray[np.float32]] = {}
         for batch in self._batches(sorted(distinct.values(), key=lambda example: -len(example.input_ids))):
-            vectors |= dict(zip(map(key, batch), self._vectors(self._model, batch, head), strict=True))
+            with keeping_layers(self._model) if self.fallback else nullcontext():
+                vectors |= dict(zip(map(key, batch), self._vectors(self._model, batch, head), strict=True))
         for example in examples:
             if isinstance(example, str):
                 yield PooledOutput(None, example)

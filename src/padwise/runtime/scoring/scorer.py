@@ -22,7 +22,7 @@ from padwise.errors import PadwiseError, PadwiseWarning, RecordError
 from padwise.records.record import Single, sequences_of, without_other_answers
 from padwise.runtime.kernels.invariance import batch_invariant
 from padwise.runtime.kernels.layers import can_tune
-from padwise.runtime.loading import context_of, open_model
+from padwise.runtime.loading import context_of, keeping_layers, open_model
 from padwise.runtime.logprobs import NOT_A_NUMBER, log_probabilities
 from padwise.runtime.paged.model import paged_model
 from padwise.runtime.scoring.items import encode, record_of
@@ -205,7 +205,7 @@ def _score_one_by_one(model: PreTrainedModel, windows: list[Window], *, keeps_bi
     results = []
     for ids, targets, source in windows:
         inputs = {"input_ids": ids[:-1]} if source is None else {"input_ids": source, "labels": ids}
-        with batch_invariant() if keeps_bits else nullcontext():
+        with keeping_layers(model), batch_invariant() if keeps_bits else nullcontext():
             tensors = {name: torch.tensor([each], device=model.device) for name, each in inputs.items()}
             logits = model(**tensors, use_cache=False).logits[0]
         rows = targets if source is not None else [each - 1 for each in targets]
