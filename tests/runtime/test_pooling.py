@@ -130,6 +130,11 @@ def test_other_heads(model_type, settings, is_flat):
     assert (classifier.fallback is None) == is_flat
 
 
+def test_a_token_without_an_embedding_fails_alone():
+    bad, good = Embedder(random_model("bert", AutoModel), "mean", tokenizer=GPT2).run(["hello", "a"])
+    assert ("embeddings end at 319" in bad.error, good.error) == (True, None)
+
+
 def test_a_short_text_does_not_change_the_model_for_a_long_one():
     """On a short input, BigBird swaps its sparse attention for the full one."""
     model = random_model("big_bird", AutoModel, block_size=2, num_random_blocks=1)

@@ -3,7 +3,7 @@ import math
 import peft
 import pytest
 import torch
-from hub_models import MISTRAL, SMOL, T5, reference
+from hub_models import GPT2, MISTRAL, SMOL, T5, reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import END, chat, random_model
@@ -161,6 +161,11 @@ def test_a_bad_item_fails_alone(folder):
     assert [cause for cause, each in zip(bad, failed, strict=True) if cause not in each.error] == []
     assert all(math.isnan(each.logprob) for each in failed)
     assert (good.error, scorer.score([])) == (None, [])
+
+
+def test_a_token_without_an_embedding_fails_alone():
+    bad, good = Scorer(decoder(), tokenizer=GPT2).score(["hello world", "a a"])
+    assert ("embeddings end at 319" in bad.error, good.error) == (True, None)
 
 
 @pytest.mark.parametrize("options", [{"max_length": 10**6}, {"stride": 0}, {"stride": 9, "max_length": 8}])

@@ -203,6 +203,14 @@ class RecordEncoder:
         joined = prompt + record.answer
         return Plan(Form.DOCUMENT, (annotate(joined, trained=((len(prompt), len(joined)),)),))
 
+    def require_embeddings(self, ids: Sequence[int]) -> None:
+        """Raises `RecordError` for a token that was added to the tokenizer, and not to the model."""
+        if (rows := self.spec.embedding_rows) and (highest := max(ids, default=0)) >= rows:
+            raise RecordError(
+                f"it has the token {self.pipeline.backend.id_to_token(highest)!r}, whose id is {highest}, and the "
+                f"model's embeddings end at {rows - 1}. Resize them, or use the model's own tokenizer"
+            )
+
     def _require_valid(self, record: Tokenized) -> None:
         if not record.input_ids:
             raise RecordError("'input_ids' is empty")

@@ -148,6 +148,7 @@ class Runner:
         def assembled(plan: Plan) -> Example | str:
             try:
                 example = encoder.assemble(plan, next(tokens), encoder.max_length)
+                encoder.require_embeddings(example.input_ids)
             except RecordError as error:
                 return str(error)
             return self._fault(example) or example

@@ -28,6 +28,7 @@ def encode(encoder: RecordEncoder, record: Single, length: int, stride: int) -> 
     windows: list[Window] = []
     for plan, tokens in zip(plans, encoder.tokenize(plans), strict=True):
         example = encoder.assemble(plan, tokens)
+        encoder.require_embeddings(example.input_ids)
         ids, targets = example.input_ids, _targets(plan, example)
         is_continuation = any(text.trained is not None for text in plan.texts)
         if targets[:1] == [0] and is_continuation and (start := encoder.spec.bos or encoder.spec.eos):
@@ -62,6 +63,7 @@ def _translation(encoder: RecordEncoder, record: Single) -> Window:
     labels = [each for each in example.labels or () if each != IGNORE_INDEX]
     if plan.form not in (Form.TRANSLATION, Form.READY) or not labels:
         raise RecordError("an encoder-decoder scores an answer to an input. Give it a pair")
+    encoder.require_embeddings([*example.input_ids, *labels])
     longest, context = max(len(example.input_ids), len(labels)), encoder.spec.context_length
     if context and longest > context:
         raise RecordError(f"it has {longest:,} tokens, and the context is {context:,}. Shorten it")
