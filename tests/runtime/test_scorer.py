@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tiny import END, chat, random_model
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-from padwise import ModelError, PadwiseError, PadwiseWarning, Scorer
+from padwise import Generator, ModelError, PadwiseError, PadwiseWarning, Scorer
 from padwise.runtime.scoring.windows import windows_of
 
 STEM = [5 + 7 * i % 290 for i in range(70)]
@@ -123,6 +123,15 @@ def test_models_that_cannot_be_paged_are_scored_one_by_one(folder):
     with pytest.warns(PadwiseWarning, match="one item at a time"):
         scorer = Scorer(model, tokenizer=folder)
     assert scorer.score([STEM])[0].logprobs == close_to(logprobs(model, STEM))
+
+
+def test_a_model_that_sees_later_tokens_scores_nothing(folder):
+    model = random_model("xlnet", AutoModelForCausalLM, d_head=8, d_inner=48)
+    with pytest.raises(ModelError, match="sees the tokens"):
+        Scorer(model, tokenizer=folder)
+    with pytest.warns(PadwiseWarning, match="runs on"):
+        generator = Generator(model)
+    assert "sees the tokens" in generator.generate([STEM[:5]], 0, prompt_logprobs=0)[0].error
 
 
 def test_an_encoder_decoder_scores_an_answer():

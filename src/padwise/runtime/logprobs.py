@@ -5,8 +5,15 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
+
+from padwise.batching.samples import require_close, sample_sequences
+from padwise.checkpoint.spec import TokenSpec
+from padwise.errors import ModelError
+from padwise.runtime.loading import keeping_layers
 
 NOT_A_NUMBER = "the model's output is not a number. Run it in float32 or bfloat16, and check its weights"
+LOOKS_AHEAD = "the model sees the tokens that it would score. Give a causal language model"
 _ROWS_AT_A_TIME = 256
 
 
@@ -28,3 +35,20 @@ def log_probabilities(logits: Tensor, tokens: Sequence[int], alternatives: int =
         else:
             found += [Logprob(each, {}) for each in own]
     return found
+
+
+@torch.inference_mode()
+def looks_ahead(model: PreTrainedModel, spec: TokenSpec) -> bool:
+    """Whether a decoder's logits depend on later tokens, as XLNet's do. It can still generate, but not score."""
+    start, *endings = (each.tolist() for each in sample_sequences(spec, (2, 6, 6)))
+    rows = (torch.tensor([start + ending], device=model.device) for ending in endings)
+    try:
+        with keeping_layers(model):
+            first, second = (model(input_ids=row, use_cache=False).logits[0, : len(start)] for row in rows)
+    except Exception:  # the model's own, which scoring will meet and report too
+        return False
+    try:
+        require_close(first, second, "they differ", precision=model.dtype)
+    except ModelError:
+        return bool(first.isfinite().all())
+    return False

@@ -4,8 +4,9 @@ import itertools
 import os
 import threading
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ from padwise.runtime.generation.request import SAMPLING_PARAM_NAMES, Completion,
 from padwise.runtime.generation.request_state import RequestState
 from padwise.runtime.generation.sampling import NO_TOKEN, choose_on_host
 from padwise.runtime.loading import context_of, open_model, warn_of_padding
-from padwise.runtime.logprobs import NOT_A_NUMBER, Logprob, log_probabilities
+from padwise.runtime.logprobs import LOOKS_AHEAD, NOT_A_NUMBER, Logprob, log_probabilities, looks_ahead
 from padwise.runtime.paged.model import paged_model
 from padwise.runtime.paged.sequence import Sequence
 from padwise.runtime.self_test import reason_for
@@ -105,11 +106,13 @@ class Generator:
         self.fallback: str | None = None  # why the model runs on padded batches, if it does
         self.is_batch_invariant = False  # whether a sequence gets the same bits in any batch
         self._engine: Engine
+        self._looks_ahead: Callable[[], bool] | None = None  # a paged model has proved that it does not
         try:
             paged = paged_model(checkpoint.name, loaded, self.spec, tuned=tuned)
         except Exception as error:  # the model's own code, given what it did not expect
             self.fallback = reason_for(error)
             self._engine = padded = PaddedEngine(loaded, self.spec, max_batch_size)
+            self._looks_ahead = cache(partial(looks_ahead, loaded, self.spec))
             warn_of_padding(checkpoint.name, self.fallback, can_pad=padded.can_pad)
         else:
             paged.allocate(max_batch_size, cache_tokens or max_batch_size * self._context, cache_gb)
@@ -217,6 +220,8 @@ class Generator:
             ids = self.vocabulary.encode(prompt)
             if chosen.prompt_logprobs is not None and self.spec.architecture.kind != "decoder":
                 raise RecordError("an encoder-decoder does not predict its prompt. Leave prompt_logprobs out")
+            if chosen.prompt_logprobs is not None and self._looks_ahead and self._looks_ahead():
+                raise RecordError(LOOKS_AHEAD)
             room, text = self._room(len(ids), chosen.max_new_tokens), self.vocabulary.text_after(ids, chosen.stop)
             self._inbox.append(RequestState(number, ids, client, chosen, room, text))
         except RecordError as error:

@@ -18,12 +18,12 @@ from padwise.batching.lengths import require_count
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.encoding.control import AllowControl
 from padwise.encoding.record_encoder import RecordEncoder
-from padwise.errors import PadwiseError, PadwiseWarning, RecordError
+from padwise.errors import ModelError, PadwiseError, PadwiseWarning, RecordError
 from padwise.records.record import Single, sequences_of, without_other_answers
 from padwise.runtime.kernels.invariance import batch_invariant
 from padwise.runtime.kernels.layers import can_tune
 from padwise.runtime.loading import context_of, keeping_layers, open_model
-from padwise.runtime.logprobs import NOT_A_NUMBER, log_probabilities
+from padwise.runtime.logprobs import LOOKS_AHEAD, NOT_A_NUMBER, log_probabilities, looks_ahead
 from padwise.runtime.paged.model import paged_model
 from padwise.runtime.scoring.items import encode, record_of
 from padwise.runtime.scoring.prefix_tree import PrefixTree
@@ -123,6 +123,8 @@ class Scorer:
         try:
             paged = paged_model(checkpoint.name, loaded, self.spec, tuned=tuned)
         except Exception as error:  # the model's own code, given what it did not expect
+            if self.spec.architecture.kind == "decoder" and looks_ahead(loaded, self.spec):
+                raise ModelError(f"{checkpoint.name}: {LOOKS_AHEAD}.") from None
             self.fallback, self.is_batch_invariant = reason_for(error), tuned and can_tune(loaded)
             self._score_windows = partial(_score_one_by_one, loaded, keeps_bits=self.is_batch_invariant)
             message = f"{checkpoint.name} is scored one item at a time, which is slower: {self.fallback}."
