@@ -109,6 +109,13 @@ def test_real_models(engine, name):
 
 
 @pytest.mark.filterwarnings("ignore:.*runs on")
+def test_the_shortest_texts_keep_their_bits_where_experts_share_one_product():
+    engine, run = embedder(tiny("llama4_text", AutoModel), 512)
+    rows = [STEM[:1], STEM[5:8], STEM[:20]]
+    assert (engine.is_batch_invariant, run(rows)) == (True, [run([each])[0] for each in rows])
+
+
+@pytest.mark.filterwarnings("ignore:.*runs on")
 def test_an_engine_says_where_it_cannot_promise_that():
     llama, bert = tiny("llama", AutoModelForCausalLM), tiny("bert", AutoModel)
     engines = [

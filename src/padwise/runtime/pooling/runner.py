@@ -88,15 +88,20 @@ class Runner:
             alone = [self._vectors(model, [example], head)[0] for example in samples]
         self.shape: tuple[int, ...] = alone[0].shape  # of a result
 
-        def results(candidate: PreTrainedModel, *, together: bool) -> Tensor:
-            batches = [samples] if together else [[each] for each in samples]
+        def results(candidate: PreTrainedModel, examples: list[Example], *, together: bool) -> Tensor:
+            batches = [examples] if together else [[each] for each in examples]
             return _joined([each for batch in batches for each in self._vectors(candidate, batch, head)])
 
         def proven(candidate: PreTrainedModel, *, together: bool = True) -> PreTrainedModel:
             with keeping_layers(candidate):
-                found = results(candidate, together=together)
+                found = results(candidate, samples, together=together)
             require_close(found, _joined(alone), "its results differ", precision=model.dtype)
             return candidate
+
+        def keeps_bits(candidate: PreTrainedModel) -> bool:
+            # torch multiplies a matrix of very few rows in another way.
+            examples = [*samples, Example(samples[0].input_ids[:1])]
+            return torch.equal(*(results(candidate, examples, together=each) for each in (True, False)))
 
         self.fallback: str | None = None  # why the model does not run on flat batches, if it does not
         self._model, self._can_pad = model, True
@@ -110,7 +115,7 @@ class Runner:
             if self.fallback:
                 with suppress(Exception):  # it reads its layers' weights itself
                     self._model = proven(_tuned_copy(model), together=False)
-            elif not torch.equal(results(self._model, together=True), results(self._model, together=False)):
+            elif not keeps_bits(self._model):
                 self.fallback = "its rounding would otherwise depend on the batch"
             if self.fallback:
                 self._budget = 1
