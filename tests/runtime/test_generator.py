@@ -360,3 +360,14 @@ def test_what_cannot_generate(model):
             Generator(model, **options)
     with pytest.raises(PadwiseError, match="is a list"):
         Generator(model).generate("one prompt")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*runs on")
+def test_the_self_test_leaves_sparse_attention_in_place():
+    sparse = {"decoder_layers": 1, "decoder_attention_heads": 4, "block_size": 4, "num_random_blocks": 1}
+    model = random_model("bigbird_pegasus", AutoModelForSeq2SeqLM, decoder_start_token_id=0, **sparse)
+    prompt = [3 + 7 * i % 290 for i in range(64)]
+    (done,) = Generator(model).generate([prompt], 1, logprobs=0)
+    expected = model(torch.tensor([prompt]), decoder_input_ids=torch.tensor([[0]])).logits[0, 0].log_softmax(0).max()
+    assert done.logprobs == pytest.approx([expected.item()], abs=1e-4)

@@ -12,7 +12,8 @@ from padwise import Generator, PadwiseError
 
 IDS = torch.randperm(280, generator=torch.Generator().manual_seed(0)).add(10).tolist()
 PROMPTS = [IDS[:17], IDS[20:23], IDS[30:71], IDS[30:65] + IDS[80:85], IDS[90:91]]
-HYBRIDS = ["qwen3_5_text", "qwen3_next", "lfm2", "granitemoehybrid", "nemotron_h", "falcon_h1", "gemma4_text", "mamba2"]
+HYBRIDS = ["qwen3_5_text", "qwen3_next", "lfm2", "granitemoehybrid", "nemotron_h", "falcon_h1", "mamba2"]
+HYBRIDS += ["gemma4_text", "gemma4_unified"]
 PARTS = 4  # so that workers can share the sweep
 
 

@@ -12,16 +12,15 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel,
 from padwise.batching.pad_effect import safe_width
 from padwise.batching.padding import Layout, choose_pad_id
 from padwise.batching.samples import require_close, sample_sequences
-from padwise.checkpoint.loading import quiet_transformers
 from padwise.checkpoint.spec import TokenSpec
-from padwise.errors import ModelError
+from padwise.errors import ModelError, first_line
 from padwise.runtime.generation.engine import Callbacks
-from padwise.runtime.loading import copy_sharing_weights
+from padwise.runtime.loading import copy_sharing_weights, keeping_layers
 from padwise.runtime.paged.sequence import Sequence
 
 _LOOK_AHEAD = 8  # batches' worth of waiting sequences, among which batch mates are chosen
 # Past these many columns a model attends differently, and it counts pads among them.
-_COLUMN_LIMITS = ("attention_chunk_size", "floor_scale", "keep_window_size")
+_COLUMN_LIMITS = ("attention_chunk_size", "floor_scale", "keep_window_size", "index_topk", "indexer_budget")
 
 
 class PaddedEngine:
@@ -44,9 +43,14 @@ class PaddedEngine:
             pad_token_id=choose_pad_id(spec),
         )
         limits = [getattr(model.config.get_text_config(), key, None) for key in _COLUMN_LIMITS]
-        limits.append(safe_width(self._model, spec, "left", choose_pad_id(spec)))
+        with keeping_layers(self._model):
+            limits.append(safe_width(self._model, spec, "left", choose_pad_id(spec)))
         self._most_padded = min(filter(None, limits), default=float("inf"))
-        self.can_pad = self._padding_is_harmless()
+        try:
+            self.can_pad = self._padding_is_harmless()
+        except Exception as error:  # the model's own
+            problem = f"transformers cannot generate with this model ({first_line(error)})"
+            raise ModelError(f"{problem}. Check its config, or try another version of transformers.") from error
 
     @property
     def num_waiting(self) -> int:
@@ -73,7 +77,7 @@ class PaddedEngine:
         """Tokens that a sequence got before an interruption are fed in again."""
         for sequence in batch:
             if sequence.unscored:
-                with torch.inference_mode():
+                with torch.inference_mode(), keeping_layers(self._model):
                     ids = torch.tensor([sequence.tokens], device=self._model.device)
                     callbacks.score(sequence, self._model(input_ids=ids, use_cache=False).logits[0, :-1])
         steps = count()
@@ -117,7 +121,7 @@ class PaddedEngine:
             chosen = torch.tensor([[pad_id if token is None else token] for token in tokens], device=device)
             return torch.zeros_like(logits).scatter_(1, chosen, 1)
 
-        with quiet_transformers():
+        with keeping_layers(self._model):
             self._model.generate(
                 input_ids=torch.from_numpy(layout.pad(prompts, pad_id)).to(device),
                 attention_mask=torch.from_numpy(layout.mask()).to(device),
@@ -134,13 +138,14 @@ class PaddedEngine:
 
             def record(logits: Tensor) -> list[int | None]:
                 found.append(logits[0].nan_to_num(neginf=0))
-                return [int(long[0])] * len(prompts)
+                return [int(long[0]) % logits.shape[1]] * len(prompts)  # a model may read more tokens than it writes
 
             self._generate(prompts, 2, record)
             return torch.stack(found)
 
+        alone = logits_of_first([short])
         try:
-            require_close(logits_of_first([short, long]), logits_of_first([short]), "", precision=self._model.dtype)
-        except ModelError:
+            require_close(logits_of_first([short, long]), alone, "", precision=self._model.dtype)
+        except Exception:  # ours, or the model's own at a pad
             return False
         return True

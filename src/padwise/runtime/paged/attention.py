@@ -47,14 +47,26 @@ class Window:
         return self
 
 
-def _mask(mask_function: Any, local_size: int | None = None, allow_is_causal_skip: bool = False, **_: Any) -> Any:
+def _mask(mask_function: Any, local_size: int | None = None, allow_is_causal_skip: bool = False, **rest: Any) -> Any:
     if not allow_is_causal_skip:
-        raise ModelError("its attention is not simply causal")
-    if local_size:
+        if not _has_idle_overlay(mask_function, local_size, rest):
+            raise ModelError("its attention is not simply causal")
+    elif local_size:
         zero, keys = torch.tensor(0), torch.tensor([0, 1, local_size])
         if mask_function(zero, zero, keys[-1], keys).tolist() != [False, True, True]:
             return None  # which is an error only if some layer uses it
     return Window(local_size or 0)
+
+
+def _has_idle_overlay(mask_function: Any, local_size: int | None, arguments: dict[str, Any]) -> bool:
+    """A multimodal model may let an image's tokens see each other, which changes nothing in a row of text."""
+    is_own_function = arguments.get("use_vmap", True)  # the model's, which could do anything at a later position
+    if is_own_function or local_size not in (None, getattr(arguments.get("config"), "sliding_window", None)):
+        return False
+    keys = torch.arange(arguments["q_length"], device=arguments["device"])
+    queries = keys[:, None]
+    plain = (keys <= queries) & (queries - keys < (local_size or len(keys)))
+    return torch.equal(mask_function(keys[0], keys[0], queries, keys), plain)
 
 
 def _attention(
