@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from numba import njit, prange
 from numpy.typing import NDArray
 from torch import Tensor
 
+from padwise.runtime.kernels.threads import MOST_THREADS
 from padwise.runtime.kernels.vectors import (
     LANES,
     Floats,
@@ -39,7 +39,7 @@ def attend_flat(query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, s
 def attend_stacked(heads: Floats, cu_seqlens: NDArray[np.int32], scale: float | None = None) -> Floats:
     """`heads` is [tokens, 3, heads, head size]: each token's queries, keys and values."""
     out = np.empty((len(heads), *heads.shape[2:]), np.float32)
-    _attend(heads, cu_seqlens, np.float32(scale or heads.shape[3] ** -0.5), out, numba.get_num_threads())
+    _attend(heads, cu_seqlens, np.float32(scale or heads.shape[3] ** -0.5), out, MOST_THREADS)
     return out
 
 

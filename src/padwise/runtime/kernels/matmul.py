@@ -8,12 +8,12 @@ output is one chain of additions in the order of the inputs, so its bits depend 
 from dataclasses import dataclass
 from typing import Any
 
-import numba
 import numpy as np
 from numba import njit, prange
 from numpy.typing import NDArray
 
 from padwise.runtime.kernels.activations import gelu, silu
+from padwise.runtime.kernels.threads import MOST_THREADS
 from padwise.runtime.kernels.vectors import (
     LANES,
     WIDENS_FLOAT16,
@@ -66,7 +66,7 @@ class PackedWeight:
             return self.times(x) + residual
         out = np.empty((len(x), len(self.bias) // 2 if then == SWIGLU else len(self.bias)), np.float32)
         ending = (then, _NOTHING) if residual is None else (RESIDUAL, residual)
-        _matmul(x, self.panels, self.bias, *ending, out, numba.get_num_threads())
+        _matmul(x, self.panels, self.bias, *ending, out, MOST_THREADS)
         return out if is_whole else np.ascontiguousarray(out[:, : self.outputs])
 
 

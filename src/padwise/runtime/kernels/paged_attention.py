@@ -10,6 +10,7 @@ import numba
 import numpy as np
 from numba import prange
 
+from padwise.runtime.kernels.threads import MOST_THREADS
 from padwise.runtime.kernels.vectors import (
     LANES,
     Floats,
@@ -45,7 +46,7 @@ def attend_paged(
     _, heads, size, _ = keys.shape
     query_heads = (rows.shape[1] - heads * (size + value_size)) // size
     out = np.empty((len(rows), query_heads, values.shape[3]), np.float32)
-    _attend(rows, keys, values, value_size, *where, *settings, out, numba.get_num_threads())
+    _attend(rows, keys, values, value_size, *where, *settings, out, MOST_THREADS)
     return out.reshape(len(rows), -1) if value_size == out.shape[2] else out[..., :value_size].reshape(len(rows), -1)
 
 
@@ -113,6 +114,12 @@ def _combine(
 
 
 @inlined
+def _distance(first: Floats, second: Floats) -> Any:
+    """In elements, from the start of one array to that of another."""
+    return (np.int64(second.ctypes.data) - np.int64(first.ctypes.data)) // 4
+
+
+@inlined
 def _softmax_numerators(scores: Floats, start: int, end: int, sink: float) -> Any:
     """Turn scores into unnormalised weights, and give their sum."""
     peaks = full(sink)
@@ -152,9 +159,12 @@ def _attend_tile(
         for j in range(size):
             queries[i, j] = own[j] * np.float32(scale)
     for block in range(first_block, blocks):
-        ahead = (block_table[min(block + 1, blocks - 1)] - block_table[block]) * heads * size * LANES
-        run = ((block_table[block] * heads + head) * size * LANES, LANES, size, ahead)
-        _combine(count, queries, 0, keys, run, scores, block * LANES, False)
+        here = (block_table[block] * heads + head) * size * LANES
+        if block + 1 < blocks:
+            ahead = (block_table[block + 1] - block_table[block]) * heads * size * LANES
+        else:
+            ahead = _distance(keys, values[block_table[first_block], head]) - here
+        _combine(count, queries, 0, keys, (here, LANES, size, ahead), scores, block * LANES, False)
 
     for i in range(count):
         token, member = divmod(first + i, group)

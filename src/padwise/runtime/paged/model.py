@@ -3,11 +3,12 @@
 import inspect
 import sys
 import warnings
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -19,7 +20,7 @@ from padwise.runtime.kernels.layers import can_tune, tune
 from padwise.runtime.loading import copy_sharing_weights
 from padwise.runtime.paged import attention
 from padwise.runtime.paged.block_manager import BlockManager
-from padwise.runtime.paged.fused import fuse_attention, fuse_layer
+from padwise.runtime.paged.fused import FusedDecoder, fuse_attention, fuse_decoder, fuse_layer
 from padwise.runtime.paged.kernel_cache import KernelCache
 from padwise.runtime.paged.kv_cache import KVCache
 from padwise.runtime.paged.scheduler import Scheduler
@@ -78,7 +79,10 @@ class PagedModel:
             expected = torch.cat([model(input_ids=row, use_cache=False).logits[0] for row in rows])
         self.cache: KVCache[Any]
         self.flash_failure: str | None = None
+        self._decoder: FusedDecoder | None = None
         self._prove_quickest_cache(expected, model.dtype)
+        if self.is_tuned:
+            self._try_decoder(fuse_decoder(self._model))
         self.is_batch_invariant = self.is_tuned and self._keeps_bits()
 
     @property
@@ -120,17 +124,31 @@ class PagedModel:
         offset_of = dict(zip(chunks, step.offsets.tolist(), strict=False))
         columns = [offset_of[chunk] + position - chunk.start for chunk, position in wanted]
         ids = [token for chunk in chunks for token in chunk.sequence.tokens[chunk.start : chunk.end]]
-        inputs = torch.from_numpy(np.stack([ids, step.positions + self._offset])[:, None]).to(self.device)
+        forward = self._decoder.logits if self._decoder else self._forward
+        with attention.attending_in(self.cache), batch_invariant() if self.is_tuned else nullcontext():
+            return forward(ids, step.positions + self._offset, columns)
+
+    def _forward(self, ids: list[int], positions: NDArray[np.int64], columns: list[int]) -> Tensor:
+        inputs = torch.from_numpy(np.stack([ids, positions])[:, None]).to(self.device)
         kept = torch.tensor(columns or [0], device=self.device)
         optional = {"position_ids": inputs[1], "logits_to_keep": kept}
-        with attention.attending_in(self.cache), batch_invariant() if self.is_tuned else nullcontext():
-            logits: Tensor = self._model(
-                input_ids=inputs[0],
-                attention_mask=torch.ones_like(inputs[0]),  # or transformers would look for packed sequences
-                use_cache=False,
-                **{name: value for name, value in optional.items() if name in self._arguments},
-            ).logits[0]
+        logits: Tensor = self._model(
+            input_ids=inputs[0],
+            attention_mask=torch.ones_like(inputs[0]),  # or transformers would look for packed sequences
+            use_cache=False,
+            **{name: value for name, value in optional.items() if name in self._arguments},
+        ).logits[0]
         return (logits if "logits_to_keep" in self._arguments else logits[kept])[: len(columns)]
+
+    def _try_decoder(self, decoder: FusedDecoder | None) -> None:
+        """Anything that the model's own code does besides, such as scaling its logits, changes some bit."""
+        if decoder is None:
+            return
+        expected, self._decoder = self._run_samples(len(_SAMPLES), 16), decoder
+        with suppress(Exception):  # its rotary embedding takes other arguments
+            if torch.equal(self._run_samples(len(_SAMPLES), 16), expected):
+                return
+        self._decoder = None
 
     def _prove_quickest_cache(self, expected: Tensor, dtype: torch.dtype) -> None:
         if self.is_tuned or not FlashCache.fits(self.device, dtype):
