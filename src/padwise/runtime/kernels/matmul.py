@@ -16,6 +16,7 @@ from padwise.runtime.kernels.activations import gelu, silu
 from padwise.runtime.kernels.threads import MOST_THREADS
 from padwise.runtime.kernels.vectors import (
     LANES,
+    REGISTERS_HOLD,
     WIDENS_FLOAT16,
     Floats,
     Integers,
@@ -28,6 +29,7 @@ from padwise.runtime.kernels.vectors import (
     multiply_add,
     new_counter,
     prefetch,
+    prefetch_line,
     store,
     take_turn,
 )
@@ -36,6 +38,7 @@ from padwise.runtime.kernels.vectors import (
 PLAIN, RESIDUAL, GELU, SWIGLU = range(4)
 
 _TILE = 6  # rows whose sums stay in registers
+_HAS_WIDE_TILES = REGISTERS_HOLD > 2 * _TILE
 _BLOCK_FLOATS = 2**16  # of x at a time, which stay in the second-level cache
 _NOTHING = np.zeros((0, 0), np.float32)
 
@@ -132,7 +135,36 @@ def _tile(
 
 
 @inlined
-def _finish(sums: Floats, rows: int, row: int, panel: int, then: int, residual: Floats, out: Floats) -> None:
+def _wide_tile(
+    rows: int, x: Floats, row: int, panels: Floats, panel: int, bias: Floats, ahead: tuple[int, int], sums: Floats
+) -> None:
+    """As `_tile`, for five or six rows and two panels, which loads each input half as often."""
+    _, inputs, width = panels.shape
+    a = b = c = d = e = f = load(bias, panel * LANES)
+    g = h = i = j = m = n = load(bias, (panel + 1) * LANES)
+    at, weights_at = row * inputs, panel * inputs * width
+    for k in range(inputs):
+        pair = load(panels, weights_at + k * width), load(panels, weights_at + (inputs + k) * width)
+        prefetch_line(panels, ahead[0] + k * ahead[1])
+        a, g = _add_to_both(broadcast(x, at + k), pair, a, g)
+        b, h = _add_to_both(broadcast(x, at + inputs + k), pair, b, h)
+        c, i = _add_to_both(broadcast(x, at + 2 * inputs + k), pair, c, i)
+        d, j = _add_to_both(broadcast(x, at + 3 * inputs + k), pair, d, j)
+        e, m = _add_to_both(broadcast(x, at + 4 * inputs + k), pair, e, m)
+        if rows > 5:
+            f, n = _add_to_both(broadcast(x, at + 5 * inputs + k), pair, f, n)
+    for index, each in enumerate((a, b, c, d, e, f, g, h, i, j, m, n)):
+        store(sums, index * LANES, each)
+
+
+@inlined
+def _add_to_both(value: Any, weights: tuple[Any, Any], first: Any, second: Any) -> Any:
+    return multiply_add(value, weights[0], first), multiply_add(value, weights[1], second)
+
+
+@njit(_nrt=False, error_model="numpy")
+def _finish(sums: Floats, rows: int, row: int, panel: int, ending: tuple[int, Floats], out: Floats) -> None:
+    then, residual = ending
     column = (panel // 2 if then == SWIGLU else panel) * LANES
     for index in range(rows):
         value, at = load(sums, index * LANES), (row + index) * out.shape[1] + column
@@ -146,54 +178,74 @@ def _finish(sums: Floats, rows: int, row: int, panel: int, then: int, residual: 
 
 
 @njit(_nrt=False, error_model="numpy")
-def _panel(
+def _block(
     x: Floats,
     block: tuple[int, int],
     panels: Floats,
-    panel: int,
+    own: tuple[int, int],
     following: int,
     bias: Floats,
     ending: tuple[int, Floats],
     sums: Floats,
     out: Floats,
 ) -> None:
-    """A block of rows, in tiles of even height, since a low one wastes time. Each fetches a share of `following`."""
-    (first, last), (_, inputs, width) = block, panels.shape
-    tiles = -((first - last) // _TILE)
-    stride = -(-width // tiles)
+    """A block of rows, by the one or two panels from `own[0]`, in tiles of even height, since a low one wastes time.
+
+    Each tile fetches a share of the panels from `following`.
+    """
+    (first, last), (panel, count), (_, inputs, width) = block, own, panels.shape
+    tiles, size = -((first - last) // _TILE), inputs * width
     for tile in range(tiles):
         row = first + (last - first) * tile // tiles
         rows = first + (last - first) * (tile + 1) // tiles - row
-        ahead = (following * inputs * width + tile * inputs * width // tiles, stride)
-        if rows == 6:
-            _tile(6, x, row, panels, panel, bias, ahead, sums)
-        elif rows == 5:
-            _tile(5, x, row, panels, panel, bias, ahead, sums)
-        elif rows == 4:
-            _tile(4, x, row, panels, panel, bias, ahead, sums)
-        elif rows == 3:
-            _tile(3, x, row, panels, panel, bias, ahead, sums)
-        elif rows == 2:
-            _tile(2, x, row, panels, panel, bias, ahead, sums)
-        else:
-            _tile(1, x, row, panels, panel, bias, ahead, sums)
-        _finish(sums, rows, row, panel, ending[0], ending[1], out)
+        for index in range(rows):
+            for each in range(panel, panel + count):
+                if ending[0] == RESIDUAL:
+                    prefetch(ending[1], (row + index) * out.shape[1] + each * LANES)
+                prefetch(out, (row + index) * out.shape[1] + (each // 2 if ending[0] == SWIGLU else each) * LANES)
+        if _HAS_WIDE_TILES and count == 2 and tiles > 3 and rows >= 5:
+            ahead = (following * size + 2 * size * tile // tiles, -(-2 * width // tiles))
+            if rows == 6:
+                _wide_tile(6, x, row, panels, panel, bias, ahead, sums)
+            else:
+                _wide_tile(5, x, row, panels, panel, bias, ahead, sums)
+            _finish(sums, rows, row, panel, ending, out)
+            _finish(sums[_TILE * LANES :], rows, row, panel + 1, ending, out)
+            continue
+        for each in range(panel, panel + count):
+            ahead = ((following + each - panel) * size + size * tile // tiles, -(-width // tiles))
+            if rows == 6:
+                _tile(6, x, row, panels, each, bias, ahead, sums)
+            elif rows == 5:
+                _tile(5, x, row, panels, each, bias, ahead, sums)
+            elif rows == 4:
+                _tile(4, x, row, panels, each, bias, ahead, sums)
+            elif rows == 3:
+                _tile(3, x, row, panels, each, bias, ahead, sums)
+            elif rows == 2:
+                _tile(2, x, row, panels, each, bias, ahead, sums)
+            else:
+                _tile(1, x, row, panels, each, bias, ahead, sums)
+            _finish(sums, rows, row, each, ending, out)
 
 
 @njit(error_model="numpy")
 def _take_turns(
     x: Floats, panels: Floats, bias: Floats, ending: tuple[int, Floats], out: Floats, counter: Integers
 ) -> None:
-    """Threads take work as they get to it: with fixed shares, all would wait for a core that is slower or busy."""
-    rows, span = len(x), 2 if ending[0] == SWIGLU else 1
-    blocks, turns = -(-rows // max(_BLOCK_FLOATS // x.shape[1], 8 * _TILE)), len(panels) // span
-    sums, turn = np.empty(_TILE * LANES, np.float32), take_turn(counter)
+    """Threads take work as they get to it: with fixed shares, all would wait for a core that is slower or busy.
+
+    A turn has two panels for wide tiles, or for a gate. The last ones have one, so that the threads end together.
+    """
+    rows, blocks = len(x), -(-len(x) // max(_BLOCK_FLOATS // x.shape[1], 8 * _TILE))
+    pairs = len(panels) // 2
+    if ending[0] != SWIGLU:
+        pairs = max(pairs - (blocks == 1), 0) if rows > 3 * _TILE else 0
+    turns, sums, turn = len(panels) - pairs, np.empty(2 * _TILE * LANES, np.float32), take_turn(counter)
     while turn < blocks * turns:
-        block, first, following = turn // turns, turn % turns * span, take_turn(counter)
-        own = (rows * block // blocks, rows * (block + 1) // blocks)
-        for panel in range(first, first + span):
-            after = panel + 1 if panel + 1 < first + span else following % turns * span
-            _panel(x, own, panels, panel, after, bias, ending, sums, out)
+        following, (block, step) = take_turn(counter), divmod(turn, turns)
+        own, after = (step + min(step, pairs), 1 + (step < pairs)), following % turns + min(following % turns, pairs)
+        _block(x, (rows * block // blocks, rows * (block + 1) // blocks), panels, own, after, bias, ending, sums, out)
         turn = following
 
 

@@ -20,6 +20,7 @@ Integers = NDArray[np.int64]
 _FEATURES = binding.get_host_cpu_features()
 # Two registers, so that six of these are enough independent sums to keep both multiply-add units busy.
 LANES = 32 if _FEATURES.get("avx512f") else 16
+REGISTERS_HOLD = 16 if _FEATURES.get("avx512f") else 8  # vectors
 WIDENS_FLOAT16 = bool(_FEATURES.get("f16c")) or platform.machine() in ("arm64", "aarch64")
 
 _INT, _FLOAT = ir.IntType(32), ir.FloatType()
@@ -99,22 +100,22 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
     return types.void(array, types.intp, _VECTOR), build
 
 
-@intrinsic
-def prefetch(_: Any, array: Any, offset: Any) -> Any:
-    """Start to bring a vector into the second-level cache. It may lie outside the array."""
-
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = _address(context, builder, signature, arguments, ir.IntType(8))
-        for line in range(0, LANES * (4 if array.dtype == types.float32 else 2), 64):
+def _prefetcher(*, whole_vector: bool) -> Any:
+    def typed(_: Any, array: Any, offset: Any) -> Any:
+        def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            address = _address(context, builder, signature, arguments, ir.IntType(8))
             read, nearness, of_data = _INT(0), _INT(2), _INT(1)
-            _call(
-                builder,
-                "llvm.prefetch.p0",
-                ir.VoidType(),
-                [builder.gep(address, [_INT(line)]), read, nearness, of_data],
-            )
+            for line in range(0, LANES * (4 if array.dtype == types.float32 else 2) if whole_vector else 1, 64):
+                start = builder.gep(address, [_INT(line)])
+                _call(builder, "llvm.prefetch.p0", ir.VoidType(), [start, read, nearness, of_data])
 
-    return types.void(array, types.intp), build
+        return types.void(array, types.intp), build
+
+    return intrinsic(typed)
+
+
+# Start to bring a vector, or only its first cache line, into the second-level cache. It may lie outside the array.
+prefetch, prefetch_line = _prefetcher(whole_vector=True), _prefetcher(whole_vector=False)
 
 
 @njit
