@@ -21,10 +21,13 @@ REQUESTS = st.tuples(
 
 
 def compute(chunks, memory, size):
-    """As a layer does: write every chunk, then read. Each place holds the whole prefix that its keys came from."""
+    """As a layer does: write every chunk, copy, then read. Each place holds the whole prefix that its keys came from."""
     for chunk in chunks:
         for position in range(chunk.start, chunk.end):
             memory[chunk.sequence.blocks[position // size], position % size] = chunk.sequence.tokens[: position + 1]
+    for chunk in chunks:
+        for place in range(chunk.start % size if chunk.copied_block is not None else 0):
+            memory[chunk.sequence.blocks[chunk.start // size], place] = memory[chunk.copied_block, place]
     for chunk in chunks:
         for position in range(chunk.end):
             assert (
@@ -84,6 +87,13 @@ def test_prefill_shares_a_step_with_decoding_and_reuses_a_prefix():
     scheduler.add(second)
     assert [(chunk.start, chunk.end) for chunk in scheduler.schedule()] == [(5, 6), (4, 8)]
     assert second.blocks[:2] == first.blocks[:2]
+
+
+def test_a_prefix_is_shared_to_the_token():
+    scheduler, system = Scheduler(BlockManager(20, 4), 4, 99), [1, 2, 3, 4, 5, 6]
+    for ending in ([7, 7], [8, 8], [8, 9], []):
+        scheduler.add(Sequence(system + ending))
+    assert [(chunk.start, chunk.end) for chunk in scheduler.schedule()] == [(0, 8), (6, 8), (7, 8), (5, 6)]
 
 
 def run_step(scheduler):

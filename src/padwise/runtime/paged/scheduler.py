@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from itertools import islice
 
 from padwise.runtime.paged.block_manager import BlockManager, longer_prefix
-from padwise.runtime.paged.sequence import Chunk, Sequence
+from padwise.runtime.paged.sequence import Chunk, Sequence, common_length
 
 _SHORT_REQUEST = 512  # tokens. A client that needs more gives way to those that do not
 
@@ -123,7 +123,9 @@ class Scheduler:
         if not self._grow(sequence):
             return 0
         self.reused_tokens += self._take_prefix(sequence)
-        start, size = sequence.cached, self.block_manager.block_size
+        copied_tokens, copied_block = self._part_to_copy(sequence)
+        self.reused_tokens += copied_tokens
+        start, size = sequence.cached + copied_tokens, self.block_manager.block_size
         if self._piece:
             end = max(min(start + self._piece, sequence.prompt_length), start + 1)
         else:
@@ -131,7 +133,7 @@ class Scheduler:
             # Each layer writes all of a step's keys before it reads any, so a batch mate can share these at once.
             for index in range(start // size, end // size):
                 self.block_manager.publish(sequence.blocks[index], self._prefix(sequence, index + 1))
-        self._planned[sequence], sequence.cached = Chunk(sequence, start, end), end
+        self._planned[sequence], sequence.cached = Chunk(sequence, start, end, copied_block), end
         return end - start
 
     def _admit(self, sequence: Sequence) -> bool:
@@ -162,6 +164,23 @@ class Scheduler:
             sequence.blocks[index : index + 1] = [block]
             sequence.cached = (index + 1) * size
         return sequence.cached - before
+
+    def _part_to_copy(self, sequence: Sequence) -> tuple[int, int | None]:
+        """How many tokens its next block has in common with a batch mate's, and that block.
+
+        A system prompt seldom ends where a block does. Only a mate that is planned is sure to keep its blocks.
+        """
+        start, size = sequence.cached, self.block_manager.block_size
+        if self._piece or start % size or start >= sequence.skippable:
+            return 0, None
+        index, own = start // size, sequence.tokens[start : min(start + size - 1, sequence.skippable)]
+        parts = (
+            (common_length(own, mate.tokens[start : min(start + size, mate.cached)]), mate.blocks[index])
+            for mate in self._planned
+            if mate.cached > start and self._prefix(mate, index) == self._prefix(sequence, index)
+        )
+        tokens, block = max(parts, default=(0, None))
+        return tokens, block if tokens else None
 
     def _grow(self, sequence: Sequence) -> bool:
         """False if the sequence had to give way itself."""

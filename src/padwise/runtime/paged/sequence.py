@@ -39,3 +39,8 @@ class Chunk:
     def unscored(self) -> range:
         wanted = self.sequence.unscored
         return range(max(self.start, wanted.start), min(self.end, wanted.stop))
+
+
+def common_length(first: list[int], second: list[int]) -> int:
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

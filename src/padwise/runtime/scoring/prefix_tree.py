@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from padwise.runtime.paged.model import PagedModel
-from padwise.runtime.paged.sequence import Chunk, Sequence
+from padwise.runtime.paged.sequence import Chunk, Sequence, common_length
 from padwise.runtime.scoring.windows import Window
 
 _MOST_CHUNKS = 32  # in a step
@@ -55,7 +55,7 @@ class PrefixTree:
             fed, before = window.ids[:-1], branches[-1].sequence.tokens if branches else []
             if fed != before:
                 # A hybrid's state cannot be taken up in the middle.
-                shared = 0 if self._model.is_hybrid else _common_length(fed, before)
+                shared = 0 if self._model.is_hybrid else common_length(fed, before)
                 branches.append(_Branch(Sequence(fed), shared))
                 path[shared:] = [branches[-1]] * (len(fed) - shared)
             for index, target in enumerate(window.targets):
@@ -94,8 +94,3 @@ class PrefixTree:
         values = logprobs[[row for row, _ in reads], [read.token for _, read in reads]].tolist()
         for (_, read), value in zip(reads, values, strict=True):
             read.into[read.place] = value
-
-
-def _common_length(first: list[int], second: list[int]) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
