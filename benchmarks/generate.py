@@ -30,9 +30,11 @@ def ours(args, model, tokenizer):
 
     def run(prompts):
         generator._engine.scheduler.restart()  # so that no run finds an earlier one's prefixes
-        return [each.token_ids for each in generator.generate(prompts, args.tokens, 0)]
+        generator.generate([prompts[0][::-1]], 8, 0)  # the warm-up that the peers in other processes get
+        seconds, completions = timed(generator.generate, prompts, args.tokens, 0)
+        return seconds, [each.token_ids for each in completions]
 
-    return partial(timed, run)
+    return run
 
 
 def sorted_batches(args, model, tokenizer):

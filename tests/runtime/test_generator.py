@@ -17,6 +17,7 @@ PROMPTS += [PROMPTS[13] + [n] for n in range(5, 19)]  # which share a prefix
 GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
 WINDOWED = GROUPED | {"sliding_window": 6}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
 PAGED = {
     "qwen3": WINDOWED | {"use_sliding_window": True, "max_window_layers": 1},
     "mistral": WINDOWED | {"head_dim": 160, "sliding_window": 40},
@@ -104,6 +105,23 @@ def test_past_windows_on_the_kernel_and_the_portable_path(model_type):
         assert engine.model.is_tuned == tuned
         assert min(engine.scheduler.preemptions, engine.scheduler.reused_tokens) > 0
         assert engine.scheduler.block_manager.num_free_blocks == engine.scheduler.block_manager.num_blocks
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "is_fused"),
+    [
+        ("qwen3", {}, True),
+        ("llama", {"rope_parameters": LONG_ROPE | {"original_max_position_embeddings": 80}}, True),
+        ("granite", {"logits_scaling": 1.001}, False),  # which only the model's own code applies
+    ],
+)
+def test_a_plain_decoder_runs_without_its_own_code(model_type, settings, is_fused):
+    model = tiny(model_type, intermediate_size=64, eos_token_id=None, **settings)
+    generator = Generator(model, max_step_tokens=19)
+    assert (generator._engine.model._decoder is not None) == is_fused
+    for done in generator.generate(PROMPTS[::6], 4, logprobs=0):
+        expected = model(torch.tensor([done.prompt_ids + done.token_ids[:-1]])).logits[0, -4:].log_softmax(-1)
+        assert done.logprobs == pytest.approx(expected.amax(1).tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize("model_type", PADDED)
@@ -229,7 +247,7 @@ def test_pads_do_not_count_towards_a_models_own_column_limit():
 
 
 def test_an_interrupted_step_leaves_no_stale_cache(model):
-    generator = Generator(model)
+    generator = Generator(model, tuned=False)
 
     def interrupt(*_):
         raise KeyboardInterrupt

@@ -21,7 +21,7 @@ REQUESTS = st.tuples(
 
 
 def compute(chunks, memory, size):
-    """As a layer does: write every chunk, copy, then read. Each place holds the whole prefix that its keys came from."""
+    """As a layer does: write every chunk, copy, then read. Each place holds the prefix that its keys came from."""
     for chunk in chunks:
         for position in range(chunk.start, chunk.end):
             memory[chunk.sequence.blocks[position // size], position % size] = chunk.sequence.tokens[: position + 1]

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from padwise.runtime.kernels.matmul import SWIGLU, PackedWeight
-from padwise.runtime.kernels.pointwise import gelu, rms_norm
+from padwise.runtime.kernels.pointwise import RmsNorm, gelu
 from padwise.runtime.kernels.threads import share_threads
 from padwise.runtime.kernels.vectors import LANES, Floats
 from padwise.transformers_compat import set_plain_experts
@@ -37,22 +37,12 @@ class Kernel(nn.Module):
 
 
 @dataclass(frozen=True)
-class RmsNorm:
-    weight: Floats
-    epsilon: float
-
-    def __call__(self, x: Floats) -> Floats:
-        out: Floats = rms_norm(x, self.weight, self.epsilon)
-        return out
-
-
-@dataclass(frozen=True)
 class GatedMlp:
     gate_and_up: PackedWeight
     down: PackedWeight
 
-    def __call__(self, x: Floats, residual: Floats | None = None) -> Floats:
-        return self.down.times(self.gate_and_up.times(x, SWIGLU), residual=residual)
+    def __call__(self, x: Floats) -> Floats:
+        return self.down.times(self.gate_and_up.times(x, SWIGLU))
 
 
 def rows_of(x: Tensor) -> Floats:

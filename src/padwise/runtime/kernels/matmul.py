@@ -5,7 +5,6 @@ that 16 bits hold exactly, as in most checkpoints, are kept so: the results are 
 output is one chain of additions in the order of the inputs, so its bits depend on no other row and no thread.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from numba import njit, prange
 from numpy.typing import NDArray
 
 from padwise.runtime.kernels.activations import gelu, silu
+from padwise.runtime.kernels.pointwise import RmsNorm, rms_norm
 from padwise.runtime.kernels.threads import MOST_THREADS
 from padwise.runtime.kernels.vectors import (
     LANES,
@@ -40,14 +40,15 @@ PLAIN, RESIDUAL, GELU, SWIGLU = range(4)
 _TILE = 6  # rows whose sums stay in registers
 _HAS_WIDE_TILES = REGISTERS_HOLD > 2 * _TILE
 _BLOCK_FLOATS = 2**16  # of x at a time, which stay in the second-level cache
-_NOTHING = np.zeros((0, 0), np.float32)
+_NEAR, _LONGEST_TURN = 32, 48  # vectors, and panels
+_NOTHING, _NO_NORM = np.zeros((0, 0), np.float32), RmsNorm(np.zeros(0, np.float32), 0.0)
 
 
-@dataclass(frozen=True)
 class PackedWeight:
-    panels: NDArray[Any]  # [outputs / LANES, inputs, LANES], or pairs of bfloat16 in the last axis
-    bias: Floats
-    outputs: int
+    def __init__(self, panels: NDArray[Any], bias: Floats, outputs: int) -> None:
+        """`panels` is [outputs / LANES, inputs, LANES], or has pairs of bfloat16 in the last axis."""
+        self.panels, self.bias, self.outputs = panels, bias, outputs
+        self._inputs, self._width = panels.shape[1], len(bias)
 
     @staticmethod
     def of(weight: Floats, bias: Floats | None) -> "PackedWeight":
@@ -60,17 +61,18 @@ class PackedWeight:
             panels, np.pad(np.zeros(outputs, np.float32) if bias is None else bias, (0, spare)), outputs
         )
 
-    def times(self, x: Floats, then: int = PLAIN, residual: Floats | None = None) -> Floats:
-        """`x` is [rows, inputs], and contiguous, as is a `residual` to add."""
-        if x.shape[1] != self.panels.shape[1]:
-            raise ValueError(f"This layer takes {self.panels.shape[1]} inputs, not {x.shape[1]}.")
-        is_whole = self.outputs == len(self.bias)
-        if residual is not None and (not is_whole or residual.shape != (len(x), self.outputs)):
-            return self.times(x) + residual
-        out = np.empty((len(x), len(self.bias) // 2 if then == SWIGLU else len(self.bias)), np.float32)
-        ending = (then, _NOTHING) if residual is None else (RESIDUAL, residual)
-        _matmul(x, self.panels, self.bias, *ending, out, MOST_THREADS)
-        return out if is_whole else np.ascontiguousarray(out[:, : self.outputs])
+    def times(self, x: Floats, then: int = PLAIN, residual: Floats = _NOTHING, norm: RmsNorm = _NO_NORM) -> Floats:
+        """`x` is [rows, inputs], and goes through any `norm` first. It is contiguous, as is a `residual` to add."""
+        (rows, inputs), width = x.shape, self._width
+        if inputs != self._inputs:
+            raise ValueError(f"This layer takes {self._inputs} inputs, not {inputs}.")
+        if residual is not _NOTHING:
+            if self.outputs != width or residual.shape != (rows, width):
+                return self.times(x, norm=norm) + residual
+            then = RESIDUAL
+        out = np.empty((rows, width // 2 if then == SWIGLU else width), np.float32)
+        _matmul(x, norm.weight, norm.epsilon, self.panels, self.bias, then, residual, out, MOST_THREADS)
+        return out if self.outputs == width else np.ascontiguousarray(out[:, : self.outputs])
 
 
 def _narrowest(rows: Floats) -> NDArray[Any]:
@@ -189,16 +191,16 @@ def _block(
     sums: Floats,
     out: Floats,
 ) -> None:
-    """A block of rows, by the one or two panels from `own[0]`, in tiles of even height, since a low one wastes time.
+    """A block of rows, by the `own[1]` panels from `own[0]`, in tiles of even height, since a low one wastes time.
 
-    Each tile fetches a share of the panels from `following`.
+    Each tile fetches a share of the panels from `following`. A tile alone fetches just ahead of itself.
     """
     (first, last), (panel, count), (_, inputs, width) = block, own, panels.shape
     tiles, size = -((first - last) // _TILE), inputs * width
     for tile in range(tiles):
         row = first + (last - first) * tile // tiles
         rows = first + (last - first) * (tile + 1) // tiles - row
-        for index in range(rows):
+        for index in range(rows if tiles > 1 else 0):
             for each in range(panel, panel + count):
                 if ending[0] == RESIDUAL:
                     prefetch(ending[1], (row + index) * out.shape[1] + each * LANES)
@@ -214,6 +216,8 @@ def _block(
             continue
         for each in range(panel, panel + count):
             ahead = ((following + each - panel) * size + size * tile // tiles, -(-width // tiles))
+            if tiles == 1:
+                ahead = (each * size + _NEAR * width, width)
             if rows == 6:
                 _tile(6, x, row, panels, each, bias, ahead, sums)
             elif rows == 5:
@@ -231,17 +235,27 @@ def _block(
 
 @njit(error_model="numpy")
 def _take_turns(
-    x: Floats, panels: Floats, bias: Floats, ending: tuple[int, Floats], out: Floats, counter: Integers
+    x: Floats, panels: Floats, bias: Floats, ending: tuple[int, Floats], out: Floats, threads: int, counter: Integers
 ) -> None:
     """Threads take work as they get to it: with fixed shares, all would wait for a core that is slower or busy.
 
     A turn has two panels for wide tiles, or for a gate. The last ones have one, so that the threads end together.
     """
+    sums = np.empty(2 * _TILE * LANES, np.float32)
+    if 0 < len(x) <= _TILE:  # which waits only for memory, and that is quickest in stretches of several panels
+        span = min(-(-len(panels) // (4 * threads)), _LONGEST_TURN)
+        span += span % 2 if ending[0] == SWIGLU else 0
+        first = take_turn(counter) * span
+        while first < len(panels):
+            own = (first, min(span, len(panels) - first))
+            _block(x, (np.int64(0), len(x)), panels, own, first, bias, ending, sums, out)
+            first = take_turn(counter) * span
+        return
     rows, blocks = len(x), -(-len(x) // max(_BLOCK_FLOATS // x.shape[1], 8 * _TILE))
     pairs = len(panels) // 2
     if ending[0] != SWIGLU:
         pairs = max(pairs - (blocks == 1), 0) if rows > 3 * _TILE else 0
-    turns, sums, turn = len(panels) - pairs, np.empty(2 * _TILE * LANES, np.float32), take_turn(counter)
+    turns, turn = len(panels) - pairs, take_turn(counter)
     while turn < blocks * turns:
         following, (block, step) = take_turn(counter), divmod(turn, turns)
         own, after = (step + min(step, pairs), 1 + (step < pairs)), following % turns + min(following % turns, pairs)
@@ -249,8 +263,23 @@ def _take_turns(
         turn = following
 
 
+@njit
+def _normed(x: Floats, weight: Floats, epsilon: float) -> Any:
+    return rms_norm(x, weight, epsilon) if len(weight) else x
+
+
 @kernel(parallel=True)
-def _matmul(x: Floats, panels: Floats, bias: Floats, then: int, residual: Floats, out: Floats, threads: int) -> None:
-    counter = new_counter()
+def _matmul(
+    x: Floats,
+    norm: Floats,
+    epsilon: float,
+    panels: Floats,
+    bias: Floats,
+    then: int,
+    residual: Floats,
+    out: Floats,
+    threads: int,
+) -> None:
+    counter, rows = new_counter(), _normed(x, norm, epsilon)
     for _ in prange(threads):
-        _take_turns(x, panels, bias, (then, residual), out, counter)
+        _take_turns(rows, panels, bias, (then, residual), out, threads, counter)

@@ -268,8 +268,11 @@ def _attend(
     threads: int,
 ) -> None:
     counter = new_counter()
-    for token in prange(len(rows)):
-        _write(rows[token], keys, values, value_size, places[token])
+    if len(rows) == 1:  # for which starting the threads would take longer
+        _write(rows[0], keys, values, value_size, places[0])
+    else:
+        for token in prange(len(rows)):
+            _write(rows[token], keys, values, value_size, places[token])
     for index in range(copies.shape[1]):
         _copy(keys, values, copies[0, index], copies[1, index])
     for _ in prange(threads):

@@ -1,5 +1,6 @@
 """Steps that torch takes in several passes over memory, each in one."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,16 @@ from padwise.runtime.kernels import activations
 from padwise.runtime.kernels.vectors import LANES, Floats, kernel, load, store
 
 _REORDERS_SUMS = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
+
+
+@dataclass(frozen=True)
+class RmsNorm:
+    weight: Floats
+    epsilon: float
+
+    def __call__(self, x: Floats) -> Floats:
+        out: Floats = rms_norm(x, self.weight, self.epsilon)
+        return out
 
 
 @kernel()

@@ -1,6 +1,6 @@
-"""A decoder's attention, its layers and the whole of it, as a few kernel calls in place of dozens of torch's.
+"""A decoder's attention, and its whole layer, as a few kernel calls in place of dozens of torch's.
 
-Each is fused only if it gives what the model's own code gives on a sample. Any other runs that code, on tuned parts.
+Either is fused only if it gives what the model's own code gives on a sample. Any other runs that code, on tuned parts.
 """
 
 import inspect
@@ -10,22 +10,20 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from padwise.runtime.kernels.layers import (
     SIZES,
     GatedMlp,
     Kernel,
-    RmsNorm,
     computes_the_same,
-    has_hooks,
     is_plain,
     norm,
     packed,
     rows_of,
 )
-from padwise.runtime.kernels.pointwise import rms_norm_heads, rotate_heads
-from padwise.runtime.kernels.vectors import Floats, Integers
+from padwise.runtime.kernels.matmul import SWIGLU
+from padwise.runtime.kernels.pointwise import RmsNorm, rms_norm_heads, rotate_heads
+from padwise.runtime.kernels.vectors import Floats
 from padwise.runtime.paged.attention import Window, attending_in, current_cache
 from padwise.runtime.paged.kv_cache import AttentionOptions, LayerShape, shape_of
 from padwise.runtime.unpad.mixers import is_attention
@@ -62,7 +60,7 @@ class FusedAttention(_Fused):
     def __init__(self, original: nn.Module, layers: list[nn.Linear], norms: list[Any], probe: "_Probe") -> None:
         super().__init__(original)
         *inputs, output = layers
-        self._inputs, self.output, self._norms = packed(*inputs), packed(output), norms
+        self.inputs, self.output, self._norms = packed(*inputs), packed(output), norms
         self.shape, self._options = probe.shape, probe.options
         self._query_heads = output.in_features // self.shape.value_size
         self.rotates = True
@@ -74,10 +72,10 @@ class FusedAttention(_Fused):
         self._options = replace(self._options, window=window.size)
 
     def compute(self, x: Floats, rotation: Rotation) -> Floats:
-        return self.output.times(self.attend(x, rotation))
+        return self.output.times(self.attend(self.inputs.times(x), rotation))
 
-    def attend(self, x: Floats, rotation: Rotation) -> Floats:
-        rows, (heads, size, _, _) = self._inputs.times(x), self.shape
+    def attend(self, rows: Floats, rotation: Rotation) -> Floats:
+        heads, size, _, _ = self.shape
         if self._norms:
             rms_norm_heads(rows, 0, self._query_heads, self._norms[0].weight, self._norms[0].epsilon)
             rms_norm_heads(rows, self._query_heads, heads, self._norms[1].weight, self._norms[1].epsilon)
@@ -96,8 +94,8 @@ class FusedLayer(_Fused):
 
     def __init__(self, original: nn.Module, attention: FusedAttention, norms: list[RmsNorm], mlp: GatedMlp) -> None:
         super().__init__(original)
-        self._attend, self._use_window, self._output = attention.attend, attention.use_window, attention.output
-        self._norms, self._mlp = norms, mlp
+        self._attend, self._use_window, self._norms = attention.attend, attention.use_window, norms
+        self._weights = (attention.inputs, attention.output, mlp.gate_and_up, mlp.down)
         vars(self).update({name: value for name, value in vars(original).items() if isinstance(value, str | int)})
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -108,32 +106,12 @@ class FusedLayer(_Fused):
 
     def compute(self, x: Floats, rotation: Rotation, kept: list[int] | None = None) -> Floats:
         """Past attention, it computes only the `kept` rows."""
-        attended = self._attend(self._norms[0](x), rotation)
+        (inputs, output, gate_and_up, down), (first_norm, second_norm) = self._weights, self._norms
+        attended = self._attend(inputs.times(x, norm=first_norm), rotation)
         if kept is not None:
             attended, x = attended[kept], x[kept]
-        x = self._output.times(attended, residual=x)
-        return self._mlp(self._norms[1](x), x)
-
-
-class FusedDecoder:
-    """Embeddings, fused layers with one rotation, a norm and a head, with none of the model's own code between them.
-
-    That code takes a fifth of a step for one sequence. It must have run once, to give each layer its window.
-    """
-
-    def __init__(self, embedding: nn.Embedding, rotary: nn.Module, layers: list[FusedLayer], *last: Kernel) -> None:
-        self._table, self._rotary = rows_of(embedding.weight.detach()), rotary
-        self._layers, self._last = layers, [each.function for each in last]
-
-    def logits(self, ids: list[int], positions: Integers, kept: list[int]) -> Tensor:
-        x = self._table[ids]
-        rotation = _rotation(self._rotary(torch.from_numpy(x[None]), torch.from_numpy(positions[None])))
-        for layer in self._layers[:-1]:
-            x = layer.compute(x, rotation)
-        x = self._layers[-1].compute(x, rotation, kept)
-        for function in self._last:
-            x = function(x)
-        return torch.from_numpy(x)
+        x = output.times(attended, residual=x)
+        return down.times(gate_and_up.times(x, SWIGLU, norm=second_norm), residual=x)
 
 
 class _Probe:
@@ -193,16 +171,6 @@ def fuse_layer(module: nn.Module) -> FusedLayer | None:
     arguments = _sample_arguments(attentions[0].shape.key_size)
     with attending_in(_Probe()):
         return fused if computes_the_same(fused, module, len(norms[0].weight), **arguments) else None
-
-
-def fuse_decoder(model: PreTrainedModel) -> FusedDecoder | None:
-    """For a model whose parts are tuned. The caller must compare its bits with the model's."""
-    match [*model.children()], [*model.base_model.children()]:
-        case [_, Kernel() as head], [nn.Embedding() as embedding, nn.ModuleList() as layers, Kernel() as last, rotary]:
-            fused = [each for each in layers if isinstance(each, FusedLayer)]
-            if len(fused) == len(layers) and not has_hooks(model):
-                return FusedDecoder(embedding, rotary, fused, last, head)
-    return None
 
 
 def _rotation(embeddings: tuple[Tensor, Tensor] | None) -> Rotation:

@@ -17,10 +17,11 @@ from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import ModelError, PadwiseError, PadwiseWarning, first_line
 from padwise.runtime.kernels.invariance import batch_invariant
 from padwise.runtime.kernels.layers import can_tune, tune
-from padwise.runtime.loading import copy_sharing_weights
+from padwise.runtime.loading import context_of, copy_sharing_weights
 from padwise.runtime.paged import attention
 from padwise.runtime.paged.block_manager import BlockManager
-from padwise.runtime.paged.fused import FusedDecoder, fuse_attention, fuse_decoder, fuse_layer
+from padwise.runtime.paged.fused import fuse_attention, fuse_layer
+from padwise.runtime.paged.fused_decoder import FusedDecoder, fuse_decoder
 from padwise.runtime.paged.kernel_cache import KernelCache
 from padwise.runtime.paged.kv_cache import KVCache
 from padwise.runtime.paged.scheduler import Scheduler
@@ -82,7 +83,7 @@ class PagedModel:
         self._decoder: FusedDecoder | None = None
         self._prove_quickest_cache(expected, model.dtype)
         if self.is_tuned:
-            self._try_decoder(fuse_decoder(self._model))
+            self._try_decoder(fuse_decoder(self._model, context_of(model.config, spec)))
         self.is_batch_invariant = self.is_tuned and self._keeps_bits()
 
     @property
@@ -125,19 +126,20 @@ class PagedModel:
         columns = [offset_of[chunk] + position - chunk.start for chunk, position in wanted]
         ids = [token for chunk in chunks for token in chunk.sequence.tokens[chunk.start : chunk.end]]
         forward = self._decoder.logits if self._decoder else self._forward
-        with attention.attending_in(self.cache), batch_invariant() if self.is_tuned else nullcontext():
+        with attention.attending_in(self.cache):
             return forward(ids, step.positions + self._offset, columns)
 
     def _forward(self, ids: list[int], positions: NDArray[np.int64], columns: list[int]) -> Tensor:
         inputs = torch.from_numpy(np.stack([ids, positions])[:, None]).to(self.device)
         kept = torch.tensor(columns or [0], device=self.device)
         optional = {"position_ids": inputs[1], "logits_to_keep": kept}
-        logits: Tensor = self._model(
-            input_ids=inputs[0],
-            attention_mask=torch.ones_like(inputs[0]),  # or transformers would look for packed sequences
-            use_cache=False,
-            **{name: value for name, value in optional.items() if name in self._arguments},
-        ).logits[0]
+        with batch_invariant() if self.is_tuned else nullcontext():
+            logits: Tensor = self._model(
+                input_ids=inputs[0],
+                attention_mask=torch.ones_like(inputs[0]),  # or transformers would look for packed sequences
+                use_cache=False,
+                **{name: value for name, value in optional.items() if name in self._arguments},
+            ).logits[0]
         return (logits if "logits_to_keep" in self._arguments else logits[kept])[: len(columns)]
 
     def _try_decoder(self, decoder: FusedDecoder | None) -> None:
