@@ -17,6 +17,7 @@ from padwise.server.metrics import Metrics
 from padwise.server.wire.sizes import LARGE
 
 _PATIENCE = 30  # seconds for a client to send its body, or to read on
+_LARGE_BYTES_A_SECOND = 32 * 2**20  # for all together. Reading them at full speed would take a core from the model
 _EVENTS = "text/event-stream"
 
 
@@ -33,6 +34,7 @@ class LimitsMiddleware:
     def __init__(self, app: ASGIApp, limits: Limits, metrics: Metrics) -> None:
         self._app, self._limits, self._metrics, self._inside = app, limits, metrics, 0
         self._large = 0  # of the requests inside, those with a large body
+        self._large_read_until = 0.0
         self._last_words: ApiError | None = None
         self._alarms: set[asyncio.Event] = set()  # one for each request inside
         metrics.requests.set_function(lambda: self._inside)
@@ -107,9 +109,16 @@ class LimitsMiddleware:
                 raise ApiError(f"The body is over the limit of {most:,} bytes. Send less at a time.", status=413)
             if before <= LARGE < size:
                 cleanup.enter_context(self._place_for_large())
+            if size > LARGE:
+                await self._pace(len(chunks[-1]))
             if not message.get("more_body"):
                 return b"".join(chunks)
         return None
+
+    async def _pace(self, size: int) -> None:
+        now = time.monotonic()
+        self._large_read_until = max(self._large_read_until, now) + size / _LARGE_BYTES_A_SECOND
+        await asyncio.sleep(self._large_read_until - now)
 
     @contextmanager
     def _place_for_large(self) -> Iterator[None]:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from fastapi import Request
 
 from padwise.checkpoint.checkpoint import ROLES, Checkpoint
@@ -28,6 +29,8 @@ from padwise.server.batchers.dynamic import DynamicBatcher
 from padwise.server.lanes.lanes import Lanes
 from padwise.server.metrics import Metrics
 from padwise.server.wire.served_model import ServedModel, ServedTask
+
+_CPU_STEP_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -129,7 +132,10 @@ def _no_route_for_entities(checkpoint: Checkpoint) -> ModelError:
 def _engine(checkpoint: Checkpoint, task: ServedTask, options: EngineOptions) -> Any:
     shared: dict[str, Any] = {"device": options.device, "dtype": options.dtype}
     if task == "generate":
-        return Generator(checkpoint, options.max_batch_size, cache_gb=options.cache_gb, **shared)
+        # A newcomer waits for the step that is running. On a CPU, a longer one is no quicker for each token.
+        is_on_cpu = options.device == "cpu" if options.device else not torch.cuda.is_available()
+        step = {"max_step_tokens": max(_CPU_STEP_TOKENS, 2 * options.max_batch_size)} if is_on_cpu else {}
+        return Generator(checkpoint, options.max_batch_size, cache_gb=options.cache_gb, **shared | step)
     if task == "embed":
         return Embedder(checkpoint, options.pooling, max_batch_tokens=options.max_batch_tokens, **shared)
     classifier = Classifier(checkpoint, max_batch_tokens=options.max_batch_tokens, **shared)
