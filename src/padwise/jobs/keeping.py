@@ -6,11 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-import pyarrow
-import pyarrow.ipc
-
 from padwise.errors import DataError
-from padwise.records.outputs.column_type import ColumnType
 from padwise.records.outputs.json_values import as_json
 from padwise.records.reader import Row
 from padwise.records.source import Source
@@ -51,6 +47,10 @@ def stored(value: Any) -> dict[str, Any]:
     try:
         json.dumps(value)
     except TypeError:
+        import pyarrow.ipc
+
+        from padwise.records.outputs.column_type import ColumnType
+
         column_type = ColumnType()
         column_type.add(value)
         if (kind := column_type.arrow_type()) is None:
@@ -66,4 +66,6 @@ def stored(value: Any) -> dict[str, Any]:
 def restored(value: dict[str, Any]) -> Any:
     if "json" in value:
         return value["json"]
+    import pyarrow.ipc
+
     return pyarrow.ipc.open_stream(base64.b64decode(value["arrow"])).read_next_batch()[0][0].as_py()

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from pyarrow import float32, float64, int64, list_, map_, string, struct
 
 from padwise.jobs.entry import Entry
 
@@ -14,7 +13,7 @@ from padwise.jobs.entry import Entry
 @dataclass(frozen=True)
 class JobKind:
     command: str
-    columns: Mapping[str, Any]  # the Arrow type of each key that a result may have
+    columns: Mapping[str, Any]  # the type of each key that a result may have, as a `Table` takes it
     shard: int  # characters for a cluster's worker at a time: enough for full batches, and little to lose
     values: Callable[[Entry], Mapping[str, Any]] = lambda entry: entry["result"]
     totals: Callable[[Iterator[Entry]], Iterable[tuple[str, str]]] = lambda _: ()  # its own lines of the summary
@@ -47,33 +46,33 @@ def _perplexity(entries: Iterator[Entry]) -> Iterator[tuple[str, str]]:
 GENERATE = JobKind(
     "generate",
     {
-        "text": string(),
-        "token_ids": list_(int64()),
-        "finish_reason": string(),
-        "logprobs": list_(float64()),
-        "top_logprobs": list_(map_(string(), float64())),
+        "text": "string",
+        "token_ids": ["int64"],
+        "finish_reason": "string",
+        "logprobs": ["float64"],
+        "top_logprobs": [("string", "float64")],
     },
     shard=2**15,
     writes_tokens=True,
 )
-_ANSWER = struct({"name": string(), "logprob": float64(), "tokens": int64(), "error": string()})
+_ANSWER = {"name": "string", "logprob": "float64", "tokens": "int64", "error": "string"}
 SCORE = JobKind(
     "score",
     {
-        "logprob": float64(),
-        "tokens": int64(),
-        "token_ids": list_(int64()),
-        "logprobs": list_(float64()),
-        "answers": list_(_ANSWER),
+        "logprob": "float64",
+        "tokens": "int64",
+        "token_ids": ["int64"],
+        "logprobs": ["float64"],
+        "answers": [_ANSWER],
     },
     shard=2**17,
     totals=_perplexity,
     scores_tokens=True,
 )
-EMBED = JobKind("embed", {"embedding": list_(float32())}, shard=2**17, values=_embedding, gives_vectors=True)
-_ENTITY = struct({"label": string(), "text": string(), "score": float32(), "start": int64(), "end": int64()})
+EMBED = JobKind("embed", {"embedding": ["float32"]}, shard=2**17, values=_embedding, gives_vectors=True)
+_ENTITY = {"label": "string", "text": "string", "score": "float32", "start": "int64", "end": "int64"}
 CLASSIFY = JobKind(
     "classify",
-    {"label": string(), "scores": list_(float32()), "logits": list_(float32()), "entities": list_(_ENTITY)},
+    {"label": "string", "scores": ["float32"], "logits": ["float32"], "entities": [_ENTITY]},
     shard=2**17,
 )

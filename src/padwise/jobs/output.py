@@ -9,20 +9,25 @@ from pathlib import PurePath
 from typing import IO, Any
 
 import numpy as np
-import pyarrow
 
 from padwise.errors import PadwiseError, PadwiseWarning
 from padwise.jobs.entry import Entry
 from padwise.jobs.keeping import restored
 from padwise.jobs.kinds import JobKind
 from padwise.records.kept import kept_columns
-from padwise.records.outputs.parquet_table import write_parquet
 from padwise.records.outputs.table import Table
 from padwise.records.outputs.text_tables import write_csv, write_jsonl
 
+
+def _write_parquet(file: IO[bytes], table: Table) -> None:
+    from padwise.records.outputs.parquet_table import write_parquet  # pyarrow takes 30 MB
+
+    write_parquet(file, table)
+
+
 _WRITERS: dict[str, Callable[[IO[bytes], Table], None]] = {
     ".jsonl": write_jsonl,
-    ".parquet": write_parquet,
+    ".parquet": _write_parquet,
     ".csv": write_csv,
     ".tsv": partial(write_csv, separator="\t"),
 }
@@ -63,7 +68,7 @@ class Output:
         if self._is_array:
             _write_array(file, entries(), rows)
             return
-        types = {"index": pyarrow.int64(), **dict.fromkeys(self.kept), **self.kind.columns, "error": pyarrow.string()}
+        types = {"index": "int64", **dict.fromkeys(self.kept), **self.kind.columns, "error": "string"}
         table = Table(lambda: self._rows(entries()), types, optional=frozenset(self.kind.columns))
         _WRITERS.get(self._suffix, write_jsonl)(file, table)
 

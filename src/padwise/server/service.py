@@ -133,9 +133,9 @@ def _engine(checkpoint: Checkpoint, task: ServedTask, options: EngineOptions) ->
     shared: dict[str, Any] = {"device": options.device, "dtype": options.dtype}
     if task == "generate":
         # A newcomer waits for the step that is running. On a CPU, a longer one is no quicker for each token.
-        is_on_cpu = options.device == "cpu" if options.device else not torch.cuda.is_available()
-        step = {"max_step_tokens": max(_CPU_STEP_TOKENS, 2 * options.max_batch_size)} if is_on_cpu else {}
-        return Generator(checkpoint, options.max_batch_size, cache_gb=options.cache_gb, **shared | step)
+        if options.device == "cpu" if options.device else not torch.cuda.is_available():
+            shared["max_step_tokens"] = max(_CPU_STEP_TOKENS, 2 * options.max_batch_size)
+        return Generator(checkpoint, options.max_batch_size, cache_gb=options.cache_gb, **shared)
     if task == "embed":
         return Embedder(checkpoint, options.pooling, max_batch_tokens=options.max_batch_tokens, **shared)
     classifier = Classifier(checkpoint, max_batch_tokens=options.max_batch_tokens, **shared)

@@ -37,7 +37,15 @@ def _types(table: Table) -> dict[str, Any]:
         for name, column_type in found.items():
             column_type.add(row.get(name))
     types = {name: kind for name, kind in table.types.items() if name not in unseen}
-    return {name: found[name].arrow_type() if kind is None else kind for name, kind in types.items()}
+    return {name: found[name].arrow_type() if kind is None else _arrow_type(kind) for name, kind in types.items()}
+
+
+def _arrow_type(kind: Any) -> Any:
+    if isinstance(kind, dict):
+        return pyarrow.struct({name: _arrow_type(each) for name, each in kind.items()})
+    if isinstance(kind, str):
+        return pyarrow.type_for_alias(kind)
+    return (pyarrow.list_ if isinstance(kind, list) else pyarrow.map_)(*map(_arrow_type, kind))
 
 
 def _json_type() -> Any:

@@ -10,5 +10,6 @@ class Table:
     """It is read twice where a format needs the columns before the first row."""
 
     rows: Callable[[], Iterator[dict[str, Any]]]
-    types: Mapping[str, Any]  # each column's Arrow type, in order; None where its values decide
+    # Each column's type, in order: Arrow's name, [item], (key, value) or {field: type}. None if its values decide.
+    types: Mapping[str, Any]
     optional: frozenset[str] = frozenset()  # columns that are left out if no row has them
