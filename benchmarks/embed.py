@@ -55,13 +55,13 @@ def main():
 
     tokens = sum(map(len, theirs.tokenizer(texts, truncation=True, max_length=max_length)["input_ids"]))
     limit, work = best_flops(), tokens * flops_a_token(theirs[0].auto_model.encoder)
-    print(f"{len(texts):,} texts of {tokens:,} tokens. The matrix-multiply limit is {limit / 1e9:.0f} GFLOP/s")
+    print(f"{len(texts):,} texts of {tokens:,} tokens. torch multiplies large matrices at {limit / 1e9:.0f} GFLOP/s")
     seconds = {side: statistics.median(each[side][0] for each in rounds) for side in sides}
     for side, taken in seconds.items():
         if np.abs(rounds[0][side][1] - rounds[0]["padwise"][1]).max() > 1e-4:
             raise SystemExit(f"The vectors of {side} differ")
         ratio = f"padwise is {taken / seconds['padwise']:.2f} times as fast"
-        print(f"  {side:22} {len(texts) / taken:4.0f} texts/s, {work / taken / limit:4.0%} of the limit; {ratio}")
+        print(f"  {side:22} {len(texts) / taken:4.0f} texts/s, {work / taken / limit:4.0%} of that; {ratio}")
 
 
 if __name__ == "__main__":

@@ -135,7 +135,7 @@ def compare(sides, prompts, rounds, model, limit):
         share = (flops_a_token(model) * rate + prefill / seconds[side]) / limit
         same = sum(a == b for a, b in zip(outputs[side], outputs["padwise"], strict=True))
         print(
-            f"  {side:15} {rate:6.1f} tokens/s, {share:4.0%} of the limit, {same} outputs as padwise's; "
+            f"  {side:15} {rate:6.1f} tokens/s, {share:4.0%} of that, {same} outputs as padwise's; "
             f"padwise is {rates['padwise'] / rate:.2f} times as fast",
             flush=True,
         )
@@ -162,7 +162,7 @@ def main():
     with tempfile.TemporaryDirectory() as args.scratch:
         sides = {side: SIDES[side](args, model, tokenizer) for side in names}
         limit = best_flops()
-        print(f"The matrix-multiply limit is {limit / 1e9:.0f} GFLOP/s")
+        print(f"torch multiplies large matrices at {limit / 1e9:.0f} GFLOP/s")
         compare(sides, prompts[:1], args.rounds + 4, model, limit)
         compare(sides, prompts, args.rounds, model, limit)
 

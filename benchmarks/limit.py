@@ -1,4 +1,4 @@
-"""The machine's limit: how fast it multiplies large float32 matrices, and how much of that a model needs."""
+"""A yardstick: how fast torch multiplies large float32 matrices, and how much of that a model needs."""
 
 import time
 
