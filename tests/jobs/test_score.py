@@ -92,3 +92,10 @@ def test_a_resumed_run_gives_the_same_file_and_perplexity(folder, tmp_path):
 def test_perplexity_of_nothing_and_of_the_impossible(logprob, tokens, lines):
     entry = {"result": {"logprob": logprob, "tokens": tokens}}
     assert [text.split(", ")[0] for _, text in SCORE.totals(iter([entry]))] == lines
+
+
+@pytest.mark.parametrize(("command", "empty"), [("score", "1 row had no text, at index 1"), ("generate", "2 rows had")])
+def test_an_answer_to_an_empty_prompt_is_text_where_it_is_read(padwise, folder, tmp_path, command, empty):
+    save_weights(folder)
+    write_rows(tmp_path / "in.jsonl", [{"prompt": "", "completion": answer} for answer in ("12 apples", " ")])
+    assert empty in padwise(command, folder, "in.jsonl", "-o", "out.jsonl")[2]

@@ -24,19 +24,19 @@ class Entry(RowFacts):
     is_cut: bool
 
 
-def facts_of(row: Row, *, answers_are_chats: bool) -> RowFacts:
+def facts_of(row: Row, *, answers_are_chats: bool, reads_answer: bool = True) -> RowFacts:
     facts = RowFacts(notes=list(row.notes)) if row.notes else RowFacts()
-    if is_empty(row):
+    if is_empty(row, reads_answer=reads_answer):
         facts["is_empty"] = True
     elif reading := reading_of(row, answers_are_chats=answers_are_chats):
         facts["reading"] = reading
     return facts
 
 
-def is_empty(row: Row) -> bool:
+def is_empty(row: Row, *, reads_answer: bool) -> bool:
     match row.record:
-        case Text(text) | Exchange(text):
-            return not text or text.isspace()
+        case Text(first, second) | Exchange(first, second):
+            return all(not text or text.isspace() for text in ((first, second) if reads_answer else (first,)))
     return False
 
 

@@ -56,7 +56,7 @@ class Generating:
         keys = ("text", "token_ids", "finish_reason", "logprobs", "top_logprobs")
         sides, unk_id = (completion.prompt_ids, completion.token_ids), self.generator.vocabulary.unk_id
         return {
-            **facts_of(row, answers_are_chats=self.generator.vocabulary.answers_are_chats),
+            **facts_of(row, answers_are_chats=self.generator.vocabulary.answers_are_chats, reads_answer=False),
             "result": {key: value for key in keys if (value := getattr(completion, key)) is not None},
             "error": error_in(row, completion.error),
             "tokens": list(map(len, sides)),

@@ -78,7 +78,8 @@ def _with_kept_values(work: Work, rows: Iterable[Row]) -> Iterator[Entry]:
 
 def _was_read_alike(row: Row) -> bool:
     """The first release passed over an empty row, and ended a line at a lone CR."""
-    return not is_empty(row) and not (isinstance(row.record, Text) and "\r" in row.record.text)
+    has_lone_cr = isinstance(row.record, Text) and "\r" in row.record.text
+    return not is_empty(row, reads_answer=False) and not has_lone_cr
 
 
 def _fill(journal: Journal, entries: Iterable[Entry]) -> None:
