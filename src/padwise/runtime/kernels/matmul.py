@@ -23,6 +23,7 @@ from padwise.runtime.kernels.vectors import (
     add,
     broadcast,
     inlined,
+    keep_in_registers,
     kernel,
     load,
     multiply,
@@ -131,6 +132,7 @@ def _tile(
             e = multiply_add(broadcast(x, at + 4 * inputs + k), weights, e)
         if rows > 5:
             f = multiply_add(broadcast(x, at + 5 * inputs + k), weights, f)
+        keep_in_registers(rows)
     for index, each in enumerate((a, b, c, d, e, f)):
         if index < rows:
             store(sums, index * LANES, each)

@@ -20,6 +20,7 @@ from padwise.runtime.kernels.vectors import (
     exp,
     full,
     inlined,
+    keep_in_registers,
     kernel,
     largest,
     load,
@@ -85,6 +86,7 @@ def _tile(
         if count > 4:
             e = multiply_add(broadcast(x, at + 4 * stride + j), vector, e)
             f = multiply_add(broadcast(x, at + 5 * stride + j), vector, f)
+        keep_in_registers(count)
     for index, sums in enumerate((a, b, c, d, e, f)):
         if index < count:
             store(out, out_at + index * out_stride, sums)

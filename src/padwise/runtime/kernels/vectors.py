@@ -118,6 +118,27 @@ def _prefetcher(*, whole_vector: bool) -> Any:
 prefetch, prefetch_line = _prefetcher(whole_vector=True), _prefetcher(whole_vector=False)
 
 
+@intrinsic
+def _keep_order(_: Any) -> Any:
+    """Costs no instruction. The compiler moves no load across it, and does not unroll a loop that holds it."""
+
+    def build(_: Any, builder: Any, __: Any, ___: Any) -> None:
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+    return types.void(), build
+
+
+@inlined
+def keep_in_registers(sums: int) -> None:
+    """Ends a loop's body that adds to this many vectors.
+
+    The compiler would load later inputs early. Where registers are few, as in AVX2, the sums then spill to memory,
+    which halves the speed.
+    """
+    if sums + 4 > REGISTERS_HOLD:
+        _keep_order()
+
+
 @njit
 def new_counter() -> Any:
     """A function of its own, since a parallel kernel would start its threads to fill this one element."""
