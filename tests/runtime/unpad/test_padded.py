@@ -1,8 +1,10 @@
 """Ordinary padded batches after `unpad`, against the same rows alone or the same batch before."""
 
 import copy
+import gc
 import inspect
 import pickle
+import weakref
 from functools import cache
 
 import peft
@@ -350,3 +352,16 @@ def test_a_model_without_its_weights_is_told_the_order_of_calls():
         unpad(tiny_model("llama").to("meta"))
     with pytest.raises(PadwiseError, match=r"Call padwise\.unpad"):
         savings(tiny_model("llama"))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "lfm2", "bert"])
+def test_outputs_are_freed_without_the_garbage_collector(model_type):
+    _, model = pair(model_type)
+    gc.disable()
+    try:
+        output = model(**labelled(), output_hidden_states=True)
+        tensors = [weakref.ref(each) for each in (output.logits, *output.hidden_states)]
+        del output
+        assert all(each() is None for each in tensors)
+    finally:
+        gc.enable()

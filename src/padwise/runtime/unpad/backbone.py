@@ -123,18 +123,7 @@ def _restore(
     if not row.was_separated:
         raise ModelError("its layers do not go through transformers' attention interface")
     restored: dict[int, Tensor] = {}  # the last hidden state is also among all of them
-
-    def in_batch_shape(value: Any) -> Any:
-        if type(value) in (tuple, list):
-            return type(value)(map(in_batch_shape, value))
-        if not torch.is_tensor(value) or (dim := row.token_dim(value)) is None:
-            return value
-        if id(value) not in restored:
-            batch = row.tokens.put_back(value, dim)
-            restored[id(value)] = batch.squeeze(dim - 1) if dim else batch.flatten(0, 1)
-        return restored[id(value)]
-
-    values = {name: in_batch_shape(value) for name, value in output.items() if name != "pooler_output"}
+    values = {name: _in_batch_shape(value, row, restored) for name, value in output.items() if name != "pooler_output"}
     if "pooler_output" in output:
         values["pooler_output"] = _pooled(backbone, values["last_hidden_state"])
     caches_unasked = makes_cache and getattr(backbone.config.get_text_config(), "use_cache", False)
@@ -144,6 +133,17 @@ def _restore(
     output = type(output)(**values)
     wants_dict = backbone.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]
     return output if wants_dict else output.to_tuple()
+
+
+def _in_batch_shape(value: Any, row: FlatRow, restored: dict[int, Tensor]) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(_in_batch_shape(each, row, restored) for each in value)
+    if not torch.is_tensor(value) or (dim := row.token_dim(value)) is None:
+        return value
+    if id(value) not in restored:
+        batch = row.tokens.put_back(value, dim)
+        restored[id(value)] = batch.squeeze(dim - 1) if dim else batch.flatten(0, 1)
+    return restored[id(value)]
 
 
 @torch.compiler.disable
