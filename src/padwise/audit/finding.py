@@ -31,6 +31,7 @@ class Finding:
         locations: Where it is. Each has a `file`, and may have a `key`, a `row`, a `line` and an `excerpt`.
         rows: How many rows of data have it. `locations` lists the first of them.
         drawing: For a fault in a batch or in tokenized data, lines that show the tokens around its first place.
+        unchecked: If the finding is that padwise could not look at something, a few words that name it.
     """
 
     rule: str
@@ -41,6 +42,7 @@ class Finding:
     rows: int | None = None
     _fixes: tuple[Fix, ...] = field(default=(), repr=False, compare=False)  # the preferred first
     drawing: tuple[str, ...] = ()
+    unchecked: str | None = None
 
     @property
     def fix(self) -> Literal["safe", "unsafe"] | None:

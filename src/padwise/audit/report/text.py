@@ -196,6 +196,9 @@ def _tally(report: Results) -> Text:
 def tally(report: Results) -> str:
     counts = Counter(finding.severity for finding in report.findings)
     found = [count(counts[severity], severity) for severity in SEVERITIES if counts[severity]]
-    if not report.complete:
-        return "The check is incomplete" + (f", and found {listed(found)}." if found else ".")
-    return ", ".join(["No errors", *found] if report.ok else found) + "."
+    if report.complete:
+        verdict = ", ".join(["No errors", *found] if report.ok else found) + "."
+    else:
+        verdict = "The check is incomplete" + (f", and found {listed(found)}." if found else ".")
+    unchecked = dict.fromkeys(finding.unchecked for finding in report.findings if finding.unchecked)
+    return f"{verdict} Left unchecked: {'; '.join(unchecked)}." if unchecked else verdict

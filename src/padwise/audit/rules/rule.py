@@ -33,6 +33,7 @@ class Problem:
     severity: Severity | None = None
     fixes: Sequence[Fix] = ()  # the preferred first
     drawing: tuple[str, ...] = ()
+    unchecked: str | None = None  # what could not be looked at, such as "the labels", for the report's last line
 
 
 Check = Callable[[Subject], Iterator[Problem]]
@@ -64,7 +65,8 @@ class Rule:
             assert not isinstance(where, Places)  # those are gathered over all batches first
             locations, rows = (where.locations, where.rows) if isinstance(where, Evidence) else (where, None)
             said = (problem.message, problem.remedy)
-            yield Finding(self.name, severity, *said, tuple(locations), rows, tuple(problem.fixes), problem.drawing)
+            fixes = tuple(problem.fixes)
+            yield Finding(self.name, severity, *said, tuple(locations), rows, fixes, problem.drawing, problem.unchecked)
 
 
 def rule(name: str, stage: Stage, *severities: Severity) -> Callable[[Check], Rule]:
