@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from padwise.checkpoint.chat.form import MessageForm
 from padwise.checkpoint.chat.format import ChatFormat, learn_format
 from padwise.checkpoint.chat.template import ChatTemplate
+from padwise.checkpoint.copying import fresh_backend, own_copy
 from padwise.checkpoint.files import (
     CONFIG,
     TEMPLATE_FILE,
@@ -49,7 +50,7 @@ class Checkpoint:
     files: ModelFiles
     tokenizer_files: ModelFiles
     config: "PreTrainedConfig | None" = None
-    tokenizer: "PreTrainedTokenizerBase | None" = None
+    tokenizer: "PreTrainedTokenizerBase | None" = None  # may be the caller's own: encode with `require_tokenizer`
     model: "PreTrainedModel | None" = None  # the caller's own, if they passed a loaded model
     unreadable: Mapping[str, str] = field(default_factory=dict)  # file name -> reason
     tokenizer_problem: str = ""  # why there is no tokenizer
@@ -151,10 +152,15 @@ class Checkpoint:
         """The highest id, plus 1."""
         return None if self.backend is None else max(self.backend.get_vocab().values()) + 1
 
-    @property
+    @cached_property
     def backend(self) -> Tokenizer | None:
-        """The `tokenizers` pipeline; None without a tokenizer, or with one that is written in Python."""
-        return getattr(self.tokenizer, "backend_tokenizer", None)
+        """The `tokenizers` pipeline, with no state from any call. None without one, as in a Python tokenizer."""
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        return None if backend is None else fresh_backend(backend)
+
+    @cached_property
+    def _own_tokenizer(self) -> "PreTrainedTokenizerBase":
+        return own_copy(self.tokenizer)
 
     @cached_property
     def _gguf_vocabulary(self) -> Vocabulary | None:
@@ -257,9 +263,9 @@ class Checkpoint:
         return self.backend
 
     def require_tokenizer(self) -> "PreTrainedTokenizerBase":
-        """The tokenizer, if it has a backend."""
+        """Return a copy of the tokenizer that is safe to call, or raise `ModelError` if it has no backend."""
         self.require_backend()
-        return self.tokenizer
+        return self._own_tokenizer
 
     @property
     def backend_problem(self) -> str:

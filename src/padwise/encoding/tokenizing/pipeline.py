@@ -14,25 +14,21 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
+from padwise.checkpoint.copying import fresh_backend
 from padwise.encoding.annotated_text import SECRET, AnnotatedText, Span
 from padwise.encoding.control import ControlTokens
 from padwise.encoding.tokenizing.lost_text import CharacterFates
 from padwise.encoding.tokenizing.tokens import Segment, SegmentedTokens, Tokens
 from padwise.encoding.tokenizing.windows import LONG_TEXT, segments_of
 from padwise.encoding.tokenizing.word_cache import WordCache
-from padwise.errors import ModelError
 
 _WORTH_A_CACHE = 2**13  # characters at once; for fewer, setting it up costs more than it saves
 
 
 def bare_copy(backend: Tokenizer) -> Tokenizer:
     """A pipeline that only tokenizes: no frame, padding or truncation, and offsets that cover spaces."""
-    bare = Tokenizer(backend.model)  # shares the vocabulary, which takes up to a second to copy
-    bare.normalizer, bare.pre_tokenizer, bare.decoder = backend.normalizer, backend.pre_tokenizer, backend.decoder
-    added = backend.get_added_tokens_decoder()
-    bare.add_tokens([added[token_id] for token_id in sorted(added)])
-    if bare.get_added_tokens_decoder() != added:
-        raise ModelError("The tokenizer's added tokens have ids that do not follow its vocabulary. Save it again.")
+    bare = fresh_backend(backend)
+    bare.post_processor = None
     return bare
 
 
