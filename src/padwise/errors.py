@@ -1,5 +1,12 @@
 """The errors that a user can cause. Each message gives the cause, the place and the remedy."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# torch has a class only for its CUDA allocator. The CPU's, cuBLAS, cuDNN and MPS raise a plain RuntimeError.
+_NO_MEMORY = re.compile(r"out of memory|not enough memory|can(no|')t allocate memory|ALLOC_FAILED|bad_alloc", re.I)
+
 
 class PadwiseError(ValueError):
     """padwise cannot do what was asked."""
@@ -37,6 +44,29 @@ def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300].rstrip(". ") if lines else type(error).__name__
+
+
+def raise_if_out_of_memory(error: BaseException) -> None:
+    """Raise the lack of memory that caused this error, if one did.
+
+    A self-test calls this before it draws a conclusion, since a lack of memory says nothing about the model.
+    """
+    is_from_torch = isinstance(error, RuntimeError) and (
+        type(error).__name__ == "OutOfMemoryError" or _NO_MEMORY.search(str(error))
+    )
+    if is_from_torch or isinstance(error, MemoryError):
+        raise error from None
+    if error.__cause__ is not None:
+        raise_if_out_of_memory(error.__cause__)
+
+
+@contextmanager
+def suppress_unless_out_of_memory() -> Iterator[None]:
+    """Suppress whatever a trial of a model raises, except a lack of memory."""
+    try:
+        yield
+    except Exception as error:
+        raise_if_out_of_memory(error)
 
 
 def require_one_of(name: str, value: object, choices: tuple[object, ...]) -> None:

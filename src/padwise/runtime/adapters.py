@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.weights.adapter import Adapter
 from padwise.checkpoint.weights.embeddings import module_of
-from padwise.errors import ModelError, first_line, missing_extra
+from padwise.errors import ModelError, first_line, missing_extra, raise_if_out_of_memory
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -55,5 +55,6 @@ def require_no_steering(checkpoint: Checkpoint) -> None:
 
 
 def _cannot_merge(adapter: Adapter, error: Exception) -> ModelError:
+    raise_if_out_of_memory(error)
     problem = f"cannot be merged into its base ({first_line(error)})"
     return ModelError(f"{adapter.files.name}: {problem}. Load it yourself, and pass the model.")

@@ -15,7 +15,7 @@ from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.heads import Head
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.checkpoint.spec import TokenSpec, build_spec
-from padwise.errors import ModelError, PadwiseError, PadwiseWarning, first_line
+from padwise.errors import ModelError, PadwiseError, PadwiseWarning, first_line, raise_if_out_of_memory
 from padwise.runtime.adapters import require_no_steering
 from padwise.runtime.models import load_weights, transformers_model
 from padwise.runtime.unpad.wrapping import unwrap
@@ -104,6 +104,7 @@ def _device(name: str | torch.device | None) -> torch.device:
     try:
         return torch.empty(1, device=name).cpu().to(name).device  # "meta" cannot give its values back
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+        raise_if_out_of_memory(error)
         raise PadwiseError(
             f"There is no device {name!r} here ({first_line(error):.100}). Use cpu, or leave it out."
         ) from error

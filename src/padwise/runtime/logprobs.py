@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from padwise.batching.samples import require_close, sample_sequences
 from padwise.checkpoint.spec import TokenSpec
-from padwise.errors import ModelError
+from padwise.errors import ModelError, raise_if_out_of_memory
 from padwise.runtime.loading import keeping_layers
 
 NOT_A_NUMBER = "the model's output is not a number. Run it in float32 or bfloat16, and check its weights"
@@ -45,7 +45,8 @@ def looks_ahead(model: PreTrainedModel, spec: TokenSpec) -> bool:
     try:
         with keeping_layers(model):
             first, second = (model(input_ids=row, use_cache=False).logits[0, : len(start)] for row in rows)
-    except Exception:  # the model's own, which scoring will meet and report too
+    except Exception as error:  # the model's own, which scoring will meet and report too
+        raise_if_out_of_memory(error)
         return False
     try:
         require_close(first, second, "they differ", precision=model.dtype)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from padwise.checkpoint.loading import quiet_transformers
-from padwise.errors import ModelError, PadwiseWarning, first_line
+from padwise.errors import ModelError, PadwiseWarning, first_line, raise_if_out_of_memory
 
 Built = TypeVar("Built")
 
@@ -18,6 +18,7 @@ def tuned_or_plain(build: Callable[[bool], Built], *, tuned: bool) -> Built:
             try:
                 return build(True)
             except Exception as error:
+                raise_if_out_of_memory(error)
                 problem = first_line(error)
         built = build(False)
     if problem:
@@ -26,7 +27,8 @@ def tuned_or_plain(build: Callable[[bool], Built], *, tuned: bool) -> Built:
 
 
 def reason_for(error: Exception) -> str:
-    """Why a self-test failed: our own finding, or whatever the model's code raised."""
+    """Say why a self-test failed: our own finding, or whatever the model's code raised. A lack of memory is raised."""
+    raise_if_out_of_memory(error)
     return (
         str(error).rstrip(".") if isinstance(error, ModelError) else f"it fails on a flat batch ({first_line(error)})"
     )

@@ -13,7 +13,7 @@ from padwise.batching.pad_effect import safe_width
 from padwise.batching.padding import Layout, choose_pad_id
 from padwise.batching.samples import require_close, sample_sequences
 from padwise.checkpoint.spec import TokenSpec
-from padwise.errors import ModelError, first_line
+from padwise.errors import ModelError, first_line, raise_if_out_of_memory
 from padwise.runtime.generation.engine import Callbacks
 from padwise.runtime.loading import copy_sharing_weights, keeping_layers
 from padwise.runtime.paged.sequence import Sequence
@@ -49,6 +49,7 @@ class PaddedEngine:
         try:
             self.can_pad = self._padding_is_harmless()
         except Exception as error:  # the model's own
+            raise_if_out_of_memory(error)
             problem = f"transformers cannot generate with this model ({first_line(error)})"
             raise ModelError(f"{problem}. Check its config, or try another version of transformers.") from error
 
@@ -146,6 +147,7 @@ class PaddedEngine:
         alone = logits_of_first([short])
         try:
             require_close(logits_of_first([short, long]), alone, "", precision=self._model.dtype)
-        except Exception:  # ours, or the model's own at a pad
+        except Exception as error:  # ours, or the model's own at a pad
+            raise_if_out_of_memory(error)
             return False
         return True

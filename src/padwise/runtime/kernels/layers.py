@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from padwise.errors import raise_if_out_of_memory
 from padwise.runtime.kernels.matmul import SWIGLU, PackedWeight
 from padwise.runtime.kernels.pointwise import RmsNorm, gelu
 from padwise.runtime.kernels.threads import share_threads
@@ -167,5 +168,6 @@ def computes_the_same(
             found, expected = found[0], expected[0]
         is_close = (found - expected).norm(dim=-1) <= 1e-5 * expected.norm(dim=-1)
         return found.shape == expected.shape and bool(is_close.all())
-    except Exception:  # it is some other layer
+    except Exception as error:  # it is some other layer
+        raise_if_out_of_memory(error)
         return False

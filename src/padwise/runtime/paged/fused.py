@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from padwise.errors import raise_if_out_of_memory
 from padwise.runtime.kernels.layers import (
     SIZES,
     GatedMlp,
@@ -146,7 +147,8 @@ def fuse_attention(module: Any) -> FusedAttention | None:
             arguments = _sample_arguments(module.head_dim)
             module(torch.zeros(1, len(SIZES), width, dtype=torch.float32), **arguments)
             _, size, value_size, _ = probe.shape
-        except Exception:  # it is some other attention
+        except Exception as error:  # it is some other attention
+            raise_if_out_of_memory(error)
             return None
         is_regular = size == value_size and all(len(vars(each)["weight"]) == size for each in norms)
         if not is_regular or any(each.in_features != width for each in layers[:-1]):

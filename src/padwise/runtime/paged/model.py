@@ -3,7 +3,7 @@
 import inspect
 import sys
 import warnings
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,14 @@ from transformers import PreTrainedModel
 
 from padwise.batching.samples import require_close, sample_sequences
 from padwise.checkpoint.spec import TokenSpec
-from padwise.errors import ModelError, PadwiseError, PadwiseWarning, first_line
+from padwise.errors import (
+    ModelError,
+    PadwiseError,
+    PadwiseWarning,
+    first_line,
+    raise_if_out_of_memory,
+    suppress_unless_out_of_memory,
+)
 from padwise.runtime.kernels.invariance import batch_invariant
 from padwise.runtime.kernels.layers import can_tune, tune
 from padwise.runtime.loading import context_of, copy_sharing_weights
@@ -147,7 +154,7 @@ class PagedModel:
         if decoder is None:
             return
         expected, self._decoder = self._run_samples(len(_SAMPLES), 16), decoder
-        with suppress(Exception):  # its rotary embedding takes other arguments
+        with suppress_unless_out_of_memory():  # its rotary embedding takes other arguments
             if torch.equal(self._run_samples(len(_SAMPLES), 16), expected):
                 return
         self._decoder = None
@@ -159,6 +166,7 @@ class PagedModel:
         try:
             self._prove(FlashCache, expected, dtype)
         except Exception as error:  # torch's, or ours
+            raise_if_out_of_memory(error)
             self._prove(TorchCache, expected, dtype)
             self.flash_failure = first_line(error)
 
@@ -168,7 +176,8 @@ class PagedModel:
         self._continues_prompts = True
         try:
             require_close(self._run_samples(len(_SAMPLES), 7), expected, "its logits differ", precision=dtype)
-        except Exception:  # ours, or a mixer's that takes only one token after it has a state
+        except Exception as error:  # ours, or a mixer's that takes only one token after it has a state
+            raise_if_out_of_memory(error)
             if not self.is_hybrid:
                 raise
             self._continues_prompts = False

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -20,7 +20,7 @@ from padwise.batching.samples import require_close, sample_sequences
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.example import Example
 from padwise.encoding.record_encoder import Plan
-from padwise.errors import PadwiseError, PadwiseWarning, RecordError
+from padwise.errors import PadwiseError, PadwiseWarning, RecordError, suppress_unless_out_of_memory
 from padwise.records.source import in_lists
 from padwise.runtime.kernels.flat_attention import attend_flat
 from padwise.runtime.kernels.invariance import batch_invariant
@@ -113,7 +113,7 @@ class Runner:
             self.fallback = reason_for(error)
         if self.is_batch_invariant:
             if self.fallback:
-                with suppress(Exception):  # it reads its layers' weights itself
+                with suppress_unless_out_of_memory():  # it reads its layers' weights itself
                     self._model = proven(_tuned_copy(model), together=False)
             elif not keeps_bits(self._model):
                 self.fallback = "its rounding would otherwise depend on the batch"

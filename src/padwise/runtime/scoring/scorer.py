@@ -123,9 +123,10 @@ class Scorer:
         try:
             paged = paged_model(checkpoint.name, loaded, self.spec, tuned=tuned)
         except Exception as error:  # the model's own code, given what it did not expect
+            self.fallback = reason_for(error)
             if self.spec.architecture.kind == "decoder" and looks_ahead(loaded, self.spec):
                 raise ModelError(f"{checkpoint.name}: {LOOKS_AHEAD}.") from None
-            self.fallback, self.is_batch_invariant = reason_for(error), tuned and can_tune(loaded)
+            self.is_batch_invariant = tuned and can_tune(loaded)
             self._score_windows = partial(_score_one_by_one, loaded, keeps_bits=self.is_batch_invariant)
             message = f"{checkpoint.name} is scored one item at a time, which is slower: {self.fallback}."
             warnings.warn(message, PadwiseWarning, stacklevel=2)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from padwise.errors import PadwiseWarning, first_line
+from padwise.errors import PadwiseWarning, first_line, raise_if_out_of_memory
 from padwise.runtime.unpad.flat_row import FlatRow
 
 Window = tuple[int, int]  # how many tokens a query sees before and after itself; -1 for all
@@ -174,6 +174,7 @@ def _kernel_agrees(device: torch.device) -> bool:
             expected = _one_by_one(query, key, value, own_lengths, lengths, window, None)
             torch.testing.assert_close(found.float(), expected.float(), rtol=0.05, atol=0.05)
     except (AssertionError, RuntimeError) as error:
+        raise_if_out_of_memory(error)
         message = f"torch's varlen_attn fails a test on {device} ({first_line(error)}), so attention runs slower."
         warnings.warn(message, PadwiseWarning, stacklevel=1)
         return False
