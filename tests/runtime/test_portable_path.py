@@ -1,21 +1,22 @@
 """Generating without the CPU kernels, as on a GPU."""
 
 from itertools import pairwise
-from types import SimpleNamespace
 
 import pytest
 import torch
-from tiny import DEVICES, NEEDS_CUDA
+from hub_models import GPT2
+from tiny import DEVICES, NEEDS_CUDA, ours, slow
 from torch.utils._python_dispatch import TorchDispatchMode
 from zoo import SPAN, tiny_model
 
-from padwise import Generator, PadwiseWarning
-from padwise.runtime.paged import torch_cache
-from padwise.runtime.paged.torch_cache import FlashCache, TorchCache
+from padwise import Generator, PadwiseWarning, Scorer
+from padwise.runtime.paged.flash_cache import FlashCache
+from padwise.runtime.paged.torch_cache import TorchCache
 from padwise.runtime.unpad import varlen
 
 PROMPTS = [[10 + (7 * n + i * i) % 280 for i in range(1 + 37 * n % 300)] for n in range(10)]
 PROMPTS += [[*PROMPTS[8], 5], [*PROMPTS[8][:270], 6]]  # which share a block, and more
+KERNEL = varlen.kernel
 
 
 class Operations(TorchDispatchMode):
@@ -66,7 +67,7 @@ def as_documented(query, keys, values, cu_queries, cu_keys, most_queries, most_k
     lengths, tables = options["seqused_k"], options["block_table"]
     on_meta = {name: each.to("meta") if isinstance(each, torch.Tensor) else each for name, each in options.items()}
     tensors = (each.to("meta") for each in (query, keys, values, cu_queries, cu_keys))
-    assert varlen.kernel(*tensors, most_queries, most_keys, **on_meta).shape == query.shape
+    assert KERNEL(*tensors, most_queries, most_keys, **on_meta).shape == query.shape
     assert {each.dtype for each in (cu_queries, cu_keys, lengths, tables)} == {torch.int32}
     assert (most_queries, most_keys, keys.shape[1] % 256) == (cu_queries.diff().max(), lengths.max(), 0)
     (before, after), outputs = options["window_size"], []
@@ -79,13 +80,53 @@ def as_documented(query, keys, values, cu_queries, cu_keys, most_queries, most_k
     return torch.cat(outputs, 1).transpose(0, 1)
 
 
+def as_in_2_13(query, keys, values, cu_queries, cu_keys, most_queries, most_keys, *, block_table, **options):
+    """With too little work for an A100 it splits the keys, and each sequence's result lands on the first rows."""
+    sizes = (cu_queries, cu_keys, most_queries, most_keys)
+    output = as_documented(query, keys, values, *sizes, block_table=block_table, **options)
+    work = len(block_table) * query.shape[1] * -(-most_queries // 64)
+    key_block = 256 if query.shape[2] <= 64 else 128 if query.shape[2] <= 128 else 64
+    if options.get("num_splits") == 1 or work >= 0.8 * 2 * 108 or most_keys <= key_block:
+        return output
+    written = torch.zeros_like(output)
+    for start, end in pairwise(cu_queries.tolist()):
+        written[: end - start] = output[start:end]
+    return written
+
+
+def as_in_2_12(*args, block_table, num_splits=None, **options):
+    if num_splits is not None:
+        raise RuntimeError("num_splits requires FA3")
+    return as_documented(*args, block_table=block_table, **options)
+
+
+def splitting_whatever_it_is_told(*args, block_table, num_splits=None, **options):
+    return as_in_2_13(*args, block_table=block_table, **options)
+
+
+def splitting_and_refusing_to_be_told(*args, block_table, seqused_k, scale, window_size, enable_gqa):
+    options = {"seqused_k": seqused_k, "scale": scale, "window_size": window_size, "enable_gqa": enable_gqa}
+    return as_in_2_13(*args, block_table=block_table, **options)
+
+
+def reading_pages_in_order(*args, block_table, **options):
+    return as_documented(*args, block_table=block_table.sort().values if args[-1] > 256 else block_table, **options)
+
+
 def use_kernel(monkeypatch, kernel):
-    monkeypatch.setattr(torch_cache, "varlen", SimpleNamespace(can_run=lambda *_: True, kernel=kernel))
+    monkeypatch.setattr(varlen, "can_run", lambda *_: True)
+    monkeypatch.setattr(varlen, "_in_one_call", one_by_one)
+    monkeypatch.setattr(varlen, "kernel", kernel)
+
+
+def one_by_one(query, key, value, sizes, window, scale):
+    """The self-test of flat rows has a stand-in of its own, in `unpad/test_varlen.py`."""
+    return varlen._one_by_one(query, key, value, sizes[0].diff().tolist(), sizes[1].diff().tolist(), window, scale)
 
 
 @torch.no_grad()
-def assert_right(model, generator, tolerance):
-    for done in generator.generate(PROMPTS, 4, logprobs=0, stop_ids=[]):
+def assert_right(model, generator, tolerance, prompts=PROMPTS):
+    for done in generator.generate(prompts, 4, logprobs=0, stop_ids=[]):
         ids = torch.tensor([done.prompt_ids + done.token_ids[:-1]], device=model.device)
         expected = model(ids).logits[0, -4:].float().log_softmax(-1).amax(-1)
         assert done.logprobs == pytest.approx(expected.tolist(), abs=tolerance)
@@ -108,12 +149,42 @@ def test_a_layer_makes_one_paged_call(model_type, window, monkeypatch):
     assert windows == [window] * model.config.num_hidden_layers
 
 
-def test_a_paged_kernel_that_is_wrong_is_not_used(monkeypatch):
+@pytest.mark.parametrize("kernel", [as_in_2_13, slow(as_in_2_12)])
+def test_small_batches_of_long_sequences_are_right_on_the_kernel(kernel, monkeypatch, recwarn):
+    model = long_model("llama", num_key_value_heads=2)
+    use_kernel(monkeypatch, kernel)
+    assert_right(model, Generator(model, 3, tuned=False), 1e-3, PROMPTS[7:])
+    rows = [PROMPTS[7], PROMPTS[8]]
+    for ids, score in zip(rows, Scorer(model, tuned=False, tokenizer=GPT2).score(rows), strict=True):
+        expected = model(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+        assert score.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+    assert not ours(recwarn)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        splitting_whatever_it_is_told,
+        slow(splitting_and_refusing_to_be_told),
+        slow(reading_pages_in_order),
+        slow(lambda query, *_, block_table, **__: query),
+    ],
+)
+def test_a_paged_kernel_that_is_wrong_is_not_used(kernel, monkeypatch):
     model = long_model("llama")
-    use_kernel(monkeypatch, lambda query, *_, block_table, **__: query)
+    use_kernel(monkeypatch, kernel)
     with pytest.warns(PadwiseWarning, match="paged attention fails a test"):
-        generator = Generator(model, tuned=False)
-    assert_right(model, generator, 1e-3)
+        generator = Generator(model, 3, tuned=False)
+    assert_right(model, generator, 1e-3, PROMPTS[7:])
+
+
+def test_a_kernel_that_runs_out_of_memory_has_not_failed_its_test(monkeypatch):
+    def without_memory(*_, block_table, **__):
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+
+    use_kernel(monkeypatch, without_memory)
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        Generator(long_model("llama"), tuned=False)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -125,3 +196,14 @@ def test_on_cuda(model_type, dtype):
     generator = Generator(model, max_step_tokens=200, cache_gb=0.1)
     assert type(generator._engine.model.cache) is (FlashCache if FlashCache.fits(model.device, dtype) else TorchCache)
     assert_right(model, generator, 1e-3 if dtype == torch.float32 else 0.1)
+
+
+@pytest.mark.parametrize("sequences", [pytest.param(each, marks=NEEDS_CUDA) for each in (1, 2, 5)])
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_small_batches_on_the_cuda_kernel(sequences, head_dim):
+    model = long_model("llama", num_key_value_heads=2, head_dim=head_dim).to("cuda", torch.half)
+    if not FlashCache.fits(model.device, model.dtype):
+        pytest.skip("this torch or this GPU has no paged varlen_attn")
+    generator = Generator(model, sequences, cache_gb=0.1)
+    assert type(generator._engine.model.cache) is FlashCache
+    assert_right(model, generator, 0.1, PROMPTS[7:])

@@ -27,6 +27,7 @@ from padwise.runtime.kernels.layers import can_tune, tune
 from padwise.runtime.loading import context_of, copy_sharing_weights
 from padwise.runtime.paged import attention
 from padwise.runtime.paged.block_manager import BlockManager
+from padwise.runtime.paged.flash_cache import FlashCache
 from padwise.runtime.paged.fused import fuse_attention, fuse_layer
 from padwise.runtime.paged.fused_decoder import FusedDecoder, fuse_decoder
 from padwise.runtime.paged.kernel_cache import KernelCache
@@ -35,7 +36,7 @@ from padwise.runtime.paged.scheduler import Scheduler
 from padwise.runtime.paged.sequence import Chunk, Sequence
 from padwise.runtime.paged.state_slots import StateSlots
 from padwise.runtime.paged.step import Step
-from padwise.runtime.paged.torch_cache import FlashCache, TorchCache
+from padwise.runtime.paged.torch_cache import TorchCache
 from padwise.runtime.self_test import tuned_or_plain
 from padwise.runtime.unpad.mixers import NO_INTERFACE, find_stateful_mixers
 from padwise.runtime.unpad.ragged import underlying_attention

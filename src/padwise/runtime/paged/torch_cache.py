@@ -1,7 +1,6 @@
 """The cache for any device and precision. However many sequences decode, a layer makes one attention call for them."""
 
-import inspect
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +9,6 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from padwise.runtime.paged.kv_cache import AttentionOptions, KVCache, LayerShape, shape_of
 from padwise.runtime.paged.step import Step
-from padwise.runtime.unpad import varlen
 
 
 class _Group(NamedTuple):
@@ -71,38 +69,6 @@ class TorchCache(KVCache[tuple[Tensor, Tensor]]):
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)
-
-
-class FlashCache(TorchCache):
-    """On CUDA in half precision, `varlen_attn` reads the blocks where they lie, in one call for all chunks."""
-
-    block_size = 256  # FlashAttention 2 takes no smaller page
-
-    @staticmethod
-    def fits(device: torch.device, dtype: torch.dtype) -> bool:
-        heads = torch.empty(0, 8, dtype=dtype, device=device)
-        return varlen.can_run(heads, heads, heads) and "block_table" in inspect.signature(varlen.kernel).parameters
-
-    def begin(self, step: Step) -> None:
-        super().begin(step)
-        arrays = (step.offsets, np.concatenate([[0], step.ends.cumsum()]), step.ends, step.block_tables)
-        cu_queries, cu_keys, lengths, block_tables = (self._tensor(each.astype(np.int32)) for each in arrays)
-        self._boundaries = (cu_queries, cu_keys, int(step.sizes.max()), int(step.ends.max()))
-        self._paging: dict[str, Any] = {"seqused_k": lengths, "block_table": block_tables}
-
-    def _read(self, query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
-        if options.softcap or options.sinks is not None or not varlen.can_run(query, keys, values):
-            return super()._read(query, keys, values, options)
-        output: Tensor = varlen.kernel(
-            query.contiguous(),
-            *(each.view(self.num_blocks, self.block_size, *each.shape[1:]) for each in (keys, values)),
-            *self._boundaries,
-            scale=options.scale,
-            window_size=(options.window - 1, 0),
-            enable_gqa=keys.shape[1] != query.shape[1],
-            **self._paging,
-        )
-        return output
 
 
 def _attend_group(query: Tensor, keys: Tensor, values: Tensor, group: _Group, options: AttentionOptions) -> Tensor:

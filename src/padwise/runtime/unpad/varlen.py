@@ -20,6 +20,9 @@ from padwise.runtime.unpad.flat_row import FlatRow
 
 Window = tuple[int, int]  # how many tokens a query sees before and after itself; -1 for all
 CAUSAL, EVERYTHING = (-1, 0), (-1, -1)
+# The self-test's rows, as each sequence's queries and keys: within one of the kernel's blocks, across several, and
+# single queries, for which it has a path that splits the keys.
+_TEST_ROWS = (((9, 3, 1), (9, 8, 6)), ((260, 130, 2), (260, 400, 300)), ((1, 1), (600, 300)))
 
 
 def window_of(mask: Mapping[str, Any]) -> Window | None:
@@ -162,23 +165,28 @@ def _supports_kernel(device: torch.device) -> bool:
 @torch.no_grad()
 def _kernel_agrees(device: torch.device) -> bool:
     """A self-test at the first use, since a model mostly comes to its GPU and its precision only after `unpad`."""
-    own_lengths, lengths, random = [9, 3, 1], [9, 8, 6], torch.Generator().manual_seed(0)
-    shapes = [(sum(own_lengths), 4, 32), (sum(lengths), 2, 32), (sum(lengths), 2, 32)]
-    query, key, value = (torch.randn(shape, generator=random).to(device, torch.bfloat16) for shape in shapes)
-    cu_queries, cu_keys = (
-        torch.tensor([0, *each]).cumsum(0).to(device, torch.int32) for each in (own_lengths, lengths)
-    )
     try:
-        for window in (CAUSAL, EVERYTHING, (3, 0), (2, 2)):
-            found = _in_one_call(query, key, value, (cu_queries, cu_keys, 9, 9), window, None)
-            expected = _one_by_one(query, key, value, own_lengths, lengths, window, None)
-            torch.testing.assert_close(found.float(), expected.float(), rtol=0.05, atol=0.05)
+        for own_lengths, lengths in _TEST_ROWS:
+            _require_agreement(device, own_lengths, lengths)
     except (AssertionError, RuntimeError) as error:
         raise_if_out_of_memory(error)
         message = f"torch's varlen_attn fails a test on {device} ({first_line(error)}), so attention runs slower."
         warnings.warn(message, PadwiseWarning, stacklevel=1)
         return False
     return True
+
+
+def _require_agreement(device: torch.device, own_lengths: Sequence[int], lengths: Sequence[int]) -> None:
+    random = torch.Generator().manual_seed(0)
+    shapes = [(sum(own_lengths), 4, 32), (sum(lengths), 2, 32), (sum(lengths), 2, 32)]
+    query, key, value = (torch.randn(shape, generator=random).to(device, torch.bfloat16) for shape in shapes)
+    cu_queries, cu_keys = (
+        torch.tensor([0, *each]).cumsum(0).to(device, torch.int32) for each in (own_lengths, lengths)
+    )
+    for window in (CAUSAL, EVERYTHING, (3, 0), (2, 2)):
+        found = _in_one_call(query, key, value, (cu_queries, cu_keys, max(own_lengths), max(lengths)), window, None)
+        expected = _one_by_one(query, key, value, own_lengths, lengths, window, None)
+        torch.testing.assert_close(found.float(), expected.float(), rtol=0.05, atol=0.05)
 
 
 def _in_one_call(
