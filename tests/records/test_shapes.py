@@ -43,7 +43,7 @@ HI = chat("Hi", "Hello")
         ({"prompt": "Add", "input": "1, 2", "completion": "3"}, Exchange("Add\n\n1, 2", "3")),
         ({"prompt": "Odd? 1 or 0", "input": "1", "completion": "1"}, Exchange("Odd? 1 or 0\n\n1", "1")),
         ({"prompt": f"Add {'1 ' * 20}", "input": "1 " * 20, "completion": "20"}, Exchange(f"Add {'1 ' * 20}", "20")),
-        ({"prompt": "a", "completion": "b", "label": -1}, Exchange("a", "b", is_rejected=True)),
+        ({"prompt": "a", "completion": "b", "kto_tag": -1}, Exchange("a", "b", is_rejected=True)),
         ({"prompt": "a", "answer": "b", "completions": ["c"]}, Group((Exchange("a", "b"), Exchange("a", "c")), True)),
         ({"query": "Hi", "response": "Hello", "history": [["Hi", "Hello"]]}, Chat(HI + HI)),
         ({"prompt": "a", "completion": "b", "label": "False"}, Exchange("a", "b", is_rejected=True)),

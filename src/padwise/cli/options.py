@@ -90,7 +90,8 @@ def read_options(
     """From a command's arguments by name."""
     columns = {name: given.get(f"{name}_field") for name in ("text", "pair", "prompt", "completion", "messages")}
     how = {name: given[name] for name in ("encoding", "data_format", "split", "subset", "documents")}
-    return ReadOptions(**how, fields=Fields(**columns, extras=extras), keeps_empty_rows=keeps_empty_rows)
+    fields = Fields(**columns, extras=extras)
+    return ReadOptions(**how, fields=fields, keeps_empty_rows=keeps_empty_rows, refuses_unread_prompts=True)
 
 
 def check_output(output: str, overwrite: bool, files: Sequence[str], model_parts: list[str | None]) -> None:

@@ -1,7 +1,6 @@
 """A row's values by name, and which of them were read."""
 
 import json
-import reprlib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -9,6 +8,7 @@ from typing import Any
 
 from padwise.errors import RecordError
 from padwise.messages.values import as_nested, as_text, plain_name
+from padwise.records.printed import from_text
 
 
 class Cells:
@@ -29,7 +29,7 @@ class Cells:
         column, *steps = name.split(".")
         value = self.get(column) if steps else None
         for step in steps:
-            value = as_nested(value, column)
+            value = as_nested(from_text(value, column), column)
             if isinstance(value, list) and step.isdecimal():
                 value = value[int(step)] if int(step) < len(value) else None
             else:
@@ -44,7 +44,7 @@ class Cells:
         value = self.get(name)
         if value is None or (isinstance(value, str) and not value.strip()):
             return None
-        value = as_nested(value, name)
+        value = as_nested(from_text(value, name), name)
         if not isinstance(value, kind):
             raise RecordError(f"{name!r} should be {'a list' if kind is list else 'an object'}")
         return value or None
@@ -58,10 +58,15 @@ class Cells:
         # pandas writes a column of whole numbers with gaps as 3.0.
         return {name: int(v) if isinstance(v, float) and v.is_integer() else v for name, v in found.items()}
 
-    def unused(self) -> dict[str, str]:
-        """The columns that have a value and were not read, each with the start of any text in it."""
+    def peek(self, name: str) -> Any:
+        """A column's value, without counting it as read."""
+        found = _by_plain_name(self.columns).get(name)
+        return self.row[found[0]] if found else None
+
+    def unused(self) -> dict[str, Any]:
+        """The columns that have a value and were not read."""
         others = ((name, value) for name, value in self.row.items() if name not in self.used)
-        return {str(name): _start_of(value) for name, value in others if not isinstance(value, str | list) or value}
+        return {str(name): value for name, value in others if not isinstance(value, str | list) or value}
 
 
 @lru_cache(maxsize=256)
@@ -70,7 +75,3 @@ def _by_plain_name(columns: tuple[str, ...]) -> dict[str, list[str]]:
     for column in columns:
         by_name.setdefault(plain_name(column), []).append(column)
     return by_name
-
-
-def _start_of(value: object) -> str:
-    return value[:200] if isinstance(value, str) else reprlib.repr(value)

@@ -102,6 +102,11 @@ def is_header(cells: Iterable[str], fields: Fields) -> bool:
     return bool(_known_shapes(names))
 
 
+def is_answer(column: str) -> bool:
+    """Whether a column of this name would be read as the answer to a `prompt`."""
+    return plain_name(column) in ("completion", "response", *_OTHER_ANSWERS)
+
+
 def known_columns(cells: Iterable[str]) -> int:
     """One cell of data may happen to say "text". Two do not happen to say "question" and "answer"."""
     known = {*chain(*_EXCHANGES, *_PREFERENCES, *_PAIRS), *PROMPTS, *_OTHER_ANSWERS, "label", "id", "tools", "system"}

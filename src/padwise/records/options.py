@@ -12,6 +12,7 @@ class ReadOptions(FileChoice):
     fields: Fields = field(default_factory=Fields)
     encoding: str | None = None
     keeps_empty_rows: bool = False  # for results that must line up with their rows
+    refuses_unread_prompts: bool = False  # a row is bad if a part of its prompt is in a column that is not read
     kept: tuple[str, ...] = ()  # columns whose values go with each row, also one that cannot be read
 
     def __post_init__(self) -> None:

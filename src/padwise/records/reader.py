@@ -14,7 +14,8 @@ from padwise.records.formats.streams import EMPTY_ROW
 from padwise.records.kept import values_in
 from padwise.records.options import ReadOptions
 from padwise.records.record import Record
-from padwise.records.shapes import ColumnUse, read_row
+from padwise.records.shapes import read_row
+from padwise.records.unread import ColumnUse, require_whole_prompt
 
 # A file that starts with this many bad rows is being misread, and one message says more than a list of them.
 MAX_BAD_ROWS_AT_START = 1000
@@ -61,7 +62,10 @@ def _numbered(
         try:
             if isinstance(value, RecordError):
                 raise value
-            row = Row(file, number, line, *read_row(value, options.fields))
+            record, columns = read_row(value, options.fields)
+            if options.refuses_unread_prompts:
+                require_whole_prompt(record, columns)
+            row = Row(file, number, line, record, columns)
             is_sound = True
         except RecordError as error:
             row = Row(file, number, line, error)

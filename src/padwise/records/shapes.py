@@ -1,18 +1,20 @@
 """Turn a row of named values into a record."""
 
+import reprlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import cycle
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from padwise.errors import RecordError
 from padwise.messages.normaliser import Normaliser
-from padwise.messages.values import as_flag, as_nested, as_text, plain_name
+from padwise.messages.values import as_flag, as_nested, as_text, parsed, plain_name
 from padwise.records.cells import Cells
 from padwise.records.columns import PROMPTS, Fields, Shape, group_among, recognise
+from padwise.records.printed import from_text, require_not_printed, spells_messages, unreadable_messages
 from padwise.records.record import (
     IGNORE_INDEX,
     LOSS_MASKS,
@@ -25,30 +27,33 @@ from padwise.records.record import (
     Record,
     Text,
     Tokenized,
+    sequences_of,
 )
 from padwise.records.unpacking import LAYOUT_COLUMNS, unpack_row
+from padwise.records.unread import ColumnUse, Content, content_among, require_whole_prompt
 
 _TURNS = ("user", "assistant")
-_COMPLETING = {"instruction": ("input", "context"), "question": ("context",), "prompt": ("input",)}
-_LONG_ENOUGH_TO_BE_A_COPY = 20  # characters of an `input` that stands in its prompt already
-_VERDICTS = {"-1": False, "-1.0": False, "bad": False, "rejected": False, "undesirable": False}
-
-
-class ColumnUse(NamedTuple):
-    used: tuple[str, ...]
-    unused: Mapping[str, str]  # each with the start of its value
-    settings: Mapping[str, Any]  # the values in the columns that `Fields.extras` names
+_PARTS_OF_A_PROMPT = ("input", "context")  # which follow it, as Alpaca's `input` does
+_LONG_ENOUGH_TO_BE_A_COPY = 20  # characters of such a part that stands in its prompt already
+_BAD_OR_A_CLASS = frozenset({"0", "0.0", "-1", "-1.0", "bad", "rejected", "undesirable"})
 
 
 def to_record(row: Any, fields: Fields) -> Record:
-    """Raises `RecordError` if the row has no known shape, or a value of the wrong type."""
-    return read_row(row, fields)[0]
+    """Raises `RecordError` if the row has no known shape, a value of the wrong type, or an unread part of a prompt."""
+    record, columns = read_row(row, fields)
+    require_whole_prompt(record, columns)
+    return record
 
 
 def read_row(row: Any, fields: Fields) -> tuple[Record, ColumnUse | None]:
     if isinstance(row, str):
         return Text(row), None
     if isinstance(row, list):
+        if row and isinstance(row[0], str | int | float | None) and not str(row[0]).lstrip().startswith("{"):
+            raise RecordError(
+                "it is a list of values without the names of their columns, as pandas writes for orient='values'. "
+                "Write an object for each row, as to_json(orient='records', lines=True) does"
+            )
         return _chat(Cells({"messages": row}), "messages"), None
     if not isinstance(row, Mapping):
         raise RecordError(f"it is {row!r:.40}, and should be an object with named values")
@@ -56,24 +61,29 @@ def read_row(row: Any, fields: Fields) -> tuple[Record, ColumnUse | None]:
     record = _record(cells, recognise(cells.columns, fields))
     if len(cells.used) == len(cells.row):
         return record, ColumnUse(tuple(cells.used), {}, {})
-    if isinstance(record, Exchange | Chat):
-        record = _with_verdict(cells, record)
+    if isinstance(record, Exchange | Chat) and _is_marked_bad(cells):
+        record = replace(record, is_rejected=True)
     if isinstance(record, Exchange) and not fields.named and (group := group_among(cells.columns)):
         with suppress(RecordError):  # sampled answers beside the reference
             if isinstance(sampled := _record(cells, group), Group):
                 record = Group((record, *sampled.sequences), has_reference=True)
     settings = cells.settings(fields.extras)
-    return record, ColumnUse(tuple(cells.used), cells.unused(), settings)
+    unused = cells.unused()
+    first = sequences_of(record)[0]
+    content = {} if fields.named or isinstance(first, Tokenized) else content_among(unused, record)
+    if isinstance(first, Exchange | Chat) and cells.peek("kto_tag") is None:
+        labels = (name for name in unused if plain_name(name) == "label")
+        content |= {name: Content.VERDICT for name in labels if plain_name(str(unused[name])) in _BAD_OR_A_CLASS}
+    starts = {name: value[:200] if isinstance(value, str) else reprlib.repr(value) for name, value in unused.items()}
+    return record, ColumnUse(tuple(cells.used), starts, settings, content)
 
 
-def _with_verdict(cells: Cells, record: Exchange | Chat) -> Exchange | Chat:
-    """KTO's label. A column of that name with any other value is left unused."""
-    for name in ("label", "kto_tag"):
-        used, label = dict(cells.used), cells.get(name)
-        if (is_good := _VERDICTS.get(str(label).lower(), as_flag(label))) is not None:
-            return replace(record, is_rejected=not is_good)
-        cells.used = used
-    return record
+def _is_marked_bad(cells: Cells) -> bool:
+    """Reads KTO's verdict. A `label` is one only if it is true or false, since a number or a word may be a class."""
+    if (tag := cells.get("kto_tag")) is not None:
+        return as_flag(tag) is False or plain_name(str(tag)) in _BAD_OR_A_CLASS
+    is_flag = plain_name(str(cells.peek("label"))) in ("true", "false")
+    return is_flag and plain_name(str(cells.get("label"))) == "false"
 
 
 def _record(cells: Cells, shape: Shape) -> Record:
@@ -98,7 +108,7 @@ def _record(cells: Cells, shape: Shape) -> Record:
 
 def _chat(cells: Cells, column: str) -> Chat:
     normaliser = Normaliser()
-    messages = normaliser.messages(cells.get(column), column)
+    messages = normaliser.messages(from_text(cells.get(column), column), column)
     if len(cells.row) == 1:
         return Chat(messages, repairs=frozenset(normaliser.repairs))
     return _with_other_columns(cells, normaliser, Chat(messages))
@@ -109,41 +119,72 @@ def _with_other_columns(cells: Cells, normaliser: Normaliser, chat: Chat) -> Cha
         first = normaliser.messages([{"role": "system", "content": system}], "system")
         chat = replace(chat, messages=[*first, *chat.messages], trained_from=chat.trained_from + 1)
     given = (value for name in ("tools", "functions") if (value := cells.get(name)) is not None)
-    tools = normaliser.tools(next(given, None))
+    tools = normaliser.tools(from_text(next(given, None), "tools"))
     variables = normaliser.plain(cells.nested("chat_template_kwargs", dict)) or None
     return replace(chat, tools=tools, variables=variables, repairs=frozenset(normaliser.repairs))
 
 
 def _exchange(cells: Cells, asked: str, answered: str | None) -> Exchange | Chat:
     name, normaliser = plain_name(asked), Normaliser()
-    prompt, answer = _messages_in(cells, asked, normaliser), answered and _messages_in(cells, answered, normaliser)
-    history: list[Any] = []
+    prompt = _messages_in(cells, asked, normaliser)
+    answer = answered and _messages_in(cells, answered, normaliser, may_be_json=prompt is None)
+    history = _history(cells, normaliser) if len(cells.used) < len(cells.row) else []
     if prompt is None:
         text = cells.text(asked)
-        for column in _COMPLETING.get(name, ()):  # such as Alpaca's `input`
-            more = cells.text(column) if column != answered and cells.get(column) is not None else ""
-            if more.strip() and not (name == "prompt" and len(more) >= _LONG_ENOUGH_TO_BE_A_COPY and more in text):
-                text += f"\n\n{more}"
-        history = cells.nested("history", list) or [] if name in ("instruction", "query") else []
-        if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
-            raise RecordError("'history' should be a list of pairs of a prompt and its answer")
-        if not (answer or history or normaliser.tools(cells.get("tools"))):
+        for column in _PARTS_OF_A_PROMPT if name in PROMPTS and len(cells.row) > 1 + bool(answered) else ():
+            if column not in (name, plain_name(answered)) and isinstance(cells.peek(column), str | int | float):
+                more = cells.text(column)
+                # Trainers join an instruction's or a question's parts whatever they hold.
+                may_be_copy = name not in ("instruction", "question") and len(more) >= _LONG_ENOUGH_TO_BE_A_COPY
+                if more.strip() and not (may_be_copy and more in text):
+                    text += f"\n\n{more}"
+        if not (answer or history or normaliser.tools(from_text(cells.get("tools"), "tools"))):
             system = next((cells.text(each) for each in ("system", "system_prompt") if cells.get(each)), None)
             # A column called "prompt" is by custom written to be continued as it stands.
             return Exchange(text, answered and cells.text(answered), system, "" if name == "prompt" else "\n")
-        texts = [*(as_text(each, "history") for pair in history for each in pair), text]
-        prompt = [{"role": role, "content": each} for role, each in zip(cycle(_TURNS), texts)]
+        prompt = [{"role": "user", "content": text}]
+    elif history and (prompt[0]["role"] == "system" or len(prompt) > 1):
+        history = []  # the messages have a beginning of their own, so the column is a copy, or is refused as unread
+        cells.used = {column: None for column in cells.used if plain_name(column) != "history"}
     answer = answer or ([{"role": "assistant", "content": cells.text(answered)}] if answered else [])
-    chat = Chat([*prompt, *answer], trained_from=0 if history else len(prompt), add_generation_prompt=not answer)
-    return _with_other_columns(cells, normaliser, chat)
+    messages = [*history, *prompt, *answer]
+    chat = Chat(messages, trained_from=0 if history and answer else len(messages) - len(answer))
+    return _with_other_columns(cells, normaliser, replace(chat, add_generation_prompt=not answer))
 
 
-def _messages_in(cells: Cells, column: str, normaliser: Normaliser) -> list[dict[str, Any]] | None:
-    """For a column that takes either a text or messages. None if it holds a text."""
+def _history(cells: Cells, normaliser: Normaliser) -> list[dict[str, Any]]:
+    """The earlier turns, given as messages or as pairs of a prompt and its answer. Prose is left unread."""
+    given = cells.peek("history")
+    if given is None or (isinstance(given, str) and not given.lstrip().startswith(("[", "array("))):
+        return []
+    turns = [each.tolist() if hasattr(each, "tolist") else each for each in cells.nested("history", list) or ()]
+    if turns and all(isinstance(each, Mapping) for each in turns):
+        return normaliser.messages(turns, "history")
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in turns):
+        raise RecordError("'history' should be a list of messages, or of pairs of a prompt and its answer")
+    texts = (as_text(each, "history") for pair in turns for each in pair)
+    return [{"role": role, "content": text} for role, text in zip(cycle(_TURNS), texts)]
+
+
+def _messages_in(
+    cells: Cells, column: str, normaliser: Normaliser, *, may_be_json: bool = False
+) -> list[dict[str, Any]] | None:
+    """The messages in a column that takes either those or a text. None if it holds a text.
+
+    With `may_be_json`, messages in JSON are a text that the model is to write, unless the file can hold no lists.
+    """
     value = cells.get(column)
-    if isinstance(value, Cell) and value.startswith("[{"):
-        with suppress(RecordError):
-            return normaliser.messages(value, column)
+    if isinstance(value, str) and spells_messages(value):
+        given = from_text(value, column)
+        if may_be_json and given is not value and not isinstance(value, Cell):
+            return None
+        if given is value and (given := parsed(value)) is value:
+            raise unreadable_messages(column)
+        value = given
+    elif isinstance(value, str) and value.startswith("["):
+        require_not_printed(value, column)
+        with suppress(RecordError):  # such as pairs of turns, which have no key for the role
+            return normaliser.messages(value, column) if isinstance(value, Cell) and value.startswith("[{") else None
     if isinstance(value, str | int | float | None):
         return None
     return normaliser.messages([value] if isinstance(value, Mapping) else value, column)
@@ -183,7 +224,7 @@ def _as_label(value: Any) -> Any:
 
 
 def _as_ids(value: object, column: str) -> list[int]:
-    ids = as_nested(value, column)
+    ids = as_nested(from_text(value, column), column)
     if not isinstance(ids, list | tuple) or not set(map(type, ids)) <= {int}:
         has_null = isinstance(ids, list | tuple) and None in ids
         cause = f", and has null at index {ids.index(None)}, as the id of a token that is not set" if has_null else ""

@@ -7,6 +7,8 @@ from padwise.audit.rules.subject import Subject
 from padwise.audit.scan.evidence import Evidence
 from padwise.checkpoint.chat.probe import takes_as_it_stands
 from padwise.messages.message import Repair
+from padwise.records.training import TWO_READINGS_OF_A_LABEL
+from padwise.records.unread import Content
 from padwise.wording import count, listed, share
 
 _SHARE_OF_BROKEN_LINES = 0.1
@@ -60,18 +62,27 @@ def unused_column(subject: Subject) -> Iterator[Problem]:
     """A column is not read, so the model never sees it.
 
     With `choices` left out, a model learns to answer a question whose options it was not shown. A column that is about
-    the row, such as an id or a source, is a note. So is any column once you have named the ones to read.
+    the row, such as an id or a source, is a note. So is any column once you have named the ones to read. A `label` of
+    0 beside an answer is a warning, since it may mark that answer as bad.
     """
-    columns = subject.scan.unused_columns
-    for name, found in columns.items():
-        if found.counts["content"]:
+    others = []
+    for name, found in subject.scan.unused_columns.items():
+        if found.counts[Content.VERDICT.name] and subject.spec.architecture.generates:
+            yield Problem(
+                f"The column {name!r} could hold classes, or could mark bad answers, so `padwise pack` refuses it.",
+                f"{TWO_READINGS_OF_A_LABEL}.",
+                found,
+            )
+        elif found.counts.keys() - {Content.VERDICT.name}:
             yield Problem(
                 f"The column {name!r} is not used in {count(found.rows, 'row')}, so the model will not see it.",
                 "Join it into the prompt or the answer, or remove it; or name the columns to read, as with "
                 "--prompt-field and --completion-field.",
                 found,
             )
-    if others := [repr(name) for name, found in columns.items() if not found.counts["content"]]:
+        else:
+            others.append(repr(name))
+    if others:
         yield Problem(
             f"The model will not see the column{'s' * (len(others) > 1)} {listed(others, most=12)}.",
             "Nothing, unless it should.",

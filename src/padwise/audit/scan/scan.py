@@ -30,7 +30,7 @@ class _Counts:
         self.training_files: set[str] = set()
         self.garbled_calls = Evidence()
         self.repairs: dict[Repair, Evidence] = {}
-        self.unused_columns: dict[str, Evidence] = {}  # each counts the rows in which it holds "content"
+        self.unused_columns: dict[str, Evidence] = {}  # each counts its rows by the name of their `Content`
         self.same_sides, self.two_prompts = Evidence(), Evidence()
         self.text_lines = Counter[str]()  # by file: the lines that are trained as documents
         self.broken_lines: dict[str, Evidence] = {}  # those of them that end in mid-sentence

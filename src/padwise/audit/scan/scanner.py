@@ -11,17 +11,17 @@ import numpy as np
 
 from padwise.audit.scan.evidence import Evidence, excerpt
 from padwise.audit.scan.read_log import reading_of
-from padwise.audit.scan.row_faults import ends_in_mid_sentence, has_two_prompts, holds_content, sameness
+from padwise.audit.scan.row_faults import ends_in_mid_sentence, has_two_prompts, sameness
 from padwise.audit.scan.samples import MOST_SAMPLES, Sample
 from padwise.audit.scan.scan import ShardScan
 from padwise.audit.scan.token_use import TokenUse
 from padwise.encoding.record_encoder import Form, Plan, RecordEncoder
 from padwise.encoding.tokenizing.tokens import Tokens
 from padwise.errors import DataError, RecordError, TemplateTimeoutError
-from padwise.messages.message import text_of
 from padwise.records.reader import Row
-from padwise.records.record import IGNORE_INDEX, Chat, Exchange, Preference, Single, Text, named_sequences
+from padwise.records.record import IGNORE_INDEX, Chat, Preference, Single, Text, named_sequences
 from padwise.records.source import in_shards
+from padwise.records.training import has_answer
 
 _MAX_TIMEOUTS = 3
 _MOST_COLUMNS = 100
@@ -92,12 +92,13 @@ class Scanner:
         row, _, plan, _ = sequences[0][0]
         if len(seen.samples) < MOST_SAMPLES:
             seen.samples.append(list(islice(self._samples(sequences), _MOST_EXAMPLES_DRAWN)))
+        content = row.columns.content if row.columns else {}
         for column, start in row.columns.unused.items() if row.columns and not plan.ready else ():
             if column in seen.unused_columns or len(seen.unused_columns) < _MOST_COLUMNS:
                 found = seen.unused_columns.setdefault(column, Evidence())
                 found.add(row, excerpt(start))
-                if not self._columns_are_named and not found.counts["content"]:
-                    found.counts["content"] += holds_content(column, start, [each.text for each in plan.texts])
+                if kind := content.get(column):
+                    found.counts[kind.name] += 1
         if isinstance(row.record, Preference):
             chosen, rejected = (np.concatenate([each.array for each in tokens]) for _, tokens in sequences)
             if kind := sameness(chosen, rejected, self._limit):
@@ -168,7 +169,7 @@ class Scanner:
 
     def _observe_lesson(self, seen: ShardScan, planned: _Planned) -> None:
         row, record, plan, _ = planned
-        answered = _has_answer(record)
+        answered = has_answer(record)
         if answered is None:
             seen.prompts.setdefault(row.file, Evidence()).add(row, "it has no answer")
             return
@@ -198,14 +199,3 @@ def _observe_line(seen: ShardScan, planned: _Planned, last: tuple[Row, str] | No
     if last and last[0].line == row.line - 1 and ends_in_mid_sentence(last[1], text):
         seen.broken_lines.setdefault(row.file, Evidence()).add(last[0], excerpt(last[1], len(last[1]) - 40))
     return row, text
-
-
-def _has_answer(record: Single) -> bool | None:
-    """Whether the part to be learned holds anything; None if the row is only a prompt."""
-    match record:
-        case Chat(messages, _, _, trained_from):
-            replies = [message for message in messages[trained_from:] if message["role"] == "assistant"]
-            return any(text_of(reply).strip() or reply.get("tool_calls") for reply in replies) if replies else None
-        case Exchange(_, text) | Text(text):
-            return None if text is None else bool(text.strip())
-    return True

@@ -1,0 +1,128 @@
+"""Tell which of a row's unread columns are meant for the model, and refuse a row whose prompt would lack one."""
+
+import re
+from collections.abc import Iterator, Mapping
+from enum import Enum, auto
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from padwise.errors import RecordError
+from padwise.messages.message import texts_of
+from padwise.messages.values import plain_name
+from padwise.records.record import Chat, Exchange, Record, Text, sequences_of
+
+NAME_THE_COLUMNS = (
+    "To leave it out, name the columns to read, as with --prompt-field, --messages-field or --text-field "
+    "(prompt_field= and the like in Python)"
+)
+
+
+class Content(Enum):
+    """What an unread column seems to hold."""
+
+    PROMPT = auto()  # by its name, a part of what is asked
+    ANSWER = auto()  # by its name, a part of the reply
+    PROSE = auto()  # sentences or a list of texts, under a name that says nothing
+    VERDICT = auto()  # a label that is either a class or KTO's mark of a bad answer
+
+
+class ColumnUse(NamedTuple):
+    used: tuple[str, ...]
+    unused: Mapping[str, str]  # each with the start of its value
+    settings: Mapping[str, Any]  # the values in the columns that `Fields.extras` names
+    content: Mapping[str, Content] = {}  # those of the unused that seem meant for the model
+
+
+# A name is judged by its last word, as in `retrieved_context`, which a number or a letter may follow.
+_LAST_WORD = r"(.*_)?({})s?(_(text|str))?_?(\d+|(?<=_)[a-z])?"
+_OF_THE_PROMPT = re.compile(
+    _LAST_WORD.format(
+        "choice|option|ending|context|ctx|passage|paragraph|document|doc|article|background|evidence|input|instruction"
+        "|question|query|prompt|history|turn|dialog|dialogue|persona|preamble"
+    )
+    + r"|sys(tem)?(_?(message|msg|prompt|content|text))?|[a-d]"
+)
+_OF_THE_ANSWER = re.compile(
+    _LAST_WORD.format(
+        "summary|highlight|translation|output|target|answer|response|reply|completion|reasoning|reasoning_content"
+        "|rationale|thinking|thought|cot|explanation|solution"
+    )
+)
+_ABOUT_THE_ROW = re.compile(
+    r"(^|_)(u?u?ids?|idx|index|source|origin|ur[il]|link|path|file(name)?|name|date|time(stamp)?|created|updated"
+    r"|licen[cs]e|lang(uage)?|categor(y|ies)|subject|topic|domain|tags?|type|split|data(set)?|model|author|meta(data)?"
+    r"|version|scores?|rating|labels?|title|notes?|comments?|stop)($|_)"
+)
+_NO_TEXT = re.compile(r"[\s\d.,+\-\[\]{}]*|true|false|none|null|nan", re.IGNORECASE)
+_COMPARED = 200  # characters of a value, by which a copy is known
+
+
+def content_among(unread: Mapping[str, Any], record: Record) -> dict[str, Content]:
+    """The columns that seem meant for the model, and whose text is not in the record already."""
+    found = {}
+    for column, value in unread.items():
+        kind = _content_by_name(column)
+        if kind is None or (kind is Content.PROSE and not _is_prose(value)):
+            continue
+        texts = list(_texts_of(record))
+        if not all(any(part in text for text in texts) for part in _parts_of(value)):
+            found[str(column)] = kind
+    return found
+
+
+def require_whole_prompt(record: Record, columns: ColumnUse | None) -> None:
+    """Raises `RecordError` if the model would be asked without a part of the prompt. A text stands by itself."""
+    if columns and columns.content and not isinstance(record, Text):
+        for column, kind in columns.content.items():
+            if kind is Content.PROMPT:
+                raise unread_column(column)
+
+
+def unread_column(column: str) -> RecordError:
+    return RecordError(
+        f"its column {column!r} seems meant for the model, which would not see it. "
+        f"Join it into the prompt or the answer. {NAME_THE_COLUMNS}"
+    )
+
+
+@lru_cache(maxsize=1024)
+def _content_by_name(column: object) -> Content | None:
+    """None for a column that is about the row, such as its id or its source."""
+    name = re.sub(r"[\W_]+", "_", plain_name(re.sub("(?<=[a-z])(?=[A-Z])", "_", str(column)))).strip("_")
+    if _OF_THE_PROMPT.fullmatch(name):
+        return Content.PROMPT
+    if _OF_THE_ANSWER.fullmatch(name):
+        return Content.ANSWER
+    return None if _ABOUT_THE_ROW.search(name) else Content.PROSE
+
+
+def _is_prose(value: Any) -> bool:
+    if not isinstance(value, str):
+        return isinstance(value, list) and isinstance(value[0], str)
+    start = value[:_COMPARED]
+    return start.count(" ") >= 4 or (len(start) > 12 and not start.isascii()) or start.startswith(("['", '["'))
+
+
+def _parts_of(value: Any) -> Iterator[str]:
+    """The start of each text in a value. A count or a flag is none, even as a CSV file spells it."""
+    waiting = [value]
+    while waiting:
+        each = waiting.pop()
+        if isinstance(each, str):
+            if not _NO_TEXT.fullmatch(start := each[:_COMPARED].strip()) or (start and each is not value):
+                yield start
+        elif isinstance(each, Mapping):
+            waiting += [item for key, item in each.items() if key not in ("role", "from")]
+        elif isinstance(each, list | tuple) or getattr(each, "dtype", None) == "object":
+            waiting.extend(each)
+
+
+def _texts_of(record: Record) -> Iterator[str]:
+    for each in sequences_of(record):
+        match each:
+            case Text(first, second):
+                yield from (first, second or "")
+            case Exchange(prompt, answer, system):
+                yield from (prompt, answer or "", system or "")
+            case Chat(messages):
+                yield from (text for message in messages for text in texts_of(message))
