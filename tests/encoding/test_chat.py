@@ -102,8 +102,8 @@ def test_replies_in_a_row_and_at_the_start(folder):
 def test_content_as_parts_for_a_template_that_takes_text(folder):
     tok = SafeTokenizer(folder)
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
-    assert tok.encode_chat(chat(parts, parts)) == tok.encode_chat(chat("ab", "ab"))
-    with pytest.raises(RecordError, match="not text"):
+    assert tok.encode_chat(chat(parts, parts)) == tok.encode_chat(chat("a\nb", "a\nb"))
+    with pytest.raises(RecordError, match="only text"):
         tok.encode_chat(chat([{"type": "image"}]))
 
 

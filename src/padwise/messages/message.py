@@ -1,7 +1,7 @@
 """The one form of a message that the rest of padwise reads. It is OpenAI's, with arguments as an object.
 
     role               "system", "developer", "user", "assistant", "tool", or one that the template names
-    content            A text, several typed parts, or any JSON from a tool. Absent if there are only calls
+    content            A text, several text parts, or any JSON from a tool. Absent if there are only calls
     reasoning_content  What the assistant thought first. Reasoning that was written inline stays in `content`
     tool_calls         Each {"type": "function", "function": {"name": ..., "arguments": {...}}}, perhaps with an "id"
     weight             0 if the assistant's turn is not to be trained
@@ -29,9 +29,10 @@ class Repair(Enum):
 
 
 def text_of(message: Message) -> str:
+    """Return the message's content as one text. Parts are joined with a newline, as vLLM joins them."""
     content = message.get("content")
     if isinstance(content, list):
-        return "".join(part["text"] for part in content if is_text_part(part))
+        return "\n".join(part["text"] for part in content if is_text_part(part))
     return content if isinstance(content, str) else ""
 
 

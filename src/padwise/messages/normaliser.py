@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from padwise.errors import RecordError
+from padwise.messages.media import TEXT_ONLY, is_media_name, require_no_media
 from padwise.messages.message import REASONING, REASONING_NAMES, Repair, is_excluded, is_text_part
 from padwise.messages.tools import ToolNormaliser
 from padwise.messages.values import as_flag, as_nested, as_text, described, parsed, plain_name
@@ -76,6 +77,7 @@ class Normaliser(ToolNormaliser):
 
     def _append(self, messages: list[dict[str, Any]], keys: dict[str, Any], number: int) -> None:
         role = keys.pop("role")
+        require_no_media(keys, f"message {number}")
         content = self._content(role, keys, number)
         is_trained = _is_trained(keys, content, number) or role not in ("assistant", _CALL)
         messages += content.results
@@ -115,7 +117,7 @@ class Normaliser(ToolNormaliser):
         elif role == _CALL and said is not None:
             content.calls = self.calls(said, number)
         elif role == "tool":
-            content.said = self._result(said)
+            content.said = self._result(said, number)
         elif isinstance(said, list | tuple):
             self._read_parts(content, said, number)
         elif said is not None:
@@ -137,6 +139,7 @@ class Normaliser(ToolNormaliser):
             kind = part.get("type", "text")
             content.is_trained.add(_is_weighted(part))
             if kind in _TEXT_TYPES:
+                require_no_media(part, f"a part of message {number}")
                 said.append({"type": "text", "text": _text_in(part, f"a part of message {number}")})
             elif kind in REASONING_NAMES:
                 content.reasoning.append(_text_in(part, f"the reasoning of message {number}"))
@@ -144,19 +147,27 @@ class Normaliser(ToolNormaliser):
                 content.calls += self.calls(part.get("value", part.get("tool_call", part)), number)
             elif kind == "tool_result":
                 call_id = {"tool_call_id": part["tool_use_id"]} if "tool_use_id" in part else {}
-                content.results.append({"role": "tool", "content": self._result(part.get("content", "")), **call_id})
+                result = self._result(part.get("content", ""), number)
+                content.results.append({"role": "tool", "content": result, **call_id})
             else:
-                said.append(part)
+                raise _not_text(kind, number)
         if said or not (content.calls or content.results):
             content.said = _collapsed(said)
 
-    def _result(self, value: Any) -> Any:
+    def _result(self, value: Any, number: int) -> Any:
         """A tool may return any JSON. Only a list of nothing but text parts is read as parts."""
         value = self.plain(value)
         is_parts = isinstance(value, list) and value and all(isinstance(each, Mapping) for each in value)
+        for kind in (each.get("type") for each in value) if is_parts else ():
+            if is_media_name(str(kind)):
+                raise _not_text(kind, number)
         if is_parts and all(each.get("type") == "text" and each.keys() & {"text", "value"} for each in value):
             return _collapsed([{"type": "text", "text": _text_in(part, "a tool's result")} for part in value])
         return value
+
+
+def _not_text(kind: object, number: int) -> RecordError:
+    return RecordError(f"message {number} has a part of the type {kind!r:.40}, and {TEXT_ONLY}")
 
 
 def _role_named(name: object) -> str:

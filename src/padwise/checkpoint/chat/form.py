@@ -94,7 +94,7 @@ class MessageForm:
         if role == "developer" and role not in self.quoted_words:
             message["role"] = "system"
         if type(message.get("content", "")) is not str:
-            message["content"] = self._content(message, number)
+            message["content"] = self._content(message)
         if role == "tool":
             message["role"] = self.calls.result_role
         elif role == "assistant":
@@ -109,17 +109,13 @@ class MessageForm:
             message["content"] = [{"type": "text", "text": message["content"]}]
         return message
 
-    def _content(self, message: Message, number: int) -> Any:
-        """For a content that is not one text."""
+    def _content(self, message: Message) -> Any:
+        """Fit a content that is not one text: several text parts, or the JSON that a tool returned."""
         content = message["content"]
         if isinstance(content, list) and content and all(map(is_text_part, content)):
             is_as_probed = message["role"] in ("user", "assistant") and len(message) == 2
             return content if self.takes_parts and (is_as_probed or not self.takes_text) else text_of(message)
-        if message["role"] == "tool":
-            return content if self.calls.takes_object_results else json.dumps(content, ensure_ascii=False, default=str)
-        if not self.takes_parts:
-            raise RecordError(f"message {number} has a part that is not text, and the template takes only text")
-        return content
+        return content if self.calls.takes_object_results else json.dumps(content, ensure_ascii=False, default=str)
 
     def _place_reasoning(self, message: dict[str, Any]) -> None:
         is_call, content = "tool_calls" in message, message.get("content", "")

@@ -19,7 +19,7 @@ from padwise.messages.message import REASONING_NAMES, Message, is_text_part
 
 _PLACEHOLDER = re.compile(f"{SECRET}0([0-9]{{8}})")
 _TRUSTED_ROLES = ("assistant", "system", "developer")
-_TYPES = ("text", "image", "audio", "video", "thinking", "function")  # from which a template may build a marker
+_TYPES = ("text", "thinking", "function")  # from which a template may build a marker
 _UNCHECKED = (-1,)  # the origin of content that a template need not write, such as an id
 
 # Where the pieces that a template must write stand in an object. How it writes the rest is its own affair.
@@ -111,7 +111,7 @@ class ControlTokenEscaper:
             return joined([value.opening, reasoning, value.closing, self._text(value.answer, owner)])
         if isinstance(value, list | tuple):
             return [self._escape(item, owner, layout) for item in value]
-        if not isinstance(value, Mapping):  # an image, say: a template must not reach a live object's methods
+        if not isinstance(value, Mapping):  # a template must not reach a live object's methods
             return self._key(f"<{type(value).__name__}>", _Owner())
         if layout is None:
             of_keys = owner if owner.kind is Kind.ARGUMENTS else _Owner()
