@@ -3,6 +3,8 @@
 import secrets
 from typing import NamedTuple
 
+from padwise.errors import TemplateError
+
 Span = tuple[int, int]
 
 # Stands in for text on its way through a template. Digits survive trimming, changes of case and `tojson`, and
@@ -21,6 +23,7 @@ class AnnotatedText(NamedTuple):
     altered: tuple[str, ...] = ()  # what it rendered only in part
     has_garbled_call: bool = False  # its arguments do not parse back
     parts: tuple[tuple[Span, str], ...] = ()  # where "reasoning" and each "call" stand
+    has_altered_reply: bool = False  # some of what it rendered in part is trained
 
     @property
     def has_faults(self) -> bool:
@@ -31,6 +34,15 @@ class AnnotatedText(NamedTuple):
         """What the template did wrong, each as the end of a sentence about it."""
         garbled = [GARBLES_CALLS] if self.has_garbled_call else []
         return [f"leaves out {what}" for what in self.dropped] + garbled
+
+    def require_whole(self, other_remedy: str = "") -> None:
+        """Raise `TemplateError` if the template dropped a piece of the chat or part of a reply, or garbled a call.
+
+        It may take part of a prompt away, such as a switch in the system message, because it does so for a server too.
+        """
+        if self.left_out or self.has_altered_reply or self.has_garbled_call:
+            remedy = f"Use a template that keeps it, or take it out of the chat{other_remedy}"
+            raise TemplateError(f"the chat template {', and '.join(self.faults)}. {remedy}")
 
     @property
     def dropped(self) -> tuple[str, ...]:

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Collection
 
-from padwise.checkpoint.chat.matching import any_of
+from padwise.checkpoint.chat.format import ChatFormat
+from padwise.checkpoint.chat.matching import any_of, is_marker
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.annotated_text import AnnotatedText, Span
@@ -15,8 +16,9 @@ AllowControl = Collection[str] | str | bool | None
 class ControlTokens:
     """The tokens that only the template may write, less those that the user allows.
 
-    Special tokens are barred from all content. Markers that are not flagged special, such as `<think>`, are barred
-    from all but the text of the assistant, who writes them itself, and of the system prompt, which names them.
+    Special tokens are barred from all content. Markers that are not flagged special, such as `<think>` and
+    `<|file_sep|>`, are barred from all but the text of the assistant, who writes them itself, and of the system prompt,
+    which names them. A marker that is no added token, as early Mistral's `[INST]` is not, cannot be barred.
     """
 
     def __init__(self, checkpoint: Checkpoint, spec: TokenSpec, allow: AllowControl = None) -> None:
@@ -24,22 +26,44 @@ class ControlTokens:
         # A pad such as "!" is a letter of the alphabet too, and text has no other way to spell it.
         added = {t: token for t, token in checkpoint.added_tokens.items() if t[1:] or vocabulary.token_to_id(t) is None}
         special = {text for text, token in added.items() if token.special or token.id in spec.effective_stop_ids}
-        markers = {marker.token for marker in spec.markers} & added.keys()
-        self.ids = {text: added[text].id for text in special | markers}
+        of_template = {marker.token for marker in spec.markers}
+        markers = {text for text in added if text in of_template or is_marker(text)}
+        self.ids = {text: added[text].id for text in sorted(special | markers)}
         self.pattern = any_of(self.ids)
 
-        allowed = _allowed(allow, self.ids.keys(), checkpoint.added_tokens.keys())
+        as_text = of_template - checkpoint.added_tokens.keys()
+        allowed = _allowed(allow, self.ids.keys() | as_text, checkpoint.added_tokens.keys() | as_text)
         self.barred_everywhere = any_of(special - allowed)
         self.barred_from_users = any_of(self.ids.keys() - allowed)
+        of_replies = checkpoint.chat.reply_markers if isinstance(checkpoint.chat, ChatFormat) else set()
+        self._unprotected = sorted(as_text - of_replies - allowed)
+
+    def unprotected_in(self, annotated: AnnotatedText) -> dict[str, str]:
+        """Find the template's markers that a chat's content spells, and that the model cannot tell from real ones.
+
+        Each comes with a text of the chat that holds it.
+        """
+        markers = self._unprotected if annotated.is_chat else ()
+        return {marker: text for marker in markers for text in annotated.content if marker in text}
 
     def among(self, ids: Collection[int]) -> set[str]:
         """The control tokens that have one of these ids."""
         return {text for text, token_id in self.ids.items() if token_id in ids}
 
     def annotate(self, text: str, trained: tuple[Span, ...] | None = None) -> AnnotatedText:
-        """Plain text, with no template around it."""
-        spelled = tuple(match.span() for match in self.barred_everywhere.finditer(text))
-        return AnnotatedText(text, spelled, trained=trained, content=(text,))
+        """Annotate plain text, with no template around it. A `trained` span is an answer, and may write markers."""
+        spelled = tuple(match.span() for match in self.barred_from_users.finditer(text))
+        annotated = AnnotatedText(text, spelled, trained=trained, content=(text,))
+        return self.trusting(annotated, trained[0]) if trained and spelled else annotated
+
+    def trusting(self, annotated: AnnotatedText, span: Span) -> AnnotatedText:
+        """Let one span of a plain text write the markers that are not special, as a system prompt or a reply may."""
+        spelled = (
+            (start, end)
+            for start, end in annotated.spelled
+            if not span[0] <= start < end <= span[1] or self.barred_everywhere.search(annotated.text, start, end)
+        )
+        return annotated._replace(spelled=tuple(spelled))
 
     def written_in(self, annotated: AnnotatedText) -> list[re.Match[str]]:
         """The control tokens that a text is meant to have: the template's, and those that the user allows."""

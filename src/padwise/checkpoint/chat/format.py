@@ -55,6 +55,12 @@ class ChatFormat:
     call: Ending | None
     inner_markers: frozenset[str]  # the model writes on after these, within one turn
 
+    @property
+    def reply_markers(self) -> set[str]:
+        """The markers that a model writes itself before its reply, such as those around its reasoning."""
+        opening = after(self.sample, ASK)[self.headers["user"].shared :].partition(REPLY)[0]
+        return set(any_of(self.markers).findall(opening))
+
     def unstopped(self, is_stop: Callable[[str], bool]) -> dict[Ending, str]:
         """The endings at which generation would run on, each with the kind of turn that it ends."""
         endings = {

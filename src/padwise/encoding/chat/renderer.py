@@ -121,6 +121,7 @@ class ChatRenderer:
         text, spelled, moved = escaper.restore(rendering.text)
         lost: dict[bool, set[str]] = {True: set(), False: set()}  # by whether all of the piece is gone
         taught = set() if chat.add_generation_prompt else {turn.message for turn in trained}
+        has_altered_reply = False
         for loss in rendering.losses:
             is_reply = loss.message is not None and chat.messages[loss.message]["role"] == "assistant"
             is_shortened = is_split or loss.kind is Kind.REASONING or not loss.is_whole
@@ -129,6 +130,7 @@ class ChatRenderer:
             is_earlier = loss.kind is Kind.REASONING and loss.message != len(chat.messages) - 1 and not is_split
             name = EARLIER_REASONING if is_earlier and self._can_be_kept(chat, loss) else loss.named(chat.messages)
             lost[loss.is_whole].add(name)
+            has_altered_reply |= is_reply and not loss.is_whole
         is_checked = bool(rendering.parts) and self._form.calls.writes_json and Kind.CALL.value not in lost[True]
         return AnnotatedText(
             text,
@@ -140,6 +142,7 @@ class ChatRenderer:
             altered=tuple(sorted(lost[False])),
             has_garbled_call=is_checked and has_garbled_call(text, map(chat.messages.__getitem__, taught)),
             parts=tuple([(moved(span), name) for span, name in rendering.parts]),
+            has_altered_reply=has_altered_reply,
         )
 
 
