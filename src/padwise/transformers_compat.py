@@ -5,7 +5,9 @@ itself, so that importing this module loads neither transformers nor torch.
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -17,6 +19,9 @@ if TYPE_CHECKING:
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 # Where a layer keeps the function that checkpoints it: in transformers, and in torch's `checkpoint_wrapper`.
 CHECKPOINT_FUNCTIONS = frozenset(["_gradient_checkpointing_func", "checkpoint_fn"])
+# Attention that needs a GPU, half precision or a compiler. transformers too knows it by these words in its name.
+_KERNEL_ATTENTION = re.compile("flash|flex")
+_BEYOND_SDPA = re.compile("softcap|sinks")
 
 
 def uses_gradient_checkpointing(model: "PreTrainedModel") -> bool:
@@ -50,6 +55,69 @@ def set_attention(model: "PreTrainedModel", name: str) -> None:
     # Early versions look in the model's source for one spelling of the interface, and so pass over ModernBERT's.
     if attention_name(model.config) != name and hasattr(inspect.getmodule(type(model)), "ALL_ATTENTION_FUNCTIONS"):
         model.config._attn_implementation = name
+
+
+def plain_attention_name(model: "PreTrainedModel") -> str:
+    """Return "sdpa" or "eager", whichever computes on any device what the model's present attention computes."""
+    from transformers import PreTrainedModel
+
+    if (own := attention_name(model.config.get_text_config())) in ("sdpa", "eager"):
+        return own
+    # Early versions let a model with a soft cap onto SDPA, which ignores the cap.
+    layers = (module for module in model.modules() if "Attention" in type(module).__name__)
+    settings = (each for layer in layers for each in (vars(layer) | layer._parameters).items())
+    needs_eager = any(value is not None and _BEYOND_SDPA.search(name) for name, value in settings)
+    parts = (module for module in model.modules() if isinstance(module, PreTrainedModel))
+    lacks_sdpa = any(not part._supports_sdpa for part in parts if attention_name(part.config) == own)
+    return "eager" if needs_eager or lacks_sdpa else "sdpa"
+
+
+def set_plain_attention(model: "PreTrainedModel") -> None:
+    """Move a model off flash or flex attention, to the plain attention that computes the same."""
+    configs = [config for module in model.modules() if hasattr(config := vars(module).get("config"), "sub_configs")]
+    if any(_KERNEL_ATTENTION.search(attention_name(config)) for config in configs):
+        model.config._attn_implementation = plain_attention_name(model)
+
+
+@contextmanager
+def plain_attention(model: "PreTrainedModel") -> Iterator[None]:
+    """Keep a model off flash and flex attention for the length of the block."""
+    restore = attention_restorer(model)
+    try:
+        set_plain_attention(model)
+        yield
+    finally:
+        restore()
+
+
+def loads_on_first_rank_only() -> bool:
+    """Whether FSDP's RAM-efficient loading is on, under which the other ranks get their weights later."""
+    from transformers.integrations import is_fsdp_enabled
+
+    return bool(is_fsdp_enabled())
+
+
+def initialise_buffers(model: "PreTrainedModel") -> None:
+    """Give a model new buffers, such as RoPE's frequencies, with the values that a new model has."""
+    import torch
+    from transformers import PreTrainedModel
+
+    # An inner model comes later, and so has the last word on its own modules.
+    owners = {each: part for part in model.modules() if isinstance(part, PreTrainedModel) for each in part.modules()}
+    for module, owner in owners.items():
+        buffers = {name: each for name, each in module._buffers.items() if each is not None}
+        if not buffers:
+            continue
+        for name, each in buffers.items():
+            module._buffers[name] = torch.zeros_like(each, device="cpu") if each.is_meta else each.clone()
+        own = [(part._parameters, dict(part._parameters)) for part in module.modules()]
+        try:
+            for held, weights in own:  # The same call initialises weights, and must find none of the model's own.
+                held.update({name: each.detach().to("meta") for name, each in weights.items() if each is not None})
+            owner._init_weights(module)
+        finally:
+            for held, weights in own:
+                held.update(weights)
 
 
 def applies_softcap(attention: str) -> bool:

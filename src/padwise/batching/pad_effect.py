@@ -1,40 +1,60 @@
-"""Measure whether masked pads change a loaded model's results, as they do through a convolution or a recurrence."""
+"""Measure whether masked pads change a loaded model's results.
+
+They do through a convolution or a recurrence, through windows and chunks that count columns, and through attention that
+keeps its top k keys: among keys with equal scores, `torch.topk` chooses by the width of the batch.
+"""
 
 import copy
-from collections.abc import Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from padwise.batching.padding import Layout, Side, model_inputs
-from padwise.batching.samples import require_close, sample_sequences, short_spans, without_dropout
+from padwise.batching.blank_weights import without_blank_weights
+from padwise.batching.pad_limits import PadLimits, Place
+from padwise.batching.padding import Side
+from padwise.batching.samples import require_close, sample_sequences, without_dropout
+from padwise.batching.spans import SHORT_SPAN, short_spans, span_sizes
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.checkpoint.spec import TokenSpec
-from padwise.errors import ModelError
-from padwise.transformers_compat import is_sharded
+from padwise.errors import ModelError, suppress_unless_out_of_memory
+from padwise.transformers_compat import is_sharded, plain_attention
 
-_LENGTHS = (27, 3, 22)
+_WIDTH, _SHORT, _FEW_PADS = 27, 3, 5  # One sample is short, and the other has few pads.
+_TIE_LENGTH = 61
+
+
+def measure_pad_limits(model: PreTrainedModel, spec: TokenSpec, places: Collection[Place], pad_id: int) -> PadLimits:
+    """Return the limits of batches with pads at these places. A model that cannot be run has those of its config."""
+    architecture = spec.architecture
+    limits = PadLimits.of(model.config, architecture.name)
+    if architecture.kind == "encoder-decoder" or is_sharded(model):
+        return limits
+    hides_later_tokens = architecture.kind == "decoder" and architecture.uses_attention_interface
+    # The model's own code may refuse the samples, which says nothing of its pads.
+    with suppress_unless_out_of_memory(), ExitStack() as stack:
+        for context in (quiet_transformers(), without_dropout(model), plain_attention(model), torch.no_grad()):
+            stack.enter_context(context)
+        stack.enter_context(without_blank_weights(model))
+        stack.enter_context(torch.autocast(model.device.type, enabled=False))
+        probe = _Probe(_stand_in(model), spec, pad_id)
+        seen = [place for place in places if place != "right" or not hides_later_tokens]
+        limits = replace(limits, safe_widths=probe.safe_widths(seen))
+        limits = replace(limits, top_k_budget=probe.top_k_budget())
+    return limits
 
 
 def safe_width(model: PreTrainedModel, spec: TokenSpec, side: Side, pad_id: int) -> int | None:
-    """The widest batch in which pads on this side change no result. None for any, or if the model cannot be run."""
-    architecture = spec.architecture
-    hides_later_tokens = architecture.kind == "decoder" and architecture.uses_attention_interface
-    if architecture.kind == "encoder-decoder" or (side == "right" and hides_later_tokens) or is_sharded(model):
-        return None
-    # The model's own code may refuse the samples, or the short spans, which says nothing of its pads.
-    no_autocast = torch.autocast(model.device.type, enabled=False) if model.device.type != "meta" else nullcontext()
-    with suppress(Exception), quiet_transformers(), without_dropout(model), torch.no_grad(), no_autocast:
-        model = _stand_in(model)
-        if _pads_matter(model, spec, side, pad_id):
-            return 0
-        with short_spans(model) as spans:
-            if spans and _pads_matter(model, spec, side, pad_id):
-                return min(spans)
-    return None
+    """Return the widest batch in which pads on this side change no result, or None if none is known to."""
+    limits = measure_pad_limits(model, spec, [side], pad_id)
+    return min((each for each in (limits.safe_widths.get(side), limits.top_k_budget) if each is not None), default=None)
 
 
 def _stand_in(module: Any) -> Any:
@@ -47,18 +67,93 @@ def _stand_in(module: Any) -> Any:
     return twin
 
 
-def _pads_matter(model: PreTrainedModel, spec: TokenSpec, side: Side, pad_id: int) -> bool:
-    forward = model.forward if model.can_generate() else model.base_model.forward
+class _Probe:
+    def __init__(self, model: PreTrainedModel, spec: TokenSpec, pad_id: int) -> None:
+        self._model, self._spec, self._pad_id = model, spec, pad_id
+        self._spans = span_sizes(model)
 
-    def outputs(batch: Mapping[str, Any]) -> Tensor:
+    def safe_widths(self, places: Collection[Place]) -> dict[Place, int]:
+        """For each place at which pads matter, return 0 or the size of the shortest span past which they do."""
+        widths = dict.fromkeys(self._where_pads_matter(places, min([_WIDTH, *self._spans])), 0)
+        for size in self._spans:
+            # A span may also give a weight its shape, and the model then fails.
+            with suppress_unless_out_of_memory(), short_spans(self._model, size):
+                widths |= dict.fromkeys(self._where_pads_matter(set(places) - set(widths), _WIDTH), size)
+        return widths
+
+    def top_k_budget(self) -> int | None:
+        """Return the length past which attention chooses among keys that tie, or None if it never does."""
+        for size in self._spans:
+            with suppress_unless_out_of_memory(), short_spans(self._model, size):
+                if min(self._tied_choices(), default=size) <= SHORT_SPAN:
+                    return size
+        return min(self._tied_choices(), default=None)
+
+    def _where_pads_matter(self, places: Collection[Place], width: int) -> list[Place]:
+        if not places:
+            return []
+        sequences = sample_sequences(self._spec, (_SHORT, max(width - _FEW_PADS, _SHORT + 1)))
+        alone = torch.cat([self._outputs({"input_ids": ids[None]})[0] for ids in sequences])
+        found = []
+        for place in places:
+            real = np.stack([_real_columns(place, len(ids), width) for ids in sequences])
+            batch = {"input_ids": np.full(real.shape, self._pad_id), "attention_mask": real.astype(np.int64)}
+            batch["input_ids"][real] = np.concatenate(sequences)
+            if self._spec.architecture.takes_positions:
+                batch["position_ids"] = np.maximum(real.cumsum(1) - 1, 0) + self._spec.position_offset
+            try:
+                require_close(self._outputs(batch)[real], alone, "", precision=self._model.dtype)
+            except ModelError:
+                found.append(place)
+        return found
+
+    def _tied_choices(self) -> list[int]:
+        """Return the k of each top-k over a sequence's keys in which scores tie."""
+        length = min(_TIE_LENGTH, self._spec.context_length or _TIE_LENGTH)
+        (ids,) = sample_sequences(self._spec, [length])
+        ids[1::4] = ids[0]  # A score may depend on nothing but the key's id.
+        with _TopKWatch() as whole:
+            self._outputs({"input_ids": ids[None]})
+        if not whole.tied:
+            return []
+        with _TopKWatch() as half:  # A router's top-k has as many candidates at any length.
+            self._outputs({"input_ids": ids[None, : length // 2]})
+        return [k for k, candidates in whole.tied if (k, candidates) not in half.calls]
+
+    def _outputs(self, batch: Mapping[str, NDArray[Any]]) -> Tensor:
+        model = self._model
+        forward = model.forward if model.can_generate() else model.base_model.forward
         inputs = {name: torch.from_numpy(array).to(model.device) for name, array in batch.items()}
         return torch.as_tensor(forward(**inputs)[0]).clamp(min=-1e4)  # a banned token's logit is infinite
 
-    sequences = sample_sequences(spec, _LENGTHS)
-    padded = model_inputs(spec, Layout.of(_LENGTHS, side), sequences, pad_id)
-    alone = torch.cat([outputs({"input_ids": ids[None]})[0] for ids in sequences])
-    try:
-        require_close(outputs(padded)[padded["attention_mask"] == 1], alone, "", precision=model.dtype)
-    except ModelError:
-        return True
-    return False
+
+def _real_columns(place: Place, length: int, width: int) -> NDArray[np.bool_]:
+    before = {"left": 0, "between": length // 2, "right": length}[place]
+    return np.repeat([True, False, True], [before, width - length, length - before])
+
+
+class _TopKWatch(TorchFunctionMode):
+    """Records the k and the number of candidates of each top-k, and which of them had to choose among ties."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: set[tuple[int, int]] = set()
+        self.tied: set[tuple[int, int]] = set()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in (torch.topk, Tensor.topk):
+            self._record(*args, **kwargs or {})
+        return func(*args, **kwargs or {})
+
+    def _record(self, input: Tensor, k: int, dim: int = -1, *_: Any, **__: Any) -> None:
+        call = int(k), input.shape[dim]
+        self.calls.add(call)
+        if input.is_floating_point():
+            scores = input.movedim(dim, -1).sort().values
+            is_open = scores.abs() < torch.finfo(scores.dtype).max / 2  # neither masked nor forced
+            # One score of 0 shows a ReLU, which leaves many keys at 0 in a sequence of real length.
+            ties = is_open & ((scores == 0) | (scores == scores.roll(1, -1)))
+            if (ties.any(-1) & (is_open.sum(-1) > k)).any():
+                self.tied.add(call)

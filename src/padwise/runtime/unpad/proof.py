@@ -12,7 +12,8 @@ from transformers import PreTrainedModel
 
 from padwise.batching.flat import boundary_inputs
 from padwise.batching.padding import Layout, choose_pad_id, model_inputs
-from padwise.batching.samples import require_close, sample_sequences, short_spans, without_dropout
+from padwise.batching.samples import require_close, sample_sequences, without_dropout
+from padwise.batching.spans import short_spans
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import ModelError
