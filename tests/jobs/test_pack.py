@@ -227,6 +227,8 @@ def test_no_rejected_answer_is_trained(padwise, folder, tmp_path):
 
 def test_a_column_that_seems_meant_for_the_model_is_named(padwise, folder, tmp_path):
     write_rows(tmp_path / "a.jsonl", [{"question": "Which?", "options": ["a", "b"], "answer": "a", "id": 7}])
-    _, out, messages = padwise("pack", folder, "a.jsonl", "--max-length", 64, "-o", "out")
-    assert (messages.count("unused-column"), "'options'" in messages) == (1, True)
+    command = ("pack", folder, "a.jsonl", "--max-length", 64, "-o", "out")
+    status, _, messages = padwise(*command)
+    assert (status, "'options' seems meant for the model" in messages) == (2, True)
+    _, out, _ = padwise(*command, "--prompt-field", "question", "--completion-field", "answer")
     assert "not used: 'options' and 'id'" in " ".join(out.split())

@@ -26,7 +26,7 @@ from padwise.records.record import (
     sequences_of,
     without_other_answers,
 )
-from padwise.records.shapes import to_record
+from padwise.records.training import training_record
 from padwise.sources import TokenizerSource
 
 _KEEPING_REASONING = "To train it, use encode_turns, `padwise pack`, or a Dataset's map(tok, batched=True)."
@@ -212,7 +212,7 @@ class SafeTokenizer:
         return origins, examples
 
     def _record(self, row: Any) -> Single:
-        record = without_other_answers(to_record(row, self._fields))
+        record = without_other_answers(training_record(row, self._fields, generates=self.spec.architecture.generates))
         if isinstance(record, Packed):
             raise RecordError("it is several packed sequences, which would see each other in one example. Unpack it")
         if isinstance(record, Group):

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from padwise.audit.scan.read_log import ReadLog, reading_of
-from padwise.audit.scan.row_faults import holds_content
 from padwise.batching.packing.rows import Overflow
 from padwise.encoding.example import Example
 from padwise.encoding.record_encoder import Form, Plan, RecordEncoder
@@ -18,7 +17,17 @@ from padwise.encoding.tokenizing.tokens import Tokens
 from padwise.errors import DataError, RecordError
 from padwise.messages.values import plain_name
 from padwise.records.reader import Row
-from padwise.records.record import IGNORE_INDEX, Chat, Exchange, Group, Preference, sequences_of, without_other_answers
+from padwise.records.record import (
+    IGNORE_INDEX,
+    Chat,
+    Exchange,
+    Group,
+    Preference,
+    Text,
+    sequences_of,
+    without_other_answers,
+)
+from padwise.records.training import has_answer, require_trainable
 
 
 @dataclass
@@ -33,10 +42,9 @@ class Tally:
     other_answers: int = 0  # rejected or sampled ones beside a row's own, which are left out
     labelled_bad: int = 0  # rows, which are left out too
     other_labels: int = 0  # rows whose label is no verdict
-    too_short: int = 0  # sequences of one token, which have nothing to learn
+    too_short: int = 0  # sequences of one token or of no text, which have nothing to learn
     split_chats: int = 0
     split_examples: int = 0  # that those became
-    unused_columns: Counter[str] = field(default_factory=Counter)  # that seem meant for the model, by rows
     faults: Counter[str] = field(default_factory=Counter)  # of the template, by rows
 
     def __add__(self, other: "Tally") -> "Tally":
@@ -109,6 +117,11 @@ class TrainingRows:
         if isinstance(record, Exchange | Chat) and record.is_rejected and "labels" in self.columns:
             tally.labelled_bad += 1
             return []
+        if "labels" in self.columns:
+            require_trainable(record, row.columns)
+            if isinstance(record, Text) and record.pair is None and not has_answer(record):
+                tally.too_short += 1
+                return []
         sequences = sequences_of(record)
         plans = [plan for sequence in sequences for plan in self.encoder.training_plans(sequence)]
         if len(plans) > len(sequences):
@@ -118,10 +131,8 @@ class TrainingRows:
             fault for plan in plans for annotated in plan.texts if annotated.has_faults for fault in annotated.faults
         }:
             tally.faults.update(sorted(faults))
-        for column, start in row.columns.unused.items() if row.columns and plans[0].texts else ():
-            tally.other_labels += plain_name(column) == "label"
-            if holds_content(column, start, [annotated.text for annotated in plans[-1].texts]):
-                tally.unused_columns[column] += 1
+        if row.columns and plans[0].texts:
+            tally.other_labels += "label" in map(plain_name, row.columns.unused)
         return plans
 
     def _examples(self, plan: Plan, tokens: Sequence[Tokens], tally: Tally) -> Iterator[Example]:

@@ -1,40 +1,17 @@
 """Faults that show in a row as it was read, and not in any one of its sequences."""
 
 import re
-from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from padwise.checkpoint.chat.matching import shared_length
 from padwise.messages.message import is_excluded
-from padwise.messages.values import plain_name
 from padwise.records.record import Chat, Preference, Text
 
-_ABOUT_THE_ROW = re.compile(
-    r"(^|[\W_])(u?u?ids?|idx|index|source|origin|ur[il]|link|path|file(name)?|name|date|time(stamp)?|created|updated"
-    r"|licen[cs]e|lang(uage)?|categor(y|ies)|subject|topic|domain|tags?|type|split|data(set)?|model|author|meta(data)?"
-    r"|version|scores?|rating)($|[\W_])"
-)
-_CONTENT = re.compile(
-    r"(^|[\W_])(choices|options|endings|summary|highlights|translation|context|passage|input|output|target|answers?"
-    r"|response|completion|reasoning|rationale|thinking|explanation|solution)($|[\W_])"
-)
 _SENTENCE_END = re.compile(r"""([.!?:。！？…]["'”’」』)\]_*]*|[」』])\s*$""")
 _SENTENCE_WITHIN = re.compile(r"""[.!?]["'”’]? +["'“‘]?[^\Wa-z\d]|。.""")
 _SHORTEST_WRAPPED_LINE = 30
-
-
-def holds_content(column: str, start: str, texts: Sequence[str]) -> bool:
-    """Whether a column that is not read seems meant for the model, by its name or by how its value starts."""
-    name = plain_name(column)
-    is_known = _CONTENT.search(name) is not None
-    if _ABOUT_THE_ROW.search(name) and (not is_known or name.endswith(("id", "name", "type", "score"))):
-        return False
-    is_prose = start.count(" ") >= 4 or (len(start) > 12 and not start.isascii())
-    if not (is_known or is_prose or start.startswith(("['", '["'))):
-        return False
-    return not any(start.strip() in text for text in texts)  # such as a `prompt` that is also the first message
 
 
 def ends_in_mid_sentence(line: str, following: str) -> bool:

@@ -80,9 +80,6 @@ def pack(
         summary = pack_rows(
             encoder, source, output, max_length, overflow=overflow.value, seed=seed, site=site, overwrite=overwrite
         )
-    for column, rows in () if source.options.fields.named else summary.tally.unused_columns.items():
-        message = f"The model will not see the column {column!r}, in {count(rows, 'row')} (unused-column)."
-        warnings.warn(f"{message} Join it into the prompt, or name the columns to read.", PadwiseWarning, stacklevel=1)
     if spec.context_length and summary.longest > spec.context_length:
         message = (
             f"The longest sequence has {summary.longest:,} tokens, and the model's context is {spec.context_length:,}."
@@ -120,6 +117,6 @@ def _lines(summary: "PackSummary", max_length: int, overflow: Overflow) -> Itera
     if tally.other_answers:
         yield "left out", f"{count(tally.other_answers, 'rejected or sampled answer')} beside a row's own"
     if tally.too_short:
-        yield "left out", f"{count(tally.too_short, 'row')} of one token, with nothing to learn"
+        yield "left out", f"{count(tally.too_short, 'row')} of one token or no text, with nothing to learn"
     for fault, rows in tally.faults.items():
         yield "template", f"{fault} in {count(rows, 'row')}"
