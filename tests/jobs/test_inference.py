@@ -32,7 +32,9 @@ def test_generate_keeps_order_and_a_failed_rows_place(padwise, model, tmp_path):
         {"x": 1},
     ]
     write_rows(tmp_path / "in.jsonl", rows)
-    status, out, _ = padwise("generate", model, "in.jsonl", "-o", "out.jsonl", "--max-new-tokens", 6, "--logprobs", 0)
+    status, out, _ = padwise(
+        "generate", model, "in.jsonl", "-o", "out.jsonl", "--max-new-tokens", 6, "--logprobs", 0, "--row-settings"
+    )
     lines, (expected,) = lines_of(tmp_path / "out.jsonl"), Generator(model).generate([chat("Hi")], 6)
     assert status == 1
     assert [line["index"] for line in lines] == list(range(5))
@@ -163,11 +165,3 @@ def test_results_line_up_with_their_lines(padwise, tmp_path):
     assert (status, "1 row had no text, at index 1" in messages) == (0, True)
     assert "1 row passed the maximum length, at index 3" in out
     assert "<stdin>: read as text, a row a line" in out
-
-
-def test_a_column_that_overrides_a_flag_is_named(padwise, model, tmp_path):
-    (tmp_path / "in.csv").write_text("prompt,temperature,town\nHi,1.5,Oban\n")
-    _, out, messages = padwise("generate", model, "in.csv", "-o", "out", "--temperature", 0, "--max-new-tokens", 1)
-    assert "The column 'temperature' overrides --temperature" in messages
-    summary = " ".join(out.split())
-    assert "'prompt' and 'temperature' as a prompt and any answer, with the chat template; not used: 'town'" in summary

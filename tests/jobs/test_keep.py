@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 from tiny import chat, read_rows, save_weights, write_rows
 
-from padwise import Embedder, Generator, PadwiseError, PadwiseWarning
+from padwise import Embedder, Generator, PadwiseError
 from padwise.jobs.inference import run_job
 from padwise.jobs.keeping import require_kept_in_files, with_kept_required
 from padwise.jobs.kinds import CLASSIFY, EMBED, GENERATE
@@ -101,8 +101,8 @@ def test_a_column_that_the_output_cannot_take_is_refused(name, kind, keep, messa
 
 
 @pytest.mark.parametrize(("name", "kind", "usual"), [("out.csv.gz", GENERATE, "jsonl"), ("out.npz", EMBED, "npy")])
-def test_a_name_that_promises_another_format_is_warned_of(name, kind, usual):
-    with pytest.warns(PadwiseWarning, match=f"will be a plain .{usual} file"):
+def test_a_name_that_promises_another_format_is_refused(name, kind, usual):
+    with pytest.raises(PadwiseError, match=f"End the name in .{usual}"):
         Output.of(name, kind, [])
 
 

@@ -230,7 +230,6 @@ def test_an_array_is_read_across_many_buffers(read):
         ("a.jsonl", b'{"text": "x", "more": ' + b"[" * 200 + b"]" * 200 + b"}", "100 levels"),
         ("a.jsonl", b"[" * 200_000, "100 levels"),
         ("a.jsonl", b'{"text": "' + b"x" * MAX_ROW_CHARACTERS + b'"}', "limit of 16,777,216"),
-        ("a.csv", b"one, two", "2 values, and the header has 1"),
         ("a.csv", b'"never closed', "quotes"),
         ("a.csv", b"caf\xe9", "0xe9"),
     ],
@@ -304,7 +303,9 @@ def records_of(path, text):
 
 def test_two_stray_quotes_in_a_tsv_are_named_with_the_way_to_read_them(tmp_path):
     (path := tmp_path / "a.tsv").write_text('text\tlabel\n"open\t1\nplain\t0\n6 foot 2"\t1\n')
-    assert "could also be several rows; if quotes are ordinary text, pass --data-format plain-tsv" in notes_on(path)
+    with pytest.raises(DataError, match=r"one quoted cell over 3 lines, or as many rows.*--data-format plain-tsv"):
+        list(read_rows(path))
+    assert [row.record for row in read_rows(path, data_format="tsv")] == [Text("open\t1\nplain\t0\n6 foot 2", label=1)]
     assert [row.record.text for row in read_rows(path, data_format="plain-tsv")] == ['"open', "plain", '6 foot 2"']
 
 

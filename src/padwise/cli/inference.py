@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 # The options that change how a run goes, and not what it gives.
 _FREE = {"data", "output", "overwrite", "restart", "max_batch_size", "max_batch_tokens", "cache_gb", "ray", "workers"}
+# Which columns were settings is compared row by row, so a journal outlasts this switch where it changes nothing.
+_FREE |= {"row_settings"}
 # A journal of the first release lacks these, which reads as null.
 _NULL_UNLESS_GIVEN = ("--documents", "--keep")
 

@@ -9,6 +9,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
@@ -91,7 +92,9 @@ class Cluster:
             .options(name=(name := f"padwise-{secrets.token_hex(6)}"), num_cpus=0, max_restarts=-1, max_task_retries=-1)
             .remote(cloudpickle.dumps(start))
         )
-        parts = [{"part": pickle.dumps(part)} for part in source.by_file()]
+        # A node may have its own copy of a file, with another time, so the stamps are compared on this machine.
+        source.require_unchanged()
+        parts = [{"part": pickle.dumps(part)} for part in replace(source, stamps={}).by_file()]
         dataset = ray.data.from_items(parts, override_num_blocks=len(parts))
         _configure(dataset.context)
         one_by_one = {"batch_size": 1, "batch_format": "numpy"}
@@ -113,8 +116,10 @@ class Cluster:
                         told.add(message)
                         warnings.warn(message, PadwiseWarning, stacklevel=1)
                     if isinstance(result, PadwiseError):
+                        source.require_unchanged()
                         raise result
                     yield result
+            source.require_unchanged()
         except ray.exceptions.RayError as error:
             cause = f"The cluster failed ({first_line(getattr(error, 'cause', None) or error)})"
             raise PadwiseError(

@@ -3,6 +3,7 @@
 from typing import Any, TypedDict
 
 from padwise.audit.scan.read_log import reading_of
+from padwise.errors import RecordError
 from padwise.records.reader import Row
 from padwise.records.record import Exchange, Text
 
@@ -31,6 +32,15 @@ def facts_of(row: Row, *, answers_are_chats: bool, reads_answer: bool = True) ->
     elif reading := reading_of(row, answers_are_chats=answers_are_chats):
         facts["reading"] = reading
     return facts
+
+
+def was_read_alike(entry: Entry, row: Row) -> bool:
+    """Whether an entry was made from the columns that are read of its row in this run."""
+    if "reading" in entry:
+        return entry["reading"] in (reading_of(row, answers_are_chats=each) for each in (True, False))
+    if entry.get("is_empty"):
+        return is_empty(row, reads_answer=False)
+    return bool(entry["error"]) == isinstance(row.record, RecordError)
 
 
 def is_empty(row: Row, *, reads_answer: bool) -> bool:

@@ -1,11 +1,10 @@
 """`padwise generate`'s work: keep the generator supplied, and give its completions in the input's order."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from padwise.errors import PadwiseWarning, RecordError
+from padwise.errors import RecordError
 from padwise.jobs.entry import Entry, error_in, facts_of
 from padwise.records.reader import Row
 from padwise.runtime.generation.generator import Generator
@@ -44,13 +43,7 @@ class Generating:
                 given += 1
 
     def _settings_for(self, row: Row) -> dict[str, Any]:
-        own = row.columns.settings if row.columns else {}
-        for name in own.keys() & self.settings.keys():
-            if own[name] != self.settings[name]:
-                flag = f"--{name.replace('_', '-')}"
-                message = f"The column {name!r} overrides {flag}. If it is not meant to, pass --no-row-settings."
-                warnings.warn(message, PadwiseWarning, stacklevel=1)
-        return {**self.settings, **own}
+        return {**self.settings, **(row.columns.settings if row.columns else {})}
 
     def _entry(self, row: Row, completion: Completion) -> Entry:
         keys = ("text", "token_ids", "finish_reason", "logprobs", "top_logprobs")

@@ -3,14 +3,14 @@
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain, islice, takewhile, tee
+from itertools import chain, tee
 from typing import Any, Protocol
 
 from tqdm.auto import tqdm
 
 from padwise.errors import PadwiseWarning
 from padwise.jobs.cluster import Cluster
-from padwise.jobs.entry import Entry, is_empty
+from padwise.jobs.entry import Entry, is_empty, was_read_alike
 from padwise.jobs.journal import Journal, open_journal
 from padwise.jobs.keeping import require_kept_in_files, stored, with_kept_required
 from padwise.jobs.output import Output
@@ -46,7 +46,8 @@ def run_job(
     if header:
         require_kept_in_files(source)
     with open_journal(output.name, header, restart=restart) as journal:
-        journal.migrate(lambda rows: sum(1 for _ in takewhile(_was_read_alike, islice(source.rows(), rows))))
+        if journal.rows:
+            journal.keep_first(_rows_read_alike(journal, source))
         summary, rest = Summary(resumed=journal.rows), source.after(journal.rows) if journal.rows else source
         if cluster:
             shards = cluster.map(start_worker, rest, output.kind.shard, runs_model=True)
@@ -76,10 +77,15 @@ def _with_kept_values(work: Work, rows: Iterable[Row]) -> Iterator[Entry]:
         yield entry
 
 
-def _was_read_alike(row: Row) -> bool:
-    """The first release passed over an empty row, and ended a line at a lone CR."""
-    has_lone_cr = isinstance(row.record, Text) and "\r" in row.record.text
-    return not is_empty(row, reads_answer=False) and not has_lone_cr
+def _rows_read_alike(journal: Journal, source: Source) -> int:
+    """How many of the journal's entries are of rows as this run reads them. The rest must be done again."""
+    for index, (entry, row) in enumerate(zip(journal.entries(), source.rows(), strict=False)):
+        # A journal without empty rows passed over those, and ended a line at a lone CR.
+        has_lone_cr = isinstance(row.record, Text) and "\r" in row.record.text
+        is_shifted = not journal.keeps_empty_rows and (has_lone_cr or is_empty(row, reads_answer=False))
+        if is_shifted or not was_read_alike(entry, row):
+            return index
+    return journal.rows
 
 
 def _fill(journal: Journal, entries: Iterable[Entry]) -> None:

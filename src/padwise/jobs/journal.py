@@ -8,7 +8,7 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -42,20 +42,15 @@ class Journal:
             )
         file.truncate(end if self.rows else 0)
         file.seek(0, os.SEEK_END)
-        self._is_numbered_alike = not self.rows or _KEEPS_EMPTY_ROWS in (found or {})
+        self.keeps_empty_rows = not self.rows or _KEEPS_EMPTY_ROWS in (found or {})
         if not self.rows:
             self._write(header | {_KEEPS_EMPTY_ROWS: True})
 
-    def migrate(self, rows_in_place: Callable[[int], int]) -> None:
-        """Of a journal in which empty rows have no entries, keep those before the first such row.
-
-        `rows_in_place` says how many that is, of the number that it is given.
-        """
-        if self._is_numbered_alike:
-            return
-        self.rows = rows_in_place(self.rows)
+    def keep_first(self, rows: int) -> None:
+        """Discard the entries after these."""
+        self.rows = rows
         self._file.seek(0)
-        self._file.truncate(sum(len(self._file.readline()) for _ in range(1 + self.rows)))
+        self._file.truncate(sum(len(self._file.readline()) for _ in range(1 + rows)))
         self._file.seek(0, os.SEEK_END)
 
     def append(self, entry: Mapping[str, Any]) -> None:

@@ -1,7 +1,6 @@
 """Write a finished journal as the output, in the format that the output's name gives."""
 
 import base64
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from padwise.errors import PadwiseError, PadwiseWarning
+from padwise.errors import PadwiseError
 from padwise.jobs.entry import Entry
 from padwise.jobs.keeping import restored
 from padwise.jobs.kinds import JobKind
@@ -52,8 +51,9 @@ class Output:
             )
         usual = ".npy" if output._is_array else ".jsonl"
         if output._suffix in _OTHER_FORMATS - {usual}:
-            message = f"{name}: will be a plain {usual} file, despite its name. A table ends in .parquet or .csv."
-            warnings.warn(message, PadwiseWarning, stacklevel=1)
+            raise PadwiseError(
+                f"{name}: padwise does not write that format. End the name in {usual}, .parquet, .csv or .tsv."
+            )
         return output
 
     @property

@@ -32,6 +32,14 @@ class FileChoice:
             require_one_of("--data-format", self.data_format, tuple(FORMATS))
 
 
+def without_format(name: str) -> str:
+    """A file's path without what tells its format: its extensions, and a folder such as `parquet/`."""
+    *folders, file = name.split("/")
+    stem, *extensions = file.split(".")
+    kept = [each for each in extensions if each.lower() not in (*_BY_EXTENSION, *_COMPRESSED)]
+    return "/".join([*(each for each in folders if each.lower() not in _BY_EXTENSION), ".".join([stem, *kept])])
+
+
 def format_by_name(name: str) -> str | None:
     """Only a compression or a part's number may follow the extension: a.jsonl.bak is no data file."""
     _, *extensions = PurePath(name.lower()).name.split(".")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePosixPath
 
 from padwise.errors import DataError, first_line
-from padwise.locations.choice import FileChoice, format_by_name
+from padwise.locations.choice import FileChoice, format_by_name, without_format
 from padwise.wording import count, listed
 
 Splits = Mapping[str, Sequence[str]]
@@ -18,6 +18,8 @@ _KEYWORDS = {
     "test": "test|testing|eval|evaluation",
 }
 _EDGE = "[-._ 0-9/]"
+_SPLIT_WORD = re.compile(f"(?<={_EDGE})({'|'.join(_KEYWORDS.values())})(?={_EDGE})")
+_SHARD = re.compile(r"data/([\w.]+)-\d{5}-of-\d{5}.*")
 
 
 def is_data(name: str) -> bool:
@@ -40,8 +42,16 @@ def choose_files(
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         cause = f"its README.md, state.json or dataset_dict.json is not as `datasets` writes it ({first_line(error)})"
         raise DataError(f"{folder}: {cause}. Mend that, or name the files.") from error
-    splits = splits or splits_by_name(_matching(data, f"{subset}/**") if subset else data)
+    within = _matching(data, f"{subset}/**") if subset else data
+    is_guessed, splits = not splits, splits or splits_by_name(within)
     split, files = choose_split(folder, splits, options.split)
+    if is_guessed and not options.split and (doubtful := _doubtful(within, files)):
+        raise DataError(
+            f"{folder}: by the words in its files' names, {listed(files, most=3)} would be read, and "
+            f"{listed(doubtful, most=3)} left out. If those words name splits, pass --split {split}. "
+            f"To read every file, name them, as in '{folder.rstrip('/')}/**/*{PurePosixPath(files[0]).suffix}'."
+        )
+    require_no_copies(folder, files)
     if not files:
         what = f"no subset {subset!r} with" if subset else "no"
         remedy = "Name the files, or give --data-format"
@@ -57,6 +67,39 @@ def choose_files(
     return files, note
 
 
+def require_no_copies(place: str, files: Sequence[str]) -> None:
+    """Raises `DataError` if two files differ only in their format or compression, and so hold the same rows."""
+    first_by_name: dict[str, str] = {}
+    for file in files:
+        bare = re.sub(r"-\d{5}-of-\d{5}", "", without_format(file))
+        first = first_by_name.setdefault(bare, file)
+        if PurePosixPath(first).suffixes != PurePosixPath(file).suffixes:
+            raise DataError(
+                f"{place}: {first} and {file} seem to be one file in two formats, whose rows would be read twice. "
+                "Name the files to read."
+            )
+
+
+def _doubtful(files: Sequence[str], chosen: Sequence[str]) -> list[str]:
+    """The files that are left out, though their names do not clearly put them in another split.
+
+    `test.csv` is clear, and so is `faq_test.csv` beside `faq_train.csv`. `blood_test_faq.csv` is not.
+    """
+    if any(map(_SHARD.fullmatch, chosen)):
+        return []
+    topics = {"", *(topic for file in chosen for topic in _topics(file))}
+    # Beside tables of another kind, a .json file is such as a map of labels.
+    beside = () if any(file.endswith(".json") for file in chosen) else (".json",)
+    left = (file for file in sorted(set(files).difference(chosen)) if not file.endswith(beside))
+    return [file for file in left if topics.isdisjoint(_topics(file))]
+
+
+def _topics(file: str) -> list[str]:
+    """For each part of a path that has a split's word, the other words in that part."""
+    parts = (f"/{part}/" for part in without_format(file).split("/"))
+    return [re.sub(_EDGE, "", _SPLIT_WORD.sub("", p).replace("-of-", "")) for p in parts if _SPLIT_WORD.search(p)]
+
+
 def choose_split(place: str, splits: Splits, wanted: str | None) -> tuple[str, list[str]]:
     split = wanted or ("train" if len(splits) > 1 else next(iter(splits)))
     if split not in splits:
@@ -68,7 +111,7 @@ def splits_by_name(files: Sequence[str]) -> Splits:
     """By the hub's names for shards; else by a word in a folder's name; else in a file's. The rest are for training."""
     splits: dict[str, list[str]] = {}
     for file in files:
-        if shard := re.fullmatch(r"data/([\w.]+)-\d{5}-of-\d{5}.*", file):
+        if shard := _SHARD.fullmatch(file):
             splits.setdefault(shard[1], []).append(file)
     for part in ("parent", "name") if not splits else ():
         rest = sorted(set(files).difference(*splits.values()))
@@ -77,7 +120,7 @@ def splits_by_name(files: Sequence[str]) -> Splits:
             if found := [file for file in rest if pattern.search(f"/{getattr(PurePosixPath(file), part)}/")]:
                 splits.setdefault(split, found)
     rest = sorted(set(files).difference(*splits.values()))
-    rest = [file for file in rest if not re.search(f"{_EDGE}({'|'.join(_KEYWORDS.values())}){_EDGE}", f"/{file}")]
+    rest = [file for file in rest if not _SPLIT_WORD.search(f"/{file}")]
     return {"train": rest, **splits} if rest or not splits else splits
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from padwise.errors import DataError
-from padwise.locations.choice import STDIN, FileChoice
-from padwise.locations.folders import choose_files, choose_split, is_data, splits_by_name
+from padwise.locations.choice import STDIN, FileChoice, format_by_name
+from padwise.locations.folders import choose_files, choose_split, is_data, require_no_copies, splits_by_name
 from padwise.locations.remote import file_in, files_at, hub_uri, is_uri, open_file
 from padwise.locations.reports import is_report
 from padwise.wording import count, listed
@@ -29,6 +29,7 @@ def expand(sources: Iterable[str], options: FileChoice) -> tuple[list[str], list
         if len(matches) > 1 and (beside := [match for match in matches if not is_data(match)]):
             matches = list(filter(is_data, matches))
             notes.append(f"{source}: read {count(len(matches), 'file')}. Skipped {listed(beside)}.")
+        require_no_copies(source, [match for match in matches if format_by_name(match)])
         for match in matches:
             if (inside := _names_in(match)) is None:
                 files.append(match)

@@ -31,11 +31,11 @@ class Row(NamedTuple):
     kept: Mapping[str, Any] = {}  # the values in those of `ReadOptions.kept` that it has
 
 
-def read_file(name: str, options: ReadOptions, folder: Path) -> Iterator[Row]:
-    """A relative name starts from `folder`."""
+def read_file(name: str, options: ReadOptions, folder: Path, stamp: str | None) -> Iterator[Row]:
+    """A relative name starts from `folder`. `stamp` is the one that the file must keep."""
     shown, place = "<stdin>" if name == STDIN else name, name if name == STDIN or is_uri(name) else str(folder / name)
     notes = Counter[str]()
-    return _numbered(shown, file_rows(place, shown, options, notes), options, notes)
+    return _numbered(shown, file_rows(place, shown, stamp, options, notes), options, notes)
 
 
 def read_memory(data: Any, options: ReadOptions) -> Iterator[Row]:

@@ -1,7 +1,7 @@
 """Data as rows and as shards of rows, and who applies a function to those."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Protocol, TypeVar
 from padwise.errors import DataError, RecordError
 from padwise.locations.choice import STDIN
 from padwise.locations.paths import expand
+from padwise.locations.stamps import changed_during_the_run, stamp_of
 from padwise.records.options import ReadOptions
 from padwise.records.reader import Row, read_file, read_memory
 from padwise.records.record import size_of
@@ -28,21 +29,26 @@ class Source:
     notes: tuple[str, ...] = ()  # on how the files were chosen. They come with the first row
     skipped: int = 0  # rows of the first file
     folder: Path = field(default_factory=Path.cwd)  # which relative names start from
+    stamps: Mapping[str, str | None] = field(default_factory=dict)  # which the files had when they were chosen
 
     @staticmethod
     def of(names: Iterable[str], options: ReadOptions) -> "Source":
         files, notes = expand(names, options)
-        return Source(tuple(files), options, tuple(notes))
+        return Source(tuple(files), options, tuple(notes), stamps={file: stamp_of(file) for file in files})
 
     def rows(self) -> Iterator[Row]:
         for part in self.by_file():
-            rows = islice(read_file(part.files[0], self.options, self.folder), part.skipped, None)
+            (file,) = part.files
+            rows = islice(read_file(file, self.options, self.folder, part.stamps.get(file)), part.skipped, None)
             yield from (row._replace(notes=part.notes + row.notes) for row in islice(rows, 1))
             yield from rows
 
     def by_file(self) -> list["Source"]:
         later = replace(self, notes=(), skipped=0)
-        return [replace(later if index else self, files=(file,)) for index, file in enumerate(self.files)]
+        return [
+            replace(later if index else self, files=(file,), stamps={file: self.stamps.get(file)})
+            for index, file in enumerate(self.files)
+        ]
 
     def after(self, rows: int) -> "Source":
         """Without its first rows, which have to be read to be counted."""
@@ -51,6 +57,12 @@ class Source:
                 return replace(self, files=self.files[index:], skipped=part.skipped + rows)
             rows -= found
         return replace(self, files=())
+
+    def require_unchanged(self) -> None:
+        """Raises `DataError` for a file that is not as it was when it was chosen."""
+        for file, stamp in self.stamps.items():
+            if stamp_of(file) != stamp:
+                raise changed_during_the_run(file)
 
     def require_shared(self) -> None:
         for file in self.files:

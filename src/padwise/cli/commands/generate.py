@@ -27,8 +27,8 @@ def generate(
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End a row before this text. Repeatable.")] = None,
     logprobs: Annotated[int | None, Option(metavar="N", help="Give log-probabilities, with N alternatives.")] = None,
     row_settings: Annotated[
-        bool, Option(help="Let a column named after a setting, such as seed, set it for its row; the default.")
-    ] = True,
+        bool, Option(help="Let a column named after a setting, such as seed, set it for its row.")
+    ] = False,
     max_batch_size: options.MaxBatchSize = 32,
     cache_gb: options.CacheGb = None,
     device: options.Device = None,
@@ -56,8 +56,8 @@ def generate(
     """Generate for each row, with continuous batching.
 
     Chats and prompts go through the model's template, without their last answer; texts are continued as they stand.
-    Settings default to the model's generation config, and a column of the same name overrides one for its row. After a
-    kill, the same command resumes.
+    Settings default to the model's generation config. With --row-settings, a column of the same name overrides one for
+    its row. After a kill, the same command resumes.
     """
     from padwise.jobs.kinds import GENERATE
     from padwise.runtime.generation.request import SAMPLING_PARAM_NAMES, SamplingParams

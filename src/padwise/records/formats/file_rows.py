@@ -11,6 +11,8 @@ from typing import IO, Any
 
 from padwise.errors import DataError, RecordError, first_line
 from padwise.locations.choice import format_by_name
+from padwise.locations.remote import local_path
+from padwise.locations.stamps import FileChangedError, changed_during_the_run, stamp_of
 from padwise.records.formats import streams
 from padwise.records.formats.json_rows import json_rows, starts_with_rows
 from padwise.records.formats.table_rows import is_table, table_rows
@@ -20,12 +22,34 @@ from padwise.records.record import MAX_ROW_CHARACTERS
 _ARROW_MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 
 
-def file_rows(name: str, shown: str, options: ReadOptions, notes: Counter[str]) -> Iterator[tuple[int | None, Any]]:
-    """Each row's line and value, or a `RecordError` in the value's place. `notes` counts what is assumed or skipped."""
+def file_rows(
+    name: str, shown: str, stamp: str | None, options: ReadOptions, notes: Counter[str]
+) -> Iterator[tuple[int | None, Any]]:
+    """Each row's line and value, or a `RecordError` in the value's place. `notes` counts what is assumed or skipped.
+
+    Raises `DataError` if the file changes while it is read, or has lost the `stamp` that it had when the run began.
+    """
+    # A remote file cannot be watched at each read, so it is compared once it has been read, or has failed.
+    is_remote = stamp is not None and local_path(name) is None
+    try:
+        yield from _rows(name, shown, stamp, options, notes)
+    except FileChangedError as error:
+        raise changed_during_the_run(shown) from error
+    except DataError as error:
+        if stamp is not None and stamp_of(name) != stamp:
+            raise changed_during_the_run(shown) from error
+        raise
+    if is_remote and stamp_of(name) != stamp:
+        raise changed_during_the_run(shown)
+
+
+def _rows(
+    name: str, shown: str, stamp: str | None, options: ReadOptions, notes: Counter[str]
+) -> Iterator[tuple[int | None, Any]]:
     encoding = options.encoding
     with ExitStack() as stack:
         try:
-            head, stream = streams.open_bytes(name, stack)
+            head, stream = streams.open_bytes(name, stamp, stack)
             if head.startswith(_ARROW_MAGIC):
                 from padwise.records.formats.arrow_rows import arrow_rows
 
@@ -40,7 +64,8 @@ def file_rows(name: str, shown: str, options: ReadOptions, notes: Counter[str]) 
             elif data_format == "text":
                 yield from _text_rows(text, options)
             else:
-                yield from table_rows(text, start, data_format, options.fields, notes)
+                is_given = options.data_format is not None
+                yield from table_rows(text, start, data_format, options.fields, notes, is_given=is_given)
         except DataError as error:
             raise DataError(f"{shown}: {error}.") from error
         except UnicodeError as error:
@@ -64,7 +89,7 @@ def _text_format(name: str, start: str, options: ReadOptions, notes: Counter[str
     if options.data_format or named not in ("text", None) or options.documents:
         return named or "text"
     is_json = starts_with_rows(start, options.fields, must_be_known=bool(named))
-    found = "json" if is_json else "csv" if is_table(start, options.fields, must_be_sure=bool(named)) else "text"
+    found = "json" if is_json else "csv" if is_table(start, options.fields, is_named_text=bool(named)) else "text"
     if found != named:
         kind = {"json": "JSON", "csv": "a table", "text": "text, a row a line"}[found]
         notes[f"read as {kind}, by how it starts; --data-format chooses"] += 1

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import IO, Any
 
@@ -12,10 +12,17 @@ from padwise.messages.values import MAX_NESTING, TOO_DEEP, check_nesting
 from padwise.records.columns import Fields, is_header
 from padwise.records.formats.streams import TOO_LONG, encoding_problem, lines_of
 from padwise.records.record import MAX_ROW_CHARACTERS
+from padwise.wording import listed
 
 _BLANK = " \t\r\n\ufeff"  # files that were joined keep their byte-order marks
 _SKIP_BLANK = re.compile(f"[{_BLANK}]*")
 _WRAPPERS = ("data", "rows", "records", "examples")
+_MAX_TABLE_CHARACTERS = 2**28  # of a file that is one object, which must be read whole
+_OPENS_A_TABLE = re.compile(rf'\A[{_BLANK}]*\{{\s*"[^"]*"\s*:\s*\{{|"({"|".join(_WRAPPERS)})"\s*:\s*\[')
+_TABLE_TOO_LONG = (
+    f"it starts with one object of over {_MAX_TABLE_CHARACTERS:,} characters, which cannot be streamed. "
+    "Save one row a line, as pandas does for to_json(orient='records', lines=True)"
+)
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -32,18 +39,41 @@ def starts_with_rows(head: str, fields: Fields, *, must_be_known: bool) -> bool:
 
 def json_rows(text: IO[str], head: str, fields: Fields, notes: Counter[str]) -> Iterator[tuple[int, Any]]:
     """`head` is how the text begins."""
-    rows = _Document(text).rows() if _is_one_document(head) else _one_a_line(text)
+    may_be_table = head.lstrip(_BLANK).startswith("{") and _OPENS_A_TABLE.search(head) is not None
+    longest_first = _MAX_TABLE_CHARACTERS if may_be_table else MAX_ROW_CHARACTERS
+    rows = _Document(text, longest_first).rows() if _is_one_document(head) else _one_a_line(text, longest_first)
     first = list(islice(rows, 2))
-    if len(first) == 1 and isinstance(whole := first[0][1], dict):
-        return ((first[0][0], row) for row in _rows_within(whole, fields, notes) or [whole])
+    if len(first) == 1 and isinstance(whole := first[0][1], dict) and (within := _rows_within(whole, fields, notes)):
+        return ((first[0][0], row) for row in within)
+    if may_be_table and first and isinstance(first[0][1], dict) and _is_too_long(first[0][1]):
+        first[0] = (first[0][0], RecordError(TOO_LONG))
     return chain(first, rows)
 
 
+def _is_too_long(row: dict[str, Any]) -> bool:
+    return len(json.dumps(row, ensure_ascii=False, separators=(",", ":"))) > MAX_ROW_CHARACTERS
+
+
+def _rows_by_index(whole: dict[str, dict[str, Any]], fields: Fields) -> list[Any] | None:
+    """The rows of a table that pandas wrote with its index as keys: within each column, or one for each row."""
+    first = next(iter(whole.values()))
+    has_one_index = all(each.keys() == first.keys() for each in whole.values())
+    is_one_row = not first.keys().isdisjoint(("role", "from")) or any("." in name for name in fields.named)
+    if has_one_index and (_are_numbers(first) or (is_header(whole, fields) and not is_one_row)):
+        return [{name: column[index] for name, column in whole.items()} for index in first]
+    if not is_header(whole, fields) and (_are_numbers(whole) or is_header(first, fields)):
+        return list(whole.values())
+    return None
+
+
+def _are_numbers(keys: Iterable[str]) -> bool:
+    return "".join(keys).isdigit()
+
+
 def _rows_within(whole: dict[str, Any], fields: Fields, notes: Counter[str]) -> list[Any] | None:
-    """For a file that is one object: the table that pandas wrote by columns, or the rows that it wraps."""
-    columns = list(whole.values())
-    if all(isinstance(each, dict) and each.keys() == columns[0].keys() and "".join(each).isdigit() for each in columns):
-        return [{name: column[index] for name, column in whole.items()} for index in next(iter(columns), ())]
+    """The rows of a file that is one object: the table that pandas wrote, or the list that the object wraps."""
+    if whole and all(isinstance(each, dict) for each in whole.values()):
+        return _rows_by_index(whole, fields)
     if is_header(whole, fields):
         return None
     rows: list[Any] | None = next((whole[key] for key in _WRAPPERS if isinstance(whole.get(key), list)), None)
@@ -51,6 +81,9 @@ def _rows_within(whole: dict[str, Any], fields: Fields, notes: Counter[str]) -> 
         return [dict(zip(whole["columns"], row, strict=False)) for row in rows]
     if not rows or not all(isinstance(row, dict) and "role" not in row for row in rows):
         return None
+    lists = [key for key, each in whole.items() if isinstance(each, list) and each and isinstance(each[0], dict)]
+    if len(lists := [key for key in lists if whole[key] is rows or is_header(whole[key][0], fields)]) > 1:
+        raise DataError(f"it has several lists of rows: {listed(map(repr, lists))}. Save each as a file")
     if len(whole) > 1:
         notes["read the list of rows inside its one object, and skipped the {} key{} beside it"] += len(whole) - 1
     return rows
@@ -72,8 +105,11 @@ def _parses(line: str) -> bool:
     return True
 
 
-def _one_a_line(text: IO[str]) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(lines_of(text), 1):
+def _one_a_line(text: IO[str], longest_first: int) -> Iterator[tuple[int, Any]]:
+    first = [text.readline(longest_first + 1)] if longest_first > MAX_ROW_CHARACTERS else []
+    if first and len(first[0]) > longest_first:
+        raise DataError(_TABLE_TOO_LONG)
+    for number, line in enumerate(chain(first, lines_of(text)), 1):
         if isinstance(line, RecordError):
             yield number, line
         elif source := line.strip(_BLANK):
@@ -103,8 +139,9 @@ class _Document:
     After a syntax error there is no telling where the next row starts, so that ends the file.
     """
 
-    def __init__(self, text: IO[str]) -> None:
+    def __init__(self, text: IO[str], longest_first: int) -> None:
         self._text, self._buffer, self._at, self._line = text, "", 0, 1
+        self._longest = longest_first  # that the next value may be
 
     def rows(self) -> Iterator[tuple[int, Any]]:
         while start := self._next_character():
@@ -135,7 +172,9 @@ class _Document:
                     break
             except json.JSONDecodeError as error:
                 may_be_cut = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
-                if may_be_cut and len(self._buffer) - self._at > MAX_ROW_CHARACTERS:
+                if may_be_cut and len(self._buffer) - self._at > self._longest:
+                    if self._longest > MAX_ROW_CHARACTERS:
+                        raise DataError(_TABLE_TOO_LONG) from error
                     raise DataError(f"line {self._line}: {TOO_LONG}, or save one row a line") from error
                 if not may_be_cut or not self._read_more():
                     raise self._broken(error.msg, error.pos) from error
@@ -145,7 +184,8 @@ class _Document:
                 raise self._broken("a number has too many digits", self._at) from error
         line, source = self._line, self._buffer[self._at : end]
         self._advance(end)
-        return line, RecordError(TOO_LONG) if len(source) > MAX_ROW_CHARACTERS else _checked(value, source)
+        longest, self._longest = self._longest, MAX_ROW_CHARACTERS
+        return line, RecordError(TOO_LONG) if len(source) > longest else _checked(value, source)
 
     def _advance(self, to: int) -> None:
         self._line += self._buffer.count("\n", self._at, to)

@@ -14,7 +14,8 @@ from typing import IO, Any
 
 from padwise.errors import DataError, RecordError
 from padwise.locations.choice import STDIN
-from padwise.locations.remote import open_file
+from padwise.locations.remote import local_path, open_file
+from padwise.locations.stamps import open_unchanging
 from padwise.records.record import MAX_ROW_CHARACTERS
 
 HEAD_BYTES = 2**16
@@ -55,11 +56,14 @@ class _Replayed(io.RawIOBase):
         return len(data)
 
 
-def open_bytes(name: str, stack: ExitStack) -> tuple[bytes, IO[bytes]]:
+def open_bytes(name: str, stamp: str | None, stack: ExitStack) -> tuple[bytes, IO[bytes]]:
     """A file's first bytes and a stream of all of them, decompressed. `stack` closes what is opened."""
     stream: Any = sys.stdin.buffer
     if name != STDIN:
-        stream = stack.enter_context(open_file(name))
+        path = local_path(name)
+        stream = stack.enter_context(open_file(name) if path is None else open_unchanging(path, stamp))
+    elif stream.seekable() and isinstance(stream, io.BufferedReader):  # a file, given with the shell's <
+        stream = stack.enter_context(open_unchanging(stream.fileno()))
     head, stream = _peek(stream, rewind=name != STDIN and stream.seekable())
     if head.startswith(b"\x1f\x8b"):
         inner: Any = gzip.GzipFile(fileobj=stream)

@@ -12,11 +12,15 @@ from padwise.errors import DataError, RecordError
 from padwise.records.columns import Fields, is_header, known_columns
 from padwise.records.formats.streams import EMPTY_ROW, TOO_LONG, encoding_problem, lines_of
 from padwise.records.record import MAX_ROW_CHARACTERS, Cell
+from padwise.wording import count
 
 _SEPARATORS = ",;\t|"
 _MAX_LINES_ABOVE_HEADER = 20
+_MOST_TITLE_LINES = 4  # that are not blank. More could as well be the rows of a file with no header
+_NO_SEPARATOR = "\ud800"  # no decoded text holds half of a character
 _MAY_BE_ROWS = (
-    "read {} quoted cell{} that could also be several rows; if quotes are ordinary text, pass --data-format plain-tsv"
+    "it is one quoted cell over {} lines, or as many rows with stray quotes. "
+    "Pass --data-format plain-tsv if quotes are ordinary text, or --data-format tsv if they enclose cells"
 )
 
 
@@ -25,40 +29,56 @@ class _Header(NamedTuple):
     line: int  # its last
     separator: str
     cells: list[str]
+    lines_above: int = 0  # that are not blank
+    is_below_rows: bool = False  # what is above it could be data, and not a title
 
 
-def is_table(head: str, fields: Fields, *, must_be_sure: bool) -> bool:
+def is_table(head: str, fields: Fields, *, is_named_text: bool) -> bool:
     """Whether text of no stated format has a header. Prose can say "Sorry,text", but not go on in two columns."""
     header = _find_header(head, ",", fields)
     if header is None or fields.named:
         return header is not None
     is_sure = known_columns(header.cells) > 1
-    if len(header.cells) == 1 or not (
-        is_sure or (header.first_line == 1 and (header.separator == "\t" or not must_be_sure))
-    ):
+    is_sentence = any(cell.startswith(" ") for cell in header.cells[1:])  # as "Question, answer" is
+    if len(header.cells) == 1 or (is_named_text and (is_sentence or header.lines_above > (header.separator == "\t"))):
+        return False
+    if not is_sure and (header.first_line > 1 or (is_named_text and header.separator != "\t")):
         return False
     widths = []
     with suppress(csv.Error):
         for cells in islice(csv.reader(_lines_in(head)[header.line :], delimiter=header.separator), 20):
             widths += [len(cells)] if "".join(cells).strip() else []
-    return widths.count(len(header.cells)) > len(widths) * (0.5 if is_sure else 0.9)
+    if widths.count(len(header.cells)) <= len(widths) * (0.5 if is_sure else 0.9):
+        return False
+    if is_sentence or header.is_below_rows:
+        raise DataError(f"line {header.line} could be prose, or a table's header. Give --data-format text or csv")
+    return True
 
 
-def table_rows(text: IO[str], head: str, name: str, fields: Fields, notes: Counter[str]) -> Iterator[tuple[int, Any]]:
-    """`head` is how the text begins, and `name` is the format's."""
+def table_rows(
+    text: IO[str], head: str, name: str, fields: Fields, notes: Counter[str], *, is_given: bool
+) -> Iterator[tuple[int, Any]]:
+    """`head` is how the text begins. `name` is the format's, and `is_given` says that the user chose it."""
     usual = "," if name == "csv" else "\t"
     header = _find_header(head, usual, fields) or _first_line_as_header(head, usual)
+    if header.is_below_rows:
+        raise DataError(
+            f"line {header.line} looks like its header, and the {count(header.lines_above, 'line')} above could be "
+            "rows. Put the header on the first line, or name the first line's columns, as with --text-field"
+        )
     names = [cell.strip().strip('"') for cell in header.cells]
     if repeated := next((name for name in names if name and names.count(name) > 1), None):
         raise DataError(f"line {header.line}: two columns are called {repeated!r}. Rename one")
     if header.first_line > 1:
         notes["skipped {} line{} above the header"] += header.first_line - 1
     needed = max((index + 1 for index, name in enumerate(names) if name), default=0)
+    has_one_column = len(names) == 1
+    blank = "\r\n" if has_one_column else "\r\n" + header.separator
 
     for line, cells, source in _records(text, header, is_quoted=name != "plain-tsv"):
         if isinstance(cells, RecordError):
             yield line, cells
-        elif not source.strip("\r\n" + header.separator) or (len(cells) < needed and source.isspace()):
+        elif not source.strip(blank) or (len(cells) < needed and source.isspace()):
             yield line, EMPTY_ROW
         elif len(cells) > 1 and [cells[0].lstrip("\ufeff"), *cells[1:]] == header.cells:  # where files were joined
             notes["skipped {} repeat{} of the header"] += 1
@@ -67,15 +87,22 @@ def table_rows(text: IO[str], head: str, name: str, fields: Fields, notes: Count
             yield line, RecordError(f"it has {len(cells)} values, and the header has {len(names)}. {remedy}")
         else:
             if len(lines := source.rstrip("\r\n").split("\n")) > 1:
-                if header.separator == "\t" and {each.count("\t") for each in lines} == {len(names) - 1} != {0}:
-                    notes[_MAY_BE_ROWS] += 1
+                if header.separator == "\t" and not is_given and _could_be_rows(lines, len(names)):
+                    yield line, RecordError(_MAY_BE_ROWS.format(len(lines)))
+                    continue
                 if lines[0].endswith("\r"):
                     notes["kept the CRLF line ends inside the cells of {} row{}"] += 1
             yield line, encoding_problem(source) or {n: Cell(cell) for n, cell in zip(names, cells, strict=False) if n}
 
 
+def _could_be_rows(lines: list[str], width: int) -> bool:
+    """Whether each line of a TSV record is as wide as a row. Lines that are indented with a tab are a cell's text."""
+    is_indented = all(line.startswith("\t") for line in lines[1:])
+    return width > 1 and not is_indented and all(line.count("\t") == width - 1 for line in lines if line.strip("\r"))
+
+
 def _find_header(head: str, usual_separator: str, fields: Fields) -> _Header | None:
-    """The first record that names known columns, provided that what stands above it cannot be data."""
+    """The first record that names known columns, unless it is one word among the rows of another header."""
     lines = [f"{line}\n" for line in _lines_in(head)[: _MAX_LINES_ABOVE_HEADER + 1]]
     records = [each for separator in dict.fromkeys(usual_separator + _SEPARATORS) for each in _parsed(lines, separator)]
     # A table inside a cell is only text.
@@ -86,8 +113,12 @@ def _find_header(head: str, usual_separator: str, fields: Fields) -> _Header | N
         return None
     so_far = (each for each in records if each.separator == header.separator and each.line <= header.line)
     *widths, width = (sum(bool(cell.strip()) for cell in each.cells) for each in so_far)
-    is_below_title = not widths or not widths[-1] or max(widths) < width or widths == [1]
-    return header if is_below_title or known_columns(header.cells) > 1 else None
+    lines_above = sum(map(bool, widths))
+    is_set_apart = not widths or not widths[-1] or max(widths) < width
+    if not (is_set_apart or widths == [1] or known_columns(header.cells) > 1):
+        return None
+    is_below_title = lines_above <= (_MOST_TITLE_LINES if is_set_apart else 1)
+    return header._replace(lines_above=lines_above, is_below_rows=not is_below_title)
 
 
 def _parsed(lines: list[str], separator: str) -> Iterator[_Header]:
@@ -121,10 +152,11 @@ def _records(text: IO[str], header: _Header, *, is_quoted: bool) -> Iterator[tup
             raise csv.Error(TOO_LONG)
         return line
 
+    separator = header.separator if len(header.cells) > 1 else _NO_SEPARATOR
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     reader = csv.reader(
         map(next_line, repeat(None)),  # unlike a generator, this goes on after an error or the end
-        delimiter=header.separator,
+        delimiter=separator,
         quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
         # A space after each separator of the header is the file's layout, and no part of its texts.
         skipinitialspace=len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:] if cell),
@@ -141,7 +173,7 @@ def _records(text: IO[str], header: _Header, *, is_quoted: bool) -> Iterator[tup
             if isinstance(first := taken[0][1], RecordError):
                 cells = first
             elif header.separator == "\t":  # in many TSV files a quote is an ordinary character
-                cells = first.rstrip("\r\n").split("\t")
+                cells = first.rstrip("\r\n").split(separator)
             else:
                 cells = RecordError(f'its quotes are not valid CSV ({error}). Write a quote inside a text as ""')
         if cells is None:

@@ -1,0 +1,61 @@
+"""Notice that a file is written to while a run reads it, which would give a mixture of its versions."""
+
+import io
+import os
+import stat
+from contextlib import suppress
+from typing import IO, Any
+
+from padwise.errors import DataError
+from padwise.locations.choice import STDIN
+from padwise.locations.remote import local_path, remote_stamp
+
+
+class FileChangedError(Exception):
+    """A file is not as it was. This is no `ValueError` or `OSError`, which a parser would take for a bad row."""
+
+
+def changed_during_the_run(name: str) -> DataError:
+    return DataError(f"{name}: changed during this run. Wait until it is complete, or copy it, and run again.")
+
+
+def stamp_of(name: str) -> str | None:
+    """A file's size and its time or commit. None for a pipe, and for a file that is not there."""
+    if name == STDIN:
+        return None
+    if (path := local_path(name)) is None:
+        return remote_stamp(name)
+    with suppress(OSError):
+        return _stamp(path.stat())
+    return None
+
+
+def open_unchanging(file: str | os.PathLike[str] | int, stamp: str | None = None) -> IO[bytes]:
+    """A path or a descriptor, whose reads raise `FileChangedError` unless it has `stamp`, or else its first one."""
+    return io.BufferedReader(_Unchanging(file, stamp), 2**16)
+
+
+class _Unchanging(io.FileIO):
+    """It looks after each read, so that no byte of a later version reaches a parser."""
+
+    def __init__(self, file: str | os.PathLike[str] | int, stamp: str | None) -> None:
+        super().__init__(file, closefd=not isinstance(file, int))
+        self._expected = stamp or _stamp(os.fstat(self.fileno()))
+
+    def readinto(self, buffer: Any) -> int | None:
+        size = super().readinto(buffer)
+        self._require_unchanged()
+        return size
+
+    def readall(self) -> bytes:
+        data = super().readall()
+        self._require_unchanged()
+        return data
+
+    def _require_unchanged(self) -> None:
+        if _stamp(os.fstat(self.fileno())) != self._expected:
+            raise FileChangedError
+
+
+def _stamp(status: os.stat_result) -> str | None:
+    return f"{status.st_size} {status.st_mtime_ns}" if stat.S_ISREG(status.st_mode) else None
