@@ -36,6 +36,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def printable_lines(text: str) -> str:
+    """The same for a text of several lines, which keeps its line ends."""
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def without_commands(line: str) -> str:
     """A line that a CI runner, which reads the log, does not take for a command."""
     return re.sub(r"^(\s*:)(?=:)|(##)(?=\[)", r"\g<0>\\", line)

@@ -24,6 +24,7 @@ from padwise.cli.libraries import prepare_libraries
 from padwise.cli.options import say
 from padwise.errors import PadwiseError
 from padwise.version import __version__
+from padwise.wording import printable_lines
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (check, dry_run, show, fix, add_tokens, train_tokenizer, pack, generate, score, embed, classify, serve):
@@ -60,5 +61,5 @@ def main() -> None:
         say(f"error: {error}")
         sys.exit(2)
     except Exception:  # a bug of ours, and Python's own status of 1 would read as "findings"
-        traceback.print_exc()
+        print(printable_lines(traceback.format_exc()), end="", file=sys.stderr)
         sys.exit(2)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from padwise.errors import RecordError
+from padwise.messages.media import require_no_media
 from padwise.messages.normaliser import Normaliser
 from padwise.messages.values import as_flag, as_nested, as_text, parsed, plain_name
 from padwise.records.cells import Cells
@@ -70,6 +71,8 @@ def read_row(row: Any, fields: Fields) -> tuple[Record, ColumnUse | None]:
     settings = cells.settings(fields.extras)
     unused = cells.unused()
     first = sequences_of(record)[0]
+    if not isinstance(record, Text):  # which may be wanted alone, as a caption is
+        require_no_media(unused, "it")
     content = {} if fields.named or isinstance(first, Tokenized) else content_among(unused, record)
     if isinstance(first, Exchange | Chat) and cells.peek("kto_tag") is None:
         labels = (name for name in unused if plain_name(name) == "label")

@@ -38,7 +38,7 @@ _LAST_WORD = r"(.*_)?({})s?(_(text|str))?_?(\d+|(?<=_)[a-z])?"
 _OF_THE_PROMPT = re.compile(
     _LAST_WORD.format(
         "choice|option|ending|context|ctx|passage|paragraph|document|doc|article|background|evidence|input|instruction"
-        "|question|query|prompt|history|turn|dialog|dialogue|persona|preamble"
+        "|question|query|prompt|history|turn|dialog|dialogue|persona|preamble|image|video|audio"
     )
     + r"|sys(tem)?(_?(message|msg|prompt|content|text))?|[a-d]"
 )

@@ -28,6 +28,6 @@ def as_annotations(report: Results, paths: ModelPaths) -> str:
 def _command(finding: Finding, anchor: Anchor) -> str:
     properties = {"file": anchor.path, "line": str(anchor.line)} if anchor.is_in_repository else {}
     properties["title"] = f"padwise {finding.rule}"
-    written = ",".join(f"{name}={value.translate(_IN_A_PROPERTY)}" for name, value in properties.items())
+    written = ",".join(f"{name}={printable(value).translate(_IN_A_PROPERTY)}" for name, value in properties.items())
     message = "\n".join(map(printable, [described(finding, anchor), *finding.drawing]))
     return f"::{_COMMANDS[finding.severity]} {written}::{message.translate(_IN_A_MESSAGE)}\n"

@@ -111,14 +111,25 @@ def text_dropped(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("control-text-in-data", Stage.DATA, "warning")
+@rule("control-text-in-data", Stage.DATA, "warning", "error")
 def control_text_in_data(subject: Subject) -> Iterator[Problem]:
     """Content spells a control token, or the chat template makes one out of it.
 
     padwise keeps it as text. Most other tools turn it into the token, which can end a turn early or forge a system
     message. Spellings that only the normaliser turns into the token, such as full-width `＜/s＞`, count too. So does
     content from which the template deletes or replaces a part, and leaves the token.
+
+    A marker that is plain text to the model, as `[/INST]` is to early Mistral, is an error: no tool can keep it apart
+    from the template's own.
     """
+    if found := subject.scan.marker_text:
+        yield Problem(
+            f"Content spells {listed(found.counts)} in {count(found.rows, 'row')}. The model reads that marker as "
+            "plain text, so no encoding can tell it from the template's own, and it forges a turn.",
+            "Remove it from the content. If the marker is meant, pass --allow-control.",
+            found,
+            "error",
+        )
     if found := subject.scan.control_text:
         tokens = listed(token for token, _ in found.counts.most_common())
         yield Problem(
@@ -189,7 +200,7 @@ def over_length(subject: Subject) -> Iterator[Problem]:
 def no_supervised_tokens(subject: Subject) -> Iterator[Problem]:
     """In training data, a row has nothing to learn from.
 
-    It has no assistant turn, its answer is empty, or all its labels are -100. A batch of such rows has a loss of NaN,
+    It has no assistant turn, an answer is empty, or all its labels are -100. A batch of such rows has a loss of NaN,
     and empty answers teach the model to say nothing. A file in which no row has an answer is a file of prompts, and
     passes.
     """

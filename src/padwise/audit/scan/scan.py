@@ -21,6 +21,7 @@ class _Counts:
         self.samples: list[list[Sample]] = []  # the examples of each of the first rows
         self.bad = Evidence()
         self.control_text = Evidence()  # counts the tokens spelled
+        self.marker_text = Evidence()  # the same for markers that are plain text to the model
         self.double_bos, self.double_eos = Evidence(), Evidence()
         self.over_length = Evidence()  # counts what the cut costs: "ending" and "answer"
         self.left_out = Evidence()  # counts what the template does not render

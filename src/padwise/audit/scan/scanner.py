@@ -134,6 +134,10 @@ class Scanner:
             if each.kept_as_text:
                 seen.control_text.add(row, excerpt(annotated.text, annotated.spelled[0][0] if annotated.spelled else 0))
                 seen.control_text.counts.update(each.kept_as_text)
+            if markers := self._encoder.control.unprotected_in(annotated):
+                marker, text = next(iter(markers.items()))
+                seen.marker_text.add(row, excerpt(text, text.index(marker)))
+                seen.marker_text.counts.update(markers.keys())
             if annotated.left_out or annotated.altered:
                 seen.left_out.add(row)
                 seen.left_out.counts.update(annotated.dropped)

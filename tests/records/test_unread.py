@@ -1,0 +1,124 @@
+"""No column that is meant for the model is dropped, and no printed list is taken for a text."""
+
+import json
+
+import numpy as np
+import pandas
+import pytest
+from tiny import chat, read_rows
+
+from padwise import DataError, RecordError
+from padwise.records.columns import Fields
+from padwise.records.record import Chat, Exchange, Text
+from padwise.records.shapes import to_record
+
+EARLIER, LATER = chat("Name a tree.", "Oak"), chat("Another?", "Elm")
+ASKED = {"prompt": "Another?", "completion": "Elm"}
+PAIRS = [["Name a tree.", "Oak"]]
+
+
+@pytest.mark.parametrize("history", [PAIRS, EARLIER, json.dumps(PAIRS), repr(EARLIER), np.array(PAIRS, object)])
+@pytest.mark.parametrize(
+    "row",
+    [
+        ASKED,
+        {"question": "Another?", "answer": "Elm"},
+        {"input": "Another?", "output": "Elm"},
+        {"prompt": LATER[:1], "completion": LATER[1:]},
+    ],
+)
+def test_history_comes_before_any_prompt(row, history):
+    assert to_record(row | {"History": history}, Fields()) == Chat(EARLIER + LATER)
+
+
+def test_history_without_an_answer_is_only_a_prompt():
+    expected = Chat(EARLIER + LATER[:1], trained_from=3, add_generation_prompt=True)
+    assert to_record({"prompt": "Another?", "history": PAIRS}, Fields()) == expected
+
+
+@pytest.mark.parametrize("names", [("input", "output"), ("query", "response"), ("prompt", "answer")])
+def test_context_follows_any_prompt(names):
+    row = dict(zip(names, ["Who rang?", "Ada"], strict=True)) | {"context": "Ada rang twice."}
+    assert to_record(row, Fields()).prompt == "Who rang?\n\nAda rang twice."
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        {"passage": "Elms line the road."},
+        {"retrievedContexts": ["Elms line the road."]},
+        {"instruction": "Be brief."},
+        {"system_message": "Be brief."},
+        {"chat_history": PAIRS},
+        {"history": "We spoke of oaks."},
+        {"choices": {"text": ["Elm", "Cod"]}},
+        {"option_b": "Cod"},
+    ],
+    ids=lambda column: next(iter(column)),
+)
+def test_a_part_of_the_prompt_that_is_not_read_is_refused_unless_the_columns_are_named(column):
+    for row in (ASKED, {"messages": LATER}):
+        with pytest.raises(RecordError, match=f"'{next(iter(column))}' seems meant for the model.*--prompt-field"):
+            to_record(row | column, Fields())
+    assert to_record(ASKED | column, Fields(prompt="prompt")) == Exchange("Another?", "Elm")
+
+
+@pytest.mark.parametrize("column", [{"context": "Trees."}, {"history": PAIRS}, {"system": "Be kind."}])
+def test_a_chat_that_has_no_place_for_a_column_is_refused(column):
+    with pytest.raises(RecordError, match="seems meant for the model"):
+        to_record({"messages": [{"role": "system", "content": "Be brief."}, *LATER]} | column, Fields())
+
+
+def test_a_copy_or_a_fact_about_the_row_is_passed_over():
+    about = {"context_id": "c7", "input_tokens": "12", "turns": 2, "operating_system": "Linux", "passage": " "}
+    copies = {"instruction": "Another?", "history": EARLIER}
+    assert to_record({"messages": EARLIER + LATER} | about | copies, Fields()) == Chat(EARLIER + LATER)
+    assert to_record({"text": "Elm", "question": "Another?"}, Fields()) == Text("Elm")
+
+
+@pytest.mark.parametrize("row", [{"messages": LATER}, ASKED, {"input_ids": [5, 6]}])
+def test_a_row_with_an_image_is_refused(row):
+    with pytest.raises(RecordError, match="has 'images', and padwise handles only text"):
+        to_record(row | {"images": ["elm.png"]}, Fields())
+    assert to_record(row | {"images": []}, Fields()) == to_record(row, Fields())
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": EARLIER + LATER[:1], "completion": LATER[1:]},
+        {"chosen": EARLIER, "rejected": LATER},
+        {"messages": LATER},
+        {"prompt": "Another?", "completions": ["Elm", "Ash"]},
+        {"prompt": "Another?", "completion": ["Elm", "Ash"]},
+        ASKED | {"history": PAIRS},
+        {"input_ids": list(range(2000))},
+    ],
+    ids=lambda row: "-".join(row),
+)
+def test_a_list_that_numpy_printed_is_refused_in_a_file_and_in_memory(row, tmp_path):
+    pandas.DataFrame([row]).to_parquet(tmp_path / "a.parquet")
+    pandas.read_parquet(tmp_path / "a.parquet").to_csv(tmp_path / "a.csv", index=False)
+    for data in (tmp_path / "a.csv", pandas.read_csv(tmp_path / "a.csv")):
+        with pytest.raises(DataError, match=r"as numpy prints it.*JSONL or Parquet"):
+            list(read_rows(data))
+
+
+@pytest.mark.parametrize(
+    "printed",
+    ["[Row(role='user', content='Hi')]", "[{'role': user, 'content': Hi}]", json.dumps(EARLIER)[:50]],
+)
+def test_other_printings_of_messages_are_refused(printed):
+    with pytest.raises(RecordError, match="printed or cut short"):
+        to_record({"prompt": printed, "completion": "Hello"}, Fields())
+
+
+@pytest.mark.parametrize("write", [repr, json.dumps, lambda turns: json.dumps(turns, indent=1), lambda t: str(tuple(t))])
+def test_messages_in_a_text_that_can_be_read_back_are_a_chat(write):
+    row = {"prompt": write(LATER[:1]), "completion": write(LATER[1:])}
+    assert to_record(row, Fields()) == Chat(LATER, trained_from=1)
+
+
+def test_a_text_about_messages_stays_a_text():
+    row = {"prompt": f"{LATER} Write this as JSON.", "completion": json.dumps(LATER)}
+    assert to_record(row, Fields()) == Exchange(*row.values())
