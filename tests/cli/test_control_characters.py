@@ -22,6 +22,7 @@ def test_no_report_holds_a_control_character(form, run, folder, tmp_path):
     assert "\n::error::" not in out
 
 
+@pytest.mark.slow
 def test_no_summary_or_message_holds_one(padwise, folder, tmp_path):
     (tmp_path / CODES).mkdir()
     write_rows(tmp_path / CODES / f"{CODES}.jsonl", [{"text": "the user", CODES: 1}])

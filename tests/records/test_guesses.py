@@ -41,14 +41,17 @@ def test_a_row_that_is_wider_than_two_columns_is_bad(tmp_path):
 @pytest.mark.parametrize("above", [2, 7])
 @pytest.mark.parametrize("separator", [", ", ",", ";", "\t", "|"])
 def test_no_line_within_prose_is_a_header(above, separator, tmp_path):
-    lines = [*LINES[:above], *(separator.join(pair) for pair in [("Prompt", "response"), ("Aye", "sir"), ("No", "sir")])]
+    lines = [
+        *LINES[:above],
+        *(separator.join(pair) for pair in [("Prompt", "response"), ("Aye", "sir"), ("No", "sir")]),
+    ]
     assert records(saved(tmp_path / "a.txt", lines)) == list(map(Text, lines))
 
 
 def test_a_first_sentence_is_no_header(tmp_path):
     lines = ["Question, answer", "Ebb, flow"]
     assert records(saved(tmp_path / "a.txt", lines)) == list(map(Text, lines))
-    with pytest.raises(DataError, match="could be prose, or a table's header. Give --data-format"):
+    with pytest.raises(DataError, match=r"could be prose, or a table's header. Give --data-format"):
         records(saved(tmp_path / "no-extension", lines))
 
 
@@ -132,7 +135,7 @@ def test_each_of_pandas_layouts(index, size, orient, indent, tmp_path):
 def test_json_that_cannot_be_read_as_rows_says_why(tmp_path, monkeypatch):
     frame, path = pandas.DataFrame({"prompt": LINES, "completion": LINES}), tmp_path / "a.json"
     frame.to_json(path, orient="values")
-    with pytest.raises(DataError, match="without the names of their columns.*orient='records'"):
+    with pytest.raises(DataError, match=r"without the names of their columns.*orient='records'"):
         records(path)
     path.write_text(json.dumps({"data": [{"text": "a"}], "more": [{"text": "b"}]}))
     with pytest.raises(DataError, match="several lists of rows: 'data' and 'more'"):
@@ -140,7 +143,7 @@ def test_json_that_cannot_be_read_as_rows_says_why(tmp_path, monkeypatch):
     frame.to_json(path)
     monkeypatch.setattr("padwise.records.formats.json_rows.MAX_ROW_CHARACTERS", 50)
     monkeypatch.setattr("padwise.records.formats.json_rows._MAX_TABLE_CHARACTERS", 100)
-    with pytest.raises(DataError, match="cannot be streamed.*lines=True"):
+    with pytest.raises(DataError, match=r"cannot be streamed.*lines=True"):
         records(path)
 
 

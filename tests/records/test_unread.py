@@ -94,7 +94,7 @@ def test_a_row_with_an_image_is_refused(row):
         ASKED | {"history": PAIRS},
         {"input_ids": list(range(2000))},
     ],
-    ids=lambda row: "-".join(row),
+    ids="-".join,
 )
 def test_a_list_that_numpy_printed_is_refused_in_a_file_and_in_memory(row, tmp_path):
     pandas.DataFrame([row]).to_parquet(tmp_path / "a.parquet")
@@ -113,7 +113,9 @@ def test_other_printings_of_messages_are_refused(printed):
         to_record({"prompt": printed, "completion": "Hello"}, Fields())
 
 
-@pytest.mark.parametrize("write", [repr, json.dumps, lambda turns: json.dumps(turns, indent=1), lambda t: str(tuple(t))])
+@pytest.mark.parametrize(
+    "write", [repr, json.dumps, lambda turns: json.dumps(turns, indent=1), lambda t: str(tuple(t))]
+)
 def test_messages_in_a_text_that_can_be_read_back_are_a_chat(write):
     row = {"prompt": write(LATER[:1]), "completion": write(LATER[1:])}
     assert to_record(row, Fields()) == Chat(LATER, trained_from=1)
