@@ -7,7 +7,7 @@ import transformers
 from hub_models import BERT, GPT2, MODERNBERT, ROBERTA, SMOL, SST2, T5, safe
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import PAD, chat, ours, random_model, slow
+from tiny import PAD, chat, random_model, slow
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSequenceClassification
 from zoo import tiny_model
 
@@ -244,12 +244,11 @@ def test_seq2seq_gives_the_loss_of_running_alone(weights):
         ("llama4_text", AutoModelForCausalLM, "left", "in rows of over 40 tokens"),
     ],
 )
-def test_warns_where_a_masked_pad_changes_the_results(model_type, auto_class, side, cause, recwarn):
+def test_raises_where_a_masked_pad_changes_the_results(model_type, auto_class, side, cause):
     collate = Collator(tiny_model(model_type, auto_class, floor_scale=40, attention_chunk_size=40), padding_side=side)
     long, short = ({"input_ids": ids, "labels": ids} for ids in (list(range(10, 60)), [10, 11]))
     collate([long, long])
-    assert ours(recwarn) == []
-    with pytest.warns(PadwiseWarning, match=cause):
+    with pytest.raises(PadwiseError, match=cause):
         collate([long, short])
 
 

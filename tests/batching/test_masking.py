@@ -5,7 +5,7 @@ from hub_models import BERT, GPT2, ROBERTA, reference, safe
 from tiny import PAD, edit
 from torch.utils.data import DataLoader
 
-from padwise import Collator, PadwiseError, PadwiseWarning
+from padwise import Collator, PadwiseError
 
 TEXT = "The harbour was quiet 🙂 and the boats lay still under the fog. "
 
@@ -58,8 +58,20 @@ def test_a_batch_always_has_a_target_and_brought_labels_are_kept(masked_lm):
     assert collate([{"input_ids": [PAD + 2, 7]}])["labels"].tolist() == [[-100, 7]]
     batch = collate([{"input_ids": [5, 6], "labels": [-100, 9]}])
     assert (batch["input_ids"].tolist(), batch["labels"].tolist()) == ([[5, 6]], [[-100, 9]])
-    with pytest.warns(PadwiseWarning, match="copy of its input_ids"):
-        collate([{"input_ids": [5, 6], "labels": [5, 6]}])
+
+
+@pytest.mark.parametrize("labels", [[5, 6, 7], [-100, 6, 7]])
+def test_labels_that_copy_the_ids_get_targets_as_no_labels_do(masked_lm, labels):
+    rows = ({"input_ids": [5, 6, 7]}, {"input_ids": [5, 6, 7], "labels": labels})
+    plain, copied = (Collator(masked_lm, "mlm", mlm_probability=0.5)([row] * 20) for row in rows)
+    assert all(plain[key].equal(copied[key]) for key in plain)
+
+
+@pytest.mark.parametrize(("name", "mask"), [("special_tokens_mask", [1, 0, 0, 1]), ("completion_mask", [0, 1, 1, 0])])
+def test_a_mask_limits_the_targets(masked_lm, name, mask):
+    batch = Collator(masked_lm, "mlm", mlm_probability=1)([{"input_ids": [5, 6, 7, 8], name: mask}] * 20)
+    assert batch["labels"].tolist() == [[-100, 6, 7, -100]] * 20
+    assert (batch["input_ids"][:, 1:3] != batch["labels"][:, 1:3]).float().mean() > 0.7
 
 
 def test_needs_an_encoder_with_a_mask_token(masked_lm):

@@ -10,13 +10,15 @@ from numpy.typing import NDArray
 from padwise.batching.flat import boundary_inputs, is_unpadded
 from padwise.batching.lengths import require_count
 from padwise.batching.masking import Masker
+from padwise.batching.pad_limits import PadLimits
 from padwise.batching.padding import Layout, Side, choose_pad_id, model_inputs
 from padwise.batching.sequences import PerToken, class_labels, has_token_labels, integers, sequences_in
-from padwise.checkpoint.architecture import rope_limit
+from padwise.batching.trainer_columns import KeepsItsColumns
+from padwise.checkpoint.heads import Head
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.errors import PadwiseError, PadwiseWarning, missing_extra, require_one_of
-from padwise.records.record import IGNORE_INDEX
+from padwise.records.record import IGNORE_INDEX, LOSS_MASKS
 from padwise.sources import TokenizerSource
 
 Task = Literal["causal", "generate", "mlm", "seq2seq", "classify"]
@@ -25,7 +27,7 @@ _PACKABLE = ("causal", "mlm")
 _NEEDS_UNPAD = "would see each other. Call padwise.unpad(model), then pass that loaded model to Collator."
 
 
-class Collator:
+class Collator(KeepsItsColumns):
     """Builds batches that `model(**batch)` takes as they stand: ids, mask, positions and labels.
 
     >>> collate = Collator("openai-community/gpt2", task="generate", return_tensors="np")
@@ -33,7 +35,8 @@ class Collator:
     [[0, 1, 2], [0, 0, 0]]
 
     Masks come from lengths and never from ids, so any token can be the pad, EOS included. A collator keeps no reference
-    to the model, and pickles to a DataLoader's workers.
+    to the model, and pickles to a DataLoader's workers. Trainer keeps the columns that it reads, such as
+    `completion_mask` and `seq_lengths`.
 
     Args:
         model: A hub id, a path, or a loaded transformers model. Flat batches and packed rows need the loaded model,
@@ -69,6 +72,7 @@ class Collator:
         revision: str | None = None,
         trust_remote_code: bool = False,
     ) -> None:
+        super().__init__()
         require_one_of("task", task, get_args(Task))
         require_one_of("padding_side", padding_side, ("left", "right", None))
         require_one_of("return_tensors", return_tensors, ("pt", "np"))
@@ -93,13 +97,15 @@ class Collator:
         self.padding_side = _safe_side(self.spec, task, padding_side)
         self.pad_id = _pad_id(self.spec, task)
         self.pad_to, self.pad_to_multiple_of, self.return_tensors = pad_to, pad_to_multiple_of, return_tensors
-        self._safe_width = self._rope_limit = None
+        self._pad_limits = None
         if task == "generate" or not self._is_unpadded:  # otherwise the model computes no pad
-            self._rope_limit = rope_limit(checkpoint.config)
+            self._pad_limits = PadLimits.of(checkpoint.config, self.spec.architecture.name)
             if checkpoint.model is not None:
-                from padwise.batching.pad_effect import safe_width
+                from padwise.batching.pad_effect import measure_pad_limits
 
-                self._safe_width = safe_width(checkpoint.core_model, self.spec, self.padding_side, self.pad_id)
+                self._pad_limits = measure_pad_limits(
+                    checkpoint.core_model, self.spec, [self.padding_side], self.pad_id
+                )
         self._masker = Masker(checkpoint, self.spec, mlm_probability, seed) if task == "mlm" else None
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -107,24 +113,25 @@ class Collator:
 
         Args:
             examples: Each has `input_ids`, and may have `labels`, `label` or `token_type_ids`. A packed row also has
-                `seq_lengths` or `position_ids`.
+                `seq_lengths` or `position_ids`. An array that the batch would lack, such as `pixel_values`, raises.
         """
         if not isinstance(examples, Sequence) or not examples:
             raise PadwiseError("A batch is a list of at least one example, each with its own 'input_ids'.")
         with_labels = self.task in _PACKABLE or (self.task == "classify" and has_token_labels(examples))
-        rows = [sequences_in(example, index, with_labels=with_labels) for index, example in enumerate(examples)]
+        rows = [
+            sequences_in(example, index, with_labels=with_labels, to_mask=self.task == "mlm")
+            for index, example in enumerate(examples)
+        ]
         sequences = [sequence for row in rows for sequence in row]
         if is_packed := len(sequences) > len(rows):
             self._require_packable(next(index for index, row in enumerate(rows) if len(row) > 1))
         if self._masker:
             self._masker.mask(sequences)
         elif self.task == "causal":
-            if self.spec.architecture.kind == "encoder" and examples[0].get("label") is not None:
-                raise PadwiseError("These examples have a 'label', which task='causal' ignores. Pass task='classify'.")
-            if self.spec.architecture.kind == "encoder" and "labels" not in sequences[0]:
-                message = "task='causal' trains an encoder to copy its input. Pass task='mlm' or task='classify'."
-                warnings.warn(message, PadwiseWarning, stacklevel=2)
-            self._label(sequences, have_neighbours=self.flat or is_packed or self.padding_side == "left")
+            if self.spec.architecture.kind == "encoder":
+                self._require_fit_for_encoder(examples[0], sequences[0])
+            else:
+                self._label(sequences, have_neighbours=self.flat or is_packed or self.padding_side == "left")
 
         batch = self._packed([sequences] if self.flat else rows) if self.flat or is_packed else self._padded(sequences)
         labels = {"classify": class_labels, "seq2seq": self._answers}.get(self.task, lambda _: None)(examples)
@@ -144,33 +151,35 @@ class Collator:
         if not self._is_unpadded:
             raise PadwiseError(f"Example {index} is several packed sequences, which {_NEEDS_UNPAD}")
 
+    def _require_fit_for_encoder(self, example: Mapping[str, Any], sequence: PerToken) -> None:
+        """An encoder sees the token that it should predict, so task="causal" gives it no labels of its own making."""
+        if example.get("label") is not None:
+            raise PadwiseError("These examples have a 'label', which task='causal' ignores. Pass task='classify'.")
+        if "labels" not in sequence and self.spec.architecture.head not in (Head.FEATURE_EXTRACTOR, Head.UNSTATED):
+            raise PadwiseError(
+                "task='causal' would train an encoder to copy its input. "
+                "Pass task='mlm' to train it, or task='classify' for class labels or none."
+            )
+
     def _label(self, sequences: Sequence[PerToken], *, have_neighbours: bool) -> None:
         for sequence in sequences:
             labels = sequence.setdefault("labels", sequence["input_ids"].copy())
-            if have_neighbours and self.spec.architecture.kind == "decoder":
+            if have_neighbours:
                 labels[0] = IGNORE_INDEX  # or the pad or the sequence before it would be taught to predict it
 
     def _padded(self, sequences: Sequence[PerToken]) -> dict[str, Any]:
         ids = [sequence["input_ids"] for sequence in sequences]
         layout = Layout.of(list(map(len, ids)), self.padding_side, self.pad_to, self.pad_to_multiple_of)
-        if cause := self._difference_from_alone(layout):
+        if cause := self._pad_limits and self._pad_limits.problem(layout.mask() != 0):
             remedy = (
                 "Batch sequences of equal length"
                 if self.task == "generate"
-                else "Call padwise.unpad(model) first, or batch sequences of equal length"
+                else "Pass Collator the loaded model after padwise.unpad(model), or batch sequences of equal length"
             )
-            message = f"A sequence in this batch will not get the result that it gets alone: {cause}. {remedy}."
-            warnings.warn(message, PadwiseWarning, stacklevel=3)
+            raise PadwiseError(
+                f"A sequence in this batch will not get the result that it gets alone: {cause}. {remedy}."
+            )
         return model_inputs(self.spec, layout, ids, self.pad_id) | _beside_ids(layout, sequences)
-
-    def _difference_from_alone(self, layout: Layout) -> str | None:
-        name, shortest, longest = self.spec.architecture.name, layout.lengths.min(), layout.lengths.max()
-        if self._safe_width is not None and layout.width > max(self._safe_width, shortest):
-            rows = f" in rows of over {self._safe_width:,} tokens" if self._safe_width else ""
-            return f"in a self-test, masked pads on the {self.padding_side} changed the results of {name}{rows}"
-        if self._rope_limit and shortest <= self._rope_limit < longest:
-            return f"one has over {self._rope_limit:,} tokens, so {name} rescales the positions of all"
-        return None
 
     def _packed(self, rows: Sequence[Sequence[PerToken]]) -> dict[str, Any]:
         """There is no mask: the pads at the end of a row are sequences of their own, no longer than a real one."""
@@ -199,6 +208,8 @@ class Collator:
         for index, example in enumerate(examples):
             if example.get("labels") is None or not len(answer := integers(example, "labels", index)):
                 raise PadwiseError(f"Example {index} has no 'labels', and others have. Give each its answer.")
+            if name := next((name for name in LOSS_MASKS if example.get(name) is not None), None):
+                raise PadwiseError(f"Example {index} has {name!r}, which task='seq2seq' ignores. Put -100 in 'labels'.")
             if self.spec.pad and self.spec.eos and self.spec.pad.id != self.spec.eos.id:
                 answer[answer == self.spec.pad.id] = IGNORE_INDEX  # pads that it brought, for which there is no mask
             answers.append(answer)

@@ -1,15 +1,14 @@
 """Choose and corrupt the targets of masked language modelling, as BERT does."""
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
 from padwise.batching.ranks import rank_and_world_size, worker_seed
-from padwise.batching.sequences import PerToken
+from padwise.batching.sequences import MASKABLE, PerToken
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
-from padwise.errors import PadwiseError, PadwiseWarning
+from padwise.errors import PadwiseError
 from padwise.records.record import IGNORE_INDEX
 
 
@@ -27,17 +26,15 @@ class Masker:
         self._streams: dict[tuple[int, int], np.random.Generator] = {}
 
     def mask(self, sequences: Sequence[PerToken]) -> None:
-        """In place, give targets to the sequences that bring no labels."""
-        if any(np.array_equal(each["input_ids"], each.get("labels", ())) for each in sequences):
-            message = "An example's labels are a copy of its input_ids, so nothing in it is masked. Remove that column."
-            warnings.warn(message, PadwiseWarning, stacklevel=4)
-        plain = [each for each in sequences if "labels" not in each]
+        """In place, give targets to the sequences that bring none."""
+        plain = [each for each in sequences if not self._has_targets(each)]
         if not plain:
             return
         if self._mask_id is None:
             raise PadwiseError("task='mlm' needs a mask token, and there is none. Pass a tokenizer= that has one.")
         random, ids = self._stream(), np.concatenate([each["input_ids"] for each in plain])
-        candidates = np.flatnonzero(~np.isin(ids, self._special))
+        is_maskable = np.concatenate([each[MASKABLE] for each in plain])
+        candidates = np.flatnonzero(is_maskable & ~np.isin(ids, self._special))
         targets = candidates[random.random(candidates.size) < self._probability]
         if candidates.size and not targets.size:  # the loss would be NaN
             targets = random.choice(candidates, 1)
@@ -50,6 +47,15 @@ class Masker:
         cuts = np.cumsum([len(each["input_ids"]) for each in plain])[:-1]
         for each, own_ids, own_labels in zip(plain, np.split(ids, cuts), np.split(labels, cuts), strict=True):
             each.update(input_ids=own_ids, labels=own_labels)
+
+    def _has_targets(self, sequence: PerToken) -> bool:
+        """Labels that copy the ids, as a causal model's do, hide nothing. Packing takes the first of them away."""
+        if "labels" not in sequence:
+            return False
+        ids, labels = sequence["input_ids"], sequence["labels"]
+        is_optional = (np.arange(len(ids)) == 0) | ~sequence[MASKABLE] | np.isin(ids, self._special)
+        is_copy = (labels == ids) | (is_optional & (labels == IGNORE_INDEX))
+        return not is_copy.all()
 
     def _stream(self) -> np.random.Generator:
         """Ranks and workers each hold a copy of the collator, and must not all draw the same masks."""

@@ -1,6 +1,5 @@
 """What the self-tests share: sample sequences, a model made ready for them, and how close is equal."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -12,12 +11,6 @@ from transformers import PreTrainedModel
 
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import ModelError
-
-SHORT_SPAN = 4
-# Settings that count tokens: windows, chunks, top-k budgets, and the steps of a scale that grows with the position.
-_SPAN = re.compile(
-    r"(window(_size|_len)?|attention_chunk_size|local_attention|index_topk|topk_blocks|block_size|budget|floor(_scale)?)$"
-)
 
 
 def sample_sequences(spec: TokenSpec, lengths: Sequence[int]) -> list[NDArray[np.int64]]:
@@ -44,22 +37,3 @@ def without_dropout(model: PreTrainedModel) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-
-
-@contextmanager
-def short_spans(model: PreTrainedModel) -> Iterator[list[int]]:
-    """In here, a few tokens reach past what takes thousands in the real model. Gives the sizes that were shrunk."""
-    holders = [each for module in model.modules() for each in (module, vars(module).get("config")) if each is not None]
-    spans = [
-        (vars(holder), name, size)
-        for holder in {id(each): each for each in holders}.values()
-        for name, size in vars(holder).items()
-        if type(size) is int and size > SHORT_SPAN and _SPAN.search(name)
-    ]
-    try:
-        for settings, name, _ in spans:
-            settings[name] = SHORT_SPAN
-        yield [size for _, _, size in spans]
-    finally:
-        for settings, name, size in spans:
-            settings[name] = size

@@ -1,26 +1,43 @@
 """Read what a user gives a collator: check each example, take its pads off and part its packed sequences."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from padwise.errors import PadwiseError
+from padwise.messages.media import TEXT_ONLY, media_key
 from padwise.records.record import LOSS_MASKS
 from padwise.records.unpacking import LAYOUT_COLUMNS, UnpackingError, unpack_row
 
-PerToken = dict[str, NDArray[Any]]  # one sequence's `input_ids`, and perhaps `token_type_ids` and `labels`
+PerToken = dict[str, NDArray[Any]]  # one sequence's `input_ids`, and perhaps `token_type_ids`, `labels` and `MASKABLE`
+
+MASKABLE = "maskable"  # whether a token may become a target of masked language modelling
+_DESCRIBING_TOKENS = ("seq_lengths", "special_tokens_mask", *LAYOUT_COLUMNS, *LOSS_MASKS)
+_READ = {"input_ids", "token_type_ids", "labels", "label", *_DESCRIBING_TOKENS}
+# What a collator must see, in order to read or to refuse it, even if the model's `forward` does not name it.
+COLUMNS_FOR_COLLATOR = (*_DESCRIBING_TOKENS, "shift_labels", "image", "images", "video", "videos", "audio")
+_TOKENIZER_NOTES = {"offset_mapping", "length"}  # which no model takes
 
 
-def sequences_in(example: Mapping[str, Any], index: int, *, with_labels: bool) -> list[PerToken]:
+def sequences_in(example: Mapping[str, Any], index: int, *, with_labels: bool, to_mask: bool = False) -> list[PerToken]:
+    """Part one example into its sequences. With `to_mask`, its masks say which tokens may become targets."""
     if not isinstance(example, Mapping) or example.get("input_ids") is None:
         raise PadwiseError(f"Example {index} has no 'input_ids'. Encode it first, with SafeTokenizer.")
+    _require_no_other_arrays(example, index)
     size = len(integers(example, "input_ids", index))
     keys = ["input_ids", "token_type_ids", *LAYOUT_COLUMNS]
     if with_labels:
         keys += ["labels", *LOSS_MASKS]
-    columns = {key: integers(example, key, index, size) for key in keys if example.get(key) is not None}
+    if to_mask:
+        keys.append("special_tokens_mask")
+    columns: PerToken = {key: integers(example, key, index, size) for key in keys if example.get(key) is not None}
+    if to_mask:
+        columns[MASKABLE] = columns.pop("special_tokens_mask", np.zeros(size)) == 0
+        for name in filter(columns.__contains__, LOSS_MASKS):
+            columns[MASKABLE] &= (columns[name] if "labels" in columns else columns.pop(name)) != 0
     seq_lengths = None if example.get("seq_lengths") is None else integers(example, "seq_lengths", index)
     try:
         sequences = unpack_row(columns, seq_lengths).sequences()
@@ -29,6 +46,27 @@ def sequences_in(example: Mapping[str, Any], index: int, *, with_labels: bool) -
     if not sequences:
         raise PadwiseError(f"Example {index} has no tokens. Remove empty rows from the data.")
     return sequences
+
+
+def _require_no_other_arrays(example: Mapping[str, Any], index: int) -> None:
+    """Refuse an array that the batch would lack, since the model may need it. Texts and single numbers are notes."""
+    others = {key: example[key] for key in example if key not in _READ and key not in _TOKENIZER_NOTES}
+    if key := media_key(others):
+        raise PadwiseError(f"Example {index} has {key!r}, and {TEXT_ONLY}.")
+    if key := next((key for key, value in others.items() if _is_array(value)), None):
+        raise PadwiseError(
+            f"Example {index} has the array {key!r}, which Collator cannot put into a batch. "
+            "Remove that column, or use a collator that knows it."
+        )
+
+
+def _is_array(value: Any) -> bool:
+    if getattr(value, "ndim", 0):
+        value = value[:1].tolist()
+    if not isinstance(value, list | tuple):
+        return False
+    first = next((item for item in value if item is not None), None)
+    return isinstance(first, Number) or _is_array(first)
 
 
 def integers(example: Mapping[str, Any], key: str, index: int, size: int | None = None) -> NDArray[np.int64]:

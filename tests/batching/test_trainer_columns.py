@@ -1,0 +1,113 @@
+"""A stock Trainer gives a padwise collator the masks and boundaries of its rows."""
+
+import pickle
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+from datasets import Dataset
+from tiny import loss_alone, save_weights, slow, training_arguments
+from transformers import (
+    AutoModelForCausalLM,
+    Seq2SeqTrainer,
+    Seq2SeqTrainingArguments,
+    Trainer,
+    TrainingArguments,
+    default_data_collator,
+)
+
+from padwise import Collator, PadwiseError, unpad
+
+IDS = [11, 12, 13, 14, 15, 16]
+ANSWER = [{"input_ids": IDS, "labels": [-100] * 4 + IDS[4:]}]
+APART = [{"input_ids": ids, "labels": ids} for ids in (IDS[:2], IDS[2:])]
+ROWS = {
+    "completion_mask": ([0, 0, 0, 0, 1, 1], ANSWER),
+    "assistant_masks": ([0, 0, 0, 0, 1, 1], ANSWER),
+    "loss_mask": ([0, 0, 0, 0, 1, 1], ANSWER),
+    "seq_lengths": ([2, 4], APART),
+    "seq_idx": ([0, 0, 1, 1, 1, 1], APART),
+}
+KINDS = {
+    "table": Dataset.from_list,
+    "stream": lambda rows: Dataset.from_list(rows).to_iterable_dataset(),
+    "list": list,
+}
+
+
+@pytest.fixture
+def model(folder):
+    save_weights(folder)
+    return AutoModelForCausalLM.from_pretrained(folder)
+
+
+def trainer_of(model, tmp_path, collate, rows, kind=Trainer, arguments=TrainingArguments):
+    settings = training_arguments(arguments, tmp_path / "run", max_steps=1, learning_rate=0.0)
+    return kind(model, settings, data_collator=collate, train_dataset=rows)
+
+
+@pytest.mark.parametrize(
+    ("column", "kind"),
+    [
+        (column, kind)
+        if (column, kind) in (("completion_mask", "table"), ("seq_lengths", "list"))
+        else slow(column, kind)
+        for column in ROWS
+        for kind in KINDS
+    ],
+)
+def test_the_loss_is_that_of_the_sequences_alone(model, tmp_path, column, kind):
+    values, alone = ROWS[column]
+    expected = pytest.approx(loss_alone(model, alone), abs=1e-4)
+    rows = KINDS[kind]([{"input_ids": IDS, column: values, "text": "a", "scores": [0.5]}])
+    if alone is APART:
+        with pytest.raises(PadwiseError, match="would see each other"):
+            trainer_of(model, tmp_path, Collator(model), rows).train()
+        unpad(model)
+    trainer = trainer_of(model, tmp_path, Collator(model), rows)
+    assert trainer.train().training_loss == expected
+    assert trainer.evaluate(rows)["eval_loss"] == expected
+
+
+def test_through_a_wrapper_and_for_no_other_collator(model, tmp_path):
+    collate, rows = Collator(model), Dataset.from_list([{"input_ids": IDS, "completion_mask": [0, 0, 0, 0, 1, 1]}])
+
+    class Wrapper:
+        def __init__(self):
+            self.inner = collate
+
+        def __call__(self, examples):
+            return self.inner(examples)
+
+    trainer = trainer_of(model, tmp_path, collate, rows, Seq2SeqTrainer, Seq2SeqTrainingArguments)
+    for wrapped in (collate, lambda examples: collate(examples[:1]), partial(collate), collate.__call__, Wrapper()):
+        trainer.data_collator = wrapped
+        assert next(iter(trainer.get_train_dataloader()))["labels"].tolist() == [ANSWER[0]["labels"]]
+    trainer.data_collator = default_data_collator
+    assert list(next(iter(trainer.get_train_dataloader()))) == ["input_ids"]
+
+
+@pytest.mark.slow
+def test_under_sft_trainer(model, tmp_path):
+    from trl import SFTConfig, SFTTrainer
+
+    row = {"input_ids": [*IDS, 0], "attention_mask": [1] * 6 + [0], "completion_mask": [0, 0, 0, 0, 1, 1, 1]}
+    trainer = trainer_of(model, tmp_path, Collator(model), Dataset.from_list([row]), SFTTrainer, SFTConfig)
+    assert next(iter(trainer.get_train_dataloader()))["labels"].tolist() == [ANSWER[0]["labels"]]
+
+
+@pytest.mark.slow
+def test_a_collator_that_is_unpickled_before_trainer_is_imported(model, folder, tmp_path):
+    (tmp_path / "collator").write_bytes(pickle.dumps(Collator(model)))
+    script = f"""
+import pickle, sys, transformers
+collate = pickle.load(open("collator", "rb"))
+assert "transformers.trainer" not in sys.modules
+model = transformers.AutoModelForCausalLM.from_pretrained({str(folder)!r})
+rows = [{{"input_ids": [5, 6, 7], "completion_mask": [0, 0, 1]}}]
+trainer = transformers.Trainer(model, data_collator=collate, train_dataset=rows)
+print(next(iter(trainer.get_train_dataloader()))["labels"].tolist())
+"""
+    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert result.stdout.strip() == "[[-100, -100, 7]]", result.stderr
