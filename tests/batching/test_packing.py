@@ -7,7 +7,7 @@ import pyarrow
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import unpacked
+from tiny import edit, unpacked
 
 from padwise import PadwiseError, PadwiseWarning, pack_dataset, plan_packing
 from padwise.batching.packing.arc_flow import relax
@@ -155,3 +155,11 @@ def test_overflow(overflow, kept):
 def test_what_cannot_be_packed(columns, cause):
     with pytest.raises(PadwiseError, match=cause):
         pack_dataset(pyarrow.table(columns), 2)
+
+
+def test_positions_count_from_the_models_first_or_the_rows_own(folder):
+    edit(folder / "config.json", model_type="roberta", architectures=["RobertaForMaskedLM"], pad_token_id=1)
+    rows = {"input_ids": [[1, 5, 6], [7, 8, 9]], "attention_mask": [[0, 1, 1], [1, 1, 1]]}
+    by_model = pack_dataset(pyarrow.table(rows), 5, model=folder)
+    by_rows = pack_dataset(pyarrow.table(rows | {"position_ids": [[1, 2, 3], [2, 3, 4]]}), 5)
+    assert unpacked(by_model, "position_ids") == unpacked(by_rows, "position_ids") == [([2, 3],), ([2, 3, 4],)]

@@ -11,7 +11,10 @@ from numpy.typing import NDArray
 from padwise.batching.lengths import require_count, steps_within
 from padwise.batching.packing.plan import plan_packing
 from padwise.batching.packing.rows import Overflow, packed_rows
+from padwise.checkpoint.reading import ModelSource, read_checkpoint
+from padwise.checkpoint.spec import build_spec
 from padwise.errors import PadwiseError, PadwiseWarning, require_one_of
+from padwise.messages.media import TEXT_ONLY, is_media_name, media_key
 from padwise.records.record import LOSS_MASKS
 from padwise.records.unpacking import LAYOUT_COLUMNS, Unpacked, UnpackingError, unpack_rows
 from padwise.sources import ArrowRows
@@ -19,7 +22,9 @@ from padwise.sources import ArrowRows
 Rows = TypeVar("Rows", bound=ArrowRows)
 
 
-def pack_dataset(dataset: Rows, max_length: int, *, overflow: Overflow = "error", seed: int = 0) -> Rows:
+def pack_dataset(
+    dataset: Rows, max_length: int, *, overflow: Overflow = "error", seed: int = 0, model: ModelSource | None = None
+) -> Rows:
     """Pack a `datasets.Dataset` or an Arrow table that has `input_ids`, into another of its kind.
 
     >>> table = pyarrow.table({"input_ids": [[5, 6, 7], [8], [9, 10]]})
@@ -34,6 +39,8 @@ def pack_dataset(dataset: Rows, max_length: int, *, overflow: Overflow = "error"
         max_length: The most tokens in a packed row.
         overflow: What becomes of a longer sequence: "error" raises; "truncate", "split" and "drop" warn with a count.
         seed: Shuffles the rows.
+        model: A hub id, a path or a loaded model, from whose first position `position_ids` count. By default they count
+            from where the rows' own do, or from 0. `Collator` and `unpad` move them to the model's first position.
     """
     require_count("max_length", max_length)
     require_one_of("overflow", overflow, get_args(Overflow))
@@ -45,6 +52,10 @@ def pack_dataset(dataset: Rows, max_length: int, *, overflow: Overflow = "error"
     if "input_ids" not in table.column_names or not _holds_number_lists(table["input_ids"]) or not len(table):
         raise PadwiseError("There are no rows with 'input_ids'. Encode first: dataset.map(SafeTokenizer(model), ...).")
 
+    for name in filter(is_media_name, table.column_names):
+        if any(media_key({name: cell.as_py()}) for cell in table[name]):
+            raise PadwiseError(f"The rows have {name!r}, and {TEXT_ONLY}.")
+
     unpacked = _sequences(table)
     starts, lengths = _fitted(unpacked.lengths, unpacked.rows, max_length, overflow)
 
@@ -52,7 +63,9 @@ def pack_dataset(dataset: Rows, max_length: int, *, overflow: Overflow = "error"
         tokens = np.repeat(starts[members], lengths[members]) + steps_within(lengths[members])
         return {name: values[tokens] for name, values in unpacked.columns.items()}
 
-    packed = pyarrow.Table.from_batches(list(packed_rows(plan_packing(lengths, max_length, seed=seed), lengths, fetch)))
+    offset = _first_position(table) if model is None else build_spec(read_checkpoint(model)).position_offset
+    plan = plan_packing(lengths, max_length, seed=seed)
+    packed = pyarrow.Table.from_batches(list(packed_rows(plan, lengths, fetch, offset)))
     result: Rows = type(given)(packed) if is_dataset else packed
     return result
 
@@ -80,6 +93,16 @@ def _sequences(table: pyarrow.Table) -> Unpacked:
     if (empty := np.flatnonzero(np.bincount(unpacked.rows, minlength=len(table)) == 0)).size:
         raise PadwiseError(f"The row at index {empty[0]} has no tokens. Remove empty rows from the data.")
     return unpacked
+
+
+def _first_position(table: pyarrow.Table) -> int:
+    """Return the lowest position that the rows give a real token, or 0 if they give none."""
+    present = [name for name in ("position_ids", "attention_mask") if name in table.column_names]
+    values = {name: _values(table, name) for name in present if table[name].null_count < len(table)}
+    if "position_ids" not in values:
+        return 0
+    is_real = values.get("attention_mask", np.ones_like(values["position_ids"])) != 0
+    return int(values["position_ids"][is_real].min())
 
 
 def _fitted(
