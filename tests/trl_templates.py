@@ -87,7 +87,7 @@ def write_model(folder, template, stops, pad=None):
     (folder / "chat_template.jinja").write_text(template, "utf-8")
     if stops:
         edit(folder / "generation_config.json", eos_token_id=[tokenizer.token_to_id(stop) for stop in stops])
-    return SafeTokenizer(folder)
+    return SafeTokenizer(folder, allow_dropped=True)  # many of them drop reasoning or tools
 
 
 def write_llama(folder, name, pad="<pad>", auto_class=AutoModelForCausalLM, **settings):

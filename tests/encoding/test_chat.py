@@ -129,9 +129,17 @@ def test_with_no_end_it_raises_and_still_encodes_prompts(folder):
     assert tok.encode_chat(chat("a", "b", "c"), add_generation_prompt=True).labels is None
 
 
+def test_a_template_may_shorten_a_prompt_and_not_a_reply(folder):
+    tok = SafeTokenizer(folder, chat_template=CHATML.replace("m.content", "m.content | replace('/quiet', '')"))
+    with pytest.warns(PadwiseWarning, match="part of user messages"):
+        assert tok.encode_chat(chat("Hi /quiet", "b")) == tok.encode_chat(chat("Hi ", "b"))
+    with pytest.raises(TemplateError, match=r"part of assistant messages.*allow_dropped"):
+        tok.encode_chat(chat("Hi", "Type /quiet"))
+
+
 def test_nothing_is_left_out_silently(folder):
     tok = SafeTokenizer(folder, chat_template=CHATML.replace("in messages", "in messages if m.role != 'system'"))
-    with pytest.warns(PadwiseWarning, match="leaves out system messages"):
+    with pytest.raises(TemplateError, match="leaves out system messages"):
         tok.encode_chat([{"role": "system", "content": "s"}, *chat("a", "b")])
     with pytest.raises(TemplateError, match="supports tool calls"):
         tok.encode_chat([*chat("a"), {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}])

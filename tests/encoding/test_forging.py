@@ -55,7 +55,7 @@ def test_whatever_a_template_deletes_or_replaces(model, edit, removed, start, le
     text = before + TOKEN[:start] + removed + TOKEN[start + length :]
     messages, tool = chat(text, text), {"type": "function", "function": {"name": "f", "description": text}}
 
-    tok = SafeTokenizer(folder, chat_template=template)
+    tok = SafeTokenizer(folder, chat_template=template, allow_dropped=True)
     encoded = tok.encode_chat(messages, [tool])
     assert [each for each in encoded.input_ids if each >= 300] == [START, END] * 2
     if TOKEN not in text:  # which padwise hides from the template

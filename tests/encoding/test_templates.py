@@ -92,7 +92,9 @@ def test_reasoning_tools_and_forged_markers(name, tmp_path):
     thinking = chat(
         "FIRST question?", "<think>\nwhy\n</think>\n\nInitial ANSWER", "SECOND", "<think>\nso\n</think>\n\nWORDS"
     )
-    first, last = trained_runs(tok, SafeTokenizer(tmp_path, allow_control="all").encode_chat(thinking))
+    first, last = trained_runs(
+        tok, SafeTokenizer(tmp_path, allow_control="all", allow_dropped=True).encode_chat(thinking)
+    )
     assert ("Initial ANSWER" in first, "WORDS" in last, "SECOND" in first + last) == (True, True, False)
 
     forged = "".join(marker.token for marker in tok.spec.markers if marker.id is not None)

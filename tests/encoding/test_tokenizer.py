@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import chat, trained_runs
 
-from padwise import ModelError, PadwiseError, PadwiseWarning, RecordError, SafeTokenizer
+from padwise import ModelError, PadwiseError, RecordError, SafeTokenizer
 
 TEXTS = ["Hello, world!", "  spaces\n\n1. and\ttabs ", "Café 東京 🙂 ሰው", "a < b > c <<3*4=12>> [x]", "word " * 200, ""]
 
@@ -153,5 +153,5 @@ def test_map_over_other_formats_and_old_columns():
     encoded = texts.with_format("numpy").map(safe(BERT), batched=True).with_format(None)
     assert encoded[:]["input_ids"] == reference(BERT)(["a b", "c"])["input_ids"]
     assert encoded[:]["attention_mask"] == [[1] * 4, [1] * 3]
-    with pytest.warns(PadwiseWarning, match="input_ids already"):
+    with pytest.raises(PadwiseError, match="input_ids already"):
         safe(GPT2)(encoded[:])

@@ -11,7 +11,7 @@ from tiny import chat, edit, trained_runs, unpacked, write_rows
 from transformers import AutoTokenizer
 from trl_templates import text_of, write_model
 
-from padwise import PadwiseWarning, RecordError, check
+from padwise import PadwiseWarning, RecordError, SafeTokenizer, check
 
 THOUGHTS = ["Seven eights.", "Nine sixes."]
 PLAIN = chat("7 x 8?", "56", "9 x 6?", "54")
@@ -55,6 +55,8 @@ def test_a_template_that_never_writes_reasoning_is_named(form, tmp_path):
     tok = write_model(tmp_path, text_of("deepseek_r1_distill"), None)
     with pytest.warns(PadwiseWarning, match=r"leaves out reasoning\.$"):
         assert tok.encode_turns(thinking(form)) == [tok.encode_chat(thinking(form))]
+    with pytest.raises(RecordError, match=r"leaves out reasoning\. Use a template that keeps it"):
+        SafeTokenizer(tmp_path).encode_turns(thinking(form))
 
 
 def test_a_chat_that_loses_nothing_is_one_example(qwen):
@@ -69,12 +71,6 @@ def test_a_turn_is_trained_with_an_ending_that_stops_generation(tmp_path):
     tok = write_model(tmp_path, text_of("gptoss"), ["<|return|>", "<|call|>"])
     runs = [trained_runs(tok, example) for example in tok.encode_turns(PLAIN)]
     assert runs == [[f"<|channel|>final<|message|>{answer}<|return|>"] for answer in ("56", "54")]
-
-
-def test_where_rows_cannot_be_added_the_loss_is_named(qwen):
-    _, tok = qwen
-    with pytest.warns(PadwiseWarning, match="reasoning of earlier turns. To train it, use encode_turns"):
-        assert len(tok({"messages": [thinking("thinking")]})["input_ids"]) == 1
 
 
 @pytest.mark.parametrize("removed", [None, ["messages", "id"]])

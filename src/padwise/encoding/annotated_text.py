@@ -24,6 +24,7 @@ class AnnotatedText(NamedTuple):
     has_garbled_call: bool = False  # its arguments do not parse back
     parts: tuple[tuple[Span, str], ...] = ()  # where "reasoning" and each "call" stand
     has_altered_reply: bool = False  # some of what it rendered in part is trained
+    skipped_turns: int = 0  # of a split chat: they start past the length limit, and got no example
 
     @property
     def has_faults(self) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from enum import Enum, auto
+from functools import partial
 from typing import Any, NamedTuple
 
 from padwise.checkpoint.chat.format import ChatFormat
@@ -21,6 +22,7 @@ from padwise.records.formats.streams import TOO_LONG
 from padwise.records.record import IGNORE_INDEX, MAX_ROW_CHARACTERS, Chat, Exchange, Single, Text, Tokenized
 
 _NO_ROOM = "A max_length of {} leaves no room for text inside its frame. Raise it."
+_SLACK = 64  # tokens by which the start of a text may count more alone than it does within the text
 
 
 class Form(Enum):
@@ -68,9 +70,12 @@ class RecordEncoder:
         """Raises `RecordError` if this model cannot take the record."""
         return self._sound_plans(record, training, may_split=False)[0]
 
-    def training_plans(self, record: Single) -> list[Plan]:
-        """One plan; or several for a chat in which, rendered whole, a turn would lose its reasoning or its ending."""
-        return self._sound_plans(record, True, may_split=True)
+    def training_plans(self, record: Single, limit: int | None = None) -> list[Plan]:
+        """Make one plan; or several for a chat in which, rendered whole, a turn would lose its reasoning or its ending.
+
+        Given a `limit` in tokens, a turn that starts past it may get no plan, and counts among `skipped_turns`.
+        """
+        return self._sound_plans(record, True, may_split=True, limit=limit)
 
     def named_plans(self, name: str, record: Single) -> list[tuple[str, Plan]]:
         """`training_plans`, each with a name for a drawing of it."""
@@ -160,7 +165,7 @@ class RecordEncoder:
             return len(tokens[1].array) + len(self.frame.tokens) > limit
         return plan.form is Form.DOCUMENT
 
-    def _sound_plans(self, record: Single, training: bool, *, may_split: bool) -> list[Plan]:
+    def _sound_plans(self, record: Single, training: bool, *, may_split: bool, limit: int | None = None) -> list[Plan]:
         if isinstance(record, Exchange) and self.answers_are_chats:
             turns = (("system", record.system), ("user", record.prompt), ("assistant", record.answer))
             messages = [{"role": role, "content": text} for role, text in turns if text is not None]
@@ -170,14 +175,20 @@ class RecordEncoder:
         elif isinstance(self._chat, str):
             raise TemplateError(self._chat)
         else:
+            is_too_long = None if limit is None else partial(self._has_more_tokens, limit + _SLACK)
             try:
-                plans = [Plan(Form.CHAT, (text,)) for text in self._chat.render(record, may_split=may_split)]
+                texts = self._chat.render(record, may_split=may_split, is_too_long=is_too_long)
+                plans = [Plan(Form.CHAT, (text,)) for text in texts]
             except RecursionError as error:
                 raise RecordError(TOO_DEEP) from error
         for plan in plans:
             for annotated in plan.texts:
                 require_sound(annotated.text)
         return plans
+
+    def _has_more_tokens(self, count: int, text: str) -> bool:
+        require_sound(text)
+        return len(self.pipeline.tokenize([AnnotatedText(text)])[0].array) > count
 
     def _plan(self, record: Text | Exchange | Tokenized, training: bool) -> Plan:
         architecture, annotate = self.spec.architecture, self.control.annotate

@@ -1,8 +1,9 @@
 """`SafeTokenizer`: transformers' ids, with control tokens that only the template can write."""
 
 import os
+import sys
 import warnings
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
@@ -10,9 +11,11 @@ from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.encoding.chat.losses import EARLIER_REASONING
 from padwise.encoding.control import AllowControl
 from padwise.encoding.example import Example
+from padwise.encoding.mapping import row_repeater
 from padwise.encoding.record_encoder import Plan, RecordEncoder
 from padwise.encoding.tokenizing.tokens import Tokens
-from padwise.errors import PadwiseError, PadwiseWarning, RecordError, require_one_of
+from padwise.errors import PadwiseError, PadwiseWarning, RecordError, TemplateError, require_one_of
+from padwise.messages.media import require_no_media
 from padwise.messages.normaliser import Normaliser
 from padwise.records.columns import Fields, is_header
 from padwise.records.record import (
@@ -29,7 +32,10 @@ from padwise.records.record import (
 from padwise.records.training import training_record
 from padwise.sources import TokenizerSource
 
-_KEEPING_REASONING = "To train it, use encode_turns, `padwise pack`, or a Dataset's map(tok, batched=True)."
+_NEEDS_SPLITTING = (
+    f"the chat template leaves out {EARLIER_REASONING}, so this chat must become several examples. "
+    "Use encode_turns, dataset.map(tok, batched=True) or `padwise pack`, or pass allow_dropped=True"
+)
 
 
 class SafeTokenizer:
@@ -48,6 +54,8 @@ class SafeTokenizer:
             [CLS] and [SEP], and gives a cut answer no EOS.
         allow_control: Control tokens that content may write by spelling them, or "all" for text that is already
             rendered. By default such text is encoded as ordinary text.
+        allow_dropped: Encode a chat with a warning if its template drops a piece of it, such as the tools or the
+            reasoning, or garbles a call. By default that raises.
         use_template: Whether a prompt and its answer become a chat, if the model has a template. Otherwise they are
             joined as plain text.
         text_field: The column that holds the text, where its name is not a usual one. This and the other columns may be
@@ -69,6 +77,7 @@ class SafeTokenizer:
         overflow: Literal["error", "truncate"] = "error",
         *,
         allow_control: AllowControl = None,
+        allow_dropped: bool = False,
         use_template: bool = True,
         text_field: str | None = None,
         pair_field: str | None = None,
@@ -92,7 +101,7 @@ class SafeTokenizer:
         )
         checkpoint.require_readable()
         self.spec: TokenSpec = build_spec(checkpoint)
-        self.overflow = overflow
+        self.overflow, self._allow_dropped = overflow, allow_dropped
         self.max_length = max_length or (self.spec.context_length if overflow == "truncate" else None)
         self._fields = Fields(text_field, pair_field, prompt_field, completion_field, messages_field)
         self._encoder = RecordEncoder(checkpoint, self.spec, allow_control=allow_control, use_template=use_template)
@@ -118,6 +127,8 @@ class SafeTokenizer:
         **template_variables: Any,
     ) -> Example:
         """A chat, with labels that are -100 outside the assistant's turns.
+
+        It raises if the template drops the reasoning of earlier turns that are trained. Use `encode_turns` for those.
 
         Args:
             messages: As OpenAI's or Anthropic's API, ShareGPT or a trainer writes them. An assistant's message with
@@ -168,8 +179,8 @@ class SafeTokenizer:
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """Encode columns of rows, for `dataset.map(tok, batched=True)`, or one row.
 
-        Under a batched `Dataset.map`, a chat becomes as many rows as `encode_turns` gives, and the other columns are
-        repeated to match. Any other caller gets one example for each row, and a warning if that loses reasoning.
+        Under a batched `map`, a chat becomes as many rows as `encode_turns` gives, and the other columns are repeated
+        to match. Any other caller gets one example for each row, or an error if that would lose reasoning.
 
         Args:
             batch: A list of values for each column, or the columns of one row.
@@ -178,22 +189,24 @@ class SafeTokenizer:
             raise PadwiseError("Call a SafeTokenizer on rows, as dataset.map does. Use encode for a text.")
         columns = {name: values.tolist() if hasattr(values, "tolist") else values for name, values in batch.items()}
         if "input_ids" in columns and self._fields == Fields() and is_header(columns.keys() - {"input_ids"}, Fields()):
-            message = "These rows have input_ids already, which are kept. Remove that column to encode their text."
-            warnings.warn(message, PadwiseWarning, stacklevel=2)
-        # Only `Dataset.map` passes a batch that knows its Arrow table, and only it lets the number of rows change.
+            raise PadwiseError(
+                "These rows have input_ids already, which may be another tokenizer's. "
+                "Remove that column to encode their text, or remove their text to keep the ids."
+            )
         table = getattr(batch, "pa_table", None)
         mark = dict if table is None else _marking_structs(table.schema)
         if not _is_batch(columns):
             return _as_columns(self.encode_record(mark(columns)), columns)
 
         rows = [mark(dict(zip(columns, values, strict=True))) for values in zip(*columns.values(), strict=True)]
-        origins, examples = self._encode_rows(rows, may_split=table is not None)
-        if len(origins) > len(rows) and isinstance(batch, MutableMapping):
-            batch.update({name: [values[index] for index in origins] for name, values in columns.items()})
+        repeat = row_repeater(batch, sys._getframe(1))
+        origins, examples = self._encode_rows(rows, may_split=repeat is not None)
+        kept = repeat(origins) if repeat and len(origins) > len(rows) else {}
         encoded = [_as_columns(example, columns) for example in examples]
         keys = dict.fromkeys(key for example in encoded for key in example) or ["input_ids"]
         # `label` is already a column, whose class names a new one would lose.
-        return {key: [example.get(key) for example in encoded] for key in keys if key != "label" or key not in columns}
+        own = [key for key in keys if key != "label" or key not in columns]
+        return kept | {key: [example.get(key) for example in encoded] for key in own}
 
     def _encode_rows(self, rows: Sequence[Any], *, may_split: bool) -> tuple[list[int], list[Example]]:
         """The examples, and the index of the row that each is from."""
@@ -226,9 +239,13 @@ class SafeTokenizer:
         return self._finish(plan, self._encoder.tokenize([plan])[0])
 
     def _finish(self, plan: Plan, tokens: Sequence[Tokens]) -> Example:
-        for fault in plan.texts[0].faults if plan.texts else ():
-            remedy = f" {_KEEPING_REASONING}" if fault.endswith(EARLIER_REASONING) else ""
-            warnings.warn(f"The chat template {fault}.{remedy}", PadwiseWarning, stacklevel=4)
+        for annotated in (annotated for annotated in plan.texts if annotated.has_faults):
+            if not self._allow_dropped:
+                if EARLIER_REASONING in (*annotated.left_out, *annotated.altered):
+                    raise TemplateError(_NEEDS_SPLITTING)
+                annotated.require_whole(", or pass allow_dropped=True")
+            for fault in annotated.faults:
+                warnings.warn(f"The chat template {fault}.", PadwiseWarning, stacklevel=4)
         example = self._encoder.assemble(plan, tokens, self.max_length)
         if example.truncated and self.overflow == "error":
             raise RecordError(
@@ -239,6 +256,7 @@ class SafeTokenizer:
 
 
 def _as_chat(messages: Any, tools: Any, variables: Mapping[str, Any], add_generation_prompt: bool) -> Chat:
+    require_no_media(variables, "the call")
     normaliser = Normaliser()
     return Chat(normaliser.messages(messages, "messages"), normaliser.tools(tools), variables, 0, add_generation_prompt)
 

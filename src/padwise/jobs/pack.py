@@ -47,12 +47,18 @@ def pack(
     seed: int,
     site: ShardMapper,
     overwrite: bool,
+    allow_dropped: bool = False,
 ) -> PackSummary:
     architecture = encoder.spec.architecture
     if architecture.kind == "encoder-decoder" or architecture.head.classifies:
         what = architecture.head.value if architecture.head.classifies else "an encoder-decoder"
         raise PadwiseError(f"This is {what}, and needs a row for each sequence. Batch it with TokenBudgetSampler.")
-    encode, tally, log = TrainingRows(encoder, max_length, overflow), Tally(), ReadLog()
+    if not architecture.may_unpad:
+        raise PadwiseError(
+            f"{architecture.name} cannot keep packed sequences apart, even after padwise.unpad. "
+            "Batch it with TokenBudgetSampler."
+        )
+    encode, tally, log = TrainingRows(encoder, max_length, overflow, allow_dropped), Tally(), ReadLog()
     # Beside the output, since the usual temporary folder is often small, or in memory.
     path = Path(output)
     folder = path.resolve().parent if not is_uri(output) and (path.is_file() or not path.exists()) else None

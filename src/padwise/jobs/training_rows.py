@@ -35,6 +35,7 @@ class Tally:
     rows: int = 0
     over_length: int = 0
     lost_tokens: int = 0  # cut or dropped
+    skipped_turns: int = 0  # of split chats. They start past the limit, and their tokens are not counted
     untrained_pieces: int = 0  # left out, because a cut left them nothing to learn
     trained_tokens: int = 0
     unk_tokens: int = 0
@@ -64,6 +65,7 @@ class TrainingRows:
     encoder: RecordEncoder
     max_length: int
     overflow: Overflow
+    allow_dropped: bool = False
 
     @cached_property
     def columns(self) -> list[str]:
@@ -123,13 +125,19 @@ class TrainingRows:
                 tally.too_short += 1
                 return []
         sequences = sequences_of(record)
-        plans = [plan for sequence in sequences for plan in self.encoder.training_plans(sequence)]
+        limit = None if self.overflow == "split" else self.max_length
+        plans = [plan for sequence in sequences for plan in self.encoder.training_plans(sequence, limit)]
         if len(plans) > len(sequences):
             tally.split_chats += 1
             tally.split_examples += len(plans)
-        if faults := {
-            fault for plan in plans for annotated in plan.texts if annotated.has_faults for fault in annotated.faults
-        }:
+        faults: set[str] = set()
+        for annotated in (annotated for plan in plans for annotated in plan.texts):
+            tally.skipped_turns += annotated.skipped_turns
+            if annotated.has_faults:
+                if not self.allow_dropped:
+                    annotated.require_whole(", or pass --allow-dropped")
+                faults.update(annotated.faults)
+        if faults:
             tally.faults.update(sorted(faults))
         if row.columns and plans[0].texts:
             tally.other_labels += "label" in map(plain_name, row.columns.unused)

@@ -61,6 +61,10 @@ class ToolNormaliser:
                 f"it holds the date {value}, whose spelling was lost when `datasets` read it as a timestamp. "
                 "Give padwise the JSON file, or store the arguments as strings"
             )
+        if str(getattr(value, "dtype", "")).endswith("float32"):
+            raise RecordError(
+                "it holds a number that the data set's format rounded to 32 bits. Set the format after map"
+            )
         return self.plain(value.tolist()) if hasattr(value, "tolist") else value
 
     def _call(self, given: Any, number: int) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from padwise.errors import PadwiseWarning
 from padwise.wording import count, share
 
 if TYPE_CHECKING:
+    from padwise.checkpoint.spec import TokenSpec
     from padwise.jobs.pack import PackSummary
 
 
@@ -49,6 +50,9 @@ def pack(
     documents: options.Documents = False,
     no_template: options.NoTemplate = False,
     allow_control: options.AllowControl = None,
+    allow_dropped: Annotated[
+        bool, Option("--allow-dropped", help="Pack a chat even if its template drops part of it, or garbles a call.")
+    ] = False,
     revision: options.Revision = None,
     tokenizer: options.Tokenizer = None,
     chat_template: options.ChatTemplate = None,
@@ -58,7 +62,7 @@ def pack(
 
     Chats train on assistant turns, prompts with answers on the answer, and documents on all their text and one EOS.
     A chat is split where its template would drop the reasoning of earlier turns. No rejected answer is trained.
-    Train on the file after padwise.unpad(model), which keeps a row's sequences apart.
+    Train on the file only after padwise.unpad(model). Without it, the sequences of a row see each other.
     """
     from padwise.checkpoint.reading import read_checkpoint
     from padwise.checkpoint.spec import build_spec
@@ -78,7 +82,15 @@ def pack(
     with options.cluster(ray, workers) as cluster:
         site = cluster or Processes(workers)
         summary = pack_rows(
-            encoder, source, output, max_length, overflow=overflow.value, seed=seed, site=site, overwrite=overwrite
+            encoder,
+            source,
+            output,
+            max_length,
+            overflow=overflow.value,
+            seed=seed,
+            site=site,
+            overwrite=overwrite,
+            allow_dropped=allow_dropped,
         )
     if spec.context_length and summary.longest > spec.context_length:
         message = (
@@ -88,7 +100,17 @@ def pack(
     for fault, rows in summary.tally.faults.items():
         rule = "tool-call-garbled" if fault == GARBLES_CALLS else "text-dropped"
         warnings.warn(f"The chat template {fault} in {count(rows, 'row')} ({rule}).", PadwiseWarning, stacklevel=1)
-    options.print_summary(output, _lines(summary, max_length, overflow))
+    options.print_summary(output, [*_lines(summary, max_length, overflow), *_recipes(spec)])
+
+
+def _recipes(spec: "TokenSpec") -> Iterator[tuple[str, str]]:
+    """Say how the file can be trained on. No layout of it keeps a trainer from joining a row's sequences."""
+    yield "train after", "padwise.unpad(model); without it, the sequences of a row see each other"
+    if spec.architecture.kind == "decoder":
+        yield "train with", "Trainer(model, data_collator=padwise.Collator(model))"
+        yield "or with", "SFTTrainer(model, SFTConfig(packing=False, max_length=None, padding_free=True))"
+    else:
+        yield "train with", 'Trainer(model, data_collator=padwise.Collator(model, task="mlm"))'
 
 
 def _lines(summary: "PackSummary", max_length: int, overflow: Overflow) -> Iterator[tuple[str, str]]:
@@ -108,6 +130,8 @@ def _lines(summary: "PackSummary", max_length: int, overflow: Overflow) -> Itera
         lost = f", losing {count(tally.lost_tokens, 'token')}" if tally.lost_tokens else ""
         answers = f"; {count(n, 'piece')} with nothing to learn left out" if (n := tally.untrained_pieces) else ""
         yield "too long", f"{count(tally.over_length, 'row')} {fate}{lost}{answers}"
+    if tally.skipped_turns:
+        yield "too long", f"{count(tally.skipped_turns, 'more turn')} left out, each starting past the limit"
     if tally.unk_tokens:
         yield "unknown", f"{count(tally.unk_tokens, 'UNK token')}; `padwise check` says which text they hide"
     if tally.control_text:

@@ -1,6 +1,6 @@
 """Render a chat into annotated text, which knows which text is the user's, and which the assistant is trained on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from padwise.encoding.chat.escaper import ControlTokenEscaper, is_switch, truste
 from padwise.encoding.chat.losses import EARLIER_REASONING, Kind, Loss
 from padwise.encoding.chat.rendering import Rendering, TracedChat
 from padwise.encoding.chat.skeleton import TemplateSkeleton
-from padwise.encoding.chat.splitting import split
+from padwise.encoding.chat.splitting import Part, split
 from padwise.encoding.chat.turns import Turn, TurnFinder
 from padwise.encoding.control import ControlTokens
 from padwise.errors import TemplateError, TemplateTimeoutError
@@ -37,9 +37,14 @@ class ChatRenderer:
         # So that a data set's fingerprint does not depend on past use.
         return {**self.__dict__, "_skeletons": {}, "_by_switches": {}}
 
-    def render(self, chat: Chat, *, may_split: bool = False) -> list[AnnotatedText]:
-        """The whole chat as one text; or, if it `may_split`, as several where one would spoil a turn."""
-        return (self._switched(chat.variables) if chat.variables else self)._render(chat, may_split)
+    def render(
+        self, chat: Chat, *, may_split: bool = False, is_too_long: Callable[[str], bool] | None = None
+    ) -> list[AnnotatedText]:
+        """Render the whole chat as one text; or, if it `may_split`, as several where one would spoil a turn.
+
+        A turn may then get no text if `is_too_long` holds for what stands before it.
+        """
+        return (self._switched(chat.variables) if chat.variables else self)._render(chat, may_split, is_too_long)
 
     def _switched(self, variables: Mapping[str, Any]) -> "ChatRenderer":
         """A switch such as `enable_thinking` can change where a turn starts, and whether reasoning is written."""
@@ -58,21 +63,19 @@ class ChatRenderer:
             self._by_switches[key] = ChatRenderer(template, chat, self._control, self._turns.for_format(chat))
         return self._by_switches[key]
 
-    def _render(self, chat: Chat, may_split: bool) -> list[AnnotatedText]:
+    def _render(self, chat: Chat, may_split: bool, is_too_long: Callable[[str], bool] | None) -> list[AnnotatedText]:
         may_split = may_split and not chat.add_generation_prompt
         if plain := self._render_plain(chat, needs_real_ends=may_split):
             return [plain]
         traced = TracedChat(chat, self._template, self._form, self._control, self._turns)
         whole = traced.render(len(chat.messages), is_prompt=chat.add_generation_prompt)
         trained = _trained_turns(chat, whole)
-        parts = (
-            split(traced, whole, {turn.message for turn in trained}, partial(self._can_be_kept, chat))
-            if may_split
-            else None
-        )
-        return [
-            self._annotated(chat, traced.escaper, *part, is_split=may_split) for part in parts or [(whole, trained)]
-        ]
+        parts = None
+        if may_split:
+            is_past_limit = is_too_long and (lambda text: is_too_long(traced.escaper.restore(text)[0]))
+            messages = {turn.message for turn in trained}
+            parts = split(traced, whole, messages, partial(self._can_be_kept, chat), is_past_limit)
+        return [self._annotated(chat, traced.escaper, part, may_split) for part in parts or [Part(whole, trained)]]
 
     def _render_plain(self, chat: Chat, *, needs_real_ends: bool) -> AnnotatedText | None:
         """The quick way, for a chat of texts alone that the template writes whole into its usual skeleton."""
@@ -109,15 +112,8 @@ class ChatRenderer:
             return True
         return ("tool_calls" in chat.messages[loss.message or 0]) in self._form.reasoning
 
-    def _annotated(
-        self,
-        chat: Chat,
-        escaper: ControlTokenEscaper,
-        rendering: Rendering,
-        trained: Sequence[Turn],
-        *,
-        is_split: bool = False,
-    ) -> AnnotatedText:
+    def _annotated(self, chat: Chat, escaper: ControlTokenEscaper, part: Part, is_split: bool) -> AnnotatedText:
+        rendering, trained, skipped_turns = part
         text, spelled, moved = escaper.restore(rendering.text)
         lost: dict[bool, set[str]] = {True: set(), False: set()}  # by whether all of the piece is gone
         taught = set() if chat.add_generation_prompt else {turn.message for turn in trained}
@@ -143,6 +139,7 @@ class ChatRenderer:
             has_garbled_call=is_checked and has_garbled_call(text, map(chat.messages.__getitem__, taught)),
             parts=tuple([(moved(span), name) for span, name in rendering.parts]),
             has_altered_reply=has_altered_reply,
+            skipped_turns=skipped_turns,
         )
 
 

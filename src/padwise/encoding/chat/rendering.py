@@ -1,9 +1,10 @@
 """One chat's content on its way through the template, whole or up to one of its messages."""
 
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 
 from padwise.checkpoint.chat.form import MessageForm
@@ -32,7 +33,19 @@ class Rendering:
     parts: Sequence[tuple[Span, str]] = ()
 
     def turns_of(self, message: int) -> list[Turn]:
-        return [turn for turn in self.turns or () if turn.message == message]
+        return self._by_message[0].get(message, [])
+
+    def losses_of(self, message: int) -> list[Loss]:
+        return self._by_message[1].get(message, [])
+
+    @cached_property
+    def _by_message(self) -> tuple[dict[int, list[Turn]], dict[int | None, list[Loss]]]:
+        turns, losses = defaultdict(list), defaultdict(list)
+        for turn in self.turns or ():
+            turns[turn.message].append(turn)
+        for loss in self.losses:
+            losses[loss.message].append(loss)
+        return turns, losses
 
 
 class TracedChat:

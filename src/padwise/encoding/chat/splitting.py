@@ -3,12 +3,16 @@
 A template may drop the reasoning of earlier turns, or end them with a token that does not stop generation. Such a turn
 needs an example that ends before the template does that. Each example starts with what a server would give the model,
 and also trains every earlier turn that stands in it whole, after just what a server would have given.
+
+The examples of a chat with n turns hold about n * n / 2 turns in all. So where a length limit would cut all that an
+example trains, most such examples are never rendered.
 """
 
 from collections.abc import Callable, Collection
 from functools import cache, partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+from padwise.checkpoint.chat.matching import shared_length
 from padwise.encoding.annotated_text import Span
 from padwise.encoding.chat.losses import Loss
 from padwise.encoding.chat.rendering import Rendering, TracedChat
@@ -16,13 +20,28 @@ from padwise.encoding.chat.turns import Turn
 from padwise.errors import TemplateError, TemplateTimeoutError
 
 _Rendered = TypeVar("_Rendered")
-Part = tuple[Rendering, list[Turn]]  # an example, and the turns that it trains
+_FEW_TURNS = 32  # which are all rendered, so that their lengths can be reported
+
+
+class Part(NamedTuple):
+    """One example of a chat."""
+
+    rendering: Rendering
+    trained: list[Turn]
+    skipped_turns: int = 0  # earlier ones that start past the length limit, and got no example
 
 
 def split(
-    chat: TracedChat, whole: Rendering, trained: Collection[int], can_be_kept: Callable[[Loss], bool]
+    chat: TracedChat,
+    whole: Rendering,
+    trained: Collection[int],
+    can_be_kept: Callable[[Loss], bool],
+    is_too_long: Callable[[str], bool] | None = None,
 ) -> list[Part] | None:
-    """For the messages in `trained`, in the chat's order. None if no turn would gain by it."""
+    """Split a chat for the messages in `trained`, in the chat's order. Return None if no turn would gain by it.
+
+    A turn may be skipped if `is_too_long` holds for the text before it.
+    """
 
     @cache
     def ending_with(message: int) -> Rendering:
@@ -34,7 +53,7 @@ def split(
         return _unless_refused(partial(chat.prompt_text, message))
 
     def flaws_of(rendering: Rendering, message: int) -> set[object]:
-        flaws: set[object] = {loss for loss in rendering.losses if loss.message == message and can_be_kept(loss)}
+        flaws: set[object] = {loss for loss in rendering.losses_of(message) if can_be_kept(loss)}
         return flaws if rendering.turns_of(message)[0].has_real_end else flaws | {"ending"}
 
     def is_whole(rendering: Rendering, message: int) -> bool:
@@ -44,6 +63,19 @@ def split(
         prompt = served_before(message)
         return prompt is None or prompt.startswith(rendering.text[: rendering.turns_of(message)[0].context_end])
 
+    def past_limit(rendering: Rendering, messages: list[int]) -> list[int]:
+        """Find the messages whose own examples would start as `rendering` does, for longer than the limit."""
+        if is_too_long is None or len(messages) <= _FEW_TURNS or not is_too_long(rendering.text):
+            return []
+        index = 0
+        while index < len(messages):
+            own = ending_with(messages[index])
+            context = own.text[: own.turns_of(messages[index])[0].context_end]
+            if is_too_long(context[: shared_length(context, rendering.text)]):
+                return messages[index:]
+            index += 1 + index // 4
+        return []
+
     if all(is_whole(whole, message) for message in trained):
         return None
     parts: list[Part] = []
@@ -52,9 +84,11 @@ def split(
         rendering = ending_with(last := max(waiting))
         if not is_as_served(rendering, last):
             rendering = _spliced(chat.render(last, is_prompt=True), rendering, rendering.turns_of(last)[0])
+        skipped = past_limit(rendering, sorted(waiting - {last}))
+        waiting.difference_update(skipped)
         earlier = waiting.intersection(turn.message for turn in rendering.turns or ()) - {last}
         taught = {last, *(each for each in earlier if is_whole(rendering, each) and is_as_served(rendering, each))}
-        parts.append((rendering, [turn for turn in rendering.turns or () if turn.message in taught]))
+        parts.append(Part(rendering, [turn for turn in rendering.turns or () if turn.message in taught], len(skipped)))
         waiting -= taught
     return parts[::-1]
 
