@@ -36,6 +36,8 @@ def test_under_one_column_each_line_is_a_text(name, texts, tmp_path):
 def test_a_row_that_is_wider_than_two_columns_is_bad(tmp_path):
     _, bad = records(saved(tmp_path / "a.csv", ["text,label", "Calm,1", "Rough, cold,0"]))
     assert "3 values, and the header has 2" in str(bad)
+    _, bad = records(saved(tmp_path / "a.csv", ["text,", "Calm,", "Rough, cold,"]))
+    assert "3 values, and the header has 1" in str(bad)
 
 
 @pytest.mark.parametrize("above", [2, 7])

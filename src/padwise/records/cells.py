@@ -17,17 +17,22 @@ class Cells:
     def __init__(self, row: Mapping[str, Any]) -> None:
         self.row = {key: value for key, value in row.items() if value is not None}
         self.columns = tuple(self.row)
+        self.by_name = _by_plain_name(self.columns)
         self.used: dict[str, None] = {}
 
     def get(self, name: str) -> Any:
-        match [name] if name in self.row else _by_plain_name(self.columns).get(plain_name(name), []):
-            case [column]:
-                self.used[column] = None
-                return self.row[column]
-            case [first, second, *_]:
-                raise RecordError(f"the columns {first!r} and {second!r} have the same name. Rename one")
+        if name in self.row:
+            self.used[name] = None
+            return self.row[name]
+        if found := self.by_name.get(plain_name(name)):
+            if len(found) > 1:
+                raise RecordError(f"the columns {found[0]!r} and {found[1]!r} have the same name. Rename one")
+            self.used[found[0]] = None
+            return self.row[found[0]]
+        if "." not in name:
+            return None
         column, *steps = name.split(".")
-        value = self.get(column) if steps else None
+        value = self.get(column)
         for step in steps:
             value = as_nested(from_text(value, column), column)
             if isinstance(value, list) and step.isdecimal():
@@ -60,7 +65,7 @@ class Cells:
 
     def peek(self, name: str) -> Any:
         """A column's value, without counting it as read."""
-        found = _by_plain_name(self.columns).get(name)
+        found = self.by_name.get(name)
         return self.row[found[0]] if found else None
 
     def unused(self) -> dict[str, Any]:

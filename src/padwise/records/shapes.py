@@ -12,7 +12,7 @@ import numpy as np
 from padwise.errors import RecordError
 from padwise.messages.media import require_no_media
 from padwise.messages.normaliser import Normaliser
-from padwise.messages.values import as_flag, as_nested, as_text, parsed, plain_name
+from padwise.messages.values import as_nested, as_text, parsed, plain_name
 from padwise.records.cells import Cells
 from padwise.records.columns import PROMPTS, Fields, Shape, group_among, recognise
 from padwise.records.printed import from_text, require_not_printed, spells_messages, unreadable_messages
@@ -74,19 +74,27 @@ def read_row(row: Any, fields: Fields) -> tuple[Record, ColumnUse | None]:
     if not isinstance(record, Text):  # which may be wanted alone, as a caption is
         require_no_media(unused, "it")
     content = {} if fields.named or isinstance(first, Tokenized) else content_among(unused, record)
-    if isinstance(first, Exchange | Chat) and cells.peek("kto_tag") is None:
-        labels = (name for name in unused if plain_name(name) == "label")
-        content |= {name: Content.VERDICT for name in labels if plain_name(str(unused[name])) in _BAD_OR_A_CLASS}
-    starts = {name: value[:200] if isinstance(value, str) else reprlib.repr(value) for name, value in unused.items()}
+    if "label" in cells.by_name and "kto_tag" not in cells.by_name and isinstance(first, Exchange | Chat):
+        labels = (name for name in cells.by_name["label"] if name in unused)
+        content |= {name: Content.VERDICT for name in labels if _word_in(unused[name]) in _BAD_OR_A_CLASS}
+    starts = {name: _start_of(value) for name, value in unused.items()}
     return record, ColumnUse(tuple(cells.used), starts, settings, content)
+
+
+def _start_of(value: Any) -> str:
+    return str(value)[:200] if isinstance(value, (str, int, float)) else reprlib.repr(value)
+
+
+def _word_in(value: Any) -> str:
+    return str(value).strip().lower()
 
 
 def _is_marked_bad(cells: Cells) -> bool:
     """Reads KTO's verdict. A `label` is one only if it is true or false, since a number or a word may be a class."""
     if (tag := cells.get("kto_tag")) is not None:
-        return as_flag(tag) is False or plain_name(str(tag)) in _BAD_OR_A_CLASS
-    is_flag = plain_name(str(cells.peek("label"))) in ("true", "false")
-    return is_flag and plain_name(str(cells.get("label"))) == "false"
+        return _word_in(tag) in ("false", *_BAD_OR_A_CLASS)
+    is_flag = "label" in cells.by_name and _word_in(cells.peek("label")) in ("true", "false")
+    return is_flag and _word_in(cells.get("label")) == "false"
 
 
 def _record(cells: Cells, shape: Shape) -> Record:
@@ -131,7 +139,7 @@ def _exchange(cells: Cells, asked: str, answered: str | None) -> Exchange | Chat
     name, normaliser = plain_name(asked), Normaliser()
     prompt = _messages_in(cells, asked, normaliser)
     answer = answered and _messages_in(cells, answered, normaliser, may_be_json=prompt is None)
-    history = _history(cells, normaliser) if len(cells.used) < len(cells.row) else []
+    history = _history(cells, normaliser) if "history" in cells.by_name else []
     if prompt is None:
         text = cells.text(asked)
         for column in _PARTS_OF_A_PROMPT if name in PROMPTS and len(cells.row) > 1 + bool(answered) else ():
@@ -141,7 +149,9 @@ def _exchange(cells: Cells, asked: str, answered: str | None) -> Exchange | Chat
                 may_be_copy = name not in ("instruction", "question") and len(more) >= _LONG_ENOUGH_TO_BE_A_COPY
                 if more.strip() and not (may_be_copy and more in text):
                     text += f"\n\n{more}"
-        if not (answer or history or normaliser.tools(from_text(cells.get("tools"), "tools"))):
+        if not (
+            answer or history or ("tools" in cells.by_name and normaliser.tools(from_text(cells.get("tools"), "tools")))
+        ):
             system = next((cells.text(each) for each in ("system", "system_prompt") if cells.get(each)), None)
             # A column called "prompt" is by custom written to be continued as it stands.
             return Exchange(text, answered and cells.text(answered), system, "" if name == "prompt" else "\n")
@@ -158,7 +168,7 @@ def _exchange(cells: Cells, asked: str, answered: str | None) -> Exchange | Chat
 def _history(cells: Cells, normaliser: Normaliser) -> list[dict[str, Any]]:
     """The earlier turns, given as messages or as pairs of a prompt and its answer. Prose is left unread."""
     given = cells.peek("history")
-    if given is None or (isinstance(given, str) and not given.lstrip().startswith(("[", "array("))):
+    if isinstance(given, int | float) or (isinstance(given, str) and not given.lstrip().startswith(("[", "array("))):
         return []
     turns = [each.tolist() if hasattr(each, "tolist") else each for each in cells.nested("history", list) or ()]
     if turns and all(isinstance(each, Mapping) for each in turns):

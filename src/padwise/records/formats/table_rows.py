@@ -72,6 +72,7 @@ def table_rows(
     if header.first_line > 1:
         notes["skipped {} line{} above the header"] += header.first_line - 1
     needed = max((index + 1 for index, name in enumerate(names) if name), default=0)
+    widest = 1 if needed == 1 else len(names)  # after a lone column, an unnamed one would take the rest of a text
     has_one_column = len(names) == 1
     blank = "\r\n" if has_one_column else "\r\n" + header.separator
 
@@ -82,9 +83,9 @@ def table_rows(
             yield line, EMPTY_ROW
         elif len(cells) > 1 and [cells[0].lstrip("\ufeff"), *cells[1:]] == header.cells:  # where files were joined
             notes["skipped {} repeat{} of the header"] += 1
-        elif len(cells) < needed or any(cell.strip() for cell in cells[len(names) :]):
+        elif len(cells) < needed or any(cell.strip() for cell in cells[widest:]):
             remedy = f"Put a text that holds {header.separator!r} or a line break in double quotes"
-            yield line, RecordError(f"it has {len(cells)} values, and the header has {len(names)}. {remedy}")
+            yield line, RecordError(f"it has {len(cells)} values, and the header has {widest}. {remedy}")
         else:
             if len(lines := source.rstrip("\r\n").split("\n")) > 1:
                 if header.separator == "\t" and not is_given and _could_be_rows(lines, len(names)):
