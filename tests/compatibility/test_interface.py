@@ -5,14 +5,14 @@ from serving import serving
 
 from padwise.audit.rules.registry import RULES
 
-# Changed on purpose. CHANGELOG.md has the upgrade step for each.
+# Each released line that was changed on purpose, and what it is now. CHANGELOG.md has the upgrade step.
 CHANGED = {
-    "command generate --no-row-settings: a switch, default True",
-    "command generate --row-settings: a switch, default True",
+    f"command generate {flag}: a switch, default True": f"command generate {flag}: a switch, default False"
+    for flag in ("--row-settings", "--no-row-settings")
 }
 
 
 def test_all_that_was_released_is_still_there():
-    released = set((STORED / "interface.txt").read_text("utf-8").splitlines())
+    released = {CHANGED.get(line, line) for line in (STORED / "interface.txt").read_text("utf-8").splitlines()}
     with serving(MODEL) as server:
-        assert sorted(released - CHANGED - interface(server, [rule.name for rule in RULES])) == []
+        assert sorted(released - interface(server, [rule.name for rule in RULES])) == []

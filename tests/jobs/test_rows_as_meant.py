@@ -48,6 +48,7 @@ def packed(folder, tmp_path):
         ({"messages": chat("Is it far?", "No"), "Label": "bad"}, "could be a class", "unused-column"),
         (ROW | {"passage": "It is near."}, "'passage' seems meant for the model", "unused-column"),
         (ROW | {"reasoning": "It is near."}, "'reasoning' seems meant for the model", "unused-column"),
+        ({"text": "We walked.", "summary": "A walk"}, "'summary' seems meant for the model", "unused-column"),
         (ROW | {"story": "We walked there in a minute."}, "'story' seems meant for the model", "unused-column"),
     ],
 )

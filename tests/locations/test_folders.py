@@ -52,8 +52,7 @@ def test_each_split_has_the_rows_that_datasets_gives_it(names, subset, tmp_path)
     expected = datasets.load_dataset(str(folder), subset, streaming=True, cache_dir=str(tmp_path / "cache"))
     expected = {split: [row["text"] for row in rows] for split, rows in expected.items()}
     assert {split: texts(folder, split=split, subset=subset) for split in expected} == expected
-    if "contest.jsonl" not in names:  # which is in no split, and is left out only if `split` says so
-        assert texts(folder, subset=subset) == expected["train"]
+    assert texts(folder, subset=subset) == expected["train"]
 
 
 def test_a_saved_data_set_is_read_without_its_caches_and_its_other_splits(tmp_path):

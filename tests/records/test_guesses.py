@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import shlex
 
 import pandas
 import pytest
@@ -63,9 +64,11 @@ def test_rows_above_a_header_are_not_skipped_as_a_title(above, tmp_path):
         records(saved(tmp_path / "a.csv", [*above, "question,answer", "Wind?,Low"]))
 
 
-def folder_of(folder, names):
+def folder_of(folder, names, text=None):
     for name in names:
-        saved(folder / name, ["text", name] if name.endswith(".csv") else [json.dumps({"text": name})])
+        row = text or name
+        lines = {".csv": ["text", row], ".txt": [row]}.get((folder / name).suffix, [json.dumps({"text": row})])
+        saved(folder / name, lines)
     return folder
 
 
@@ -76,6 +79,8 @@ def folder_of(folder, names):
         ["billing.csv", "staff_evaluation.csv"],
         ["train.csv", "volunteers.csv"],
         ["cooking/a.csv", "dev-tools/a.csv"],
+        ["sales_training.jsonl", "support.json"],
+        ["faq.csv", "manual.txt"],
     ],
 )
 def test_a_word_in_a_name_leaves_a_file_out_only_on_request(names, tmp_path):
@@ -83,7 +88,8 @@ def test_a_word_in_a_name_leaves_a_file_out_only_on_request(names, tmp_path):
     with pytest.raises(DataError, match=f"{names[1]} left out.*--split train") as raised:
         records(folder)
     assert records(folder, split="train") == [Text(names[0])]
-    assert records(str(raised.value).split("'")[-2]) == list(map(Text, names))
+    patterns = shlex.split(str(raised.value).partition("as in ")[2].rstrip("."))
+    assert records(patterns) == list(map(Text, names))
 
 
 @pytest.mark.parametrize(
@@ -91,6 +97,8 @@ def test_a_word_in_a_name_leaves_a_file_out_only_on_request(names, tmp_path):
     [
         ["faq_train.csv", "faq_test.csv", "faq-dev-2.csv", "labels.json"],
         ["a.csv", "test.csv"],
+        ["Train.csv", "Test.csv", "sample_submission.csv"],
+        ["train.jsonl", "metadata.json", "notes.txt"],
         ["train/a.csv", "test/b.csv"],
         ["train-00000-of-00001.csv", "test-00000-of-00001.csv"],
         ["driving_test.csv"],
@@ -106,12 +114,13 @@ def test_clear_splits_need_no_option(names, tmp_path):
         ["a.csv", "a.jsonl"],
         ["a.jsonl", "a.jsonl.gz"],
         ["a.json", "a.jsonl"],
-        ["csv/a.csv", "jsonl/a.jsonl"],
+        ["clean/export.csv", "raw/dump.jsonl"],
         ["train-00000-of-00001.jsonl", "train.csv"],
     ],
 )
 def test_one_file_in_two_formats_is_not_read_twice(names, tmp_path):
-    folder = folder_of(tmp_path / "rows", names)
+    # A copy under the same name is known even if it was shuffled.
+    folder = folder_of(tmp_path / "rows", names, None if names[0].startswith("a.") else "The same row")
     for path in folder.glob("*.gz"):
         path.write_bytes(gzip.compress(path.read_bytes()))
     for data in (folder, folder / "**/*.*"):
@@ -132,6 +141,14 @@ def test_each_of_pandas_layouts(index, size, orient, indent, tmp_path):
     rows = [{"prompt": f"{key}" + "?" * size, "completion": f"{key}!"} for key in index]
     pandas.DataFrame(rows, index).to_json(tmp_path / "a.json", orient=orient, indent=indent)
     assert records(tmp_path / "a.json") == [Exchange(*row.values()) for row in rows]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("orient", ["columns", "split"])
+def test_a_large_pandas_file_of_many_short_rows(orient, tmp_path):
+    texts = [f"{number:0600}" for number in range(MAX_ROW_CHARACTERS // 550)]
+    pandas.DataFrame({"text": texts}).to_json(tmp_path / "a.json", orient=orient)
+    assert records(tmp_path / "a.json") == list(map(Text, texts))
 
 
 def test_json_that_cannot_be_read_as_rows_says_why(tmp_path, monkeypatch):

@@ -71,6 +71,7 @@ def test_a_chat_that_has_no_place_for_a_column_is_refused(column):
 
 def test_a_copy_or_a_fact_about_the_row_is_passed_over():
     about = {"context_id": "c7", "input_tokens": "12", "turns": 2, "operating_system": "Linux", "passage": " "}
+    about["original_question"] = "Can you name one more?"
     copies = {"instruction": "Another?", "history": EARLIER}
     assert to_record({"messages": EARLIER + LATER} | about | copies, Fields()) == Chat(EARLIER + LATER)
     assert to_record({"text": "Elm", "question": "Another?"}, Fields()) == Text("Elm")

@@ -33,11 +33,11 @@ class FileChoice:
 
 
 def without_format(name: str) -> str:
-    """A file's path without what tells its format: its extensions, and a folder such as `parquet/`."""
-    *folders, file = name.split("/")
+    """A file's path without the extensions that tell its format and its compression."""
+    folder, slash, file = name.rpartition("/")
     stem, *extensions = file.split(".")
     kept = [each for each in extensions if each.lower() not in (*_BY_EXTENSION, *_COMPRESSED)]
-    return "/".join([*(each for each in folders if each.lower() not in _BY_EXTENSION), ".".join([stem, *kept])])
+    return folder + slash + ".".join([stem, *kept])
 
 
 def format_by_name(name: str) -> str | None:

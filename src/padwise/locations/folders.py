@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from itertools import combinations
 from pathlib import PurePosixPath
 
 from padwise.errors import DataError, first_line
@@ -12,13 +13,17 @@ from padwise.wording import count, listed
 Splits = Mapping[str, Sequence[str]]
 
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(config|dataset_(infos?|dict)|state)\.json", re.IGNORECASE)
+# These could hold rows, so they are read where nothing leaves them out. But leaving one out needs no question.
+_ABOUT_THE_DATA = re.compile(
+    r"(notes|changelog|citation|requirements)\.txt|(meta(data)?|stats|manifest|schema)\.json", re.IGNORECASE
+)
 _KEYWORDS = {
     "train": "train|training",
     "validation": "validation|valid|dev|val",
     "test": "test|testing|eval|evaluation",
 }
 _EDGE = "[-._ 0-9/]"
-_SPLIT_WORD = re.compile(f"(?<={_EDGE})({'|'.join(_KEYWORDS.values())})(?={_EDGE})")
+_SPLIT_WORD = re.compile(f"(?<={_EDGE})({'|'.join(_KEYWORDS.values())})(?={_EDGE})", re.IGNORECASE)
 _SHARD = re.compile(r"data/([\w.]+)-\d{5}-of-\d{5}.*")
 
 
@@ -33,7 +38,8 @@ def choose_files(
     """Those of a folder's files that are to be read, and a sentence about them. `read` gives one's text."""
     names = [name for name in names if not re.search(r"(^|/)(\.|__)", name)]
     try:
-        data = _readable(_without_caches(names, read), options)
+        known = _readable(_without_caches(names, read), options)
+        data = known if options.data_format or options.documents else _without_text_beside_tables(known)
         subset, splits = _declared(data, read("README.md") if "README.md" in names else "", options.subset)
         if not splits and "dataset_dict.json" in names:
             splits = {name: _matching(data, f"{name}/*") for name in json.loads(read("dataset_dict.json"))["splits"]}
@@ -45,13 +51,8 @@ def choose_files(
     within = _matching(data, f"{subset}/**") if subset else data
     is_guessed, splits = not splits, splits or splits_by_name(within)
     split, files = choose_split(folder, splits, options.split)
-    if is_guessed and not options.split and (doubtful := _doubtful(within, files)):
-        raise DataError(
-            f"{folder}: by the words in its files' names, {listed(files, most=3)} would be read, and "
-            f"{listed(doubtful, most=3)} left out. If those words name splits, pass --split {split}. "
-            f"To read every file, name them, as in '{folder.rstrip('/')}/**/*{PurePosixPath(files[0]).suffix}'."
-        )
-    require_no_copies(folder, files)
+    if is_guessed and not options.split:
+        _require_clear_choice(folder, _matching(known, f"{subset}/**") if subset else known, splits, split)
     if not files:
         what = f"no subset {subset!r} with" if subset else "no"
         remedy = "Name the files, or give --data-format"
@@ -67,31 +68,26 @@ def choose_files(
     return files, note
 
 
-def require_no_copies(place: str, files: Sequence[str]) -> None:
-    """Raises `DataError` if two files differ only in their format or compression, and so hold the same rows."""
-    first_by_name: dict[str, str] = {}
-    for file in files:
-        bare = re.sub(r"-\d{5}-of-\d{5}", "", without_format(file))
-        first = first_by_name.setdefault(bare, file)
-        if PurePosixPath(first).suffixes != PurePosixPath(file).suffixes:
-            raise DataError(
-                f"{place}: {first} and {file} seem to be one file in two formats, whose rows would be read twice. "
-                "Name the files to read."
-            )
+def _require_clear_choice(folder: str, files: Sequence[str], splits: Splits, split: str) -> None:
+    """Raises `DataError` if a file is left out of `split` for a reason that its name does not make clear.
 
-
-def _doubtful(files: Sequence[str], chosen: Sequence[str]) -> list[str]:
-    """The files that are left out, though their names do not clearly put them in another split.
-
-    `test.csv` is clear, and so is `faq_test.csv` beside `faq_train.csv`. `blood_test_faq.csv` is not.
+    `test.csv` is clearly a split, and so is `faq_test.csv` beside `faq_train.csv`. `blood_test_faq.csv` is not.
+    A folder with two clear splits, or with the hub's shards, is laid out on purpose, and its other files are no part.
     """
-    if any(map(_SHARD.fullmatch, chosen)):
-        return []
-    topics = {"", *(topic for file in chosen for topic in _topics(file))}
-    # Beside tables of another kind, a .json file is such as a map of labels.
-    beside = () if any(file.endswith(".json") for file in chosen) else (".json",)
-    left = (file for file in sorted(set(files).difference(chosen)) if not file.endswith(beside))
-    return [file for file in left if topics.isdisjoint(_topics(file))]
+    chosen = splits[split]
+    topics = {name: {topic for file in own for topic in _topics(file)} for name, own in splits.items()}
+    clear = {""} | {topic for one, other in combinations(topics.values(), 2) for topic in one & other}
+    if sum(bool(own & clear) for own in topics.values()) > 1 or any(map(_SHARD.fullmatch, chosen)):
+        return
+    read = set(chosen)
+    left_out = (file for file in files if file not in read and clear.isdisjoint(_topics(file)))
+    if doubtful := [file for file in left_out if not _ABOUT_THE_DATA.fullmatch(PurePosixPath(file).name)]:
+        suffixes = dict.fromkeys(PurePosixPath(file).suffix for file in [*chosen, *doubtful])
+        patterns = " ".join(f"'{folder.rstrip('/')}/**/*{suffix}'" for suffix in suffixes)
+        raise DataError(
+            f"{folder}: by its files' names, {listed(chosen, most=3)} would be read, and {listed(doubtful, most=3)} "
+            f"left out. If that is meant, pass --split {split}. To read every file, name them, as in {patterns}."
+        )
 
 
 def _topics(file: str) -> list[str]:
@@ -116,7 +112,7 @@ def splits_by_name(files: Sequence[str]) -> Splits:
     for part in ("parent", "name") if not splits else ():
         rest = sorted(set(files).difference(*splits.values()))
         for split, words in _KEYWORDS.items():
-            pattern = re.compile(f"{_EDGE}({words}){_EDGE}")
+            pattern = re.compile(f"{_EDGE}({words}){_EDGE}", re.IGNORECASE)
             if found := [file for file in rest if pattern.search(f"/{getattr(PurePosixPath(file), part)}/")]:
                 splits.setdefault(split, found)
     rest = sorted(set(files).difference(*splits.values()))
@@ -137,9 +133,11 @@ def _without_caches(names: Sequence[str], read: Callable[[str], str]) -> list[st
 def _readable(names: Sequence[str], options: FileChoice) -> list[str]:
     if options.data_format:
         return [name for name in names if format_by_name(name) in (options.data_format, None)] or list(names)
-    known = [name for name in names if format_by_name(name)]
-    # Beside tables, a text file is somebody's notes.
-    return [name for name in known if options.documents or format_by_name(name) != "text"] or known
+    return [name for name in names if format_by_name(name)]
+
+
+def _without_text_beside_tables(names: Sequence[str]) -> list[str]:
+    return [name for name in names if format_by_name(name) != "text"] or list(names)
 
 
 def _declared(files: Sequence[str], card: str, wanted: str | None) -> tuple[str | None, Splits]:

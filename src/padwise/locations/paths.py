@@ -2,19 +2,24 @@
 
 import glob
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from padwise.errors import DataError
-from padwise.locations.choice import STDIN, FileChoice, format_by_name
-from padwise.locations.folders import choose_files, choose_split, is_data, require_no_copies, splits_by_name
+from padwise.locations.choice import STDIN, FileChoice
+from padwise.locations.folders import choose_files, choose_split, is_data, splits_by_name
 from padwise.locations.remote import file_in, files_at, hub_uri, is_uri, open_file
 from padwise.locations.reports import is_report
 from padwise.wording import count, listed
 
 
-def expand(sources: Iterable[str], options: FileChoice) -> tuple[list[str], list[str]]:
-    """Each file once, in a stable order; and sentences on what was read and what was skipped."""
+def expand(
+    sources: Iterable[str], options: FileChoice, check_found: Callable[[list[str]], None] = lambda _: None
+) -> tuple[list[str], list[str]]:
+    """Each file once, in a stable order; and sentences on what was read and what was skipped.
+
+    `check_found` is called with the files that each of the sources stands for.
+    """
     files: list[str] = []
     notes: list[str] = []
     named: list[str] = []  # the files that are not from a folder
@@ -29,7 +34,7 @@ def expand(sources: Iterable[str], options: FileChoice) -> tuple[list[str], list
         if len(matches) > 1 and (beside := [match for match in matches if not is_data(match)]):
             matches = list(filter(is_data, matches))
             notes.append(f"{source}: read {count(len(matches), 'file')}. Skipped {listed(beside)}.")
-        require_no_copies(source, [match for match in matches if format_by_name(match)])
+        earlier = len(files)
         for match in matches:
             if (inside := _names_in(match)) is None:
                 files.append(match)
@@ -38,6 +43,7 @@ def expand(sources: Iterable[str], options: FileChoice) -> tuple[list[str], list
             chosen, note = choose_files(match, inside, lambda name: _text_of(file_in(match, name)), options)  # noqa: B023
             files += [file_in(match, name) for name in chosen]
             notes.append(note)
+        check_found(files[earlier:])
     if named and options.subset:
         raise DataError(f"{named[0]}: is a file, and has no subsets. Give its folder, or leave --subset out.")
     if named and options.split:

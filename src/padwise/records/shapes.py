@@ -149,9 +149,8 @@ def _exchange(cells: Cells, asked: str, answered: str | None) -> Exchange | Chat
                 may_be_copy = name not in ("instruction", "question") and len(more) >= _LONG_ENOUGH_TO_BE_A_COPY
                 if more.strip() and not (may_be_copy and more in text):
                     text += f"\n\n{more}"
-        if not (
-            answer or history or ("tools" in cells.by_name and normaliser.tools(from_text(cells.get("tools"), "tools")))
-        ):
+        has_tools = "tools" in cells.by_name and normaliser.tools(from_text(cells.get("tools"), "tools"))
+        if not (answer or history or has_tools):
             system = next((cells.text(each) for each in ("system", "system_prompt") if cells.get(each)), None)
             # A column called "prompt" is by custom written to be continued as it stands.
             return Exchange(text, answered and cells.text(answered), system, "" if name == "prompt" else "\n")

@@ -11,6 +11,7 @@ from padwise.errors import DataError, RecordError
 from padwise.locations.choice import STDIN
 from padwise.locations.paths import expand
 from padwise.locations.stamps import changed_during_the_run, stamp_of
+from padwise.records.copies import require_no_copies
 from padwise.records.options import ReadOptions
 from padwise.records.reader import Row, read_file, read_memory
 from padwise.records.record import size_of
@@ -33,7 +34,7 @@ class Source:
 
     @staticmethod
     def of(names: Iterable[str], options: ReadOptions) -> "Source":
-        files, notes = expand(names, options)
+        files, notes = expand(names, options, lambda found: require_no_copies(found, options))
         return Source(tuple(files), options, tuple(notes), stamps={file: stamp_of(file) for file in files})
 
     def rows(self) -> Iterator[Row]:

@@ -40,8 +40,7 @@ def require_trainable(record: Record, columns: ColumnUse | None) -> None:
         if kind is Content.VERDICT:
             raise RecordError(f"its {column!r} could be a class, or could mark a bad answer. {TWO_READINGS_OF_A_LABEL}")
         # A document or a chat is whole, so the name of another column must say that it belongs.
-        is_beside = isinstance(first, Text) or (isinstance(first, Chat) and kind is Content.PROSE)
-        if kind is Content.PROMPT or not is_beside:
+        if kind is not Content.PROSE or isinstance(first, Exchange):
             raise unread_column(column)
     if not isinstance(first, Text) and has_answer(first) is False:
         raise RecordError(_EMPTY_ANSWER)

@@ -18,7 +18,6 @@ _BLANK = " \t\r\n\ufeff"  # files that were joined keep their byte-order marks
 _SKIP_BLANK = re.compile(f"[{_BLANK}]*")
 _WRAPPERS = ("data", "rows", "records", "examples")
 _MAX_TABLE_CHARACTERS = 2**28  # of a file that is one object, which must be read whole
-_OPENS_A_TABLE = re.compile(rf'\A[{_BLANK}]*\{{\s*"[^"]*"\s*:\s*\{{|"({"|".join(_WRAPPERS)})"\s*:\s*\[')
 _TABLE_TOO_LONG = (
     f"it starts with one object of over {_MAX_TABLE_CHARACTERS:,} characters, which cannot be streamed. "
     "Save one row a line, as pandas does for to_json(orient='records', lines=True)"
@@ -39,7 +38,7 @@ def starts_with_rows(head: str, fields: Fields, *, must_be_known: bool) -> bool:
 
 def json_rows(text: IO[str], head: str, fields: Fields, notes: Counter[str]) -> Iterator[tuple[int, Any]]:
     """`head` is how the text begins."""
-    may_be_table = head.lstrip(_BLANK).startswith("{") and _OPENS_A_TABLE.search(head) is not None
+    may_be_table = head.lstrip(_BLANK).startswith("{")  # which is known only once the first object has been read
     longest_first = _MAX_TABLE_CHARACTERS if may_be_table else MAX_ROW_CHARACTERS
     rows = _Document(text, longest_first).rows() if _is_one_document(head) else _one_a_line(text, longest_first)
     first = list(islice(rows, 2))
@@ -82,7 +81,8 @@ def _rows_within(whole: dict[str, Any], fields: Fields, notes: Counter[str]) -> 
     if not rows or not all(isinstance(row, dict) and "role" not in row for row in rows):
         return None
     lists = [key for key, each in whole.items() if isinstance(each, list) and each and isinstance(each[0], dict)]
-    if len(lists := [key for key in lists if whole[key] is rows or is_header(whole[key][0], fields)]) > 1:
+    lists = [key for key in lists if whole[key] is rows or is_header(whole[key][0], fields)]
+    if len(lists) > 1:
         raise DataError(f"it has several lists of rows: {listed(map(repr, lists))}. Save each as a file")
     if len(whole) > 1:
         notes["read the list of rows inside its one object, and skipped the {} key{} beside it"] += len(whole) - 1
