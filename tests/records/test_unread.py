@@ -71,7 +71,7 @@ def test_a_chat_that_has_no_place_for_a_column_is_refused(column):
 
 def test_a_copy_or_a_fact_about_the_row_is_passed_over():
     about = {"context_id": "c7", "input_tokens": "12", "turns": 2, "operating_system": "Linux", "passage": " "}
-    about["original_question"] = "Can you name one more?"
+    about |= {"original_question": "Can you name one more?", "has_image": "no"}
     copies = {"instruction": "Another?", "history": EARLIER}
     assert to_record({"messages": EARLIER + LATER} | about | copies, Fields()) == Chat(EARLIER + LATER)
     assert to_record({"text": "Elm", "question": "Another?"}, Fields()) == Text("Elm")
@@ -91,7 +91,6 @@ def test_a_row_with_an_image_is_refused(row):
         {"chosen": EARLIER, "rejected": LATER},
         {"messages": LATER},
         {"prompt": "Another?", "completions": ["Elm", "Ash"]},
-        {"prompt": "Another?", "completion": ["Elm", "Ash"]},
         ASKED | {"history": PAIRS},
         {"input_ids": list(range(2000))},
     ],
@@ -103,6 +102,15 @@ def test_a_list_that_numpy_printed_is_refused_in_a_file_and_in_memory(row, tmp_p
     for data in (tmp_path / "a.csv", pandas.read_csv(tmp_path / "a.csv")):
         with pytest.raises(DataError, match=r"as numpy prints it.*JSONL or Parquet"):
             list(read_rows(data))
+
+
+@pytest.mark.parametrize("column", ["completion", "context"])
+def test_texts_that_numpy_printed_are_refused_where_a_list_could_not_be_stored(column, tmp_path):
+    row = ASKED | {column: str(np.array(["Elm", "Ash"]))}
+    pandas.DataFrame([row]).to_csv(tmp_path / "a.csv", index=False)
+    with pytest.raises(DataError, match="as numpy prints it"):
+        list(read_rows(tmp_path / "a.csv"))
+    assert "['Elm' 'Ash']" in str(to_record(row, Fields()))
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from typing import Any
 
 from padwise.errors import RecordError
 from padwise.messages.values import check_nesting
+from padwise.records.record import Cell
 
 _STRING = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
 # Outside its strings, numpy's printing has items with no comma between them, `array(`, or dots for what it left out.
@@ -42,9 +43,12 @@ def spells_messages(text: str) -> bool:
     return text.rstrip().endswith(("]", "}", ")")) or (text.lstrip()[0] == "[" and not re.search(r"[})]\s*\]", text))
 
 
-def require_not_printed(text: str, column: str) -> None:
-    """Raises `RecordError` for a text that is numpy's printing of several texts."""
-    if _STRINGS_BY_NUMPY.fullmatch(text):
+def require_not_printed(text: object, column: str) -> None:
+    """Raises `RecordError` for a cell that is numpy's printing of several texts.
+
+    In a file that can hold lists, such a text is meant, as the answer to a question on numpy is.
+    """
+    if isinstance(text, Cell) and _STRINGS_BY_NUMPY.fullmatch(text):
         raise _printed_by_numpy(column)
 
 

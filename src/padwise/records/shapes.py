@@ -144,6 +144,7 @@ def _exchange(cells: Cells, asked: str, answered: str | None) -> Exchange | Chat
         text = cells.text(asked)
         for column in _PARTS_OF_A_PROMPT if name in PROMPTS and len(cells.row) > 1 + bool(answered) else ():
             if column not in (name, plain_name(answered)) and isinstance(cells.peek(column), str | int | float):
+                require_not_printed(cells.peek(column), column)
                 more = cells.text(column)
                 # Trainers join an instruction's or a question's parts whatever they hold.
                 may_be_copy = name not in ("instruction", "question") and len(more) >= _LONG_ENOUGH_TO_BE_A_COPY

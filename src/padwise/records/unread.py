@@ -48,11 +48,14 @@ _OF_THE_ANSWER = re.compile(
         "|rationale|thinking|thought|cot|explanation|solution"
     )
 )
-_EARLIER_VERSION = re.compile(r"orig(inal)?_(question|query|prompt|instruction|answer|response|completion|output)")
+# These end as the names above do, but hold a flag, a count, or the earlier version from which the row was rewritten.
+_ONLY_NAMES_A_PART = re.compile(
+    r"(is|has|num)_.*|orig(inal)?_(question|query|prompt|instruction|answer|response|completion|output)"
+)
 _ABOUT_THE_ROW = re.compile(
     r"(^|_)(u?u?ids?|idx|index|source|origin|ur[il]|link|path|file(name)?|name|date|time(stamp)?|created|updated"
     r"|licen[cs]e|lang(uage)?|categor(y|ies)|subject|topic|domain|tags?|type|split|data(set)?|model|author|meta(data)?"
-    r"|version|scores?|rating|labels?|title|notes?|comments?|stop)($|_)"
+    r"|version|scores?|rating|labels?|title|notes?|comments?|keywords?|stop)($|_)"
 )
 _NO_TEXT = re.compile(r"[\s\d.,+\-\[\]{}]*|true|false|none|null|nan", re.IGNORECASE)
 _COMPARED = 200  # characters of a value, by which a copy is known
@@ -90,7 +93,7 @@ def unread_column(column: str) -> RecordError:
 def _content_by_name(column: object) -> Content | None:
     """None for a column that is about the row, such as its id or its source."""
     name = re.sub(r"[\W_]+", "_", plain_name(re.sub("(?<=[a-z])(?=[A-Z])", "_", str(column)))).strip("_")
-    if _EARLIER_VERSION.fullmatch(name):  # from which the row was rewritten
+    if _ONLY_NAMES_A_PART.fullmatch(name):
         return None
     if _OF_THE_PROMPT.fullmatch(name):
         return Content.PROMPT
