@@ -13,7 +13,7 @@ from padwise.errors import ModelError, raise_if_out_of_memory
 from padwise.runtime.loading import keeping_layers
 
 NOT_A_NUMBER = "the model's output is not a number. Run it in float32 or bfloat16, and check its weights"
-LOOKS_AHEAD = "the model sees the tokens that it would score. Give a causal language model"
+LOOKS_AHEAD = "the model sees the tokens that it would score, or how many they are. Give a causal language model"
 _ROWS_AT_A_TIME = 256
 
 
@@ -39,8 +39,11 @@ def log_probabilities(logits: Tensor, tokens: Sequence[int], alternatives: int =
 
 @torch.inference_mode()
 def looks_ahead(model: PreTrainedModel, spec: TokenSpec) -> bool:
-    """Whether a decoder's logits depend on later tokens, as XLNet's do. It can still generate, but not score."""
-    start, *endings = (each.tolist() for each in sample_sequences(spec, (2, 6, 6)))
+    """Whether a decoder's logits depend on later tokens, as XLNet's do, or on their number, as ProphetNet's do.
+
+    Such a model can still generate, but not score.
+    """
+    start, *endings = (each.tolist() for each in sample_sequences(spec, (2, 6, 9)))
     rows = (torch.tensor([start + ending], device=model.device) for ending in endings)
     try:
         with keeping_layers(model):

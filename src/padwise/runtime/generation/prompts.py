@@ -1,6 +1,5 @@
 """Prompts as a model's ids, and its ids as text."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
@@ -14,7 +13,7 @@ from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.control import AllowControl
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.encoding.tokenizing.tokens import MANY_TOKENS
-from padwise.errors import PadwiseWarning, RecordError
+from padwise.errors import RecordError
 from padwise.records.columns import Fields
 from padwise.records.record import (
     Chat,
@@ -83,8 +82,7 @@ class PromptCodec:
             raise RecordError(f"it is text, and {self._problem}. Pass tokenizer=, or give ids")
         else:
             plan = self._encoder.plan(record, training=False)
-            for fault in plan.texts[0].faults:
-                warnings.warn(f"The chat template {fault}.", PadwiseWarning, stacklevel=4)
+            plan.texts[0].require_whole()
             is_empty = isinstance(record, Text | Exchange) and not size_of(record)
             context = self._encoder.spec.context_length
             example = self._encoder.assemble(plan, self._encoder.tokenize([plan])[0], context and context + MANY_TOKENS)

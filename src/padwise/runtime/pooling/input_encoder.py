@@ -55,6 +55,8 @@ class InputEncoder(RecordEncoder):
         usual = self._within_positions((settings.max_length or spec.context_length) if self._strategy else None)
         self.max_length = usual if max_length is None else max_length
         self._template = _template(checkpoint, settings, self)
+        # A reward model would otherwise judge a reply that it has not seen.
+        self._may_cut_chats = bool(max_length or settings.max_length or self._template)
         self._endings: dict[str, tuple[int, ...]] = {}
 
     def for_call(self, prompt: str | None, prompt_name: str | None, task: str | None = None) -> "InputEncoder":
@@ -90,8 +92,12 @@ class InputEncoder(RecordEncoder):
         if isinstance(record, Chat):
             if not self.answers_are_chats:
                 raise RecordError(_NO_TEXT)
-            return super().plan(as_chat(record, self._prompt), training=False)
-        return super().plan(replace(record, text=self._prompt + record.text), training=False)
+            plan = super().plan(as_chat(record, self._prompt), training=False)
+            plan.texts[0].require_whole()
+            return plan
+        plan = super().plan(replace(record, text=self._prompt + record.text), training=False)
+        # The prompt is the developer's own, and may write the model's markers.
+        return plan._replace(texts=(self.control.trusting(plan.texts[0], (0, len(self._prompt))), *plan.texts[1:]))
 
     def assemble(self, plan: Plan, tokens: Sequence[Tokens], limit: int | None = None) -> Example:
         """Raises `RecordError` for an input that is too long, where the model's settings allow no cut that fits it."""
@@ -109,6 +115,8 @@ class InputEncoder(RecordEncoder):
             raise RecordError(
                 f"it has more than {limit:,} tokens, and the model is set to cut nothing. Give max_length"
             )
+        if example.truncated and plan.form is Form.CHAT and not self._may_cut_chats:
+            raise RecordError(f"the chat has more than {limit:,} tokens. Shorten it, or give max_length to have it cut")
         return example
 
     def _within_positions(self, length: int | None) -> int | None:

@@ -1,11 +1,10 @@
 """From what the user gives to the windows that score it."""
 
-import warnings
 from typing import Any
 
 from padwise.encoding.example import Example
 from padwise.encoding.record_encoder import Form, Plan, RecordEncoder
-from padwise.errors import PadwiseWarning, RecordError
+from padwise.errors import RecordError
 from padwise.records.record import IGNORE_INDEX, Exchange, Record, Single, Text
 from padwise.runtime.generation.prompts import as_record
 from padwise.runtime.scoring.windows import Window, windows_of
@@ -23,8 +22,8 @@ def encode(encoder: RecordEncoder, record: Single, length: int, stride: int) -> 
     if encoder.spec.architecture.kind != "decoder":
         return [_translation(encoder, record)]
     plans = _plans(encoder, record)
-    for fault in dict.fromkeys(fault for plan in plans for text in plan.texts for fault in text.faults):
-        warnings.warn(f"The chat template {fault}.", PadwiseWarning, stacklevel=4)
+    for text in (text for plan in plans for text in plan.texts):
+        text.require_whole()
     windows: list[Window] = []
     for plan, tokens in zip(plans, encoder.tokenize(plans), strict=True):
         example = encoder.assemble(plan, tokens)

@@ -73,13 +73,13 @@ def names_of(records: Sequence[Single], param: str) -> list[str]:
 def plan_of(encoder: RecordEncoder, record: Single, name: str, param: str) -> Plan:
     try:
         plan = encoder.plan(record, training=False)
+        for annotated in plan.texts:
+            annotated.require_whole()
     except TemplateTimeoutError as error:
         message = f"The chat template took over {MAX_SECONDS:g} seconds on this chat. Send fewer messages or tools."
         raise ApiError(message, param=param) from error
     except PadwiseError as error:
         raise ApiError(f"{name}: {str(error).rstrip('.')}.", param=param) from error
-    for left_out in (part for annotated in plan.texts for part in annotated.left_out):
-        raise ApiError(f"This model's chat template would leave out {left_out}. Send the chat without.", param=param)
     return plan
 
 
@@ -93,7 +93,8 @@ def require_known(encoder: RecordEncoder, ids: Sequence[int], name: str, param: 
 def _surely_rendered(chat: Chat) -> list[str]:
     """A template may trim a message, and drop an earlier turn's reasoning."""
     said = (each.get("content") for each in chat.messages if each["role"] != "assistant")
-    return [each.strip() for each in said if isinstance(each, str)]
+    parts = (part for each in said for part in (each if isinstance(each, list) else [{"text": each}]))
+    return [part["text"].strip() for part in parts if isinstance(part["text"], str)]
 
 
 def _refuse_if_far_too_long(encoder: RecordEncoder, texts: Iterable[str], name: str, param: str, fit: Fit) -> None:

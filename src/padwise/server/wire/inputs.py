@@ -53,5 +53,5 @@ def as_chat(
 def _as_given(message: Message) -> dict[str, Any]:
     given = {key: value for key, value in message if value is not None}
     if isinstance(message.content, list):
-        given["content"] = "\n".join(part.text for part in message.content)  # as vLLM joins them
+        given["content"] = [dict(part) for part in message.content]
     return given
