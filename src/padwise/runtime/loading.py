@@ -19,6 +19,7 @@ from padwise.errors import ModelError, PadwiseError, PadwiseWarning, first_line,
 from padwise.runtime.adapters import require_no_steering
 from padwise.runtime.models import load_weights, transformers_model
 from padwise.runtime.unpad.wrapping import unwrap
+from padwise.transformers_compat import set_plain_attention
 
 Use = Literal["generate", "embed", "classify", "tag"]
 
@@ -49,6 +50,7 @@ def open_model(
     _require_fitting_head(checkpoint, architecture, use)
 
     model = copy_sharing_weights(given) if given else _load(checkpoint, architecture, use, precision, needs_pooler)
+    set_plain_attention(model)  # The self-tests' reference must run on any device and in any precision.
     if given and precision is not None:  # not the buffers, such as RoPE's frequencies, which need their digits
         for weight in model.parameters():
             if weight.is_floating_point():
