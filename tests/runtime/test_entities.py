@@ -6,7 +6,7 @@ from hub_models import BERT
 from tiny import random_model, save_encoder, slow, write_rows
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification, AutoTokenizer, pipeline
 
-from padwise import Classifier, PadwiseError, PadwiseWarning
+from padwise import Classifier, PadwiseError
 
 LABELS = dict(enumerate(["O", "B-PER", "I-PER", "I-LOC", "DATE"]))
 TEXTS = ["Wolfgang Amadeus visited  Ouagadougou's ☃ café,\nunbelievably. ", "", " Hi", "Kiel and Oban. " * 9]
@@ -34,10 +34,21 @@ def test_entities_are_the_pipelines(name, side, ways):
     model = random_model("bert", AutoModelForTokenClassification, vocab_size=len(tokenizer), id2label=LABELS)
     theirs = pipeline("token-classification", model, tokenizer=tokenizer)
     for aggregation, stride in ways:
-        ours = Classifier(model, tokenizer=tokenizer, aggregation=aggregation, stride=stride, tuned=False)
+        ours = Classifier(
+            model, max_length=24, tokenizer=tokenizer, aggregation=aggregation, stride=stride, tuned=False
+        )
         assert ours.fallback is None
         expected = theirs(TEXTS, aggregation_strategy=aggregation, stride=stride)
         assert_as_in_the_pipeline(ours.classify(TEXTS), expected, TEXTS)
+
+
+def test_a_long_text_loses_no_entity():
+    tokenizer = AutoTokenizer.from_pretrained(BERT, model_max_length=24)
+    model = random_model("bert", AutoModelForTokenClassification, vocab_size=len(tokenizer), id2label=LABELS)
+    found = Classifier(model, tokenizer=tokenizer, tuned=False).classify(TEXTS)
+    theirs = pipeline("token-classification", model, tokenizer=tokenizer)
+    assert_as_in_the_pipeline(found, theirs(TEXTS, aggregation_strategy="simple", stride=6), TEXTS)
+    assert found[3].entities[-1].start > len(TEXTS[3]) * 0.8
 
 
 @pytest.mark.slow
@@ -53,12 +64,11 @@ def test_the_command_writes_entities(padwise, tmp_path):
     write_rows(tmp_path / "in.jsonl", [*({"text": text} for text in texts), {"input_ids": [5, 6]}])
     status, out, _ = padwise("classify", "model", "in.jsonl", "-o", "out.parquet", "--aggregation", "none")
     table = pyarrow.parquet.read_table(tmp_path / "out.parquet").to_pydict()
-    with pytest.warns(PadwiseWarning, match="1 of 2 texts were cut to 64"):
-        expected = Classifier(tmp_path / "model", aggregation="none").classify(texts)
+    expected = Classifier(tmp_path / "model", aggregation="none").classify(texts)
     assert (status, list(table)) == (1, ["index", "entities", "error"])
     assert table["entities"] == [*([pytest.approx(vars(each)) for each in row.entities] for row in expected), []]
     assert "could have spans" in table["error"][2]
-    assert "1 row passed the maximum length" in out
+    assert "passed the maximum length" not in out
 
 
 @pytest.mark.parametrize(

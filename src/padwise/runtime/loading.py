@@ -8,6 +8,8 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from padwise.checkpoint.architecture import Architecture, rope_limit
@@ -15,7 +17,14 @@ from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.heads import Head
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.checkpoint.spec import TokenSpec, build_spec
-from padwise.errors import ModelError, PadwiseError, PadwiseWarning, first_line, raise_if_out_of_memory
+from padwise.errors import (
+    ModelError,
+    PadwiseError,
+    PadwiseWarning,
+    first_line,
+    raise_if_out_of_memory,
+    suppress_unless_out_of_memory,
+)
 from padwise.runtime.adapters import require_no_steering
 from padwise.runtime.models import load_weights, transformers_model
 from padwise.runtime.unpad.wrapping import unwrap
@@ -61,20 +70,44 @@ def open_model(
         model.config.use_cache = False
     if use == "embed":
         model = model.get_encoder() if architecture.kind == "encoder-decoder" else model.base_model
-    return model.eval(), build_spec(replace(checkpoint, model=model, config=model.config))
+    _settle_weights(model.eval())
+    return model, build_spec(replace(checkpoint, model=model, config=model.config))
 
 
 def copy_sharing_weights(model: PreTrainedModel) -> PreTrainedModel:
     """A model with the same weights in memory, whose layers and config can be changed without touching the original."""
-    shared: dict[int, Any] = {
-        id(weight): torch.nn.Parameter(weight.data, requires_grad=False)
-        if type(weight) is torch.nn.Parameter
-        else weight
-        for weight in model.parameters()
-    }
+    shared: dict[int, Any] = {id(weight): _alias_of(weight) for weight in model.parameters()}
+    # A training step can leave results on a layer, which torch refuses to copy.
+    left = (each for module in model.modules() for each in (*vars(module).values(), *module.buffers(recurse=False)))
+    shared |= {id(each): each.detach().clone() for each in left if isinstance(each, Tensor) and not each.is_leaf}
     twin = copy.deepcopy(model, shared)
+    if own := vars(twin).pop("_original_forward", None):  # where accelerate keeps it, once it adds mixed precision
+        twin.forward = own
     unwrap(twin)
     return twin.eval()
+
+
+def _alias_of(weight: nn.Parameter) -> nn.Parameter:
+    """Make another parameter on the same memory, which can be moved or cast while the first stays as it is."""
+    if type(weight) is nn.Parameter or nn.Parameter not in type(weight).__mro__:
+        return nn.Parameter(weight.data, requires_grad=False)
+    alias = weight.data.as_subclass(type(weight))  # a quantised one, say, whose scales are among its attributes
+    vars(alias).update(vars(weight))
+    return alias
+
+
+class _CopyingBeforeWrites(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name.endswith("_") and not name.endswith("__") and args and isinstance(args[0], nn.Parameter):
+            args[0].data = args[0].data.clone()
+        return func(*args, **kwargs or {})
+
+
+def _settle_weights(model: PreTrainedModel) -> None:
+    """Run the model once, and give it its own copy of each weight that it writes to, as RWKV does for inference."""
+    with suppress_unless_out_of_memory(), torch.no_grad(), keeping_layers(model), _CopyingBeforeWrites():
+        model(input_ids=torch.ones(1, 2, dtype=torch.long, device=model.device))
 
 
 @contextmanager

@@ -7,21 +7,24 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
+from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.heads import Head, read_head
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.encoding.control import AllowControl
 from padwise.errors import ModelError, PadwiseError, require_one_of
+from padwise.runtime.model_watch import ModelWatch
 from padwise.runtime.pooling.activations import Activation, identity, named_activation, sigmoid, softmax
 from padwise.runtime.pooling.entities import AGGREGATIONS, Entity, EntityFinder
-from padwise.runtime.pooling.input_encoder import InputEncoder
-from padwise.runtime.pooling.opening import open_saved_model
+from padwise.runtime.pooling.opening import RunnerOptions, open_runner
 from padwise.runtime.pooling.readout import Readout
-from padwise.runtime.pooling.runner import PooledOutput, Runner, warn_of_losses
+from padwise.runtime.pooling.runner import PooledOutput, warn_of_losses
 from padwise.runtime.pooling.sentence_config import SentenceConfig, read_sentence_config
 from padwise.runtime.pooling.steps import SCORES, read_step
 from padwise.runtime.pooling.tagger import Tagger
 from padwise.runtime.pooling.unsupported import refusing
 from padwise.sources import TokenizerSource
+
+_WINDOW_OVERLAP = 4  # by default, a token classifier's windows share one part in so many
 
 
 @dataclass(frozen=True)
@@ -54,12 +57,13 @@ class Classifier:
     transformers' `pipeline` gives.
 
     Args:
-        model: A hub id, a path, or a loaded transformers model.
+        model: A hub id, a path, or a loaded transformers model, which is left as it is, and run as it is at each call.
         max_length: The most tokens in a text. A longer one is cut, with a warning. By default the model's own limit.
         aggregation: How a token classifier's labels become entities, as the pipeline's `aggregation_strategy`. By
             default "simple", which joins neighbouring tokens of one kind. "first", "max" and "average" first give each
             word one label, and "none" gives each token as it is.
-        stride: For a token classifier: run a long text in windows that overlap by this many tokens, and do not cut it.
+        stride: How many tokens the windows share in which a token classifier reads a long text. By default a quarter
+            of a window. With `max_length` and no `stride`, the text is cut.
         max_batch_tokens: The most tokens in one batch. Raise it on a GPU.
         device: Where to run, such as "cuda:1". By default a loaded model's own device, or else CUDA if there is any.
         dtype: "float32", "bfloat16" or "float16", or the torch dtype. By default float32 on a CPU, and the model's own
@@ -101,21 +105,29 @@ class Classifier:
         elif aggregation is not None or stride is not None:
             raise PadwiseError(f"{checkpoint.name}: is no token classifier. Leave aggregation and stride out.")
 
-        loaded, self.spec = open_saved_model(checkpoint, config, device, dtype)
-        self.encoder = InputEncoder(checkpoint, self.spec, config.text, max_length, allow_control)
-        readout = Readout(checkpoint.name, config.output, config.feature, steps, SCORES)
-        self._runner = Runner(checkpoint.name, loaded, self.encoder, readout, max_batch_tokens, tuned=tuned)
+        self._readout = Readout(checkpoint.name, config.output, config.feature, steps, SCORES)
+        self._options = RunnerOptions(config, max_length, max_batch_tokens, device, dtype, tuned, allow_control)
+        self._aggregation, self._stride = aggregation or "simple", stride
+        self._watch = ModelWatch(checkpoint)
+        self._watch.refresh(self._open, thoroughly=False)
+
+    def _open(self, checkpoint: Checkpoint) -> None:
+        """Make all that depends on the model as it is now."""
+        self._runner, self.encoder, config = open_runner(checkpoint, self._readout, self._options)
         if len(self._runner.shape) != 1 + self.finds_entities:
             raise ModelError(f"{checkpoint.name}: gives scores of an unexpected shape. Check the class in its config.")
-        self._readout, self.max_length = readout, self.encoder.max_length
+        self.spec, self.max_length = self.encoder.spec, self.encoder.max_length
         self.fallback, self.is_batch_invariant = self._runner.fallback, self._runner.is_batch_invariant
-        self.labels = _labels(loaded.config, self._runner.shape[-1])
+        self.labels = _labels(config, self._runner.shape[-1])
         with refusing(checkpoint.name):
-            self._activation = _activation(config, loaded.config, len(self.labels))
+            self._activation = _activation(self._options.config, config, len(self.labels))
         self._tagger = None
         if self.finds_entities:
             backend, unk_id = checkpoint.require_backend(), checkpoint.require_tokenizer().unk_token_id
-            finder = EntityFinder(backend, unk_id, self.labels, aggregation or "simple")
+            finder = EntityFinder(backend, unk_id, self.labels, self._aggregation)
+            stride = self._stride
+            if stride is None and self._options.max_length is None:
+                stride = (self.max_length or 0) // _WINDOW_OVERLAP
             self._tagger = Tagger(self._runner, self.encoder, finder, stride)
 
     def classify(
@@ -142,6 +154,7 @@ class Classifier:
             prompt: A text to put before each text or query; in a chat template, the system message.
             prompt_name: The name of one of the model's own prompts. With neither, its default prompt applies.
         """
+        self._watch.refresh(self._open, thoroughly=True)
         encoder = self.encoder.for_call(prompt, prompt_name)
         if self._tagger is None:
             return self._runner.run(texts, encoder, replace(self._readout, prompt_length=encoder.prompt_length))

@@ -13,10 +13,10 @@ from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.encoding.control import AllowControl
 from padwise.errors import ModelError, require_one_of
 from padwise.records.record import Text
-from padwise.runtime.pooling.input_encoder import InputEncoder
-from padwise.runtime.pooling.opening import open_saved_model
+from padwise.runtime.model_watch import ModelWatch
+from padwise.runtime.pooling.opening import RunnerOptions, open_runner
 from padwise.runtime.pooling.readout import Readout
-from padwise.runtime.pooling.runner import PooledOutput, Runner, warn_of_losses
+from padwise.runtime.pooling.runner import PooledOutput, warn_of_losses
 from padwise.runtime.pooling.sentence_config import SentenceConfig, read_sentence_config
 from padwise.runtime.pooling.steps import SENTENCE, TOKENS, Step, normalized, pooling_step, read_step
 from padwise.runtime.pooling.text_settings import TASKS
@@ -25,7 +25,7 @@ from padwise.sources import TokenizerSource
 
 
 class Embedder:
-    """Embeds texts in flat batches. A model that is passed in is left as it is.
+    """Embeds texts in flat batches. A loaded model is left as it is, and run as it is at each call.
 
     >>> Embedder("sentence-transformers/all-MiniLM-L6-v2").embed(["A pad is no text.", "Yes."]).shape
     (2, 384)
@@ -74,10 +74,15 @@ class Embedder:
             if pooling and config.feature != TOKENS:  # in place of the model's own pooler
                 config = replace(config, use="embed", output=(0,), feature=TOKENS)
             steps = _steps(checkpoint, config, pooling, normalize)
-        loaded, self.spec = open_saved_model(checkpoint, config, device, dtype)
-        self.encoder = InputEncoder(checkpoint, self.spec, config.text, max_length, allow_control)
         self._readout = Readout(checkpoint.name, config.output, config.feature, steps, SENTENCE)
-        self._runner = Runner(checkpoint.name, loaded, self.encoder, self._readout, max_batch_tokens, tuned=tuned)
+        self._options = RunnerOptions(config, max_length, max_batch_tokens, device, dtype, tuned, allow_control)
+        self._watch = ModelWatch(checkpoint)
+        self._watch.refresh(self._open, thoroughly=False)
+
+    def _open(self, checkpoint: Checkpoint) -> None:
+        """Make all that depends on the model as it is now."""
+        self._runner, self.encoder, _ = open_runner(checkpoint, self._readout, self._options)
+        self.spec = self.encoder.spec
         if len(self._runner.shape) != 1:
             raise ModelError(f"{checkpoint.name}: gives a vector for each token. Pass --pooling (pooling= in Python).")
         self.dimension, self.max_length = self._runner.shape[0], self.encoder.max_length
@@ -129,6 +134,7 @@ class Embedder:
                 model's prompt and length for that task.
         """
         require_one_of("task", task, (*TASKS, None))
+        self._watch.refresh(self._open, thoroughly=True)
         encoder = self.encoder.for_call(prompt, prompt_name, task)
         return self._runner.run(texts, encoder, replace(self._readout, prompt_length=encoder.prompt_length))
 

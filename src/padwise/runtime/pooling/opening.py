@@ -1,26 +1,48 @@
 """Load the model that a sentence-transformers config runs."""
 
 import inspect
+from dataclasses import dataclass
 
 import torch
 import transformers
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig
 
 from padwise.checkpoint.checkpoint import Checkpoint
-from padwise.checkpoint.spec import TokenSpec
+from padwise.encoding.control import AllowControl
 from padwise.runtime.loading import open_model
+from padwise.runtime.pooling.input_encoder import InputEncoder
+from padwise.runtime.pooling.readout import Readout
+from padwise.runtime.pooling.runner import Runner
 from padwise.runtime.pooling.sentence_config import SentenceConfig
 from padwise.runtime.pooling.unsupported import UnsupportedError, refusing
 
 
-def open_saved_model(
-    checkpoint: Checkpoint, config: SentenceConfig, device: str | None, dtype: str | torch.dtype | None
-) -> tuple[PreTrainedModel, TokenSpec]:
+@dataclass(frozen=True)
+class RunnerOptions:
+    """What the model's files ask for, and the arguments that `Embedder` and `Classifier` share."""
+
+    config: SentenceConfig
+    max_length: int | None
+    max_batch_tokens: int
+    device: str | None
+    dtype: str | torch.dtype | None
+    tuned: bool
+    allow_control: AllowControl
+
+
+def open_runner(
+    checkpoint: Checkpoint, readout: Readout, options: RunnerOptions
+) -> tuple[Runner, InputEncoder, PreTrainedConfig]:
+    config = options.config
     checkpoint.require_backend()
     with refusing(checkpoint.name):
         if config.is_saved and config.use == "embed" and _feeds_its_own_decoder(checkpoint):
             raise UnsupportedError("pooling the states of an encoder-decoder's decoder")
-    return open_model(checkpoint, config.use, device, dtype, needs_pooler="pooler_output" in config.output)
+    needs_pooler = "pooler_output" in config.output
+    model, spec = open_model(checkpoint, config.use, options.device, options.dtype, needs_pooler=needs_pooler)
+    encoder = InputEncoder(checkpoint, spec, config.text, options.max_length, options.allow_control)
+    runner = Runner(checkpoint.name, model, encoder, readout, options.max_batch_tokens, tuned=options.tuned)
+    return runner, encoder, model.config
 
 
 def _feeds_its_own_decoder(checkpoint: Checkpoint) -> bool:

@@ -26,6 +26,7 @@ from padwise.runtime.kernels.flat_attention import attend_flat
 from padwise.runtime.kernels.invariance import batch_invariant
 from padwise.runtime.kernels.layers import can_tune, tune
 from padwise.runtime.loading import copy_sharing_weights, keeping_layers, warn_of_padding
+from padwise.runtime.model_watch import without_autocast
 from padwise.runtime.pooling.entities import Entity
 from padwise.runtime.pooling.fused import fuse_layer
 from padwise.runtime.pooling.input_encoder import InputEncoder, as_record
@@ -211,7 +212,7 @@ class Runner:
             arrays["token_type_ids"] = layout.pad(
                 [each.token_type_ids or [0] * len(each.input_ids) for each in batch], 0
             )
-        with batch_invariant() if self.is_batch_invariant else nullcontext():
+        with without_autocast(), batch_invariant() if self.is_batch_invariant else nullcontext():
             return head(model, {name: torch.from_numpy(array).to(self._device) for name, array in arrays.items()})
 
 

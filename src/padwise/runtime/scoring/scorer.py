@@ -15,6 +15,7 @@ import torch
 from transformers import PreTrainedModel
 
 from padwise.batching.lengths import require_count
+from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.encoding.control import AllowControl
 from padwise.encoding.record_encoder import RecordEncoder
@@ -24,6 +25,7 @@ from padwise.runtime.kernels.invariance import batch_invariant
 from padwise.runtime.kernels.layers import can_tune
 from padwise.runtime.loading import context_of, keeping_layers, open_model
 from padwise.runtime.logprobs import LOOKS_AHEAD, NOT_A_NUMBER, log_probabilities, looks_ahead
+from padwise.runtime.model_watch import ModelWatch, without_autocast
 from padwise.runtime.paged.model import paged_model
 from padwise.runtime.scoring.items import encode, record_of
 from padwise.runtime.scoring.prefix_tree import PrefixTree
@@ -60,7 +62,7 @@ class Scorer:
     True
 
     Args:
-        model: A hub id, a path, or a loaded transformers model, which is left as it is.
+        model: A hub id, a path, or a loaded transformers model, which is left as it is, and run as it is at each call.
         max_length: The most tokens that the model reads at once. By default its context. A longer item is scored in
             windows.
         stride: How many new tokens each later window scores; the rest of it is their context. By default half.
@@ -106,8 +108,17 @@ class Scorer:
             trust_remote_code=trust_remote_code,
         )
         checkpoint.require_backend()
-        loaded, self.spec = open_model(checkpoint, "generate", device, dtype)
-        self.encoder = RecordEncoder(checkpoint, self.spec, allow_control=allow_control, use_template=use_template)
+        self._given_lengths, self._max_step_tokens = (max_length, stride), max_step_tokens
+        self._device, self._dtype, self._tuned = device, dtype, tuned
+        self._encoding: dict[str, Any] = {"allow_control": allow_control, "use_template": use_template}
+        self._running, self._watch = threading.Lock(), ModelWatch(checkpoint)
+        self._watch.refresh(self._open, thoroughly=False)
+
+    def _open(self, checkpoint: Checkpoint) -> None:
+        """Make all that depends on the model as it is now."""
+        (max_length, stride), tuned = self._given_lengths, self._tuned
+        loaded, self.spec = open_model(checkpoint, "generate", self._device, self._dtype)
+        self.encoder = RecordEncoder(checkpoint, self.spec, **self._encoding)
         context = context_of(loaded.config, self.spec)
         self.max_length = max_length or context
         self.stride = stride or max(self.max_length // 2, 1)
@@ -129,11 +140,10 @@ class Scorer:
             self.is_batch_invariant = tuned and can_tune(loaded)
             self._score_windows = partial(_score_one_by_one, loaded, keeps_bits=self.is_batch_invariant)
             message = f"{checkpoint.name} is scored one item at a time, which is slower: {self.fallback}."
-            warnings.warn(message, PadwiseWarning, stacklevel=2)
+            warnings.warn(message, PadwiseWarning, stacklevel=4)
         else:
-            self._score_windows = PrefixTree(paged, max_step_tokens).score
+            self._score_windows = PrefixTree(paged, self._max_step_tokens).score
             self.is_batch_invariant = paged.is_batch_invariant
-        self._running = threading.Lock()
 
     def score(self, items: Iterable[Any]) -> list[Score]:
         """A score for each item, in order. One that cannot be scored has an `error`.
@@ -156,10 +166,11 @@ class Scorer:
     def _score(self, items: Iterable[Any], sequences_in: Callable[[Any], Iterable[Single]]) -> list[list[Score]]:
         if isinstance(items, str | Mapping):
             raise PadwiseError("items is a list. Put a single item in one: [item].")
+        self._watch.refresh(self._open, thoroughly=True)
         scores, items = list[list[Score]](), iter(items)
         while some := [self._encode(item, sequences_in) for item in islice(items, _ITEMS_AT_A_TIME)]:
             windows = [window for item in some for each in item if isinstance(each, list) for window in each]
-            with self._running:
+            with self._running, without_autocast():
                 results = iter(self._score_windows(windows))
             scores += [
                 [

@@ -1,0 +1,164 @@
+"""Tell whether a loaded model has changed, in far less time than it takes to run it.
+
+torch counts the writes to a tensor, but not those through `.data`, which optimizers and PEFT's merge make too. So some
+of the values themselves are compared.
+"""
+
+import copy
+import math
+import operator
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedConfig
+
+_GLANCE = 4  # values of each tensor
+_SMALL_MODEL = 2**24  # bytes, which take about a millisecond to read
+_READING_SHARE = 0.02  # of the time, that may go to reading all of a larger model
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # as which NaN equals itself
+_CONFIGS = ("config", "generation_config")
+_TORCHS_OWN = frozenset(vars(nn.Module()))  # `training` among them, which no engine heeds
+
+
+class Snapshot:
+    """A model's layers, hooks, configs, settings and weights at one time. It holds no copy of the weights."""
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = list(model.modules())
+        attributes = [(table, name) for table in map(vars, modules) for name in table if name not in _TORCHS_OWN]
+        # Configs, and tensors that are neither parameters nor buffers, but not the results that a step left behind.
+        held = [(table, name) for table, name in attributes if name in _CONFIGS or _is_leaf(table[name])]
+        objects = {id(table[name]): table[name] for table, name in held}.values()
+        configs = [vars(each) for each in objects if isinstance(each, PreTrainedConfig | GenerationConfig)]
+        tables: list[Any] = [
+            table
+            for each in modules
+            for table in (each._modules, each._parameters, each._buffers, each._forward_hooks, each._forward_pre_hooks)
+        ]
+        self._tables = [*tables, *configs]
+        self._table_sizes = list(map(len, self._tables))
+        parts = [(table, name) for table in tables for name in table]
+        self._parts = _Entries([*parts, *held, *((vars(each), "forward") for each in modules)])
+        self._held_parts = self._parts.read()
+        # Such as which of PEFT's adapters are on, their scales, which are merged, and the stop ids.
+        attributes += [(table, name) for table in configs for name in table]
+        self._settings = _Entries([(table, name) for table, name in attributes if _is_plain(table[name])])
+        self._held_settings = copy.deepcopy(self._settings.read())
+        self._setting_types = list(map(type, self._held_settings))
+
+        self._tensors = [*model.parameters(), *model.buffers(), *filter(_is_leaf, objects)]
+        self._counted = [each for each in self._tensors if not each.is_inference()]
+        self._readable = [each for each in self._tensors if _is_readable(each)]
+        self._marks = self._read_marks()
+        matrices = [_bits_of(each) for each in self._readable]
+        self._is_small = sum(each.nbytes for each in matrices) <= _SMALL_MODEL
+        self._glance = _Digest(matrices, _a_few_values)
+        self._cover = _Digest(matrices, _one_of_each_row_and_column)
+        self._whole = _Digest(matrices, lambda matrix: matrix, lambda matrix: matrix.sum(1, dtype=matrix.dtype))
+
+    def is_current(self, *, thoroughly: bool) -> bool:
+        """Say whether the model is as it was.
+
+        Any check sees other layers, settings or tensors, a write that torch counts, and a write to all of a tensor.
+        A thorough one also sees a write to a whole row or column. It reads all of a small model, and all of a larger
+        one as often as that costs next to nothing.
+        """
+        if not self._has_same_structure() or self._read_marks() != self._marks:
+            return False
+        if not thoroughly:
+            return self._glance.is_current()
+        is_due = self._is_small or self._whole.seconds <= _READING_SHARE * (time.monotonic() - self._whole.last_read)
+        return self._cover.is_current() and (not is_due or self._whole.is_current())
+
+    def _has_same_structure(self) -> bool:
+        settings = self._settings.read()
+        return (
+            list(map(len, self._tables)) == self._table_sizes
+            and all(map(operator.is_, self._parts.read(), self._held_parts))
+            and list(map(type, settings)) == self._setting_types  # first, since a tensor has no plain ==
+            and settings == self._held_settings
+        )
+
+    def _read_marks(self) -> list[int]:
+        """The digests keep the memory of each tensor alive, so that no later tensor can get its address."""
+        return [*map(Tensor.data_ptr, self._readable), *(each._version for each in self._counted)]
+
+
+class _Entries:
+    """Places in dicts, which are read with no loop in Python."""
+
+    def __init__(self, places: Sequence[tuple[dict[Any, Any], Any]]) -> None:
+        self._dicts, self._keys = [table for table, _ in places], [key for _, key in places]
+
+    def read(self) -> list[Any]:
+        return list(map(dict.get, self._dicts, self._keys))
+
+
+class _Digest:
+    """A `view` of each matrix, as it was. `reduce` makes a vector of a view that is too large to keep."""
+
+    def __init__(
+        self,
+        matrices: Sequence[Tensor],
+        view: Callable[[Tensor], Tensor],
+        reduce: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        self._reduce, self._views = reduce, defaultdict[Any, list[Tensor]](list)
+        for matrix in matrices:
+            self._views[matrix.device, matrix.dtype].append(view(matrix))
+        self._held = self._read()
+
+    def is_current(self) -> bool:
+        return all(map(torch.equal, self._read(), self._held))
+
+    def _read(self) -> list[Tensor]:
+        start, reduce = time.monotonic(), self._reduce
+        values = [torch.cat(list(map(reduce, views)) if reduce else views).cpu() for views in self._views.values()]
+        self.last_read = time.monotonic()
+        self.seconds = self.last_read - start
+        return values
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple | set):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int | float | str | None)
+
+
+def _is_leaf(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_leaf
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    """Whether its values lie in memory as they are, unlike those of a sharded, a sparse or an offloaded tensor."""
+    is_dense = type(tensor.data) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
+    return is_dense and not tensor.is_meta and tensor.element_size() in _BITS and tensor.untyped_storage().nbytes() > 0
+
+
+def _bits_of(tensor: Tensor) -> Tensor:
+    """View a tensor's memory as a matrix of integers."""
+    bits = tensor.data.view(_BITS[tensor.element_size()])
+    bits = bits[tuple(slice(None if stride else 1) for stride in bits.stride())]  # of an expanded axis, one is enough
+    in_memory = bits.permute(sorted(range(bits.ndim), key=lambda axis: -bits.stride(axis)))
+    if not in_memory.is_contiguous():  # a slice of a larger tensor, which is read from its first value to its last
+        span = 1 + sum((size - 1) * stride for size, stride in zip(bits.shape, bits.stride(), strict=True))
+        return bits.as_strided((1, span), (span, 1))
+    return in_memory.flatten(0, -2) if in_memory.ndim > 1 else in_memory.view(1, -1)
+
+
+def _a_few_values(matrix: Tensor) -> Tensor:
+    return _spaced(matrix, matrix.numel() // _GLANCE)
+
+
+def _one_of_each_row_and_column(matrix: Tensor) -> Tensor:
+    return _spaced(matrix, min(matrix.shape))
+
+
+def _spaced(matrix: Tensor, most: int) -> Tensor:
+    """View values that lie at most so far apart, at a distance which brings them to each column in turn."""
+    step = next((each for each in range(most, 1, -1) if math.gcd(each, matrix.shape[1]) == 1), 1)
+    return matrix.view(-1)[::step]
