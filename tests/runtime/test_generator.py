@@ -172,12 +172,12 @@ def test_penalty_logprobs_and_stop_ids(model):
 
 def test_defaults_come_from_the_generation_config(folder):
     model = tiny(eos_token_id=EOS)
-    model.generation_config.update(do_sample=True, temperature=0.5, top_p=0.8, max_new_tokens=3, num_beams=2)
+    model.generation_config.update(do_sample=True, temperature=0.5, top_p=0.8, max_new_tokens=3)
     with pytest.warns(PadwiseWarning) as warned:
         defaults = Generator(model, tokenizer=folder).defaults
     assert (defaults.temperature, defaults.top_k, defaults.top_p, defaults.max_new_tokens) == (0.5, 50, 0.8, 3)
     assert defaults.stop_ids == [EOS, END]
-    assert ["num_beams" in str(ours(warned)[0].message), "<|im_end|>" in str(ours(warned)[1].message)] == [True, True]
+    assert ["<|im_end|>" in str(each.message) for each in ours(warned)] == [True]
 
 
 def test_spare_rows_are_never_drawn_and_text_streams(folder):
@@ -234,9 +234,13 @@ def test_one_seed_gives_other_prompts_other_draws(model):
     assert len(set(map(tuple, ids_of(drawn)))) == 6
 
 
-def test_a_filter_without_a_temperature_warns(model):
-    with pytest.warns(PadwiseWarning, match="greedy, so top_p does nothing"):
-        Generator(model).generate(PROMPTS[:1], 1, top_p=0.5)
+def test_a_filter_without_a_temperature_samples(model):
+    generator = Generator(model)
+    filtered, sampled, idle, greedy = (
+        ids_of(generator.generate(PROMPTS[:3], 6, seed=0, **settings))
+        for settings in ({"top_p": 0.9}, {"top_p": 0.9, "temperature": 1}, {"top_p": 1, "top_k": 0}, {})
+    )
+    assert filtered == sampled != greedy == idle
 
 
 def test_pads_do_not_count_towards_a_models_own_column_limit():
@@ -332,17 +336,6 @@ def test_a_stop_string_may_spell_a_special_token(folder):
         *[(4, "length")] * 2,
     ]
     assert {each.text for each in done} == {""}
-
-
-def test_any_key_of_the_generation_config_that_is_not_honoured_gives_a_warning():
-    model = tiny()
-    idle = {"num_beams": 1, "use_cache": False, "frequency_penalty": 0.0, "suppress_tokens": [], "typical_p": 1.0}
-    ignored = {"guidance_scale": 2.0, "forced_eos_token_id": 0, "num_return_sequences": 2, "presence_penalty": 1.5}
-    vars(model.generation_config).update(idle | ignored)
-    with pytest.warns(PadwiseWarning) as warned:
-        Generator(model)
-    (message,) = (str(each.message) for each in ours(warned))
-    assert [name for name in idle | ignored if name in message] == list(ignored)
 
 
 def test_a_bad_row_fails_alone(model, folder):

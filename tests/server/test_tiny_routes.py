@@ -12,6 +12,8 @@ from tiny import BOS, CHATML, END, EOS, START, chat, edit, edit_tokenizer, save_
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoModelForTokenClassification
 
+from padwise import SafeTokenizer
+
 TEXTS = ["Bees make honey.", "Paris is in France.", "Yes."]
 TEMPLATE = "<s>{% if tools %}{{ tools | tojson }}{% endif %}" + CHATML
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}]
@@ -164,6 +166,40 @@ def test_rerank(tmp_path):
     assert [each["index"] % 3 for each in many["results"][::30]] == [each["index"] for each in few["results"]]
     assert [each["index"] for each in results] == np.argsort(scores)[::-1].tolist()
     assert [each["relevance_score"] for each in results] == pytest.approx(sorted(scores, reverse=True), abs=1e-4)
+
+
+def test_a_chat_in_parts_has_the_ids_that_training_gives_it_and_an_image_is_refused(served):
+    server, _, tokenizer = served
+    parts = [{"type": "text", "text": "the user"}, {"type": "text", "text": "asks"}]
+    messages = chat(parts, "12 pears")
+    answer = server.http.post("/tokenize", json={"messages": messages, "add_generation_prompt": False}).json()
+    assert answer["tokens"] == SafeTokenizer(tokenizer).encode_chat(messages).input_ids
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    for given in (chat([*parts, image]), [{"role": "user", "content": "this?", "images": ["AAAA"]}]):
+        assert server.http.post("/v1/chat/completions", json={"messages": given}).status_code == 400
+
+
+@pytest.mark.slow
+def test_a_model_that_asks_for_beams_needs_a_temperature(folder):
+    save_weights(folder)
+    edit(folder / "generation_config.json", num_beams=4)
+    with serving(folder) as server:
+        refused, greedy = (
+            server.http.post("/v1/completions", json={"prompt": "the", **given}) for given in ({}, {"temperature": 0})
+        )
+    assert (refused.status_code, greedy.status_code) == (400, 200)
+    assert "num_beams=4" in refused.json()["error"]["message"]
+
+
+@pytest.mark.slow
+def test_options_reach_an_embedder_or_are_refused(tmp_path, padwise):
+    model, text = save_encoder(tmp_path, AutoModel), "Bees [SEP] honey"
+    with serving(tmp_path, "--allow-control", "all") as server:
+        (found,) = server.client.embeddings.create(model="m", input=text).data
+    expected = model(**reference(BERT)(text, return_tensors="pt"))[0][0, 0]
+    assert found.embedding == pytest.approx(expected.tolist(), abs=1e-4)
+    status, _, error = padwise("serve", tmp_path, "--port", 0, "--task", "rerank", "--pooling", "mean")
+    assert (status, "--pooling is for embeddings" in error) == (2, True)
 
 
 def test_a_token_classifier_is_refused(tmp_path, padwise):

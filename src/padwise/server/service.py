@@ -18,7 +18,7 @@ from padwise.checkpoint.settings import generation_setting
 from padwise.checkpoint.spec import build_spec
 from padwise.encoding.control import AllowControl
 from padwise.encoding.record_encoder import RecordEncoder
-from padwise.errors import ModelError
+from padwise.errors import ModelError, PadwiseError
 from padwise.records.record import Text
 from padwise.runtime.generation.generator import Generator
 from padwise.runtime.pooling.classifier import Classifier
@@ -51,6 +51,8 @@ class Service:
         checkpoint.require_backend()
         self.started, self.metrics, self.tokenizer_info = int(time.time()), Metrics(), _tokenizer_info(checkpoint)
         task = options.task or ("embed" if options.pooling else _usual_task(checkpoint))
+        if options.pooling and task != "embed":
+            raise PadwiseError(f"--pooling is for embeddings, and --task is {task}. Leave one of them out.")
         # One thread loads and runs the model: a second would start a pool of its own, and the two slow each other.
         thread = ThreadPoolExecutor(1)
         engine = thread.submit(_engine, checkpoint, task, options).result()
@@ -95,7 +97,10 @@ def _for_task(checkpoint: Checkpoint, engine: Any) -> dict[str, Any]:
         # Where the model's config is silent, transformers keeps 50 tokens, and OpenAI's API all of them.
         configured = generation_setting(checkpoint, "top_k")
         is_silent = not configured or configured.value is None
-        return {"sampling": replace(engine.defaults, top_k=0) if is_silent else engine.defaults}
+        return {
+            "sampling": replace(engine.defaults, top_k=0) if is_silent else engine.defaults,
+            "search": engine.search,
+        }
     return {"input_encoder": engine.encoder, "dimension": getattr(engine, "dimension", None)}
 
 
@@ -130,7 +135,7 @@ def _no_route_for_entities(checkpoint: Checkpoint) -> ModelError:
 
 
 def _engine(checkpoint: Checkpoint, task: ServedTask, options: EngineOptions) -> Any:
-    shared: dict[str, Any] = {"device": options.device, "dtype": options.dtype}
+    shared: dict[str, Any] = {"device": options.device, "dtype": options.dtype, "allow_control": options.allow_control}
     if task == "generate":
         # A newcomer waits for the step that is running. On a CPU, a longer one is no quicker for each token.
         if options.device == "cpu" if options.device else not torch.cuda.is_available():

@@ -33,3 +33,6 @@ class Engine(Protocol):
     def remove(self, sequence: Sequence) -> None: ...
 
     def step(self, callbacks: Callbacks) -> None: ...
+
+    def close(self) -> None:
+        """Give up the model and its cache. It takes no more steps."""

@@ -14,20 +14,30 @@ import torch
 from torch import Tensor
 
 from padwise.batching.lengths import require_count
+from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.encoding.control import AllowControl
-from padwise.errors import PadwiseError, RecordError, first_line
+from padwise.errors import ModelError, PadwiseError, RecordError, first_line
 from padwise.runtime.generation.device_sampling import choose_on_device
 from padwise.runtime.generation.engine import Callbacks, Engine
-from padwise.runtime.generation.generation_config import default_sampling_params, warn_if_greedy
+from padwise.runtime.generation.generation_config import read_decoding
+from padwise.runtime.generation.logits_processors import LogitsProcessors
 from padwise.runtime.generation.padded_engine import PaddedEngine
 from padwise.runtime.generation.paged_engine import PagedEngine
 from padwise.runtime.generation.prompts import PromptCodec
-from padwise.runtime.generation.request import SAMPLING_PARAM_NAMES, Completion, Load, Update
+from padwise.runtime.generation.request import (
+    SAMPLING_PARAM_NAMES,
+    Completion,
+    Load,
+    SamplingParams,
+    Update,
+    asks_for_draws,
+)
 from padwise.runtime.generation.request_state import RequestState
 from padwise.runtime.generation.sampling import NO_TOKEN, choose_on_host
 from padwise.runtime.loading import context_of, open_model, warn_of_padding
 from padwise.runtime.logprobs import LOOKS_AHEAD, NOT_A_NUMBER, Logprob, log_probabilities, looks_ahead
+from padwise.runtime.model_watch import ModelWatch, without_autocast
 from padwise.runtime.paged.model import paged_model
 from padwise.runtime.paged.sequence import Sequence
 from padwise.runtime.self_test import reason_for
@@ -35,7 +45,7 @@ from padwise.sources import TokenizerSource
 
 
 class Generator:
-    """Continuous batching for a Hugging Face model. A model that is passed in is left as it is.
+    """Continuous batching for a Hugging Face model. A loaded model is left as it is, and run as it is at each call.
 
     >>> generator = Generator("distilbert/distilgpt2")
     >>> generator.generate(["One, two, three,"], max_new_tokens=4)[0].text
@@ -95,29 +105,10 @@ class Generator:
             revision=revision,
             trust_remote_code=trust_remote_code,
         )
-        loaded, self.spec = open_model(checkpoint, "generate", device, dtype)
-        self.max_batch_size = max_batch_size
-        self.defaults = default_sampling_params(loaded.generation_config, checkpoint, self.spec)
-        self.vocabulary = PromptCodec(checkpoint, self.spec, allow_control, use_template)
-        self._max_length, self._context = loaded.generation_config.max_length, context_of(loaded.config, self.spec)
-        self._choose_tokens = choose_on_host if tuned and loaded.device.type == "cpu" else choose_on_device
-        self._spare_ids: Tensor | None = None
-
-        self.fallback: str | None = None  # why the model runs on padded batches, if it does
-        self.is_batch_invariant = False  # whether a sequence gets the same bits in any batch
-        self._engine: Engine
-        self._looks_ahead: Callable[[], bool] | None = None  # a paged model has proved that it does not
-        try:
-            paged = paged_model(checkpoint.name, loaded, self.spec, tuned=tuned)
-        except Exception as error:  # the model's own code, given what it did not expect
-            self.fallback = reason_for(error)
-            self._engine = padded = PaddedEngine(loaded, self.spec, max_batch_size)
-            self._looks_ahead = cache(partial(looks_ahead, loaded, self.spec))
-            warn_of_padding(checkpoint.name, self.fallback, can_pad=padded.can_pad)
-        else:
-            paged.allocate(max_batch_size, cache_tokens or max_batch_size * self._context, cache_gb)
-            self._engine = PagedEngine(paged, max_batch_size, max_step_tokens)
-            self.is_batch_invariant = paged.is_batch_invariant
+        self.max_batch_size, self._max_step_tokens = max_batch_size, max_step_tokens
+        self._cache_gb, self._cache_tokens = cache_gb, cache_tokens
+        self._device, self._dtype, self._tuned = device, dtype, tuned
+        self._allow_control, self._use_template = allow_control, use_template
 
         self._batch: list[int] = []
         self._numbers = itertools.count()
@@ -126,6 +117,48 @@ class Generator:
         self._updates: deque[Update] = deque()
         self._mailboxes: dict[int, deque[Update]] = {}  # for the requests of each open `stream`
         self._stepping = threading.RLock()
+        self._has_new_requests = False  # from `add`, since the last step
+        self._watch = ModelWatch(checkpoint)
+        self._refresh(thoroughly=False)
+
+    def _refresh(self, *, thoroughly: bool) -> None:
+        with self._stepping:
+            self._watch.refresh(self._open, self._close, thoroughly=thoroughly)
+
+    def _close(self) -> None:
+        self._engine.close()
+
+    def _open(self, checkpoint: Checkpoint) -> None:
+        """Make all that depends on the model as it is now. Running requests go on from the tokens that they have."""
+        loaded, self.spec = open_model(checkpoint, "generate", self._device, self._dtype)
+        self._name, self._decoding = checkpoint.name, read_decoding(loaded.generation_config, checkpoint, self.spec)
+        self.defaults, self.search = self._decoding.defaults, self._decoding.search
+        self.vocabulary = PromptCodec(checkpoint, self.spec, self._allow_control, self._use_template)
+        self._max_length, self._context = loaded.generation_config.max_length, context_of(loaded.config, self.spec)
+        self._choose_tokens = choose_on_host if self._tuned and loaded.device.type == "cpu" else choose_on_device
+        self._logits_device = str(loaded.device)
+        self._spare_ids: Tensor | None = None
+
+        self.fallback: str | None = None  # why the model runs on padded batches, if it does
+        self.is_batch_invariant = False  # whether a sequence gets the same bits in any batch
+        self._engine: Engine
+        self._looks_ahead: Callable[[], bool] | None = None  # a paged model has proved that it does not
+        try:
+            paged = paged_model(checkpoint.name, loaded, self.spec, tuned=self._tuned)
+        except Exception as error:  # the model's own code, given what it did not expect
+            self.fallback = reason_for(error)
+            self._engine = padded = PaddedEngine(loaded, self.spec, self.max_batch_size)
+            self._looks_ahead = cache(partial(looks_ahead, loaded, self.spec))
+            warn_of_padding(checkpoint.name, self.fallback, can_pad=padded.can_pad)
+        else:
+            size = self.max_batch_size
+            paged.allocate(size, self._cache_tokens or size * self._context, self._cache_gb)
+            self._engine = PagedEngine(paged, size, self._max_step_tokens)
+            self.is_batch_invariant = paged.is_batch_invariant
+        running, self._running = self._running, {}
+        for state in running.values():
+            state.forget_cache()
+            self._start(state)
 
     def generate(
         self,
@@ -142,13 +175,15 @@ class Generator:
             prompts: Each is a text, which gets no template; a list of messages; a list of ids; or a row of data, whose
                 keys may hold settings of its own.
             max_new_tokens: The most tokens in an answer. With no limit, it may fill the context or the cache.
-            temperature: Of sampling. 0 is greedy.
+            temperature: Of sampling. 0 is greedy. By default a greedy model is sampled at 1 if
+                `top_k`, `top_p` or `min_p` is given.
             **settings: `top_k` (0 keeps all), `top_p`, `min_p` and `repetition_penalty`, as in transformers. `seed`,
                 which with the prompt decides the draws in any batch. `stop`, strings before the first of which the text
                 ends. `stop_ids`, in place of the model's. `logprobs`, how many alternatives to give beside each token's
                 own log-probability, and `prompt_logprobs`, the same for the prompt's tokens.
         """
-        updates = self.stream(prompts, max_new_tokens=max_new_tokens, temperature=temperature, **settings)
+        settings |= {"max_new_tokens": max_new_tokens, "temperature": temperature}
+        updates = self._stream(prompts, settings, is_watching=False)
         done = {update.request: update.completion for update in updates if update.completion}
         return [done[index] for index in range(len(done))]
 
@@ -160,18 +195,25 @@ class Generator:
                 keys may hold settings of its own.
             **settings: As in `generate`, `max_new_tokens` and `temperature` among them.
         """
+        return self._stream(prompts, settings, is_watching=True)
+
+    def _stream(self, prompts: Iterable[Any], settings: Mapping[str, Any], *, is_watching: bool) -> Iterator[Update]:
+        """`is_watching` looks at the model before each step, for a caller who may train it between two updates."""
         if isinstance(prompts, str | Mapping):
             raise PadwiseError("prompts is a list. Put a single prompt in one: [prompt].")
         waiting, index_of, mail = enumerate(prompts), dict[int, int](), deque[Update]()
         try:
+            self._refresh(thoroughly=True)
             while True:
                 with self._stepping:
                     for index, prompt in itertools.islice(waiting, self.look_ahead - len(index_of)):
-                        number = self.add(prompt, **settings)
+                        number = self._add(prompt, None, settings)
                         index_of[number], self._mailboxes[number] = index, mail
                     if not index_of:
                         return
                     if not mail:
+                        if is_watching:
+                            self._refresh(thoroughly=False)
                         self._advance()
                 while mail:
                     update = mail.popleft()
@@ -212,21 +254,41 @@ class Generator:
             client: Whose request it is. Clients share the batch evenly, so none waits for another's many or long ones.
             **settings: As in `generate`, `max_new_tokens` and `temperature` among them.
         """
+        if not self._watch.is_current(thoroughly=False):  # asked first, so as not to wait for a running step
+            self._refresh(thoroughly=False)
+        self._has_new_requests = True
+        return self._add(prompt, client, settings)
+
+    def _add(self, prompt: Any, client: Hashable, settings: Mapping[str, Any]) -> int:
         number, ids = next(self._numbers), []
         try:
             own = {name: prompt.get(name) for name in SAMPLING_PARAM_NAMES} if isinstance(prompt, Mapping) else {}
-            chosen = self.defaults.changed(settings).changed(own)
-            warn_if_greedy(chosen, {**settings, **{name: value for name, value in own.items() if value is not None}})
+            chosen = self._sampling({**settings, **{name: value for name, value in own.items() if value is not None}})
             ids = self.vocabulary.encode(prompt)
             if chosen.prompt_logprobs is not None and self.spec.architecture.kind != "decoder":
                 raise RecordError("an encoder-decoder does not predict its prompt. Leave prompt_logprobs out")
             if chosen.prompt_logprobs is not None and self._looks_ahead and self._looks_ahead():
                 raise RecordError(LOOKS_AHEAD)
             room, text = self._room(len(ids), chosen.max_new_tokens), self.vocabulary.text_after(ids, chosen.stop)
-            self._inbox.append(RequestState(number, ids, client, chosen, room, text))
+            state = RequestState(number, ids, client, chosen, room, text)
+            if rules := self._decoding.processor_settings:
+                start = self.spec.decoder_start and self.spec.decoder_start.id
+                state.processors = LogitsProcessors(rules, chosen, ids, state.most_tokens, start, self._logits_device)
+            self._inbox.append(state)
         except RecordError as error:
             self._inbox.append(Update(number, "", [], Completion("", [], "error", ids, str(error))))
         return number
+
+    def _sampling(self, given: Mapping[str, Any]) -> SamplingParams:
+        chosen = self.defaults.changed(given)
+        if given.get("temperature") is not None or chosen.max_new_tokens == 0:
+            return chosen
+        if self.search:
+            raise ModelError(
+                f"{self._name}: its generation config sets {self.search}, and padwise has no such search. "
+                "Give a temperature: 0 decodes greedily, and more samples."
+            )
+        return replace(chosen, temperature=chosen.temperature or float(asks_for_draws(given)))
 
     def cancel(self, request: int) -> None:
         """End a request at the next step, with the `finish_reason` "cancelled". One that has ended is left alone.
@@ -242,6 +304,8 @@ class Generator:
         If the model fails, the step's requests run again one by one, and those that fail alone end with an error.
         """
         with self._stepping:
+            is_thorough, self._has_new_requests = self._has_new_requests, False
+            self._refresh(thoroughly=is_thorough)
             self._advance()
             updates, self._updates = list(self._updates), deque()
             return updates
@@ -249,19 +313,29 @@ class Generator:
     def _advance(self) -> None:
         self._read_inbox()
         if self._running:
-            self._engine.step(Callbacks(self._score, self._choose, self._fail))
+            with without_autocast():
+                self._engine.step(Callbacks(self._score, self._choose, self._fail))
 
     def _read_inbox(self) -> None:
         while self._inbox:
             match self._inbox.popleft():
                 case RequestState() as state:
-                    self._running[state.sequence] = state
-                    self._engine.add(state.sequence, state.most_tokens)
+                    self._start(state)
                 case Update() as failure:
                     self._deliver(failure)
                 case number:
                     for state in [each for each in self._running.values() if each.request == number]:
                         self._record(state, state.finish("cancelled"))
+
+    def _start(self, state: RequestState) -> None:
+        """The cache may have shrunk since the request came, if the model was opened again."""
+        sequence = state.sequence
+        if len(sequence.tokens) > self._engine.capacity:
+            self._deliver(state.finish("error", "it does not fit the cache of the changed model. Enlarge the cache"))
+            return
+        state.most_tokens = min(state.most_tokens, self._engine.capacity + 1 - sequence.prompt_length)
+        self._running[sequence] = state
+        self._engine.add(sequence, state.most_tokens)
 
     def _score(self, sequence: Sequence, logits: Tensor) -> None:
         self._running[sequence].score_prompt(logits)
@@ -271,7 +345,11 @@ class Generator:
         self._batch = [len(sequence.tokens) for sequence in sequences]
         states = [self._running[sequence] for sequence in sequences]
         draws = [state.draw(penalise_prompt=self.spec.architecture.kind == "decoder") for state in states]
-        tokens = self._choose_tokens(self._without_spare_rows(logits), draws)
+        scores = self._without_spare_rows(logits)
+        if any(state.processors for state in states):
+            rows = zip(states, scores.float(), strict=True)
+            scores = torch.stack([s.processors.apply(s.generated, row) if s.processors else row for s, row in rows])
+        tokens = self._choose_tokens(scores, draws)
         logprobs: list[Logprob] | list[None] = [None] * len(states)
         if alternatives := [state.settings.logprobs for state in states if state.settings.logprobs is not None]:
             logprobs = log_probabilities(logits, [max(token, 0) for token in tokens], max(alternatives))

@@ -74,6 +74,9 @@ class PaddedEngine:
             elif self._batch[0] in self._live:
                 callbacks.fail(self._batch[0], error)
 
+    def close(self) -> None:
+        vars(self).pop("_model", None)
+
     def _run(self, batch: list[Sequence], callbacks: Callbacks) -> None:
         """Tokens that a sequence got before an interruption are fed in again."""
         for sequence in batch:

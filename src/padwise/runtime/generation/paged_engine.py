@@ -12,16 +12,12 @@ _CHEAP_TOKENS = 8
 
 class PagedEngine:
     def __init__(self, model: PagedModel, max_sequences: int, max_tokens: int) -> None:
-        self.model = model
+        self.model, self.capacity = model, model.cache.capacity
         blocks = BlockManager(model.cache.num_blocks, model.cache.block_size)
         least_share = _CHEAP_TOKENS if model.device.type == "cpu" else None
         self.scheduler = Scheduler(blocks, max_sequences, max_tokens, model.piece(max_tokens), least_share)
         # The sequences of a failed step, each with where its chunk ended. They run that far alone, one after another.
         self._suspects: dict[Sequence, int] = {}
-
-    @property
-    def capacity(self) -> int:
-        return self.model.cache.capacity
 
     @property
     def num_waiting(self) -> int:
@@ -56,6 +52,9 @@ class PagedEngine:
         else:
             if suspect and suspect.cached >= self._suspects.get(suspect, 0):
                 self._suspects.pop(suspect, None)
+
+    def close(self) -> None:
+        vars(self).pop("model", None)
 
     def _run(self, chunks: list[Chunk], callbacks: Callbacks) -> None:
         ready = [chunk for chunk in chunks if chunk.is_last]

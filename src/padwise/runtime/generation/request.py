@@ -40,6 +40,11 @@ class SamplingParams:
         return replace(self, **given)
 
 
+def asks_for_draws(given: Mapping[str, Any]) -> bool:
+    """Whether these settings filter the tokens to draw from. Without a temperature, they sample a greedy model at 1."""
+    return bool(given.get("top_k") or given.get("min_p") or given.get("top_p") not in (None, 1))
+
+
 def _is_whole(value: Any) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
 

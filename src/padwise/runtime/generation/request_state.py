@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from padwise.runtime.generation.detokenizer import TextStream
+from padwise.runtime.generation.logits_processors import LogitsProcessors
 from padwise.runtime.generation.request import Completion, FinishReason, SamplingParams, Update
 from padwise.runtime.generation.sampling import Draw
 from padwise.runtime.logprobs import Logprob, log_probabilities
@@ -29,10 +30,22 @@ class RequestState:
         self._random = np.random.default_rng(seed)
         self._logprobs: list[Logprob] = []
         self._prompt_logprobs: list[Logprob] = []
+        self.processors: LogitsProcessors | None = None
+
+    @property
+    def generated(self) -> list[int]:
+        return self.sequence.tokens[len(self._prompt) :]
+
+    def forget_cache(self) -> None:
+        """Have the sequence computed from its start, and its prompt scored anew unless the scores were given out."""
+        self.sequence.blocks, self.sequence.cached = [], 0
+        if self.settings.prompt_logprobs is not None and not self.generated:
+            self.sequence.unscored, self._prompt_logprobs = range(len(self._prompt) - 1), []
 
     def draw(self, *, penalise_prompt: bool) -> Draw:
-        tokens = self.sequence.tokens
-        return Draw(tokens if penalise_prompt else tokens[len(self._prompt) :], self.settings, self._random)
+        if self.processors:  # which have applied the settings
+            return Draw((), SamplingParams(temperature=float(self.settings.temperature > 0)), self._random)
+        return Draw(self.sequence.tokens if penalise_prompt else self.generated, self.settings, self._random)
 
     def score_prompt(self, logits: Tensor) -> None:
         """Takes the logits at its next unscored positions."""
@@ -51,7 +64,8 @@ class RequestState:
         if logprob and settings.logprobs is not None:
             self._logprobs.append(Logprob(logprob.own, dict(islice(logprob.top.items(), settings.logprobs))))
             update = replace(update, logprob=logprob.own, top_logprobs=self._logprobs[-1].top)
-        if is_stop or self._stream.has_stopped:
+        was_forced = is_full and self.processors is not None and self.processors.forces_end
+        if (is_stop and not was_forced) or self._stream.has_stopped:
             return replace(update, completion=self._completion("stop"))
         return replace(update, completion=self._completion("length")) if is_full else update
 
@@ -68,5 +82,5 @@ class RequestState:
     def _completion(self, reason: FinishReason, error: str | None = None) -> Completion:
         logprobs = None if self.settings.logprobs is None else [each.own for each in self._logprobs]
         top = [each.top for each in self._logprobs] if self.settings.logprobs else None
-        generated = self.sequence.tokens[len(self._prompt) :]
-        return Completion(self._stream.text, generated, reason, self._prompt, error, logprobs, top, **self._of_prompt())
+        text, ids = self._stream.text, self.generated
+        return Completion(text, ids, reason, self._prompt, error, logprobs, top, **self._of_prompt())

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from padwise.records.record import Single, Text
+from padwise.runtime.generation.request import asks_for_draws
 from padwise.server.api_error import ApiError
 from padwise.server.protocol import MOST_CHOICES, ChatBody, CompletionBody, GenerationBody
 from padwise.server.wire.choices import Prompt, Style
@@ -61,6 +62,9 @@ def _generation(
         raise ApiError("stream_options needs stream. Set that to true.", param="stream_options")
     if body.return_token_ids and body.stream:
         raise ApiError("Ids come only with a whole answer. Set stream to false.", param="return_token_ids")
+    if model.search and body.temperature is None and most != 0:
+        message = f"This model's generation config sets {model.search}, and padwise has no such search."
+        raise ApiError(f"{message} Give a temperature: 0 decodes greedily, and more samples.", param="temperature")
     examples, tally = encode(model.encoder, records, param, _fit(model, most))
     if style.echoes and (echoed := tally.tokens * body.n * (1 + (style.logprobs or 0))) > _MOST_ECHOED:
         message = f"The echo would have {echoed:,} tokens and alternatives, and the limit is {_MOST_ECHOED:,}."
@@ -101,8 +105,8 @@ def _stop_ids(model: ServedModel, body: GenerationBody) -> list[int]:
 def _sampling(model: ServedModel, body: GenerationBody) -> dict[str, Any]:
     """A model that is greedy by default gets OpenAI's temperature of 1 from a request that asks for draws."""
     top_k = None if body.top_k is None else max(body.top_k, 0)
-    asks_for_draws = bool(body.n > 1 or top_k or body.min_p or body.top_p not in (None, 1))
-    default = model.sampling.temperature or float(asks_for_draws)
+    filters = {"top_k": top_k, "top_p": body.top_p, "min_p": body.min_p}
+    default = model.sampling.temperature or float(body.n > 1 or asks_for_draws(filters))
     return {
         "temperature": default if body.temperature is None else body.temperature,
         "top_p": None if body.top_p is None else max(body.top_p, 1e-9),

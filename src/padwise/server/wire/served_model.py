@@ -28,6 +28,7 @@ class ServedModel:
     template_words: frozenset[str]
     role_ids: Mapping[str, int]  # by their text, the tokens that /tokenizer_info names
     sampling: SamplingParams = field(default_factory=SamplingParams)  # for what a request leaves out
+    search: str | None = None  # a setting such as "num_beams=4", under which a request must give a temperature
     dimension: int | None = None
     input_encoder: RecordEncoder | None = None  # an embedder's or a reranker's own, with its prompt and template
     _spellings: dict[int, bytes] = field(default_factory=dict)
