@@ -11,7 +11,7 @@ from tiny import PAD, chat, random_model, slow
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSequenceClassification
 from zoo import tiny_model
 
-from padwise import Collator, PadwiseError, PadwiseWarning
+from padwise import Collator, PadwiseError
 
 TEXTS = ["The harbour was quiet, and the boats lay still under the fog.", "Yes!", "Where is the station, please?"]
 IDS = [list(range(5, 25)), [30, 31, 32], list(range(40, 51))]
@@ -180,13 +180,12 @@ def test_refuses_what_it_cannot_make_right(folder):
         "class index": lambda: Collator(folder, "classify")([{"input_ids": [5], "label": "good"}]),
         "encoder-decoder": lambda: Collator(T5),
         "takes no position_ids": lambda: Collator(random_model("bart", AutoModel, **BART), "generate", "left"),
+        "from a pad. Pad on the left": lambda: Collator(folder, "generate", "right"),
         "task is": lambda: Collator(folder, task="casual"),
     }
     for message, attempt in refusals.items():
         with pytest.raises(PadwiseError, match=message):
             attempt()
-    with pytest.warns(PadwiseWarning, match="Pad on the left"):
-        Collator(folder, "generate", "right")
 
 
 def test_labels_for_each_token_are_kept(folder):

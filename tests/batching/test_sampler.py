@@ -69,3 +69,14 @@ def test_resumes_where_it_stood(flat):
 def test_a_sequence_over_the_budget_is_named():
     with pytest.raises(PadwiseError, match="Sequence 1 has 11 tokens, more than max_tokens=10"):
         TokenBudgetSampler([1, 11], 10)
+
+
+def test_accelerate_may_not_share_the_batches_out_again():
+    from accelerate.data_loader import BatchSamplerShard
+
+    def shard(process, **ranks):
+        return list(BatchSamplerShard(TokenBudgetSampler([4] * 16, 8, **ranks), 2, process, even_batches=False))
+
+    with pytest.raises(PadwiseError, match="world_size=1"):
+        shard(0, rank=0, world_size=2)
+    assert sorted(index for rank in (0, 1) for batch in shard(rank, world_size=1) for index in batch) == [*range(16)]

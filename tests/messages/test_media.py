@@ -54,6 +54,7 @@ def test_media_beside_a_chat_are_refused_and_empty_ones_are_none(folder):
         ("mm_token_type_ids", [0, 1]),
         ("token_weights", np.array([0.5, 1.0])),
         ("bbox", [np.zeros(4), np.zeros(4)]),
+        ("processed", {"patches": torch.zeros(2, 2)}),
         ("decoder_input_ids", (3, 4, 5)),
     ],
 )

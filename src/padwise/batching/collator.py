@@ -1,6 +1,5 @@
 """`Collator`: put examples into a batch in which each gets the result that it gets alone."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, get_args
 
@@ -17,7 +16,7 @@ from padwise.batching.trainer_columns import KeepsItsColumns
 from padwise.checkpoint.heads import Head
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.spec import TokenSpec, build_spec
-from padwise.errors import PadwiseError, PadwiseWarning, missing_extra, require_one_of
+from padwise.errors import PadwiseError, missing_extra, require_one_of
 from padwise.records.record import IGNORE_INDEX, LOSS_MASKS
 from padwise.sources import TokenizerSource
 
@@ -255,8 +254,10 @@ def _safe_side(spec: TokenSpec, task: Task, asked: Side | None) -> Side:
     if side == "right" and task == "classify" and architecture.pools_last_column:
         raise PadwiseError(f"{name} classifies from its last column, which right padding makes a pad. Pad on the left.")
     if side == "right" and task == "generate" and architecture.kind == "decoder":
-        message = "With right padding, generate() continues the shorter prompts from a pad. Pad on the left for it."
-        warnings.warn(message, PadwiseWarning, stacklevel=3)
+        raise PadwiseError(
+            "With right padding, generate() continues the shorter prompts from a pad. "
+            "Pad on the left, or pass task='causal' for batches that are not for generate()."
+        )
     return side
 
 

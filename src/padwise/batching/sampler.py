@@ -1,5 +1,6 @@
 """`TokenBudgetSampler`: batches with about the same number of tokens, in place of the same number of sequences."""
 
+import sys
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -82,6 +83,7 @@ class TokenBudgetSampler:
         return self._steps
 
     def __iter__(self) -> Iterator[list[int]]:
+        self._require_shared_out_once(sys._getframe(1).f_locals.get("self"))
         epoch, self._given, self._skip = self.epoch, self._skip, 0
         for batch in self._batches(epoch)[self.rank :: self.world_size][self._given :]:
             self._given += 1
@@ -116,6 +118,15 @@ class TokenBudgetSampler:
                 )
         self.epoch = state["epoch"]
         self._given = self._skip = state["batches"]
+
+    def _require_shared_out_once(self, reader: object) -> None:
+        """Raise under accelerate's wrapper of a batch sampler, which keeps only one batch in `num_processes`."""
+        is_wrapper = getattr(reader, "batch_sampler", None) is self
+        if is_wrapper and self.world_size > 1 and getattr(reader, "num_processes", 1) > 1:
+            raise PadwiseError(
+                "Both this sampler and accelerator.prepare share the batches out, so examples would be lost. "
+                "Give the sampler world_size=1, or do not prepare its DataLoader."
+            )
 
     def _batches(self, epoch: int) -> list[NDArray[np.int64]]:
         """The batches of all ranks."""

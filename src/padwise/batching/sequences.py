@@ -61,6 +61,8 @@ def _require_no_other_arrays(example: Mapping[str, Any], index: int) -> None:
 
 
 def _is_array(value: Any) -> bool:
+    if isinstance(value, Mapping):  # such as all that a processor returned
+        return any(getattr(each, "ndim", 0) and _is_array(each) for each in value.values())
     if getattr(value, "ndim", 0):
         value = value[:1].tolist()
     if not isinstance(value, list | tuple):

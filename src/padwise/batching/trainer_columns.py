@@ -28,7 +28,8 @@ class KeepsItsColumns:
         if _TRAINER_MODULE in sys.modules:
             _wrap_trainer(sys.modules[_TRAINER_MODULE])
         elif _TrainerFinder not in sys.meta_path:  # importing it here would cost a plain loop several seconds
-            sys.meta_path.insert(0, _TrainerFinder)
+            # Just before the finder that it stands in for, so that other import hooks still see the module.
+            sys.meta_path.insert(sys.meta_path.index(PathFinder), _TrainerFinder)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         KeepsItsColumns.__init__(self)
@@ -36,6 +37,8 @@ class KeepsItsColumns:
 
 
 class _TrainerFinder:
+    """Finds Trainer's module as Python would, and wraps its methods once it is imported."""
+
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path, target) if name == _TRAINER_MODULE else None
