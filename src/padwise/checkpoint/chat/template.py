@@ -1,14 +1,15 @@
 """Render chat templates as transformers does, in its sandbox, with limits on time and size."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import jinja2
 from jinja2 import nodes
 from jinja2.runtime import Context, LoopContext
+from jinja2.utils import Namespace
 
 from padwise.checkpoint.chat.tracing import TildeAsFilter, trace_in
 from padwise.errors import TemplateError, TemplateTimeoutError, first_line
@@ -19,7 +20,8 @@ MAX_SECONDS = 5.0
 MAX_CHARACTERS = 64 * 2**20
 
 _DEADLINE = "padwise deadline"  # not an identifier, so no template can set it
-_LOOP_COUNTERS = {"first", "last", "index", "index0"}  # plain numbers, which the sandbox need not vet each time
+_LOOP_COUNTERS = {"first", "last", "index", "index0"}
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 @dataclass(frozen=True)
@@ -95,17 +97,24 @@ def _environment(trace: bool) -> jinja2.Environment:
     environment.intercepted_binops = frozenset({"*", "**"})
     environment.binop_table = {**environment.binop_table, "*": _multiply, "**": _power}
     environment.concat = _concat
-    sandboxed_getattr = environment.getattr
-    environment.getattr = lambda value, name: (
-        getattr(value, name)
-        if type(value) is LoopContext and name in _LOOP_COUNTERS
-        else sandboxed_getattr(value, name)
-    )
+    environment.getattr = partial(_attribute, environment.getattr)
     if trace:
         trace_in(environment)
     environment.filters = {**environment.filters, "_in_time": _in_time, "_in_size": _in_size}
     assert isinstance(environment, jinja2.Environment)
     return environment
+
+
+def _attribute(sandboxed: Callable[[Any, str], Any], value: Any, name: str) -> Any:
+    """Return what the sandbox would. Its vetting takes half of a rendering, and keys and plain numbers need none."""
+    kind = type(value)
+    if kind is dict and name in value and name not in _DICT_ATTRIBUTES:
+        return value[name]
+    if kind is LoopContext and name in _LOOP_COUNTERS:
+        return getattr(value, name)
+    if kind is Namespace and not name.startswith("_") and type(number := getattr(value, name, None)) in (int, bool):
+        return number
+    return sandboxed(value, name)
 
 
 def _filtered(value: nodes.Node, name: str) -> nodes.Filter:
