@@ -3,6 +3,7 @@
 import pytest
 from datasets import Dataset
 from tiny import CHATML, chat
+from trl_templates import text_of, write_model
 
 from padwise import PadwiseError, PadwiseWarning, SafeTokenizer
 
@@ -72,3 +73,34 @@ def test_an_argument_that_a_format_rounded_is_refused(tok):
     rows = Dataset.from_dict({"messages": [[*chat("Pi?"), {"role": "assistant", "tool_calls": [call]}]]})
     with pytest.raises(PadwiseError, match="rounded to 32 bits"):
         rows.with_format("torch").map(tok, batched=True)
+
+
+def test_a_row_whose_earlier_turns_would_not_stop_is_split_or_refused(tmp_path):
+    write_model(tmp_path, text_of("gptoss"), ["<|return|>", "<|call|>"])
+    tok, rows = SafeTokenizer(tmp_path), Dataset.from_dict({"messages": [chat("a", "b", "c", "d")]})
+    assert [tok.decode(labels)[-11:] for labels in rows.map(tok, batched=True)["labels"]] == [
+        "b<|return|>",
+        "d<|return|>",
+    ]
+    with pytest.raises(PadwiseError, match=r"their stop token.*batched=True"):
+        rows.map(tok)
+
+
+def test_a_cut_leaves_no_example_with_nothing_to_learn(folder):
+    tok, messages = SafeTokenizer(folder, 100, "truncate", chat_template=LAST_THOUGHT), reasoned(40)
+    uncut = SafeTokenizer(folder, chat_template=LAST_THOUGHT).encode_turns(messages)
+    expected = [each.labels[:100] for each in uncut if max(each.labels[:100]) >= 0]
+    assert 1 < len(expected) < 40
+    assert [each.labels for each in tok.encode_turns(messages)] == expected
+    assert Dataset.from_dict({"messages": [messages]}).map(tok, batched=True)[:]["labels"] == expected
+
+
+@pytest.mark.parametrize("name", ["weight", "loss_scale"])
+def test_a_weight_that_labels_cannot_express_is_refused_for_training(tok, name):
+    messages = chat("a", "b", "c", "d")
+    messages[1][name] = 0.5
+    for encode in (tok.encode_chat, tok.encode_turns, lambda each: tok.encode_record({"messages": each})):
+        with pytest.raises(PadwiseError, match=r"message 2 has the loss weight 0\.5"):
+            encode(messages)
+    prompts = (tok.encode_chat(each, add_generation_prompt=True) for each in (messages[:3], chat("a", "b", "c")))
+    assert next(prompts) == next(prompts)

@@ -17,11 +17,13 @@ from padwise.encoding.frame import Frame, cut_to_fit
 from padwise.encoding.tokenizing.pipeline import Pipeline
 from padwise.encoding.tokenizing.tokens import MANY_TOKENS, Tokens
 from padwise.errors import PadwiseError, RecordError, TemplateError
+from padwise.messages.message import require_unscaled
 from padwise.messages.values import TOO_DEEP
 from padwise.records.formats.streams import TOO_LONG
 from padwise.records.record import IGNORE_INDEX, MAX_ROW_CHARACTERS, Chat, Exchange, Single, Text, Tokenized
 
 _NO_ROOM = "A max_length of {} leaves no room for text inside its frame. Raise it."
+_DRAWN_LIMIT = 1024  # tokens, past which the turns of a long chat need not each get a drawing
 _SLACK = 64  # tokens by which the start of a text may count more alone than it does within the text
 
 
@@ -42,6 +44,11 @@ class Plan(NamedTuple):
     label: Any = None
     ready: Tokenized | None = None
     ending: tuple[int, ...] = ()  # the last ids of a rendered text, for an encoder that puts them back after a cut
+
+
+def count_skipped_turns(plans: Sequence[Plan]) -> int:
+    """Count the turns of a split chat that got no plan, because they start past the length limit."""
+    return sum(annotated.skipped_turns for plan in plans for annotated in plan.texts)
 
 
 class RecordEncoder:
@@ -75,12 +82,16 @@ class RecordEncoder:
 
         Given a `limit` in tokens, a turn that starts past it may get no plan, and counts among `skipped_turns`.
         """
+        if isinstance(record, Chat):
+            require_unscaled(record.messages)
         return self._sound_plans(record, True, may_split=True, limit=limit)
 
     def named_plans(self, name: str, record: Single) -> list[tuple[str, Plan]]:
-        """`training_plans`, each with a name for a drawing of it."""
-        plans = self.training_plans(record)
+        """Make the training plans, each with a name for a drawing of it. A long chat gets only its first and last."""
+        plans = self._sound_plans(record, True, may_split=True, limit=_DRAWN_LIMIT)
         numbers = [f"example {n} of {len(plans)}" for n in range(1, len(plans) + 1)] if len(plans) > 1 else [""]
+        if skipped := count_skipped_turns(plans):
+            numbers = [f"{number} drawn, without those of {skipped:,} late turns".lstrip() for number in numbers]
         return [(", ".join(filter(None, (name, number))), plan) for number, plan in zip(numbers, plans, strict=True)]
 
     def tokenize(self, plans: Sequence[Plan]) -> list[list[Tokens]]:

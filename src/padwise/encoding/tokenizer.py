@@ -12,10 +12,11 @@ from padwise.encoding.chat.losses import EARLIER_REASONING
 from padwise.encoding.control import AllowControl
 from padwise.encoding.example import Example
 from padwise.encoding.mapping import row_repeater
-from padwise.encoding.record_encoder import Plan, RecordEncoder
+from padwise.encoding.record_encoder import Plan, RecordEncoder, count_skipped_turns
 from padwise.encoding.tokenizing.tokens import Tokens
 from padwise.errors import PadwiseError, PadwiseWarning, RecordError, TemplateError, require_one_of
 from padwise.messages.media import require_no_media
+from padwise.messages.message import require_unscaled
 from padwise.messages.normaliser import Normaliser
 from padwise.records.columns import Fields, is_header
 from padwise.records.record import (
@@ -33,8 +34,8 @@ from padwise.records.training import training_record
 from padwise.sources import TokenizerSource
 
 _NEEDS_SPLITTING = (
-    f"the chat template leaves out {EARLIER_REASONING}, so this chat must become several examples. "
-    "Use encode_turns, dataset.map(tok, batched=True) or `padwise pack`, or pass allow_dropped=True"
+    f"the chat template leaves out {EARLIER_REASONING}, or their stop token, so this chat must become several "
+    "examples. Use encode_turns, dataset.map(tok, batched=True) or `padwise pack`, or pass allow_dropped=True"
 )
 
 
@@ -117,7 +118,7 @@ class SafeTokenizer:
             raise PadwiseError(
                 "encode takes one text, or one pair. Use encode_chat for messages, or map for many rows."
             )
-        return self._encode(Text(text, pair), training=False)
+        return self._encode(self._encoder.plan(Text(text, pair), training=False))
 
     def encode_chat(
         self,
@@ -137,7 +138,10 @@ class SafeTokenizer:
             add_generation_prompt: End with the start of an assistant's turn, as a prompt to generate from.
             **template_variables: Passed to the template, such as `enable_thinking=False`.
         """
-        return self._encode(_as_chat(messages, tools, template_variables, add_generation_prompt))
+        chat = _as_chat(messages, tools, template_variables, add_generation_prompt)
+        if not add_generation_prompt:
+            require_unscaled(chat.messages)
+        return self._encode(self._encoder.plan(chat))
 
     def encode_turns(
         self, messages: Sequence[Any], tools: Sequence[Any] | None = None, **template_variables: Any
@@ -146,23 +150,27 @@ class SafeTokenizer:
 
         Many templates drop the reasoning of earlier turns, and some end them with a token that does not stop
         generation. Such a turn gets an example that starts with what a server would give the model. Where the template
-        does neither, there is one example, equal to `encode_chat`'s.
+        does neither, there is one example, equal to `encode_chat`'s. A later example is left out if a cut to
+        `max_length` takes all that it trains.
 
         Args:
             messages: As for `encode_chat`.
             tools: The tools that the assistant may call, each a JSON schema or a Python function.
             **template_variables: Passed to the template, such as `enable_thinking=False`.
         """
-        plans = self._encoder.training_plans(_as_chat(messages, tools, template_variables, False))
-        return list(map(self._finish, plans, self._encoder.tokenize(plans)))
+        plans = self._encoder.training_plans(_as_chat(messages, tools, template_variables, False), self.max_length)
+        first, *later = map(self._finish, plans, self._encoder.tokenize(plans))
+        return [first, *filter(_has_trained_tokens, later)]
 
     def encode_record(self, row: Any) -> Example:
         """The training example for a row of any known shape. Of a preference pair, that is the chosen side.
 
+        It raises for a chat that `encode_turns` would split.
+
         Args:
             row: A mapping of columns: a chat, a prompt and its answer, a text, a pair, a preference pair, or ids.
         """
-        return self._encode(self._record(row))
+        return self._encode(self._only_plan(self._record(row)))
 
     def decode(self, ids: Any, *, skip_special_tokens: bool = False) -> str:
         """The text of `ids`. It skips -100, so that decoding labels shows what is trained.
@@ -180,7 +188,7 @@ class SafeTokenizer:
         """Encode columns of rows, for `dataset.map(tok, batched=True)`, or one row.
 
         Under a batched `map`, a chat becomes as many rows as `encode_turns` gives, and the other columns are repeated
-        to match. Any other caller gets one example for each row, or an error if that would lose reasoning.
+        to match. Any other caller gets one example for each row, or an error for a chat that must be split.
 
         Args:
             batch: A list of values for each column, or the columns of one row.
@@ -216,13 +224,27 @@ class SafeTokenizer:
         try:
             for index, row in enumerate(rows):
                 record = self._record(row)
-                plans += self._encoder.training_plans(record) if may_split else [self._encoder.plan(record)]
+                plans += (
+                    self._encoder.training_plans(record, self.max_length) if may_split else [self._only_plan(record)]
+                )
                 origins += [index] * (len(plans) - len(origins))
             for index, plan, tokens in zip(origins, plans, self._encoder.tokenize(plans), strict=True):  # noqa: B007
                 examples.append(self._finish(plan, tokens))
         except RecordError as error:
             raise type(error)(f"Row {index + 1} of this batch, {rows[index]!r:.80}: {error}") from error
-        return origins, examples
+        kept = [
+            n for n, each in enumerate(examples) if not n or origins[n - 1] != origins[n] or _has_trained_tokens(each)
+        ]
+        return [origins[n] for n in kept], [examples[n] for n in kept]
+
+    def _only_plan(self, record: Single) -> Plan:
+        """Plan a row for a caller that takes one example, and raise if the row needs several."""
+        plans = self._encoder.training_plans(record, limit=1)  # which spares rendering each turn of a long chat
+        if len(plans) == 1 and not count_skipped_turns(plans):
+            return plans[0]
+        if not self._allow_dropped:
+            raise TemplateError(_NEEDS_SPLITTING)
+        return self._encoder.plan(record)
 
     def _record(self, row: Any) -> Single:
         record = without_other_answers(training_record(row, self._fields, generates=self.spec.architecture.generates))
@@ -234,8 +256,7 @@ class SafeTokenizer:
             raise RecordError("its label marks its answer as bad. Filter such rows out, or remove the label column")
         return sequences_of(record)[0]
 
-    def _encode(self, record: Single, *, training: bool = True) -> Example:
-        plan = self._encoder.plan(record, training=training)
+    def _encode(self, plan: Plan) -> Example:
         return self._finish(plan, self._encoder.tokenize([plan])[0])
 
     def _finish(self, plan: Plan, tokens: Sequence[Tokens]) -> Example:
@@ -259,6 +280,10 @@ def _as_chat(messages: Any, tools: Any, variables: Mapping[str, Any], add_genera
     require_no_media(variables, "the call")
     normaliser = Normaliser()
     return Chat(normaliser.messages(messages, "messages"), normaliser.tools(tools), variables, 0, add_generation_prompt)
+
+
+def _has_trained_tokens(example: Example) -> bool:
+    return any(label != IGNORE_INDEX for label in example.labels or ())
 
 
 def _marking_structs(schema: Any) -> Callable[[Any], Any]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from padwise.audit.scan.read_log import ReadLog, reading_of
 from padwise.batching.packing.rows import Overflow
 from padwise.encoding.example import Example
-from padwise.encoding.record_encoder import Form, Plan, RecordEncoder
+from padwise.encoding.record_encoder import Form, Plan, RecordEncoder, count_skipped_turns
 from padwise.encoding.tokenizing.tokens import Tokens
 from padwise.errors import DataError, RecordError
 from padwise.messages.values import plain_name
@@ -130,9 +130,9 @@ class TrainingRows:
         if len(plans) > len(sequences):
             tally.split_chats += 1
             tally.split_examples += len(plans)
+        tally.skipped_turns += count_skipped_turns(plans)
         faults: set[str] = set()
         for annotated in (annotated for plan in plans for annotated in plan.texts):
-            tally.skipped_turns += annotated.skipped_turns
             if annotated.has_faults:
                 if not self.allow_dropped:
                     annotated.require_whole(", or pass --allow-dropped")

@@ -4,14 +4,16 @@
     content            A text, several text parts, or any JSON from a tool. Absent if there are only calls
     reasoning_content  What the assistant thought first. Reasoning that was written inline stays in `content`
     tool_calls         Each {"type": "function", "function": {"name": ..., "arguments": {...}}}, perhaps with an "id"
-    weight             0 if the assistant's turn is not to be trained
+    weight             0 if the assistant's turn is not to be trained, or a scale for its loss. Absent if it is 1
 
 Any other key is passed on to the template.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import Any
+
+from padwise.errors import RecordError
 
 Message = Mapping[str, Any]
 
@@ -50,3 +52,13 @@ def is_text_part(part: object) -> bool:
 
 def is_excluded(message: Message) -> bool:
     return message.get("weight") == 0
+
+
+def require_unscaled(messages: Sequence[Message]) -> None:
+    """Raise `RecordError` for a turn whose loss is to be scaled, since labels can only train it or leave it out."""
+    for number, message in enumerate(messages, 1):
+        if message.get("weight"):
+            raise RecordError(
+                f"message {number} has the loss weight {message['weight']!r:.20}, which labels cannot express. "
+                "Make it 0 or 1"
+            )

@@ -1,12 +1,13 @@
 """Read the messages of OpenAI's and Anthropic's APIs, ShareGPT, TRL, LLaMA-Factory, axolotl and ms-swift."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from padwise.errors import RecordError
 from padwise.messages.media import TEXT_ONLY, is_media_name, require_no_media
-from padwise.messages.message import REASONING, REASONING_NAMES, Repair, is_excluded, is_text_part
+from padwise.messages.message import REASONING, REASONING_NAMES, Repair, is_text_part
 from padwise.messages.tools import ToolNormaliser
 from padwise.messages.values import as_flag, as_nested, as_text, described, parsed, plain_name
 
@@ -79,7 +80,7 @@ class Normaliser(ToolNormaliser):
         role = keys.pop("role")
         require_no_media(keys, f"message {number}")
         content = self._content(role, keys, number)
-        is_trained = _is_trained(keys, content, number) or role not in ("assistant", _CALL)
+        weight = _weight(keys, content, number)
         messages += content.results
         if content.said is None and not content.calls:
             if content.results:
@@ -96,8 +97,8 @@ class Normaliser(ToolNormaliser):
         whole: dict[str, Any] = message | self.plain(keys)
         if content.calls:
             whole["tool_calls"] = content.calls
-        if not is_trained:
-            whole["weight"] = 0
+        if weight != 1 and role in ("assistant", _CALL):
+            whole["weight"] = weight
         if role == _CALL and messages and _continues(messages[-1], whole):
             messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", ()), *content.calls]
         else:
@@ -204,9 +205,10 @@ def _is_weighted(keys: Mapping[str, Any]) -> bool:
     return not any(as_flag(keys[name]) is False for name in _LOSS_KEYS if name in keys)
 
 
-def _is_trained(keys: dict[str, Any], content: _Content, number: int) -> bool:
-    """Takes from `keys` what it reads."""
-    is_weighted = _is_weighted({name: keys.pop(name) for name in _LOSS_KEYS if name in keys})
+def _weight(keys: dict[str, Any], content: _Content, number: int) -> Any:
+    """Return a message's weight in the loss, and take from `keys` what says so."""
+    given = {name: keys.pop(name) for name in _LOSS_KEYS if name in keys}
+    is_weighted = _is_weighted(given)
     flags = set(content.is_trained)
     for names, text in ((_RANGES_OF_TEXT, content.said), (_RANGES_OF_REASONING, "".join(content.reasoning))):
         for name in filter(keys.__contains__, names):
@@ -216,7 +218,11 @@ def _is_trained(keys: dict[str, Any], content: _Content, number: int) -> bool:
             f"message {number} trains only some of its text, and padwise trains a turn whole or not at all. "
             "Give the whole message one weight"
         )
-    return is_weighted and False not in flags
+    if not is_weighted or False in flags:
+        return 0
+    scales = (each.tolist() if hasattr(each, "tolist") else each for each in given.values())
+    # A column of numbers has NaN where a message gave no weight.
+    return next((each for each in scales if isinstance(each, int | float) and each != 1 and not math.isnan(each)), 1)
 
 
 def _flags_in_ranges(ranges: Any, text: str, name: str) -> set[bool]:
@@ -233,4 +239,4 @@ def _flags_in_ranges(ranges: Any, text: str, name: str) -> set[bool]:
 def _continues(last: Mapping[str, Any], calls: Mapping[str, Any]) -> bool:
     """ms-swift writes one turn as several messages: its text, then each of its calls."""
     is_only_calls = calls.keys() <= {"role", "tool_calls", "weight"}
-    return last["role"] == "assistant" and is_only_calls and is_excluded(last) == is_excluded(calls)
+    return last["role"] == "assistant" and is_only_calls and last.get("weight") == calls.get("weight")
