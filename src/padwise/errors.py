@@ -4,12 +4,18 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from padwise.wording import printable_lines
+
 # torch has a class only for its CUDA allocator. The CPU's, cuBLAS, cuDNN and MPS raise a plain RuntimeError.
 _NO_MEMORY = re.compile(r"out of memory|not enough memory|can(no|')t allocate memory|ALLOC_FAILED|bad_alloc", re.I)
 
 
 class PadwiseError(ValueError):
     """padwise cannot do what was asked."""
+
+    def __str__(self) -> str:
+        """A message quotes users' names and texts, and a traceback prints it on a terminal."""
+        return printable_lines(super().__str__())
 
 
 class ModelError(PadwiseError):
