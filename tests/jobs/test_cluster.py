@@ -114,3 +114,17 @@ def test_a_workers_own_error_is_shown(data):
 
     with Cluster("local", 1) as cluster, pytest.raises(PadwiseError, match=r"a\.jsonl, rows 1 to .* raised IndexError"):
         list(cluster.map(start, Source.of([str(data / "a.jsonl")], ReadOptions()), 2**20))
+
+
+@pytest.mark.slow
+def test_no_result_comes_from_a_file_that_was_rewritten(data):
+    def start():
+        return lambda rows: rows[0].file
+
+    with Cluster("local", 1) as cluster:
+        results = cluster.map(start, Source.of([str(data)], ReadOptions()), 2**20)
+        seen = [next(results)]
+        write_rows(data / "b.jsonl", [{"text": "new"}])
+        with pytest.raises(PadwiseError, match=r"b\.jsonl: changed during this run"):
+            seen.extend(results)
+    assert set(seen) == {str(data / "a.jsonl")}

@@ -111,15 +111,15 @@ class Cluster:
         warnings.filterwarnings("ignore", "The minimum number of concurrent actors")  # Ray counts files, not shards
         try:
             for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
-                for result, messages in map(pickle.loads, batch["result"]):
+                for file, result, messages in map(pickle.loads, batch["result"]):
                     for message in [each for each in messages if each not in told]:
                         told.add(message)
                         warnings.warn(message, PadwiseWarning, stacklevel=1)
+                    # Before a result is kept, as a journal would keep it for the next run.
+                    source.require_unchanged(file)
                     if isinstance(result, PadwiseError):
-                        source.require_unchanged()
                         raise result
                     yield result
-            source.require_unchanged()
         except ray.exceptions.RayError as error:
             cause = f"The cluster failed ({first_line(getattr(error, 'cause', None) or error)})"
             raise PadwiseError(
@@ -167,21 +167,24 @@ class _Worker:
     def __call__(self, batch: Any) -> dict[str, list[bytes]]:
         return {"result": [pickle.dumps(self._result(pickle.loads(shard))) for shard in batch["shard"]]}
 
-    def _result(self, shard: list[Row] | PadwiseError) -> tuple[Any, list[str]]:
+    def _result(self, shard: list[Row] | PadwiseError) -> tuple[str | None, Any, list[str]]:
+        """The shard's file if it could be read, its result or error, and its warnings."""
         import ray
 
         if isinstance(shard, PadwiseError):
-            return shard, []
-        place = f"{shard[0].file}, rows {shard[0].number} to {shard[-1].number}"
+            return None, shard, []
+        file = shard[0].file
+        place = f"{file}, rows {shard[0].number} to {shard[-1].number}"
         if ray.get(self._job.count.remote(place)) > _TRIES:
-            return PadwiseError(f"{place}: {_TRIES} workers died on them, perhaps for memory. Try fewer --workers."), []
+            message = f"{place}: {_TRIES} workers died on them, perhaps for memory. Try fewer --workers."
+            return file, PadwiseError(message), []
         with warnings.catch_warnings(record=True) as caught:
             try:
                 work = self._work = self._work or pickle.loads(ray.get(self._job.start.remote()))()
                 result = work(shard)
             except Exception as error:
                 result = _as_ours(error, place)
-        return result, [str(each.message) for each in caught if each.category is PadwiseWarning]
+        return file, result, [str(each.message) for each in caught if each.category is PadwiseWarning]
 
 
 def _as_ours(error: Exception, place: str) -> PadwiseError:

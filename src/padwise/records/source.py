@@ -59,10 +59,10 @@ class Source:
             rows -= found
         return replace(self, files=())
 
-    def require_unchanged(self) -> None:
-        """Raises `DataError` for a file that is not as it was when it was chosen."""
-        for file, stamp in self.stamps.items():
-            if stamp_of(file) != stamp:
+    def require_unchanged(self, only: str | None = None) -> None:
+        """Raises `DataError` if a file, or `only` that one, is not as it was when it was chosen."""
+        for file in self.stamps if only is None else self.stamps.keys() & {only}:
+            if stamp_of(file) != self.stamps[file]:
                 raise changed_during_the_run(file)
 
     def require_shared(self) -> None:
