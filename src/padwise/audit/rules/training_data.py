@@ -61,9 +61,10 @@ def tool_call_garbled(subject: Subject) -> Iterator[Problem]:
 def unused_column(subject: Subject) -> Iterator[Problem]:
     """A column is not read, so the model never sees it.
 
-    With `choices` left out, a model learns to answer a question whose options it was not shown. A column that is about
-    the row, such as an id or a source, is a note. So is any column once you have named the ones to read. A `label` of
-    0 beside an answer is a warning, since it may mark that answer as bad.
+    With `choices` left out, a model learns to answer a question whose options it was not shown. Most trainers drop such
+    a column in silence, and `padwise pack` refuses it. A column that is about the row, such as an id or a source, is a
+    note. So is any column once you have named the ones to read. A `label` of 0 beside an answer is a warning, since it
+    may mark that answer as bad.
     """
     others = []
     for name, found in subject.scan.unused_columns.items():
