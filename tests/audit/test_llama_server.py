@@ -1,6 +1,5 @@
 """`check --server` against a real llama-server, on GGUF files that are written here."""
 
-import json
 import os
 import re
 import shlex
@@ -9,53 +8,17 @@ import subprocess
 import time
 from contextlib import contextmanager
 
-import gguf
 import pytest
-import torch
+from gguf_files import convertible_model, write_gguf
 from hub_models import SMOL
 from huggingface_hub import hf_hub_download
-from tiny import BOS, CHATML, END, START, byte_level, edit, edit_tokenizer, save_weights, write_chat_model
+from tiny import CHATML, START, byte_level, edit
 from tokenizers import Tokenizer
-from tokenizers.processors import TemplateProcessing
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from padwise import PadwiseError, check
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("llama-server"), reason="no llama-server on PATH")]
-
-TOOLS = "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
-CALLS = "{% for c in m.tool_calls or [] %}{{ c.function.name }}({{ c.function.arguments | tojson }}){% endfor %}"
-TEMPLATE = "{{ bos_token }}" + TOOLS + CHATML.replace("{{ m.content }}", "{{ m.content }}" + CALLS)
-
-
-def write_gguf(path, model, saved, plain=(), **keys):
-    """A Llama model as llama.cpp's converter lays it out. The added tokens in `plain` get the type of normal ones."""
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    control, ids = saved.get_added_tokens_decoder().keys() - set(plain), range(config.vocab_size)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_token_list(list(map(saved.id_to_token, ids)))
-    writer.add_token_types([gguf.TokenType.CONTROL if each in control else gguf.TokenType.NORMAL for each in ids])
-    writer.add_token_merges([" ".join(pair) for pair in json.loads(saved.to_str())["model"]["merges"]])
-    for key, value in keys.items():
-        getattr(writer, f"add_{key}")(value)
-
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, parameter in model.named_parameters():
-        weight = parameter.detach().float()
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbours, and not halves
-            weight = weight.reshape(-1, 2, config.head_dim // 2, config.hidden_size).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(name, [".weight"]), weight.numpy())
-    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
-        step()
-    return path
 
 
 @contextmanager
@@ -93,24 +56,7 @@ def options_in(remedy, template_file):
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    """Its folder, and a function that converts it with some keys changed. Its turn end is no spelling that is known."""
-    folder = write_chat_model(tmp_path_factory.mktemp("tiny") / "model")
-    (folder / "tokenizer.json").write_text((folder / "tokenizer.json").read_text().replace("<|im_end|>", "<|over|>"))
-    frame = TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
-    edit_tokenizer(folder, lambda tokenizer: setattr(tokenizer, "post_processor", frame))
-    template = TEMPLATE.replace("<|im_end|>", "<|over|>")
-    edit(folder / "tokenizer_config.json", chat_template=template, eos_token="<|over|>")
-    (folder.parent / "template.jinja").write_text(template)
-    model = save_weights(folder, vocab_size=END + 1, max_position_embeddings=1024, tie_word_embeddings=False)
-    with torch.no_grad():  # so that it writes printable ASCII, and never ends a turn
-        model.lm_head.weight[90:] = 0
-    keys = {"tokenizer_pre": "gpt-2", "bos_token_id": BOS, "eos_token_id": END, "add_bos_token": True}
-
-    def convert(path, around="{}", **changes):
-        chosen = keys | {"chat_template": around.replace("{}", template)} | changes
-        return write_gguf(path, model, Tokenizer.from_file(str(folder / "tokenizer.json")), **chosen)
-
-    return folder, convert
+    return convertible_model(tmp_path_factory.mktemp("tiny") / "model")
 
 
 def test_a_faithful_file_passes_with_its_tools(tiny, tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from huggingface_hub import errors
 from tiny import edit, save_weights
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -92,3 +93,35 @@ def test_a_model_that_transformers_cached_loads_offline(hub, folder, monkeypatch
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert read_checkpoint(model).tokenizer("the user") == tokenizer("the user")
     assert read_checkpoint(NAME).with_weights().embeddings is not None
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        (["m-Q4_0.gguf", "README.md"], "only GGUF files: m-Q4_0.gguf. .*`hf download owner/m m-Q4_0.gguf"),
+        (["config.json", "Q8/m-00001-of-00002.gguf", "Q8/m-00002-of-00002.gguf"], "only GGUF files: Q8/m-00001"),
+        (["model.onnx"], "has no config.json and no tokenizer files"),
+    ],
+)
+def test_a_hub_repository_with_nothing_to_read_says_what_it_holds(files, words, hub, tmp_path):
+    for name in files:
+        (path := tmp_path / "repository" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text('{"model_type": "llama"}')
+    hub.publish("owner/m", tmp_path / "repository")
+    with pytest.raises(padwise.ModelError, match=words):
+        padwise.check("owner/m")
+    assert hub.downloaded <= {"config.json"}
+
+
+def test_a_file_that_the_cache_lacks_is_not_taken_for_absent_offline(hub, folder, monkeypatch):
+    hub.publish(NAME, folder)
+    files = read_checkpoint(NAME).files
+    assert files.fetch("1_Pooling/config.json") is None
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert files.fetch("1_Pooling/config.json") is None
+    with pytest.raises(padwise.ModelError, match=r"the cache lacks 2_Dense/config\.json"):
+        files.fetch("2_Dense/config.json")
+    if hasattr(errors, "IncompleteSnapshotError"):  # earlier clients keep no list of a repository's files
+        files.paths["generation_config.json"].unlink()
+        with pytest.raises(padwise.ModelError, match=r"the cache lacks generation_config\.json"):
+            read_checkpoint(NAME)

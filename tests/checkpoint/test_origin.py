@@ -9,8 +9,9 @@ from safetensors.torch import load_file
 from tiny import edit, save_weights, write_chat_model
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
-from padwise import PadwiseWarning
+from padwise import ModelError, PadwiseWarning
 from padwise.checkpoint.reading import read_checkpoint
+from padwise.transformers_compat import recorded_commit
 
 NAME = "owner/model"
 
@@ -76,18 +77,19 @@ def test_a_subfolder_without_a_tokenizer_shares_the_top_folder_s(nested):
 def test_pickled_weights_are_not_taken_for_a_near_neighbour_s_in_silence(nested):
     torch.save(load_file(nested / "model.safetensors"), nested / "pytorch_model.bin")
     (nested / "model.safetensors").unlink()
-    with pytest.warns(PadwiseWarning, match="from the top folder or from the subfolder first"):
-        assert read_checkpoint(AutoModelForCausalLM.from_pretrained(nested)).tokenizer.pad_token == "<pad>"
+    with pytest.raises(ModelError, match="from the top folder or from the subfolder first"):
+        read_checkpoint(AutoModelForCausalLM.from_pretrained(nested))
 
 
-def test_equal_weights_warn_only_where_the_tokenizers_differ(tmp_path):
+def test_equal_weights_are_refused_only_where_the_tokenizers_differ(tmp_path):
     root = write_variant(tmp_path / "root", "<pad>")
     write_variant(root / "checkpoint-9", "<pad>")
     model = AutoModelForCausalLM.from_pretrained(root)
     assert pad_token_of(model) == "<pad>"
     edit(root / "checkpoint-9/tokenizer_config.json", pad_token="<s>")
-    with pytest.warns(PadwiseWarning, match="Pass tokenizer="):
+    with pytest.raises(ModelError, match="Pass the right one as tokenizer="):
         read_checkpoint(model)
+    assert read_checkpoint(model, tokenizer=root).tokenizer.pad_token == "<pad>"
 
 
 def test_a_resized_model_is_not_taken_for_a_neighbour_of_its_new_size(tmp_path):
@@ -111,6 +113,8 @@ def test_a_model_in_another_cache_is_not_taken_for_an_older_revision(hub, tmp_pa
     assert pad_token_of(AutoModelForCausalLM.from_pretrained(NAME)) == "<s>"
     hub.publish(NAME, write_variant(tmp_path / "new", "<pad>", drift=0.01))
     model = AutoModelForCausalLM.from_pretrained(NAME, cache_dir=tmp_path / "other")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*whose tokenizers differ")  # unless transformers records the commit
+    if recorded_commit(model.config):
         assert read_checkpoint(model).tokenizer.pad_token == "<pad>"
+    else:
+        with pytest.raises(ModelError, match="whose tokenizers differ"):
+            read_checkpoint(model)

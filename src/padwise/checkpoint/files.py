@@ -3,13 +3,14 @@
 import json
 import os
 import re
+import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from padwise.checkpoint.hub import fetch_file, fetch_named, fetch_small_files, is_small_file
+from padwise.checkpoint.hub import fetch_file, fetch_named, fetch_small_files, is_small_file, repository_files
 from padwise.errors import ModelError
 from padwise.locations.reports import is_report
 from padwise.wording import listed
@@ -25,6 +26,8 @@ ADAPTER_CONFIG = "adapter_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+PICKLE = "pytorch_model.bin"
+PICKLE_INDEX = "pytorch_model.bin.index.json"
 
 _DOCUMENTS = (CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, TOKEN_MAP, ADDED_TOKENS, ADAPTER_CONFIG)
 _VOCABULARIES = (TOKENIZER_JSON, "*vocab*.json", "vocab.txt", "tekken.json", "*.model", "*.spm", "*.tiktoken")
@@ -159,11 +162,12 @@ def find_files(
             files = read_folder(name, snapshot / subfolder, snapshot.name, subfolder)
             if unusual := [file for file in vocabulary_names(files) or () if not is_small_file(file)]:
                 files = _with_fetched(files, unusual)
+            _refuse_gguf_repository(files)
     except OSError as error:
         raise ModelError(f"{name}: cannot be read ({error.strerror}). Check the path and its permissions.") from error
 
     paths = files.paths
-    ggufs = [file for file in paths if file.endswith(".gguf") and not _LATER_PART.search(file)]
+    ggufs = list(filter(_is_first_gguf, paths))
     if files.vocabularies or (paths.keys() & {CONFIG, TOKENIZER_CONFIG, ADAPTER_CONFIG} and not ggufs):
         return files
     if len(ggufs) > 1:
@@ -183,6 +187,25 @@ def find_files(
     return _single_file(name, paths[ggufs[0]])
 
 
+def _refuse_gguf_repository(files: ModelFiles) -> None:
+    """Raise for a hub model that has only GGUF files, unless one is in the cache. Each may be many gigabytes."""
+    is_at_hand = files.paths.keys() & {TOKENIZER_CONFIG, ADAPTER_CONFIG} or any(map(_is_first_gguf, files.paths))
+    if files.commit is None or files.vocabularies or is_at_hand:
+        return
+    names = repository_files(files.name, files.commit)
+    if (ggufs := list(filter(_is_first_gguf, names))) and not any(name.endswith(_WEIGHT_FILES) for name in names):
+        first = next((name for name in ggufs if "mmproj" not in name), ggufs[0])  # that is an image encoder's file
+        raise ModelError(
+            f"{files.name}: holds only GGUF files: {listed(ggufs)}. Download one, as with "
+            f"`{shlex.join(['hf', 'download', files.name, first, '--local-dir', '.'])}`, and give its path."
+        )
+
+
+def _is_first_gguf(name: str) -> bool:
+    """Whether this is a GGUF file, and not a later part of a split one."""
+    return name.endswith(".gguf") and not _LATER_PART.search(name)
+
+
 def is_read_by_loaders(name: str) -> bool:
     """Whether a file of this name, in a model's folder, would become part of the model."""
     patterns = (*_DOCUMENTS, *_VOCABULARIES, *_BESIDE_A_VOCABULARY, "modules.json", "*.index.json", "*.safetensors")
@@ -191,7 +214,9 @@ def is_read_by_loaders(name: str) -> bool:
 
 def read_folder(name: str, folder: Path, commit: str | None = None, subfolder: str = "") -> ModelFiles:
     """The files that a folder holds now, and those below it that the config and the index name as weights."""
-    paths = {entry.name: entry for entry in sorted(folder.iterdir()) if entry.is_file() and not is_report(entry)}
+    # The cache has no folder for a hub model of which nothing was downloaded.
+    entries = [] if commit and not folder.exists() else sorted(folder.iterdir())
+    paths = {entry.name: entry for entry in entries if entry.is_file() and not is_report(entry)}
     documents, unreadable = {}, {}
     for file in (*_DOCUMENTS, TEMPLATE_FILE):
         if file in paths:
@@ -208,6 +233,22 @@ def with_weights(files: ModelFiles) -> ModelFiles:
     """The same, after a hub model's safetensors are downloaded."""
     files = _with_fetched(files, [*files.weights_entries, ADAPTER_WEIGHTS])
     return _with_fetched(files, files.shard_names)
+
+
+def pickle_names(files: ModelFiles) -> list[str]:
+    """The PyTorch files that hold the weights of a model without safetensors, on disk or not."""
+    if PICKLE_INDEX not in files.paths:
+        return [PICKLE] if PICKLE in files.paths else []
+    try:
+        return shards_in_index(files.paths[PICKLE_INDEX])
+    except (OSError, ValueError):
+        return []
+
+
+def with_pickles(files: ModelFiles) -> ModelFiles:
+    """The same files, after a hub model's PyTorch files are downloaded."""
+    files = _with_fetched(files, [PICKLE, PICKLE_INDEX])
+    return _with_fetched(files, pickle_names(files))
 
 
 def without_weights(files: ModelFiles) -> ModelFiles:

@@ -2,25 +2,40 @@
 
 import glob
 import re
-import warnings
 from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, errors, hf_hub_download, is_offline_mode, snapshot_download
+from huggingface_hub import (
+    constants,
+    errors,
+    hf_hub_download,
+    is_offline_mode,
+    list_repo_files,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.utils.tqdm import tqdm
 
-from padwise.errors import ModelError, PadwiseWarning, first_line
+from padwise.errors import ModelError, first_line
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _CONFIGS = ["config.json", "adapter_config.json"]
-_SMALL_FILES = [
+# No other file stands in for one of these, as tokenizer.json does for vocab.json and merges.txt.
+_NEEDED_FILES = [
     *_CONFIGS,
     "generation_config.json",
     "modules.json",
     "sentence_*_config.json",
     "config_sentence_transformers.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+]
+_SMALL_FILES = [
+    *_NEEDED_FILES,
     "*token*.json",
     "*vocab*.json",
     "tekken.json",
@@ -31,7 +46,6 @@ _SMALL_FILES = [
     "*.spm",
     "*.tiktoken",
     "chat_template.*",
-    "additional_chat_templates/*.jinja",
 ]
 _COPIES_IN_SUBFOLDERS = ["*/*.json", "*/*.txt", "*/*.model"]
 _PICKLES = "pytorch_model*"
@@ -67,10 +81,25 @@ def fetch_small_files(name: str, revision: str | None, *, with_code: bool, subfo
         )
     except Exception as error:  # the hub client raises its own, httpx's and the OS's errors
         if cached := getattr(error, "snapshot_path", None):
-            message = f"{name}: the hub cannot be reached, and the cache holds only some of its files. Using those."
-            warnings.warn(message, PadwiseWarning, stacklevel=2)
-            return Path(cached)
+            return _with_needed_files(name, Path(cached), prefix)
         raise ModelError(f"{name}: {_explain(error, revision)}") from error
+
+
+def _with_needed_files(name: str, snapshot: Path, prefix: str) -> Path:
+    """A snapshot that lacks some files while the hub cannot be reached. Raises unless all of those are spare copies."""
+    for pattern in _NEEDED_FILES:
+        try:
+            snapshot_download(name, revision=snapshot.name, allow_patterns=prefix + pattern, local_files_only=True)
+        except errors.LocalEntryNotFoundError as error:
+            raise _not_cached(name, prefix + pattern) from error
+    return snapshot
+
+
+def _not_cached(name: str, file: str) -> ModelError:
+    return ModelError(
+        f"{name}: the hub cannot be reached, and the cache lacks {file}. Run this once where it can be reached, or "
+        "give the model's folder."
+    )
 
 
 def _snapshot(name: str, revision: str | None, config: str, **options: Any) -> Path:
@@ -88,6 +117,14 @@ def _snapshot(name: str, revision: str | None, config: str, **options: Any) -> P
         except (errors.HfHubHTTPError, errors.EntryNotFoundError):
             raise error from error.__cause__
     return Path(snapshot_download(name, revision=Path(served).parents[config.count("/")].name, **options))
+
+
+def repository_files(name: str, commit: str) -> list[str]:
+    """The names of all of a hub model's files. Offline there are none."""
+    try:
+        return [] if is_offline_mode() else sorted(list_repo_files(name, revision=commit))
+    except Exception as error:
+        raise ModelError(f"{name}: {_explain(error, commit)}") from error
 
 
 def is_small_file(file: str) -> bool:
@@ -127,9 +164,9 @@ def fetch_file(name: str, file: str, commit: str) -> Path | None:
     """One more file of a hub model; None if it has none of that name."""
     try:
         return Path(hf_hub_download(name, file, revision=commit, tqdm_class=_NoBar))
-    except errors.LocalEntryNotFoundError:
-        message = f"{name}: the hub cannot be reached, and the cache lacks {file}. Going on as if the model had none."
-        warnings.warn(message, PadwiseWarning, stacklevel=2)
+    except errors.LocalEntryNotFoundError as error:
+        if try_to_load_from_cache(name, file, revision=commit) is None:  # the cache also records that a file is absent
+            raise _not_cached(name, file) from error
     except errors.EntryNotFoundError:
         pass
     except Exception as error:

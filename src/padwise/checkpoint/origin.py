@@ -5,7 +5,6 @@ on not the revision either. Whatever was loaded is on this disk, though: so padw
 and takes the one whose weights the model has.
 """
 
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,7 +16,7 @@ from padwise.checkpoint.hub import cached_snapshots, fetch_small_files
 from padwise.checkpoint.weights.embeddings import plain_name
 from padwise.checkpoint.weights.shards import stored_tables, weight_files
 from padwise.checkpoint.weights.tensors import Table, tables_in_model
-from padwise.errors import ModelError, PadwiseWarning
+from padwise.errors import ModelError
 from padwise.transformers_compat import recorded_commit
 
 if TYPE_CHECKING:
@@ -35,14 +34,13 @@ def model_origin(model: "PreTrainedModel", revision: str | None) -> ModelFiles:
 
 
 def tokenizer_origin(model: "PreTrainedModel", revision: str | None, *, with_code: bool) -> ModelFiles:
-    """The tokenizer's files beside a loaded model's own. Warns if it could as well have come from beside others."""
+    """The tokenizer's files beside a loaded model's own. Raises if it could as well have come from beside others."""
     first, *others = [_tokenizer_beside(folder, with_code) for folder in _likely_folders(model, revision)]
     if rival := next((other for other in others if _tokenizer_bytes(other) != _tokenizer_bytes(first)), None):
-        message = (
+        raise ModelError(
             f"{first.name}: the loaded model may have come from {_place(first)} or from {_place(rival)}, "
-            "whose tokenizers differ. Using the first. Pass tokenizer= to be sure."
+            "whose tokenizers differ. Pass the right one as tokenizer=."
         )
-        warnings.warn(message, PadwiseWarning, stacklevel=2)
     return first
 
 

@@ -1,7 +1,7 @@
 """A GGUF file's metadata and tensors, read with the `gguf` package."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -48,7 +48,7 @@ class Gguf:
             reader = _open(path)
             metadata = {key: stored.contents() for key, stored in reader.fields.items() if not key.startswith("GGUF.")}
         except (ValueError, IndexError, KeyError, OverflowError) as error:
-            raise ValueError(f"it is cut short, or is no GGUF file ({error})") from error
+            raise ValueError(_why_unreadable(path, error)) from error
         if not isinstance(metadata.get(TOKENS), list):
             raise ValueError("it holds no vocabulary; of a split model, give the first part")
         for key, value in metadata.items():
@@ -96,13 +96,42 @@ class Gguf:
 
     @cached_property
     def tables(self) -> list[Table]:
-        return list(self._tables())
+        """The tensors. One of under 8 bits has no reader, as its rounding hides how close two rows are."""
+        coarse = {tensor.name for tensor in self.reader.tensors if tensor.n_bytes < tensor.n_elements}
+        return [replace(table, read=None) if table.name in coarse else table for table in self.dequantised_tables]
 
-    def _tables(self) -> Iterator[Table]:
-        for tensor in self.reader.tensors:
-            is_coarse = tensor.n_bytes < tensor.n_elements  # under 8 bits, rounding hides how close two rows are
-            shape = tuple(reversed(tensor.shape.tolist()))
-            yield Table(tensor.name, shape, None if is_coarse else partial(_dequantised, tensor), self.path.name)
+    @cached_property
+    def dequantised_tables(self) -> list[Table]:
+        """The tensors, each with a reader if the `gguf` package can dequantise its type, however coarse that is."""
+        tables = []
+        for stored in self.reader.tensor_fields:
+            _, _, _, sizes, (kind,), _ = stored.parts
+            tables.append(Table(stored.name, tuple(reversed(sizes.tolist())), None, self.path.name, f"type {kind}"))
+        known = {tensor.name: tensor for tensor in self.reader.tensors}
+        return [_with_readers(table, known[table.name]) if table.name in known else table for table in tables]
+
+
+def _with_readers(table: Table, tensor: Any) -> Table:
+    table = replace(table, dtype=tensor.tensor_type.name, read_bytes=tensor.data.reshape(-1).view(np.uint8).__getitem__)
+    try:
+        _dequantised(tensor, slice(1) if tensor.data.ndim > 1 else slice(None))
+    except NotImplementedError:
+        return table
+    return replace(table, read=partial(_dequantised, tensor))
+
+
+def _why_unreadable(path: Path, error: Exception) -> str:
+    from gguf.gguf_reader import READER_SUPPORTED_VERSIONS
+
+    with path.open("rb") as file:
+        magic, version = file.read(4), file.read(4)
+    if magic != b"GGUF":
+        return "it is no GGUF file, as it does not begin with those letters"
+    number = min(int.from_bytes(version, "little"), int.from_bytes(version, "big"))
+    if len(version) == 4 and number not in READER_SUPPORTED_VERSIONS:
+        return f"it has version {number} of the GGUF format, which the installed gguf package does not read"
+    is_short = "buffer" in str(error)  # numpy's word, when it is asked for bytes past the file's end
+    return "it is cut short" if is_short else f"its header is damaged ({error})"
 
 
 def _dequantised(tensor: Any, index: Any) -> Rows:
@@ -112,12 +141,19 @@ def _dequantised(tensor: Any, index: Any) -> Rows:
 
 
 def _open(path: Path) -> Any:
-    from gguf import GGUFReader
+    from gguf import GGML_QUANT_SIZES, GGUFReader
 
     class Reader(GGUFReader):  # type: ignore[misc]
         def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
             # Ten times as fast as slicing the memory map, which is done twice for each token and merge.
             ordered = np.dtype(dtype).newbyteorder(override_order or self.byte_order)
             return np.frombuffer(self.data, ordered, int(count), int(offset))
+
+        def _build_tensors(self, start_offs: int, fields: list[Any]) -> None:
+            # Newer builds and forks of llama.cpp add tensor types. The metadata does not depend on them.
+            self.tensor_fields = fields
+            super()._build_tensors(start_offs, [each for each in fields if each.parts[4][0] in GGML_QUANT_SIZES])
+            if any(start_offs + int(each.parts[5][0]) > len(self.data) for each in fields):
+                raise ValueError("a tensor starts past the end of the buffer")
 
     return Reader(path)

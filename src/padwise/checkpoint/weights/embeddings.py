@@ -30,7 +30,7 @@ class Embeddings:
     @property
     def own_head(self) -> Table | None:
         """The output head, if it is stored and is no copy of the input."""
-        return next((head for head in self.heads if not _are_equal(head, self.input)), None)
+        return next((head for head in self.heads if not are_equal(head, self.input)), None)
 
 
 def plain_name(name: str) -> str:
@@ -73,7 +73,7 @@ def find_embeddings(tables: Iterable[Table]) -> Embeddings | None:
     return Embeddings(tuple(inputs), tuple(heads), tuple(biases), tuple(unrecognised), tuple(quantised))
 
 
-def _are_equal(first: Table, second: Table) -> bool:
+def are_equal(first: Table, second: Table) -> bool:
     return first.shape == second.shape and all(
         (block == second[start : start + len(block)]).all() for start, block in first.blocks()
     )

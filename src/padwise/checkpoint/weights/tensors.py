@@ -28,6 +28,8 @@ class Table:
     shape: tuple[int, ...]
     read: Callable[[Any], Rows] | None  # from a slice or an array of indexes; None if it is quantised
     file: str | None = None
+    dtype: str = ""  # as safetensors or GGUF names it
+    read_bytes: Callable[[slice], NDArray[np.uint8]] | None = None  # as they lie in the file
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -63,7 +65,8 @@ def tables_in_file(name: str, path: Path) -> Iterator[Table]:
         if key != "__metadata__" and entry["shape"]:
             shape = as_rows(entry["shape"])
             read = partial(_read, path, start + entry["data_offsets"][0], entry["dtype"], shape)
-            yield Table(key, shape, read if entry["dtype"] in STORAGE else None, name)
+            read_bytes = partial(_read_bytes, path, *(start + offset for offset in entry["data_offsets"]))
+            yield Table(key, shape, read if entry["dtype"] in STORAGE else None, name, entry["dtype"], read_bytes)
 
 
 def tables_in_model(model: "PreTrainedModel") -> list[Table]:
@@ -79,7 +82,8 @@ def table_in_memory(name: str, tensor: Any) -> Table:
         rows: Rows = tensor.detach().reshape(shape)[index].float().cpu().numpy()
         return rows
 
-    return Table(name, shape, read if is_plain else None)
+    dtype = str(tensor.dtype).removeprefix("torch.").replace("bfloat", "BF").replace("float", "F").replace("int", "I")
+    return Table(name, shape, read if is_plain else None, dtype=dtype.upper())
 
 
 def with_rows(table: Table, rows: Mapping[int, Rows]) -> Table:
@@ -91,7 +95,7 @@ def with_rows(table: Table, rows: Mapping[int, Rows]) -> Table:
             found[place] = rows[ids[place]]
         return found
 
-    return replace(table, read=read)
+    return replace(table, read=read, read_bytes=None)
 
 
 def as_rows(shape: Sequence[int]) -> tuple[int, ...]:
@@ -104,6 +108,10 @@ def as_stored(rows: Rows, dtype: str) -> bytes:
         return rows.astype(STORAGE[dtype]).tobytes()
     bits = np.asarray(rows, np.float32).reshape(-1).view(np.uint32)
     return ((bits + 0x8000) >> 16).astype("<u2").tobytes()
+
+
+def _read_bytes(path: Path, start: int, end: int, part: slice) -> NDArray[np.uint8]:
+    return np.memmap(path, np.uint8, "r")[start:end][part]
 
 
 def _read(path: Path, offset: int, dtype: str, shape: tuple[int, ...], index: Any) -> Rows:

@@ -76,7 +76,7 @@ class GgufDraft:
         fields = {key: field for key, field in reader.fields.items() if not key.startswith("GGUF.")}
         stored = {key: b"".join(part.tobytes() for part in field.parts) for key, field in fields.items()}
         stored |= {key: _encoded(key, self.gguf.metadata[key], order) for key in self.keys}
-        tensors = b"".join(part.tobytes() for tensor in reader.tensors for part in tensor.field.parts)
+        tensors = b"".join(part.tobytes() for field in reader.tensor_fields for part in field.parts)
         with self.gguf.path.open("rb") as original:
             header = original.read(_COUNT_OF_KEYS) + struct.pack(f"{order}Q", len(stored))
             size = file.write(header + b"".join(stored.values()) + tensors)
