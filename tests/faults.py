@@ -133,9 +133,9 @@ CASES = {
         (None, weights(), write("notes.json", b"{broken")),
     ],
     "incomplete-check": [
-        ("warning", OWN_TOKENIZER),
-        ("warning", OWN_TOKENIZER, remove("tokenizer.json"), write("words.dat", b"a 0")),
-        ("warning", remove("config.json"), lambda folder: (folder / "checkpoint-5").mkdir()),
+        ("error", OWN_TOKENIZER),
+        ("error", OWN_TOKENIZER, remove("tokenizer.json"), write("words.dat", b"a 0")),
+        ("error", remove("config.json"), lambda folder: (folder / "checkpoint-5").mkdir()),
         (None, lambda folder: (folder / "checkpoint-5").mkdir()),
         (None, config(auto_map={"AutoModel": "modeling_own.OwnModel"})),
     ],

@@ -99,7 +99,7 @@ def test_a_tokenizer_that_cannot_encode_is_blamed_on_the_right_file(tmp_path, mo
     for name, content in files.items():
         (tmp_path / name).write_text(content)
     report = check(tmp_path, [{"text": "a"}])
-    assert [(f.rule, f.locations[0].file) for f in report.findings if f.severity == "error"] == [
+    assert [(f.rule, f.locations[0].file) for f in report.findings if f.severity == "error" and f.locations] == [
         ("unreadable-file", blamed)
     ]
     assert "Safe recipe" not in str(report)

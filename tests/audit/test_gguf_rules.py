@@ -3,6 +3,7 @@
 import json
 import re
 
+import gguf
 import numpy as np
 import pytest
 from gguf_files import llama_ids, llama_stop_ids, run_llama_tokenize, write_vocabulary
@@ -49,7 +50,7 @@ def typed(token_id, kind):
 
 FAULTS = {
     "no pre": ("gguf-pre-tokenizer", "error", {"pre": None}),
-    "misspelt pre": ("gguf-pre-tokenizer", "warning", {"pre": "gpt2"}),
+    "misspelt pre": ("gguf-pre-tokenizer", "error", {"pre": "gpt2"}),
     "no merges": ("gguf-vocabulary", "error", {"merges": None}),
     "a token twice": ("gguf-vocabulary", "error", {"tokens": [TOKENS[1], *TOKENS[1:]]}),
     "a merge without its token": ("gguf-vocabulary", "error", {"merges": [*HEALTHY["merges"], "z q"]}),
@@ -155,7 +156,7 @@ def test_without_a_tokenizer_the_other_rules_still_run(tmp_path):
 def test_an_unknown_tokenizer_model_is_cured_by_naming_the_original(folder, tmp_path):
     path = write_vocabulary(tmp_path / "a.gguf", **HEALTHY | {"model": "plamo2"})
     [found] = findings(path)
-    assert (found.rule, found.severity, "--tokenizer" in found.remedy) == ("gguf-vocabulary", "warning", True)
+    assert (found.rule, found.severity, "--tokenizer" in found.remedy) == ("gguf-vocabulary", "error", True)
     assert check(path, tokenizer=folder).findings == []
 
 
@@ -234,3 +235,38 @@ def test_advice_on_training_does_not_use_llama_cpps_names(tmp_path):
     rows[END] = 0
     (finding,) = findings(write_vocabulary(tmp_path / "a.gguf", {"token_embd.weight": rows}, **HEALTHY))
     assert 'modules_to_save=["embed_tokens", "lm_head"]' in finding.remedy
+
+
+def with_tensor_type(path, number):
+    data = bytearray(path.read_bytes())
+    for tensor in gguf.GGUFReader(path).tensors:
+        at = tensor.field.offset + sum(part.nbytes for part in tensor.field.parts[:4])
+        data[at : at + 4] = number.to_bytes(4, "little")
+    path.write_bytes(data)
+
+
+def test_a_gguf_file_with_an_unknown_tensor_type_is_checked_and_fixed(tmp_path):
+    values = np.random.default_rng(0).standard_normal((len(HEALTHY["tokens"]), 32), np.float32)
+    tensors = {"token_embd.weight": values, "blk.0.ffn_up.weight": values + 1}
+    path = write_vocabulary(tmp_path / "a.gguf", tensors, **HEALTHY | {"add_eos_token": True})
+    with_tensor_type(path, 137)
+    assert [each.rule for each in findings(path)] == ["gguf-adds-eos"]
+    assert fix(path, tmp_path / "b.gguf").report.ok
+    changed = np.frombuffer(path.read_bytes(), np.uint8) != np.frombuffer((tmp_path / "b.gguf").read_bytes(), np.uint8)
+    assert changed.sum() == 1
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda data: data[:-200], "it is cut short"),
+        (lambda data: data[:60], "it is cut short"),
+        (lambda data: b"PK" + data, "it is no GGUF file"),
+        (lambda data: data[:4] + b"\x09" + data[5:], "version 9 of the GGUF format"),
+    ],
+)
+def test_what_is_wrong_with_a_gguf_file_is_named(damage, words, tmp_path):
+    path = write_vocabulary(tmp_path / "a.gguf", {"token_embd.weight": np.ones((2, 64), np.float32)}, tokens=["a", "b"])
+    path.write_bytes(damage(path.read_bytes()))
+    message = check(path).findings[0].message
+    assert (words in message, "cut short" in message) == (True, "cut short" in words)

@@ -6,7 +6,7 @@ import pytest
 from faults import NO_STOP, OWN_TOKENIZER, POINTER, remove, template, tokenizer_config, write
 from tiny import CHATML, contents, edit, save_weights
 
-from padwise import ModelError, PadwiseError, PadwiseWarning, SafeTokenizer, check, fix
+from padwise import ModelError, PadwiseError, SafeTokenizer, check, fix
 
 
 def rules(report):
@@ -28,31 +28,33 @@ def test_an_adapter_without_its_base_gets_the_rules_on_its_own_tokenizer(orphan,
     assert rules(report) == ["incomplete-check", "control-text-in-data", "pad-is-eos"]
     assert "turn-end-not-stop" in [each.rule for each in report.skipped if "base" in each.reason]
     assert (report.to_dict()["complete"], "No errors" in str(report)) == (False, False)
-    assert rules(check(orphan, base=folder)) == ["ids-disagree", "pad-is-eos"]
+    assert rules(check(orphan, base=folder, weights=False)) == ["ids-disagree", "pad-is-eos"]
 
 
 def test_an_adapter_with_nothing_else_is_no_clean_pass(orphan, folder):
     assert rules(check(orphan, [{"text": "a"}])) == ["incomplete-check"]
     assert str(check(orphan, ignore="incomplete-check")).endswith("The check is incomplete.\n")
-    assert check(orphan, base=folder).complete
+    assert check(orphan, base=folder, weights=False).complete
     with pytest.raises(ModelError, match="names a base model that cannot be read"):
         SafeTokenizer(orphan)
     with pytest.raises(ModelError, match="is no adapter"):
         check(folder, base=folder)
 
 
-def test_a_stand_in_for_the_tokenizers_code_is_named_wherever_it_is_used(folder):
+def test_a_stand_in_for_the_tokenizers_code_is_checked_and_never_used(folder):
     OWN_TOKENIZER(folder)
     assert "TokenizersBackend stands in" in check(folder).findings[0].message
-    with pytest.warns(PadwiseWarning, match="TokenizersBackend stands in"):
+    with pytest.raises(ModelError, match=r"TokenizersBackend stands in.*--trust-remote-code"):
         SafeTokenizer(folder)
+    tokenizer_config(auto_map=...)(folder)
+    assert SafeTokenizer(folder).spec.eos.token == "</s>"
 
 
 def test_a_tokenizer_that_only_its_own_code_reads_leaves_the_rules_on_the_configs(folder):
     for change in (OWN_TOKENIZER, remove("tokenizer.json"), write("words.dat", b"a 0")):
         change(folder)
     edit(folder / "config.json", pad_token_id=-1)
-    assert rules(check(folder)) == ["id-out-of-range", "incomplete-check"]
+    assert rules(check(folder)) == ["incomplete-check", "id-out-of-range"]
     with pytest.raises(ModelError, match="--trust-remote-code"):
         SafeTokenizer(folder)
 

@@ -162,7 +162,8 @@ CASES = {
         ("error", nothing, rows(HEAD, END, lambda table: 0)),
         ("error", nothing, rows(INPUT, 7, lambda table: torch.nan)),
         ("error", nothing, tensors(lambda stored: stored.pop(HEAD)), config(tie_word_embeddings=True)),
-        ("warning", nothing, rows(INPUT, slice(None), torch.randn_like)),
+        ("error", nothing, rows(INPUT, slice(None), torch.randn_like)),
+        ("warning", nothing, rows(INPUT, slice(None), torch.randn_like), rows(HEAD, 5, lambda table: 1.1 * table[5])),
         ("warning", nothing, rows(INPUT, [5, 6, 7], lambda table: torch.randn(3, 32))),
         (None, nothing, TUNED),
         (None, nothing, rows(INPUT, 5, lambda table: table[5] + 2 * table[6:9].sum(0) * torch.tensor([1, -1] * 16))),
@@ -205,7 +206,8 @@ def test_rule(rule, number, folder):
 
 
 def test_every_rule_has_cases():
-    assert {*CASES, "merge-differs"} == {rule.name for rule in RULES if rule.stage is Stage.RELEASE}
+    elsewhere = ("merge-differs", "weights-damaged", "worse-than-base", "release-not-compared")
+    assert {*CASES, *elsewhere} == {rule.name for rule in RULES if rule.stage is Stage.RELEASE}
 
 
 @pytest.mark.parametrize(("rule", "number"), WITH_COMMANDS)
@@ -258,17 +260,17 @@ def adapter(folder, tmp_path):
 
 def test_a_merge_keeps_the_template_that_its_adapter_was_trained_with(folder, adapter):
     template("{# The same. #}" + CHATML)(adapter)
-    assert check(folder, against=adapter, base=folder).findings == []
+    assert check(folder, against=adapter, base=folder, weights=False).findings == []
     template("Be brief. " + CHATML)(adapter)
-    (finding,) = check(folder, against=adapter, base=folder).findings
-    assert (finding.rule, finding.severity) == ("template-lost", "warning")
-    assert check(follow(finding, folder), against=adapter, base=folder).findings == []
+    (finding,) = check(folder, against=adapter, base=folder, weights=False).findings
+    assert (finding.rule, finding.severity) == ("template-lost", "error")
+    assert check(follow(finding, folder), against=adapter, base=folder, weights=False).findings == []
 
 
 def test_an_adapter_without_its_base_is_still_compared_with(folder, adapter):
     with_word()(adapter)
     report = check(folder, against=adapter)
-    assert ([each.rule for each in report.findings], report.complete) == (["token-id-moved", "incomplete-check"], False)
+    assert ([each.rule for each in report.findings], report.complete) == (["incomplete-check", "token-id-moved"], False)
 
 
 def test_the_printed_command_has_the_options_that_the_model_needs(folder):

@@ -16,6 +16,7 @@ from padwise.audit.reference.reference import Reference
 from padwise.audit.release.comparison import compare
 from padwise.audit.release.release import Release
 from padwise.audit.release.samples import samples_with
+from padwise.audit.release.tensors import offers_weights, with_any_weights
 from padwise.audit.report.report import Report
 from padwise.audit.report.results import DataSummary
 from padwise.audit.rules.model.files import is_complete
@@ -93,9 +94,11 @@ def check(
         run: Load the weights, compare each way of padding with running alone, and measure whether the model stops.
             Needs torch.
         against: The model that it was made from, or the adapter that was merged into it. The report lists what
-            changed, and a change that does harm is a finding.
+            changed, and a change that does harm is a finding. The weights are compared too, so those of a hub
+            model are downloaded. With `run`, so is the two models' loss.
         base: An adapter's base, in place of the one that it names.
-        weights: Whether to read the weights. Turn it off where they are not whole, as in a checkout without Git LFS.
+        weights: Whether to read the weights. Turn it off where they are not whole, as in a checkout without Git LFS,
+            or to compare only the other files.
         server: The URL of a running server, whose ids and stopping are compared with the model's. Its key, if it needs
             one, is read from PADWISE_API_KEY.
         served_model: The server's name for the model, where it serves several.
@@ -155,6 +158,8 @@ def check(
     if against is not None:
         original = read_original(against, base=base_of_original, trust_remote_code=trust_remote_code)
         original = _with_or_without_weights(original, run, weights)
+        if offers_weights(checkpoint) and offers_weights(original):
+            checkpoint, original = with_any_weights(checkpoint), with_any_weights(original)
     if served_model is not None and server is None:
         raise PadwiseError("The served model's name is for a server. Give its URL with --server (server= in Python).")
     client = None if server is None else connect(server, checkpoint.name, served_model)
@@ -191,7 +196,7 @@ def check(
         checkpoint.unreadable or checkpoint.tokenizer_files.document(TOKENIZER_CONFIG)
     )
     recipe = {} if is_broken or checkpoint.base_problem or checkpoint.gguf else safe_recipe(spec, results)
-    comparison = compare(release) if release else None
+    comparison = compare(release, measured.scores) if release else None
     samples = [] if isinstance(scan, str) else [sample for of_row in scan.samples for sample in of_row]
     compared = audit.compared if audit.compared.rows else None
     report = Report(checkpoint.name, spec, findings, skipped, summary, results, recipe, comparison, samples, compared)
@@ -199,8 +204,7 @@ def check(
         report,
         server=served,
         stopping=None if isinstance(measured.stopping, str) else measured.stopping,
-        complete=is_complete(checkpoint)
-        and (original is None or (original.backend is not None and not original.base_problem)),
+        complete=is_complete(subject),
         _known_paths=ModelPaths.of(checkpoint),
     )
 

@@ -1,7 +1,6 @@
 """Gather a `Checkpoint` from a hub id, a folder, one file or loaded objects."""
 
 import os
-import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -29,7 +28,7 @@ from padwise.checkpoint.loading import (
 from padwise.checkpoint.origin import tokenizer_origin
 from padwise.checkpoint.vocabulary import damaged_vocabularies
 from padwise.checkpoint.weights.adapter import Adapter
-from padwise.errors import ModelError, PadwiseWarning
+from padwise.errors import ModelError
 from padwise.sources import LoadedModel, LoadedTokenizer, Name, TokenizerSource
 
 if TYPE_CHECKING:
@@ -66,8 +65,6 @@ def read_checkpoint(
 def read_original(model: ModelSource, *, base: Name | None, trust_remote_code: bool) -> Checkpoint:
     """One to compare with. An adapter has its own tokens and template to offer, even without its base."""
     original = read_available(model, base=base, trust_remote_code=trust_remote_code)
-    if not original.base_problem and not isinstance(model, Checkpoint):
-        _require_usable(original)
     original.require_readable()
     return original
 
@@ -87,7 +84,10 @@ def _require_usable(checkpoint: Checkpoint) -> None:
     if checkpoint.tokenizer_problem == OWN_TOKENIZER:
         raise ModelError(f"{name}: its tokenizer is code that comes with the model. {TRUST_CODE}")
     if checkpoint.needs_tokenizer_code and checkpoint.tokenizer is not None:
-        warnings.warn(f"{name}: {stand_in_notice(checkpoint)} {TRUST_CODE}", PadwiseWarning, stacklevel=4)
+        raise ModelError(
+            f"{name}: {stand_in_notice(checkpoint)} {TRUST_CODE} To do without that code, take auto_map out of a "
+            f"copy's {TOKENIZER_CONFIG}, or pass a loaded tokenizer as tokenizer=."
+        )
 
 
 def stand_in_notice(checkpoint: Checkpoint) -> str:

@@ -16,6 +16,7 @@ from padwise.editing.folder.draft import FolderDraft
 from padwise.editing.folder.edits import declare, give_role, with_rows
 from padwise.editing.source import inputs_of, read_source
 from padwise.editing.token_plan import TokenPlan, plan_tokens
+from padwise.editing.verification import verify_copy
 from padwise.errors import PadwiseError
 from padwise.records.outputs.folder import atomic_folder, check_folder_target
 from padwise.sources import TokenizerSource
@@ -32,7 +33,8 @@ class AddedTokens:
         trainable_token_indices: The value for PEFT's `LoraConfig` that trains only the new rows. It works under
             Trainer, and makes TRL's `SFTTrainer` crash.
         changes: The edits to files.
-        kl_divergence: With `verify`, the mean KL divergence of the predictions before and after.
+        kl_divergence: With `verify`, the mean KL divergence of the predictions before and after. None for a model that
+            predicts no tokens, whose hidden states were found to be as before.
         lora_setting: Arguments for `LoraConfig`, as text, that train the embeddings and the head under any trainer.
     """
 
@@ -117,11 +119,7 @@ def add_tokens(
         draft.write(folder)
         written = read_available(folder, trust_remote_code=trust_remote_code)
         _require_as_planned(source, written, plan)
-        divergence = None
-        if verify:
-            from padwise.runtime.divergence import mean_divergence
-
-            divergence = mean_divergence(source, written, draft.fresh_ids)
+        divergence = verify_copy(source, written, draft.fresh_ids) if verify else None
     return replace(result, changes=draft.changes, kl_divergence=divergence)
 
 

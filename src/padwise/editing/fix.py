@@ -13,6 +13,7 @@ from padwise.audit.check import check
 from padwise.audit.edits import Edit, Fix
 from padwise.audit.file_ignores import for_a_copy
 from padwise.audit.finding import Finding
+from padwise.audit.release.tensors import has_weights
 from padwise.audit.report.report import Report
 from padwise.audit.rules.registry import RULES, require_known
 from padwise.audit.rules.rule import Stage
@@ -31,7 +32,7 @@ from padwise.records.outputs.folder import atomic_folder, check_folder_target
 Draft = FolderDraft | GgufDraft
 
 # These have no fixes, and are too slow to run after each edit.
-_WITHOUT_FIXES = [*(rule.name for rule in RULES if rule.stage is Stage.WEIGHTS), "rows-damaged"]
+_WITHOUT_FIXES = [rule.name for rule in RULES if rule.stage is Stage.WEIGHTS]
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,8 @@ def fix(
     original = None
     if against is not None:
         original = read_original(against, base=base_of_original, trust_remote_code=trust_remote_code)
+        if not (has_weights(original) and has_weights(source)):  # no fix needs them, so none are downloaded
+            original = original.without_weights()
     target = None if output is None or diff else Path(output).expanduser()
     if target:
         is_file = source.gguf and target.suffix == ".gguf"
@@ -122,7 +125,8 @@ def fix(
     with tempfile.TemporaryDirectory(prefix="padwise-") as scratch:
         start: Draft = GgufDraft.of(source) if source.gguf else FolderDraft.of(source, Path(scratch))
         recheck = partial(check, against=original, ignore=ignore, weights=weights, trust_remote_code=trust_remote_code)
-        draft, fixed, refusals = _repaired(start, unsafe, partial(recheck, ignore=[*ignore, *_WITHOUT_FIXES]))
+        quick = partial(recheck, against=original and original.without_weights(), ignore=[*ignore, *_WITHOUT_FIXES])
+        draft, fixed, refusals = _repaired(start, unsafe, quick)
         if target:
             report = _write(draft, target, source, partial(recheck, base=base), overwrite)
         else:  # the rows that it would start are not written anywhere

@@ -1,11 +1,15 @@
-"""What a fine-tune or a conversion changed in its base's tokens."""
+"""What a fine-tune or a conversion changed in its base's tokens, template and weights."""
 
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from padwise.audit.release.loss import Scores
 from padwise.audit.release.release import Release
+from padwise.audit.release.tensors import INDEX
+from padwise.audit.release.weights import DAMAGED, TensorChange, WeightChanges
 from padwise.audit.scan.evidence import excerpt
 from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.chat.matching import shared_length
@@ -14,9 +18,11 @@ from padwise.checkpoint.pooling import pooling_steps
 from padwise.checkpoint.spec import build_spec
 from padwise.encoding.frame import Frame
 from padwise.encoding.sample_texts import SAMPLES
-from padwise.wording import listed
+from padwise.wording import count, listed
 
 _MOST_TOKENS = 20
+_MOST_NAMED = 16  # tensors in one state. More are gathered over their layers
+_MOST_GROUPS = 40
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,8 @@ class Difference:
             "none" if value is None else "{token} ({id})".format(**value) if isinstance(value, dict) else str(value)
             for value in (self.base, self.model)
         ]
-        return [excerpt(text, shared_length(*texts) if len(text) > 60 else 0) for text in texts]
+        at = shared_length(*texts) if max(map(len, texts)) > 60 else 0
+        return [excerpt(text, at) for text in texts]
 
 
 @dataclass(frozen=True)
@@ -40,15 +47,75 @@ class Comparison:
     base: str
     changes: tuple[Difference, ...]
     texts: int = 0  # on which ids were compared
+    chats: int = 0  # that the base's template renders
+    weights: WeightChanges | None = None
+    weights_not_compared: str | None = None  # the reason
+    scores: Scores | None = None
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether a report may say that there are no changes. That takes a look at the weights."""
+        return not self.changes and self.weights is not None
+
+    @property
+    def extent(self) -> list[str]:
+        """Sentences that say what was compared, and what was not."""
+        lines = [f"Ids were compared on {count(self.texts, 'text')}."] if self.texts else []
+        lines += [f"Templates were compared on {count(self.chats, 'chat')}."] if self.chats else []
+        if self.weights is None:
+            lines.append(f"Weights were not compared: {self.weights_not_compared}.")
+        else:
+            rounded = len(self.weights.having("rounded"))
+            others = len(self.weights.having("changed", "reshaped", *DAMAGED))
+            verdict = f"{others:,} with other values" + (f", and {rounded:,} only rounded" if rounded else "")
+            lines.append(f"Weights were compared in {count(self.weights.compared, 'tensor')}: {verdict}.")
+        return lines + ([self.scores.in_short] if self.scores else [])
 
 
-def compare(release: Release) -> Comparison:
-    model, base = release.model, release.base
+def compare(release: Release, scores: Scores | str) -> Comparison:
+    model, base, weights = release.model, release.base, release.weights
     before, after = _facts(base), _facts(model)
     pairs = [Difference(what, before[what], after[what]) for what in before if what in after]
+    pairs += _tool_chat(release)
     pairs += _ids(base, model) if base.backend and model.backend else ()
-    texts = release.texts.texts if base.backend and model.backend and not release.moved_tokens else 0
-    return Comparison(base.name, tuple(each for each in pairs if each.base != each.model), texts)
+    changes = [each for each in pairs if each.base != each.model]
+    changes += [] if isinstance(weights, str) else _tensors(weights.tensors)
+    return Comparison(
+        base.name,
+        tuple(changes),
+        texts=release.texts.texts if base.backend and model.backend and not release.moved_tokens else 0,
+        chats=sum(chat.before is not None for chat in release.chats),
+        weights=None if isinstance(weights, str) else weights,
+        weights_not_compared=weights if isinstance(weights, str) else None,
+        scores=None if isinstance(scores, str) else scores,
+    )
+
+
+def _tool_chat(release: Release) -> list[Difference]:
+    """The first chat with tools that differs. The facts have only a plain chat."""
+    differing = [each for each in release.chats if each.differs and each.chat.has_tools and release.model.template]
+    return [Difference("rendered_tool_chat", each.before, each.after) for each in differing[:1]]
+
+
+def _tensors(tensors: Sequence[TensorChange]) -> list[Difference]:
+    """A line for each tensor, the damaged ones first. Where many share a state, a line for each kind of tensor."""
+    states = Counter(tensor.state for tensor in tensors)
+    groups: dict[tuple[str, ...], list[TensorChange]] = {}
+    for tensor in sorted(tensors, key=lambda each: (each.state not in DAMAGED, states[each.state])):
+        name = tensor.name if states[tensor.state] <= _MOST_NAMED else INDEX.sub("*", tensor.name)
+        forms = [form or "none" for form in (tensor.base, tensor.model)]
+        if tensor.state == "rounded":
+            name, forms = "weights", [form.partition(" [")[0] for form in forms]
+        groups.setdefault((name, *forms, tensor.state), []).append(tensor)
+    lines = []
+    for (name, before, after, state), group in groups.items():
+        distance = max(each.distance or 0 for each in group)
+        how = f"{state} by {'up to ' if group[1:] else ''}{100 * distance:.3g}%"
+        how = how if distance and state in ("changed", "rounded") else state
+        what = f"{name} ({len(group):,} tensors)" if group[1:] else group[0].name
+        lines.append(Difference(what, before, how if after in (before, "none") else f"{after}, {how}"))
+    rest = sum(map(len, list(groups.values())[_MOST_GROUPS:]))
+    return lines[:_MOST_GROUPS] + ([Difference("more tensors that differ", 0, rest)] if rest else [])
 
 
 def _facts(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -1,18 +1,15 @@
 """Tokenize the same texts with a model and with its base, and find those that get other ids."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 from unicodedata import normalize
 
 from tokenizers import Tokenizer
 
-from padwise.audit.release.samples import Samples
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.vocabulary import saved_pipeline
 from padwise.encoding.tokenizing.pipeline import bare_copy
-from padwise.errors import TemplateError
 
 
 class Retokenized(NamedTuple):
@@ -31,16 +28,18 @@ class TextIds:
 
 
 def compare_texts(
-    model: Checkpoint, base: Checkpoint, samples: Samples, vocabularies: tuple[Mapping[str, int], Mapping[str, int]]
+    model: Checkpoint,
+    base: Checkpoint,
+    samples: Sequence[str],
+    vocabularies: tuple[Mapping[str, int], Mapping[str, int]],
 ) -> TextIds:
     """Text that holds a token which was added or renamed since is left out: that is meant to change it."""
     before, after = bare_copy(base.require_backend()), bare_copy(model.require_backend())
     added = {token.id for text, token in model.added_tokens.items() if text not in base.added_tokens}
     is_conversion = bool(model.gguf or base.gguf)
     gone = {token.id for text, token in base.added_tokens.items() if text not in vocabularies[1]}
-    texts = [*samples.texts, *_rendered_chats(base, samples), *_rendered_chats(model, samples)]
     texts = list(
-        dict.fromkeys([*texts, *_around_special_tokens(base, vocabularies[1]), *_around_reflagged(model, base)])
+        dict.fromkeys([*samples, *_around_special_tokens(base, vocabularies[1]), *_around_reflagged(model, base)])
     )
 
     def differences(texts: Sequence[str]) -> list[Retokenized]:
@@ -78,15 +77,6 @@ def _ids(pipeline: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
 def _ids_in_file(checkpoint: Checkpoint, texts: Sequence[str]) -> list[list[int]] | None:
     saved = saved_pipeline(checkpoint.tokenizer_files)
     return _ids(bare_copy(saved), texts) if saved else None
-
-
-def _rendered_chats(checkpoint: Checkpoint, samples: Samples) -> list[str]:
-    rendered = []
-    for chat in samples.chats if checkpoint.template else ():
-        assert checkpoint.template is not None
-        with suppress(TemplateError):  # many templates take no system message, or no tools
-            rendered.append(checkpoint.template.render(chat.messages, chat.tools, add_generation_prompt=True))
-    return rendered
 
 
 def _around_special_tokens(base: Checkpoint, kept: Mapping[str, int]) -> list[str]:

@@ -5,6 +5,8 @@ from functools import cached_property
 
 from padwise.audit.release.ids import TextIds, compare_texts
 from padwise.audit.release.samples import Samples
+from padwise.audit.release.templates import Rendered, render_chats
+from padwise.audit.release.weights import WeightChanges, compare_weights
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec, build_spec
 
@@ -31,6 +33,27 @@ class Release:
         return self.is_conversion or (has_own_tokenizer and self.model.adapter is None)
 
     @cached_property
+    def weights(self) -> WeightChanges | str:
+        """How the weights differ, or why they could not be compared."""
+        return compare_weights(self.model, self.base)
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether the weights show no training: each tensor is the base's, or is rounded, damaged or missing."""
+        if self.model.adapter or self.base.adapter or isinstance(self.weights, str):
+            return False
+        return self.weights.matrices > 0 and not self.weights.having("changed", "reshaped", "new", "not compared")
+
+    @property
+    def trains_nothing(self) -> bool:
+        """Whether the model cannot have learned any change to its other files."""
+        return self.is_export or self.is_copy
+
+    @cached_property
+    def chats(self) -> list[Rendered]:
+        return list(render_chats(self.model, self.base, (*self.samples.chats, *self.samples.whole_chats)))
+
+    @cached_property
     def vocabularies(self) -> tuple[dict[str, int], dict[str, int]]:
         """The base's and the model's."""
         return self.base.require_backend().get_vocab(), self.model.require_backend().get_vocab()
@@ -44,4 +67,5 @@ class Release:
 
     @cached_property
     def texts(self) -> TextIds:
-        return compare_texts(self.model, self.base, self.samples, self.vocabularies)
+        rendered = [text for chat in self.chats for text in (chat.before, chat.after) if text]
+        return compare_texts(self.model, self.base, [*self.samples.texts, *rendered], self.vocabularies)

@@ -1,7 +1,7 @@
 """The texts and chats on which two tokenizers, or a model and its server, are compared."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,12 +14,18 @@ class SampleChat(NamedTuple):
     name: str  # completes "In ..."
     messages: list[dict[str, Any]]  # in OpenAI's format
     tools: list[dict[str, Any]] | None = None
+    variables: Mapping[str, Any] | None = None  # for the template. A server is sent none
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools) or any(each.get("tool_calls") or each.get("role") == "tool" for each in self.messages)
 
 
 @dataclass(frozen=True)
 class Samples:
     texts: tuple[str, ...]
     chats: tuple[SampleChat, ...]  # each ends where the model is to reply
+    whole_chats: tuple[SampleChat, ...] = ()  # these are only rendered, and most end with the model's turn
 
 
 def _say(*texts: str) -> list[dict[str, Any]]:
@@ -39,6 +45,19 @@ _TOOL_TURNS: list[dict[str, Any]] = [
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "tool_call_id": "call00001", "name": "weather", "content": "Rain, 4 degrees."},
 ]
+_OTHER_CALL = {
+    "id": "call00002",
+    "type": "function",
+    "function": {"name": "weather", "arguments": '{"city": "Köln", "days": [1, 2.5], "units": {"metric": true}}'},
+}
+_TWO_CALLS: list[dict[str, Any]] = [
+    {"role": "assistant", "content": "", "tool_calls": [_CALL, _OTHER_CALL]},
+    _TOOL_TURNS[1],
+    {"role": "tool", "tool_call_id": "call00002", "name": "weather", "content": "Sun."},
+]
+_WET = _say("Is it wet in Oslo?")
+_THOUGHT = {"reasoning_content": "The question is a short one."}
+_REASONED = [*_say("Name a prime."), {"role": "assistant", "content": "Seven."} | _THOUGHT]
 
 BUILT_IN = Samples(
     texts=(
@@ -59,8 +78,27 @@ BUILT_IN = Samples(
             "a chat with a system message", [{"role": "system", "content": "Be brief."}, *_say("Name a prime.")]
         ),
         SampleChat("a chat of several turns", _say("Add 12 and 30.", "That is 42.\n\nAnything else?", "Café, 東京?")),
-        SampleChat("a chat that offers a tool", _say("Is it wet in Oslo?"), _TOOLS),
-        SampleChat("a chat with a tool's result", [*_say("Is it wet in Oslo?"), *_TOOL_TURNS], _TOOLS),
+        SampleChat("a chat that offers a tool", _WET, _TOOLS),
+        SampleChat("a chat with a tool's result", [*_WET, *_TOOL_TURNS], _TOOLS),
+    ),
+    whole_chats=(
+        SampleChat("a chat that ends in a reply", _say("Name a prime.", "Seven.")),
+        SampleChat("a chat that ends in a tool call", [*_WET, _TOOL_TURNS[0]], _TOOLS),
+        SampleChat(
+            "a chat that ends in a call with nested arguments",
+            [*_WET, _TOOL_TURNS[0] | {"tool_calls": [_OTHER_CALL]}],
+            _TOOLS,
+        ),
+        SampleChat("a chat with text beside a call", [*_WET, _TOOL_TURNS[0] | {"content": "I will look."}], _TOOLS),
+        SampleChat("a chat with two calls", [*_WET, *_TWO_CALLS, {"role": "assistant", "content": "Yes."}], _TOOLS),
+        SampleChat(
+            "a chat with a system message and a tool", [{"role": "system", "content": "Be brief."}, *_WET], _TOOLS
+        ),
+        SampleChat("a chat with reasoning before a call", [*_WET, _TOOL_TURNS[0] | _THOUGHT], _TOOLS),
+        SampleChat("a chat with reasoning", _REASONED),
+        SampleChat("a chat with reasoning in an earlier turn", [*_REASONED, *_say("And another?")]),
+        SampleChat("a chat with thinking turned on", _say("Name a prime."), None, {"enable_thinking": True}),
+        SampleChat("a chat with thinking turned off", _say("Name a prime."), None, {"enable_thinking": False}),
     ),
 )
 # Questions with whole answers, of several kinds, after which a model should stop.
@@ -82,21 +120,23 @@ REPLIES = (
 
 def samples_with(records: Sequence[Record]) -> Samples:
     """The built-in ones, and then these rows of the data."""
-    texts, chats = list(BUILT_IN.texts), list(BUILT_IN.chats)
+    texts, chats, whole_chats = list(BUILT_IN.texts), list(BUILT_IN.chats), list(BUILT_IN.whole_chats)
     for number, record in enumerate(records, 1):
         for each in sequences_of(record):
             match each:
                 case Text(first, second) | Exchange(first, second):
                     texts += filter(None, (first, second))
-                case Chat(messages, tools):
+                case Chat(messages, tools, variables):
                     texts += filter(None, map(text_of, messages))
-                    if prompt := _until_last_reply(messages):
-                        chats.append(SampleChat(f"chat {number} of the data", prompt, list(tools or ()) or None))
-    return Samples(tuple(dict.fromkeys(texts)), tuple(chats))
+                    name, whole = f"chat {number} of the data", list(map(_as_openai, messages))
+                    whole_chats.append(SampleChat(name, whole, list(tools or ()) or None, variables))
+                    if prompt := _until_last_reply(whole):
+                        chats.append(SampleChat(name, prompt, list(tools or ()) or None))
+    return Samples(tuple(dict.fromkeys(texts)), tuple(chats), tuple(whole_chats))
 
 
-def _until_last_reply(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    prompt = list(map(_as_openai, messages))
+def _until_last_reply(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    prompt = list(messages)
     while prompt and prompt[-1]["role"] == "assistant":
         prompt.pop()
     return prompt
@@ -104,13 +144,12 @@ def _until_last_reply(messages: Sequence[Message]) -> list[dict[str, Any]]:
 
 def _as_openai(message: Message) -> dict[str, Any]:
     calls = [
-        {
-            **call,
-            "function": {
-                **call["function"],
-                "arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False),
-            },
-        }
+        {**call, "function": {**call["function"], "arguments": _as_json(call["function"]["arguments"])}}
         for call in message.get("tool_calls", ())
     ]
     return {key: value for key, value in message.items() if key != "weight"} | ({"tool_calls": calls} if calls else {})
+
+
+def _as_json(arguments: object) -> str:
+    """Arguments that are no JSON object are kept as their text, and must not be encoded again."""
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)

@@ -29,7 +29,8 @@ def as_markdown(report: Results) -> str:
         blocks += ["### Findings", *_fitting(map(_finding, report.findings), _ROOM_FOR_FINDINGS, "finding")]
     if against := report.against:
         changes = [f"{_prose(each.what)}: {' → '.join(map(_code, each.in_short))}" for each in against.changes]
-        blocks += [f"### Changes from {_code(against.base)}", *(_list(changes) or ["None."])]
+        blocks += [f"### Changes from {_code(against.base)}", *(["None."] if against.is_unchanged else _list(changes))]
+        blocks.append(_prose(" ".join(against.extent)))
     if stopping := report.stopping:
         figures = (f"{name.capitalize()}: {value:.1f}" for name, value in stopping.logprobs.items())
         blocks += ["### Stopping", f"This is {_prose(stopping.extent)}.", *_list(figures)]

@@ -86,10 +86,9 @@ def _tokens(spec: TokenSpec) -> Iterator[RenderableType]:
 
 
 def _comparison(comparison: Comparison) -> Iterator[RenderableType]:
-    yield heading("Changes", f"from {comparison.base}" if comparison.changes else f"none from {comparison.base}")
+    yield heading("Changes", f"none from {comparison.base}" if comparison.is_unchanged else f"from {comparison.base}")
     yield grid([(cell(each.what, "bold"), "{} -> {}".format(*each.in_short)) for each in comparison.changes])
-    if comparison.texts:
-        yield grid([[cell(f"Ids were compared on {count(comparison.texts, 'text')}.", "dim")]])
+    yield grid([[cell(line, "dim")] for line in comparison.extent])
 
 
 def _data(data: DataSummary, block: str) -> Iterator[RenderableType]:

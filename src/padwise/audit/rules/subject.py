@@ -14,6 +14,7 @@ from padwise.audit.batch.parsed_batch import ParsedBatch
 from padwise.audit.batch.training import Training
 from padwise.audit.finding import Location
 from padwise.audit.probe import LayoutResult
+from padwise.audit.release.loss import Scores
 from padwise.audit.release.merge import MergeGap
 from padwise.audit.release.release import Release
 from padwise.audit.release.stopping import Stopping
@@ -122,6 +123,10 @@ class Subject:
     @property
     def merge(self) -> MergeGap:
         return _present(self.run.merge)
+
+    @property
+    def scores(self) -> Scores:
+        return _present(self.run.scores)
 
     @property
     def backend(self) -> Tokenizer:

@@ -1,19 +1,34 @@
 """Rules on whether a model's files are whole, and agree with each other."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from padwise.audit.edits import SetRole, safe
 from padwise.audit.finding import Location
+from padwise.audit.release.tensors import lacks_adapter_weights
 from padwise.audit.rules.rule import Problem, Stage, rule
-from padwise.audit.rules.subject import Subject
-from padwise.checkpoint.checkpoint import NO_VOCABULARY, OWN_TOKENIZER, ROLES, TRUST_CODE, Checkpoint, token_text
+from padwise.audit.rules.subject import NO_DATA, Subject
+from padwise.audit.running import NOT_APPLICABLE
+from padwise.checkpoint.chat.format import ChatFormat
+from padwise.checkpoint.checkpoint import (
+    NO_BASE,
+    NO_VOCABULARY,
+    OWN_TOKENIZER,
+    ROLES,
+    TRUST_CODE,
+    Checkpoint,
+    token_text,
+)
 from padwise.checkpoint.damage import damaged_files, spare_pointers
-from padwise.checkpoint.files import ADAPTER_CONFIG, CONFIG, TOKEN_MAP, TOKENIZER_CONFIG
+from padwise.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, TOKEN_MAP, TOKENIZER_CONFIG
 from padwise.checkpoint.reading import stand_in_notice
 from padwise.checkpoint.sentence_modules import MODULES
 from padwise.checkpoint.weights.shards import weight_files
 from padwise.wording import listed
+
+_OTHER_TOKENIZER = "Name a tokenizer that padwise can read with --tokenizer, or ignore this rule to pass without one."
+_SAVE_ADAPTER = "Save the adapter again with save_pretrained. To check the other files alone, pass --no-weights."
 
 
 @rule("unreadable-file", Stage.FILES, "error", "note")
@@ -32,6 +47,7 @@ def unreadable_file(subject: Subject) -> Iterator[Problem]:
             "Repair the file, or download it again."
             + (" To check the other files alone, pass --no-weights." if is_weights else ""),
             [Location(file)],
+            unchecked=file,
         )
     if spare := spare_pointers(checkpoint):
         yield Problem(
@@ -43,22 +59,60 @@ def unreadable_file(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("incomplete-check", Stage.FILES, "warning")
+@rule("incomplete-check", Stage.FILES, "error", "note")
 def incomplete_check(subject: Subject) -> Iterator[Problem]:
-    """A part of the model could not be read, so the rules on that part did not run.
+    """A part of the model, of its base or of the data could not be read, so the rules on that part did not run.
 
-    An adapter names a base that cannot be reached; or the tokenizer is code that comes with the model, which runs only
-    with `--trust-remote-code`; or a Trainer's folder holds only the tokenizer; or weights have no config. Where
-    transformers has a class that can stand in for the tokenizer's code, the report describes the stand-in, whose ids
-    may not be the real ones.
+    An adapter has no weights, or names a base that cannot be reached; or the tokenizer is code that comes with the
+    model, which runs only with `--trust-remote-code`, or is of a kind that padwise cannot look into; or a Trainer's
+    folder holds only the tokenizer; or weights have no config; or no row of DATA could be scanned. Where transformers
+    has a class that can stand in for the tokenizer's code, the report describes the stand-in, whose ids may not be the
+    real ones. Ignore this rule to pass on what was checked. It is a note for a model that was built in memory with no
+    tokenizer, once it is run.
     """
-    checkpoint = subject.checkpoint
+    scan, checkpoint = subject.scan_or_reason, subject.checkpoint
+    gaps = list(_gaps_in_model(checkpoint))
+    has_only_weights = checkpoint.model is not None and checkpoint.tokenizer is None and not checkpoint.files.paths
+    is_only_run = has_only_weights and scan == NO_DATA and not isinstance(subject.run.probe, str)
+    yield from (replace(gap, severity="note") if is_only_run else gap for gap in gaps)
+    yield from _gaps_in_base(subject.base) if subject.base else ()
+    if isinstance(scan, str) and scan != NO_DATA and not gaps:
+        yield Problem(f"The data was not scanned: {scan}.", _OTHER_TOKENIZER, unchecked="the data")
+    elif not isinstance(scan, str) and 0 < scan.rows == scan.bad.rows:  # reading refuses data with no rows
+        message = "The data was not scanned: none of its rows can be read and rendered."
+        yield Problem(message, "Give rows that this model takes.", unchecked="the data")
+    can_reply = subject.spec.architecture.kind == "decoder" and subject.spec.architecture.generates
+    if subject.run.stopping == NOT_APPLICABLE and can_reply and isinstance(checkpoint.chat, ChatFormat):
+        yield Problem(
+            "Stopping was not measured: no reply ends in a stop token that has an embedding row, within the context.",
+            "Mend the findings on the template and the stop ids, or give DATA with short replies.",
+            unchecked="whether the model stops",
+        )
+
+
+def is_complete(subject: Subject) -> bool:
+    """Whether the rules had all of the model, and of the one that it is compared with, to look at."""
+    gaps = [*_gaps_in_model(subject.checkpoint), *(_gaps_in_base(subject.base) if subject.base else ())]
+    return subject.checkpoint.backend is not None and not gaps
+
+
+def _gaps_in_model(checkpoint: Checkpoint) -> Iterator[Problem]:
     if checkpoint.base_problem:
         yield Problem(
             f"The adapter was checked without its base. {checkpoint.base_problem.partition(': ')[2]}",
             "Name the base with --base.",
             [Location(ADAPTER_CONFIG, "base_model_name_or_path")],
+            unchecked="the adapter's base",
         )
+    elif lacks_adapter_weights(checkpoint):
+        yield Problem(
+            f"The adapter has no {ADAPTER_WEIGHTS}, so nothing can load it.",
+            _SAVE_ADAPTER,
+            [Location(ADAPTER_WEIGHTS)],
+            unchecked="the adapter's weights",
+        )
+    has_own_rules = checkpoint.gguf is not None and checkpoint.tokenizer_files is checkpoint.files
+    is_explained = checkpoint.tokenizer_problem in (NO_VOCABULARY, NO_BASE) or checkpoint.unreadable or has_own_rules
     if checkpoint.needs_tokenizer_code and checkpoint.tokenizer_problem in ("", OWN_TOKENIZER):
         has_stand_in = checkpoint.tokenizer is not None
         yield Problem(
@@ -67,35 +121,46 @@ def incomplete_check(subject: Subject) -> Iterator[Problem]:
             else "Its tokenizer is code that comes with it, and was not run.",
             TRUST_CODE,
             [Location(TOKENIZER_CONFIG, "auto_map")],
+            unchecked="the tokenizer's own code",
         )
-    if (original := subject.base) and original.base_problem:
-        yield Problem(
-            f"{original.name} was compared without its base, so without its stop ids and most of its weights. "
-            f"{original.base_problem.partition(': ')[2]}",
-            "Name the base with --base.",
-        )
-    elif original and original.backend is None:
-        yield Problem(
-            f"No ids were compared with those of {original.name}, where {original.backend_problem}.",
-            "Give --against a model that has its tokenizer.",
-        )
+    elif checkpoint.backend is None and not is_explained:
+        message = f"The rules on the tokenizer did not run: {checkpoint.backend_problem}."
+        yield Problem(message, _OTHER_TOKENIZER, unchecked="the tokenizer")
     if _lacks_config(checkpoint):
         yield Problem(
             f"There are weights and no {CONFIG}, so nothing can load them.",
             f"Save the model again, or copy its {CONFIG} here.",
             [Location(CONFIG)],
+            unchecked="the model's config",
         )
     if saved := unchecked_checkpoints(checkpoint):
         yield Problem(
             f"The folder holds only a tokenizer. The model is in Trainer's {listed(saved[::-1])}.",
             f"Check one of those, such as {Path(checkpoint.name, saved[-1])}.",
+            unchecked="the model itself",
         )
 
 
-def is_complete(checkpoint: Checkpoint) -> bool:
-    """Whether the rules had all of the model to look at."""
-    has_gap = checkpoint.base_problem or checkpoint.needs_tokenizer_code or unchecked_checkpoints(checkpoint)
-    return checkpoint.backend is not None and not has_gap and not _lacks_config(checkpoint)
+def _gaps_in_base(base: Checkpoint) -> Iterator[Problem]:
+    if base.base_problem:
+        yield Problem(
+            f"{base.name} was compared without its base, so without its stop ids and most of its weights. "
+            f"{base.base_problem.partition(': ')[2]}",
+            "Name the base with --base.",
+            unchecked="the adapter's base",
+        )
+        return
+    if lacks_adapter_weights(base):
+        yield Problem(f"{base.name} has no {ADAPTER_WEIGHTS}.", _SAVE_ADAPTER, unchecked="the adapter's weights")
+    if base.needs_tokenizer_code:
+        message = f"The tokenizer of {base.name} is code that comes with it, and was not run."
+        yield Problem(message, TRUST_CODE, unchecked="the ids against the base's")
+    elif base.backend is None:
+        yield Problem(
+            f"No ids were compared with those of {base.name}, where {base.backend_problem}.",
+            "Give --against a model that has its tokenizer.",
+            unchecked="the ids against the base's",
+        )
 
 
 def _lacks_config(checkpoint: Checkpoint) -> bool:
@@ -121,6 +186,7 @@ def missing_vocabulary(subject: Subject) -> Iterator[Problem]:
             "still load the folder, with the special tokens renumbered and all other text lost.",
             "Copy the tokenizer's files from the base model, or name it with --tokenizer.",
             [Location(TOKENIZER_CONFIG if has_config else subject.checkpoint.tokenizer_files.name)],
+            unchecked="the tokenizer",
         )
 
 

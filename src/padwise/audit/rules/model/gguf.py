@@ -50,8 +50,9 @@ def gguf_pre_tokenizer(subject: Subject) -> Iterator[Problem]:
     """A GGUF file with a BPE vocabulary does not name its pre-tokenizer, or names one that padwise does not know.
 
     `tokenizer.ggml.pre` says how text is split into words. Without it llama.cpp uses a default that few models were
-    trained with, so numbers, punctuation and code get other ids. A name that padwise does not know is a warning:
-    llama.cpp refuses the file, unless it is newer than padwise. padwise then builds no tokenizer.
+    trained with, so numbers, punctuation and code get other ids. With a name that padwise does not know, llama.cpp
+    refuses the file, unless it is newer than padwise. padwise then builds no tokenizer, and can check no text. That is
+    a warning once `--tokenizer` names the original's.
     """
     if (gguf := subject.checkpoint.gguf) is None:
         return
@@ -65,12 +66,16 @@ def gguf_pre_tokenizer(subject: Subject) -> Iterator[Problem]:
             _at(gguf, PRE),
         )
     elif vocabulary.pre_name and vocabulary.pre is None:
+        is_unchecked = subject.checkpoint.tokenizer is None
         near = "".join(f", such as {name}" for name in get_close_matches(vocabulary.pre_name, PRE_TOKENIZERS, n=1))
         yield Problem(
-            f"padwise does not know the pre-tokenizer {vocabulary.pre_name!r}. {_UNCHECKED}",
-            f"If llama.cpp loads the file, upgrade padwise. If not, set {PRE} to a name that it knows{near}.",
+            f"padwise does not know the pre-tokenizer {vocabulary.pre_name!r}. "
+            + (_UNCHECKED if is_unchecked else "The given tokenizer was checked in its place."),
+            "If llama.cpp loads the file, upgrade padwise, or name the original with --tokenizer. If not, "
+            f"set {PRE} to a name that it knows{near}.",
             _at(gguf, PRE),
-            "warning",
+            None if is_unchecked else "warning",
+            unchecked="the tokenizer" if is_unchecked else None,
         )
 
 
@@ -79,9 +84,9 @@ def gguf_vocabulary(subject: Subject) -> Iterator[Problem]:
     """A GGUF file's vocabulary is incomplete, or of a kind that padwise cannot tokenize.
 
     llama.cpp refuses a file that lacks its merges, has a token twice or has fewer tokens than embedding rows. It cuts
-    words at the wrong places where the scores were lost. These are errors. A SentencePiece vocabulary without its byte
-    tokens is a warning: llama.cpp fails on any character that it lacks. So is a tokenizer model that padwise does not
-    know, since no text can be checked.
+    words at the wrong places where the scores were lost. These are errors, and so is a tokenizer model that padwise
+    does not know, since no text can be checked. A SentencePiece vocabulary without its byte tokens is a warning:
+    llama.cpp fails on any character that it lacks.
     """
     checkpoint = subject.checkpoint
     if (gguf := checkpoint.gguf) is None:
@@ -95,7 +100,7 @@ def gguf_vocabulary(subject: Subject) -> Iterator[Problem]:
             f"There is no tokenizer for this file: {checkpoint.tokenizer_problem}. {_UNCHECKED}",
             "Name the model that it was made from with --tokenizer.",
             _at(gguf, KIND),
-            "warning",
+            unchecked="the tokenizer",
         )
     if (rows := gguf.setting("vocab_size")[0]) > len(gguf.tokens):
         yield Problem(

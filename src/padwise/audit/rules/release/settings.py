@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from padwise.audit.edits import AddStop, CopyFiles, Fix, SetKey, SetTemplate, safe, unsafe
-from padwise.audit.finding import Location
+from padwise.audit.finding import Location, Severity
 from padwise.audit.release.release import Release
 from padwise.audit.rules.model.chat import template_location
 from padwise.audit.rules.model.pooling import modules_of
@@ -20,8 +20,9 @@ from padwise.checkpoint.pooling import GGUF_POOLINGS, gguf_pooling_key, pooling_
 from padwise.checkpoint.sentence_modules import MODEL_SETTINGS, MODULES, TEXT_SETTINGS, SentenceModules
 from padwise.checkpoint.settings import config_setting
 from padwise.checkpoint.stops import stop_setting, turn_ends
-from padwise.errors import TemplateError
 from padwise.wording import listed
+
+_PUT_IN_BY_HAND = "Put in the template that it was trained with, by `padwise fix --chat-template`."
 
 
 def _restore(release: Release, fixes: list[Fix], otherwise: str) -> str:
@@ -38,8 +39,9 @@ def template_lost(subject: Subject) -> Iterator[Problem]:
     copied, as a rule. It is a warning for a model that does not generate, and where only the template for tools is
     lost. `fix` writes the base's, if its markers have kept their ids.
 
-    A new template is only listed as a change, except after a merge or a conversion, which train nothing. There, one
-    that renders a chat otherwise is a warning, and `fix` needs `--unsafe`.
+    A template that renders a chat otherwise is an error where nothing was trained: after a merge or a conversion, and
+    in a copy whose weights are the base's. After training it is only listed as a change; but it is a warning where
+    only chats with tools differ, as few runs train those. `fix` restores such a template with `--unsafe`.
     """
     release, model = subject.release, subject.checkpoint
     old, new = release.base.template, model.template
@@ -48,44 +50,46 @@ def template_lost(subject: Subject) -> Iterator[Problem]:
         return
     fits = all(model.id_of(each.token) == each.id for each in release.base_spec.markers)
     edits = [SetTemplate(old.text, old.tool_text)] if fits else []
-    by_hand = "Put in the template that it was trained with, by `padwise fix --chat-template`."
     if new and (new.tool_text or not old.tool_text or new.text != old.text):
-        if release.is_export and new.whole_text != old.whole_text and (change := _rendering_change(release, old, new)):
-            fixes = list(map(unsafe, edits))
-            yield Problem(
-                f"The chat template is not the one in {release.base.name}. {change}",
-                _restore(release, fixes, by_hand),
-                [template_location(subject)],
-                "warning",
-                fixes,
-            )
+        yield from _rendered_otherwise(subject, old, new, list(map(unsafe, edits)))
         return
     fixes = list(map(safe, edits))
+    is_mild = (new and not release.trains_nothing) or not subject.spec.architecture.generates
     yield Problem(
         "The base's template for chats with tools is gone, so tools never reach the model."
         if new
         else "The base's chat template is gone. Servers will refuse chats, or use a format of their own.",
-        _restore(release, fixes, by_hand),
+        _restore(release, fixes, _PUT_IN_BY_HAND),
         [Location(model.gguf.path.name, TEMPLATE) if model.gguf else Location(TEMPLATE_FILE)],
-        "warning" if new or not subject.spec.architecture.generates else None,
+        "warning" if is_mild else None,
         fixes,
     )
 
 
-def _rendering_change(release: Release, old: ChatTemplate, new: ChatTemplate) -> str | None:
-    for chat in release.samples.chats:
-        try:
-            before = old.render(chat.messages, chat.tools, add_generation_prompt=True)
-        except TemplateError:  # so it was not trained on such a chat
-            continue
-        try:
-            after = new.render(chat.messages, chat.tools, add_generation_prompt=True)
-        except TemplateError:
-            return f"It refuses {chat.name}."
-        if before != after:
-            place = shared_length(before, after)
-            return f"In {chat.name}, it writes {excerpt(after, place)!r} for {excerpt(before, place)!r}."
-    return None
+def _rendered_otherwise(subject: Subject, old: ChatTemplate, new: ChatTemplate, fixes: list[Fix]) -> Iterator[Problem]:
+    release, where = subject.release, [template_location(subject)]
+    differing = [each for each in release.chats if each.differs]
+    if not differing:
+        return
+    chat, before, after = differing[0].chat, differing[0].before or "", differing[0].after
+    if after is None:
+        change = f"It refuses {chat.name}."
+    else:
+        place = shared_length(before, after)
+        change = f"In {chat.name}, it writes {excerpt(after, place)!r} for {excerpt(before, place)!r}."
+    if new.whole_text == old.whole_text:
+        if release.trains_nothing or old.variables.keys() - new.variables.keys():
+            message = f"The chat template is the base's, and the special tokens that it names are not. {change}"
+            yield Problem(message, "Give those roles the tokens that they have in the base.", where)
+    elif release.trains_nothing or all(each.chat.has_tools for each in differing):
+        is_error = release.trains_nothing and subject.spec.architecture.generates
+        yield Problem(
+            f"The chat template is not the one in {release.base.name}. {change}",
+            f"If the model was trained with the new one, ignore this rule. {_restore(release, fixes, _PUT_IN_BY_HAND)}",
+            where,
+            None if is_error else "warning",
+            fixes,
+        )
 
 
 @rule("stop-id-lost", Stage.RELEASE, "error", "warning")
@@ -143,9 +147,9 @@ def pooling_lost(subject: Subject) -> Iterator[Problem]:
     """The base is a sentence-transformers model, and this one has lost a module, its prompts or its length.
 
     `save_pretrained` and a merge write none of those files. sentence-transformers then makes up mean pooling, with no
-    normalising and no prompts, and the vectors are silently others. Another way of pooling is a warning, as it is right
-    if the model was trained so. A classifier that was made from the base needs none of this. `fix` copies the base's
-    files. That needs `--unsafe` for a Dense module, whose weights may have been trained since.
+    normalising and no prompts, and the vectors are silently others. Another way of pooling, or a lost prompt or length,
+    is a warning if the model may have been trained so. A classifier that was made from the base needs none of this.
+    `fix` copies the base's files. That needs `--unsafe` for a Dense module, whose weights may have been trained since.
     """
     release, model = subject.release, subject.checkpoint
     if subject.spec.architecture.head.classifies or not (model.gguf or CONFIG in model.files.paths):
@@ -163,13 +167,14 @@ def pooling_lost(subject: Subject) -> Iterator[Problem]:
             f"The base has {listed(before)}, and this model {listed(after) or 'no pooling'}. It gives other vectors.",
             remedy if is_lost else "If it was not trained so, copy the base's modules.json and its modules' folders.",
             where,
-            None if is_lost else "warning",
+            None if is_lost or release.trains_nothing else "warning",
             fixes if is_lost else [],
         )
     elif before and not model.gguf:
+        severity: Severity | None = None if release.trains_nothing else "warning"
         for message, file, edits in _lost_settings(subject, old_modules, new_modules):
             fixes = [safe(*edits)]
-            yield Problem(message, _restore(release, fixes, ""), [Location(file)], "warning", fixes)
+            yield Problem(message, _restore(release, fixes, ""), [Location(file)], severity, fixes)
 
 
 def _lost_settings(

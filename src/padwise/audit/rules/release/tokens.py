@@ -233,9 +233,9 @@ def decoding_differs(subject: Subject) -> Iterator[Problem]:
 def frame_changed(subject: Subject) -> Iterator[Problem]:
     """The tokenizer puts other special tokens around a text than the base's does.
 
-    A lost BOS, [CLS] or [SEP] is an error, since the model has always seen it. A new one is a warning: it is right only
-    if the model was trained with it. So is a change in an encoder's tokens or segment ids for a pair. `fix --unsafe`
-    restores the base's.
+    A lost BOS, [CLS] or [SEP] is an error, since the model has always seen it. A new one is right only if the model was
+    trained with it: it is an error after a merge, a conversion or a copy, and otherwise a warning. So is a change in an
+    encoder's tokens or segment ids for a pair. `fix --unsafe` restores the base's.
     """
     release = with_tokenizers(subject)
     if release.moved_tokens:
@@ -248,8 +248,9 @@ def frame_changed(subject: Subject) -> Iterator[Problem]:
             inputs = SetKey(TOKENIZER_CONFIG, "model_input_names", release.base.require_tokenizer().model_input_names)
             if before != after:
                 message = f"A pair is encoded as {after}, and in the base as {before}."
+                fixes = [unsafe(*_framing(subject, old), inputs)]
                 yield Problem(
-                    message, remedy, _where(release.model), "warning", [unsafe(*_framing(subject, old), inputs)]
+                    message, remedy, _where(release.model), None if release.trains_nothing else "warning", fixes
                 )
         return
     before, after = (
@@ -261,7 +262,7 @@ def frame_changed(subject: Subject) -> Iterator[Problem]:
         f"A text is encoded as {after}, and in the base as {before}.",
         remedy,
         _where(release.model),
-        None if is_lost else "warning",
+        None if is_lost or release.trains_nothing else "warning",
         [unsafe(*_framing(subject, old))],
     )
 

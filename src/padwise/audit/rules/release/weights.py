@@ -1,5 +1,6 @@
 """Rules that hold a model's weights, and what they compute, against its base's."""
 
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from padwise.audit.finding import Location
 from padwise.audit.release.release import Release
 from padwise.audit.release.rows import RowDrift, former_id
+from padwise.audit.release.tensors import INDEX, has_weights, lacks_adapter_weights, offers_weights, tensors_of
+from padwise.audit.release.weights import DAMAGED, TensorChange, WeightChanges
 from padwise.audit.rules.model.weights import named
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
@@ -14,11 +17,22 @@ from padwise.audit.running import NOT_APPLICABLE
 from padwise.audit.untrained import untrained_outputs, untrained_tokens
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.files import CONFIG
+from padwise.checkpoint.settings import config_setting
+from padwise.checkpoint.weights.embeddings import is_head, is_input, module_of, plain_name
 from padwise.checkpoint.weights.tensors import Table
-from padwise.wording import count
+from padwise.wording import count, listed
 
 _EXPORT_AGAIN = "Merge or save it again from the trained model."
+_RIGHT_BASE = "Check that --against names the model that it was made from."
 _MOST_JUDGED = 256
+_LIGHTLY_MOVED = 0.45  # of a matrix's norm, which leaves a cosine of 0.9
+_MOST_UNMATCHED = 0.25  # of the values
+_FEW = 0.1  # of the matrices. Fine-tuning changes more
+# Rises of the loss, in nats for each token.
+_PAST_ROUNDING = 0.1
+_PAST_DRIFT = 0.5
+_BETTER_THAN_CHANCE = 1.0
+_FAR_STATES = 0.2  # of the norm of the base's hidden states
 
 
 @rule("rows-damaged", Stage.RELEASE, "error", "warning")
@@ -28,7 +42,7 @@ def rows_damaged(subject: Subject) -> Iterator[Problem]:
     Tuning turns a row a little. This finds rows that are not numbers, that became zero, changed places or were started
     afresh, and an output head that was replaced by the embeddings, as `resize_token_embeddings` does to flan-t5. Rows
     that the base never learned may change freely. It is a warning where the new rows look trained, and where no row
-    resembles the base's, as the model may have been made from another.
+    resembles the base's in a model that was trained, as it may have been made from another.
     """
     release, model = subject.release, subject.checkpoint
     if model.embeddings is None and release.base.embeddings is not None and not model.base_problem:
@@ -38,7 +52,7 @@ def rows_damaged(subject: Subject) -> Iterator[Problem]:
         raise Skip("the embeddings are quantised")
     base = release.base
     if base.input_rows is None:
-        raise Skip("the base has no weights that can be read" + ("" if base.files.is_local else "; --run fetches them"))
+        raise Skip("the base has no weights that can be read")
     yield from _damage(subject, "input", base.input_rows, model.input_rows, untrained_tokens)
     if base.head_rows and model.head_rows:
         yield from _damage(subject, "output", base.head_rows, model.head_rows, untrained_outputs)
@@ -80,7 +94,7 @@ def _damage(
             message = (
                 f"The {kind} rows bear no resemblance to the base's. The model was made from another, or lost them."
             )
-            yield Problem(message, "Check that --against names the model that it was made from.", where, "warning")
+            yield Problem(message, _RIGHT_BASE, where, None if subject.release.trains_nothing else "warning")
         return
     if broken := np.flatnonzero(np.isnan(drift.cosines)).tolist():
         message = f"The {kind} row of {named(subject, broken)} is not a number, so the model's output will not be."
@@ -101,6 +115,175 @@ def _damage(
             where,
             None if former is not None or untrained(subject.checkpoint, learned) else "warning",
         )
+
+
+@rule("weights-damaged", Stage.RELEASE, "error", "warning")
+def weights_damaged(subject: Subject) -> Iterator[Problem]:
+    """Tensors have lost what the base had learned: they were initialised anew, are zero or NaN, or are missing.
+
+    transformers draws a tensor afresh when it finds none under the name that it expects, and the next save keeps that.
+    Training moves a matrix, and leaves it related to what it was. This finds the matrices that are no closer to the
+    base's than a random one is. It is a warning where the other matrices have moved far too, as the model may have been
+    made from another. A new head for another task, and the tensors that an adapter trains, may change freely.
+    """
+    release = subject.release
+    if isinstance(weights := release.weights, str):
+        raise Skip(weights)
+    damaged = [each for each in weights.having(*DAMAGED) if _must_be_kept(subject, each)]
+    for state in DAMAGED:
+        if not (tensors := [each for each in damaged if each.state == state]):
+            continue
+        names, where = listed(each.name for each in tensors), [Location(each.file, each.name) for each in tensors[:20]]
+        stands_out = (weights.usual_distance or 0) < _LIGHTLY_MOVED and 2 * len(tensors) < weights.matrices
+        if state != "unrelated":
+            yield Problem(f"Unlike the base's, the values of {names} are {state}.", _EXPORT_AGAIN, where)
+        elif release.trains_nothing or stands_out:
+            yield Problem(
+                f"Nothing of the base's is left in {count(len(tensors), 'tensor')}, as if initialised anew: {names}.",
+                f"{_EXPORT_AGAIN} If you started them afresh and trained them, ignore this rule.",
+                where,
+            )
+        else:
+            message = f"{len(tensors):,} of {weights.matrices:,} matrices bear no resemblance to the base's: {names}."
+            yield Problem(message, _RIGHT_BASE, where, "warning")
+    if missing := _missing_from_layers(release, weights):
+        yield Problem(
+            f"The base has {listed(missing)}, and this model does not. transformers initialises what is missing anew.",
+            _EXPORT_AGAIN,
+            [Location(release.model.files.weights_entry, name) for name in missing[:20]],
+        )
+
+
+def _must_be_kept(subject: Subject, tensor: TensorChange) -> bool:
+    """False for a tensor that training may replace, and for the embeddings, which `rows-damaged` judges."""
+    release, module = subject.release, module_of(tensor.name)
+    is_in_a_layer = INDEX.search(tensor.name) is not None
+    if not is_in_a_layer and (is_input(module) or is_head(module)) and release.model.input_rows:
+        return False
+    if tensor.state == "not a number":
+        return True
+    adapters = [each.adapter for each in (release.model, release.base) if each.adapter]
+    own = tensor.name.rpartition(".")[0]
+    if any(f".{own}." in f".{plain_name(table.name)}" for adapter in adapters for table in adapter.tables):
+        return False
+    is_for_a_task = not is_in_a_layer and (subject.spec.architecture.head.classifies or "pooler" in tensor.name)
+    return not is_for_a_task and (tensor.is_matrix or is_in_a_layer)
+
+
+def _missing_from_layers(release: Release, weights: WeightChanges) -> list[str]:
+    """The tensors that some layers have lost and others have kept, in a model with the base's count of each part."""
+    sizes = [
+        {key: value for key, value in each.config.get_text_config().to_dict().items() if re.match("num?_|n_", key)}
+        for each in (release.model, release.base)
+        if each.config is not None
+    ]
+    layers, tensors = config_setting(release.model, "num_hidden_layers"), tensors_of(release.model)
+    if len(sizes) < 2 or sizes[0] != sizes[1] or layers is None or isinstance(tensors, str):
+        return []
+
+    kept = {INDEX.sub("*", table.name) for table in tensors}
+    kept_in_backbone = {kind.partition(".")[2] for kind in kept}  # a class with a head puts one part before each name
+    return [
+        each.name
+        for each in weights.having("missing")
+        # Layers past the config's count, such as those that predict several tokens, are never loaded.
+        if (layer := INDEX.search(each.name)) and int(layer[0]) < layers.value
+        if (kind := INDEX.sub("*", each.name)) in kept | kept_in_backbone or kind.partition(".")[2] in kept
+    ]
+
+
+@rule("worse-than-base", Stage.RELEASE, "error", "warning")
+def worse_than_base(subject: Subject) -> Iterator[Problem]:
+    """With `--run`: the model predicts the same text clearly worse than the model that it was made from.
+
+    The loss is taken on the first 24 rows of DATA, or on built-in samples: of the next token, of masked tokens, or of
+    an encoder-decoder's answer. A copy or a merge trains nothing, so a rise of 0.1 is an error.
+
+    Training may raise the loss on other text, and a rise of 0.5 is a warning. It is an error where the text is DATA
+    with answers to imitate, where under a tenth of the matrices changed or any is damaged, and where half of the base's
+    lead over chance is gone. A model with no language head is judged by its hidden states, and only if it is a copy.
+    """
+    if subject.run.scores == NOT_APPLICABLE:
+        return
+    release, scores = subject.release, subject.scores
+    is_merge = release.base.adapter is not None and release.model.adapter is None
+    is_untrained = release.trains_nothing or is_merge
+    mend = f"{_EXPORT_AGAIN} If its weights are the base's, compare the two {CONFIG} files."
+    if scores.loss is None or scores.base_loss is None or scores.chance is None:
+        if is_untrained and (scores.distance or 0) > _FAR_STATES:
+            yield Problem(f"{scores.in_short} Nothing was trained, so they should be the same.", mend)
+        return
+    rise, lead = scores.loss - scores.base_loss, scores.chance - scores.base_loss
+    if is_untrained and rise > _PAST_ROUNDING:
+        yield Problem(f"{scores.in_short} Nothing was trained, so they should be the same.", mend)
+    elif rise > _PAST_DRIFT and scores.is_imitated:
+        remedy = f"{_EXPORT_AGAIN} If it was tuned on other text, give that as DATA."
+        yield Problem(f"{scores.in_short} Training on such rows would have lowered it.", remedy)
+    elif rise > _PAST_DRIFT and lead > _BETTER_THAN_CHANCE:
+        remedy = "If it was tuned, give its training rows as DATA, to compare the loss on those."
+        if rise > lead / 2 or not _looks_tuned(release):
+            yield Problem(f"{scores.in_short} Sound fine-tuning does not do that.", f"{_EXPORT_AGAIN} {remedy}")
+        else:
+            yield Problem(f"{scores.in_short} Training on narrow data can do that.", remedy, severity="warning")
+
+
+def _looks_tuned(release: Release) -> bool:
+    """Whether many matrices have moved, and none is damaged. True if the weights could not be compared."""
+    if isinstance(weights := release.weights, str) or release.model.adapter:
+        return True
+    moved = [each for each in weights.having("changed", "reshaped", "not compared") if each.is_matrix]
+    return len(moved) >= _FEW * weights.matrices and not any(
+        INDEX.search(each.name) for each in weights.having(*DAMAGED)
+    )
+
+
+@rule("release-not-compared", Stage.RELEASE, "error")
+def release_not_compared(subject: Subject) -> Iterator[Problem]:
+    """A part of the comparison with the base could not be made.
+
+    Only one of the two models has weights, or their tensors have other names, as after quantising. Or `--run` cannot
+    run the base. Or the base's template renders no chat, and the model's is another. `--no-weights` compares the other
+    files alone, and so does a base that is only a tokenizer.
+    """
+    release, scores = subject.release, subject.run.scores
+    model, base = release.model, release.base
+    has_new_template = base.template and model.template and base.template.whole_text != model.template.whole_text
+    if has_new_template and all(chat.before is None for chat in release.chats):
+        yield Problem(
+            "The chat templates differ, and the base's renders none of the chats, so they were not compared.",
+            "Give DATA with chats that it takes. If the base's template is broken, ignore this rule.",
+            unchecked="the template against the base's",
+        )
+    if model.base_problem or base.base_problem or lacks_adapter_weights(base):  # which `incomplete-check` reports
+        return
+    if isinstance(scores, str) and not isinstance(subject.run.probe, str):
+        yield Problem(
+            f"The loss was not compared with the base's: {scores}.",
+            "Give --against a model that can be run, or leave out --run.",
+            unchecked="the loss against the base's",
+        )
+    elif isinstance(scores, str) and (reason := _why_weights_were_missed(release)):
+        yield Problem(
+            f"The weights were not compared with the base's: {reason}.",
+            (
+                "Pass --run, to compare the two models' loss. "
+                if has_weights(model) and has_weights(base) and not release.is_conversion
+                else ""
+            )
+            + "To compare only the other files, pass --no-weights.",
+            unchecked="the weights against the base's",
+        )
+
+
+def _why_weights_were_missed(release: Release) -> str | None:
+    """None if they were compared, if the user left them out, or if there are none to compare."""
+    sides, weights = (release.model, release.base), release.weights
+    if not isinstance(weights, str):
+        # Of a GGUF file, the report lists the tensors that its converter rebuilt. No run could make up for those.
+        is_missed = not weights.matrices if release.is_conversion else weights.unmatched > _MOST_UNMATCHED
+        return f"{weights.unmatched:.0%} of them have other names, or are quantised" if is_missed else None
+    are_models = all(each.reads_weights and (has_weights(each) or CONFIG in each.files.paths) for each in sides)
+    return weights if are_models and any(map(offers_weights, sides)) else None
 
 
 @rule("merge-differs", Stage.RELEASE, "error", "warning")

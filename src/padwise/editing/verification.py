@@ -1,0 +1,51 @@
+"""`add-tokens --verify`: run a model and its copy on the same texts."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from padwise.audit.probe import TOLERANCE, sample_sequences
+from padwise.audit.release.loss import Task, run_task
+from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.loading import quiet_transformers
+from padwise.checkpoint.spec import build_spec
+from padwise.editing.change import CannotEdit
+from padwise.encoding.example import Example
+
+
+def verify_copy(source: Checkpoint, copy: Checkpoint, fresh_ids: Collection[int]) -> float | None:
+    """Return the mean KL divergence of their predictions, or raise if nothing could be compared.
+
+    A model that predicts no tokens must have the hidden states that it had, and gives None.
+    """
+    from padwise.runtime.divergence import mean_divergence
+
+    divergence = mean_divergence(source, copy, fresh_ids)
+    distance = _distance_of_states(source, copy, fresh_ids) if divergence is None else divergence
+    if not np.isfinite(distance):
+        raise CannotEdit(
+            f"{source.name}: its output is not a number, so the copy cannot be verified. Go back to a checkpoint from "
+            "before the overflow, or leave out --verify."
+        )
+    if divergence is None and distance > TOLERANCE:
+        raise CannotEdit(
+            f"{source.name}: with the new tokens, its hidden states on other text move by up to {distance:.2g}. If "
+            "that is meant, leave out --verify."
+        )
+    return divergence
+
+
+def _distance_of_states(source: Checkpoint, copy: Checkpoint, fresh_ids: Collection[int]) -> float:
+    from padwise.runtime.models import float32_model
+
+    sequences = sample_sequences(source, build_spec(source))
+    examples = tuple(Example([each for each in ids if each not in fresh_ids]) for ids in sequences)
+    task = Task("hidden states", examples, is_from_data=False, is_imitated=False, mask_id=None)
+
+    def states(checkpoint: Checkpoint) -> NDArray[Any]:
+        with float32_model(checkpoint, build_spec(checkpoint).architecture) as model, quiet_transformers():
+            return run_task(model, checkpoint, task)
+
+    return float(np.abs(states(source) - states(copy)).max())
