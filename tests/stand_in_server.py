@@ -48,12 +48,13 @@ def listening(respond):
 @dataclass
 class StandIn:
     folder: Path
-    kind: str = "vllm"  # or "sglang", or another name for a server with only OpenAI's routes
+    kind: str = "vllm"  # or "sglang", or another name for a server with only OpenAI's routes. MLX's has None
     options: dict = field(default_factory=dict)  # of its command line
     says: str = "Paris.<|im_end|>\n<|im_start|>user\nAnd then?"  # over and over
     takes_tools: bool = True
     takes_bias: bool = True
     chat_route_frames: bool = False  # while /tokenize does not
+    templates_texts: bool = False  # on /v1/completions, as Ollama does
     cards: tuple = ({"id": "m"},)
     requests: list = field(default_factory=list)
 
@@ -81,9 +82,12 @@ class StandIn:
             return status, {"object": "error", **error} if self.kind == "sglang" else {"error": error}
 
     def models(self, _):
-        return {"object": "list", "data": [{"object": "model", "owned_by": self.kind, **card} for card in self.cards]}
+        owner = {"owned_by": self.kind} if self.kind else {}
+        return {"object": "list", "data": [{"object": "model", **owner, **card} for card in self.cards]}
 
     def encode(self, body, is_framed=False):
+        if "prompt" in body and self.templates_texts:
+            body = {"messages": [{"role": "user", "content": body["prompt"]}]}
         if "prompt" in body:
             return self.tokenizer.encode(body["prompt"], add_special_tokens=body.get("add_special_tokens", True))
         for call in (call for message in body["messages"] for call in message.get("tool_calls", ())):

@@ -219,6 +219,7 @@ def test_a_server_without_ids_is_compared_by_counts(model, copy):
     assert verdicts(report) == [("server-not-compared", "note")]
     assert "Only the count of tokens was compared" in on_server(report)[0].message
     assert "server-template-differs" in [each.rule for each in report.skipped]
+    assert "Left unchecked: the ids of 17 texts" in " ".join(str(report).split())
 
     template("<s>" + TEMPLATE)(copy)
     stop_ids(EOS)(copy)
@@ -227,6 +228,33 @@ def test_a_server_without_ids_is_compared_by_counts(model, copy):
     assert "as an added BOS or EOS would give" in counts.message
     follow(counts.remedy + runs_on.remedy, model, stand_in)
     assert verdicts(checked(model, stand_in)) == [("server-not-compared", "note")]
+
+
+def test_a_gateway_that_takes_a_text_for_a_chat_is_no_error(model):
+    report = checked(model, StandIn(model, "gateway", templates_texts=True))
+    assert {severity for _, severity in verdicts(report)} == {"note"}
+    assert "puts its chat template around a plain text" in on_server(report)[0].message
+
+
+def test_a_server_that_does_not_generate_is_no_pass(model):
+    stand_in = StandIn(model)
+
+    def respond(request, body):
+        return (400, {}) if request.path.endswith("completions") else stand_in.respond(request, body)
+
+    with stand_in.start(), listening(respond) as url:
+        report = check(model, server=url)
+    assert ("whether the server stops", "error") in [(each.unchecked, each.severity) for each in report.findings]
+
+
+@pytest.mark.parametrize("listed", [[], ["other"], ["model", "other"]])
+def test_no_model_is_named_to_a_server_that_would_load_it(listed, model):
+    """MLX's server lists the hub's cache, with no owners, and keeps its model only for "default_model"."""
+    stand_in = StandIn(model, None, cards=tuple({"id": name} for name in listed))
+    assert checked(model, stand_in).ok
+    with pytest.raises(PadwiseError, match="leave out --served-model"):
+        checked(model, stand_in, served_model="other")
+    assert {body["model"] for _, _, body in stand_in.requests if body} == {"default_model"}
 
 
 def test_a_server_that_refuses_tools_is_a_note(model):
@@ -267,8 +295,9 @@ def test_a_system_message_that_the_template_drops_is_a_note(model, copy):
 
 def test_a_chat_with_an_image_is_not_sent(model):
     parts = [{"type": "image_url", "image_url": {"url": "cat.png"}}, {"type": "text", "text": "Who?"}]
-    report = checked(model, stand_in := StandIn(model), data=[{"messages": chat(parts, "A cat.")}])
-    assert verdicts(report) == [("server-not-compared", "note")]
+    rows = [{"messages": chat(question, "A cat.")} for question in ("What purrs?", parts)]
+    report = checked(model, stand_in := StandIn(model), data=rows)
+    assert (verdicts(report), report.data.bad_rows, report.ok) == ([], 1, False)
     assert "cat.png" not in str(stand_in.requests)
 
 
@@ -284,7 +313,7 @@ def test_rows_of_data_are_compared_too(model, copy):
     [
         ("%d %b %Y", 24, []),
         ("%d %b %Y", 24 * 40, [("server-template-differs", "error")]),
-        ("%H:%M", 1, [("server-not-compared", "note")]),
+        ("%H:%M", 1, [("server-not-compared", "error")]),
     ],
 )
 def test_the_server_may_be_in_another_time_zone(form, hours, expected, model, copy):

@@ -19,7 +19,9 @@ _TOKENIZER_OPTIONS = {Kind.VLLM: "--tokenizer", Kind.SGLANG: "--tokenizer-path",
 _TEMPLATE_OPTIONS = {Kind.LLAMA_CPP: "--jinja --chat-template-file"} | dict.fromkeys(
     _TOKENIZER_OPTIONS, "--chat-template"
 )
+_CREATE_AGAIN = "and run `ollama create` again"
 _EXTENTS = {Basis.IDS: "Only /tokenize was compared", Basis.COUNT: "Only the count of tokens was compared"}
+_UNCHECKED = {Basis.IDS: "real requests for ", Basis.COUNT: "the ids of "}
 _COUNT_HINTS = {1: ", as an added BOS or EOS would give", -1: ", as a missing BOS or EOS would give"}
 _RARE = 0.25  # of the texts, which are chosen to be hard
 
@@ -51,6 +53,8 @@ def _override(**values: bool | int) -> str:
 
 
 def _template_option(subject: Subject) -> str:
+    if subject.served.kind is Kind.OLLAMA:
+        return f"Make the Modelfile's TEMPLATE and SYSTEM write what the model's chat template does, {_CREATE_AGAIN}"
     option = _TEMPLATE_OPTIONS.get(subject.served.kind)
     if option is None:
         return "Give the server the model's chat template"
@@ -61,7 +65,7 @@ def _tokenizer_option(subject: Subject) -> str:
     name, kind = subject.checkpoint.tokenizer_files.name, subject.served.kind
     if subject.checkpoint.tokenizer_files.gguf:
         return f"Serve {name} itself"
-    if kind is Kind.LLAMA_CPP:
+    if kind in (Kind.LLAMA_CPP, Kind.OLLAMA):
         return f"Convert {name} again with llama.cpp's convert_hf_to_gguf.py, and serve that file"
     if kind is Kind.OTHER:
         return f"Give the server the tokenizer of {name}"
@@ -193,8 +197,8 @@ def server_tokenizer_differs(subject: Subject) -> Iterator[Problem]:
         yield _problem(subject.served, cases, message, remedy, "warning")
     if cases := _by_ids(subject, Cause.TOKENIZER):
         served, remedy = subject.served, f"{_tokenizer_option(subject)}."
-        if served.kind is Kind.LLAMA_CPP:
-            remedy += " What differs after that is llama.cpp's own way with such text."
+        if served.kind in (Kind.LLAMA_CPP, Kind.OLLAMA):
+            remedy += f" What differs after that is {served.kind.value}'s own way with such text."
         is_rare = cases[0][0].group is Group.TEXTS and len(cases) < _RARE * len(served.compared(Group.TEXTS))
         message = "The server has the same text, and splits it into other tokens."
         yield _problem(served, cases, message, remedy, "warning" if is_rare else None)
@@ -234,6 +238,9 @@ def server_count_differs(subject: Subject) -> Iterator[Problem]:
 
 
 def _stop_remedy(subject: Subject, tokens: Sequence[str]) -> str:
+    if subject.served.kind is Kind.OLLAMA:
+        lines = listed(f'`PARAMETER stop "{token}"`' for token in tokens)
+        return f"Add {lines} to the Modelfile, {_CREATE_AGAIN}."
     ids = [token_id for token in tokens if (token_id := subject.checkpoint.id_of(token)) is not None]
     if len(ids) < len(tokens) or not ids:
         return f"Send {listed(tokens)} as `stop` in each request."
@@ -249,8 +256,9 @@ def _stop_remedy(subject: Subject, tokens: Sequence[str]) -> str:
 def server_does_not_stop(subject: Subject) -> Iterator[Problem]:
     """The server generates past the end of a turn, or puts the turn end into the reply's text.
 
-    The model is asked one question, and is then made to write its turn end with `logit_bias`. A reply that only reaches
-    the limit is a note, since a small model rambles and a reasoning model is not done so soon.
+    The model is asked one question, and is then made to write its turn end with `logit_bias`. Ollama takes none, so
+    its settings are read. A reply that only reaches the limit is a note, since a small model rambles and a reasoning
+    model is not done so soon.
     """
     if (stopping := _stopping(subject)) is None:
         return
@@ -295,6 +303,8 @@ def server_wrong_eos(subject: Subject) -> Iterator[Problem]:
     right = eos.token if eos else next(iter(turn_ends(checkpoint)), None)
     if subject.served.kind is Kind.LLAMA_CPP and right and (right_id := checkpoint.id_of(right)) is not None:
         remedy = f"Start the server with {_override(eos_token_id=right_id)}."
+    elif subject.served.kind is Kind.OLLAMA:
+        remedy = f"{_tokenizer_option(subject)}."
     else:
         ids = list(subject.spec.effective_stop_ids)
         remedy = f"Set eos_token_id to {ids} in the served model's generation_config.json, and start the server again."
@@ -307,8 +317,9 @@ def server_wrong_eos(subject: Subject) -> Iterator[Problem]:
 def server_not_compared(subject: Subject) -> Iterator[Problem]:
     """Part of the comparison with the server could not be made.
 
-    The server may give counts and no ids, or take no tools. It is a warning where it refuses a chat that the model's
-    template takes, and an error where it refuses them all.
+    It is an error where a chat model had no chat compared, and where the server refuses to generate. It is a warning
+    where the server refuses only some chats that the model's template takes. It is a note where it gives counts and no
+    ids, or takes no tools. The report's last line names each of these.
     """
     served = subject.served
     by_reason: dict[tuple[Basis, str, bool], list[Trial]] = {}
@@ -317,27 +328,33 @@ def server_not_compared(subject: Subject) -> Iterator[Problem]:
             is_refused_chat = trial.group is Group.CHATS and trial.refusal is not None
             by_reason.setdefault((trial.basis, trial.reason, is_refused_chat), []).append(trial)
     sent = [trial for trial in served.trials if trial.group is Group.CHATS and trial.basis is not Basis.NO_REFERENCE]
+    has_no_chat = not served.compared(Group.CHATS) or all(each.refusal for each in sent)
     for (basis, reason, is_refused_chat), trials in by_reason.items():
         numbers = Counter(trial.group for trial in trials)
         what = trials[0].sample if len(trials) == 1 else listed(group.counted(n) for group, n in numbers.items())
         said = f" ({trials[0].refusal})" if trials[0].refusal else ""
         message = f"{_EXTENTS.get(basis, 'Nothing was compared')} for {what}: {reason}{said}."
+        remedy, unchecked = _how_to_compare(served, basis, trials), f"{_UNCHECKED.get(basis, '')}{what} at the server"
+        severity: Severity | None = None
         if is_refused_chat:
             remedy = f"{_template_option(subject)}. If a chat is too long, give the server a longer context."
-            yield Problem(message, remedy, severity="error" if all(each.refusal for each in sent) else "warning")
-        else:
-            yield Problem(message, _how_to_compare(served, basis, trials))
+            severity = "warning"
+        if has_no_chat and Group.CHATS in numbers:
+            severity = "error"
+        yield Problem(message, remedy, severity=severity, unchecked=unchecked)
     if served.stopping and served.stopping.refusal:
         yield Problem(
             f"Stopping was not tested: the server refuses to generate ({served.stopping.refusal}).",
             "Serve the model for generation, with room for a short reply.",
-            severity="warning",
+            severity="error",
+            unchecked="whether the server stops",
         )
     elif served.stopping and served.stopping.untested:
         yield Problem(
             f"The server was not seen to stop at {listed(served.stopping.untested)}: the reply does not show that "
             "token, and the model could not be made to write it.",
             "Read a few of its replies, to see that they end.",
+            unchecked=f"whether the server stops at {listed(served.stopping.untested)}",
         )
 
 
@@ -348,6 +365,8 @@ def _how_to_compare(served: Served, basis: Basis, trials: Sequence[Trial]) -> st
     if basis is Basis.COUNT or not has_tools:
         return "For the ids of real requests, give the URL of the server itself, and not of a gateway."
     options = {Kind.LLAMA_CPP: "--jinja", Kind.VLLM: "--enable-auto-tool-choice and a --tool-call-parser"}
+    if served.kind is Kind.OLLAMA:
+        return f"If requests will have tools, write .Tools in the Modelfile's TEMPLATE, {_CREATE_AGAIN}."
     if served.kind in options:
         return f"If requests will have tools, start the server with {options[served.kind]}."
     return "If requests will have tools, use a server that takes them."

@@ -4,7 +4,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 
-from padwise.audit.release.samples import Samples
+from padwise.audit.release.samples import SampleChat, Samples
 from padwise.audit.scan.evidence import excerpt
 from padwise.audit.serving.client import Client, Kind, Prompt
 from padwise.audit.serving.connection import Refusal
@@ -52,7 +52,10 @@ def compare_server(client: Client, checkpoint: Checkpoint, spec: TokenSpec, samp
         seen = _ask(prompt, view, client, is_real=is_real, generates=generates)
         confirmed[group] += is_real and not seen.refusal
         doubted |= {group} if seen.contradicts_tokenize else set()
-        trials.append(Trial(name, group, *_judged(prompt, readings, seen, view, client), seen.reason, seen.refusal))
+        trial = Trial(name, group, *_judged(prompt, readings, seen, view, client), seen.reason, seen.refusal)
+        if trial.differences and generates and _is_taken_as_a_chat(prompt, seen, client):
+            trial = Trial(name, group, Basis.REFUSED, reason="the server puts its chat template around a plain text")
+        trials.append(trial)
 
     if not any(trial.is_compared for trial in trials):
         reason = next((trial.refusal or trial.reason for trial in trials), "there are no samples")
@@ -69,8 +72,7 @@ def compare_server(client: Client, checkpoint: Checkpoint, spec: TokenSpec, samp
 def _described(prompt: Prompt) -> tuple[str, Group]:
     if isinstance(prompt, str):
         return f"the text {excerpt(prompt)!r}", Group.TEXTS
-    has_tools = prompt.tools or any(each.get("tool_calls") or each.get("role") == "tool" for each in prompt.messages)
-    return prompt.name, Group.TOOL_CHATS if has_tools else Group.CHATS
+    return prompt.name, Group.TOOL_CHATS if prompt.has_tools else Group.CHATS
 
 
 def _ask(prompt: Prompt, view: TrainingView, client: Client, *, is_real: bool, generates: bool) -> _Seen:
@@ -97,6 +99,15 @@ def _ask(prompt: Prompt, view: TrainingView, client: Client, *, is_real: bool, g
     if length != len(ids):
         return _Seen(None, length, "a real request has another count than /tokenize gives", contradicts_tokenize=True)
     return _Seen(ids)
+
+
+def _is_taken_as_a_chat(prompt: Prompt, seen: _Seen, client: Client) -> bool:
+    """Whether a text has the count of a chat that holds only that text, as it has at Ollama behind a gateway."""
+    if isinstance(prompt, str) and seen.ids is None and client.kind is Kind.OTHER:
+        with suppress(Refusal):
+            chat = SampleChat("a text", [{"role": "user", "content": prompt}])
+            return client.generate(chat, max_tokens=1).prompt_length == seen.length
+    return False
 
 
 def _silencing_id(prompt: Prompt, view: TrainingView, client: Client) -> int | None:

@@ -17,7 +17,7 @@ from padwise.wording import printable
 KEY_VARIABLE = "PADWISE_API_KEY"
 CONNECT_SECONDS = 10.0
 ANSWER_SECONDS = 120.0
-MAX_BYTES = 16 * 2**20
+MAX_BYTES = 64 * 2**20  # Ollama sends a whole vocabulary, with its merges
 
 _VISIBLE_ASCII = re.compile("[!-~]+")
 _UNAVAILABLE = (408, 429, 502, 503, 504)
@@ -132,6 +132,16 @@ def found_at(value: Any, *path: str | int) -> Any:
     except (LookupError, TypeError):
         return None
     return value
+
+
+def as_ids(value: Any) -> list[int] | None:
+    is_sound = isinstance(value, list) and all(type(each) is int and 0 <= each < 2**32 for each in value)
+    return value if is_sound else None
+
+
+def as_count(value: Any) -> int | None:
+    """Some servers write 0 for a count that they do not keep."""
+    return value if type(value) is int and value > 0 else None
 
 
 def _complaint(answer: Any) -> str:

@@ -8,6 +8,7 @@ from padwise.audit.serving.client import Client, Prompt, Reply
 from padwise.audit.serving.connection import Refusal
 from padwise.audit.serving.differences import means_the_same
 from padwise.audit.serving.expected import TrainingView
+from padwise.audit.serving.ollama import Ollama
 from padwise.checkpoint.chat.format import ChatFormat
 
 MAX_TOKENS = 48
@@ -23,7 +24,7 @@ class Stopping:
 
     reply: str = ""
     hit_limit: bool = False
-    stops_at: tuple[str, ...] = ()  # endings at which it was seen to stop
+    stops_at: tuple[str, ...] = ()  # endings at which it was seen to stop, or Ollama is set to
     runs_past: tuple[str, ...] = ()
     untested: tuple[str, ...] = ()
     leaked: str | None = None  # a turn end that stands in the reply's text
@@ -55,7 +56,9 @@ def observe_stopping(view: TrainingView, client: Client) -> Stopping:
     texts = [reply.text]
     for closing in endings:
         verdict = _stopped_at(closing, reply, view)
-        if verdict is None and shares_ids:
+        if verdict is None and client.ollama:
+            verdict = _stops_by_its_settings(closing, client.ollama)
+        elif verdict is None and shares_ids:
             verdict, text = _stops_when_forced(closing, prompt, reply, view, client)
             texts.append(text)
         verdicts[closing[-1]] = verdict
@@ -86,6 +89,13 @@ def _stopped_at(closing: tuple[str, ...], reply: Reply, view: TrainingView) -> b
         return False
     if reply.finish_reason == "stop" and reply.ids and reply.ids[-1] in ids:
         return True
+    return None
+
+
+def _stops_by_its_settings(closing: tuple[str, ...], ollama: Ollama) -> bool | None:
+    with suppress(Refusal):
+        verdicts = [ollama.stops_at(token) for token in closing]
+        return True if any(verdicts) else None if None in verdicts else False
     return None
 
 
