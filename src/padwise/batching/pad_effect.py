@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from padwise.batching.blank_weights import without_blank_weights
+from padwise.batching.flat import UNPADDED
 from padwise.batching.pad_limits import PadLimits, Place
 from padwise.batching.padding import Side
 from padwise.batching.samples import require_close, sample_sequences, without_dropout
@@ -47,7 +48,7 @@ def measure_pad_limits(model: PreTrainedModel, spec: TokenSpec, places: Collecti
         probe = _Probe(_stand_in(model), spec, pad_id)
         seen = [place for place in places if place != "right" or not hides_later_tokens]
         limits = replace(limits, safe_widths=probe.safe_widths(seen))
-        limits = replace(limits, top_k_budget=probe.top_k_budget())
+        return replace(limits, top_k_budget=probe.top_k_budget())
     return limits
 
 
@@ -63,7 +64,8 @@ def _stand_in(module: Any) -> Any:
     twin._modules = {name: child if child is None else _stand_in(child) for name, child in module._modules.items()}
     twin._buffers = dict(module._buffers)
     if not hasattr(module, "_hf_hook"):  # by which accelerate moves weights and inputs between devices
-        vars(twin).pop("forward", None)  # a wrapper, which would run the original
+        for name in ("forward", UNPADDED):  # a wrapper and its state, which would run the original
+            vars(twin).pop(name, None)
     return twin
 
 

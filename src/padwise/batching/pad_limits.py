@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 Place = Literal["left", "right", "between"]  # where pads stand, as seen from a row's tokens
 
+_TOP_K_SETTINGS = ("keep_window_size", "index_topk", "indexer_budget")  # how many keys an attention keeps
 _PLACE_WORDS = {"left": "on the left", "right": "on the right", "between": "between tokens"}
 
 
@@ -32,7 +33,13 @@ class PadLimits:
         """Return the limits that a config states."""
         rope = getattr(config.get_text_config(), "rope_parameters", None) if config else None
         kinds = [each.get("rope_type") for each in (rope, *rope.values()) if isinstance(each, dict)] if rope else []
-        return PadLimits(name or "this model", rope_limit(config), "dynamic" in kinds)
+        budgets = [getattr(config.get_text_config(), key, None) for key in _TOP_K_SETTINGS] if config else []
+        budget = min((each for each in budgets if isinstance(each, int)), default=None)
+        return PadLimits(name or "this model", rope_limit(config), "dynamic" in kinds, top_k_budget=budget)
+
+    @property
+    def is_unlimited(self) -> bool:
+        return not (self.rope_limit or self.safe_widths or self.top_k_budget)
 
     def problem(self, real: NDArray[np.bool_]) -> str | None:
         """Say why a row of this batch would not get its result alone, if one would not. `real` is [rows, width]."""

@@ -1,0 +1,53 @@
+"""A padded batch from `Collator` gives each row its result alone, or is refused."""
+
+import copy
+
+import pytest
+import torch
+from alone import difference, logits_alone
+from tiny import slow
+from transformers import AutoModelForMaskedLM
+from zoo import SPAN, tiny_model
+
+from padwise import Collator, PadwiseError
+
+
+def examples(*lengths):
+    return [{"input_ids": [10 + (step * 7 + length) % 9 for step in range(length)]} for length in lengths]
+
+
+@pytest.mark.parametrize("side", ["right", slow("left")])
+@pytest.mark.parametrize("model_type", ["doge", slow("qwen4_moe_text")])
+@torch.no_grad()
+def test_top_k_attention_is_padded_only_within_its_budget(model_type, side):
+    model = tiny_model(model_type)
+    collate = Collator(model, padding_side=side)
+    with pytest.raises(PadwiseError, match="will not get the result that it gets alone"):
+        collate(examples(3 * SPAN, 2 * SPAN))
+    for rows in (examples(SPAN - 1, 3), examples(2 * SPAN, 2 * SPAN)):
+        batch = collate(rows)
+        found = model(**batch).logits[batch["attention_mask"] == 1]
+        assert difference(found, logits_alone(model, [row["input_ids"] for row in rows])) < 1e-3
+
+
+def test_a_folders_config_states_the_budget(folder):
+    tiny_model("doge").config.save_pretrained(folder)
+    with pytest.raises(PadwiseError, match=f"over {SPAN} tokens"):
+        Collator(folder)(examples(3 * SPAN, 2 * SPAN))
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", slow("deepseek_v3")])
+def test_a_routers_top_k_sets_no_limit(model_type):
+    assert Collator(tiny_model(model_type))(examples(3 * SPAN, 2 * SPAN))["input_ids"].shape == (2, 3 * SPAN)
+
+
+@pytest.mark.slow
+def test_weights_that_are_still_zero_hide_no_effect_of_pads():
+    loaded = tiny_model("convbert", AutoModelForMaskedLM)
+    blank = copy.deepcopy(loaded)
+    for weight in blank.parameters():
+        weight.data.zero_()
+    for model in (loaded, blank):
+        with pytest.raises(PadwiseError, match="masked pads on the right"):
+            Collator(model, "classify")(examples(9, 3))
+    assert not any(weight.any() for weight in blank.parameters())
