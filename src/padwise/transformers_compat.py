@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 # Where a layer keeps the function that checkpoints it: in transformers, and in torch's `checkpoint_wrapper`.
 CHECKPOINT_FUNCTIONS = frozenset(["_gradient_checkpointing_func", "checkpoint_fn"])
+# The method in which Trainer counts the labels of a step's batches.
+COUNTING_METHOD = "_get_num_items_in_batch"
 # Attention that needs a GPU, half precision or a compiler. transformers too knows it by these words in its name.
 _KERNEL_ATTENTION = re.compile("flash|flex")
 _BEYOND_SDPA = re.compile("softcap|sinks")
@@ -35,6 +37,17 @@ def is_sharded(model: "PreTrainedModel") -> bool:
     """By FSDP or by DeepSpeed's ZeRO-3, which mark what they manage."""
     is_fsdp = any(getattr(module, "_is_fsdp_managed_module", False) for module in model.modules())
     return is_fsdp or any(hasattr(weight, "ds_id") for weight in model.parameters())
+
+
+def learns_prompt(model: Any) -> bool:
+    """Whether PEFT puts learned tokens before each row, as in prompt tuning and prefix tuning."""
+    return any(getattr(each, "is_prompt_learning", False) for each in getattr(model, "peft_config", {}).values())
+
+
+def counts_image_positions(backbone: "PreTrainedModel", *, has_media: bool, has_cache: bool) -> bool:
+    """Whether a model with multimodal RoPE will work out this call's positions itself, from the mask."""
+    continues_media = has_cache and getattr(backbone, "rope_deltas", None) is not None
+    return hasattr(backbone, "get_rope_index") and (has_media or continues_media)
 
 
 def has_causal_loss(model: "PreTrainedModel") -> bool:

@@ -18,6 +18,7 @@ from padwise.checkpoint.loading import quiet_transformers
 from padwise.errors import ModelError, first_line
 from padwise.runtime.adapters import attached, head_options, merged
 from padwise.runtime.auto_class import auto_class
+from padwise.transformers_compat import learns_prompt, plain_attention
 
 
 @contextmanager
@@ -31,7 +32,7 @@ def float32_model(checkpoint: Checkpoint, architecture: Architecture) -> Iterato
             model = copy.deepcopy(model).float()
         except (ValueError, RuntimeError) as error:
             raise ModelError(f"{checkpoint.name}: has no float32 form ({first_line(error)}). Give its path.") from error
-    with without_dropout(model), _without_tf32():
+    with without_dropout(model), plain_attention(inside_wrappers(model)), _without_tf32():
         yield model
 
 
@@ -94,7 +95,7 @@ def transformers_model(model: object) -> PreTrainedModel:
     """The model inside any wrappers, such as PEFT's, DistributedDataParallel and torch.compile."""
     if (core := inside_wrappers(model)) is None:
         raise ModelError(f"This takes a loaded transformers model, not {type(model).__name__}. Load it first.")
-    if any(getattr(each, "is_prompt_learning", False) for each in getattr(model, "peft_config", {}).values()):
+    if learns_prompt(model):
         raise ModelError(
             "Prompt tuning puts its tokens before a row's first sequence only. Use LoRA, or padded batches."
         )

@@ -21,7 +21,7 @@ from alone import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import loss_alone, slow
+from tiny import slow
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint
 from transformers import (
@@ -34,7 +34,7 @@ from transformers import (
 from transformers.integrations.neftune import activate_neftune
 from zoo import tiny_model
 
-from padwise import Collator, ModelError, PadwiseError, PadwiseWarning, Savings, check_batch, savings, unpad
+from padwise import Collator, ModelError, PadwiseError, Savings, check_batch, savings, unpad
 
 PROMPT = list(range(10, 26))
 ROWS = [[*PROMPT, 40, 41, 42], [50, 51], [*PROMPT, *range(60, 70)], PROMPT[:5]]
@@ -154,27 +154,26 @@ def test_check_batch_knows_that_left_padding_needs_no_positions():
     assert [[each.rule for each in report.findings] for report in reports] == [["left-pad-needs-positions"], []]
 
 
-def test_question_answering_keeps_its_pads_and_says_so():
-    plain = tiny_model("bert", AutoModelForQuestionAnswering)
-    with pytest.warns(PadwiseWarning, match="keep their pads"):
-        model = unpad(copy.deepcopy(plain))
-    batch = padded(ROWS) | {"start_positions": torch.zeros(4).long(), "end_positions": torch.ones(4).long()}
-    assert model(**batch).loss == plain(**batch).loss
-
-
-def test_labels_on_pads_keep_the_padded_loss_with_a_warning():
-    for plain, model in (pair("mistral"), with_unpadded_copy(tiny_model("bert", AutoModelForMaskedLM))):
-        batch = padded(ROWS) | {"labels": padded(ROWS)["input_ids"]}
-        with pytest.warns(PadwiseWarning, match="predicted from pads"):
-            assert model(**batch).loss == plain(**batch).loss
-
-
-def test_no_left_pad_predicts_a_first_label():
-    (plain, model), batch = pair("mistral"), labelled(side="left")
-    with pytest.warns(PadwiseWarning, match="first label"):
-        loss = model(**batch, num_items_in_batch=(batch["labels"][:, 1:] != -100).sum()).loss
-    assert loss.item() == pytest.approx(loss_alone(plain, [{"input_ids": row, "labels": row} for row in ROWS]))
-    assert torch.equal(batch["labels"], labelled(side="left")["labels"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_no_pad_has_a_share_in_a_questions_answer(side):
+    plain, model = with_unpadded_copy(tiny_model("bert", AutoModelForQuestionAnswering))
+    batch, starts, ends = padded(ROWS, side), torch.tensor([3, 0, 20, 1]), torch.tensor([5, 1, 22, 4])
+    alone = [
+        plain(torch.tensor([row]), start_positions=starts[[n]], end_positions=ends[[n]]) for n, row in enumerate(ROWS)
+    ]
+    first = batch["attention_mask"].argmax(1)
+    found = model(**batch, start_positions=first + starts, end_positions=first + ends)
+    assert found.loss.item() == pytest.approx(sum(each.loss.item() for each in alone) / 4, rel=1e-4)
+    expected = torch.cat([each.start_logits[0].softmax(0) for each in alone])
+    assert torch.allclose(found.start_logits.softmax(1)[batch["attention_mask"] == 1], expected, atol=1e-5)
+    if side == "left":
+        with pytest.raises(PadwiseError, match="is on a pad"):
+            model(**batch, start_positions=starts, end_positions=ends)
+    else:  # an answer that was cut off counts for nothing, as it does alone
+        cut, gone = (ends.index_fill(0, torch.tensor(1), column) for column in (9, 99))
+        assert (
+            len({model(**batch, start_positions=starts, end_positions=each).loss.item() for each in (cut, gone)}) == 1
+        )
 
 
 def with_lora_dropout(model):
@@ -219,8 +218,16 @@ def test_nothing_is_shared_once_a_row_is_long_enough_to_move_its_positions():
     plain, model = with_unpadded_copy(tiny_model("phi3", original_max_position_embeddings=20, rope_parameters=rope))
     batch = padded(ROWS)
     assert difference(model(**batch).logits[batch["attention_mask"] == 1], logits_alone(plain, ROWS)) < 1e-4
-    with pytest.warns(PadwiseWarning, match="over 20 tokens"):
+    with pytest.raises(PadwiseError, match="over 20 tokens"):
         Collator(plain)([{"input_ids": row} for row in ROWS])
+
+
+def test_dynamic_rope_forgets_the_longer_rows_before_it():
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
+    plain, model = with_unpadded_copy(tiny_model("llama", max_position_embeddings=16, rope_parameters=rope))
+    batch = padded(rows := [ROWS[2], ROWS[0]])
+    expected = torch.cat([logits_alone(copy.deepcopy(plain), [row]) for row in rows])
+    assert difference(model(**batch).logits[batch["attention_mask"] == 1], expected) < 1e-4
 
 
 def test_an_adapter_for_each_row_keeps_the_rows():
@@ -236,8 +243,10 @@ def test_a_cache_that_was_not_asked_for_can_still_be_used():
         cache, mask = model(**batch)[name], torch.nn.functional.pad(batch["attention_mask"], (0, 1), value=1)
         return model(input_ids=torch.full((4, 1), 7), attention_mask=mask, **{name: copy.deepcopy(cache)}).logits
 
+    plain, model = pair("mistral")
     with torch.no_grad():
-        assert torch.equal(*map(next_logits, pair("mistral")))
+        expected = torch.stack([logits_alone(plain, [[*row, 7]])[-1] for row in ROWS])
+        assert difference(next_logits(model)[:, 0], expected) < 1e-4
 
 
 def test_a_late_cache_is_of_the_call_that_it_came_with():

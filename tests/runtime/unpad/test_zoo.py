@@ -1,12 +1,11 @@
-"""Every type of language model in transformers is right, is refused, or comes with a warning."""
+"""Every type of language model in transformers is right or is refused."""
 
 import copy
-import warnings
 
 import pytest
 import torch
 from alone import difference, logits_alone, padded
-from tiny import ours, slow
+from tiny import slow
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMaskedLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 from zoo import tiny_model
@@ -40,13 +39,11 @@ def collate(model, **options):
 
 @torch.no_grad()
 def is_silently_wrong(model, side, expected):
-    with warnings.catch_warnings(record=True) as warned:
-        warnings.simplefilter("always")
-        try:
-            batch = collate(model, padding_side=side)
-        except PadwiseError:
-            return False
-    return not ours(warned) and not difference(model(**batch).logits[batch["attention_mask"] == 1], expected) < 1e-3
+    try:
+        batch = collate(model, padding_side=side)
+    except PadwiseError:
+        return False
+    return not difference(model(**batch).logits[batch["attention_mask"] == 1], expected) < 1e-3
 
 
 @pytest.mark.parametrize(

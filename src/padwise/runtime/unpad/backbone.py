@@ -13,57 +13,65 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from padwise.errors import ModelError, PadwiseError
+from padwise.runtime.unpad.boundaries import BOUNDARY_INPUTS
 from padwise.runtime.unpad.current import carry_into_checkpoints, current, running
 from padwise.runtime.unpad.deferred_cache import DeferredCache, Rerun
 from padwise.runtime.unpad.flat_row import FlatRow
-from padwise.runtime.unpad.planner import BOUNDARY_INPUTS, TYPE_INPUTS, Plan, Planner
-from padwise.transformers_compat import CACHE_ARGUMENTS, attention_name
-
-
-class Unpadding:
-    """All that `unpad` keeps on a model."""
-
-    def __init__(self, planner: Planner, *, has_mixers: bool) -> None:
-        self.planner, self.has_mixers = planner, has_mixers
-        self.attention = attention_name(planner.model.config)
-        self.attention_options: dict[str, Any] = {}
-
-    @property
-    def is_intact(self) -> bool:
-        return attention_name(self.planner.model.config) == self.attention
+from padwise.runtime.unpad.media import TYPE_INPUTS
+from padwise.runtime.unpad.own_path import inputs_as_alone, padding_of, states_as_alone
+from padwise.runtime.unpad.planner import Plan, Planner
+from padwise.runtime.unpad.unpadding import Unpadding
+from padwise.transformers_compat import CACHE_ARGUMENTS
 
 
 @partial(torch.compiler.disable, recursive=False)
 def forward_flat(
     unpadding: Unpadding, backbone: PreTrainedModel, own: Callable[..., Any], inputs: dict[str, Any]
 ) -> Any:
+    current.reached_wrapper = True
     if current.in_backbone:  # a text model, inside the multimodal one that has already decided
         return own(**inputs)
     row, flat_inputs = _flatten(unpadding, backbone, inputs)
+    on_own_path = partial(_on_own_path, unpadding.planner, backbone, own)
     if row is None:
-        with running(None):
-            return _for_fused_head(own(**inputs))
+        return _for_fused_head(on_own_path(**inputs))
     with running(row), _noise_as_in_the_batch(backbone, row):
         output = own(**flat_inputs)
-    return _for_fused_head(_restore(output, row, backbone, own, inputs, makes_cache=unpadding.planner.is_decoder))
+    makes_cache = unpadding.planner.is_decoder
+    return _for_fused_head(_restore(output, row, backbone, on_own_path, inputs, makes_cache=makes_cache))
+
+
+@partial(torch.compiler.disable, recursive=False)
+def _on_own_path(planner: Planner, backbone: PreTrainedModel, own: Callable[..., Any], /, **inputs: Any) -> Any:
+    real = padding_of(planner, inputs)
+    with running(None):
+        if real is None:
+            return own(**inputs)
+        output = own(**inputs_as_alone(planner, backbone, inputs, real) | {"return_dict": True})
+    states = states_as_alone(planner, output.last_hidden_state, real)
+    if states is not output.last_hidden_state:
+        output.last_hidden_state = states
+        if "pooler_output" in output:
+            output.pooler_output = _pooled(backbone, states)
+    return _as_dict_or_tuple(output, backbone, inputs)
 
 
 @torch.compiler.disable
 def _flatten(
     unpadding: Unpadding, backbone: PreTrainedModel, inputs: dict[str, Any]
 ) -> tuple[FlatRow | None, dict[str, Any]]:
-    if unpadding.has_mixers and torch.is_grad_enabled():
+    if unpadding.mixers and torch.is_grad_enabled():
         carry_into_checkpoints(backbone)
     if call := current.head_call:
         call.tokens = None
     inputs = _as_asked(inputs)
     planner = unpadding.planner
-    plan = planner.plan(inputs, keeps_pads=not unpadding.is_intact or bool(call and call.keeps_pads))
+    plan = planner.plan(inputs, keeps_pads=not unpadding.is_intact)
     if plan is None:
         return None, inputs
     if not unpadding.is_intact:
         raise PadwiseError("The model's attention was changed, and packed sequences could leak. Call unpad again.")
-    if call and plan.row.size < math.prod(plan.row.batch_shape):
+    if call and call.has_own_forward and plan.row.size < math.prod(plan.row.batch_shape):
         columns = call.inputs.get("logits_to_keep")
         if isinstance(columns, int | None):  # a tensor could pick any columns
             call.tokens = plan.row.last_columns(columns) if columns else plan.row.tokens
@@ -126,11 +134,16 @@ def _restore(
     values = {name: _in_batch_shape(value, row, restored) for name, value in output.items() if name != "pooler_output"}
     if "pooler_output" in output:
         values["pooler_output"] = _pooled(backbone, values["last_hidden_state"])
-    caches_unasked = makes_cache and getattr(backbone.config.get_text_config(), "use_cache", False)
-    if caches_unasked and _as_asked(inputs).get("use_cache") is None and not backbone.training:
+    wants_cache = _as_asked(inputs).get("use_cache")
+    if wants_cache is None:
+        wants_cache = getattr(backbone.config.get_text_config(), "use_cache", False) and not backbone.training
+    if makes_cache and wants_cache:
         for name in {each.name for each in fields(output)}.intersection(CACHE_ARGUMENTS):
             values[name] = DeferredCache(Rerun(own, inputs, values["last_hidden_state"], name))
-    output = type(output)(**values)
+    return _as_dict_or_tuple(type(output)(**values), backbone, inputs)
+
+
+def _as_dict_or_tuple(output: ModelOutput, backbone: PreTrainedModel, inputs: Mapping[str, Any]) -> Any:
     wants_dict = backbone.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]
     return output if wants_dict else output.to_tuple()
 

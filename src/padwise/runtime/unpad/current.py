@@ -17,7 +17,9 @@ class HeadCall:
 
     def __init__(self, inputs: Mapping[str, Any]) -> None:
         self.inputs = inputs
-        self.keeps_pads = False  # since the loss reads them
+        self.hooked: nn.Module | None = None  # the module whose hook began this call, if one did
+        self.has_own_forward = False  # transformers', which takes all states alike to the output layer
+        self.pads: Tensor | None = None  # for a head that takes a softmax over each row
         self.tokens: Selection | None = None  # for the output layer, once the backbone has run on a flat row
         self.is_head_flat = False
         self.trained: Tensor | None = None  # for a fused head: which columns of each row it is to score
@@ -27,6 +29,7 @@ class HeadCall:
 class _Current(threading.local):
     def __init__(self) -> None:
         self.in_backbone = False
+        self.reached_wrapper = False  # in the latest call of a backbone
         self.row: FlatRow | None = None  # None on the model's own path
         self.head_call: HeadCall | None = None
 

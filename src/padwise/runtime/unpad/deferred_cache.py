@@ -9,7 +9,6 @@ from transformers import Cache
 
 from padwise.batching.samples import require_close
 from padwise.errors import ModelError, PadwiseError
-from padwise.runtime.unpad.current import running
 
 _ASKED_OF_ANY_OUTPUT = ("dtype", "to")  # by code that looks for tensors
 
@@ -40,7 +39,7 @@ class Rerun:
         self._has_gradients = torch.is_grad_enabled()
 
     def __call__(self) -> Cache:
-        with running(None), torch.set_grad_enabled(self._has_gradients), torch.autocast(*self._autocast):
+        with torch.set_grad_enabled(self._has_gradients), torch.autocast(*self._autocast):
             output = self._forward(**self._inputs | {"use_cache": True, "return_dict": True})
         mask, (_, dtype, is_autocast) = self._inputs.get("attention_mask"), self._autocast
         real = ... if mask is None else mask.to(self._states.device) != 0
@@ -49,7 +48,7 @@ class Rerun:
             require_close(output.last_hidden_state.detach()[real], self._states[real], "", precision=precision)
         except ModelError as error:
             raise PadwiseError(
-                "This cache would not match the results that came with it: the model has changed since, or pads "
-                "change its results. After padwise.unpad, pass use_cache=True to a call whose cache you will use."
+                "This cache would not match the results that came with it: the model has changed since, or the rows "
+                "were packed. Pass use_cache=True, and a row for each sequence, to a call whose cache you will use."
             ) from error
         return output[self._name]

@@ -52,7 +52,7 @@ class FlatRow:
         self.was_separated = False  # whether some layer has kept the sequences apart
 
         self._paths = self._tensor(np.concatenate(tree.paths)) if tree else None
-        slots, nearest = np.flatnonzero(real), _nearest_token(real)
+        slots, nearest = np.flatnonzero(real), nearest_token(real)
         self._sources = (tree.node_of[nearest] if tree else nearest).reshape(real.shape)
         self.tokens = Selection(self._tensor(slots[tree.distinct] if tree else slots), self._tensor(self._sources))
 
@@ -93,7 +93,7 @@ def _select(tensor: Tensor, dim: int, indexes: Tensor | None) -> Tensor:
     return tensor if indexes is None else tensor.index_select(dim, indexes.to(tensor.device))
 
 
-def _nearest_token(real: NDArray[np.bool_]) -> NDArray[np.int64]:
+def nearest_token(real: NDArray[np.bool_]) -> NDArray[np.int64]:
     """For each slot, the token whose result it gets: the last real one up to it, or for a left pad its row's first.
 
     So a head that reads the first or the last column reads what it would read alone, and no pad divides by zero.

@@ -1,39 +1,115 @@
-"""The `forward` of a model with a head, wrapped so that its loss reads no pad and its output layer computes none."""
+"""A call of a model with a head, prepared so that its loss reads no pad and its output layer computes none.
 
-from collections.abc import Callable
+A wrapper around `forward` does that for callers that pass hooks by. Hooks do it where `forward` was replaced later,
+as Liger and TRL replace it.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
+from padwise.errors import PadwiseError
 from padwise.records.record import IGNORE_INDEX
+from padwise.runtime.unpad.boundaries import has, read_boundaries
 from padwise.runtime.unpad.current import HeadCall, current
-from padwise.runtime.unpad.fused_head import after_fused_head, before_fused_head
-from padwise.runtime.unpad.labels import guard_labels
+from padwise.runtime.unpad.fused_head import put_scores_back, with_trained_labels_only
+from padwise.runtime.unpad.labels import guard_answers, guard_labels, mask_of_filled_rows
+from padwise.runtime.unpad.unpadding import Unpadding, unpadding_of
+
+OUR_FORWARD = "padwise_forward"  # the attribute in which a module keeps our wrapper
 
 
 @partial(torch.compiler.disable, recursive=False)
-def forward_with_head(
-    model: PreTrainedModel, shift: int | None, own: Callable[..., Any], inputs: dict[str, Any]
-) -> Any:
-    if inputs.get("fused_lm_head"):  # which our hooks have prepared
+def forward_with_head(unpadding: Unpadding, own: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+    if inputs.get("fused_lm_head") and current.head_call:  # which our hooks have prepared
         return own(**inputs)
-    before, current.head_call = current.head_call, _start(model, shift, inputs)
+    call = _start(unpadding, inputs, own)
+    before, current.head_call = current.head_call, call
     try:
-        return own(**inputs)
+        return own(**call.inputs)
     finally:
         current.head_call = before
 
 
 @torch.compiler.disable
-def _start(model: PreTrainedModel, shift: int | None, inputs: dict[str, Any]) -> HeadCall:
+def _start(unpadding: Unpadding, inputs: Mapping[str, Any], own: Callable[..., Any] | None = None) -> HeadCall:
+    model = unpadding.planner.model
+    if unpadding.planner.media_in(inputs) and (boundaries := read_boundaries(inputs)) and boundaries.is_packed:
+        unpadding.planner.require_packable(inputs)  # before a head encodes the images itself
+    inputs = guard_labels(inputs, unpadding.label_shift)
+    if _would_balance_pads(model, inputs) and (boundaries := read_boundaries(inputs)) and boundaries.is_packed:
+        inputs["attention_mask"] = mask_of_filled_rows(inputs, boundaries)
+    call = HeadCall(inputs)
+    if unpadding.answers_questions and (boundaries := read_boundaries(inputs)):
+        call.inputs, call.pads = guard_answers(inputs, boundaries.real), torch.from_numpy(~boundaries.real)
     # Another's `forward` may treat rows differently on the way to the output layer, where they share a token.
-    is_transformers_own = type(model).forward.__module__.startswith("transformers.")
-    if is_transformers_own and (layer := model.get_output_embeddings()) is not None:
+    forwards = (type(model).forward, own)
+    call.has_own_forward = all(str(getattr(each, "__module__", "")).startswith("transformers.") for each in forwards)
+    if call.has_own_forward and (layer := model.get_output_embeddings()) is not None:
         _hook(layer)  # each time, since resizing and PEFT replace it
-    return guard_labels(inputs, shift)
+    return call
+
+
+def _would_balance_pads(model: nn.Module, inputs: Mapping[str, Any]) -> bool:
+    """Without a mask, a mixture of experts takes its auxiliary loss over the pads that fill up a packed row too."""
+    is_asked = inputs.get("output_router_logits")
+    if is_asked is None:
+        is_asked = getattr(model.config.get_text_config(), "output_router_logits", False)  # type: ignore[union-attr,operator]
+    return bool(is_asked) and has(inputs, "labels") and has(inputs, "input_ids") and not has(inputs, "attention_mask")
+
+
+def hook_head(module: nn.Module) -> None:
+    """`module` is the model, or a wrapper that hands its inputs straight to the model's `forward`."""
+    if _before_head not in module._forward_pre_hooks.values():
+        module.register_forward_pre_hook(_before_head, with_kwargs=True)
+        module.register_forward_hook(_after_head, always_call=True)
+
+
+@torch.compiler.disable
+def _before_head(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+    if getattr(module, "_is_replica", False):
+        raise PadwiseError("An unpadded model cannot run under DataParallel. Launch with torchrun or accelerate.")
+    if (unpadding := unpadding_of(module)) is None:
+        return None
+    model = unpadding.planner.model
+    if vars(model).get("forward") is vars(model).get(OUR_FORWARD) and not kwargs.get("fused_lm_head"):
+        return None
+    outer = current.head_call
+    if outer and outer.hooked is not module and outer.inputs.get("input_ids") is kwargs.get("input_ids"):
+        return None  # The hook of a wrapper has prepared this call.
+    names = list(inspect.signature(type(model).forward).parameters)[1 : len(args) + 1]
+    current.head_call = _start(unpadding, dict(zip(names, args, strict=False)) | kwargs)
+    current.head_call.hooked = module
+    inputs = dict(with_trained_labels_only(current.head_call))
+    return (*(inputs.pop(name) for name in names), *args[len(names) :]), inputs
+
+
+@torch.compiler.disable
+def _after_head(module: nn.Module, _: Any, output: Any) -> None:
+    if (call := current.head_call) is None or call.hooked is not module:
+        return
+    current.head_call = None
+    if call.trained is not None and output is not None:  # It is None after an error.
+        put_scores_back(output, call.trained)
+
+
+def hook_answer_layers(model: Any) -> None:
+    """A question's answer is a softmax over its whole row, in which a pad must have no share."""
+    of_backbone = set(model.base_model.modules())
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear) and layer.out_features <= 2 and layer not in of_backbone:
+            layer.register_forward_hook(_rule_pads_out)
+
+
+def _rule_pads_out(_: nn.Module, __: Any, logits: Tensor) -> Tensor | None:
+    call = current.head_call
+    if call is None or call.pads is None or logits.shape[:-1] != call.pads.shape:
+        return None
+    return logits.masked_fill(call.pads.to(logits.device)[..., None], torch.finfo(logits.dtype).min)
 
 
 def _hook(layer: nn.Module) -> None:
@@ -45,13 +121,8 @@ def _hook(layer: nn.Module) -> None:
         layer.register_forward_hook(_put_logits_back)
 
 
-def hook_fused_head(model: nn.Module) -> None:
-    model.register_forward_pre_hook(before_fused_head, with_kwargs=True)
-    model.register_forward_hook(after_fused_head, always_call=True)
-
-
-def unhook(module: nn.Module) -> None:
-    ours = (_take_states, _put_logits_back, before_fused_head, after_fused_head)
+def unhook(module: nn.Module, *others: Callable[..., Any]) -> None:
+    ours = (_take_states, _put_logits_back, _before_head, _after_head, _rule_pads_out, *others)
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         for key in [key for key, hook in hooks.items() if hook in ours]:
             del hooks[key]

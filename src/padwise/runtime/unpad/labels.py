@@ -1,41 +1,91 @@
-"""See that no label is compared with a pad's output, unless the batch keeps its pads."""
+"""See that a loss holds each label against an output of its own sequence, and never a pad's or a neighbour's."""
 
-import warnings
+from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
-from padwise.errors import PadwiseWarning
+from padwise.errors import PadwiseError
 from padwise.records.record import IGNORE_INDEX
-from padwise.runtime.unpad.current import HeadCall
+from padwise.runtime.unpad.boundaries import Boundaries, has, read_boundaries
 
 
-def guard_labels(inputs: dict[str, Any], shift: int | None) -> HeadCall:
-    """A label is compared with the output `shift` columns before it, if they are for tokens. Edits `inputs`."""
-    call = HeadCall(inputs)
-    name = "labels" if inputs.get("shift_labels") is None else "shift_labels"
-    labels, mask = inputs.get(name), inputs.get("attention_mask")
-    if shift is None or not torch.is_tensor(labels) or not torch.is_tensor(mask) or labels.shape != mask.shape:
-        return call
-    shift, real = shift if name == "labels" else 0, mask.to(labels.device) != 0
-    reads_pad = (labels != IGNORE_INDEX) & ~real.roll(shift, 1)
-    reads_pad[:, :shift] = False
-    if reads_pad.any():
-        is_first = real & (real.cumsum(1) == 1)
-        call.keeps_pads = bool((reads_pad & ~is_first).any())
-        if call.keeps_pads:
-            message = (
-                "This batch has labels that are predicted from pads, so its pads are computed too. "
-                f"Set the labels to {IGNORE_INDEX} wherever the attention_mask is 0."
-            )
-        else:
-            inputs[name] = labels.masked_fill(is_first, IGNORE_INDEX)
-            if inputs.get("num_items_in_batch") is not None:
-                inputs["num_items_in_batch"] = inputs["num_items_in_batch"] - int(reads_pad.sum())
-            message = (
-                "In this left-padded batch, a row's first label would be predicted from a pad. It is left out of the "
-                "loss, as it is for the row alone, though Trainer's count over several batches still includes some. "
-                f"Set it to {IGNORE_INDEX}, or pad on the right."
-            )
-        warnings.warn(message, PadwiseWarning, stacklevel=1)
-    return call
+def guard_labels(inputs: Mapping[str, Any], shift: int | None) -> dict[str, Any]:
+    """Return the inputs with the labels that each sequence has alone. A label is for the output `shift` columns back.
+
+    Raises `PadwiseError` if the loss would read a pad's output.
+    """
+    name = "shift_labels" if has(inputs, "shift_labels") else "labels"
+    labels = inputs.get(name)
+    boundaries = read_boundaries(inputs) if shift is not None and isinstance(labels, Tensor) else None
+    if boundaries is None or labels is None or labels.shape != boundaries.real.shape:
+        return dict(inputs)
+    real, starts, is_trained = boundaries.real, boundaries.starts, (labels != IGNORE_INDEX).cpu().numpy()
+    if not shift:
+        is_first, reads_pad = np.zeros_like(real), ~real
+    elif name == "shift_labels":
+        is_first, reads_pad = ~real & np.roll(starts, -1, 1) & _past_first_column(real)[:, ::-1], ~real
+    else:  # Pads between two tokens repeat the earlier one's output, so the later one is predicted as it is alone.
+        is_first = starts & _past_first_column(real)
+        reads_pad = ~real & ~np.roll(real, 1, 1) & _past_first_column(real)
+    if (is_trained & reads_pad & ~is_first).any():
+        raise PadwiseError(
+            "This batch has labels on its pads, so its loss would depend on how much it is padded. "
+            f"Set the labels to {IGNORE_INDEX} wherever the attention_mask is 0. To train an EOS, give it a mask of 1."
+        )
+    if not (is_trained & is_first).any():
+        return dict(inputs)
+    guarded = {**inputs, name: labels.masked_fill(torch.from_numpy(is_first).to(labels.device), IGNORE_INDEX)}
+    if has(inputs, "num_items_in_batch"):
+        is_predicted = is_trained & _past_first_column(real) if name == "labels" else is_trained
+        guarded["num_items_in_batch"] = _recounted(inputs["num_items_in_batch"], is_trained, is_predicted, is_first)
+    return guarded
+
+
+def _past_first_column(like: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    return np.broadcast_to(np.arange(like.shape[1]) > 0, like.shape)
+
+
+def _recounted(
+    given: Any, is_trained: NDArray[np.bool_], is_predicted: NDArray[np.bool_], is_first: NDArray[np.bool_]
+) -> Any:
+    """A count over other batches too may hold first labels of theirs, and there is no telling how many."""
+    left = int((is_predicted & ~is_first).sum())
+    if int(given) not in (left, is_predicted.sum(), is_trained.sum()):
+        raise PadwiseError(
+            "A sequence's first label would be predicted from a pad or from the sequence before it, and "
+            f"num_items_in_batch counts such labels in other batches. Set each first label to {IGNORE_INDEX} "
+            "before counting, as padwise.Collator does."
+        )
+    return given * 0 + left  # of the caller's type, and on their device
+
+
+def mask_of_filled_rows(
+    inputs: Mapping[str, Any], boundaries: Boundaries, pad_ids: Collection[int | None] | None = None
+) -> Tensor:
+    """Return the mask of flat or packed rows that came with none. Their pads end a row, as sequences with no label."""
+    ids = inputs["input_ids"]
+    tokens, is_trained = ids.cpu().numpy(), (inputs["labels"] != IGNORE_INDEX).cpu().numpy()
+    may_be_pad = (tokens == tokens[:, -1:]) & ~is_trained
+    if pad_ids is not None:
+        may_be_pad &= np.isin(tokens, list(pad_ids))
+    ends_row = np.logical_and.accumulate(may_be_pad[:, ::-1], 1)[:, ::-1]
+    is_pad = np.logical_or.accumulate(ends_row & boundaries.starts & _past_first_column(ends_row), 1)
+    return torch.from_numpy(~is_pad).to(ids.device, torch.long)
+
+
+def guard_answers(inputs: Mapping[str, Any], real: NDArray[np.bool_]) -> dict[str, Any]:
+    """Return a question's inputs. An answer past its row's end is put past the batch's, where the loss ignores it."""
+    guarded, width = dict(inputs), real.shape[1]
+    ends = width - real[:, ::-1].argmax(1)
+    for name in ("start_positions", "end_positions"):
+        if has(inputs, name):
+            columns = inputs[name].flatten().clamp(min=0).cpu().numpy()
+            columns = np.where(columns < ends, columns, width)
+            if not real[columns < width, columns[columns < width]].all():
+                raise PadwiseError(f"One of the {name} is on a pad. Count a row's left pads, or pad on the right.")
+            guarded[name] = inputs[name].new_tensor(columns).view_as(inputs[name])
+    return guarded

@@ -6,6 +6,7 @@ Telling them the boundaries would not do, since most of their implementations ig
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -90,8 +91,24 @@ class _Apart:
         self.parts = parts
 
 
+def each_sequence_forward(mixer: nn.Module) -> Callable[..., Any]:
+    """Return a wrapper around the mixer's present `forward`."""
+    own = partial(_forward_afresh, mixer.forward) if _rescales_positions(mixer) else mixer.forward
+    return partial(_forward_each_sequence, own)
+
+
+def _forward_afresh(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamic RoPE keeps the scale of the longest sequence that it has seen, until it sees a short one."""
+
+    def at_start(value: Any) -> Any:
+        return value[..., :1] * 0 if isinstance(value, Tensor) and not value.is_floating_point() else value
+
+    own(*map(at_start, args), **{name: at_start(value) for name, value in kwargs.items()})
+    return own(*args, **kwargs)
+
+
 @torch.compiler.disable
-def forward_each_sequence(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _forward_each_sequence(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not current.in_backbone and ModuleTracker().is_bw:
         raise PadwiseError(
             "A layer is being recomputed by a kind of checkpointing that loses the boundaries of its sequences. "

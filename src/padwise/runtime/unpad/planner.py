@@ -8,21 +8,19 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
 from padwise.batching.lengths import steps_within
+from padwise.batching.pad_limits import PadLimits
 from padwise.batching.prefixes import PrefixTree, prefix_tree
 from padwise.checkpoint.architecture import rope_limit
 from padwise.errors import PadwiseError
-from padwise.records.unpacking import lengths_between, sequence_starts
+from padwise.runtime.unpad.boundaries import Boundaries, has, has_cache, on_host, read_boundaries, tokens_in
+from padwise.runtime.unpad.current import current
 from padwise.runtime.unpad.flat_row import FlatRow
+from padwise.runtime.unpad.media import TYPE_INPUTS, media_in
 from padwise.runtime.unpad.savings import Savings
-from padwise.transformers_compat import CACHE_ARGUMENTS
-
-BOUNDARY_INPUTS = ("position_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
-TYPE_INPUTS = ("token_type_ids", "mm_token_type_ids")
-_TEXT_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "logits_to_keep", *BOUNDARY_INPUTS, *TYPE_INPUTS}
 
 _NO_CACHE = "Packed sequences cannot share a cache. Generate from padded batches."
 _LEAST_SHARED = 0.02  # of the real tokens. Copying the keys for each branch costs about half of this
@@ -43,52 +41,75 @@ class Planner:
 
     model: PreTrainedModel
     arguments: frozenset[str]  # that its backbones name
+    other_arguments: frozenset[str]  # for inputs beyond text, such as images
+    limits: PadLimits  # of the model's own path
     position_offset: int
     positions_follow_pad: bool
     is_decoder: bool
-    is_multimodal: bool
+    has_mixers: bool
     can_share: bool = False  # as the self-test found: no token's result depends on a later one
     share_prefixes: bool = False
-    keeps_pads: bool = False
     flattens_full_batches: bool = False  # for a kernel that needs a flat row
     savings: Savings = field(default_factory=Savings)
 
     def plan(self, inputs: Mapping[str, Any], *, keeps_pads: bool = False) -> Plan | None:
         """None for the model's own path."""
-        tokens = inputs.get("input_ids") if inputs.get("input_ids") is not None else inputs.get("inputs_embeds")
-        mask, has_cache = inputs.get("attention_mask"), any(inputs.get(name) is not None for name in CACHE_ARGUMENTS)
-        if has_cache and inputs.get("cu_seq_lens_q") is not None and len(inputs["cu_seq_lens_q"]) > 2:
+        tokens = tokens_in(inputs)
+        if has_cache(inputs) and has(inputs, "cu_seq_lens_q") and len(inputs["cu_seq_lens_q"]) > 2:
             raise PadwiseError(_NO_CACHE)
-        if tokens is None or tokens.ndim != 2 + tokens.is_floating_point() or tokens.shape[1] == 1:
+        if tokens is None or tokens.shape[1] == 1:
             return None
-        if mask is not None and (not torch.is_tensor(mask) or mask.shape != tokens.shape[:2]):
-            return None  # the caller's own mask for each pair of tokens, or one that covers a cache too
-
-        numbers, positions = _on_host(mask), _on_host(_text_positions(inputs.get("position_ids")))
-        real = np.ones(tokens.shape[:2], bool) if numbers is None else numbers != 0
-        cu_seqlens, seq_idx = _on_host(inputs.get("cu_seq_lens_q")), _on_host(inputs.get("seq_idx"))
-        starts = sequence_starts(real, positions, cu_seqlens, [numbers, seq_idx])
-        is_packed = bool(starts.sum(1).max(initial=0) > 1)
-        if is_packed and has_cache:
-            raise PadwiseError(_NO_CACHE)
-        if not is_packed and (has_cache or inputs.get("use_cache")):
+        if (boundaries := read_boundaries(inputs)) is None:
+            self._require_mask_to_suffice(inputs)
+            return None
+        real, lengths, is_packed = boundaries.real, boundaries.lengths, boundaries.is_packed
+        if is_packed:
+            self.require_packable(inputs)
+        elif has_cache(inputs) or (inputs.get("use_cache") and not self.limits.problem(real)):
             return None
 
-        plan, lengths = None, lengths_between(starts[real])
+        plan = None
         if is_packed or (len(lengths) and not keeps_pads and self._can_drop_pads(inputs)):
-            counted = self._positions_alone(inputs, real, lengths)
-            tree = None if is_packed else self._tree(inputs, real, lengths, counted if positions is None else positions)
+            counted = self.positions_alone(inputs, real, lengths)
+            tree = None if is_packed else self._tree(inputs, boundaries, counted)
             has_work = is_packed or tree or self.flattens_full_batches or not real.all()
             if has_work and (is_packed or not _has_row_adapters(self.model)):
                 plan = Plan(FlatRow(real, lengths.tolist(), tree, tokens.device), counted, is_packed)
         self.savings += Savings(real.size, int(lengths.sum()), plan.row.size if plan else real.size)
         return plan
 
-    def _positions_alone(
+    def media_in(self, inputs: Mapping[str, Any]) -> list[str]:
+        """Return the names of the call's images and the like, whether they reach the backbone or only its head."""
+        given = {**(current.head_call.inputs if current.head_call else {}), **_without_blanks(inputs)}
+        tokens = tokens_in(inputs)
+        return media_in(self.model, given, self.other_arguments, None if tokens is None else tokens.shape[:2])
+
+    def require_packable(self, inputs: Mapping[str, Any]) -> None:
+        if has_cache(inputs):
+            raise PadwiseError(_NO_CACHE)
+        if names := self.media_in(inputs):
+            raise PadwiseError(
+                f"This batch has several sequences in a row, and also {', '.join(names)}. unpad keeps sequences apart "
+                "only for plain text. Give each sequence a row of its own, in a padded batch."
+            )
+
+    def _require_mask_to_suffice(self, inputs: Mapping[str, Any]) -> None:
+        """The caller's own mask for each pair of tokens reaches attention, and no mixer."""
+        mask = inputs.get("attention_mask")
+        if not self.has_mixers or has_cache(inputs) or not torch.is_tensor(mask) or mask.ndim != 4:
+            return
+        if (boundaries := read_boundaries({**inputs, "attention_mask": None})) and boundaries.is_packed:
+            raise PadwiseError(
+                f"{self.limits.name} has layers that a 4D attention_mask does not keep from mixing packed sequences. "
+                "Leave the mask out: after unpad, position_ids keep them apart."
+            )
+
+    def positions_alone(
         self, inputs: Mapping[str, Any], real: NDArray[np.bool_], lengths: NDArray[np.int64]
     ) -> NDArray[np.int64]:
         positions, offset = np.full(real.shape, self.position_offset), self.position_offset
-        if self.positions_follow_pad and (ids := _on_host(inputs.get("input_ids"))) is not None:
+        ids = on_host(inputs.get("input_ids")) if self.positions_follow_pad else None
+        if ids is not None and ids.shape == real.shape:
             # Such a model gives the pad's id no position of its own, even where a text spells it.
             is_counted = ids[real] != offset - 1
             counts = np.cumsum(is_counted)
@@ -100,22 +121,21 @@ class Planner:
 
     def _can_drop_pads(self, inputs: Mapping[str, Any]) -> bool:
         """Not with an image or another input whose layout is unknown, nor where attention maps are asked for."""
-        if self.keeps_pads or inputs.get("output_attentions", self.model.config.output_attentions):
+        wants_maps = inputs.get("output_attentions")
+        if self.model.config.output_attentions if wants_maps is None else wants_maps:
             return False
-        others = (inputs[name] for name in inputs.keys() & self.arguments - _TEXT_INPUTS)
-        if any(not isinstance(value, bool | int | float | str | None) for value in others):
-            return False
-        return not (self.is_multimodal and any(inputs[name].any() for name in TYPE_INPUTS if _has(inputs, name)))
+        return not has(inputs, "cache_position") and not self.media_in(inputs)
 
-    def _tree(
-        self, inputs: Mapping[str, Any], real: NDArray[np.bool_], lengths: NDArray[np.int64], positions: NDArray[Any]
-    ) -> PrefixTree | None:
+    def _tree(self, inputs: Mapping[str, Any], boundaries: Boundaries, counted: NDArray[np.int64]) -> PrefixTree | None:
         """None unless sharing saves work and changes no result."""
-        config = self.model.config.get_text_config()
+        config, real, lengths = self.model.config.get_text_config(), boundaries.real, boundaries.lengths
         is_causal = self.can_share and getattr(config, "is_causal", True) and inputs.get("is_causal") is not False
-        if not (self.share_prefixes and is_causal and len(lengths) > 1 and _has(inputs, "input_ids")):
+        if not (self.share_prefixes and is_causal and len(lengths) > 1 and has(inputs, "input_ids")):
             return None
-        features = [_on_host(inputs[name]) for name in ("input_ids", *TYPE_INPUTS) if _has(inputs, name)]
+        if any(torch.is_tensor(inputs.get(name)) for name in self.other_arguments):  # equal ids may differ in these
+            return None
+        positions = counted if boundaries.positions is None else boundaries.positions
+        features = [on_host(inputs[name]) for name in ("input_ids", *TYPE_INPUTS) if has(inputs, name)]
         given = inputs.get("position_ids")
         features += list(given.cpu().numpy()) if given is not None and given.ndim == 3 else [positions]
         tokens = np.stack([np.broadcast_to(each, real.shape)[real] for each in features], 1)  # type: ignore[arg-type]
@@ -126,19 +146,8 @@ class Planner:
         return tree if is_worthwhile and not _adds_noise(self.model) else None
 
 
-def _has(inputs: Mapping[str, Any], name: str) -> bool:
-    return inputs.get(name) is not None
-
-
-def _on_host(tensor: Tensor | None) -> NDArray[np.int64] | None:
-    return None if tensor is None else tensor.long().cpu().numpy()
-
-
-def _text_positions(positions: Tensor | None) -> Tensor | None:
-    """Multimodal RoPE has time, height and width, and perhaps the text's own positions before them."""
-    if positions is not None and positions.ndim == 3:
-        return positions[0] if len(positions) == 4 else None
-    return positions
+def _without_blanks(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in inputs.items() if value is not None}
 
 
 def _adds_noise(model: nn.Module) -> bool:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from padwise.batching.blank_weights import without_blank_weights
 from padwise.batching.flat import boundary_inputs
 from padwise.batching.padding import Layout, choose_pad_id, model_inputs
 from padwise.batching.samples import require_close, sample_sequences, without_dropout
@@ -47,8 +48,10 @@ class Proof:
         flat["position_ids"] = boundary_inputs(_LENGTHS, (1, -1), self._offset)["position_ids"]
         middle = _WATCHED.start + _COMMON
         states, reached = self._reach(flat, slice(_WATCHED.start, middle))
-        is_causal = not reached[middle:].any()
-        reached |= self._reach(flat, slice(middle, _WATCHED.stop))[1]
+        from_later = self._reach(flat, slice(middle, _WATCHED.stop))[1]
+        # Where no gradient passes between tokens at all, its absence in one direction proves nothing.
+        is_causal = bool(from_later[:middle].any()) and not reached[middle:].any()
+        reached |= from_later
         if reached[: _WATCHED.start].any() or reached[_WATCHED.stop :].any():
             raise ModelError(
                 "a layer outside attention, such as a recurrence or a convolution, mixes neighbouring tokens"
@@ -107,11 +110,12 @@ class Proof:
 
 @contextmanager
 def proving(model: PreTrainedModel, spec: TokenSpec) -> Iterator[Proof]:
-    """In here the model has no dropout, and windows that the samples reach past, if it can run with those."""
+    """In here the model has no dropout and no blank weights, and if it can, windows that the samples reach past."""
     with ExitStack() as stack:
         stack.enter_context(without_dropout(model))
         stack.enter_context(quiet_transformers())
         stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(without_blank_weights(model))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast(model.device.type, enabled=False))
         shortened = stack.enter_context(ExitStack())

@@ -1,30 +1,43 @@
 """`unpad`: switch a model to flat rows, in the cheapest way that its self-test proves right."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedModel
 
-from padwise.batching.flat import UNPADDED, is_unpadded
-from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.batching.flat import is_unpadded
+from padwise.batching.pad_effect import measure_pad_limits
+from padwise.batching.pad_limits import PadLimits, Place
+from padwise.batching.padding import choose_pad_id
+from padwise.batching.trainer_import import change_trainer
+from padwise.checkpoint.checkpoint import Checkpoint, inside_wrappers
 from padwise.checkpoint.files import ModelFiles
 from padwise.checkpoint.heads import Head
 from padwise.checkpoint.spec import TokenSpec, build_spec
-from padwise.errors import ModelError, PadwiseError, PadwiseWarning
+from padwise.errors import ModelError, PadwiseError, suppress_unless_out_of_memory
 from padwise.runtime.models import transformers_model
 from padwise.runtime.self_test import reason_for
-from padwise.runtime.unpad.backbone import Unpadding
+from padwise.runtime.unpad.media import other_arguments
 from padwise.runtime.unpad.mixers import NO_INTERFACE, bypasses_interface, find_mixers
+from padwise.runtime.unpad.peft_wrappers import guard_wrappers
 from padwise.runtime.unpad.planner import Planner
 from padwise.runtime.unpad.proof import Proof, proving
 from padwise.runtime.unpad.ragged import NAMES, underlying_attention
 from padwise.runtime.unpad.savings import Savings
-from padwise.runtime.unpad.wrapping import backbones_of, unwrap, wrap
-from padwise.transformers_compat import attention_name, attention_restorer, is_sharded, set_attention
+from padwise.runtime.unpad.trainer_counts import wrap_counting
+from padwise.runtime.unpad.unpadding import Unpadding, unpadding_of
+from padwise.runtime.unpad.wrapping import backbones_of, unwrap, wrap, wrap_replaced_backbones
+from padwise.transformers_compat import (
+    attention_name,
+    attention_restorer,
+    is_sharded,
+    loads_on_first_rank_only,
+    plain_attention_name,
+    set_attention,
+    set_plain_attention,
+)
 
 Model = TypeVar("Model")
 
@@ -32,8 +45,8 @@ Model = TypeVar("Model")
 def unpad(model: Model, share_prefixes: bool = True) -> Model:
     """In place, make a model compute no pad, and keep the sequences of flat and packed rows apart. Returns the model.
 
-    A padded batch runs as one flat row, and its outputs come back in the batch's shape. `generate` and batches with
-    images take the model's own path, and nothing of this is saved with it.
+    A padded batch runs as one flat row, and its outputs come back in the batch's shape. `generate` and padded batches
+    with images keep their pads, and packed rows with images are refused. Nothing of this is saved with the model.
 
     Args:
         model: A loaded transformers model, bare or inside PEFT's wrapper. Call this before DDP, FSDP or `torch.compile`
@@ -50,17 +63,19 @@ def unpad(model: Model, share_prefixes: bool = True) -> Model:
         _require_whole_weights(core)
         unwrap(core)  # if its attention was changed after an earlier call
         try:
-            make_ragged(core, build_spec(Checkpoint(ModelFiles(""), ModelFiles(""), core.config, model=core)))
+            spec = build_spec(Checkpoint(ModelFiles(""), ModelFiles(""), core.config, model=core))
+            limits = measure_pad_limits(core, spec, get_args(Place), choose_pad_id(spec))
+            make_ragged(core, spec).planner.limits = limits
         except Exception as error:  # the model's own code, given what it did not expect
             raise ModelError(
                 f"{type(core).__name__} cannot keep packed sequences apart: {reason_for(error)}. "
                 "The model is unchanged. Use padded batches, with TokenBudgetSampler to keep the pads few."
             ) from error
-    planner = _unpadding_of(core).planner
-    planner.share_prefixes = share_prefixes
-    if planner.keeps_pads:
-        message = f"{type(core).__name__} takes a softmax over each whole row, so its padded batches keep their pads."
-        warnings.warn(message, PadwiseWarning, stacklevel=2)
+    unpadding = _required_unpadding(core)
+    unpadding.planner.share_prefixes = share_prefixes
+    wrap_replaced_backbones(unpadding)
+    guard_wrappers(model)
+    change_trainer(wrap_counting)
     return model
 
 
@@ -70,14 +85,13 @@ def savings(model: object) -> Savings:
     Args:
         model: A model that has been through `unpad`, bare or inside any wrapper.
     """
-    return _unpadding_of(transformers_model(model)).planner.savings
+    return _required_unpadding(inside_wrappers(model) or transformers_model(model)).planner.savings
 
 
-def _unpadding_of(model: PreTrainedModel) -> Unpadding:
-    for module in model.modules():
-        if isinstance(unpadding := vars(module).get(UNPADDED), Unpadding):
-            return unpadding
-    raise PadwiseError("This model still computes its pads. Call padwise.unpad(model) first.")
+def _required_unpadding(model: PreTrainedModel) -> Unpadding:
+    if (unpadding := unpadding_of(model)) is None:
+        raise PadwiseError("This model still computes its pads. Call padwise.unpad(model) first.")
+    return unpadding
 
 
 def _require_whole_weights(model: PreTrainedModel) -> None:
@@ -85,7 +99,7 @@ def _require_whole_weights(model: PreTrainedModel) -> None:
     if is_sharded(model):
         raise ModelError(f"{type(model).__name__} is already sharded, so its self-test cannot run. {order}")
     is_offloaded = hasattr(model, "hf_device_map")  # whose weights accelerate brings in for each call
-    if not is_offloaded and any(weight.is_meta for weight in model.parameters()):
+    if not is_offloaded and not loads_on_first_rank_only() and any(weight.is_meta for weight in model.parameters()):
         raise ModelError(f"{type(model).__name__} is on the meta device, so its self-test cannot run. {order}")
 
 
@@ -97,19 +111,22 @@ def make_ragged(
     restore_attention, text_model = attention_restorer(model), backbones_of(model)[-1]
     choices = [find_mixers(text_model, generously=each) for each in (False, True)]
     *others, last = [only(text_model)] if only else choices[:1] if choices[0] == choices[1] else choices
-    with proving(model, spec) as proof:
-        try:
+    try:
+        set_plain_attention(model)  # The references must run here too, and flash attention may not.
+        with proving(model, spec) as proof:
             _set_ragged_attention(model)
-            for mixers in others:
-                with suppress(Exception):
-                    return _switch(model, spec, mixers, proof)
-            return _switch(model, spec, last, proof)
-        except BaseException as error:
-            has_interface = attention_name(model.config) in NAMES.values()
-            restore_attention()
-            if isinstance(error, Exception) and not has_interface:
-                raise ModelError(NO_INTERFACE) from error
-            raise
+            try:
+                for mixers in others:
+                    with suppress_unless_out_of_memory():
+                        return _switch(model, spec, mixers, proof)
+                return _switch(model, spec, last, proof)
+            except Exception as error:
+                if attention_name(model.config) not in NAMES.values():
+                    raise ModelError(NO_INTERFACE) from error
+                raise
+    except BaseException:
+        restore_attention()
+        raise
 
 
 def _require_packable(model: PreTrainedModel, spec: TokenSpec) -> None:
@@ -128,13 +145,12 @@ def _require_packable(model: PreTrainedModel, spec: TokenSpec) -> None:
 
 
 def _set_ragged_attention(model: PreTrainedModel) -> None:
-    """Flash and flex attention pick their kernel by the name that we replace, so we cannot build on them."""
-    own = underlying_attention(attention_name(model.config))
-    *others, last = [own] if own in NAMES else NAMES
-    for attention in others:
-        with suppress(ValueError):
-            return set_attention(model, NAMES[attention])
-    return set_attention(model, NAMES[last])
+    """Any other attention picks its kernel by the name that we replace, so we cannot build on it."""
+    own = underlying_attention(attention_name(model.config.get_text_config()))
+    try:
+        set_attention(model, NAMES[own if own in NAMES else plain_attention_name(model)])
+    except ValueError as error:
+        raise ModelError(NO_INTERFACE) from error
 
 
 def _switch(model: PreTrainedModel, spec: TokenSpec, mixers: Sequence[nn.Module], proof: Proof) -> Unpadding:
@@ -144,14 +160,17 @@ def _switch(model: PreTrainedModel, spec: TokenSpec, mixers: Sequence[nn.Module]
     planner = Planner(
         model,
         arguments,
+        other_arguments(model, arguments),
+        PadLimits.of(model.config, architecture.name),
         spec.position_offset,
         architecture.positions_follow_pad,
         is_decoder,
-        "text_config" in model.config.sub_configs,
+        bool(mixers),
     )
-    unpadding = Unpadding(planner, has_mixers=bool(mixers))
     label_shifts = {Head.LANGUAGE_MODEL: 1, Head.MASKED_LANGUAGE_MODEL: 0, Head.TOKEN_CLASSIFIER: 0}
-    wrap(unpadding, mixers, label_shifts.get(architecture.head))
+    unpadding = Unpadding(planner, mixers, label_shifts.get(architecture.head))
+    unpadding.answers_questions = architecture.head is Head.QUESTION_ANSWERING
+    wrap(unpadding)
     try:
         is_causal = proof.require_separation()
         planner.can_share = planner.share_prefixes = is_causal
@@ -161,5 +180,4 @@ def _switch(model: PreTrainedModel, spec: TokenSpec, mixers: Sequence[nn.Module]
         unwrap(model)
         raise
     planner.share_prefixes, planner.savings = False, Savings()
-    planner.keeps_pads = architecture.head is Head.QUESTION_ANSWERING
     return unpadding

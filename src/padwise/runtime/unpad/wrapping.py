@@ -1,10 +1,11 @@
 """Put our wrappers on a model's modules, and take them off again.
 
-Each replaces a `forward`. A hook would not do: PEFT and others call `forward` itself, and would pass it by.
+Each replaces a `forward`. A hook would not do: PEFT and others call `forward` itself, and would pass it by. But hooks
+outlast a `forward` that someone else replaces later, and so they watch for that.
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial, update_wrapper
 from inspect import Parameter
 from typing import Any
@@ -14,12 +15,22 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from padwise.batching.flat import UNPADDED
-from padwise.runtime.unpad.backbone import Unpadding, forward_flat
-from padwise.runtime.unpad.head import forward_with_head, hook_fused_head, loss_of_trained_tokens, unhook
-from padwise.runtime.unpad.mixers import forward_each_sequence
+from padwise.errors import PadwiseError
+from padwise.runtime.unpad.backbone import forward_flat
+from padwise.runtime.unpad.current import current
+from padwise.runtime.unpad.head import (
+    OUR_FORWARD,
+    forward_with_head,
+    hook_answer_layers,
+    hook_head,
+    loss_of_trained_tokens,
+    unhook,
+)
+from padwise.runtime.unpad.mixers import each_sequence_forward
+from padwise.runtime.unpad.unpadding import Unpadding
 from padwise.transformers_compat import has_causal_loss
 
-_OURS = "padwise_forward"
+_LATEST = "padwise_latest_forward"  # the outermost `forward` that is known to reach our wrapper
 _EARLIER = "padwise_earlier_forward"  # the module's own attribute of that name, or None if it had only its class's
 
 
@@ -33,44 +44,81 @@ def backbones_of(model: PreTrainedModel) -> list[PreTrainedModel]:
     return headless or holders
 
 
-def wrap(unpadding: Unpadding, mixers: Sequence[nn.Module], label_shift: int | None) -> None:
+def wrap(unpadding: Unpadding) -> None:
     model = unpadding.planner.model
-    for mixer in mixers:
-        _replace_forward(mixer, partial(forward_each_sequence, mixer.forward))
-    for backbone in (backbones := backbones_of(model)):
-        _replace_forward(backbone, _by_name(partial(forward_flat, unpadding, backbone), backbone.forward))
+    for mixer in unpadding.mixers:
+        replace_forward(mixer, each_sequence_forward(mixer))
+    for backbone in backbones_of(model):
+        replace_forward(backbone, _flat_forward(unpadding, backbone))
         vars(backbone)[UNPADDED] = unpadding
-    if model not in backbones:
+        backbone.register_forward_pre_hook(_before_backbone)
+        backbone.register_forward_hook(_after_backbone)
+    if unpadding.has_head:
         # Trainer drops each column that `forward` does not name, and a packed row's positions are its boundaries.
         lacks_positions = "position_ids" not in unpadding.planner.arguments
-        forward = _by_name(partial(forward_with_head, model, label_shift), model.forward)
-        _replace_forward(model, forward, with_positions=lacks_positions)
-        if label_shift:
-            hook_fused_head(model)
-        if label_shift and has_causal_loss(model):
+        forward = by_name(partial(forward_with_head, unpadding), model.forward)
+        replace_forward(model, forward, with_positions=lacks_positions)
+        hook_head(model)
+        if unpadding.answers_questions:
+            hook_answer_layers(model)
+        if unpadding.label_shift and has_causal_loss(model):
             model.loss_function = partial(loss_of_trained_tokens, model.loss_function)
+
+
+def wrap_replaced_backbones(unpadding: Unpadding) -> None:
+    for backbone in backbones_of(unpadding.planner.model):
+        _wrap_again(backbone, partial(_flat_forward, unpadding))
+
+
+def _flat_forward(unpadding: Unpadding, backbone: nn.Module) -> Callable[..., Any]:
+    return by_name(partial(forward_flat, unpadding, backbone), backbone.forward)
+
+
+def _wrap_again(module: nn.Module, wrapper_of: Callable[[nn.Module], Any]) -> None:
+    """Wrap a `forward` that was put in place of ours. If it only wraps ours, the inner wrapper has nothing to do."""
+    if vars(module).get("forward") is not vars(module).get(_LATEST):
+        forward = update_wrapper(wrapper_of(module), module.forward, updated=())
+        module.forward = vars(module)[_LATEST] = forward
+
+
+@torch.compiler.disable
+def _before_backbone(backbone: nn.Module, _: Any) -> None:
+    if unpadding := vars(backbone).get(UNPADDED):
+        current.reached_wrapper = False
+        for mixer in unpadding.mixers:
+            _wrap_again(mixer, each_sequence_forward)
+
+
+@torch.compiler.disable
+def _after_backbone(backbone: nn.Module, *_: Any) -> None:
+    if UNPADDED in vars(backbone) and not current.reached_wrapper:
+        raise PadwiseError(
+            f"The forward of {type(backbone).__name__} was replaced after unpad, so pads and packed sequences would "
+            "change its results. Call padwise.unpad(model) again, after whatever replaces it."
+        )
 
 
 def unwrap(model: nn.Module) -> None:
     for module in model.modules():
-        unhook(module)
+        unhook(module, _before_backbone, _after_backbone)
         vars(module).pop(UNPADDED, None)
         for name, value in list(vars(module).items()):
             if isinstance(value, partial) and value.func is loss_of_trained_tokens:
                 vars(module)[name] = value.args[0]
         if _EARLIER in vars(module):
-            del module.forward, vars(module)[_OURS]
+            for name in ("forward", OUR_FORWARD, _LATEST):
+                vars(module).pop(name, None)
             if earlier := vars(module).pop(_EARLIER):
                 module.forward = earlier
 
 
-def _replace_forward(module: nn.Module, forward: Any, *, with_positions: bool = False) -> None:
+def replace_forward(module: nn.Module, forward: Any, *, with_positions: bool = False) -> None:
     signature = inspect.signature(module.forward)
     parameters = dict(signature.parameters)
     if with_positions:
         parameters.setdefault("position_ids", Parameter("position_ids", Parameter.KEYWORD_ONLY, default=None))
     in_order = sorted(parameters.values(), key=lambda each: each.kind)
-    vars(module).update({_EARLIER: vars(module).get("forward"), _OURS: forward})
+    vars(module).update({_EARLIER: vars(module).get("forward"), OUR_FORWARD: forward, _LATEST: forward})
     module.forward = update_wrapper(forward, module.forward)
     forward.__signature__ = signature.replace(parameters=in_order)
     # For mixed precision accelerate wraps this, as it does a method's. Without it, a deep copy would run the original.
@@ -81,10 +129,10 @@ def _replace_forward(module: nn.Module, forward: Any, *, with_positions: bool = 
 
 
 def _forward_of(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return vars(module)[_OURS](*args, **kwargs)
+    return vars(module)[OUR_FORWARD](*args, **kwargs)
 
 
-def _by_name(wrapper: Callable[..., Any], own: Callable[..., Any]) -> Callable[..., Any]:
+def by_name(wrapper: Callable[..., Any], own: Callable[..., Any]) -> Callable[..., Any]:
     """Gives the wrapper all inputs as one dict. Partials, unlike closures, follow a model into its deep copies."""
     parameters = inspect.signature(own).parameters.values()
     return partial(_call, wrapper, own, [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD])
