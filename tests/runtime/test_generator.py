@@ -1,3 +1,4 @@
+import copy
 import threading
 
 import peft
@@ -241,6 +242,21 @@ def test_a_filter_without_a_temperature_samples(model):
         for settings in ({"top_p": 0.9}, {"top_p": 0.9, "temperature": 1}, {"top_p": 1, "top_k": 0}, {})
     )
     assert filtered == sampled != greedy == idle
+
+
+@pytest.mark.slow
+def test_an_encoder_with_sparse_attention_gets_no_pads():
+    sizes = {"encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "decoder_layers": 1, "decoder_attention_heads": 4}
+    model = random_model(
+        "bigbird_pegasus", AutoModelForSeq2SeqLM, block_size=4, num_random_blocks=1, init_std=0.3, **sizes
+    )
+    prompts = [list(range(5, 5 + n)) for n in (60, 47, 9)]
+    with pytest.warns(PadwiseWarning, match="runs on"):
+        done = Generator(model).generate(prompts, 1, logprobs=0)
+    for ids, each in zip(prompts, done, strict=True):
+        start = torch.tensor([[model.config.decoder_start_token_id]])
+        logits = copy.deepcopy(model)(torch.tensor([ids]), decoder_input_ids=start).logits
+        assert each.logprobs == pytest.approx([logits.log_softmax(-1).max().item()], abs=1e-4)
 
 
 def test_pads_do_not_count_towards_a_models_own_column_limit():

@@ -1,3 +1,4 @@
+import copy
 import json
 import warnings
 
@@ -144,6 +145,28 @@ def test_a_short_text_does_not_change_the_model_for_a_long_one():
     found = [embedder.embed([{"input_ids": ids}])[0] for ids in (short, long)]
     expected = [model(torch.tensor([ids]))[0][0].mean(0).tolist() for ids in (long, short)]
     assert np.allclose(found, expected[::-1], atol=1e-4)
+
+
+DYNAMIC_ROPE = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*runs on")
+@pytest.mark.parametrize("tuned", [True, False])
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("big_bird", {"block_size": 4, "num_random_blocks": 1}),
+        ("llama", {"max_position_embeddings": 32, "rope_parameters": DYNAMIC_ROPE}),
+        ("falcon", {"max_position_embeddings": 32, "rope_parameters": DYNAMIC_ROPE}),
+    ],
+)
+def test_a_longer_text_changes_no_shorter_one(model_type, settings, tuned):
+    """These models compute otherwise past some length, which the self-test's few tokens do not reach."""
+    model, rows = random_model(model_type, AutoModel, **settings), [list(range(5, 5 + n)) for n in (60, 47, 32, 9)]
+    expected = [copy.deepcopy(model)(torch.tensor([ids]))[0][0].mean(0).tolist() for ids in rows]
+    embedder = Embedder(model, "mean", max_length=64, tokenizer=GPT2, tuned=tuned)
+    assert np.allclose(embedder.embed([{"input_ids": ids} for ids in rows]), expected, atol=1e-4)
 
 
 @pytest.mark.slow

@@ -9,18 +9,16 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
-from padwise.batching.pad_effect import safe_width
 from padwise.batching.padding import Layout, choose_pad_id
 from padwise.batching.samples import require_close, sample_sequences
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import ModelError, first_line, raise_if_out_of_memory
 from padwise.runtime.generation.engine import Callbacks
 from padwise.runtime.loading import copy_sharing_weights, keeping_layers
+from padwise.runtime.padded_width import widest_padded_batch
 from padwise.runtime.paged.sequence import Sequence
 
 _LOOK_AHEAD = 8  # batches' worth of waiting sequences, among which batch mates are chosen
-# Past these many columns a model attends differently, and it counts pads among them.
-_COLUMN_LIMITS = ("attention_chunk_size", "floor_scale", "keep_window_size", "index_topk", "indexer_budget")
 
 
 class PaddedEngine:
@@ -42,12 +40,9 @@ class PaddedEngine:
             forced_bos_token_id=own.forced_bos_token_id,
             pad_token_id=choose_pad_id(spec),
         )
-        limits = [getattr(model.config.get_text_config(), key, None) for key in _COLUMN_LIMITS]
-        with keeping_layers(self._model):
-            limits.append(safe_width(self._model, spec, "left", choose_pad_id(spec)))
-        self._most_padded = min(filter(None, limits), default=float("inf"))
+        self._most_padded = widest_padded_batch(self._model, spec, "left", choose_pad_id(spec))
         try:
-            self.can_pad = self._padding_is_harmless()
+            self.can_pad = self._padding_is_harmless() and self._most_padded > 0
         except Exception as error:  # the model's own
             raise_if_out_of_memory(error)
             problem = f"transformers cannot generate with this model ({first_line(error)})"

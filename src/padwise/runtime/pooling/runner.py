@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from padwise.batching.lengths import require_count
-from padwise.batching.padding import Layout, choose_pad_id
+from padwise.batching.padding import Layout, Side, choose_pad_id
 from padwise.batching.samples import require_close, sample_sequences
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.example import Example
@@ -27,6 +27,7 @@ from padwise.runtime.kernels.invariance import batch_invariant
 from padwise.runtime.kernels.layers import can_tune, tune
 from padwise.runtime.loading import copy_sharing_weights, keeping_layers, warn_of_padding
 from padwise.runtime.model_watch import without_autocast
+from padwise.runtime.padded_width import widest_padded_batch
 from padwise.runtime.pooling.entities import Entity
 from padwise.runtime.pooling.fused import fuse_layer
 from padwise.runtime.pooling.input_encoder import InputEncoder, as_record
@@ -81,6 +82,7 @@ class Runner:
         self._pad_id = architecture.config_pad_id if architecture.pools_by_pad else choose_pad_id(spec)
         if self._pad_id is None:  # transformers then refuses any batch of two
             self._budget = 1
+        self._side: Side = "left" if architecture.pools_last_column else "right"
         # Any model can keep its bits then, if need be by running one sequence at a time.
         self.is_batch_invariant = tuned and can_tune(model)
 
@@ -105,7 +107,7 @@ class Runner:
             return torch.equal(*(results(candidate, examples, together=each) for each in (True, False)))
 
         self.fallback: str | None = None  # why the model does not run on flat batches, if it does not
-        self._model, self._can_pad = model, True
+        self._model, self._most_padded = model, float("inf")
         try:
             self._model = tuned_or_plain(
                 lambda tuned: proven(_unpadded_copy(model, spec, tuned=tuned)), tuned=self.is_batch_invariant
@@ -123,11 +125,12 @@ class Runner:
                 message = f"{name} runs on batches of one text, which is slower: {self.fallback}."
                 warnings.warn(message, PadwiseWarning, stacklevel=3)
         elif self.fallback:
+            self._most_padded = widest_padded_batch(model, spec, self._side, self._pad_id or 0)
             try:
                 proven(model)
             except ValueError:  # ours, or a classifier's that has no pad id
-                self._can_pad = False
-            warn_of_padding(name, self.fallback, can_pad=self._can_pad)
+                self._most_padded = 0
+            warn_of_padding(name, self.fallback, can_pad=self._most_padded > 0)
 
     def run(
         self, texts: Iterable[Any], encoder: InputEncoder | None = None, head: Head | None = None
@@ -193,7 +196,7 @@ class Runner:
         for example in longest_first:
             length, width = len(example.input_ids), len((batch or [example])[0].input_ids)
             slots += width if self.fallback else length
-            if batch and (slots > self._budget or (length != width and not self._can_pad)):
+            if batch and (slots > self._budget or (length != width and width > self._most_padded)):
                 yield batch
                 batch, slots = [], length
             batch.append(example)
@@ -202,8 +205,7 @@ class Runner:
 
     @torch.inference_mode()
     def _vectors(self, model: PreTrainedModel, batch: Sequence[Example], head: Head) -> list[NDArray[np.float32]]:
-        side = "left" if self._encoder.spec.architecture.pools_last_column else "right"
-        layout = Layout.of([len(example.input_ids) for example in batch], side)
+        layout = Layout.of([len(example.input_ids) for example in batch], self._side)
         arrays = {
             "input_ids": layout.pad([each.input_ids for each in batch], self._pad_id or 0),
             "attention_mask": layout.mask(),
