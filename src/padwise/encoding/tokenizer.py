@@ -194,7 +194,10 @@ class SafeTokenizer:
             batch: A list of values for each column, or the columns of one row.
         """
         if not isinstance(batch, Mapping):
-            raise PadwiseError("Call a SafeTokenizer on rows, as dataset.map does. Use encode for a text.")
+            raise PadwiseError(
+                f"A SafeTokenizer takes a mapping of columns, as dataset.map gives, not {type(batch).__name__}. "
+                "Use encode for a text, and set a format such as 'pandas' or 'arrow' after map."
+            )
         columns = {name: values.tolist() if hasattr(values, "tolist") else values for name, values in batch.items()}
         if "input_ids" in columns and self._fields == Fields() and is_header(columns.keys() - {"input_ids"}, Fields()):
             raise PadwiseError(
