@@ -114,10 +114,9 @@ def _lines(added: "AddedTokens", verify: bool) -> Iterator[tuple[str, str]]:
         )
     yield "edited", listed(dict.fromkeys(change.file for change in added.changes), most=12)
     if verify:
-        divergence = added.kl_divergence
-        yield (
-            "verified",
-            "it loads; it predicts no tokens" if divergence is None else f"mean KL divergence {divergence:.1e}",
-        )
+        if added.kl_divergence is None:
+            yield "verified", "it predicts no tokens, and its hidden states are as before"
+        else:
+            yield "verified", f"mean KL divergence {added.kl_divergence:.1e}"
     if added.rows:
         yield "to train", f"LoraConfig(..., {added.lora_setting})"
