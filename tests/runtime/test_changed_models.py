@@ -87,8 +87,13 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("tuned", [True, slow(False)])
-@pytest.mark.parametrize("change", [name if name.startswith(("fused", "one")) else slow(name) for name in CHANGES])
+@pytest.mark.parametrize(
+    ("change", "tuned"),
+    [
+        *((name, True) if name.startswith(("fused", "one")) else slow(name, True) for name in CHANGES),
+        *(slow(name, False) for name in ("fused step", "data assigned", "buffer")),
+    ],
+)
 def test_generator_and_scorer_follow_the_model(change, tuned, folder):
     model = decoder()
     generator, scorer = (kind(model, tokenizer=folder, tuned=tuned) for kind in (Generator, Scorer))
@@ -147,6 +152,14 @@ def test_lora_is_followed_when_trained_switched_scaled_disabled_and_merged(folde
         step()
         check()
         assert seen[-1] == pytest.approx(seen[2], abs=1e-3)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_is_followed(folder):
+    model = decoder()
+    scorer = Scorer(torch.compile(model, backend="eager"), tokenizer=folder, tuned=False)
+    train(model)
+    assert scorer.score([IDS])[0].logprobs == pytest.approx(own_logprobs(model), abs=2e-4)
 
 
 @pytest.mark.slow

@@ -47,7 +47,7 @@ def open_model(
 ) -> tuple[PreTrainedModel, TokenSpec]:
     """By default a loaded model stays on its device and another goes to CUDA, if there is any. A CPU runs float32."""
     checkpoint.require_readable()
-    given = checkpoint.model and transformers_model(checkpoint.model)
+    given = None if checkpoint.model is None else transformers_model(checkpoint.model)
     place = _device(device or (given.device if given else "cuda" if torch.cuda.is_available() else "cpu"))
     precision = _DTYPES.get(str(dtype), dtype) or (torch.float32 if place.type == "cpu" else None)
     if isinstance(precision, str) or precision not in (None, *_DTYPES.values()):

@@ -143,7 +143,7 @@ def _bits_of(tensor: Tensor) -> Tensor:
     """View a tensor's memory as a matrix of integers."""
     bits = tensor.data.view(_BITS[tensor.element_size()])
     bits = bits[tuple(slice(None if stride else 1) for stride in bits.stride())]  # of an expanded axis, one is enough
-    in_memory = bits.permute(sorted(range(bits.ndim), key=lambda axis: -bits.stride(axis)))
+    in_memory = bits.permute(sorted(range(bits.ndim), key=bits.stride().__getitem__, reverse=True))
     if not in_memory.is_contiguous():  # a slice of a larger tensor, which is read from its first value to its last
         span = 1 + sum((size - 1) * stride for size, stride in zip(bits.shape, bits.stride(), strict=True))
         return bits.as_strided((1, span), (span, 1))

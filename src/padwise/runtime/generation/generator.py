@@ -272,7 +272,7 @@ class Generator:
             room, text = self._room(len(ids), chosen.max_new_tokens), self.vocabulary.text_after(ids, chosen.stop)
             state = RequestState(number, ids, client, chosen, room, text)
             if rules := self._decoding.processor_settings:
-                start = self.spec.decoder_start and self.spec.decoder_start.id
+                start = self.spec.decoder_start.id if self.spec.decoder_start else None
                 state.processors = LogitsProcessors(rules, chosen, ids, state.most_tokens, start, self._logits_device)
             self._inbox.append(state)
         except RecordError as error:
