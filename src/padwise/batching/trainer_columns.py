@@ -6,18 +6,17 @@ remove columns are wrapped. They behave as before for a trainer with any other c
 """
 
 import inspect
-import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial, wraps
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType
 from typing import Any
 
 from padwise.batching.sequences import COLUMNS_FOR_COLLATOR
+from padwise.batching.trainer_import import change_trainer
 from padwise.errors import PadwiseError
 
-_TRAINER_MODULE = "transformers.trainer"
 _REMOVING_METHODS = ("_remove_unused_columns", "_get_collator_with_removed_columns")
+_WHOLE_BATCH_INPUTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 _MOST_WRAPPERS = 3
 
 
@@ -25,45 +24,21 @@ class KeepsItsColumns:
     """The base of a collator for which Trainer keeps the columns. Making or unpickling one arranges that."""
 
     def __init__(self) -> None:
-        if _TRAINER_MODULE in sys.modules:
-            _wrap_trainer(sys.modules[_TRAINER_MODULE])
-        elif _TrainerFinder not in sys.meta_path:  # importing it here would cost a plain loop several seconds
-            # Just before the finder that it stands in for, so that other import hooks still see the module.
-            sys.meta_path.insert(sys.meta_path.index(PathFinder), _TrainerFinder)
+        change_trainer(_wrap_trainer)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         KeepsItsColumns.__init__(self)
         vars(self).update(state)
 
 
-class _TrainerFinder:
-    """Finds Trainer's module as Python would, and wraps its methods once it is imported."""
-
-    @staticmethod
-    def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target) if name == _TRAINER_MODULE else None
-        if spec and spec.origin:
-            spec.loader = _TrainerLoader(name, spec.origin)
-        return spec
-
-
-class _TrainerLoader(SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        _wrap_trainer(module)
-
-
-def _wrap_trainer(module: ModuleType) -> None:
-    if vars(module.Trainer).get("_keeps_padwise_columns"):
-        return
+def _wrap_trainer(trainer_class: Any) -> None:
     for name in _REMOVING_METHODS:
-        if not hasattr(module.Trainer, name):
+        if not hasattr(trainer_class, name):
             raise PadwiseError(
                 f"This transformers has no Trainer.{name}, so Trainer could remove a loss mask before Collator sees "
                 "it. Upgrade padwise, or install an earlier transformers."
             )
-        setattr(module.Trainer, name, _keeping_columns(getattr(module.Trainer, name)))
-    module.Trainer._keeps_padwise_columns = True
+        setattr(trainer_class, name, _keeping_columns(getattr(trainer_class, name)))
 
 
 def _keeping_columns(remove: Callable[..., Any]) -> Callable[..., Any]:
@@ -75,11 +50,21 @@ def _keeping_columns(remove: Callable[..., Any]) -> Callable[..., Any]:
         usual = trainer._signature_columns
         trainer._signature_columns = list(dict.fromkeys([*usual, *COLUMNS_FOR_COLLATOR]))
         try:
-            return remove(trainer, *args, **kwargs)
+            kept = remove(trainer, *args, **kwargs)
         finally:
             trainer._signature_columns = usual
+        # One method returns a data set. The other, which is used for streams, returns a collator.
+        return partial(_with_only_rows, kept) if callable(kept) else kept
 
     return remove_others
+
+
+def _with_only_rows(collate: Callable[[Any], Any], examples: Any) -> Any:
+    """Leave a packed batch's boundaries to its positions, since accelerate cuts each array of a stream into rows."""
+    batch = collate(examples)
+    if not isinstance(batch, dict) or "position_ids" not in batch:
+        return batch
+    return {name: value for name, value in batch.items() if name not in _WHOLE_BATCH_INPUTS}
 
 
 def _reaches_collator(collate: object, depth: int) -> bool:
