@@ -124,7 +124,9 @@ def _filtered(value: nodes.Node, name: str) -> nodes.Filter:
 @jinja2.pass_context
 def _in_time(context: Context, _: None) -> None:
     if time.monotonic() > context.parent[_DEADLINE]:
-        raise TemplateTimeoutError(f"the chat template never ends: it was stopped after {MAX_SECONDS:g} seconds")
+        raise TemplateTimeoutError(
+            f"the chat template never ends, or is too slow for this chat: it was stopped after {MAX_SECONDS:g} seconds"
+        )
 
 
 def _in_size(value: Any) -> Any:

@@ -12,7 +12,6 @@ from collections.abc import Callable, Collection
 from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
-from padwise.checkpoint.chat.matching import shared_length
 from padwise.encoding.annotated_text import Span
 from padwise.encoding.chat.losses import Loss
 from padwise.encoding.chat.rendering import Rendering, TracedChat
@@ -64,14 +63,18 @@ def split(
         return prompt is None or prompt.startswith(rendering.text[: rendering.turns_of(message)[0].context_end])
 
     def past_limit(rendering: Rendering, messages: list[int]) -> list[int]:
-        """Find the messages whose own examples would start as `rendering` does, for longer than the limit."""
+        """Find the messages from the first that starts past the limit, both in `rendering` and in its own example.
+
+        A template shortens a turn only as later ones come, so no later message's own example can start it sooner.
+        """
         if is_too_long is None or len(messages) <= _FEW_TURNS or not is_too_long(rendering.text):
             return []
         index = 0
         while index < len(messages):
-            own = ending_with(messages[index])
-            context = own.text[: own.turns_of(messages[index])[0].context_end]
-            if is_too_long(context[: shared_length(context, rendering.text)]):
+            message = messages[index]
+            if is_too_long(_text_before(message, rendering)) and is_too_long(
+                _text_before(message, ending_with(message))
+            ):
                 return messages[index:]
             index += 1 + index // 4
         return []
@@ -91,6 +94,11 @@ def split(
         parts.append(Part(rendering, [turn for turn in rendering.turns or () if turn.message in taught], len(skipped)))
         waiting -= taught
     return parts[::-1]
+
+
+def _text_before(message: int, rendering: Rendering) -> str:
+    turns = rendering.turns_of(message)
+    return rendering.text[: turns[0].context_end] if turns else ""
 
 
 def _unless_refused(render: Callable[[], _Rendered]) -> _Rendered | None:
