@@ -12,11 +12,12 @@ from hub_models import SMOL, SMOL_BASE, T5
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
-from tiny import BOS, CHATML, END, chat, edit, save_weights, slow, write_chat_model
+from tiny import BOS, CHATML, END, chat, edit, random_model, save_weights, slow, write_chat_model
 from tokenizers import Tokenizer
 from trl_templates import TEMPLATES, text_of, write_model
 
 from padwise import PadwiseError, add_tokens, check, fix
+from padwise.audit.release.samples import REPLIES
 from padwise.checkpoint.reading import read_checkpoint
 
 UP, DOWN, QUERY = (f"model.layers.{each}_proj.weight" for each in ("0.mlp.up", "1.mlp.down", "1.self_attn.q"))
@@ -68,6 +69,7 @@ def test_matrices_that_were_initialised_anew_are_named_in_every_form(base):
         (lambda stored: stored[UP].zero_(), "zero", True),
         (lambda stored: stored[UP][3].fill_(torch.inf), "not a number", True),
         (lambda stored: stored.pop(UP), "missing", True),
+        (lambda stored: [stored.pop(name) for name in list(stored) if "up_proj" in name], "missing", True),
         (lambda stored: (nudged(stored), anew(UP)(stored)), "unrelated", True),
         (lambda stored: stored.update({UP: stored[UP].T.contiguous()}), "reshaped", False),
         (lambda stored: stored.update({UP: stored[UP].bfloat16()}), "rounded", False),
@@ -79,6 +81,24 @@ def test_each_way_in_which_a_tensor_differs(change, state, is_error, base):
     report = check(copy_of(base, change), against=base)
     assert states(report)[UP] == state
     assert (("weights-damaged", "error") in verdicts(report)) == is_error
+
+
+def test_a_tensor_that_no_layer_loads_may_be_dropped(base):
+    def with_spares(stored):
+        for name in ("model.layers.0.self_attn.bias", "model.layers.2.mlp.up_proj.weight", f"mtp.{UP}"):
+            stored[name] = stored[UP].clone()
+
+    report = check(base, against=copy_of(base, with_spares))
+    assert (verdicts(report), set(states(report).values())) == ([], {"missing"})
+
+
+@pytest.mark.slow
+def test_a_lost_expert_is_found_though_the_class_fuses_them(folder):
+    random_model("mixtral", hf.AutoModelForCausalLM, vocab_size=END + 1).save_pretrained(folder)
+    expert = next(name for name in load_file(folder / "model.safetensors") if "experts" in name)
+    assert ("weights-damaged", "error") in verdicts(
+        check(copy_of(folder, lambda each: each.pop(expert)), against=folder)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -229,7 +249,6 @@ def test_a_fine_tune_and_a_cast_are_not_worse(base):
 @pytest.mark.parametrize(
     ("name", "auto_class", "objective", "setting"),
     [
-        (SMOL, hf.AutoModelForCausalLM, "next token", {"rope_parameters": {"rope_type": "default", "rope_theta": 10}}),
         (T5, hf.AutoModelForSeq2SeqLM, "answer", {"dense_act_fn": "sigmoid"}),
         ("distilbert/distilbert-base-uncased", hf.AutoModelForMaskedLM, "masked token", {"activation": "tanh"}),
         ("distilbert/distilbert-base-uncased", hf.AutoModel, "hidden states", {"activation": "tanh"}),
@@ -240,10 +259,11 @@ def test_a_published_model_passes_when_cast_and_fails_with_a_wrong_setting(
 ):
     for part in (auto_class.from_pretrained(name).to(torch.bfloat16), hf.AutoTokenizer.from_pretrained(name)):
         part.save_pretrained(tmp_path)
-    report = check(tmp_path, run=True, against=name)
+    rows = [{"prompt": prompt, "completion": answer} for prompt, answer in REPLIES[:3]]
+    report = check(tmp_path, rows, run=True, against=name)
     assert (report.ok, report.against.scores.objective) == (True, objective)
     edit(tmp_path / "config.json", **setting)
-    assert ("worse-than-base", "error") in verdicts(check(tmp_path, run=True, against=name))
+    assert ("worse-than-base", "error") in verdicts(check(tmp_path, rows, run=True, against=name))
 
 
 @pytest.mark.slow

@@ -171,4 +171,4 @@ def scores_of(task: Task, found: NDArray[Any], of_base: NDArray[Any], rows: int 
         return Scores(*extent, float(found.mean()), float(of_base.mean()), float(np.log(rows or 2)))
     if found.shape != of_base.shape:
         return "the two have no language head in common, and their hidden states differ in width"
-    return Scores(*extent, distance=float(np.linalg.norm(found - of_base) / max(np.linalg.norm(of_base), 1e-30)))
+    return Scores(*extent, distance=float(np.linalg.norm(found - of_base) / max(float(np.linalg.norm(of_base)), 1e-30)))

@@ -1,15 +1,15 @@
 """Rules that hold a model's weights, and what they compute, against its base's."""
 
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 
 import numpy as np
 
 from padwise.audit.finding import Location
+from padwise.audit.release.missing import lost_from_layers
 from padwise.audit.release.release import Release
 from padwise.audit.release.rows import RowDrift, former_id
-from padwise.audit.release.tensors import INDEX, has_weights, lacks_adapter_weights, offers_weights, tensors_of
-from padwise.audit.release.weights import DAMAGED, TensorChange, WeightChanges
+from padwise.audit.release.tensors import INDEX, has_weights, lacks_adapter_weights, offers_weights
+from padwise.audit.release.weights import DAMAGED, TensorChange
 from padwise.audit.rules.model.weights import named
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
@@ -17,7 +17,6 @@ from padwise.audit.running import NOT_APPLICABLE
 from padwise.audit.untrained import untrained_outputs, untrained_tokens
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.files import CONFIG
-from padwise.checkpoint.settings import config_setting
 from padwise.checkpoint.weights.embeddings import is_head, is_input, module_of, plain_name
 from padwise.checkpoint.weights.tensors import Table
 from padwise.wording import count, listed
@@ -31,6 +30,7 @@ _FEW = 0.1  # of the matrices. Fine-tuning changes more
 # Rises of the loss, in nats for each token.
 _PAST_ROUNDING = 0.1
 _PAST_DRIFT = 0.5
+_PAST_TUNING = 1.0
 _BETTER_THAN_CHANCE = 1.0
 _FAR_STATES = 0.2  # of the norm of the base's hidden states
 
@@ -146,7 +146,7 @@ def weights_damaged(subject: Subject) -> Iterator[Problem]:
         else:
             message = f"{len(tensors):,} of {weights.matrices:,} matrices bear no resemblance to the base's: {names}."
             yield Problem(message, _RIGHT_BASE, where, "warning")
-    if missing := _missing_from_layers(release, weights):
+    if missing := lost_from_layers(release.model, release.base, (each.name for each in weights.having("missing"))):
         yield Problem(
             f"The base has {listed(missing)}, and this model does not. transformers initialises what is missing anew.",
             _EXPORT_AGAIN,
@@ -170,28 +170,6 @@ def _must_be_kept(subject: Subject, tensor: TensorChange) -> bool:
     return not is_for_a_task and (tensor.is_matrix or is_in_a_layer)
 
 
-def _missing_from_layers(release: Release, weights: WeightChanges) -> list[str]:
-    """The tensors that some layers have lost and others have kept, in a model with the base's count of each part."""
-    sizes = [
-        {key: value for key, value in each.config.get_text_config().to_dict().items() if re.match("num?_|n_", key)}
-        for each in (release.model, release.base)
-        if each.config is not None
-    ]
-    layers, tensors = config_setting(release.model, "num_hidden_layers"), tensors_of(release.model)
-    if len(sizes) < 2 or sizes[0] != sizes[1] or layers is None or isinstance(tensors, str):
-        return []
-
-    kept = {INDEX.sub("*", table.name) for table in tensors}
-    kept_in_backbone = {kind.partition(".")[2] for kind in kept}  # a class with a head puts one part before each name
-    return [
-        each.name
-        for each in weights.having("missing")
-        # Layers past the config's count, such as those that predict several tokens, are never loaded.
-        if (layer := INDEX.search(each.name)) and int(layer[0]) < layers.value
-        if (kind := INDEX.sub("*", each.name)) in kept | kept_in_backbone or kind.partition(".")[2] in kept
-    ]
-
-
 @rule("worse-than-base", Stage.RELEASE, "error", "warning")
 def worse_than_base(subject: Subject) -> Iterator[Problem]:
     """With `--run`: the model predicts the same text clearly worse than the model that it was made from.
@@ -200,8 +178,9 @@ def worse_than_base(subject: Subject) -> Iterator[Problem]:
     an encoder-decoder's answer. A copy or a merge trains nothing, so a rise of 0.1 is an error.
 
     Training may raise the loss on other text, and a rise of 0.5 is a warning. It is an error where the text is DATA
-    with answers to imitate, where under a tenth of the matrices changed or any is damaged, and where half of the base's
-    lead over chance is gone. A model with no language head is judged by its hidden states, and only if it is a copy.
+    with answers to imitate, where under a tenth of the matrices changed or any is damaged, where half of the base's
+    lead over chance is gone, and at a rise of 1 on the built-in samples. A model with no language head is judged by its
+    hidden states, and only if it is a copy.
     """
     if subject.run.scores == NOT_APPLICABLE:
         return
@@ -221,7 +200,7 @@ def worse_than_base(subject: Subject) -> Iterator[Problem]:
         yield Problem(f"{scores.in_short} Training on such rows would have lowered it.", remedy)
     elif rise > _PAST_DRIFT and lead > _BETTER_THAN_CHANCE:
         remedy = "If it was tuned, give its training rows as DATA, to compare the loss on those."
-        if rise > lead / 2 or not _looks_tuned(release):
+        if rise > lead / 2 or (rise > _PAST_TUNING and not scores.is_from_data) or not _looks_tuned(release):
             yield Problem(f"{scores.in_short} Sound fine-tuning does not do that.", f"{_EXPORT_AGAIN} {remedy}")
         else:
             yield Problem(f"{scores.in_short} Training on narrow data can do that.", remedy, severity="warning")
