@@ -271,3 +271,28 @@ def test_encoder_decoders(model_type, tmp_path_factory, save):
     else:
         with pytest.raises(ModelError, match="an encoder-decoder's decoder"):
             Embedder(folder)
+
+
+@pytest.mark.slow
+def test_a_loaded_model_is_run_with_the_modules_that_it_has_now(bert):
+    model = SentenceTransformer(bert, device="cpu")  # with a mean pooling that no file states
+    embedder = Embedder(model, tuned=False)
+    changes = (
+        lambda: None,
+        lambda: model.append(modules.Dense(32, 5)),
+        lambda: model[2].linear.weight.data.mul_(-2),
+        lambda: setattr(model, "max_seq_length", 9),
+        lambda: vars(model).update(prompts={"query": "a b c "}, default_prompt_name="query", truncate_dim=3),
+    )
+    for change in changes:
+        change()
+        assert np.allclose(embedder.embed(TEXTS), model.encode(TEXTS), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_loaded_cross_encoder_is_run_with_its_own_activation_and_length(bert):
+    model = CrossEncoder(bert, device="cpu", activation_fn=torch.nn.Tanh(), max_length=20)
+    found = Classifier(model, tuned=False).classify(PAIRS[:3])
+    assert np.allclose([each.scores for each in found], model.predict(PAIRS[:3]), atol=1e-4)
+    with pytest.raises(ModelError, match=r"LeakyReLU\(negative_slope=0.3\)"):
+        Classifier(CrossEncoder(bert, device="cpu", activation_fn=torch.nn.LeakyReLU(0.3)))

@@ -14,13 +14,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 _GLANCE = 4  # values of each tensor
 _SMALL_MODEL = 2**24  # bytes, which take about a millisecond to read
 _READING_SHARE = 0.02  # of the time, that may go to reading all of a larger model
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # as which NaN equals itself
-_CONFIGS = ("config", "generation_config")
+_CONFIGS = ("config", "generation_config", "processor")  # sentence-transformers keeps its length in the last
 _TORCHS_OWN = frozenset(vars(nn.Module()))  # `training` among them, which no engine heeds
 
 
@@ -46,6 +46,9 @@ class Snapshot:
         self._held_parts = self._parts.read()
         # Such as which of PEFT's adapters are on, their scales, which are merged, and the stop ids.
         attributes += [(table, name) for table in configs for name in table]
+        attributes += [
+            (vars(each), "model_max_length") for each in objects if isinstance(each, PreTrainedTokenizerBase)
+        ]
         self._settings = _Entries([(table, name) for table, name in attributes if _is_plain(table[name])])
         self._held_settings = copy.deepcopy(self._settings.read())
         self._setting_types = list(map(type, self._held_settings))

@@ -15,6 +15,7 @@ from padwise.errors import ModelError, PadwiseError, require_one_of
 from padwise.runtime.model_watch import ModelWatch
 from padwise.runtime.pooling.activations import Activation, identity, named_activation, sigmoid, softmax
 from padwise.runtime.pooling.entities import AGGREGATIONS, Entity, EntityFinder
+from padwise.runtime.pooling.loaded_modules import own_tokenizer
 from padwise.runtime.pooling.opening import RunnerOptions, open_runner
 from padwise.runtime.pooling.readout import Readout
 from padwise.runtime.pooling.runner import PooledOutput, warn_of_losses
@@ -57,7 +58,8 @@ class Classifier:
     transformers' `pipeline` gives.
 
     Args:
-        model: A hub id, a path, or a loaded transformers model, which is left as it is, and run as it is at each call.
+        model: A hub id, a path, or a loaded transformers model or `CrossEncoder`. A loaded model is left as it is, and
+            run as it is at each call.
         max_length: The most tokens in a text. A longer one is cut, with a warning. By default the model's own limit.
         aggregation: How a token classifier's labels become entities, as the pipeline's `aggregation_strategy`. By
             default "simple", which joins neighbouring tokens of one kind. "first", "max" and "average" first give each
@@ -95,36 +97,37 @@ class Classifier:
         require_one_of("aggregation", aggregation, (*AGGREGATIONS, None))
         if stride is not None and (type(stride) is not int or stride < 0):
             raise PadwiseError(f"stride is a number of tokens, not {stride!r}.")
+        tokenizer = own_tokenizer(model) if tokenizer is None else tokenizer
         checkpoint = read_checkpoint(model, tokenizer=tokenizer, revision=revision, trust_remote_code=trust_remote_code)
-        with refusing(checkpoint.name):
-            config = read_sentence_config(checkpoint, "CrossEncoder")
-            steps = tuple(read_step(module, config.files) for module in config.modules)
-        self.finds_entities = not config.is_saved and read_head(checkpoint) is Head.TOKEN_CLASSIFIER
-        if self.finds_entities:
-            config = replace(config, use="tag")
-        elif aggregation is not None or stride is not None:
-            raise PadwiseError(f"{checkpoint.name}: is no token classifier. Leave aggregation and stride out.")
-
-        self._readout = Readout(checkpoint.name, config.output, config.feature, steps, SCORES)
-        self._options = RunnerOptions(config, max_length, max_batch_tokens, device, dtype, tuned, allow_control)
-        self._aggregation, self._stride = aggregation or "simple", stride
+        self._options = RunnerOptions(max_length, max_batch_tokens, device, dtype, tuned, allow_control)
+        self._aggregation, self._stride = aggregation, stride
         self._watch = ModelWatch(checkpoint)
         self._watch.refresh(self._open, thoroughly=False)
 
     def _open(self, checkpoint: Checkpoint) -> None:
         """Make all that depends on the model as it is now."""
-        self._runner, self.encoder, config = open_runner(checkpoint, self._readout, self._options)
+        with refusing(checkpoint.name):
+            saved = read_sentence_config(checkpoint, "CrossEncoder")
+            steps = tuple(read_step(module, saved.files) for module in saved.modules)
+        self.finds_entities = not saved.is_saved and read_head(checkpoint) is Head.TOKEN_CLASSIFIER
+        if self.finds_entities:
+            saved = replace(saved, use="tag")
+        elif self._aggregation is not None or self._stride is not None:
+            raise PadwiseError(f"{checkpoint.name}: is no token classifier. Leave aggregation and stride out.")
+
+        self._readout = Readout(checkpoint.name, saved.output, saved.feature, steps, SCORES)
+        self._runner, self.encoder, config = open_runner(checkpoint, saved, self._readout, self._options)
         if len(self._runner.shape) != 1 + self.finds_entities:
             raise ModelError(f"{checkpoint.name}: gives scores of an unexpected shape. Check the class in its config.")
         self.spec, self.max_length = self.encoder.spec, self.encoder.max_length
         self.fallback, self.is_batch_invariant = self._runner.fallback, self._runner.is_batch_invariant
         self.labels = _labels(config, self._runner.shape[-1])
         with refusing(checkpoint.name):
-            self._activation = _activation(self._options.config, config, len(self.labels))
+            self._activation = _activation(saved, config, len(self.labels))
         self._tagger = None
         if self.finds_entities:
             backend, unk_id = checkpoint.require_backend(), checkpoint.require_tokenizer().unk_token_id
-            finder = EntityFinder(backend, unk_id, self.labels, self._aggregation)
+            finder = EntityFinder(backend, unk_id, self.labels, self._aggregation or "simple")
             stride = self._stride
             if stride is None and self._options.max_length is None:
                 stride = (self.max_length or 0) // _WINDOW_OVERLAP

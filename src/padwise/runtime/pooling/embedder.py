@@ -14,6 +14,7 @@ from padwise.encoding.control import AllowControl
 from padwise.errors import ModelError, require_one_of
 from padwise.records.record import Text
 from padwise.runtime.model_watch import ModelWatch
+from padwise.runtime.pooling.loaded_modules import own_tokenizer
 from padwise.runtime.pooling.opening import RunnerOptions, open_runner
 from padwise.runtime.pooling.readout import Readout
 from padwise.runtime.pooling.runner import PooledOutput, warn_of_losses
@@ -35,7 +36,7 @@ class Embedder:
     files, a model with a [CLS] token gives its vector.
 
     Args:
-        model: A hub id, a path, or a loaded transformers model.
+        model: A hub id, a path, or a loaded transformers model or `SentenceTransformer`.
         pooling: How token states become one vector: "cls", "mean" or "last". By default the model's own way.
         normalize: Whether to scale each vector to length 1. By default as the model does.
         max_length: The most tokens in a text. A longer one is cut, with a warning. By default the model's own limit.
@@ -68,20 +69,22 @@ class Embedder:
         trust_remote_code: bool = False,
     ) -> None:
         require_one_of("pooling", pooling, ("cls", "mean", "last", None))
+        tokenizer = own_tokenizer(model) if tokenizer is None else tokenizer
         checkpoint = read_checkpoint(model, tokenizer=tokenizer, revision=revision, trust_remote_code=trust_remote_code)
-        with refusing(checkpoint.name):
-            self._config = config = read_sentence_config(checkpoint, "SentenceTransformer")
-            if pooling and config.feature != TOKENS:  # in place of the model's own pooler
-                config = replace(config, use="embed", output=(0,), feature=TOKENS)
-            steps = _steps(checkpoint, config, pooling, normalize)
-        self._readout = Readout(checkpoint.name, config.output, config.feature, steps, SENTENCE)
-        self._options = RunnerOptions(config, max_length, max_batch_tokens, device, dtype, tuned, allow_control)
+        self._pooling, self._normalize = pooling, normalize
+        self._options = RunnerOptions(max_length, max_batch_tokens, device, dtype, tuned, allow_control)
         self._watch = ModelWatch(checkpoint)
         self._watch.refresh(self._open, thoroughly=False)
 
     def _open(self, checkpoint: Checkpoint) -> None:
         """Make all that depends on the model as it is now."""
-        self._runner, self.encoder, _ = open_runner(checkpoint, self._readout, self._options)
+        with refusing(checkpoint.name):
+            self._config = config = read_sentence_config(checkpoint, "SentenceTransformer")
+            if self._pooling and config.feature != TOKENS:  # in place of the model's own pooler
+                config = replace(config, use="embed", output=(0,), feature=TOKENS)
+            steps = _steps(checkpoint, config, self._pooling, self._normalize)
+        self._readout = Readout(checkpoint.name, config.output, config.feature, steps, SENTENCE)
+        self._runner, self.encoder, _ = open_runner(checkpoint, config, self._readout, self._options)
         self.spec = self.encoder.spec
         if len(self._runner.shape) != 1:
             raise ModelError(f"{checkpoint.name}: gives a vector for each token. Pass --pooling (pooling= in Python).")

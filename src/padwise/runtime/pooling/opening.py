@@ -22,9 +22,8 @@ from padwise.runtime.pooling.unsupported import UnsupportedError, refusing
 
 @dataclass(frozen=True)
 class RunnerOptions:
-    """What the model's files ask for, and the arguments that `Embedder` and `Classifier` share."""
+    """The arguments that `Embedder` and `Classifier` share."""
 
-    config: SentenceConfig
     max_length: int | None
     max_batch_tokens: int
     device: str | None
@@ -34,9 +33,8 @@ class RunnerOptions:
 
 
 def open_runner(
-    checkpoint: Checkpoint, readout: Readout, options: RunnerOptions
+    checkpoint: Checkpoint, config: SentenceConfig, readout: Readout, options: RunnerOptions
 ) -> tuple[Runner, InputEncoder, PreTrainedConfig]:
-    config = options.config
     checkpoint.require_backend()
     with refusing(checkpoint.name):
         if config.is_saved and config.use == "embed" and _feeds_its_own_decoder(checkpoint):

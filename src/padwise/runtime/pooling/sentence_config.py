@@ -8,6 +8,7 @@ from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.files import ModelFiles
 from padwise.checkpoint.sentence_modules import MODEL_SETTINGS, TEXT_SETTINGS, Module, read_sentence_modules
 from padwise.runtime.loading import Use
+from padwise.runtime.pooling.loaded_modules import is_sentence_model, read_loaded_modules
 from padwise.runtime.pooling.readout import OutputPath
 from padwise.runtime.pooling.steps import NEXT_TOKEN, SCORES, TOKENS
 from padwise.runtime.pooling.text_settings import TextSettings, read_text_settings
@@ -43,8 +44,11 @@ class SentenceConfig:
 
 def read_sentence_config(checkpoint: Checkpoint, wanted: ModelType) -> SentenceConfig:
     """As sentence-transformers does, it passes over the files of an embedder for a reranker, and the other way."""
-    files = checkpoint.own_files if checkpoint.model is not None else checkpoint.sentence_files
-    found = read_sentence_modules(files)
+    if is_sentence_model(checkpoint.model):
+        files, found = checkpoint.files, read_loaded_modules(checkpoint.model)
+    else:
+        files = checkpoint.own_files if checkpoint.model is not None else checkpoint.sentence_files
+        found = read_sentence_modules(files)
     if found.model_type not in ("SentenceTransformer", "CrossEncoder"):
         raise UnsupportedError(f"the model_type {found.model_type!r} in {MODEL_SETTINGS}")
     if not found.modules or found.model_type != wanted:

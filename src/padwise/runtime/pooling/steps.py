@@ -17,6 +17,7 @@ from padwise.checkpoint.files import WEIGHTS, ModelFiles
 from padwise.checkpoint.sentence_modules import Module
 from padwise.errors import ModelError, first_line
 from padwise.runtime.pooling.activations import Activation, Floats, named_activation
+from padwise.runtime.pooling.loaded_modules import LoadedModule
 from padwise.runtime.pooling.unsupported import UnsupportedError, require_known
 
 # The names of features, which modules' configs use too.
@@ -155,6 +156,8 @@ def _product(values: Floats, weight: Floats) -> Floats:
 
 
 def _weights(module: Module, files: ModelFiles) -> Mapping[str, Any]:
+    if isinstance(module, LoadedModule):
+        return {name: tensor.float() for name, tensor in module.weights.items()}
     if not (path := files.fetch(f"{module.folder}/{WEIGHTS}") or files.fetch(f"{module.folder}/pytorch_model.bin")):
         raise ModelError(f"{files.name}: lacks {module.folder}/{WEIGHTS}. Download the model again.")
     try:
