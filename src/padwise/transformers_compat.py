@@ -92,6 +92,12 @@ def set_plain_attention(model: "PreTrainedModel") -> None:
         model.config._attn_implementation = plain_attention_name(model)
 
 
+def plain_attention_options(config: Mapping[str, Any]) -> dict[str, str]:
+    """Give the arguments of `from_pretrained` that overrule a config.json which names flash or flex attention."""
+    keys = ("attn_implementation", "_attn_implementation")  # Later versions ignore the second.
+    return {key: "eager" for key in keys if _KERNEL_ATTENTION.search(str(config.get(key)))}
+
+
 @contextmanager
 def plain_attention(model: "PreTrainedModel") -> Iterator[None]:
     """Keep a model off flash and flex attention for the length of the block."""
@@ -112,7 +118,6 @@ def loads_on_first_rank_only() -> bool:
 
 def initialise_buffers(model: "PreTrainedModel") -> None:
     """Give a model new buffers, such as RoPE's frequencies, with the values that a new model has."""
-    import torch
     from transformers import PreTrainedModel
 
     # An inner model comes later, and so has the last word on its own modules.
@@ -122,7 +127,7 @@ def initialise_buffers(model: "PreTrainedModel") -> None:
         if not buffers:
             continue
         for name, each in buffers.items():
-            module._buffers[name] = torch.zeros_like(each, device="cpu") if each.is_meta else each.clone()
+            module._buffers[name] = each.new_zeros(each.shape, device="cpu") if each.is_meta else each.clone()
         own = [(part._parameters, dict(part._parameters)) for part in module.modules()]
         try:
             for held, weights in own:  # The same call initialises weights, and must find none of the model's own.

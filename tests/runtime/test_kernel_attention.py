@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from tiny import END, EOS, ours, slow
+from tiny import END, EOS, edit, ours, save_weights, slow
 from transformers import AutoModel
 from zoo import tiny_model
 
@@ -51,3 +51,11 @@ def test_an_encoder_is_embedded(folder):
     embedder = Embedder(on_attention(model, "flash_attention_2"), "mean", tokenizer=folder)
     assert embedder.embed([{"input_ids": ids} for ids in rows]) == pytest.approx(expected, abs=1e-4)
     assert embedder.fallback is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation"])
+def test_a_folder_whose_config_names_flash_attention_runs(key, folder):
+    expected = own_logprobs(save_weights(folder))
+    edit(folder / "config.json", **{key: "flash_attention_2"})
+    assert Scorer(folder, tuned=False).score([IDS])[0].logprobs == pytest.approx(expected, abs=2e-4)

@@ -13,12 +13,13 @@ from transformers import PreTrainedModel
 from padwise.batching.samples import without_dropout
 from padwise.checkpoint.architecture import Architecture
 from padwise.checkpoint.checkpoint import Checkpoint, inside_wrappers
+from padwise.checkpoint.files import CONFIG
 from padwise.checkpoint.heads import Head
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.errors import ModelError, first_line
 from padwise.runtime.adapters import attached, head_options, merged
 from padwise.runtime.auto_class import auto_class
-from padwise.transformers_compat import learns_prompt, plain_attention
+from padwise.transformers_compat import learns_prompt, plain_attention, plain_attention_options
 
 
 @contextmanager
@@ -131,6 +132,7 @@ def _from_pretrained(
                 trust_remote_code=checkpoint.trust_remote_code,
                 weights_only=True,
                 output_loading_info=True,
+                **plain_attention_options(files.document(CONFIG)),
                 **(head_options(adapter) if adapter and architecture.head.classifies else {}),
             )
     except Exception as error:  # the hub, safetensors, torch and the model's own code all have their say
