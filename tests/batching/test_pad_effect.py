@@ -6,7 +6,7 @@ import pytest
 import torch
 from alone import difference, logits_alone
 from tiny import slow
-from transformers import AutoModelForMaskedLM
+from transformers import AutoModel, AutoModelForMaskedLM
 from zoo import SPAN, tiny_model
 
 from padwise import Collator, PadwiseError
@@ -39,6 +39,16 @@ def test_a_folders_config_states_the_budget(folder):
 @pytest.mark.parametrize("model_type", ["mixtral", slow("deepseek_v3")])
 def test_a_routers_top_k_sets_no_limit(model_type):
     assert Collator(tiny_model(model_type))(examples(3 * SPAN, 2 * SPAN))["input_ids"].shape == (2, 3 * SPAN)
+
+
+@pytest.mark.slow
+def test_sparse_attention_is_padded_only_where_the_model_swaps_in_full_attention():
+    model = tiny_model("big_bird", AutoModel, block_size=4, num_random_blocks=1)  # sparse past 7 blocks
+    collate = Collator(model, "classify")
+    assert collate(examples(28, 9))["input_ids"].shape == (2, 28)
+    with pytest.raises(PadwiseError, match="over 28 tokens"):
+        collate(examples(60, 41))
+    assert model.attention_type == "block_sparse"
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ keeps its top k keys: among keys with equal scores, `torch.topk` chooses by the 
 """
 
 import copy
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -47,7 +48,10 @@ def measure_pad_limits(model: PreTrainedModel, spec: TokenSpec, places: Collecti
         stack.enter_context(torch.autocast(model.device.type, enabled=False))
         probe = _Probe(_stand_in(model), spec, pad_id)
         seen = [place for place in places if place != "right" or not hides_later_tokens]
-        limits = replace(limits, safe_widths=probe.safe_widths(seen))
+        # Past that length run layers which no short sample reaches.
+        swapped_up_to = _longest_on_other_layers(model, spec)
+        widths = dict.fromkeys(places, swapped_up_to) if swapped_up_to else {}
+        limits = replace(limits, safe_widths=widths | probe.safe_widths(seen))
         return replace(limits, top_k_budget=probe.top_k_budget())
     return limits
 
@@ -67,6 +71,26 @@ def _stand_in(module: Any) -> Any:
         for name in ("forward", UNPADDED):  # a wrapper and its state, which would run the original
             vars(twin).pop(name, None)
     return twin
+
+
+class _ReachedEmbedding(Exception):
+    """Ends a call that has shown which layers it would run on."""
+
+
+def _longest_on_other_layers(model: PreTrainedModel, spec: TokenSpec) -> int:
+    """Return the length up to which the model swaps in other layers, as BigBird does full attention. Mostly 0."""
+
+    def stop(*_: Any) -> None:
+        raise _ReachedEmbedding
+
+    def keeps_layers(length: int) -> bool:
+        twin = _stand_in(model).base_model
+        layers, (ids,) = list(twin.modules()), sample_sequences(spec, [length])
+        with suppress_unless_out_of_memory(), twin.get_input_embeddings().register_forward_pre_hook(stop):
+            twin.forward(input_ids=torch.from_numpy(ids[None]).to(model.device))
+        return list(twin.modules()) == layers
+
+    return 0 if keeps_layers(1) else bisect_left(range(1, (spec.context_length or _WIDTH) + 1), True, key=keeps_layers)
 
 
 class _Probe:
@@ -104,7 +128,7 @@ class _Probe:
             if self._spec.architecture.takes_positions:
                 batch["position_ids"] = np.maximum(real.cumsum(1) - 1, 0) + self._spec.position_offset
             try:
-                require_close(self._outputs(batch)[real], alone, "", precision=self._model.dtype)
+                require_close(self._outputs(batch)[torch.from_numpy(real)], alone, "", precision=self._model.dtype)
             except ModelError:
                 found.append(place)
         return found
