@@ -17,7 +17,8 @@ def change_trainer(change: Callable[[Any], None]) -> None:
     if _TRAINER_MODULE in sys.modules:
         change(sys.modules[_TRAINER_MODULE].Trainer)
     elif _TrainerFinder not in sys.meta_path:
-        sys.meta_path.insert(0, _TrainerFinder)
+        # Just before the finder that it stands in for, so that other import hooks still see the module.
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), _TrainerFinder)
     _changes.append(change)
 
 

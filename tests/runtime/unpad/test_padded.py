@@ -267,6 +267,15 @@ def test_a_pad_id_in_a_text_gets_the_position_that_roberta_gives_it():
     assert difference(model(**batch).logits[batch["attention_mask"] == 1], logits_alone(plain, rows)) < 1e-4
 
 
+def test_positions_that_count_from_0_become_robertas_own():
+    plain, model = with_unpadded_copy(tiny_model("roberta", AutoModelForMaskedLM))
+    for rows in ([[10, 11, 12], [13, 14]], [[10, 11, 12]]):
+        ids, positions = (
+            torch.tensor([[each for row in rows for each in of(row)]]) for of in (list, lambda row: range(len(row)))
+        )
+        assert difference(model(ids, position_ids=positions).logits[0], logits_alone(plain, rows)) < 1e-4
+
+
 def test_an_adapter_on_the_output_layer_of_a_model_that_has_run():
     def logits(model):
         model(**padded(ROWS))

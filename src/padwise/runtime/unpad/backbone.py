@@ -7,13 +7,14 @@ from dataclasses import fields
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from padwise.errors import ModelError, PadwiseError
-from padwise.runtime.unpad.boundaries import BOUNDARY_INPUTS
+from padwise.runtime.unpad.boundaries import BOUNDARY_INPUTS, has, has_cache, read_boundaries
 from padwise.runtime.unpad.current import carry_into_checkpoints, current, running
 from padwise.runtime.unpad.deferred_cache import DeferredCache, Rerun
 from padwise.runtime.unpad.flat_row import FlatRow
@@ -31,6 +32,7 @@ def forward_flat(
     current.reached_wrapper = True
     if current.in_backbone:  # a text model, inside the multimodal one that has already decided
         return own(**inputs)
+    inputs = _from_first_position(inputs, unpadding.planner.position_offset)
     row, flat_inputs = _flatten(unpadding, backbone, inputs)
     on_own_path = partial(_on_own_path, unpadding.planner, backbone, own)
     if row is None:
@@ -39,6 +41,18 @@ def forward_flat(
         output = own(**flat_inputs)
     makes_cache = unpadding.planner.is_decoder
     return _for_fused_head(_restore(output, row, backbone, on_own_path, inputs, makes_cache=makes_cache))
+
+
+@torch.compiler.disable
+def _from_first_position(inputs: dict[str, Any], offset: int) -> dict[str, Any]:
+    """Move positions that count from 0, in a model whose own start past the pad's, as RoBERTa's do."""
+    if offset < 2 or not has(inputs, "position_ids") or has_cache(inputs) or inputs.get("use_cache"):
+        return inputs
+    boundaries = read_boundaries(inputs)
+    if boundaries is None or boundaries.positions is None:
+        return inputs
+    firsts = np.broadcast_to(boundaries.positions, boundaries.real.shape)[boundaries.starts]
+    return inputs if firsts[:1].any() else inputs | {"position_ids": inputs["position_ids"] + offset}
 
 
 @partial(torch.compiler.disable, recursive=False)

@@ -64,7 +64,7 @@ def _recounted(
 
 
 def mask_of_filled_rows(
-    inputs: Mapping[str, Any], boundaries: Boundaries, pad_ids: Collection[int | None] | None = None
+    inputs: Mapping[str, Any], boundaries: Boundaries, pad_ids: Collection[int] | None = None
 ) -> Tensor:
     """Return the mask of flat or packed rows that came with none. Their pads end a row, as sequences with no label."""
     ids = inputs["input_ids"]

@@ -17,7 +17,7 @@ from padwise.batching.samples import require_close, sample_sequences, without_dr
 from padwise.batching.spans import short_spans
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.checkpoint.spec import TokenSpec
-from padwise.errors import ModelError
+from padwise.errors import ModelError, raise_if_out_of_memory
 from padwise.runtime.unpad.current import running
 
 _LENGTHS = (5, 9, 9, 3)
@@ -66,7 +66,8 @@ class Proof:
         """To be asked with sharing on."""
         try:
             self._require_padded()
-        except Exception:  # ours or the model's. It is right without sharing
+        except Exception as error:  # ours or the model's. It is right without sharing
+            raise_if_out_of_memory(error)
             return False
         return True
 
@@ -122,7 +123,8 @@ def proving(model: PreTrainedModel, spec: TokenSpec) -> Iterator[Proof]:
         shortened.enter_context(short_spans(model))
         try:
             proof = Proof(model, spec)
-        except Exception:  # one of those settings also gave a weight its shape
+        except Exception as error:  # one of those settings also gave a weight its shape
+            raise_if_out_of_memory(error)
             shortened.close()
             proof = Proof(model, spec)
         yield proof

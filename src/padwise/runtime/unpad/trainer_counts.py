@@ -44,14 +44,14 @@ def _has_token_labels(batch: MutableMapping[str, Any]) -> bool:
     return isinstance(ids, Tensor) and isinstance(labels, Tensor) and ids.shape == labels.shape
 
 
-def _pad_ids(trainer: Any) -> set[int | None]:
+def _pad_ids(trainer: Any) -> set[int]:
     tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
     holders = (tokenizer, trainer.data_collator, getattr(trainer.model, "config", None))
     ids = (getattr(holder, name, None) for holder in holders for name in ("pad_id", "pad_token_id", "eos_token_id"))
     return {each for each in ids if isinstance(each, int)}
 
 
-def _mend(batch: MutableMapping[str, Any], pad_ids: set[int | None], *, is_causal: bool) -> None:
+def _mend(batch: MutableMapping[str, Any], pad_ids: set[int], *, is_causal: bool) -> None:
     if has(batch, "shift_labels") or (boundaries := read_boundaries(batch)) is None:
         return
     ids, labels = batch["input_ids"], batch["labels"]
