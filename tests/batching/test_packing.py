@@ -5,11 +5,13 @@ import datasets
 import numpy as np
 import pyarrow
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import edit, unpacked
+from tiny import edit, random_model, unpacked
+from transformers import AutoModel, default_data_collator
 
-from padwise import PadwiseError, PadwiseWarning, pack_dataset, plan_packing
+from padwise import PadwiseError, PadwiseWarning, pack_dataset, plan_packing, unpad
 from padwise.batching.packing.arc_flow import relax
 from padwise.batching.packing.heuristics import best_fit, exact_fill
 from padwise.batching.packing.plan import deal
@@ -163,3 +165,13 @@ def test_positions_count_from_the_models_first_or_the_rows_own(folder):
     by_model = pack_dataset(pyarrow.table(rows), 5, model=folder)
     by_rows = pack_dataset(pyarrow.table(rows | {"position_ids": [[1, 2, 3], [2, 3, 4]]}), 5)
     assert unpacked(by_model, "position_ids") == unpacked(by_rows, "position_ids") == [([2, 3],), ([2, 3, 4],)]
+
+
+@pytest.mark.slow
+def test_roberta_gets_its_own_positions_from_rows_that_count_from_0():
+    model, rows = random_model("roberta", AutoModel, pad_token_id=1), [[5, 6, 7], [8, 9, 10]]
+    alone = model(torch.tensor(rows)).last_hidden_state
+    packed = pack_dataset(pyarrow.table({"input_ids": rows}), 6).drop_columns("seq_lengths").to_pylist()
+    alone = alone if packed[0]["input_ids"][0] == rows[0][0] else alone.flip(0)
+    found = unpad(model)(**default_data_collator(packed)).last_hidden_state
+    torch.testing.assert_close(found[0], alone.flatten(0, 1), atol=1e-4, rtol=0)
