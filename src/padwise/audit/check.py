@@ -176,7 +176,7 @@ def check(
     elif rows is not None:
         encoder = RecordEncoder(checkpoint, spec, allow_control=allow_control, use_template=use_template)
         limit = max_length or usual_length(checkpoint) or spec.context_length
-        scanner = Scanner(encoder, limit, columns_are_named=bool(fields.named))
+        scanner = Scanner(encoder, limit)
         auditing = AuditingScanner(scanner, Reference(checkpoint, spec), ignore, max_length, FileIgnores.of(ignore))
         if cluster and source:
             shards = _absorbed(cluster.map(lambda: auditing, source, _SHARD), audit)

@@ -36,8 +36,8 @@ class _Planned(NamedTuple):
 
 
 class Scanner:
-    def __init__(self, encoder: RecordEncoder, limit: int | None, *, columns_are_named: bool = False) -> None:
-        self._encoder, self._limit, self._columns_are_named = encoder, limit, columns_are_named
+    def __init__(self, encoder: RecordEncoder, limit: int | None) -> None:
+        self._encoder, self._limit = encoder, limit
         self._timeouts = 0
 
     def __call__(self, rows: Iterable[Row]) -> ShardScan:
