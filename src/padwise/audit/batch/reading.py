@@ -77,6 +77,7 @@ def read_batch(
         any(batch.get(key) is not None for key in MEDIA_INPUTS),
         absent,
         sees_next=sees_next,
+        predicts_tokens=labels is not None or batch.get("predicts_tokens", True),
     )
     parsed = parsed if targets is None else _with_last_targets(parsed, targets)
     if is_sampled is None:

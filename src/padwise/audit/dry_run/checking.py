@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from padwise.audit.batch.parsed_batch import ParsedBatch
 from padwise.audit.batch.reading import read_batch, training_task
 from padwise.audit.batch.training import FrozenRows, TrainerSettings, Training
 from padwise.audit.file_ignores import for_a_copy
-from padwise.audit.recording.recorder import MODEL
+from padwise.audit.recording.notes import MODEL
 from padwise.audit.reference.reference import Reference
 from padwise.audit.report.report import Report
 from padwise.audit.training_audit import audit_training
@@ -50,8 +49,8 @@ def _batches(records: Iterable[dict[str, Any]], reference: Reference, has_failed
     ]
     # One batch may have no gradient, by a reward or a margin. If none has, then no token is trained.
     for batch in [each for each in given if each.get("has_gradient", True)] or given:
-        parsed = read_batch(batch, reference, training_task(reference.spec), is_sampled=batch.get("is_sampled"))
-        yield replace(parsed, predicts_tokens=False) if parsed.labels is None else parsed
+        known = {"predicts_tokens": not has_failed} | batch  # a loss that was not reached shows nothing
+        yield read_batch(known, reference, training_task(reference.spec), is_sampled=batch.get("is_sampled"))
 
 
 def _checkpoint(folder: Path, tokenizer: str | None, origin: str) -> Checkpoint:

@@ -1,141 +1,145 @@
-"""Run a command with the recorder in each of its Python processes, and end all that it started."""
+"""Run a command in the sandbox, with the recorder in each of its Python processes, until its batches are recorded."""
 
+import json
 import os
-import shlex
 import shutil
 import signal
-import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
-
-import psutil
+from typing import NamedTuple
 
 from padwise.audit import recording
-from padwise.audit.recording.recorder import RECORD, STOPPED
-from padwise.audit.recording.startup import STARTED
-from padwise.errors import PadwiseError
+from padwise.audit.dry_run.sandbox.call import Call
+from padwise.audit.dry_run.sandbox.sandbox import Sandbox
+from padwise.audit.dry_run.sandbox.syscalls import Action
+from padwise.audit.dry_run.sandbox.tracer import Hold
+from padwise.audit.recording.notes import HELD_BACK, RECORD, STARTED, STOPPED, TRAINED
 
-_MARK = "PADWISE_DRY_RUN"  # in the environment of all that the command starts, also of what leaves its session
-_POLL = 0.2  # seconds
+_POLL = 0.1  # seconds
 _FOR_OTHER_RANKS = 3.0  # seconds
-_SETTINGS = {"TORCHDYNAMO_DISABLE": "1", "WANDB_MODE": "disabled", "PYTHONUNBUFFERED": "1"}
+_MOST_WRITTEN = 2**30  # bytes, once the training has begun. More is a checkpoint, which could fill the disk
+_SETTINGS = {
+    "PYTHONUNBUFFERED": "1",
+    "PYTHONDONTWRITEBYTECODE": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "HF_HUB_DISABLE_XET": "1",  # whose compiled client the sandbox would not let connect
+    "HF_HUB_ENABLE_HF_TRANSFER": "0",
+    # These trackers would wait for their servers.
+    "WANDB_MODE": "disabled",
+    "SWANLAB_MODE": "disabled",
+    "COMET_START_ONLINE": "0",
+    "CLEARML_OFFLINE_MODE": "1",
+}
 _UNRECORDED = (
-    "it started Python without the recorder, which would have trained for real. Do not pass -I, -E or -S, and add to "
-    "PYTHONPATH and do not replace it, as in PYTHONPATH=src:$PYTHONPATH"
+    "it started Python without the recorder. Do not pass -I, -E or -S, and add to PYTHONPATH and do not replace it, as "
+    "in PYTHONPATH=src:$PYTHONPATH"
 )
 
 
-class RecordedCommand:
-    def __init__(self, process: psutil.Popen, folder: Path) -> None:
-        self._process, self._folder = process, folder
-        self._seen: set[psutil.Process] = set()
-        self._suspects: set[psutil.Process] = set()
+class Outcome(NamedTuple):
+    records: Path  # has a folder for each process that called a model
+    failure: str  # why the command failed, if it did
+    held_back: dict[str, list[str]]  # for each action, what it was aimed at
+
+
+def record(command: Sequence[str], folder: Path, batches: int, allowed_hosts: Collection[str]) -> Outcome:
+    """The command's output goes to standard error, which leaves standard output to the report."""
+    with ExitStack() as cleanup:
+        run = _Run(sandbox := Sandbox(folder, allowed_hosts, cleanup))
+        with sandbox.running(command, _environment(folder / "site", sandbox.records, batches, allowed_hosts)):
+            failure = run.wait()
+        held_back: dict[str, list[str]] = {}
+        for action, target in dict.fromkeys([*sandbox.held_back(), *run.held_back()]):
+            held_back.setdefault(action, []).append(target)
+        sandbox.keep_downloads(before=run.training_began or time.time())
+    return Outcome(sandbox.records, failure, held_back)
+
+
+def _environment(site: Path, records: Path, batches: int, allowed_hosts: Collection[str]) -> dict[str, str]:
+    shutil.copytree(Path(recording.__file__).parent, site / "_padwise_recording")
+    (records / STARTED).mkdir()
+    call = f"start({str(site)!r}, {str(records)!r}, {batches}, {list(allowed_hosts)!r})"
+    (site / "sitecustomize.py").write_text(f"from _padwise_recording.startup import start\n\n{call}\n", "utf-8")
+    search_path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+    return os.environ | _SETTINGS | {"PYTHONPATH": search_path}
+
+
+class _Run:
+    """A process that has trained is never let exit, so that no later step of the command starts."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox, self._records = sandbox, sandbox.records
+        self._exited: dict[int, str] = {}  # the processes that are held, and why each failed if it did
+        self._has_written_too_much = False
+        sandbox.watch(Action.EXIT, self._on_exit)
+        sandbox.watch(Action.EXECUTE, self._on_execute)
+        sandbox.watch(Action.OPEN, self._on_open)
+        sandbox.tracer.on_end = self._on_end
+
+    @property
+    def training_began(self) -> float | None:
+        return min((path.stat().st_mtime for path in self._records.glob(f"*/{TRAINED}")), default=None)
 
     def wait(self) -> str:
-        """Until the batches are recorded, or the command ends. Returns why it failed, if it did."""
-        deadline = None
+        """Wait until the batches are recorded, or the command ends. Returns why it failed, if it did."""
+        deadline, tracer = None, self._sandbox.tracer
         while True:
-            status = self._process.poll()
-            stopped = list(self._folder.glob(f"*/{STOPPED}"))
-            if failure := "".join([text for path in stopped if (text := path.read_text("utf-8"))][:1]):
+            status = tracer.status
+            tracer.raise_failure()
+            noted = {int(path.parent.name): path.read_text("utf-8") for path in self._records.glob(f"*/{STOPPED}")}
+            stopped = self._exited | noted
+            if failure := next(filter(None, stopped.values()), ""):
                 return failure
             if status is not None:
                 return _failure_of(status)
             if stopped:
                 deadline = deadline or time.monotonic() + _FOR_OTHER_RANKS
-                if len(stopped) >= len(list(self._folder.glob(f"*/{RECORD}"))) or time.monotonic() > deadline:
+                if len(stopped) >= len(list(self._records.glob(f"*/{RECORD}"))) or time.monotonic() > deadline:
                     return ""
-            if self._has_unrecorded_training():
-                return _UNRECORDED
+            if (began := self.training_began) and self._sandbox.bytes_written(since=began) > _MOST_WRITTEN:
+                self._has_written_too_much = True
+                return ""
             time.sleep(_POLL)
 
-    def end(self) -> None:
-        """All are paused first, so that none sees another die and saves its state, or starts it again."""
-        while alive := self._alive():
-            for action in (psutil.Process.suspend, psutil.Process.kill):
-                for process in alive:
-                    with suppress(psutil.NoSuchProcess):
-                        action(process)
-            self._process.poll()
-            time.sleep(0.02)
-        self._process.wait()
+    def held_back(self) -> Iterator[tuple[str, str]]:
+        if (notes := self._records / HELD_BACK).exists():
+            yield from (tuple(json.loads(line)) for line in notes.read_text("utf-8").splitlines())
+        if self._has_written_too_much:
+            yield "running", f"further batches, after {_MOST_WRITTEN >> 30} GiB of files had been written"
+        elif any(process != self._sandbox.tracer.first for process in self._exited):
+            yield "running", "whatever the command does after the training"
 
-    def _descendants(self) -> set[psutil.Process]:
-        with suppress(psutil.NoSuchProcess):
-            self._seen |= (
-                {psutil.Process(self._process.pid), *self._process.children(recursive=True)}
-                if self._process.is_running()
-                else set()
-            )
-        self._seen = {each for each in self._seen if each.is_running()}
-        return self._seen
+    def _has_trained(self, process: int) -> bool:
+        return (self._records / str(process) / TRAINED).exists()
 
-    def _alive(self) -> list[psutil.Process]:
-        found = []
-        known = self._descendants()
-        for process in psutil.process_iter():
-            with suppress(psutil.Error, OSError):
-                is_ours = (
-                    process in known
-                    or os.getsid(process.pid) == self._process.pid
-                    or process.environ().get(_MARK) == str(self._folder)
-                )
-                found += [process] if is_ours and process.status() != psutil.STATUS_ZOMBIE else []
-        return found
+    def _hold(self, process: int, failure: str) -> None:
+        self._exited.setdefault(process, failure)
+        raise Hold
 
-    def _has_unrecorded_training(self) -> bool:
-        """A process that has loaded torch and has not signed in, at two looks in a row."""
-        suspects = set()
-        for process in self._descendants():
-            with suppress(psutil.Error, AttributeError):  # macOS has no memory_maps
-                is_unsigned = not (self._folder / STARTED / str(process.pid)).exists()
-                if is_unsigned and any("libtorch_python" in each.path for each in process.memory_maps()):
-                    suspects.add(process)
-        confirmed, self._suspects = suspects & self._suspects, suspects
-        return bool(confirmed)
+    def _on_exit(self, call: Call) -> None:
+        if self._has_trained(call.process):
+            self._hold(call.process, _failure_of(call.integer(0) & 0xFF))
+
+    def _on_execute(self, call: Call) -> None:
+        if self._has_trained(call.process):
+            self._hold(call.process, "")
+        (self._records / STARTED / str(call.process)).unlink(missing_ok=True)
+
+    def _on_open(self, call: Call) -> None:
+        """Python that loads torch without the recorder would train to the end, unseen."""
+        is_torch = call.path(call.syscall.paths[0]).endswith("/libtorch_python.so")
+        if is_torch and not (self._records / STARTED / str(call.process)).exists():
+            self._hold(call.process, _UNRECORDED)
+
+    def _on_end(self, process: int, status: int) -> None:
+        if self._has_trained(process):  # and was ended by a signal
+            self._exited.setdefault(process, _failure_of(status))
+            self._sandbox.tracer.kill()
 
 
 def _failure_of(status: int) -> str:
     if status < 0:
-        return f"it was ended by signal {-int(status)} ({signal.strsignal(-int(status))})"
+        return f"it was ended by signal {-status} ({signal.strsignal(-status)})"
     return f"it ended with status {status}" if status else ""
-
-
-@contextmanager
-def recorded(command: Sequence[str], folder: Path, batches: int) -> Iterator[RecordedCommand]:
-    """The command's output goes to standard error, which leaves standard output to the report."""
-    if os.name != "posix":
-        raise PadwiseError("A dry run needs Linux or macOS. Use check_trainer or CheckCallback in the script.")
-    site = folder / "site"
-    shutil.copytree(Path(recording.__file__).parent, site / "_padwise_recording")
-    (folder / STARTED).mkdir()
-    call = f"start({str(site)!r}, {str(folder)!r}, {batches}, {os.getpid()})"
-    (site / "sitecustomize.py").write_text(f"from _padwise_recording.startup import start\n\n{call}\n", "utf-8")
-    search_path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | _SETTINGS | {_MARK: str(folder), "PYTHONPATH": search_path}
-    with _handling((signal.SIGTERM, signal.SIGHUP), signal.default_int_handler):
-        try:
-            process = psutil.Popen(command, env=environment, stdout=sys.__stderr__, start_new_session=True)
-        except OSError as error:
-            raise PadwiseError(
-                f"Cannot run {shlex.join(command)}: {error.strerror}. Give a command, such as `python train.py`."
-            ) from error
-        running = RecordedCommand(process, folder)
-        try:
-            yield running
-        finally:
-            with _handling((signal.SIGINT, signal.SIGTERM, signal.SIGHUP), signal.SIG_IGN):
-                running.end()
-
-
-@contextmanager
-def _handling(signals: Sequence[signal.Signals], handler: Any) -> Iterator[None]:
-    before = {each: signal.signal(each, handler) for each in signals}
-    try:
-        yield
-    finally:
-        for each, earlier in before.items():
-            signal.signal(each, earlier)

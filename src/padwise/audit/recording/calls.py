@@ -54,6 +54,10 @@ def named_inputs(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -
     return {**dict(zip(names, args)), **kwargs}  # noqa: B905 (Python 3.9)
 
 
+def has_labels(batch: Mapping[str, Any]) -> bool:
+    return any(batch.get(key) is not None for key in TARGETS)
+
+
 def plain_batch(inputs: Mapping[str, Any]) -> dict[str, Any]:
     """As lists. Of images, it only says that they are there."""
     batch: dict[str, Any] = {key: True for key in MEDIA_INPUTS if inputs.get(key) is not None}

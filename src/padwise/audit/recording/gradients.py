@@ -7,15 +7,43 @@ from typing import Any
 
 from .calls import IGNORE_INDEX
 
+NOT_ON_TOKENS = {"predicts_tokens": False}
+
 _SMOOTHED = 0.002  # of the target's gradient: the most that label smoothing gives another token
 _MOSTLY = 0.9
 _FEW_STEPS = 8
+_AT_ONCE = 256  # positions, each with a number for the whole vocabulary
+_ALIGNED, _AS_GOOD = 0.95, 0.02  # a cosine, and a difference between two
+_ROUNDING = 0.05  # of a row's squared length: a distance that 16 bits cannot measure
 
 
-def shift_labels_from(gradient: Any, inputs: Mapping[str, Any], *, of_logits: bool) -> list[list[int]] | None:
+def loss_from_logits(gradient: Any, inputs: Mapping[str, Any], *, is_causal: bool) -> dict[str, Any]:
+    """Give the keys to add to a batch: its labels, or that the loss is not on tokens, or none if it cannot be read."""
+    if gradient.ndim != 3:
+        return NOT_ON_TOKENS
+    if is_causal:
+        return _found("shift_labels", _shift_labels(gradient, inputs, _targets_of_rows(gradient)), gradient)
+    return _found("labels", labels, gradient) if (labels := labels_from(gradient, inputs)) else {}
+
+
+def loss_from_hidden_states(
+    gradient: Any, inputs: Mapping[str, Any], hidden: Any, head: Any, *, feeds_head: bool
+) -> dict[str, Any]:
+    """The same, for a causal model's last layer. Unless `feeds_head`, it may feed a head of the script's own."""
+    shown = _targets_behind_head(gradient, hidden, head, inputs["input_ids"])
+    if shown is None and not feeds_head:
+        return NOT_ON_TOKENS
+    return _found("shift_labels", _shift_labels(gradient, inputs, shown), gradient)
+
+
+def _found(key: str, labels: list[list[int]] | None, gradient: Any) -> dict[str, Any]:
+    return {key: labels, "has_gradient": bool(gradient.any())} if labels else NOT_ON_TOKENS
+
+
+def _shift_labels(gradient: Any, inputs: Mapping[str, Any], shown: Any) -> list[list[int]] | None:
     """For a causal model. None if the loss reads nothing but each row's last token, as a classifier's does.
 
-    Where the gradient does not show a trained position's target, that is taken to be the next token.
+    `shown` has the targets that the gradient shows. Any other trained position is taken to learn the next token.
     """
     import torch
 
@@ -26,9 +54,8 @@ def shift_labels_from(gradient: Any, inputs: Mapping[str, Any], *, of_logits: bo
     trained, labels = torch.zeros_like(ids, dtype=torch.bool), _following(ids)
     for row, values in enumerate(gradient):
         trained[row, kept] = (values != 0).any(1)
-        if of_logits:
-            shown = _targets(values).to(labels)
-            labels[row, kept] = torch.where(shown == IGNORE_INDEX, labels[row, kept], shown)
+    if shown is not None:
+        labels[:, kept] = torch.where(shown.to(labels) == IGNORE_INDEX, labels[:, kept], shown.to(labels))
     is_plain = getattr(mask, "shape", None) == ids.shape
     attended: Any = mask != 0 if is_plain else torch.ones_like(ids)
     lengths = attended.cumsum(1)
@@ -47,7 +74,7 @@ def labels_from(gradient: Any, inputs: Mapping[str, Any]) -> list[list[int]] | N
 
     if gradient.ndim != 3 or len(gradient) != len(inputs["input_ids"]):
         return None
-    trained, shown = (gradient != 0).any(2), torch.stack([_targets(values) for values in gradient])
+    trained, shown = (gradient != 0).any(2), _targets_of_rows(gradient)
     if (shown != IGNORE_INDEX).sum() < _MOSTLY * trained.sum():
         return None
     answers = inputs.get("decoder_input_ids")
@@ -55,6 +82,42 @@ def labels_from(gradient: Any, inputs: Mapping[str, Any]) -> list[list[int]] | N
     labels = torch.where(shown == IGNORE_INDEX, likeliest.to(shown), shown)
     rows: list[list[int]] = labels.masked_fill(~trained, IGNORE_INDEX).tolist()
     return rows
+
+
+def _targets_of_rows(gradient: Any) -> Any:
+    """Give the target of each position, or -100 where the gradient of its logits shows none."""
+    import torch
+
+    return torch.stack([_targets(values) for values in gradient])
+
+
+def _targets_behind_head(gradient: Any, hidden: Any, head: Any, ids: Any) -> Any:
+    """Give the targets of a cross-entropy that is fused with the head, or None if the gradient is not of one.
+
+    Such a loss makes no logits to watch. Its gradient on a hidden state points from the target's row of the head to the
+    mean of all rows, weighted by their probabilities.
+    """
+    import torch
+
+    weight = getattr(head, "weight", None)
+    is_whole = type(weight) is torch.nn.Parameter and weight.shape[1:] == hidden.shape[-1:]  # not sharded or quantised
+    if not is_whole or hidden.shape[:-1] != ids.shape or not (trained := (gradient != 0).any(2)).any():
+        return None
+    table: Any = weight
+    table, found = table.detach().to(hidden.device), []
+    squares = torch.linalg.vector_norm(table, dim=1).float() ** 2
+    parts = (each[trained].split(_AT_ONCE) for each in (hidden, gradient.float(), _following(ids).clamp(min=0)))
+    for states, slopes, following in zip(*parts):  # noqa: B905
+        mean = (states.to(table) @ table.T).float().softmax(1).to(table) @ table
+        direction = torch.nn.functional.normalize(slopes, dim=1, eps=1e-30).to(table)
+        along = (direction * mean).float().sum(1, keepdim=True) - (direction @ table.T).float()
+        lengths = (mean.float() ** 2).sum(1, keepdim=True) - 2 * (mean @ table.T).float() + squares
+        cosines = along / torch.maximum(lengths, _ROUNDING * squares).clamp(min=1e-20).sqrt()
+        best, targets = cosines.max(1)
+        is_next = cosines.gather(1, following[:, None])[:, 0] > best - _AS_GOOD  # since untrained rows are alike
+        found.append(torch.where(is_next, following, targets).masked_fill(best < _ALIGNED, IGNORE_INDEX))
+    shown = torch.full(ids.shape, IGNORE_INDEX, device=hidden.device).masked_scatter(trained, torch.cat(found))
+    return shown if 2 * (shown != IGNORE_INDEX).sum() > trained.sum() else None
 
 
 def is_made_from(tensor: Any, source: Any) -> bool:

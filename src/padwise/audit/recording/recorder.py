@@ -29,12 +29,12 @@ from .calls import (
     named_inputs,
     plain_batch,
 )
-from .gradients import is_made_from, labels_from, shift_labels_from
+from .gradients import NOT_ON_TOKENS, is_made_from, loss_from_hidden_states, loss_from_logits
+from .notes import MODEL, RECORD, STOPPED, TRAINED
 from .rows import frozen_rows, tables_of
 from .samples import Samples
 from .settings import is_padwise_calling, samples, settings_of, tokenizer_of, trainer_on_stack
 
-RECORD, MODEL, STOPPED = "record.json", "model", "stopped"
 _CALLS_PER_BATCH = 4
 _ENGINES = {"vllm", "sglang"}  # which write samples where the recorder cannot see it
 
@@ -53,8 +53,8 @@ class _Call:
 
 
 class Recorder:
-    def __init__(self, folder: Path, batches: int, parent: int) -> None:
-        self._root, self._wanted, self._parent = folder, batches, parent
+    def __init__(self, folder: Path, batches: int) -> None:
+        self._root, self._wanted = folder, batches
         self._calls = threading.local()
         self._model: Any = None
         self._tokenizer: Any = None
@@ -69,6 +69,11 @@ class Recorder:
     @property
     def has_started(self) -> bool:
         return self._model is not None
+
+    @property
+    def has_updated(self) -> bool:
+        """Whether this process would have changed a weight by now. A worker that was forked from it has not."""
+        return self._steps > 0 and (self._root / str(os.getpid()) / TRAINED).exists()
 
     @property
     def _folder(self) -> Path:
@@ -93,13 +98,10 @@ class Recorder:
                 self._watch(call, outputs)
         return outputs
 
-    def before_update(self, optimizer: Any) -> None:
-        """An optimizer passes over a weight that has no gradient."""
+    def instead_of_update(self, optimizer: Any) -> None:
         if not self.has_started:
             self.stop("it took an optimizer step without giving input_ids to a transformers model that it trains")
-        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
-            self._optimized.add(id(weight))
-            weight.grad = None
+        self._optimized.update(id(weight) for group in optimizer.param_groups for weight in group["params"])
         self._steps += 1
         if len(self._record["trained"]) >= self._wanted or self._steps >= _CALLS_PER_BATCH * self._wanted:
             self.stop()
@@ -112,15 +114,14 @@ class Recorder:
                 _write(self._folder / STOPPED, f"it failed with {type(error).__name__}")
 
     def stop(self, failure: str = "") -> NoReturn:
-        """Never returns, so that no handler of the script's can save anything. padwise ends the process."""
+        """Never returns, so that no handler of the script's runs. padwise ends the process."""
         self.finish()
         sys.stdout.flush()
         sys.stderr.flush()
         _write(self._folder / STOPPED, failure)
         try:
             while True:
-                os.kill(self._parent, 0)
-                time.sleep(0.2)
+                time.sleep(60)
         finally:
             os._exit(1)
 
@@ -236,10 +237,11 @@ class Recorder:
         """Note the backward pass, at whichever output it reaches first. That is the model's own loss, if it is used."""
         named = dict(outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs))
         if isinstance(layers := named.get("hidden_states"), tuple):  # which a head of the script's own reads
-            named.update({f"layer {number}": each for number, each in enumerate(layers)})
+            named.update({f"layer {number - len(layers)}": each for number, each in enumerate(layers)})
         for name, value in named.items():
             if getattr(value, "requires_grad", False):
-                value.register_hook(partial(self._on_gradient, call, name))
+                hidden = value.detach() if name in ("last_hidden_state", "layer -1") else None
+                value.register_hook(partial(self._on_gradient, call, name, hidden))
         if "last_hidden_state" in named and is_causal(core := core_of(self._model)):
             self._watch_head(call, named["last_hidden_state"], core.get_output_embeddings())
 
@@ -252,12 +254,12 @@ class Recorder:
             handle.remove()
             call.has_head = True
             if logits.requires_grad and logits.shape[:-1] == call.inputs["input_ids"].shape:
-                logits.register_hook(partial(self._on_gradient, call, "logits"))
+                logits.register_hook(partial(self._on_gradient, call, "logits", None))
 
         if head is not None:
             handle = head.register_forward_hook(hook)
 
-    def _on_gradient(self, call: _Call, name: object, gradient: Any) -> None:
+    def _on_gradient(self, call: _Call, name: object, hidden: Any, gradient: Any) -> None:
         if not self.has_started or gradient is None:
             return
         with self._reporting_failure():
@@ -268,22 +270,25 @@ class Recorder:
             index = next((at for at, batch in enumerate(batches) if batch is call.batch), None)
             if index is not None and index not in trained:
                 trained.append(index)
-                call.batch.update(self._targets(call, name, gradient))
+                call.batch.update(self._targets(call, name, hidden, gradient))
                 self._save()
+                if len(trained) == 1:
+                    (self._folder / TRAINED).touch()
 
-    def _targets(self, call: _Call, name: object, gradient: Any) -> dict[str, Any]:
-        """Where a script works out the loss itself, the gradient shows how."""
+    def _targets(self, call: _Call, name: object, hidden: Any, gradient: Any) -> dict[str, Any]:
+        """Where a script works out the loss itself, the gradient shows how. `hidden` is only the last layer's."""
+        core = core_of(self._model)
         if self._record["is_sampled"]:
-            return {}
-        # A trainer may fuse the head into its loss. A script that leaves the head out has one of its own.
-        feeds_head = name == "last_hidden_state" and (call.has_head or call.trainer)
-        if not is_causal(core_of(self._model)):
-            key, labels = "labels", labels_from(gradient, call.inputs) if name == "logits" else None
-        elif name in (0, "logits") or feeds_head:
-            key, labels = "shift_labels", shift_labels_from(gradient, call.inputs, of_logits=not feeds_head)
-        else:
-            return {}
-        return {key: labels, "has_gradient": bool(gradient.any())} if labels else {}
+            return NOT_ON_TOKENS
+        if name == "logits" or (name == 0 and is_causal(core)):
+            return loss_from_logits(gradient, call.inputs, is_causal=is_causal(core))
+        if hidden is None or not is_causal(core):
+            return NOT_ON_TOKENS
+        # A trainer that calls the backbone fuses the head into its loss.
+        feeds_head = name == "last_hidden_state" and bool(call.has_head or call.trainer)
+        return loss_from_hidden_states(
+            gradient, call.inputs, hidden, core.get_output_embeddings(), feeds_head=feeds_head
+        )
 
     def _save(self) -> None:
         _write(self._folder / RECORD, json.dumps(self._record))

@@ -1,11 +1,17 @@
-"""Hook the libraries as a script imports them: record its batches, and let it update and save nothing."""
+"""Hook the libraries as a script imports them: record its batches, skip its updates, and end it after its training.
+
+Files and connections are guarded by the sandbox, and not by any hook here. The hooks on trackers and the hub only let
+a script go on where its library would wait for a real answer.
+"""
 
 from __future__ import annotations
 
 import atexit
 import os
+import socket
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import wraps
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import module_from_spec
@@ -13,32 +19,40 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from .connections import Connections
+from .notes import STARTED, note_held_back
 from .recorder import Recorder
-from .settings import trainer_on_stack
 
-STARTED = "started"  # a folder with a file for each process in which this runs
+Patch = Callable[[Any], None]
+
+# The audit events of starting a program, and which of their arguments is the command.
+_STARTS_A_PROGRAM = {"subprocess.Popen": 1, "os.system": 0, "os.exec": 1, "os.posix_spawn": 1}
 
 
-def start(site: str, folder: str, batches: int, parent: int) -> None:
+def start(site: str, folder: str, batches: int, allowed_hosts: Collection[str]) -> None:
     """`site` holds the sitecustomize module that calls this, in place of the environment's own."""
 
     def sign_in() -> None:
-        if Path(folder).exists():
-            Path(folder, STARTED, str(os.getpid())).touch()
+        Path(folder, STARTED, str(os.getpid())).touch()
 
+    recorder, connections = Recorder(Path(folder), batches), Connections(Path(folder), allowed_hosts)
+    hooks = _Hooks(Path(folder), recorder, connections)
+    atexit.register(recorder.at_exit)
+    connections.inspect(socket.socket, "send", "sendall", "sendto", "sendmsg")
+    sys.addaudithook(hooks.on_event)
+    sys.meta_path.insert(0, _AfterImport(hooks.by_module, recorder))
     sign_in()
     os.register_at_fork(after_in_child=sign_in)
-    recorder = Recorder(Path(folder), batches, parent)
-    atexit.register(recorder.at_exit)
-    sys.meta_path.insert(0, _AfterImport(_Patches(recorder).by_module))
     own = PathFinder.find_spec("sitecustomize", [each for each in sys.path if each != site])
     if own and own.loader:
         own.loader.exec_module(module_from_spec(own))
 
 
 class _AfterImport:
-    def __init__(self, patches: Mapping[str, Callable[[Any], None]]) -> None:
-        self._patches = patches
+    def __init__(self, patches: Mapping[str, Patch], recorder: Recorder) -> None:
+        self._patches, self._recorder = patches, recorder
+        for name in patches.keys() & sys.modules.keys():  # which a .pth file imported
+            self._patch(name, sys.modules[name])
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in self._patches:
@@ -49,41 +63,69 @@ class _AfterImport:
 
             def run_and_patch(module: ModuleType) -> None:
                 run(module)
-                self._patches[name](module)
+                self._patch(name, module)
 
             spec.loader.exec_module = run_and_patch  # type: ignore[method-assign]
         return spec
 
+    def _patch(self, name: str, module: ModuleType) -> None:
+        try:
+            self._patches[name](module)
+        except AttributeError as error:
+            library = name.partition(".")[0]
+            self._recorder.stop(
+                f"padwise stopped it as it imported {library}, since it cannot guard this version ({error}). Upgrade "
+                f"padwise, or use another version of {library}"
+            )
 
-class _Patches:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self.by_module: dict[str, Callable[[Any], None]] = {
-            "torch": self._torch,
-            "safetensors.torch": lambda module: self._guard(module, "save_file", "save_model"),
-            "accelerate.accelerator": lambda module: self._guard(module.Accelerator, "save_state", "save_model"),
-            "torch.distributed.checkpoint": lambda module: self._guard(module, "save", "async_save"),
+
+class _Hooks:
+    def __init__(self, folder: Path, recorder: Recorder, connections: Connections) -> None:
+        self._folder, self._recorder, self._connections = folder, recorder, connections
+        self.by_module: dict[str, Patch] = {
+            "ssl": self._ssl,
+            "torch.optim.optimizer": lambda module: self._optimizer(module.Optimizer),
             "transformers.modeling_utils": lambda module: self._transformers_model(module.PreTrainedModel),
             "transformers.generation.utils": lambda module: self._generate(module.GenerationMixin),
             "peft.peft_model": lambda module: self._model(module.PeftModel),
             "transformers.trainer": self._trainer,
+            "accelerate.accelerator": lambda module: self._trackers(module, "filter_trackers"),
+            "huggingface_hub.hf_api": self._hub,
+            "transformers.utils.hub": lambda module: self._skip(module.PushToHubMixin, "push_to_hub"),
+            "datasets.arrow_dataset": lambda module: self._skip(module.Dataset, "push_to_hub"),
+            "datasets.dataset_dict": lambda module: self._skip(module.DatasetDict, "push_to_hub"),
         }
 
-    def _torch(self, torch: Any) -> None:
-        from torch.optim.optimizer import register_optimizer_step_pre_hook
+    def on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """A program that the script starts after an update may be its next step, so the run ends there."""
+        if event == "socket.connect":
+            self._connections.mark(arguments[0])
+        elif event in _STARTS_A_PROGRAM and self._recorder.has_updated and _is_script_calling():
+            command = arguments[_STARTS_A_PROGRAM[event]]
+            words = [command] if isinstance(command, (str, bytes)) else command
+            note_held_back(self._folder, "running", " ".join(map(os.fsdecode, words)))
+            self._recorder.stop()
 
-        register_optimizer_step_pre_hook(lambda optimizer, *_: self._recorder.before_update(optimizer))
-        save = torch.save
+    def _ssl(self, ssl: Any) -> None:
+        self._connections.inspect(ssl.SSLSocket, "send", "write")
+        self._connections.inspect(ssl.SSLObject, "write")
 
-        @wraps(save)
-        def save_unless_weights(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-            """A script may cache its data with this, and libraries send objects with it through memory."""
-            if _holds_weights(obj) and (isinstance(f, (str, os.PathLike)) or hasattr(f, "name")):
-                self._instead_of_saving()
-            else:
-                save(obj, f, *args, **kwargs)
+    def _optimizer(self, kind: Any) -> None:
+        """torch passes each optimizer class's `step` through this method, when the first of the class is made."""
 
-        torch.save = save_unless_weights
+        def in_place_of(step: Callable[..., Any]) -> Callable[..., Any]:
+            @wraps(step)
+            def skip_step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+                closure = next((each for each in (*args, kwargs.get("closure")) if callable(each)), None)
+                with sys.modules["torch"].enable_grad():  # Lightning runs its forward and backward pass in here
+                    loss = closure() if closure else None
+                note_held_back(self._folder, "updating", f"the weights, by {type(optimizer).__name__}")
+                self._recorder.instead_of_update(optimizer)
+                return loss
+
+            return skip_step
+
+        _replace(kind, "profile_hook_step", staticmethod(in_place_of))
 
     def _model(self, kind: Any) -> None:
         def call(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -91,7 +133,6 @@ class _Patches:
             return self._recorder.call(model, lambda: inherited.__call__(*args, **kwargs), args, kwargs)
 
         kind.__call__ = call
-        self._guard(kind, "save_pretrained", "push_to_hub")
 
     def _transformers_model(self, kind: Any) -> None:
         """Each class's `forward` is hooked too, as its first model is made, since some scripts call it by name."""
@@ -130,28 +171,65 @@ class _Patches:
         kind, train = module.Trainer, module.Trainer.train
 
         @wraps(train)
-        def train_and_stop(*args: Any, **kwargs: Any) -> Any:
-            result = train(*args, **kwargs)
+        def train_and_stop(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            if trainer.args.eval_on_start:
+                note_held_back(self._folder, "calling", "Trainer's evaluation")
+                trainer.args.eval_on_start = False
+            result = train(trainer, *args, **kwargs)
             return self._recorder.stop() if self._recorder.has_started else result
 
+        def skip_saving_and_evaluating(trainer: Any, *_: Any, **__: Any) -> None:
+            if trainer.control.should_evaluate:
+                note_held_back(self._folder, "calling", "Trainer's evaluation")
+            if trainer.control.should_save:
+                note_held_back(self._folder, "calling", "Trainer's checkpoints")
+
         kind.train = train_and_stop
-        kind._maybe_log_save_evaluate = kind.init_hf_repo = lambda *_, **__: None
-        module.get_reporting_integration_callbacks = lambda *_: []
-        self._guard(kind, "save_model", "push_to_hub")
+        _replace(kind, "_maybe_log_save_evaluate", skip_saving_and_evaluating)
+        self._trackers(module, "get_reporting_integration_callbacks")
+        self._skip(kind, "init_hf_repo")
+        self._skip(kind, "push_to_hub")
 
-    def _guard(self, holder: Any, *names: str) -> None:
-        for name in names:
-            if hasattr(holder, name):
-                setattr(holder, name, wraps(getattr(holder, name))(lambda *_, **__: self._instead_of_saving()))
+    def _trackers(self, module: Any, name: str) -> None:
+        """Replace the function that turns the names of trackers into a list of them."""
 
-    def _instead_of_saving(self) -> None:
-        """What follows a loop's save may take it for granted, and delete older checkpoints or upload this one."""
-        if self._recorder.has_started and not trainer_on_stack():
-            self._recorder.stop()
-        print("padwise: this is a dry run, so the weights were not saved.", file=sys.stderr)
+        def none(wanted: Any, *_: Any, **__: Any) -> list[Any]:
+            for each in wanted if isinstance(wanted, (list, tuple)) else [wanted]:
+                if each and each != "none":
+                    note_held_back(self._folder, "tracking", str(getattr(each, "name", each)).lower())
+            return []
+
+        _replace(module, name, none)
+
+    def _hub(self, module: Any) -> None:
+        def repository(*args: Any, repo_id: str = "", **_: Any) -> Any:
+            return module.RepoUrl(repo_id or next(each for each in args if isinstance(each, str)))
+
+        for holder in (module.HfApi, module):
+            self._skip(holder, "create_repo", repository)
+            for name in ("create_commit", "upload_file", "upload_folder"):
+                self._skip(holder, name)
+
+    def _skip(self, holder: Any, name: str, result: Callable[..., Any] = lambda *_, **__: None) -> None:
+        """Replace a function that publishes. After the training has begun, what follows it may count on its effect."""
+
+        @wraps(getattr(holder, name))
+        def skip(*args: Any, **kwargs: Any) -> Any:
+            note_held_back(self._folder, "calling", name)
+            return self._recorder.stop() if self._recorder.has_updated else result(*args, **kwargs)
+
+        setattr(holder, name, skip)
 
 
-def _holds_weights(value: Any) -> bool:
-    if isinstance(value, Mapping):
-        return any(str(key).endswith(("weight", "param_groups")) or _holds_weights(each) for key, each in value.items())
-    return isinstance(value, (sys.modules["torch"].nn.Module, sys.modules["torch"].nn.Parameter))
+def _replace(holder: Any, name: str, value: Any) -> None:
+    """Raises `AttributeError` if the name is gone, since setting it would then guard nothing."""
+    getattr(holder, name)
+    setattr(holder, name, value)
+
+
+def _is_script_calling() -> bool:
+    """A library starts programs in mid-training too, as Triton does its compiler."""
+    plumbing = (str(Path(os.__file__).parent), str(Path(__file__).parent), "<frozen")
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+    caller = next((file for file in files if "-packages/" in file or not file.startswith(plumbing)), "")
+    return "-packages/" not in caller

@@ -38,6 +38,7 @@ def as_json_object(report: Results) -> dict[str, Any]:
         "against": report.against and asdict(report.against),
         "compared": report.compared and vars(report.compared),
         "server": report.server and report.server.to_dict(),
+        "held_back": report.held_back,
     }
     return {key: _as_json(value) for key, value in document.items()}
 

@@ -34,6 +34,9 @@ def as_markdown(report: Results) -> str:
     if stopping := report.stopping:
         figures = (f"{name.capitalize()}: {value:.1f}" for name, value in stopping.logprobs.items())
         blocks += ["### Stopping", f"This is {_prose(stopping.extent)}.", *_list(figures)]
+    if report.held_back:
+        lines = (f"{action.capitalize()}: {_code(targets)}" for action, targets in report.held_back_lines)
+        blocks += ["### Held back", "The command tried this, to no effect.", *_list(lines)]
     if report.skipped:
         blocks += ["### Not checked", *_list(_skipped(report))]
     return "\n\n".join(blocks) + "\n"

@@ -30,6 +30,7 @@ class Report(Results):
         stopping: How likely the model is to end a reply where it should. None if that was not measured.
         complete: False if a part of the model could not be read, so that the rules on it did not run.
         server: What a running server made of each text and chat, and where it stopped. None if no server was given.
+        held_back: What a dry run's command tried to do, such as "deleting", each with its files or hosts.
     """
 
     _known_paths: ModelPaths | None = field(default=None, repr=False, compare=False, kw_only=True)

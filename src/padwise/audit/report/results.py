@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from padwise.audit.batch.compared import Compared
 from padwise.audit.finding import Finding, Skipped
@@ -15,6 +15,7 @@ from padwise.audit.scan.scan import Scan
 from padwise.audit.serving.served import Served
 from padwise.batching.fill import Fill
 from padwise.checkpoint.spec import TokenSpec
+from padwise.wording import listed
 
 _MAX_BINS = 8
 
@@ -82,6 +83,11 @@ class Results:
     stopping: Stopping | None = None
     complete: bool = True  # false if a part of the model could not be read
     server: Served | None = None
+    held_back: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by a dry run: each action, and its targets
+
+    @property
+    def held_back_lines(self) -> list[tuple[str, str]]:
+        return [(action, listed(targets, most=8)) for action, targets in self.held_back.items()]
 
     @property
     def ok(self) -> bool:

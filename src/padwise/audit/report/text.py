@@ -48,6 +48,9 @@ def print_report(report: Results, console: Console) -> None:
         parts += [heading("Server", server.title), grid([(cell(name, "bold"), line) for name, line in server.lines])]
     if report.stopping:
         parts += _stopping(report.stopping)
+    if report.held_back:
+        lines = [(cell(action, "bold"), targets) for action, targets in report.held_back_lines]
+        parts += [heading("Held back", "the command tried this, to no effect"), grid(lines)]
     if report.findings:
         parts += [heading("Findings"), *map(_finding, report.findings)]
     if report.recipe:
@@ -189,7 +192,9 @@ def _verdict(report: Results) -> Iterator[Text]:
 
 
 def _tally(report: Results) -> Text:
-    return cell(tally(report), "bold red" if not report.ok else "bold green" if report.complete else "bold yellow")
+    line = cell(tally(report), "bold red" if not report.ok else "bold green" if report.complete else "bold yellow")
+    line.no_wrap = True  # so that `tail -1` shows all of it
+    return line
 
 
 def tally(report: Results) -> str:

@@ -15,14 +15,14 @@ from torch.utils.data import IterableDataset
 from transformers.modeling_outputs import CausalLMOutput
 
 from padwise.audit.recording.calls import (
-    TARGETS,
     core_of,
+    has_labels,
     is_causal,
     is_training_call,
     named_inputs,
     plain_batch,
 )
-from padwise.audit.recording.gradients import shift_labels_from
+from padwise.audit.recording.gradients import loss_from_logits
 from padwise.audit.recording.settings import samples, tokenizer_of
 from padwise.errors import PadwiseError, first_line
 
@@ -100,28 +100,29 @@ def _as_given_to_model(trainer: Any, collated: Mapping[str, Any]) -> dict[str, A
     if given.get("input_ids") is None:
         raise PadwiseError("it does not call a model that has weights to train with input_ids")
     batch, kept = plain_batch(given), plain_batch(collated)
-    has_labels = not batch.keys().isdisjoint(TARGETS)
-    if not has_labels and "labels" in kept and (targets := _targets_of_own_loss(trainer, collated, given)):
-        return batch | {"shift_labels": targets}
-    return batch if has_labels or kept.get("input_ids") != batch["input_ids"] else kept | batch
+    if has_labels(batch):
+        return batch
+    # A loss mask says by itself what is trained. With labels, or with nothing, that is up to the loss.
+    loss = _own_loss(trainer, collated, given) if "labels" in kept or not has_labels(kept) else {}
+    return (kept if kept.get("input_ids") == batch["input_ids"] and not has_labels(loss) else {}) | batch | loss
 
 
-def _targets_of_own_loss(trainer: Any, collated: Mapping[str, Any], given: Mapping[str, Any]) -> list[list[int]] | None:
+def _own_loss(trainer: Any, collated: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """The trainer's loss is given flat logits in place of the model's, and its gradient shows what it trains.
 
-    None for a model that is not causal, and for a loss that needs more than logits.
+    Empty for a model that is not causal, and for a loss that needs more than logits.
     """
     core, ids = core_of(trainer.model), given["input_ids"]
     if not is_causal(core):
-        return None
+        return {}
     size = core.config.get_text_config().vocab_size
     logits = torch.zeros(*ids.shape, size, dtype=torch.bfloat16, device=ids.device, requires_grad=True)
     flat = CausalLMOutput(logits=cast("Any", logits))
     with suppress(Exception), patch.object(trainer.model, "forward", lambda *_, **__: flat), torch.enable_grad():
         loss = trainer.compute_loss(trainer.model, trainer._prepare_inputs(dict(collated)))
         [gradient] = torch.autograd.grad(loss, logits)
-        return shift_labels_from(gradient, given, of_logits=True) if gradient.any() else None
-    return None
+        return loss_from_logits(gradient, given, is_causal=True) if gradient.any() else {}
+    return {}
 
 
 def _prompts(trainer: Any, rows: list[Mapping[str, Any]]) -> dict[str, Any]:

@@ -22,18 +22,22 @@ def dry_run(
     strict: Strict = False,
     ignore: options.Ignore = None,
     tokenizer: options.Tokenizer = None,
+    allow_host: Annotated[
+        list[str] | None, Option(metavar="HOST", help="Let the command send to this host, such as a reward server.")
+    ] = None,
 ) -> None:
     """Run a training script through its first batches, and check them.
 
-    The script is not edited, and its Python need not have padwise. Forward and backward passes run. No weight is
-    updated or saved, and all that the command started is ended. Its own output goes to standard error.
+    The script is not edited, and its Python need not have padwise. Forward and backward passes run, in a sandbox:
+    no weight is updated, no file is changed, nothing is published, and no later step of the command runs. Its own
+    output goes to standard error.
     """
     from padwise.audit.dry_run.dry_run import dry_run
 
     files = list(filter(os.path.isfile, command))
     if output:
         options.check_output(output, overwrite, [], [tokenizer, *files])
-    report = dry_run(command, batches, ignore or (), tokenizer)
+    report = dry_run(command, batches, ignore or (), tokenizer, allow_host or ())
     # A batch has no file, so its findings are shown at the script, or at the launcher's config.
     if script := next((file for file in files if not Path(file).name.startswith("python")), None):
         report = replace(report, _known_paths=replace(report._paths, main=script))

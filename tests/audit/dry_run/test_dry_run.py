@@ -1,6 +1,5 @@
 """`padwise dry-run` on scripts as people write them."""
 
-import json
 import os
 import signal
 import sys
@@ -8,77 +7,20 @@ import time
 from pathlib import Path
 
 import commands
-import psutil
 import pytest
 import torch
-from tiny import chat, contents, save_weights, slow, write_rows
+from dry_runs import LOAD, LOOP, RIGHT, TRAINER, needs_linux, running_in, serious
+from tiny import chat, slow, write_rows
 
 from padwise.audit.recording.gradients import labels_from
 
-LOAD = """
-import copy, torch, transformers as hf
-tokenizer = hf.AutoTokenizer.from_pretrained("model")
-model = hf.AutoModelForCausalLM.from_pretrained("model")
-chats = [
-    [{"role": "user", "content": "Say " + "more " * n}, {"role": "assistant", "content": "Yes. " * n + "Done."}]
-    for n in range(1, 17)
-]
-rows = [{"input_ids": tokenizer.apply_chat_template(each, return_dict=True)["input_ids"]} for each in chats]
-"""
-TRAINER = """
-arguments = hf.TrainingArguments(
-    "out", per_device_train_batch_size=2, save_steps=1, use_cpu=True, report_to=[], dataloader_num_workers=1
-)
-collator = hf.DataCollatorForLanguageModeling(tokenizer, mlm=False)
-trainer = hf.Trainer(model, arguments, collator, rows)
-trainer.train()
-trainer.save_model("final")
-"""
-LOOP = """
-optimizer = torch.optim.AdamW(model.parameters(), lr=1.0)
-before = [weight.clone() for weight in model.parameters()]
-for start in range(0, 16, 2):
-    batch = tokenizer.pad(rows[start : start + 2], return_tensors="pt")
-    labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
-    ({loss}).backward()
-    optimizer.step()
-    assert all(map(torch.equal, before, model.parameters()))
-torch.save(model.state_dict(), "final.pt")
-"""
+pytestmark = needs_linux
+
 OWN_LOSS = "torch.nn.functional.cross_entropy({}.logits.transpose(1, 2), {})"
 APART = "model.lm_head(model.model(**batch).last_hidden_state)"
+FUSED = "(model.model(**batch).last_hidden_state @ model.lm_head.weight.T)"
 PROMPT = "tokenizer.apply_chat_template(chats[start][:1], add_generation_prompt=True, return_tensors='pt').input_ids"
-RIGHT = "model(**batch, labels=labels).loss"
 PAD_IS_EOS = 'tokenizer.pad_token = tokenizer.eos_token = "<|im_end|>"\n'
-
-
-@pytest.fixture
-def project(folder):
-    save_weights(folder)
-    return folder.parent
-
-
-@pytest.fixture
-def dry_run(project, padwise):
-    """Gives the status, the report and the messages. It also holds that no file and no process is left."""
-
-    def run(script, *options, command=(sys.executable, "train.py"), **environment):
-        (project / "train.py").write_text(script)
-        before = contents(project)
-        status, out, messages = padwise("dry-run", "--format=json", *options, "--", *command, **environment)
-        assert not running_in(project)
-        assert contents(project) == before
-        return status, out and json.loads(out), messages
-
-    return run
-
-
-def running_in(folder):
-    return [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(folder)]
-
-
-def serious(report):
-    return [each["rule"] for each in report["findings"] if each["severity"] != "note"]
 
 
 @pytest.mark.slow
@@ -97,6 +39,8 @@ def test_a_collator_that_hides_eos_is_found(dry_run):
         slow(OWN_LOSS.format("model(**batch, labels=labels)", "labels"), "labels-misaligned"),
         slow("model.forward(**batch, labels=batch.input_ids).loss", "pad-trained"),
         slow(OWN_LOSS.replace(".logits", "").format(APART, "labels"), "labels-misaligned"),
+        slow(OWN_LOSS.replace(".logits", "").format(f"{FUSED}[:, :-1]", "labels[:, 1:]"), None),
+        slow(OWN_LOSS.replace(".logits", "").format(FUSED, "labels"), "labels-misaligned"),
         slow(OWN_LOSS.format("model(**batch)", "labels * 0 - 100"), "no-supervised-tokens"),
         slow(f"{RIGHT} + copy.deepcopy(model)(**batch).logits.detach().sum()", None),
         slow(f"model({PROMPT}).logits[:, -1, 7:9].sum()", None),
@@ -190,7 +134,6 @@ def test_a_script_that_does_not_train_is_no_pass(dry_run, script, cause):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="needs a process's memory map")
 def test_python_without_the_recorder_is_not_left_to_train(dry_run):
     status, _, messages = dry_run(LOAD + TRAINER, command=["sh", "-c", f"PYTHONPATH=src {sys.executable} train.py"])
     assert status == 2
@@ -206,14 +149,15 @@ def test_a_command_that_is_not_there(dry_run):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_ends_all_that_was_started(tmp_path, tmp_path_factory, number):
     script = """
-import pathlib, signal, subprocess, time
+import signal, subprocess, time
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 subprocess.run(["sh", "-c", "sleep 60 &"], start_new_session=True)
-pathlib.Path("ready").touch()
+print("ready")
 time.sleep(60)
 """
-    process = commands.start(["dry-run", "--", sys.executable, "-c", script], tmp_path, tmp_path_factory.mktemp("io"))
-    while not (tmp_path / "ready").exists():
+    streams = tmp_path_factory.mktemp("io")
+    process = commands.start(["dry-run", "--", sys.executable, "-c", script], tmp_path, streams)
+    while "ready" not in (streams / "err").read_text():
         assert process.poll() is None
         time.sleep(0.02)
     assert len(running_in(tmp_path)) == 3
@@ -225,7 +169,7 @@ time.sleep(60)
 @pytest.mark.slow
 def test_an_example_raises_no_alarm(dry_run):
     """Its `unpad` runs the model on batches of its own, before any trainer is made."""
-    example = Path(__file__).parents[2] / "examples/grpo.py"
+    example = Path(__file__).parents[3] / "examples/grpo.py"
     status, report, _ = dry_run("", "--batches=1", command=[sys.executable, example, "model"])
     assert (status, serious(report)) == (0, [])
     assert report["compared"]["sampled"] == report["compared"]["sequences"]
