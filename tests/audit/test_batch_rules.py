@@ -133,7 +133,7 @@ def test_rule(rule, case):
 
 
 def test_every_rule_has_a_fault_and_a_near_miss():
-    tested_elsewhere = {rule for rule, _, _ in FAULTS.values()} | {"differs-from-alone"}
+    tested_elsewhere = {rule for rule, _, _ in FAULTS.values()} | {"differs-from-alone", "unchecked-batch"}
     assert {*CASES, *tested_elsewhere} == {rule.name for rule in RULES if rule.stage is Stage.BATCH}
     assert all({case[0] for case in cases} >= {True, False} for cases in CASES.values())
 
@@ -180,13 +180,14 @@ def test_what_is_said_of_a_model_is_what_it_does(model_type):
     for rule, lists in layouts.items():
         batch = {key: torch.tensor(value) for key, value in lists.items()} | {"use_cache": False}
         differs = not torch.allclose(model(**batch)[0][:, 2:], alone, atol=1e-3)
-        assert [finding.rule for finding in check_batch(batch, model, "causal").findings] == [rule] * differs
+        report = check_batch(batch, model, "causal", ignore="unchecked-batch")
+        assert [finding.rule for finding in report.findings] == [rule] * differs
 
 
 def test_an_unpadded_model_does_not_leak():
     model, batch = random_model("modernbert", transformers.AutoModel), row([7, 8, 9], [1, 1, 1], None, [0, 1, 0])
-    assert not check_batch(batch, model).ok
-    assert check_batch(batch, unpad(model)).ok
+    assert not check_batch(batch, model, ignore="unchecked-batch").ok
+    assert check_batch(batch, unpad(model), ignore="unchecked-batch").ok
 
 
 def test_reports_say_where_and_what_was_skipped():

@@ -20,15 +20,20 @@ def serious(report):
     return [(finding.rule, finding.severity) for finding in report.findings if finding.severity != "note"]
 
 
+def checked(batch, model, *task):
+    """A bare model with random weights has no tokenizer to compare its ids with."""
+    return check_batch(batch, model, *task, ignore=["unchecked-batch"] * isinstance(model, hf.PreTrainedModel))
+
+
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_named(name):
     rule, severity, make = FAULTS[name]
-    assert set(serious(check_batch(*make()))) == {(rule, severity)}
+    assert set(serious(checked(*make()))) == {(rule, severity)}
 
 
 @pytest.mark.parametrize("name", CHOICES)
 def test_a_choice_is_no_warning(name):
-    assert serious(check_batch(*CHOICES[name]())) == []
+    assert serious(checked(*CHOICES[name]())) == []
 
 
 def test_a_difference_is_drawn_and_counted():
@@ -127,4 +132,4 @@ def test_a_run_takes_one_bare_row_and_columns_of_text():
 def test_a_run_finds_no_leak_after_unpad():
     model = random_model("lfm2", CAUSAL, num_key_value_heads=2, full_attn_idxs=[1])
     assert ("differs-from-alone", "error") in serious(check_batch(PACKED | {"use_cache": False}, model, run=True))
-    assert serious(check_batch(PACKED, unpad(model), run=True)) == []
+    assert serious(check_batch(PACKED, unpad(model), run=True, ignore="unchecked-batch")) == []

@@ -92,12 +92,16 @@ def test_an_unpadded_model_and_check_batch_read_numbered_rows(marking, model_typ
     expected = loss_alone(model, [{"input_ids": ids, "labels": ids} for ids in sequences])
     row = packed_row(sequences, marking, 0, 2) | {"labels": [-100, 6, 7, -100, 9, -100, -100]}
     batch = {key: torch.tensor([values]) for key, values in row.items()}
-    assert [finding.rule for finding in check_batch(batch, model).findings] == ["packing-leaks"]
+    assert [finding.rule for finding in check_batch(batch, model, ignore="unchecked-batch").findings] == [
+        "packing-leaks"
+    ]
     assert unpad(model)(**batch).loss.item() == pytest.approx(expected, rel=1e-5)
-    assert check_batch(batch, model).findings == []
+    assert check_batch(batch, model, ignore="unchecked-batch").findings == []
 
 
 def test_positions_that_run_on_across_numbered_sequences_are_a_fault():
     model = unpad(random_model("gpt2", AutoModelForCausalLM))
     batch = {"input_ids": [[5, 6, 7, 8]], "attention_mask": [[1, 1, 2, 2]], "position_ids": [[0, 1, 2, 3]]}
-    assert [finding.rule for finding in check_batch(batch, model).findings] == ["packing-leaks"]
+    assert [finding.rule for finding in check_batch(batch, model, ignore="unchecked-batch").findings] == [
+        "packing-leaks"
+    ]

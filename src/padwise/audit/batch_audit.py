@@ -42,6 +42,7 @@ class Fault(NamedTuple):
     severity: Severity
     message: str
     remedy: str
+    unchecked: str | None
 
 
 @dataclass
@@ -73,9 +74,9 @@ class BatchAudit:
     def _finding(self, fault: Fault) -> Finding:
         found = self.faults[fault]
         message = f"{fault.message} That is so in {found.rows:,} of {count(self.compared.rows, 'row')}."
-        return Finding(
-            fault.rule, fault.severity, message, fault.remedy, tuple(found.locations), found.rows, drawing=found.drawing
-        )
+        said = fault.rule, fault.severity, message, fault.remedy
+        drawing = () if fault.unchecked else found.drawing
+        return Finding(*said, tuple(found.locations), found.rows, drawing=drawing, unchecked=fault.unchecked)
 
 
 def audit_batches(
@@ -90,14 +91,13 @@ def audit_batches(
     locate: Locate | None = None,
 ) -> BatchAudit:
     """`alone` has the results of the batches that were run, by index. `compare_batches` explains the others."""
-    comparison = (
-        None if reference.problem else compare_batches(batches, reference, max_length, knows_endings=knows_endings)
-    )
+    obstacle = reference.problem or ("" if any(batch.sequences for batch in batches) else "the rows hold only pads")
+    comparison = None if obstacle else compare_batches(batches, reference, max_length, knows_endings=knows_endings)
     audit, alone = BatchAudit(compared=_compared(batches, reference, comparison)), alone or {}
     audit.has_endings = bool(comparison and comparison.has_endings)
     audit.compared.run_alone = sum(each.sequences for each in alone.values())
     for index, batch in enumerate(batches):
-        differences = comparison.differences[index] if comparison else reference.problem or ""
+        differences = comparison.differences[index] if comparison else obstacle
         examined = ExaminedBatch(batch, execution, differences, audit.has_endings, alone.get(index))
         subject = Subject(reference.checkpoint, reference.spec, examined_batch=examined)
         for fault, places in _faults(subject, ignore, audit.skipped):
@@ -122,7 +122,8 @@ def _faults(subject: Subject, ignore: Collection[str], skipped: list[Skipped]) -
             for problem in rule.check(subject):
                 assert isinstance(problem.where, Places)
                 severity = problem.severity or rule.severities[0]
-                found.append((Fault(rule.name, severity, problem.message, problem.remedy), problem.where))
+                fault = Fault(rule.name, severity, problem.message, problem.remedy, problem.unchecked)
+                found.append((fault, problem.where))
         except Skip as reason:
             skipped.append(Skipped(rule.name, str(reason)))
     return _without_echoes(found)

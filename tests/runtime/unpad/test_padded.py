@@ -150,7 +150,8 @@ def test_a_pickled_model_stays_unpadded():
 
 
 def test_check_batch_knows_that_left_padding_needs_no_positions():
-    reports = [check_batch(padded(ROWS, "left"), each, "classify") for each in with_unpadded_copy(tiny_model("gpt2"))]
+    models = with_unpadded_copy(tiny_model("gpt2"))
+    reports = [check_batch(padded(ROWS, "left"), each, "classify", ignore="unchecked-batch") for each in models]
     assert [[each.rule for each in report.findings] for report in reports] == [["left-pad-needs-positions"], []]
 
 

@@ -48,6 +48,10 @@ class ParsedBatch:
         """Whether these are stored rows, which a collator has yet to lay out."""
         return self.absent is not None and not self.is_sampled
 
+    @property
+    def has_unread_mask(self) -> bool:
+        return self.has_own_mask and self.mask is None
+
     @cached_property
     def attended(self) -> Flags:
         attended = np.ones(self.ids.shape, bool) if self.mask is None else self.mask

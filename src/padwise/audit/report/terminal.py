@@ -36,7 +36,8 @@ def print_trimmed(console: Console, parts: Sequence[RenderableType]) -> None:
     """Print within `MAX_WIDTH`, without the spaces that tables leave at the ends of lines."""
     with console.capture() as capture:
         for part in parts:
-            console.print(part, width=min(console.width, MAX_WIDTH))
+            is_one_line = isinstance(part, Text) and bool(part.no_wrap)
+            console.print(part, width=min(console.width, MAX_WIDTH), soft_wrap=is_one_line)
     console.file.write(
         "".join(without_commands(line.rstrip()) + "\n" for line in capture.get().lstrip("\n").splitlines())
     )

@@ -8,7 +8,7 @@ from padwise.audit.file_ignores import IGNORED_IN_SOME_FILES, FileIgnores
 from padwise.audit.finding import SEVERITIES, Finding, Skipped
 from padwise.audit.model_paths import ModelPaths
 from padwise.audit.rules import data, running, served, trainer, training_data
-from padwise.audit.rules.batch import endings, formats, heads, labels, layout, media
+from padwise.audit.rules.batch import endings, formats, heads, labels, layout, media, unchecked
 from padwise.audit.rules.batch import ids as batch_ids
 from padwise.audit.rules.model import adapter, chat, files, gguf, ids, pad, pipeline, pooling, stops, template, weights
 from padwise.audit.rules.ownership import with_owner
@@ -23,7 +23,7 @@ _MODULES = (
     *(data, training_data, running),
     *(tokens, settings, release_weights),
     served,
-    *(endings, labels, formats, layout, heads, batch_ids, media),
+    *(endings, labels, formats, layout, heads, batch_ids, media, unchecked),
     trainer,
 )
 RULES = tuple(value for module in _MODULES for value in vars(module).values() if isinstance(value, Rule))

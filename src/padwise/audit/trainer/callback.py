@@ -1,7 +1,9 @@
 """`CheckCallback`: the checks of `check_trainer`, on the first batches of a run as they pass."""
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from transformers import PreTrainedModel, TrainerCallback
@@ -11,7 +13,8 @@ from padwise.audit.batch.parsed_batch import ParsedBatch
 from padwise.audit.batch.reading import read_batch, training_task
 from padwise.audit.batch_audit import audit_batches
 from padwise.audit.finding import Finding
-from padwise.audit.recording.calls import is_training_call, named_inputs
+from padwise.audit.recording.calls import core_of, has_labels, is_causal, is_training_call, named_inputs, plain_batch
+from padwise.audit.recording.gradients import loss_from_logits
 from padwise.audit.recording.settings import samples, teaches_preferences, tokenizer_of, trainer_on_stack
 from padwise.audit.reference.reference import Reference
 from padwise.audit.report.report import Report
@@ -35,9 +38,10 @@ _LEARNED = {rule.name for rule in RULES if rule.stage in (Stage.BATCH, Stage.TRA
 class CheckCallback(TrainerCallback):  # type: ignore[misc]
     """Checks what the model is given in its first training steps, and raises `BatchError` before it learns a fault.
 
-    It warns of the other findings: warnings, and errors in the model's settings, such as its stop ids, which can be
-    mended afterwards. It keeps a `Report` for each batch in `reports`. The first also covers the settings and the
-    model. Trainer shows callbacks no batches, so this hooks the model's forward pass, and lets go after `batches`.
+    It also raises if it cannot see the batches or their labels, unless `unchecked-batch` or `unchecked-labels` is
+    ignored. It warns of the other findings: warnings, and errors in the model's settings, such as its stop ids, which
+    can be mended afterwards. It keeps a `Report` for each batch in `reports`. The first also covers the settings and
+    the model. Trainer shows callbacks no batches, so this hooks the model's forward pass, and lets go after `batches`.
 
     Args:
         batches: How many batches to check.
@@ -61,42 +65,64 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
         require_known(self.ignore)
         self.reports: list[Report] = []
         self._tokenizer = tokenizer
-        self._hook: Any = None
+        self._hooks = ExitStack()
+        self._waiting: list[Callable[[], None]] = []  # the checks of batches whose labels only a backward pass can show
         self._longest, self._has_endings = 0, False
 
     def on_train_begin(self, *_: Any, model: PreTrainedModel, processing_class: Any = None, **__: Any) -> None:
-        self._let_go()
-        self.reports, self._longest, self._has_endings = [], 0, False
+        self._hooks.close()
+        self.reports, self._waiting, self._longest, self._has_endings = [], [], 0, False
         trainer = trainer_on_stack()
         tokenizer = self._tokenizer or tokenizer_of(trainer) or getattr(processing_class, "tokenizer", processing_class)
         checkpoint = read_checkpoint(model, tokenizer=tokenizer)
         reference = Reference(checkpoint, build_spec(checkpoint))
+        task = self.task or training_task(reference.spec)
 
-        def hook(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            inputs = named_inputs(module, args, kwargs)
-            if module.training and inputs.get("input_ids") is not None and is_training_call(module):
-                self._check(inputs, reference, trainer)
+        def inputs_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+            inputs = named_inputs(model, args, kwargs)
+            return (
+                inputs if model.training and inputs.get("input_ids") is not None and is_training_call(model) else None
+            )
 
-        self._hook = model.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
+        def is_whole(inputs: Mapping[str, Any]) -> bool:
+            return has_labels(inputs) or task == "classify" or samples(trainer)
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        if self._hook and not self.reports:
-            self._let_go()
-            _warn("checked nothing: this trainer does not call the model with input_ids")
+        def check(batch: Mapping[str, Any]) -> None:
+            self._check(read_batch(batch, reference, task, is_sampled=samples(trainer)), reference, trainer)
+
+        def before(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if (inputs := inputs_of(args, kwargs)) and is_whole(inputs):
+                check(inputs)
+
+        def after(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: Any) -> None:
+            if (inputs := inputs_of(args, kwargs)) and not is_whole(inputs):
+                self._waiting.append(partial(check, _labelled_by_gradient(model, inputs, outputs)))
+
+        self._hooks.enter_context(model.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
+        self._hooks.enter_context(model.register_forward_hook(after, with_kwargs=True))
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        waiting, self._waiting = self._waiting, []
+        for check in waiting[: self.batches - len(self.reports)]:
+            check()
+        if not self.reports:
+            self._hooks.close()
+            if "unchecked-batch" not in self.ignore:
+                raise BatchError(
+                    "Training was stopped before its first update, since CheckCallback could check nothing: the "
+                    "trainer does not call the model with input_ids. Use `padwise dry-run` in its place, or give one "
+                    "of the batches to check_batch."
+                )
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self._let_go()
+        self._hooks.close()
 
-    def _check(self, inputs: dict[str, Any], reference: Reference, trainer: Any) -> None:
-        task = self.task or training_task(reference.spec)
-        batch = read_batch(inputs, reference, task, is_sampled=samples(trainer))
-        if not self.reports and task != "classify" and batch.labels is None and not samples(trainer):
-            _warn("cannot check the labels: this trainer keeps them from the model. Call check_trainer before training")
+    def _check(self, batch: ParsedBatch, reference: Reference, trainer: Any) -> None:
         told = {finding.rule for report in self.reports for finding in report.findings if finding.severity != "note"}
         self.reports.append(report := self._report(batch, reference, trainer))
         errors = [each for each in report.findings if each.severity == "error" and each.rule in _LEARNED]
         if errors or len(self.reports) >= self.batches:
-            self._let_go()
+            self._hooks.close()
         if errors:
             raise BatchError(_explanation(errors, len(self.reports)))
         for finding in report.findings:
@@ -117,14 +143,14 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
             return audit_training(checkpoint.name, training, reference, execution, self.ignore)
         return Report(checkpoint.name, reference.spec, *audit.outcome, None, None, {}, compared=audit.compared)
 
-    def _let_go(self) -> None:
-        if self._hook:
-            self._hook.remove()
-        self._hook = None
 
-
-def _warn(problem: str) -> None:
-    warnings.warn(f"CheckCallback {problem}.", PadwiseWarning, stacklevel=2)
+def _labelled_by_gradient(model: Any, inputs: Mapping[str, Any], outputs: Any) -> dict[str, Any]:
+    """Copy a batch whose trainer works out the loss itself. The backward pass will add the labels to the copy."""
+    batch, logits = plain_batch(inputs), outputs.get("logits") if isinstance(outputs, Mapping) else outputs[0]
+    if logits is not None and logits.requires_grad:
+        causal = is_causal(core_of(model))
+        logits.register_hook(lambda gradient: batch.update(loss_from_logits(gradient, inputs, is_causal=causal)))
+    return batch
 
 
 def _lines(finding: Finding) -> list[str]:

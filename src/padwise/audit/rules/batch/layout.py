@@ -17,7 +17,7 @@ _DO_NOT_PACK = "Do not pack for this model. Batch by length with padwise.TokenBu
 
 
 def _require_plain_mask(subject: Subject) -> None:
-    if subject.batch.has_own_mask and subject.batch.mask is None:
+    if subject.batch.has_unread_mask:
         raise Skip("the batch's mask for each pair of tokens is of a kind that cannot be read")
 
 
