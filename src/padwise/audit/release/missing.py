@@ -3,9 +3,9 @@
 import copy
 import re
 from collections import Counter
-from collections.abc import Iterable
 
 from padwise.audit.release.tensors import INDEX, tensors_of
+from padwise.audit.release.weights import WeightChanges
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.checkpoint.settings import config_setting
@@ -13,13 +13,16 @@ from padwise.checkpoint.settings import config_setting
 _FROM_ITS_LAYER = re.compile(r"[^.]+\.\d+\..*")  # how a name begins depends on the model's class and on its version
 
 
-def lost_from_layers(model: Checkpoint, base: Checkpoint, missing: Iterable[str]) -> list[str]:
+def lost_from_layers(model: Checkpoint, base: Checkpoint, weights: WeightChanges) -> list[str]:
     """Of the base's tensors that the model's files lack, return those in a layer that transformers would start anew.
 
     The model's class says which it needs. Where the class has other names, as it has for fused experts, or cannot be
     built, a tensor is lost if other layers have kept theirs.
     """
-    names = [name for name in missing if _in_layer(name)]
+    # A quantiser stores a module's weight under names of its own, such as qweight.
+    replaced = {_in_layer(each.name).rpartition(".")[0] for each in weights.having("new")}
+    missing = (each.name for each in weights.having("missing") if _in_layer(each.name))
+    names = [name for name in missing if _in_layer(name).rpartition(".")[0] not in replaced]
     if not names or isinstance(tables := tensors_of(model), str):
         return []
     stored, needed = (Counter(map(_in_layer, each)) for each in ([t.name for t in tables], _parameter_names(model)))

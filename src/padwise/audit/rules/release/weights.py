@@ -146,7 +146,7 @@ def weights_damaged(subject: Subject) -> Iterator[Problem]:
         else:
             message = f"{len(tensors):,} of {weights.matrices:,} matrices bear no resemblance to the base's: {names}."
             yield Problem(message, _RIGHT_BASE, where, "warning")
-    if missing := lost_from_layers(release.model, release.base, (each.name for each in weights.having("missing"))):
+    if missing := lost_from_layers(release.model, release.base, weights):
         yield Problem(
             f"The base has {listed(missing)}, and this model does not. transformers initialises what is missing anew.",
             _EXPORT_AGAIN,
