@@ -18,7 +18,7 @@ def check(
         list[str] | None,
         Argument(metavar="[DATA]...", help="Files, folders, globs, URIs, hub data sets, or - for stdin."),
     ] = None,
-    run: Annotated[bool, Option("--run", help="Load the weights, and test padding and stopping.")] = False,
+    run: Annotated[bool, Option("--run", help="Load the weights, and test padding, stopping and loss.")] = False,
     form: Form = Format.text,
     output: Output = None,
     overwrite: options.Overwrite = False,
@@ -64,7 +64,7 @@ def check(
     """Audit a model's tokens, its data and its padding.
 
     Reports the special tokens and what is wrong with them, what DATA will lose, how much compute padding will waste,
-    and how to batch this model safely. Only --run needs the weights.
+    and how to batch this model safely. Only --run and --against need the weights.
     """
     if output:
         files, _ = expand(data or [], options.read_options(context.params))
