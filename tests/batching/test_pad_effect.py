@@ -1,6 +1,7 @@
 """A padded batch from `Collator` gives each row its result alone, or is refused."""
 
 import copy
+from contextlib import suppress
 
 import pytest
 import torch
@@ -21,11 +22,21 @@ def examples(*lengths):
 @torch.no_grad()
 def test_top_k_attention_is_padded_only_within_its_budget(model_type, side):
     model = tiny_model(model_type)
+    model.set_attn_implementation("eager")
     collate = Collator(model, padding_side=side)
     with pytest.raises(PadwiseError, match="will not get the result that it gets alone"):
         collate(examples(3 * SPAN, 2 * SPAN))
     for rows in (examples(SPAN - 1, 3), examples(2 * SPAN, 2 * SPAN)):
         batch = collate(rows)
+        found = model(**batch).logits[batch["attention_mask"] == 1]
+        assert difference(found, logits_alone(model, [row["input_ids"] for row in rows])) < 1e-3
+
+
+@torch.no_grad()
+def test_a_decoder_is_not_trusted_to_hide_pads_on_the_right():
+    model, rows = tiny_model("doge"), examples(SPAN - 1, 3)  # In early versions, it is causal only under a mask.
+    with suppress(PadwiseError):
+        batch = Collator(model)(rows)
         found = model(**batch).logits[batch["attention_mask"] == 1]
         assert difference(found, logits_alone(model, [row["input_ids"] for row in rows])) < 1e-3
 

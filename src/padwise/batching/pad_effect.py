@@ -39,7 +39,6 @@ def measure_pad_limits(model: PreTrainedModel, spec: TokenSpec, places: Collecti
     limits = PadLimits.of(model.config, architecture.name)
     if architecture.kind == "encoder-decoder" or is_sharded(model):
         return limits
-    hides_later_tokens = architecture.kind == "decoder" and architecture.uses_attention_interface
     # The model's own code may refuse the samples, which says nothing of its pads.
     with suppress_unless_out_of_memory(), ExitStack() as stack:
         for context in (quiet_transformers(), without_dropout(model), plain_attention(model), torch.no_grad()):
@@ -47,11 +46,10 @@ def measure_pad_limits(model: PreTrainedModel, spec: TokenSpec, places: Collecti
         stack.enter_context(without_blank_weights(model))
         stack.enter_context(torch.autocast(model.device.type, enabled=False))
         probe = _Probe(_stand_in(model), spec, pad_id)
-        seen = [place for place in places if place != "right" or not hides_later_tokens]
-        # Past that length run layers which no short sample reaches.
+        # Longer batches run on layers that no short sample reaches.
         swapped_up_to = _longest_on_other_layers(model, spec)
         widths = dict.fromkeys(places, swapped_up_to) if swapped_up_to else {}
-        limits = replace(limits, safe_widths=widths | probe.safe_widths(seen))
+        limits = replace(limits, safe_widths=widths | probe.safe_widths(places))
         return replace(limits, top_k_budget=probe.top_k_budget())
     return limits
 
