@@ -166,3 +166,5 @@ def test_pads_that_fill_a_flat_row_do_not_count_in_the_experts_balance():
     batches = (Collator(model, flat=True, pad_to=width)(EXAMPLES) for width in (None, 48))
     expected, found = (model(**batch, output_router_logits=True).aux_loss.item() for batch in batches)
     assert found == pytest.approx(expected, rel=1e-5)
+    logits = model(**packed([ROWS[0], [7]]), output_router_logits=True).logits[0, -1:]  # which is no pad
+    assert difference(logits, logits_alone(model, [[7]])) < 1e-4

@@ -42,7 +42,7 @@ def _start(unpadding: Unpadding, inputs: Mapping[str, Any], own: Callable[..., A
         unpadding.planner.require_packable(inputs)  # before a head encodes the images itself
     inputs = guard_labels(inputs, unpadding.label_shift)
     if _would_balance_pads(model, inputs) and (boundaries := read_boundaries(inputs)) and boundaries.is_packed:
-        inputs["attention_mask"] = mask_of_filled_rows(inputs, boundaries)
+        inputs["attention_mask"] = mask_of_filled_rows(inputs, boundaries, [model.config])
     call = HeadCall(inputs)
     if unpadding.answers_questions and (boundaries := read_boundaries(inputs)):
         call.inputs, call.pads = guard_answers(inputs, boundaries.real), torch.from_numpy(~boundaries.real)

@@ -1,6 +1,6 @@
 """See that a loss holds each label against an output of its own sequence, and never a pad's or a neighbour's."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -63,17 +63,19 @@ def _recounted(
     return given * 0 + left  # of the caller's type, and on their device
 
 
-def mask_of_filled_rows(
-    inputs: Mapping[str, Any], boundaries: Boundaries, pad_ids: Collection[int] | None = None
-) -> Tensor:
-    """Return the mask of flat or packed rows that came with none. Their pads end a row, as sequences with no label."""
+def mask_of_filled_rows(inputs: Mapping[str, Any], boundaries: Boundaries, holders: Iterable[object]) -> Tensor:
+    """Return the mask of flat or packed rows that came with none. Their pads end a row, as sequences with no label.
+
+    `holders`, such as a config or a tokenizer, name the ids that a single pad may have.
+    """
+    named = (getattr(each, name, None) for each in holders for name in ("pad_id", "pad_token_id", "eos_token_id"))
     ids = inputs["input_ids"]
     tokens, is_trained = ids.cpu().numpy(), (inputs["labels"] != IGNORE_INDEX).cpu().numpy()
     may_be_pad = (tokens == tokens[:, -1:]) & ~is_trained
-    if pad_ids is not None:
-        may_be_pad &= np.isin(tokens, list(pad_ids))
     ends_row = np.logical_and.accumulate(may_be_pad[:, ::-1], 1)[:, ::-1]
     is_pad = np.logical_or.accumulate(ends_row & boundaries.starts & _past_first_column(ends_row), 1)
+    # A real sequence of one token has no label either.
+    is_pad &= (is_pad.sum(1, keepdims=True) > 1) | np.isin(tokens, [each for each in named if isinstance(each, int)])
     return torch.from_numpy(~is_pad).to(ids.device, torch.long)
 
 

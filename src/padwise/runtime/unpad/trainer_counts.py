@@ -33,7 +33,7 @@ def _after_mending(count: Callable[..., Any]) -> Callable[..., Any]:
         if unpadding and unpadding.label_shift is not None and not learns_prompt(trainer.model):
             for batch in batch_samples:
                 if isinstance(batch, MutableMapping) and _has_token_labels(batch):
-                    _mend(batch, _pad_ids(trainer), is_causal=unpadding.label_shift > 0)
+                    _mend(batch, _pad_holders(trainer), is_causal=unpadding.label_shift > 0)
         return count(trainer, batch_samples, *args, **kwargs)
 
     return mend_and_count
@@ -44,14 +44,12 @@ def _has_token_labels(batch: MutableMapping[str, Any]) -> bool:
     return isinstance(ids, Tensor) and isinstance(labels, Tensor) and ids.shape == labels.shape
 
 
-def _pad_ids(trainer: Any) -> set[int]:
+def _pad_holders(trainer: Any) -> list[object]:
     tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
-    holders = (tokenizer, trainer.data_collator, getattr(trainer.model, "config", None))
-    ids = (getattr(holder, name, None) for holder in holders for name in ("pad_id", "pad_token_id", "eos_token_id"))
-    return {each for each in ids if isinstance(each, int)}
+    return [tokenizer, trainer.data_collator, getattr(trainer.model, "config", None)]
 
 
-def _mend(batch: MutableMapping[str, Any], pad_ids: set[int], *, is_causal: bool) -> None:
+def _mend(batch: MutableMapping[str, Any], pad_holders: list[object], *, is_causal: bool) -> None:
     if has(batch, "shift_labels") or (boundaries := read_boundaries(batch)) is None:
         return
     ids, labels = batch["input_ids"], batch["labels"]
@@ -59,4 +57,4 @@ def _mend(batch: MutableMapping[str, Any], pad_ids: set[int], *, is_causal: bool
         is_first = torch.from_numpy(boundaries.starts).to(labels.device) & (labels == ids)
         batch["labels"] = labels.masked_fill(is_first, IGNORE_INDEX)
     if has(batch, "position_ids") and not has(batch, "attention_mask"):
-        batch["attention_mask"] = mask_of_filled_rows(batch, boundaries, pad_ids)
+        batch["attention_mask"] = mask_of_filled_rows(batch, boundaries, pad_holders)
