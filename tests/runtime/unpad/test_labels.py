@@ -160,6 +160,19 @@ def test_trainer_counts_a_flat_batchs_tokens_when_the_pad_is_the_eos(width, tmp_
     assert loss == pytest.approx(loss_alone(pair()[0], [row | {"labels": row["input_ids"]} for row in rows]), rel=1e-4)
 
 
+def test_trainer_counts_the_tokens_under_a_mask_that_numbers_its_sequences(tmp_path):
+    def collate(_):
+        mask = torch.tensor([[number for number, row in enumerate(ROWS, 1) for _ in row]])
+        return {"input_ids": packed()["input_ids"], "labels": packed()["labels"], "attention_mask": mask}
+
+    settings = {"max_steps": 1, "include_num_input_tokens_seen": "non_padding"}
+    trainer = Trainer(
+        copy.deepcopy(pair()[1]), training_arguments(TrainingArguments, tmp_path, **settings), collate, EXAMPLES
+    )
+    assert trainer.train().training_loss == pytest.approx(loss_alone(pair()[0], EXAMPLES), rel=1e-4)
+    assert trainer.state.num_input_tokens_seen == sum(map(len, ROWS))
+
+
 @pytest.mark.slow
 def test_pads_that_fill_a_flat_row_do_not_count_in_the_experts_balance():
     model = unpad(tiny_model("mixtral"))

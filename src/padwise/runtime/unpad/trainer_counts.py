@@ -58,3 +58,6 @@ def _mend(batch: MutableMapping[str, Any], pad_holders: list[object], *, is_caus
         batch["labels"] = labels.masked_fill(is_first, IGNORE_INDEX)
     if has(batch, "position_ids") and not has(batch, "attention_mask"):
         batch["attention_mask"] = mask_of_filled_rows(batch, boundaries, pad_holders)
+    elif boundaries.is_packed and has(batch, "attention_mask") and (mask := batch["attention_mask"]).max() > 1:
+        batch["attention_mask"] = (mask != 0).to(mask.dtype)  # Trainer would add up the numbers of its sequences.
+        batch["seq_idx"] = torch.from_numpy(boundaries.starts.cumsum(1) - 1).to(mask.device, torch.int32)
