@@ -44,7 +44,6 @@ class Architecture:
     separates_by_position: bool  # with no mask and no cache, transformers keeps its packed sequences apart
     config_pad_id: int | None
     head: Head
-    uses_attention_interface: bool = False
     shifts_labels: bool = True  # a causal head holds each output against the next label, and not against its own
     has_own_attention: bool = False  # which bypasses transformers' attention interface
 
@@ -96,7 +95,6 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
         separates_by_position=bool(_MASK_BY_POSITION.search(source)) and "nn.Conv1d" not in source,
         config_pad_id=next(iter(ids_in(config_setting(checkpoint, "pad_token_id"))), None),
         head=head,
-        uses_attention_interface="ALL_ATTENTION_FUNCTIONS" in source,
         has_own_attention=bool(re.search(r"class \w+Attention\(", source)) and "ALL_ATTENTION_FUNCTIONS" not in source,
         shifts_labels=name not in _classes_with_unshifted_loss(source),
     )

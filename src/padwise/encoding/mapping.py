@@ -19,7 +19,7 @@ def row_repeater(batch: Mapping[str, Any], caller: FrameType) -> RowRepeater | N
         return partial(_repeat_in_place, batch)
     module, names = caller.f_globals.get("__name__"), caller.f_locals
     if module == "datasets.iterable_dataset" and getattr(names.get("self"), "batched", False):
-        return partial(_repeated, batch, names["self"].remove_columns or ())
+        return partial(_repeated, batch, getattr(names["self"], "remove_columns", None) or ())
     if module == "datasets.arrow_dataset" and "pa_inputs" in names:
         while "remove_columns" not in caller.f_locals and caller.f_back:
             caller = caller.f_back

@@ -97,8 +97,8 @@ class Scanner:
             if column in seen.unused_columns or len(seen.unused_columns) < _MOST_COLUMNS:
                 found = seen.unused_columns.setdefault(column, Evidence())
                 found.add(row, excerpt(start))
-                if kind := content.get(column):
-                    found.counts[kind.name] += 1
+                if held := content.get(column):
+                    found.counts[held.name] += 1
         if isinstance(row.record, Preference):
             chosen, rejected = (np.concatenate([each.array for each in tokens]) for _, tokens in sequences)
             if kind := sameness(chosen, rejected, self._limit):

@@ -144,11 +144,10 @@ def left_pad_needs_positions(subject: Subject) -> Iterator[Problem]:
     """
     batch, architecture, offset = subject.batch, subject.spec.architecture, subject.spec.position_offset
     is_generating = subject.task == "generate" and architecture.kind == "decoder" and architecture.takes_positions
-    drops_pads = subject.examined.execution.is_unpadded and not batch.use_cache
     found = batch.firsts & batch.left_pads[:, :1]
     if batch.positions is not None:
         found &= (batch.positions != offset) & architecture.has_absolute_positions
-    elif is_generating or drops_pads or not architecture.counts_columns:
+    elif is_generating or subject.examined.execution.is_unpadded or not architecture.counts_columns:
         return
     if found.any():
         yield Problem(
