@@ -47,6 +47,10 @@ def read_decoding(config: GenerationConfig, checkpoint: Checkpoint, spec: TokenS
             )
     if idle := [name for name in asked if name not in {*_HONOURED, *_IRRELEVANT, *_SEARCHES, *PROCESSOR_KEYS}]:
         _warn(f"The generation config sets {', '.join(idle)}, which padwise does not apply.")
+    for token_id in spec.effective_stop_ids:
+        if token_id not in spec.stop_ids:
+            token = checkpoint.text_of(token_id)
+            _warn(f"{token} ends the model's output and is not among its stop ids. Stopping on it too.")
     settings = {name: asked[name] for name in PROCESSOR_KEYS if name in asked}
     try:
         LogitsProcessors(settings, replace(defaults, temperature=1.0), [0], 1, None, "cpu")
@@ -60,10 +64,6 @@ def _sampling_params(config: GenerationConfig, checkpoint: Checkpoint, spec: Tok
     if given["top_k"] == -1:  # vLLM's way to keep all
         given["top_k"] = 0
     given["stop_ids"] = list(spec.effective_stop_ids)
-    for token_id in spec.effective_stop_ids:
-        if token_id not in spec.stop_ids:
-            token = checkpoint.text_of(token_id)
-            _warn(f"{token} ends the model's output and is not among its stop ids. Stopping on it too.")
     try:
         settings = SamplingParams(temperature=1.0, top_k=50).changed(given)
     except RecordError as error:
