@@ -7,7 +7,7 @@ import pytest
 import torch
 from alone import difference, logits_alone
 from tiny import slow
-from transformers import AutoModel, AutoModelForMaskedLM
+from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
 from zoo import SPAN, tiny_model
 
 from padwise import Collator, PadwiseError
@@ -72,3 +72,33 @@ def test_weights_that_are_still_zero_hide_no_effect_of_pads():
         with pytest.raises(PadwiseError, match="masked pads on the right"):
             Collator(model, "classify")(examples(9, 3))
     assert not any(weight.any() for weight in blank.parameters())
+
+
+@pytest.mark.slow
+def test_an_encoder_decoder_with_sparse_attention_has_the_same_limit():
+    model = tiny_model("bigbird_pegasus", AutoModelForSeq2SeqLM, block_size=4, num_random_blocks=1)
+    collate = Collator(model, "seq2seq")
+    assert collate(examples(28, 9))["input_ids"].shape == (2, 28)
+    with pytest.raises(PadwiseError, match="over 28 tokens"):
+        collate(examples(60, 41))
+    assert model.get_encoder().attention_type == "block_sparse"
+
+
+@pytest.mark.slow
+def test_a_model_that_rescales_its_weights_for_inference_keeps_them():
+    model = tiny_model("rwkv", rescale_every=1)
+    before = copy.deepcopy(model.state_dict())
+    Collator(model)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_the_rounding_of_a_model_in_8_bits_is_no_effect_of_pads():
+    def to_8_bits(_, inputs):
+        step = inputs[0].abs().max() / 127
+        return (inputs[0] / step).round() * step
+
+    model = tiny_model("llama")
+    model.is_quantized = True  # as transformers marks it
+    model.lm_head.register_forward_pre_hook(to_8_bits)
+    assert Collator(model)(examples(9, 3))["input_ids"].shape == (2, 9)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
@@ -22,7 +22,7 @@ from padwise.batching.blank_weights import without_blank_weights
 from padwise.batching.flat import UNPADDED
 from padwise.batching.pad_limits import PadLimits, Place
 from padwise.batching.padding import Side
-from padwise.batching.samples import require_close, sample_sequences, without_dropout
+from padwise.batching.samples import CopyingBeforeWrites, require_close, sample_sequences, without_dropout
 from padwise.batching.spans import SHORT_SPAN, short_spans, span_sizes
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.checkpoint.spec import TokenSpec
@@ -37,7 +37,7 @@ def measure_pad_limits(model: PreTrainedModel, spec: TokenSpec, places: Collecti
     """Return the limits of batches with pads at these places. A model that cannot be run has those of its config."""
     architecture = spec.architecture
     limits = PadLimits.of(model.config, architecture.name)
-    if architecture.kind == "encoder-decoder" or is_sharded(model):
+    if is_sharded(model):
         return limits
     # The model's own code may refuse the samples, which says nothing of its pads.
     with suppress_unless_out_of_memory(), ExitStack() as stack:
@@ -45,11 +45,14 @@ def measure_pad_limits(model: PreTrainedModel, spec: TokenSpec, places: Collecti
             stack.enter_context(context)
         stack.enter_context(without_blank_weights(model))
         stack.enter_context(torch.autocast(model.device.type, enabled=False))
-        probe = _Probe(_stand_in(model), spec, pad_id)
+        stack.enter_context(CopyingBeforeWrites())
         # Longer batches run on layers that no short sample reaches.
-        swapped_up_to = _longest_on_other_layers(model, spec)
-        widths = dict.fromkeys(places, swapped_up_to) if swapped_up_to else {}
-        limits = replace(limits, safe_widths=widths | probe.safe_widths(places))
+        if swapped_up_to := _longest_on_other_layers(model, spec):
+            limits = replace(limits, safe_widths=dict.fromkeys(places, swapped_up_to))
+        if architecture.kind == "encoder-decoder":
+            return limits
+        probe = _Probe(_stand_in(model), spec, pad_id)
+        limits = replace(limits, safe_widths={**limits.safe_widths, **probe.safe_widths(places)})
         return replace(limits, top_k_budget=probe.top_k_budget())
     return limits
 
@@ -65,26 +68,33 @@ def _stand_in(module: Any) -> Any:
     twin = copy.copy(module)
     twin._modules = {name: child if child is None else _stand_in(child) for name, child in module._modules.items()}
     twin._buffers = dict(module._buffers)
+    twin._parameters = {
+        name: nn.Parameter(weight.data, requires_grad=False) if type(weight) is nn.Parameter else weight
+        for name, weight in module._parameters.items()
+    }
     if not hasattr(module, "_hf_hook"):  # by which accelerate moves weights and inputs between devices
         for name in ("forward", UNPADDED):  # a wrapper and its state, which would run the original
             vars(twin).pop(name, None)
     return twin
 
 
-class _ReachedEmbedding(Exception):
-    """Ends a call that has shown which layers it would run on."""
+class _StopAtFirstProduct(TorchFunctionMode):
+    """Ends a call once it has shown which layers it would run on."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.linear:
+            raise ModelError("the call has reached its layers")
+        return func(*args, **kwargs or {})
 
 
 def _longest_on_other_layers(model: PreTrainedModel, spec: TokenSpec) -> int:
     """Return the length up to which the model swaps in other layers, as BigBird does full attention. Mostly 0."""
 
-    def stop(*_: Any) -> None:
-        raise _ReachedEmbedding
-
     def keeps_layers(length: int) -> bool:
-        twin = _stand_in(model).base_model
+        twin = _stand_in(model)
+        twin = twin.get_encoder() if spec.architecture.kind == "encoder-decoder" else twin.base_model
         layers, (ids,) = list(twin.modules()), sample_sequences(spec, [length])
-        with suppress_unless_out_of_memory(), twin.get_input_embeddings().register_forward_pre_hook(stop):
+        with suppress_unless_out_of_memory(), _StopAtFirstProduct():
             twin.forward(input_ids=torch.from_numpy(ids[None]).to(model.device))
         return list(twin.modules()) == layers
 
@@ -95,6 +105,8 @@ class _Probe:
     def __init__(self, model: PreTrainedModel, spec: TokenSpec, pad_id: int) -> None:
         self._model, self._spec, self._pad_id = model, spec, pad_id
         self._spans = span_sizes(model)
+        # A model in 8 bits may round its activations by the whole batch's range, with or without pads.
+        self._precision = torch.bfloat16 if getattr(model, "is_quantized", False) else model.dtype
 
     def safe_widths(self, places: Collection[Place]) -> dict[Place, int]:
         """For each place at which pads matter, return 0 or the size of the shortest span past which they do."""
@@ -126,7 +138,7 @@ class _Probe:
             if self._spec.architecture.takes_positions:
                 batch["position_ids"] = np.maximum(real.cumsum(1) - 1, 0) + self._spec.position_offset
             try:
-                require_close(self._outputs(batch)[torch.from_numpy(real)], alone, "", precision=self._model.dtype)
+                require_close(self._outputs(batch)[torch.from_numpy(real)], alone, "", precision=self._precision)
             except ModelError:
                 found.append(place)
         return found

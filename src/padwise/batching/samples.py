@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from padwise.checkpoint.spec import TokenSpec
@@ -37,3 +39,13 @@ def without_dropout(model: PreTrainedModel) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+class CopyingBeforeWrites(TorchFunctionMode):
+    """In here, a parameter gets memory of its own before a model writes to it, as RWKV does for inference."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name.endswith("_") and not name.endswith("__") and args and isinstance(args[0], nn.Parameter):
+            args[0].data = args[0].data.clone()
+        return func(*args, **kwargs or {})
