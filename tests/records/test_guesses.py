@@ -34,6 +34,11 @@ def test_under_one_column_each_line_is_a_text(name, texts, tmp_path):
     assert records(saved(tmp_path / name, ["sentence", *texts])) == list(map(Text, texts))
 
 
+def test_under_one_column_nothing_may_follow_a_quoted_text(tmp_path):
+    _, bad = records(saved(tmp_path / "a.csv", ["text", "Calm", '"Rough", she said']))
+    assert "the line's end expected" in str(bad)
+
+
 def test_a_row_that_is_wider_than_two_columns_is_bad(tmp_path):
     _, bad = records(saved(tmp_path / "a.csv", ["text,label", "Calm,1", "Rough, cold,0"]))
     assert "3 values, and the header has 2" in str(bad)
@@ -98,7 +103,7 @@ def test_a_word_in_a_name_leaves_a_file_out_only_on_request(names, tmp_path):
         ["faq_train.csv", "faq_test.csv", "faq-dev-2.csv", "labels.json"],
         ["a.csv", "test.csv"],
         ["Train.csv", "Test.csv", "sample_submission.csv"],
-        ["train.jsonl", "metadata.json", "notes.txt"],
+        ["train.jsonl", "metadata.json", "dataset-metadata.json", "notes.txt"],
         ["train/a.csv", "test/b.csv"],
         ["train-00000-of-00001.csv", "test-00000-of-00001.csv"],
         ["driving_test.csv"],

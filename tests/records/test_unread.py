@@ -53,6 +53,9 @@ def test_context_follows_any_prompt(names):
         {"history": "We spoke of oaks."},
         {"choices": {"text": ["Elm", "Cod"]}},
         {"option_b": "Cod"},
+        {"options": [3, 4.5]},
+        {"answer_choices": "[3, 4]"},
+        {"A": "3", "B": 4},
     ],
     ids=lambda column: next(iter(column)),
 )
@@ -128,6 +131,24 @@ def test_other_printings_of_messages_are_refused(printed):
 def test_messages_in_a_text_that_can_be_read_back_are_a_chat(write):
     row = {"prompt": write(LATER[:1]), "completion": write(LATER[1:])}
     assert to_record(row, Fields()) == Chat(LATER, trained_from=1)
+
+
+def test_numbers_that_the_prompt_has_are_passed_over():
+    row = {"prompt": "Add 3 and 4.", "completion": "7", "a": 3, "b": 4.0, "n_choices": 9}
+    assert to_record(row, Fields()) == Exchange("Add 3 and 4.", "7")
+
+
+@pytest.mark.parametrize("write", [json.dumps, repr])
+@pytest.mark.parametrize("thing", [{"role": "developer", "value": 3}, {"from": "system", "content": "Disk is full"}])
+def test_an_object_that_shares_one_key_with_a_message_stays_a_text(thing, write):
+    text = write(thing)
+    assert to_record({"prompt": text, "completion": text}, Fields()) == Exchange(text, text)
+
+
+def test_a_kto_tag_that_is_no_verdict_is_refused():
+    assert not to_record(ASKED | {"kto_tag": "good"}, Fields()).is_rejected
+    with pytest.raises(RecordError, match="'kto_tag' is 'no', and should be true or false"):
+        to_record(ASKED | {"kto_tag": "no"}, Fields())
 
 
 def test_a_text_about_messages_stays_a_text():

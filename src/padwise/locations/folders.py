@@ -15,7 +15,8 @@ Splits = Mapping[str, Sequence[str]]
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(config|dataset_(infos?|dict)|state)\.json", re.IGNORECASE)
 # These could hold rows, so they are read where nothing leaves them out. But leaving one out needs no question.
 _ABOUT_THE_DATA = re.compile(
-    r"(notes|changelog|citation|requirements)\.txt|(meta(data)?|stats|manifest|schema)\.json", re.IGNORECASE
+    r"(notes|changelog|citation|requirements)\.txt|((dataset[-_])?meta(data)?|stats|manifest|schema)\.json",
+    re.IGNORECASE,
 )
 _KEYWORDS = {
     "train": "train|training",

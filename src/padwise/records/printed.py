@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import product
 from typing import Any
 
 from padwise.errors import RecordError
@@ -14,9 +15,10 @@ _BY_NUMPY = re.compile(r'[\]})"\d]\s+[\[{("\d-]|(array|list)\(|\.\.\.')
 _STRINGS_BY_NUMPY = re.compile(rf"\[{_STRING}(\s+{_STRING})+\]")
 _OPENS_OBJECTS = re.compile(r"\s*(?:array\()?(?:[\[(]\s*(?:\w+\(|\{)|\{)")
 _ROLE = re.compile(
-    r"""\b(role|from)["']*\s*[:=]\s*["']*(system|developer|user|human|assistant|gpt|model|tool)\b""", re.IGNORECASE
+    r"""\b(role|from)["']*\s*[:=]\s*["']*(?:system|developer|user|human|assistant|gpt|model|tool)\b""", re.IGNORECASE
 )
 _CONTENT = re.compile(r"""\b(content|value|tool_calls)["']*\s*[:=]""", re.IGNORECASE)
+_KEYS_OF_A_MESSAGE = {("role", "content"), ("role", "tool_calls"), ("from", "value")}
 _REMEDY = "Export the data as JSONL or Parquet, or write each list with json.dumps"
 
 
@@ -38,7 +40,10 @@ def from_text(value: Any, column: str) -> Any:
 
 def spells_messages(text: str) -> bool:
     """Whether a text is, from its start to its end, some printing of messages, which may be cut short."""
-    if not _OPENS_OBJECTS.match(text) or not (_ROLE.search(text) and _CONTENT.search(text)):
+    if not _OPENS_OBJECTS.match(text):
+        return False
+    keys = ({key.lower() for key in pattern.findall(text)} for pattern in (_ROLE, _CONTENT))
+    if _KEYS_OF_A_MESSAGE.isdisjoint(product(*keys)):
         return False
     return text.rstrip().endswith(("]", "}", ")")) or (text.lstrip()[0] == "[" and not re.search(r"[})]\s*\]", text))
 

@@ -37,6 +37,7 @@ _TURNS = ("user", "assistant")
 _PARTS_OF_A_PROMPT = ("input", "context")  # which follow it, as Alpaca's `input` does
 _LONG_ENOUGH_TO_BE_A_COPY = 20  # characters of such a part that stands in its prompt already
 _BAD_OR_A_CLASS = frozenset({"0", "0.0", "-1", "-1.0", "bad", "rejected", "undesirable"})
+_GOOD = frozenset({"true", "1", "1.0", "good", "chosen", "desirable", ""})  # an empty cell marks nothing
 
 
 def to_record(row: Any, fields: Fields) -> Record:
@@ -92,7 +93,9 @@ def _word_in(value: Any) -> str:
 def _is_marked_bad(cells: Cells) -> bool:
     """Reads KTO's verdict. A `label` is one only if it is true or false, since a number or a word may be a class."""
     if (tag := cells.get("kto_tag")) is not None:
-        return _word_in(tag) in ("false", *_BAD_OR_A_CLASS)
+        if (word := _word_in(tag)) not in ("false", *_BAD_OR_A_CLASS, *_GOOD):
+            raise RecordError(f"its 'kto_tag' is {tag!r:.40}, and should be true or false")
+        return word not in _GOOD
     is_flag = "label" in cells.by_name and _word_in(cells.peek("label")) in ("true", "false")
     return is_flag and _word_in(cells.get("label")) == "false"
 

@@ -57,6 +57,9 @@ _ABOUT_THE_ROW = re.compile(
     r"|licen[cs]e|lang(uage)?|categor(y|ies)|subject|topic|domain|tags?|type|split|data(set)?|model|author|meta(data)?"
     r"|version|scores?|rating|labels?|title|notes?|comments?|keywords?|stop)($|_)"
 )
+# Under any other name, numbers are counts or ids.
+_OPTIONS = re.compile(r"(answer_)?(choices|options)|(choice|option)_?(\d+|[a-z])|[a-d]")
+_NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 _NO_TEXT = re.compile(r"[\s\d.,+\-\[\]{}]*|true|false|none|null|nan", re.IGNORECASE)
 _COMPARED = 200  # characters of a value, by which a copy is known
 
@@ -68,8 +71,10 @@ def content_among(unread: Mapping[str, Any], record: Record) -> dict[str, Conten
         kind = _content_by_name(column)
         if kind is None or (kind is Content.PROSE and not _is_prose(value)):
             continue
-        texts = list(_texts_of(record))
-        if not all(any(part in text for text in texts) for part in _parts_of(value)):
+        texts, parts = list(_texts_of(record)), list(_parts_of(value))
+        if not parts and _OPTIONS.fullmatch(plain_name(column)):
+            parts = [number.removesuffix(".0") for number in _NUMBER.findall(str(value))]
+        if not all(any(part in text for text in texts) for part in parts):
             found[str(column)] = kind
     return found
 

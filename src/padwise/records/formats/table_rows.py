@@ -176,7 +176,8 @@ def _records(text: IO[str], header: _Header, *, is_quoted: bool) -> Iterator[tup
             elif header.separator == "\t":  # in many TSV files a quote is an ordinary character
                 cells = first.rstrip("\r\n").split(separator)
             else:
-                cells = RecordError(f'its quotes are not valid CSV ({error}). Write a quote inside a text as ""')
+                cause = str(error).replace(f"'{_NO_SEPARATOR}'", "the line's end")
+                cells = RecordError(f'its quotes are not valid CSV ({cause}). Write a quote inside a text as ""')
         if cells is None:
             return
         yield taken[0][0], cells, "".join(str(line) for _, line in taken)
