@@ -326,6 +326,14 @@ def test_a_changed_call_format_is_an_error_in_a_copy_and_a_warning_after_trainin
     assert ("template-lost", "warning") in verdicts(check(tuned, against=base))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("change", "fixed"), [(lambda stored: None, ["template-lost"]), (nudged, [])])
+def test_fix_restores_a_replaced_template_in_a_copy_and_not_after_training(change, fixed, base, tmp_path):
+    template(CHATML.replace("<|im_start|>", "<|im_start|>Role: "))(copy := copy_of(base, change))
+    repair = fix(copy, tmp_path / "out", against=base, unsafe=True)
+    assert ([each.finding.rule for each in repair.fixed], repair.report.ok) == (fixed, True)
+
+
 def test_a_copy_cannot_have_learned_a_new_bos(base):
     adds_bos()(copy := copy_of(base))
     assert ("frame-changed", "error") in verdicts(check(copy, against=base))

@@ -32,7 +32,7 @@ from padwise.records.outputs.folder import atomic_folder, check_folder_target
 Draft = FolderDraft | GgufDraft
 
 # These have no fixes, and are too slow to run after each edit.
-_WITHOUT_FIXES = [rule.name for rule in RULES if rule.stage is Stage.WEIGHTS]
+_WITHOUT_FIXES = [*(rule.name for rule in RULES if rule.stage is Stage.WEIGHTS), "rows-damaged", "weights-damaged"]
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ def fix(
     with tempfile.TemporaryDirectory(prefix="padwise-") as scratch:
         start: Draft = GgufDraft.of(source) if source.gguf else FolderDraft.of(source, Path(scratch))
         recheck = partial(check, against=original, ignore=ignore, weights=weights, trust_remote_code=trust_remote_code)
-        quick = partial(recheck, against=original and original.without_weights(), ignore=[*ignore, *_WITHOUT_FIXES])
+        quick = partial(recheck, against=_for_each_edit(original, source, unsafe), ignore=[*ignore, *_WITHOUT_FIXES])
         draft, fixed, refusals = _repaired(start, unsafe, quick)
         if target:
             report = _write(draft, target, source, partial(recheck, base=base), overwrite)
@@ -137,6 +137,14 @@ def fix(
     return Repair(
         fixed, list(draft.changes), refusals, replace(report, model=str(target or source.name), _known_paths=None)
     )
+
+
+def _for_each_edit(original: Checkpoint | None, source: Checkpoint, unsafe: bool) -> Checkpoint | None:
+    """Weights are slow to compare. Only a replaced template needs them, to show that it was not trained with."""
+    if original is None:
+        return None
+    old, new = (each.template and each.template.whole_text for each in (original, source))
+    return original if unsafe and old and new and old != new else original.without_weights()
 
 
 def _repaired(
