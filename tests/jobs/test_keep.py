@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+from stand_in_work import Labelling
 from tiny import chat, read_rows, save_weights, write_rows
 
 from padwise import Embedder, Generator, PadwiseError
@@ -46,16 +47,8 @@ def test_embed_keeps_the_text_of_a_pipe_in_csv(padwise, folder, tmp_path):
     assert np.allclose([json.loads(row["embedding"]) for row in rows], expected, atol=1e-5)
 
 
-class Labelling:
-    def __init__(self, stops_at=None):
-        self.stops_at = stops_at
-
-    def entries(self, rows):
-        for row in rows:
-            if row.number == self.stops_at:
-                raise KeyboardInterrupt
-            counts = {"tokens": [1, 0], "unk_tokens": [0, 0], "is_cut": False}
-            yield {"result": {"label": row.record.text}, "error": None, **counts}
+def text_in(row):
+    return row.record.text
 
 
 def test_kept_values_outlast_an_interruption(tmp_path):
@@ -68,9 +61,9 @@ def test_kept_values_outlast_an_interruption(tmp_path):
         return run_job(lambda: work, source, output, {"a": 1}, restart=False, overwrite=False, cluster=None)
 
     with pytest.raises(KeyboardInterrupt):
-        run(Labelling(stops_at=3))
+        run(Labelling(text_in, stops_at=3))
     assert not path.exists()
-    assert run(Labelling()).resumed == 2
+    assert run(Labelling(text_in)).resumed == 2
     expected = {"index": [0, 1, 2], "day": days, "label": list("abc"), "error": [None] * 3}
     assert pyarrow.parquet.read_table(path).to_pydict() == expected
 

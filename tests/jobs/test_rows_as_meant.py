@@ -5,6 +5,7 @@ import json
 import datasets
 import pyarrow.parquet
 import pytest
+from stand_in_work import Labelling
 from tiny import END, chat, random_model, write_rows
 from transformers import AutoModelForCausalLM
 
@@ -12,7 +13,6 @@ from padwise import DataError, Generator, RecordError, SafeTokenizer, check
 from padwise.checkpoint.reading import read_checkpoint
 from padwise.checkpoint.spec import build_spec
 from padwise.encoding.record_encoder import RecordEncoder
-from padwise.jobs.entry import facts_of
 from padwise.jobs.inference import run_job
 from padwise.jobs.kinds import CLASSIFY
 from padwise.jobs.output import Output
@@ -86,18 +86,8 @@ def test_columns_are_not_settings_and_no_prompt_loses_its_passage(padwise, folde
     assert (status, "'passage' seems meant for the model" in second["error"]) == (1, True)
 
 
-class Echoing:
-    """Gives each row's settings as its label, and is interrupted at one."""
-
-    def __init__(self, stops_at=None):
-        self.stops_at = stops_at
-
-    def entries(self, rows):
-        for row in rows:
-            if row.number == self.stops_at:
-                raise KeyboardInterrupt
-            counts = {"tokens": [1, 0], "unk_tokens": [0, 0], "is_cut": False, "error": None}
-            yield {**facts_of(row, answers_are_chats=True), "result": {"label": str(row.columns.settings)}, **counts}
+def settings_in(row):
+    return str(row.columns.settings)
 
 
 def test_a_run_resumes_from_the_first_row_that_is_read_in_another_way(tmp_path):
@@ -109,8 +99,8 @@ def test_a_run_resumes_from_the_first_row_that_is_read_in_another_way(tmp_path):
         return run_job(lambda: work, source, Output.of(str(output), CLASSIFY, []), {"a": 1}, **how)
 
     with pytest.raises(KeyboardInterrupt):
-        run(Echoing(stops_at=4), ("seed",))
-    assert run(Echoing(), ()).resumed == 1
+        run(Labelling(settings_in, stops_at=4), ("seed",))
+    assert run(Labelling(settings_in), ()).resumed == 1
     assert [json.loads(line)["label"] for line in output.read_text().splitlines()] == ["{}"] * 4
 
 
