@@ -169,6 +169,43 @@ def test_no_step_runs_after_a_short_training(dry_run, line, ending):
     assert report["held_back"]["running"]
 
 
+@pytest.mark.slow
+def test_a_training_in_the_background_is_checked(dry_run):
+    line = f"nohup {sys.executable} train.py > train.log 2>&1 &"
+    status, report, _ = dry_run(LOAD + TRAIN, command=["sh", "-c", line])
+    assert (status, report["compared"]["batches"], report["held_back"]["creating"]) == (0, 4, ["train.log"])
+
+
+def test_a_failure_shows_the_end_of_its_discarded_log(dry_run):
+    line = f"{sys.executable} train.py > train.log 2>&1"
+    status, _, messages = dry_run("raise SystemExit(f'{6 * 7} rows are missing')", command=["sh", "-c", line])
+    assert (status, "train.log, which is discarded:\n42 rows are missing" in messages) == (2, True)
+
+
+def test_a_script_that_was_made_executable_keeps_its_name(project, dry_run):
+    (project / "bin").mkdir()
+    (project / "bin/run.sh").write_text('#!/bin/sh -e\necho "$(dirname "$0") has $#: $2"\n')
+    _, _, messages = dry_run("", command=["sh", "-c", "chmod +x bin/run.sh && bin/run.sh one 'two words'"])
+    assert "bin has 2: two words\n" in messages
+
+
+def test_an_output_folder_that_is_named_like_the_hub_s_is_discarded(dry_run):
+    script = "import os; os.makedirs('out/models--me--model'); open('out/models--me--model/last.pt', 'w')"
+    assert "creating out/" in dry_run(script)[2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("request_body", "is_kept"), [(None, True), (b"label this", False)])
+def test_rows_that_rest_on_a_made_up_answer_are_not_cached(dry_run, server, tmp_path_factory, request_body, is_kept):
+    cache = tmp_path_factory.mktemp("datasets")
+    script = f"""
+import urllib.request
+open({str(cache / "labelled.arrow")!r}, "wb").write(urllib.request.urlopen({server.url!r}, {request_body!r}).read())
+"""
+    dry_run(script, HF_DATASETS_CACHE=str(cache))
+    assert (cache / "labelled.arrow").exists() == is_kept
+
+
 SENDERS = {
     "urllib": "import urllib.request as u; print(u.urlopen(URL + '/data').read()); u.urlopen(URL + '/run', b'loss')",
     "requests": "import requests; print(requests.get(URL + '/data').text); requests.put(URL + '/run', json=[1])",

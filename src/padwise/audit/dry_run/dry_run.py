@@ -1,6 +1,7 @@
 """Run a command until its first batches are recorded, and report on them."""
 
 import json
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -28,7 +29,7 @@ def dry_run(
     if tokenizer:
         read_checkpoint(tokenizer).require_backend()
     with TemporaryDirectory(prefix="padwise-") as name:
-        folder, failure, held_back = record(command, Path(name).resolve(), batches, allowed_hosts)
+        folder, failure, held_back, log = record(command, Path(name).resolve(), batches, allowed_hosts)
         records = {path.parent: json.loads(path.read_bytes()) for path in sorted(folder.glob(f"*/{RECORD}"))}
         if not failure and not any(each["trained"] for each in records.values()):
             failure = (
@@ -36,6 +37,7 @@ def dry_run(
             )
         report = check_records(records, ignore, tokenizer, has_failed=bool(failure)) if records else None
     if failure or report is None:
+        sys.stderr.write(log)  # as the command would have, without its redirection
         raise PadwiseError(f"The dry run is not complete: {failure}.{_errors_in(report)}{_possible_causes(held_back)}")
     return replace(report, held_back=held_back)
 

@@ -6,7 +6,7 @@ import shutil
 import signal
 import time
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +19,8 @@ from padwise.audit.recording.notes import HELD_BACK, RECORD, STARTED, STOPPED, T
 
 _POLL = 0.1  # seconds
 _FOR_OTHER_RANKS = 3.0  # seconds
+_FOR_PYTHON_TO_START = 5.0  # seconds, in the background
+_LOG_BYTES, _LOG_LINES = 8192, 30
 _MOST_WRITTEN = 2**30  # bytes, once the training has begun. More is a checkpoint, which could fill the disk
 _SETTINGS = {
     "PYTHONUNBUFFERED": "1",
@@ -42,6 +44,7 @@ class Outcome(NamedTuple):
     records: Path  # has a folder for each process that called a model
     failure: str  # why the command failed, if it did
     held_back: dict[str, list[str]]  # for each action, what it was aimed at
+    log: str  # the end of the file to which the command sent its errors, if it did
 
 
 def record(command: Sequence[str], folder: Path, batches: int, allowed_hosts: Collection[str]) -> Outcome:
@@ -53,8 +56,8 @@ def record(command: Sequence[str], folder: Path, batches: int, allowed_hosts: Co
         held_back: dict[str, list[str]] = {}
         for action, target in dict.fromkeys([*sandbox.held_back(), *run.held_back()]):
             held_back.setdefault(action, []).append(target)
-        sandbox.keep_downloads(before=run.training_began or time.time())
-    return Outcome(sandbox.records, failure, held_back)
+        sandbox.keep_downloads(before=run.training_began or time.time(), had_real_answers="sending" not in held_back)
+        return Outcome(sandbox.records, failure, held_back, run.end_of_log())
 
 
 def _environment(site: Path, records: Path, batches: int, allowed_hosts: Collection[str]) -> dict[str, str]:
@@ -73,6 +76,9 @@ class _Run:
         self._sandbox, self._records = sandbox, sandbox.records
         self._exited: dict[int, str] = {}  # the processes that are held, and why each failed if it did
         self._has_written_too_much = False
+        self._has_python_failed = False  # before the command ended
+        self._last_busy = time.monotonic()
+        self._log = ""  # a real path
         sandbox.watch(Action.EXIT, self._on_exit)
         sandbox.watch(Action.EXECUTE, self._on_execute)
         sandbox.watch(Action.OPEN, self._on_open)
@@ -92,7 +98,9 @@ class _Run:
             stopped = self._exited | noted
             if failure := next(filter(None, stopped.values()), ""):
                 return failure
-            if status is not None:
+            if status is None or self._runs_python():
+                self._last_busy = time.monotonic()
+            if status or (status is not None and not self._may_train_in_background()):
                 return _failure_of(status)
             if stopped:
                 deadline = deadline or time.monotonic() + _FOR_OTHER_RANKS
@@ -111,6 +119,24 @@ class _Run:
         elif any(process != self._sandbox.tracer.first for process in self._exited):
             yield "running", "whatever the command does after the training"
 
+    def end_of_log(self) -> str:
+        with suppress(OSError), Path(self._log).open("rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - _LOG_BYTES, 0))
+            if lines := file.read().decode(errors="replace").splitlines()[-_LOG_LINES:]:
+                return "\n".join([f"The end of {self._sandbox.name_of(self._log)}, which is discarded:", *lines, ""])
+        return ""
+
+    def _may_train_in_background(self) -> bool:
+        """As after `nohup python train.py &`. If the training has failed, what is left is only a helper of it."""
+        is_busy = time.monotonic() < self._last_busy + _FOR_PYTHON_TO_START
+        return bool(self._sandbox.tracer.processes) and is_busy and not self._has_python_failed
+
+    def _runs_python(self) -> bool:
+        return any(map(self._is_recorded, list(self._sandbox.tracer.processes)))
+
+    def _is_recorded(self, process: int) -> bool:
+        return (self._records / STARTED / str(process)).exists()
+
     def _has_trained(self, process: int) -> bool:
         return (self._records / str(process) / TRAINED).exists()
 
@@ -126,14 +152,20 @@ class _Run:
         if self._has_trained(call.process):
             self._hold(call.process, "")
         (self._records / STARTED / str(call.process)).unlink(missing_ok=True)
+        with suppress(OSError):
+            errors = Path(f"/proc/{call.thread}/fd/2").readlink()
+            if self._sandbox.name_of(str(errors)) and errors.is_file():
+                self._log = str(errors)
 
     def _on_open(self, call: Call) -> None:
         """Python that loads torch without the recorder would train to the end, unseen."""
         is_torch = call.path(call.syscall.paths[0]).endswith("/libtorch_python.so")
-        if is_torch and not (self._records / STARTED / str(call.process)).exists():
+        if is_torch and not self._is_recorded(call.process):
             self._hold(call.process, _UNRECORDED)
 
     def _on_end(self, process: int, status: int) -> None:
+        if status > 0 and self._sandbox.tracer.status is None and self._is_recorded(process):
+            self._has_python_failed = True
         if self._has_trained(process):  # and was ended by a signal
             self._exited.setdefault(process, _failure_of(status))
             self._sandbox.tracer.kill()

@@ -1,6 +1,7 @@
 """Which new files are downloads that outlive a dry run, and where new files stand until it ends."""
 
 import os
+import re
 import shutil
 import stat
 from collections.abc import Iterator
@@ -13,7 +14,10 @@ from huggingface_hub import constants as hub
 from padwise.audit.dry_run.sandbox.overlay import Overlay, mode_of
 
 _SHARED_MEMORY = "/dev/shm/"
-_HUB_REPOSITORIES = ("models--", "datasets--")  # how the hub's cache names its folders, under any `cache_dir`
+# How the hub lays out its cache, under any `cache_dir`. A repository's name alone may be that of an output folder.
+_IN_HUB_CACHE = re.compile(
+    r"/(models|datasets)--[^/]+/(blobs|snapshots|refs|trees|\.no_exist)/|/\.locks/(models|datasets)--"
+)
 
 
 class Caches:
@@ -21,9 +25,11 @@ class Caches:
         self._cleanup, self._usual = cleanup, str(scratch)
         self._by_device = {scratch.stat().st_dev: self._usual}
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+        datasets = Path(os.environ.get("HF_DATASETS_CACHE") or Path(hub.HF_HOME, "datasets"))
+        self._datasets = f"{datasets.expanduser().resolve()}/"
         folders = (
             hub.HF_HUB_CACHE,
-            os.environ.get("HF_DATASETS_CACHE") or Path(hub.HF_HOME, "datasets"),
+            datasets,
             Path(os.environ.get("TORCH_HOME") or home / "torch", "hub"),
             os.environ.get("MODELSCOPE_CACHE") or home / "modelscope",
         )
@@ -31,13 +37,12 @@ class Caches:
         self._folders = tuple(f"{folder}/" for folder in resolved if not Path.cwd().is_relative_to(folder))
 
     def holds(self, path: str) -> bool:
-        return f"{path}/".startswith(self._folders) or any(
-            name.startswith(_HUB_REPOSITORIES) for name in path.split("/")
-        )
+        return f"{path}/".startswith(self._folders) or bool(_IN_HUB_CACHE.search(f"{path}/"))
 
     def is_routine(self, path: str) -> bool:
         """Say whether a change to this path is the libraries' own business, which a report need not list."""
-        return self.holds(path) or path.startswith(_SHARED_MEMORY) or "/__pycache__" in path
+        is_bookkeeping = "/__pycache__" in path or path.endswith("/CACHEDIR.TAG")
+        return self.holds(path) or path.startswith(_SHARED_MEMORY) or is_bookkeeping
 
     def scratch_for(self, path: str) -> str:
         """Downloads are large, and a GPU maps shared memory, so both stay on their own file system."""
@@ -48,8 +53,12 @@ class Caches:
             self._by_device[device] = self._cleanup.enter_context(TemporaryDirectory(prefix=".padwise-", dir=nearest))
         return self._by_device[device]
 
-    def keep_downloads(self, overlay: Overlay, before: float) -> None:
-        """Move to their places the new files in caches that were written before that time. None replaces a file."""
+    def keep_downloads(self, overlay: Overlay, before: float, *, had_real_answers: bool) -> None:
+        """Move to their places the new files in caches that were written before that time. None replaces a file.
+
+        `datasets` also caches what the script computed. If a request was held back, that may rest on a made-up answer,
+        and the real run would load it.
+        """
         for path, real in list(overlay.differences()):
             for each, source in list(_files_in(overlay, path, real)) if real and not os.path.lexists(path) else ():
                 status = os.lstat(source)
@@ -57,7 +66,8 @@ class Caches:
                 is_download = stat.S_ISLNK(status.st_mode) or (
                     stat.S_ISREG(status.st_mode) and "/snapshots/" not in each
                 )
-                if self.holds(each) and is_download and source in overlay.made and status.st_mtime < before:
+                is_sound = status.st_mtime < before and (had_real_answers or not each.startswith(self._datasets))
+                if self.holds(each) and is_download and source in overlay.made and is_sound:
                     Path(each).parent.mkdir(parents=True, exist_ok=True)
                     shutil.move(source, each)
 

@@ -4,8 +4,10 @@ import ctypes
 import errno
 import os
 import struct
+import sys
 from contextlib import suppress
 from functools import cache, cached_property
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from padwise.audit.dry_run.sandbox.syscalls import ARM64, SYSCALLS, Machine, Sys
 
 _GETREGSET, _SETREGSET = 0x4204, 0x4205
 _NT_PRSTATUS, _NT_ARM_SYSTEM_CALL = 1, 0x404
-_PATH_MAX = 4096
+_PATH_MAX, _POINTER = 4096, 8  # bytes
 _RED_ZONE = 128  # bytes under the stack pointer, which a function may be using
 _AT_FDCWD = -100
 
@@ -85,14 +87,21 @@ class Call:
         finally:
             os.close(memory)
 
+    def pointers(self, position: int) -> list[int]:
+        """Read an argument that is a list of pointers, up to the null one that ends it."""
+        addresses = count(start, _POINTER) if (start := self.arguments[position]) else ()
+        return list(takewhile(bool, (int.from_bytes(self.read(each, _POINTER), sys.byteorder) for each in addresses)))
+
+    def push(self, data: bytes) -> int:
+        """Put bytes on the thread's stack until `restore`, and give their address."""
+        self._free = (self._free - len(data)) & ~15
+        self._overwritten.append((self._free, self.read(self._free, len(data))))
+        self.write(self._free, data)
+        return self._free
+
     def replace(self, position: int, value: int | bytes) -> None:
-        """Give the call another argument. Bytes are put on the thread's stack, until `restore`."""
-        if isinstance(value, bytes):
-            self._free = (self._free - len(value)) & ~15
-            self._overwritten.append((self._free, self.read(self._free, len(value))))
-            self.write(self._free, value)
-            value = self._free
-        self._registers[self._machine.arguments[position]] = value
+        """Give the call another argument: a number, or a pointer to bytes."""
+        self._registers[self._machine.arguments[position]] = self.push(value) if isinstance(value, bytes) else value
         self._transfer(_SETREGSET, _NT_PRSTATUS, self._registers)
 
     def replace_path(self, position: int, path: str) -> None:

@@ -16,6 +16,8 @@ from padwise.audit.dry_run.sandbox.overlay import Entry, Overlay, error, mode_of
 from padwise.audit.dry_run.sandbox.syscalls import AT_REMOVEDIR, AT_SYMLINK_FOLLOW, AT_SYMLINK_NOFOLLOW, Action
 
 _RENAME_NOREPLACE = 1
+_FIRST_LINE = 256  # bytes, which the kernel reads of a script
+_LARGEST_FOR_ATTRIBUTE = 2**26  # bytes. `chmod -R` on a folder of checkpoints must not fill the disk with copies
 
 
 class Files:
@@ -31,6 +33,7 @@ class Files:
             Action.CHANGE: lambda call: self._open(call, os.O_WRONLY | (0 if call.arguments[1] else os.O_TRUNC)),
             Action.CREATE: self._create,
             Action.SET_ATTRIBUTE: self._set_attribute,
+            Action.EXECUTE: self._execute,
             Action.LINK: self._link,
             Action.REMOVE: self._remove,
             Action.REMOVE_FOLDER: self._remove,
@@ -79,6 +82,21 @@ class Files:
                 self.too_large[self._overlay.path_of(str(entry.real))] = None
             raise
 
+    def _execute(self, call: Call) -> None:
+        """Start a script's interpreter in the kernel's place.
+
+        The kernel would name the script's copy to it, which breaks `dirname $0`, and would miss a new interpreter.
+        """
+        entry = None if call.syscall.is_at else self._entry(call, 0)
+        if not (entry and entry.is_redirected and (words := _interpreter_of(entry.real))):
+            self.read(call)
+            return
+        if (interpreter := self.find(call, os.fsdecode(words[0]), follows_link=True).real) is None:
+            raise error(errno.ENOENT)
+        pointers = [*(call.push(word + b"\0") for word in words), call.arguments[0], *call.pointers(1)[1:], 0]
+        call.replace(1, struct.pack(f"{len(pointers)}P", *pointers))
+        call.replace_path(0, interpreter)
+
     def _create(self, call: Call) -> None:
         position = call.syscall.paths[0]
         call.replace_path(position, self._overlay.create(self._entry(call, position)))
@@ -90,7 +108,7 @@ class Files:
             return None if self._overlay.may_change(real) else 0
         entry = self._entry(call, position := call.syscall.paths[0])
         try:
-            real = self._overlay.writable(entry, keeps_content=True)
+            real = self._overlay.writable(entry, keeps_content=True, largest=_LARGEST_FOR_ATTRIBUTE)
         except OSError as failure:
             if failure.errno == errno.EFBIG:
                 return 0
@@ -164,6 +182,15 @@ class Files:
         for (process, descriptor), (folder, _) in list(self._listings.items()):
             if os.path.realpath(f"/proc/{process}/fd/{descriptor}") != folder:
                 del self._listings[process, descriptor]
+
+
+def _interpreter_of(real: str | None) -> list[bytes]:
+    """Give the program that an executable script names after `#!`, and its one argument. Another file has none."""
+    if real is None or not stat.S_ISREG(mode_of(real)) or not os.access(real, os.R_OK | os.X_OK):
+        return []
+    with Path(real).open("rb") as file:
+        line = file.readline(_FIRST_LINE)
+    return line[2:].strip().split(maxsplit=1) if line.startswith(b"#!") else []
 
 
 def _dirent(name: str, real: str) -> bytes:

@@ -106,7 +106,7 @@ class Overlay:
         self._require_folder(entry.folder)
         return self._allocate(entry)
 
-    def writable(self, entry: Entry, *, keeps_content: bool) -> str:
+    def writable(self, entry: Entry, *, keeps_content: bool, largest: int = LARGEST_COPY) -> str:
         """Give a real path to write an existing entry through. For a file from before the run, that is a copy."""
         if entry.real is None or not (mode := mode_of(entry.real)):
             raise error(errno.ENOENT)
@@ -114,7 +114,7 @@ class Overlay:
             raise error(errno.EACCES)
         if self.may_change(entry.real) or not stat.S_ISREG(mode):
             return entry.real
-        if keeps_content and os.path.getsize(entry.real) > LARGEST_COPY:
+        if keeps_content and os.path.getsize(entry.real) > largest:
             raise error(errno.EFBIG)
         copy = self._new_path(entry)
         shutil.copyfile(entry.real if keeps_content else os.devnull, copy)

@@ -36,7 +36,6 @@ class Sandbox:
         self.tracer.handlers = {
             **self._files.handlers,
             **self._network.handlers,
-            Action.EXECUTE: self._files.read,
             Action.SIGNAL: self._signal,
             Action.EXIT: lambda call: None,
         }
@@ -73,8 +72,12 @@ class Sandbox:
                 total += status.st_size if is_counted else 0
         return total
 
-    def keep_downloads(self, before: float) -> None:
-        self._caches.keep_downloads(self._overlay, before)
+    def keep_downloads(self, before: float, *, had_real_answers: bool) -> None:
+        self._caches.keep_downloads(self._overlay, before, had_real_answers=had_real_answers)
+
+    def name_of(self, real: str) -> str | None:
+        """Give the name by which the command knows a file that will be discarded, and None for any other file."""
+        return _shown(self._overlay.path_of(real), real) if real in self._overlay.made else None
 
     def held_back(self) -> Iterator[tuple[str, str]]:
         """Give each action that had no effect, and what it was aimed at. Ask before `keep_downloads`."""
@@ -82,6 +85,10 @@ class Sandbox:
         moved = {real: path for path, real in differences.items() if real and differences.get(real, real) != real}
         for path, real in sorted(differences.items()):
             if Path(path).parent == self._canary.parent or self._caches.is_routine(path):
+                continue
+            if "/.git/" in path:  # where one commit touches more files than the report has room for
+                repository = f"{path.partition('/.git/')[0]}/.git"
+                yield "changing", _shown(repository, repository)
                 continue
             if path in moved:
                 yield "moving", f"{_shown(path, path)} to {_shown(moved[path], path)}"
