@@ -35,7 +35,7 @@ class Journal:
             if _parsed(line) is None:  # cut short by the kill
                 break
             self.rows, end = self.rows + 1, end + len(line)
-        if self.rows and (changed := [key for key in header if (found or {}).get(key) != header[key]]):
+        if self.rows and (changed := [key for key in header if _differ((found or {}).get(key), header[key])]):
             raise PadwiseError(
                 f"{file.name}: holds {self.rows:,} rows of an unfinished run that differs in its {', '.join(changed)}. "
                 "Repeat that run's command to finish it, or pass --restart."
@@ -116,6 +116,11 @@ def _digest(name: str) -> str:
     except OSError as error:
         raise PadwiseError(f"{name}: cannot be read ({error.strerror}). Check its permissions.") from error
     return digest.hexdigest()
+
+
+def _differ(stored: Any, given: Any) -> bool:
+    """A repeatable option that was not given is an empty list or null, by the version of typer."""
+    return stored != given and not (stored in (None, []) and given in (None, []))
 
 
 def _parsed(line: bytes) -> dict[str, Any] | None:
