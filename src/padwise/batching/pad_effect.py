@@ -51,7 +51,7 @@ def measure_pad_limits(model: PreTrainedModel, spec: TokenSpec, places: Collecti
             limits = replace(limits, safe_widths=dict.fromkeys(places, swapped_up_to))
         if architecture.kind == "encoder-decoder":
             return limits
-        probe = _Probe(_stand_in(model), spec, pad_id)
+        probe = _Probe(_stand_in(model), spec, pad_id, min(_WIDTH, limits.rope_limit or _WIDTH))
         limits = replace(limits, safe_widths={**limits.safe_widths, **probe.safe_widths(places)})
         return replace(limits, top_k_budget=probe.top_k_budget())
     return limits
@@ -102,19 +102,19 @@ def _longest_on_other_layers(model: PreTrainedModel, spec: TokenSpec) -> int:
 
 
 class _Probe:
-    def __init__(self, model: PreTrainedModel, spec: TokenSpec, pad_id: int) -> None:
-        self._model, self._spec, self._pad_id = model, spec, pad_id
+    def __init__(self, model: PreTrainedModel, spec: TokenSpec, pad_id: int, width: int) -> None:
+        self._model, self._spec, self._pad_id, self._width = model, spec, pad_id, width
         self._spans = span_sizes(model)
         # A model in 8 bits may round its activations by the whole batch's range, with or without pads.
         self._precision = torch.bfloat16 if getattr(model, "is_quantized", False) else model.dtype
 
     def safe_widths(self, places: Collection[Place]) -> dict[Place, int]:
         """For each place at which pads matter, return 0 or the size of the shortest span past which they do."""
-        widths = dict.fromkeys(self._where_pads_matter(places, min([_WIDTH, *self._spans])), 0)
+        widths = dict.fromkeys(self._where_pads_matter(places, min([self._width, *self._spans])), 0)
         for size in self._spans:
             # A span may also give a weight its shape, and the model then fails.
             with suppress_unless_out_of_memory(), short_spans(self._model, size):
-                widths |= dict.fromkeys(self._where_pads_matter(set(places) - set(widths), _WIDTH), size)
+                widths |= dict.fromkeys(self._where_pads_matter(set(places) - set(widths), self._width), size)
         return widths
 
     def top_k_budget(self) -> int | None:
