@@ -47,11 +47,26 @@ def test_a_decoder_gives_transformers_tokens(settings, recwarn):
     assert not ours(recwarn)
 
 
+def summariser():
+    sizes = {"decoder_layers": 1, "decoder_attention_heads": 4, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+    return random_model("bart", AutoModelForSeq2SeqLM, vocab_size=20, **sizes)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*runs on")
+def test_the_token_that_starts_an_answer_counts_as_repeated():
+    """BART starts an answer with its EOS, so the penalty delays the end."""
+    model = summariser()
+    model.final_logits_bias[0] = 30 + 10 * (torch.arange(20) == STOP)
+    model.generation_config.update(repetition_penalty=3.0, forced_eos_token_id=None)
+    found = [each.token_ids for each in Generator(model).generate(PROMPTS, 12)]
+    assert found == [own_tokens(model, ids) for ids in PROMPTS] != [[STOP]] * len(PROMPTS)
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*runs on")
 def test_a_summariser_gives_transformers_tokens_and_a_forced_end_counts_as_a_cut():
-    sizes = {"decoder_layers": 1, "decoder_attention_heads": 4, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
-    model = random_model("bart", AutoModelForSeq2SeqLM, vocab_size=20, **sizes)
+    model = summariser()
     model.generation_config.update(min_length=13, no_repeat_ngram_size=2, forced_bos_token_id=0, num_beams=3)
     done = Generator(model).generate(PROMPTS, 12, temperature=0)
     model.generation_config.num_beams = 1

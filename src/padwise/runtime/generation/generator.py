@@ -137,6 +137,7 @@ class Generator:
         self._max_length, self._context = loaded.generation_config.max_length, context_of(loaded.config, self.spec)
         self._choose_tokens = choose_on_host if self._tuned and loaded.device.type == "cpu" else choose_on_device
         self._logits_device = str(loaded.device)
+        self._decoder_start = self.spec.decoder_start.id if self.spec.decoder_start else None
         self._spare_ids: Tensor | None = None
 
         self.fallback: str | None = None  # why the model runs on padded batches, if it does
@@ -272,7 +273,7 @@ class Generator:
             room, text = self._room(len(ids), chosen.max_new_tokens), self.vocabulary.text_after(ids, chosen.stop)
             state = RequestState(number, ids, client, chosen, room, text)
             if rules := self._decoding.processor_settings:
-                start = self.spec.decoder_start.id if self.spec.decoder_start else None
+                start = self._decoder_start
                 state.processors = LogitsProcessors(rules, chosen, ids, state.most_tokens, start, self._logits_device)
             self._inbox.append(state)
         except RecordError as error:
@@ -344,7 +345,7 @@ class Generator:
     def _choose(self, sequences: list[Sequence], logits: Tensor) -> None:
         self._batch = [len(sequence.tokens) for sequence in sequences]
         states = [self._running[sequence] for sequence in sequences]
-        draws = [state.draw(penalise_prompt=self.spec.architecture.kind == "decoder") for state in states]
+        draws = [state.draw(self._decoder_start) for state in states]
         scores = self._without_spare_rows(logits)
         if any(state.processors for state in states):
             rows = zip(states, scores.float(), strict=True)

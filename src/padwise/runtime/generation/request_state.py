@@ -42,10 +42,12 @@ class RequestState:
         if self.settings.prompt_logprobs is not None and not self.generated:
             self.sequence.unscored, self._prompt_logprobs = range(len(self._prompt) - 1), []
 
-    def draw(self, *, penalise_prompt: bool) -> Draw:
+    def draw(self, decoder_start: int | None) -> Draw:
+        """An encoder-decoder's repetition penalty counts `decoder_start` in place of the prompt, as in transformers."""
         if self.processors:  # which have applied the settings
             return Draw((), SamplingParams(temperature=float(self.settings.temperature > 0)), self._random)
-        return Draw(self.sequence.tokens if penalise_prompt else self.generated, self.settings, self._random)
+        seen = self.sequence.tokens if decoder_start is None else [decoder_start, *self.generated]
+        return Draw(seen, self.settings, self._random)
 
     def score_prompt(self, logits: Tensor) -> None:
         """Takes the logits at its next unscored positions."""
