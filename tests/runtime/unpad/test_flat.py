@@ -243,6 +243,13 @@ def test_an_images_positions_are_no_boundaries():
     assert torch.equal(unpad(model)(**batch).logits, before)
 
 
+def test_packed_positions_become_robertas_own_when_a_cache_is_asked_for():
+    model, ids = tiny_model("roberta", AutoModelForMaskedLM), torch.tensor([[10, 11, 12], [13, 14, 15]])
+    alone = model(ids).logits.flatten(0, 1)
+    packed = unpad(model)(ids.view(1, -1), position_ids=torch.arange(3).repeat(1, 2), use_cache=True)
+    torch.testing.assert_close(packed.logits[0], alone, atol=1e-4, rtol=1e-4)
+
+
 def test_never_leaks_silently():
     model = unpad(tiny())
     batch = Collator(model, flat=True)(EXAMPLES)

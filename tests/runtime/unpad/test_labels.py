@@ -1,7 +1,7 @@
 """After `unpad`, the loss is that of each sequence alone, whatever is put around the model and whoever counts."""
 
 import copy
-from functools import cache
+from functools import cache, partial
 from types import MethodType
 
 import datasets
@@ -9,12 +9,13 @@ import peft
 import pytest
 import torch
 import trl
+from accelerate.utils import convert_outputs_to_fp32
 from alone import difference, logits_alone, padded, with_unpadded_copy
 from tiny import EOS, loss_alone, slow, training_arguments, write_chat_model
 from transformers import AutoModelForMaskedLM, AutoTokenizer, Trainer, TrainingArguments
 from zoo import tiny_model
 
-from padwise import Collator, PadwiseError, savings, unpad
+from padwise import Collator, Generator, PadwiseError, savings, unpad
 
 ROWS = [list(range(10, 21)), [50, 51], list(range(60, 67)), [70, 71, 72]]
 EXAMPLES = [{"input_ids": row, "labels": row} for row in ROWS]
@@ -94,6 +95,34 @@ def test_a_replaced_forward_below_the_head_leaks_nothing():
         module.forward = MethodType(type(module).forward, module)
     with pytest.raises(PadwiseError, match=r"was replaced.*unpad\(model\) again"):
         model(**packed())
+    assert difference(unpad(model)(**packed()).logits[0], logits_alone(plain, ROWS)) < 1e-4
+
+
+def doubled(forward, /, *args, **kwargs):
+    output = forward(*args, **kwargs)
+    output[next(iter(output))] = 2 * output[0]
+    return output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", ["", "model"])
+@pytest.mark.parametrize("wraps_ours", [False, True])
+@pytest.mark.filterwarnings("ignore:.*runs on padded")
+def test_a_replaced_forward_outlasts_a_second_unpad_and_reaches_the_engines(part, wraps_ours):
+    plain, model = with_unpadded_copy(tiny_model("llama"))
+    module, expected = model.get_submodule(part), 2 * logits_alone(plain, ROWS)
+    module.forward = partial(doubled, module.forward if wraps_ours else MethodType(type(module).forward, module))
+    (done,) = Generator(unpad(model), tuned=False).generate(ROWS[:1], 1, logprobs=0)
+    assert done.logprobs == pytest.approx([expected[len(ROWS[0]) - 1].log_softmax(0).max().item()], abs=1e-4)
+    model.set_attn_implementation("eager")
+    assert difference(unpad(model)(**packed() | {"labels": None}).logits[0], expected) < 1e-4
+
+
+@pytest.mark.slow
+def test_a_second_unpad_under_accelerates_mixed_precision():
+    plain, model = with_unpadded_copy(tiny_model("llama"))
+    model.forward = MethodType(convert_outputs_to_fp32(model.forward.__func__), model)
+    model.set_attn_implementation("eager")
     assert difference(unpad(model)(**packed()).logits[0], logits_alone(plain, ROWS)) < 1e-4
 
 

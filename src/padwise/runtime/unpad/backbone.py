@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
+from padwise.batching.flat import UNPADDED
 from padwise.errors import ModelError, PadwiseError
 from padwise.runtime.unpad.boundaries import BOUNDARY_INPUTS, has, has_cache, read_boundaries
 from padwise.runtime.unpad.current import carry_into_checkpoints, current, running
@@ -32,6 +33,8 @@ def forward_flat(
     current.reached_wrapper = True
     if current.in_backbone:  # a text model, inside the multimodal one that has already decided
         return own(**inputs)
+    if vars(backbone).get(UNPADDED) is not unpadding:  # This wrapper was taken off, but another's `forward` holds it.
+        return own(**inputs)
     inputs = _from_first_position(inputs, unpadding.planner.position_offset)
     row, flat_inputs = _flatten(unpadding, backbone, inputs)
     on_own_path = partial(_on_own_path, unpadding.planner, backbone, own)
@@ -46,10 +49,12 @@ def forward_flat(
 @torch.compiler.disable
 def _from_first_position(inputs: dict[str, Any], offset: int) -> dict[str, Any]:
     """Move positions that count from 0, in a model whose own start past the pad's, as RoBERTa's do."""
-    if offset < 2 or not has(inputs, "position_ids") or has_cache(inputs) or inputs.get("use_cache"):
+    if offset < 2 or not has(inputs, "position_ids") or has_cache(inputs):
         return inputs
     boundaries = read_boundaries(inputs)
     if boundaries is None or boundaries.positions is None:
+        return inputs
+    if inputs.get("use_cache") and not boundaries.is_packed:  # The caller's next positions will go on from these.
         return inputs
     firsts = np.broadcast_to(boundaries.positions, boundaries.real.shape)[boundaries.starts]
     return inputs if firsts[:1].any() else inputs | {"position_ids": inputs["position_ids"] + offset}

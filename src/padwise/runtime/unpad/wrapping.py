@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable
 from functools import partial, update_wrapper
 from inspect import Parameter
+from types import MethodType
 from typing import Any
 
 import torch
@@ -106,10 +107,24 @@ def unwrap(model: nn.Module) -> None:
             if isinstance(value, partial) and value.func is loss_of_trained_tokens:
                 vars(module)[name] = value.args[0]
         if _EARLIER in vars(module):
-            for name in ("forward", OUR_FORWARD, _LATEST):
+            forward = _forward_without_ours(module)
+            for name in ("forward", OUR_FORWARD, _LATEST, _EARLIER):
                 vars(module).pop(name, None)
-            if earlier := vars(module).pop(_EARLIER):
-                module.forward = earlier
+            if forward:
+                module.forward = forward
+
+
+def _forward_without_ours(module: nn.Module) -> Any:
+    """Return the `forward` that someone has put in place of ours, or else the one that ours replaced."""
+    held = vars(module)
+    forward = held.get("forward")
+    if forward is held[OUR_FORWARD]:
+        return held[_EARLIER]
+    if forward is held[_LATEST]:
+        forward = held[_LATEST].__wrapped__
+    # accelerate's mixed precision looks our wrapper up at each call, so it cannot outlast that.
+    innermost = inspect.unwrap(forward.__func__) if isinstance(forward, MethodType) else None
+    return held[_EARLIER] if getattr(innermost, "func", None) is _forward_of else forward
 
 
 def replace_forward(module: nn.Module, forward: Any, *, with_positions: bool = False) -> None:
