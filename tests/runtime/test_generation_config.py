@@ -54,9 +54,12 @@ def summariser():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*runs on")
-def test_the_token_that_starts_an_answer_counts_as_repeated():
-    """BART starts an answer with its EOS, so the penalty delays the end."""
+@pytest.mark.parametrize("start", [STOP, None])
+def test_the_token_that_starts_an_answer_counts_as_repeated(start):
+    """BART starts an answer with its EOS, so the penalty delays the end. A model that names no start has its BOS."""
     model = summariser()
+    model.config.decoder_start_token_id = start
+    model.generation_config.update(decoder_start_token_id=start, bos_token_id=STOP)
     model.final_logits_bias[0] = 30 + 10 * (torch.arange(20) == STOP)
     model.generation_config.update(repetition_penalty=3.0, forced_eos_token_id=None)
     found = [each.token_ids for each in Generator(model).generate(PROMPTS, 12)]

@@ -137,7 +137,8 @@ class Generator:
         self._max_length, self._context = loaded.generation_config.max_length, context_of(loaded.config, self.spec)
         self._choose_tokens = choose_on_host if self._tuned and loaded.device.type == "cpu" else choose_on_device
         self._logits_device = str(loaded.device)
-        self._decoder_start = self.spec.decoder_start.id if self.spec.decoder_start else None
+        start = self.spec.decoder_start.id if self.spec.decoder_start else loaded.generation_config.bos_token_id
+        self._decoder_start = None if self.spec.architecture.kind == "decoder" else start
         self._spare_ids: Tensor | None = None
 
         self.fallback: str | None = None  # why the model runs on padded batches, if it does
