@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from padwise.batching.samples import CopyingBeforeWrites
 from padwise.checkpoint.architecture import Architecture, rope_limit
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.heads import Head
@@ -96,17 +96,9 @@ def _alias_of(weight: nn.Parameter) -> nn.Parameter:
     return alias
 
 
-class _CopyingBeforeWrites(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if name.endswith("_") and not name.endswith("__") and args and isinstance(args[0], nn.Parameter):
-            args[0].data = args[0].data.clone()
-        return func(*args, **kwargs or {})
-
-
 def _settle_weights(model: PreTrainedModel) -> None:
     """Run the model once, and give it its own copy of each weight that it writes to, as RWKV does for inference."""
-    with suppress_unless_out_of_memory(), torch.no_grad(), keeping_layers(model), _CopyingBeforeWrites():
+    with suppress_unless_out_of_memory(), torch.no_grad(), keeping_layers(model), CopyingBeforeWrites():
         model(input_ids=torch.ones(1, 2, dtype=torch.long, device=model.device))
 
 

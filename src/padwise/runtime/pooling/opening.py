@@ -3,11 +3,9 @@
 import inspect
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 import transformers
-from torch import nn
 from transformers import PreTrainedConfig
 
 from padwise.checkpoint.checkpoint import Checkpoint
@@ -18,6 +16,7 @@ from padwise.runtime.pooling.readout import Readout
 from padwise.runtime.pooling.runner import Runner
 from padwise.runtime.pooling.sentence_config import SentenceConfig
 from padwise.runtime.pooling.unsupported import UnsupportedError, refusing
+from padwise.runtime.unpad.mixers import forward_afresh
 
 
 @dataclass(frozen=True)
@@ -43,16 +42,10 @@ def open_runner(
     model, spec = open_model(checkpoint, config.use, options.device, options.dtype, needs_pooler=needs_pooler)
     for module in model.modules():
         if "dynamic" in str(getattr(module, "rope_type", "")):
-            module.forward = partial(_rotate_afresh, module)
+            module.forward = partial(forward_afresh, module.forward)
     encoder = InputEncoder(checkpoint, spec, config.text, options.max_length, options.allow_control)
     runner = Runner(checkpoint.name, model, encoder, readout, options.max_batch_tokens, tuned=options.tuned)
     return runner, encoder, model.config
-
-
-def _rotate_afresh(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """Run a dynamic RoPE at this input's own scale. Left alone, it keeps that of the longest text so far."""
-    vars(module).update({name: 0 for name in vars(module) if name.endswith("max_seq_len_cached")})
-    return type(module).forward(module, *args, **kwargs)
 
 
 def _feeds_its_own_decoder(checkpoint: Checkpoint) -> bool:

@@ -93,11 +93,11 @@ class _Apart:
 
 def each_sequence_forward(mixer: nn.Module) -> Callable[..., Any]:
     """Return a wrapper around the mixer's present `forward`."""
-    own = partial(_forward_afresh, mixer.forward) if _rescales_positions(mixer) else mixer.forward
+    own = partial(forward_afresh, mixer.forward) if _rescales_positions(mixer) else mixer.forward
     return partial(_forward_each_sequence, own)
 
 
-def _forward_afresh(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def forward_afresh(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Dynamic RoPE keeps the scale of the longest sequence that it has seen, until it sees a short one."""
 
     def at_start(value: Any) -> Any:
