@@ -50,10 +50,6 @@ class StateSlots:
             cache_name = next(name for name in names if name in CACHE_ARGUMENTS)
             mixer.forward = partial(self._forward, mixer, mixer.forward, names, cache_name)
 
-    @property
-    def bytes_per_slot(self) -> int:
-        return sum(each[0].nbytes for layer in self._layers.values() for each in layer.states.values())
-
     def allocate(self, slots: int) -> None:
         self._num_slots = slots
         for layer in self._layers.values():
