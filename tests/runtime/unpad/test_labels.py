@@ -76,6 +76,14 @@ def test_no_label_is_predicted_from_a_pad_or_a_neighbour(prepare):
         model(**padded(ROWS), labels=padded(ROWS)["input_ids"])
 
 
+@pytest.mark.slow
+def test_a_decoder_that_does_not_shift_its_labels_keeps_each_first_one():
+    plain, model = with_unpadded_copy(tiny_model("whisper"))
+    alone = sum(len(row) * plain(input_ids=torch.tensor([row]), labels=torch.tensor([row])).loss for row in ROWS)
+    for batch in (left_padded(), packed()):
+        assert model(**batch).loss.item() == pytest.approx(alone.item() / sum(map(len, ROWS)), abs=1e-4)
+
+
 def test_an_encoders_labels_on_pads_are_refused():
     with pytest.raises(PadwiseError, match="labels on its pads"):
         unpad(tiny_model("bert", AutoModelForMaskedLM))(**padded(ROWS), labels=padded(ROWS)["input_ids"])

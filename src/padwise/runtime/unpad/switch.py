@@ -167,7 +167,8 @@ def _switch(model: PreTrainedModel, spec: TokenSpec, mixers: Sequence[nn.Module]
         is_decoder,
         bool(mixers),
     )
-    label_shifts = {Head.LANGUAGE_MODEL: 1, Head.MASKED_LANGUAGE_MODEL: 0, Head.TOKEN_CLASSIFIER: 0}
+    causal_shift = int(architecture.shifts_labels)
+    label_shifts = {Head.LANGUAGE_MODEL: causal_shift, Head.MASKED_LANGUAGE_MODEL: 0, Head.TOKEN_CLASSIFIER: 0}
     unpadding = Unpadding(planner, mixers, label_shifts.get(architecture.head))
     unpadding.answers_questions = architecture.head is Head.QUESTION_ANSWERING
     wrap(unpadding)
