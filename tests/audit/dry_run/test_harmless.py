@@ -206,6 +206,14 @@ open({str(cache / "labelled.arrow")!r}, "wb").write(urllib.request.urlopen({serv
     assert (cache / "labelled.arrow").exists() == is_kept
 
 
+@pytest.mark.slow
+def test_rows_that_name_discarded_files_are_not_cached(dry_run, tmp_path_factory):
+    cache = tmp_path_factory.mktemp("datasets")
+    script = f"open('features.pt', 'w').write('1'); open({str(cache / 'rows.arrow')!r}, 'w').write('features.pt')"
+    dry_run(script, HF_DATASETS_CACHE=str(cache))
+    assert not list(cache.iterdir())
+
+
 SENDERS = {
     "urllib": "import urllib.request as u; print(u.urlopen(URL + '/data').read()); u.urlopen(URL + '/run', b'loss')",
     "requests": "import requests; print(requests.get(URL + '/data').text); requests.put(URL + '/run', json=[1])",
@@ -245,6 +253,23 @@ def test_that_holds_under_tls(dry_run, server, client, tmp_path_factory):
     script = f"URL = {server.url.replace('http', 'https')!r}\n{SENDERS[client]}"
     _, _, messages = dry_run(script, SSL_CERT_FILE=str(pem), REQUESTS_CA_BUNDLE=str(pem))
     assert (server.requests, "served" in messages) == (["GET /data"], True)
+
+
+@pytest.mark.slow
+def test_a_compiled_event_loop_sends_nothing(dry_run, server):
+    pytest.importorskip("uvloop")
+    script = "\n".join(line for line in SENDERS["aiohttp"].splitlines() if "session.get" not in line)
+    _, _, messages = dry_run(f"import uvloop\nURL = {server.url!r}{script.replace('asyncio.run', 'uvloop.run')}")
+    assert (server.requests, "--allow-host" in messages) == ([], True)
+
+
+@pytest.mark.slow
+def test_a_file_is_not_sent_on_a_socket(dry_run):
+    with socket.create_server(("127.0.0.1", 0)) as store:
+        send = f"socket.create_connection({store.getsockname()}).sendfile(open('train.py', 'rb'))"
+        dry_run(f"import socket\ntry: {send}\nexcept PermissionError: pass")
+        with store.accept()[0] as connection:
+            assert connection.recv(100) == b""
 
 
 def test_an_allowed_host_is_sent_to(dry_run, server):

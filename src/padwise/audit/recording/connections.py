@@ -10,6 +10,7 @@ import errno
 import os
 import re
 import socket
+import sys
 import threading
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -36,7 +37,8 @@ class Connections:
 
     def mark(self, connection: Any) -> None:
         """Tell the sandbox that this socket is read here. It takes the mark away if the peer is free to be sent to."""
-        if isinstance(connection, socket.socket) and connection.family in (socket.AF_INET, socket.AF_INET6):
+        is_remote = isinstance(connection, socket.socket) and connection.family in (socket.AF_INET, socket.AF_INET6)
+        if is_remote and not _is_in_compiled_loop():
             self._mark_of(connection).touch()
 
     def inspect(self, kind: Any, *methods: str) -> None:
@@ -48,7 +50,8 @@ class Connections:
             if send.__name__ == "sendmsg":
                 data = [b"".join(data)]
             if not isinstance(connection, socket.socket) or self._mark_of(connection).exists():
-                self._judge(connection, bytes((data[0] if isinstance(data, list) else data)[:_HEAD]))
+                first = data[0] if isinstance(data, list) else b"a file" if send.__name__ == "sendfile" else data
+                self._judge(connection, bytes(first[:_HEAD]))
             return send(connection, data, *args, **kwargs)
 
         return inspect_and_send
@@ -72,6 +75,13 @@ class Connections:
         if not request or not isinstance(connection, socket.socket) or connection.gettimeout() == 0:
             raise PermissionError(errno.EACCES, f"This is a dry run, so padwise held back {target}")
         _answer_in_place_of_peer(connection)
+
+
+def _is_in_compiled_loop() -> bool:
+    """Say whether an event loop such as uvloop is running, which writes to a socket without calling its methods."""
+    asyncio = sys.modules.get("asyncio")
+    loop = asyncio and asyncio._get_running_loop()
+    return bool(asyncio and loop and not isinstance(loop, asyncio.BaseEventLoop))
 
 
 def _peer(connection: Any) -> str:

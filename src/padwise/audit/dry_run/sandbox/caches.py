@@ -56,9 +56,10 @@ class Caches:
     def keep_downloads(self, overlay: Overlay, before: float, *, had_real_answers: bool) -> None:
         """Move to their places the new files in caches that were written before that time. None replaces a file.
 
-        `datasets` also caches what the script computed. If a request was held back, that may rest on a made-up answer,
-        and the real run would load it.
+        `datasets` also caches what the script computed, and the real run would load that in place of computing it. So
+        those files are discarded if they may rest on a made-up answer, or on other files that are discarded.
         """
+        keeps_rows = had_real_answers and not self._discards_files(overlay)
         for path, real in list(overlay.differences()):
             for each, source in list(_files_in(overlay, path, real)) if real and not os.path.lexists(path) else ():
                 status = os.lstat(source)
@@ -66,10 +67,18 @@ class Caches:
                 is_download = stat.S_ISLNK(status.st_mode) or (
                     stat.S_ISREG(status.st_mode) and "/snapshots/" not in each
                 )
-                is_sound = status.st_mtime < before and (had_real_answers or not each.startswith(self._datasets))
+                is_sound = status.st_mtime < before and (keeps_rows or not each.startswith(self._datasets))
                 if self.holds(each) and is_download and source in overlay.made and is_sound:
                     Path(each).parent.mkdir(parents=True, exist_ok=True)
                     shutil.move(source, each)
+
+    def _discards_files(self, overlay: Overlay) -> bool:
+        return any(
+            not self.is_routine(each)
+            for path, real in overlay.differences()
+            if real
+            for each, _ in _files_in(overlay, path, real)
+        )
 
     def keeps_all_of(self, overlay: Overlay, path: str, real: str) -> bool:
         """Say whether a new folder, such as a first ~/.cache, was made only to hold caches."""
