@@ -1,5 +1,7 @@
 """A check of batches passes only on what it looked at."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import transformers as hf
@@ -112,3 +114,48 @@ def test_a_callback_that_sees_no_batch_stops_the_run(trainer_of):
     with pytest.raises(BatchError, match="could check nothing"):
         trainer.train()
     assert trainer.state.global_step == 0
+
+
+def cross_entropy(logits, labels, shift):
+    return torch.nn.functional.cross_entropy(logits[:, : labels.shape[1] - shift].transpose(1, 2), labels[:, shift:])
+
+
+def assert_both_find(rules, trainer):
+    assert errors(check_trainer(trainer)) == rules
+    trainer.add_callback(guard := CheckCallback())
+    with pytest.raises(BatchError) if rules else nullcontext():
+        trainer.train()
+    assert errors(guard.reports[0]) == rules
+
+
+@pytest.mark.parametrize(
+    ("loss", "rules"),
+    [
+        (lambda outputs, labels: cross_entropy(outputs.logits, labels, 1), []),
+        (lambda outputs, labels: cross_entropy(outputs.logits, labels, 0), ["labels-misaligned"]),
+        (lambda outputs, labels: outputs.loss + outputs.logits.logsumexp(2).square().mean(), []),
+    ],
+)
+def test_a_loss_that_replaces_the_model_s_is_the_one_checked(loss, rules, trainer_of):
+    trainer = trainer_of()
+    trainer.compute_loss = lambda model, inputs, **_: loss(model(**inputs), inputs["labels"])
+    assert_both_find(rules, trainer)
+
+
+@pytest.mark.parametrize(("shift", "rules"), [(1, []), (0, ["labels-misaligned"])])
+def test_a_model_inside_a_module_of_the_user_s_is_checked(shift, rules, folder, tmp_path):
+    class Wrapper(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = hf.AutoModelForCausalLM.from_pretrained(folder)
+
+        def forward(self, input_ids, attention_mask, labels):
+            return {"loss": cross_entropy(self.inner(input_ids, attention_mask).logits, labels, shift)}
+
+    save_weights(folder)
+    assert_both_find(rules, make_trainer("Trainer", Wrapper(), hf.AutoTokenizer.from_pretrained(folder), tmp_path))
+
+
+@pytest.mark.slow
+def test_the_callback_checks_a_compiled_model(trainer_of):
+    assert_both_find([], trainer_of(torch_compile=True, torch_compile_backend="eager"))

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import torch
 from transformers import PreTrainedModel, TrainerCallback
 
 from padwise.audit.batch.execution import Execution
@@ -21,7 +22,7 @@ from padwise.audit.report.report import Report
 from padwise.audit.report.text import place_of
 from padwise.audit.rules.registry import RULES, require_known
 from padwise.audit.rules.rule import Stage
-from padwise.audit.trainer.live import live_training
+from padwise.audit.trainer.live import has_own_loss, live_training, trained_model
 from padwise.audit.training_audit import audit_training
 from padwise.batching.collator import Task
 from padwise.batching.lengths import require_count
@@ -72,7 +73,7 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, *_: Any, model: PreTrainedModel, processing_class: Any = None, **__: Any) -> None:
         self._hooks.close()
         self.reports, self._waiting, self._longest, self._has_endings = [], [], 0, False
-        trainer = trainer_on_stack()
+        trainer, model = trainer_on_stack(), trained_model(model)
         tokenizer = self._tokenizer or tokenizer_of(trainer) or getattr(processing_class, "tokenizer", processing_class)
         checkpoint = read_checkpoint(model, tokenizer=tokenizer)
         reference = Reference(checkpoint, build_spec(checkpoint))
@@ -85,7 +86,7 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
             )
 
         def is_whole(inputs: Mapping[str, Any]) -> bool:
-            return has_labels(inputs) or task == "classify" or samples(trainer)
+            return (has_labels(inputs) and not has_own_loss(trainer)) or task == "classify" or samples(trainer)
 
         def check(batch: Mapping[str, Any]) -> None:
             self._check(read_batch(batch, reference, task, is_sampled=samples(trainer)), reference, trainer)
@@ -98,8 +99,9 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
             if (inputs := inputs_of(args, kwargs)) and not is_whole(inputs):
                 self._waiting.append(partial(check, _labelled_by_gradient(model, inputs, outputs)))
 
-        self._hooks.enter_context(model.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
-        self._hooks.enter_context(model.register_forward_hook(after, with_kwargs=True))
+        uncompiled: Any = torch.compiler.disable  # torch.compile would trace the checks, and fail on their NumPy
+        self._hooks.enter_context(model.register_forward_pre_hook(uncompiled(before), with_kwargs=True, prepend=True))
+        self._hooks.enter_context(model.register_forward_hook(uncompiled(after), with_kwargs=True))
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         waiting, self._waiting = self._waiting, []
@@ -145,11 +147,20 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
 
 
 def _labelled_by_gradient(model: Any, inputs: Mapping[str, Any], outputs: Any) -> dict[str, Any]:
-    """Copy a batch whose trainer works out the loss itself. The backward pass will add the labels to the copy."""
-    batch, logits = plain_batch(inputs), outputs.get("logits") if isinstance(outputs, Mapping) else outputs[0]
-    if logits is not None and logits.requires_grad:
-        causal = is_causal(core_of(model))
-        logits.register_hook(lambda gradient: batch.update(loss_from_logits(gradient, inputs, is_causal=causal)))
+    """Copy a batch whose trainer works out the loss itself. The backward pass will add the labels to the copy.
+
+    If the pass goes through the model's own loss, the labels that the model was given stand.
+    """
+    batch, causal, through_model = plain_batch(inputs), is_causal(core_of(model)), list[bool]()
+    named = outputs if isinstance(outputs, Mapping) else {} if has_labels(inputs) else {"logits": outputs[0]}
+
+    def read(gradient: Any) -> None:
+        found = {} if through_model else loss_from_logits(gradient, inputs, is_causal=causal)
+        batch.update(found if has_labels(found) or not has_labels(inputs) else {})
+
+    for name, hook in (("loss", lambda _: through_model.append(True)), ("logits", read)):
+        if isinstance(value := named.get(name), torch.Tensor) and value.requires_grad:
+            value.register_hook(hook)  # type: ignore[no-untyped-call]
     return batch
 
 

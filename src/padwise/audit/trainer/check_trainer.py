@@ -16,7 +16,7 @@ from padwise.audit.reference.reference import Reference
 from padwise.audit.report.report import Report
 from padwise.audit.rules.registry import require_known
 from padwise.audit.trainer.first_batches import first_batches
-from padwise.audit.trainer.live import live_training
+from padwise.audit.trainer.live import live_training, trained_model
 from padwise.audit.training_audit import audit_training
 from padwise.batching.lengths import require_count
 from padwise.checkpoint.loading import quiet_transformers
@@ -59,16 +59,16 @@ def check_trainer(
             "The trainer's train_dataset gives no batch. Its rows may all have been filtered out for their length."
         )
     execution = replace(
-        Execution.of(trainer.model),
+        Execution.of(trained := trained_model(trainer.model)),
         is_checkpointing=trainer.args.gradient_checkpointing or uses_gradient_checkpointing(model),
     )
-    training = live_training(parsed, trainer.model, checkpoint, trainer)
+    training = live_training(parsed, trained, checkpoint, trainer)
     return audit_training(checkpoint.name, training, reference, execution, ignore)
 
 
 def _as_trained(trainer: Trainer) -> Any:
     """The model, with copies of its configs as `train` will leave them: it copies the tokenizer's ids into them."""
-    model = copy.copy(core_of(trainer.model))
+    model = copy.copy(core_of(trained_model(trainer.model)))
     model.config = copy.deepcopy(model.config)
     model.generation_config = copy.deepcopy(getattr(model, "generation_config", None))
     if hasattr(getattr(trainer.processing_class, "tokenizer", trainer.processing_class), "eos_token_id"):

@@ -24,6 +24,7 @@ from padwise.audit.recording.calls import (
 )
 from padwise.audit.recording.gradients import loss_from_logits
 from padwise.audit.recording.settings import samples, tokenizer_of
+from padwise.audit.trainer.live import has_own_loss, trained_model
 from padwise.errors import PadwiseError, first_line
 
 
@@ -92,8 +93,8 @@ def _as_given_to_model(trainer: Any, collated: Mapping[str, Any]) -> dict[str, A
             raise _Reached
 
     with ExitStack() as hooks, torch.enable_grad():
-        for module in trainer.model.modules():
-            if module is trainer.model or hasattr(type(module), "can_generate"):
+        for module in (trained := trained_model(trainer.model)).modules():
+            if module is trained or hasattr(type(module), "can_generate"):
                 hooks.enter_context(module.register_forward_pre_hook(reach, with_kwargs=True, prepend=True))
         with suppress(_Reached):
             trainer.compute_loss(trainer.model, trainer._prepare_inputs(dict(collated)))
@@ -101,7 +102,8 @@ def _as_given_to_model(trainer: Any, collated: Mapping[str, Any]) -> dict[str, A
         raise PadwiseError("it does not call a model that has weights to train with input_ids")
     batch, kept = plain_batch(given), plain_batch(collated)
     if has_labels(batch):
-        return batch
+        loss = _own_loss(trainer, collated, given) if has_own_loss(trainer) else {}
+        return batch | loss if has_labels(loss) else batch
     # A loss mask says by itself what is trained. With labels, or with nothing, that is up to the loss.
     loss = _own_loss(trainer, collated, given) if "labels" in kept or not has_labels(kept) else {}
     return (kept if kept.get("input_ids") == batch["input_ids"] and not has_labels(loss) else {}) | batch | loss
@@ -110,18 +112,20 @@ def _as_given_to_model(trainer: Any, collated: Mapping[str, Any]) -> dict[str, A
 def _own_loss(trainer: Any, collated: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """The trainer's loss is given flat logits in place of the model's, and its gradient shows what it trains.
 
-    Empty for a model that is not causal, and for a loss that needs more than logits.
+    Empty for a model that is not causal, for a loss that needs more than logits, and for one that uses the model's.
     """
-    core, ids = core_of(trainer.model), given["input_ids"]
+    core, ids = core_of(model := trained_model(trainer.model)), given["input_ids"]
     if not is_causal(core):
         return {}
     size = core.config.get_text_config().vocab_size
     logits = torch.zeros(*ids.shape, size, dtype=torch.bfloat16, device=ids.device, requires_grad=True)
-    flat = CausalLMOutput(logits=cast("Any", logits))
-    with suppress(Exception), patch.object(trainer.model, "forward", lambda *_, **__: flat), torch.enable_grad():
+    of_model = torch.ones((), device=ids.device, requires_grad=True)
+    flat = CausalLMOutput(loss=cast("Any", of_model) if has_labels(given) else None, logits=cast("Any", logits))
+    with suppress(Exception), patch.object(model, "forward", lambda *_, **__: flat), torch.enable_grad():
         loss = trainer.compute_loss(trainer.model, trainer._prepare_inputs(dict(collated)))
-        [gradient] = torch.autograd.grad(loss, logits)
-        return loss_from_logits(gradient, given, is_causal=True) if gradient.any() else {}
+        gradient, through_model = torch.autograd.grad(loss, [logits, of_model], allow_unused=True)
+        if through_model is None and gradient.any():
+            return loss_from_logits(gradient, given, is_causal=True)
     return {}
 
 
