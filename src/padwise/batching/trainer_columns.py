@@ -6,9 +6,10 @@ remove columns are wrapped. They behave as before for a trainer with any other c
 """
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial, wraps
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 from padwise.batching.sequences import COLUMNS_FOR_COLLATOR
@@ -18,6 +19,8 @@ from padwise.errors import PadwiseError
 _REMOVING_METHODS = ("_remove_unused_columns", "_get_collator_with_removed_columns")
 _WHOLE_BATCH_INPUTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 _MOST_WRAPPERS = 3
+_MOST_LOOKUPS = 3
+_MOST_ITEMS = 32  # a longer list or dict holds data, and not collators
 
 
 class KeepsItsColumns:
@@ -69,20 +72,57 @@ def _with_only_rows(collate: Callable[[Any], Any], examples: Any) -> Any:
 
 def _reaches_collator(collate: object, depth: int) -> bool:
     """Tell whether `collate` is a padwise collator, or a function or an object of the user's around one."""
-    if isinstance(collate, KeepsItsColumns):
+    if issubclass(collate if isinstance(collate, type) else type(collate), KeepsItsColumns):
         return True
     return depth > 0 and any(_reaches_collator(each, depth - 1) for each in _held_by(collate) if callable(each))
 
 
-def _held_by(collate: object) -> Iterable[object]:
+def _held_by(collate: object) -> list[object]:
+    """Return the values that a call of `collate` can use."""
     if isinstance(collate, partial):
-        return [collate.func, *collate.args, *collate.keywords.values()]
+        return _with_members([collate.func, *collate.args, *collate.keywords.values()], _names_in(collate.func))
     if isinstance(collate, MethodType):
-        return [collate.__func__, collate.__self__, *_held_by(collate.__self__)]
+        owner = collate.__self__
+        return [collate.__func__, *_with_members([owner, *getattr(owner, "__dict__", {}).values()], _names_in(collate))]
     if isinstance(collate, FunctionType):
-        try:
-            names = inspect.getclosurevars(collate)
-        except ValueError:  # one of its variables is not set yet
-            return []
-        return [*names.nonlocals.values(), *names.globals.values(), *(collate.__defaults__ or ())]
-    return [] if isinstance(collate, type) else list(getattr(collate, "__dict__", {}).values())
+        names = _names_in(collate)
+        values = [*map(collate.__globals__.get, names), *(collate.__defaults__ or ())]
+        values += (collate.__kwdefaults__ or {}).values()
+        for cell in collate.__closure__ or ():
+            with suppress(ValueError):  # the variable is not set yet
+                values.append(cell.cell_contents)
+        return _with_members(values, names)
+    if isinstance(collate, type) or not callable(collate):
+        return []
+    return _held_by(MethodType(type(collate).__call__, collate))
+
+
+def _names_in(function: object) -> set[str]:
+    """Return the globals and the attributes that a function's code names, with those of its comprehensions."""
+    names: set[str] = set()
+    codes = [getattr(function, "__code__", None)]
+    for code in codes:
+        if isinstance(code, CodeType):
+            names.update(code.co_names)
+            codes += code.co_consts
+    return names
+
+
+def _with_members(values: list[object], names: set[str]) -> list[object]:
+    """Add what code can take out of the values, as by `self.parts["train"]`. No property is run."""
+    found = {id(value): value for value in values}
+    for _ in range(_MOST_LOOKUPS):
+        members = [member for value in values for member in _members(value, names) if id(member) not in found]
+        values = list({id(member): member for member in members}.values())
+        found |= {id(value): value for value in values}
+    return list(found.values())
+
+
+def _members(value: object, names: set[str]) -> Iterator[object]:
+    if isinstance(value, dict | list | tuple) and len(value) <= _MOST_ITEMS:
+        yield from value.values() if isinstance(value, dict) else value
+    for name in names:
+        member = inspect.getattr_static(value, name, None)
+        if isinstance(member, MemberDescriptorType):  # a slot
+            member = getattr(value, name, None)
+        yield getattr(member, "__func__", None) if isinstance(member, staticmethod | classmethod) else member
