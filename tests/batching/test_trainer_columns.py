@@ -3,7 +3,9 @@
 import pickle
 import subprocess
 import sys
+from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from datasets import Dataset
@@ -81,11 +83,49 @@ def test_through_a_wrapper_and_for_no_other_collator(model, tmp_path):
             return self.inner(examples)
 
     trainer = trainer_of(model, tmp_path, collate, rows, Seq2SeqTrainer, Seq2SeqTrainingArguments)
-    for wrapped in (collate, lambda examples: collate(examples[:1]), partial(collate), collate.__call__, Wrapper()):
+
+    class Shared:
+        inner = collate
+
+        def __call__(self, examples):
+            return self.inner(examples)
+
+    @dataclass(slots=True)
+    class Slotted:
+        by_split: dict
+
+        def __call__(self, examples):
+            return self.by_split["train"](examples)
+
+    class Closed:
+        def __call__(self, examples):
+            return collate(examples)
+
+    settings = SimpleNamespace(collators=[collate])
+    functions = (
+        lambda examples: collate(examples[:1]),
+        lambda examples: settings.collators[0](examples[:1]),
+        lambda examples: Collator(model)(examples[:1]),
+        lambda examples, *, inner=collate: inner(examples),
+    )
+    objects = (Wrapper(), Shared(), Slotted({"train": collate}), Closed())
+    for wrapped in (collate, partial(collate), collate.__call__, *functions, *objects):
         trainer.data_collator = wrapped
         assert next(iter(trainer.get_train_dataloader()))["labels"].tolist() == [ANSWER[0]["labels"]]
-    trainer.data_collator = default_data_collator
-    assert list(next(iter(trainer.get_train_dataloader()))) == ["input_ids"]
+    for other in (default_data_collator, lambda examples: default_data_collator(examples, trainer.args and "pt")):
+        trainer.data_collator = other
+        assert list(next(iter(trainer.get_train_dataloader()))) == ["input_ids"]
+
+
+@pytest.mark.parametrize("kind", ["table", slow("stream"), slow("list")])
+def test_a_loss_mask_under_another_name_is_refused_unless_the_labels_follow_it(model, tmp_path, kind):
+    row = {"input_ids": IDS, "response_mask": [0, 0, 0, 0, 1, 1]}
+    for unmasked in (row, row | {"labels": [-100, *IDS[1:]]}):
+        trainer = trainer_of(model, tmp_path, Collator(model), KINDS[kind]([unmasked]))
+        with pytest.raises(PadwiseError, match=r"'response_mask'.*rename it to 'completion_mask'"):
+            next(iter(trainer.get_train_dataloader()))
+    trainer = trainer_of(model, tmp_path, Collator(model), KINDS[kind]([row | ANSWER[0]]))
+    assert next(iter(trainer.get_train_dataloader()))["labels"].tolist() == [ANSWER[0]["labels"]]
 
 
 @pytest.mark.slow

@@ -2,10 +2,11 @@
 
 import pytest
 from datasets import Dataset
-from tiny import CHATML, chat
+from tiny import CHATML, chat, read_rows
 from trl_templates import text_of, write_model
 
 from padwise import PadwiseError, PadwiseWarning, SafeTokenizer
+from padwise.records.record import Exchange
 
 LAST_THOUGHT = CHATML.replace(
     "{{ m.content }}", "{% if loop.last and m.reasoning_content %}({{ m.reasoning_content }}){% endif %}{{ m.content }}"
@@ -104,3 +105,17 @@ def test_a_weight_that_labels_cannot_express_is_refused_for_training(tok, name):
             encode(messages)
     prompts = (tok.encode_chat(each, add_generation_prompt=True) for each in (messages[:3], chat("a", "b", "c")))
     assert next(prompts) == next(prompts)
+
+
+def test_an_answer_that_is_a_class_is_trained_as_its_name(tok, tmp_path):
+    rows = Dataset.from_dict({"question": ["Wet?", "Dry?"], "answer": ["yes", "no"]}).class_encode_column("answer")
+    for source in (rows, rows.with_format("numpy"), rows.to_iterable_dataset()):
+        for batched in (True, False):
+            mapped = source.map(tok, batched=batched).with_format(None)
+            assert [tok.decode(row["labels"]) for row in mapped] == ["yes<|im_end|>", "no<|im_end|>"]
+    rows.to_parquet(tmp_path / "a.parquet")
+    for data in (rows, tmp_path / "a.parquet"):
+        assert [row.record for row in read_rows(data)] == [
+            Exchange("Wet?", "yes", None, "\n"),
+            Exchange("Dry?", "no", None, "\n"),
+        ]

@@ -217,3 +217,28 @@ def test_a_file_that_is_replaced_is_read_whole_or_not_at_all(tmp_path):
     with pytest.raises(DataError, match=r"b\.jsonl: changed during this run"):
         seen.extend(rows)
     assert [row.record.text[:3] for row in seen] == ["old"] * 3000
+
+
+@pytest.mark.parametrize(
+    "names", [("trainset.txt", "testset.txt"), ("trainData.txt", "valData.txt"), ("set=train/a.txt", "set=test/a.txt")]
+)
+def test_a_split_whose_word_is_joined_to_another_is_left_out(names, tmp_path):
+    for name, line in zip(names, LINES, strict=False):
+        saved(tmp_path / name, [line])
+    assert records(tmp_path) == [Text(LINES[0])]
+
+
+def test_rows_that_were_encoded_twice_or_printed_are_not_taken_for_texts(tmp_path):
+    row = {"prompt": "When?", "completion": "At six."}
+    for value in (json.dumps(row), json.dumps([row]), [json.dumps(row)]):
+        with pytest.raises(DataError, match="JSON inside a string"):
+            records(saved(tmp_path / "a.json", [json.dumps(value)]))
+    with pytest.raises(DataError, match="as Python prints them"):
+        records(saved(tmp_path / "a.txt", [row]))
+    assert records(tmp_path / "a.txt", data_format="text") == [Text(str(row))]
+    assert records(saved(tmp_path / "a.json", [json.dumps(['{"knots": 3}'])])) == [Text('{"knots": 3}')]
+
+
+def test_nan_in_an_optional_column_is_an_empty_cell(tmp_path):
+    row = {"prompt": "When?", "completion": "At six."} | dict.fromkeys(["input", "system", "history"], float("nan"))
+    assert records(saved(tmp_path / "a.jsonl", [json.dumps(row)])) == [Exchange("When?", "At six.")]

@@ -11,6 +11,7 @@ from padwise import DataError, RecordError
 from padwise.records.columns import Fields
 from padwise.records.record import Chat, Exchange, Text
 from padwise.records.shapes import to_record
+from padwise.records.training import training_record
 
 EARLIER, LATER = chat("Name a tree.", "Oak"), chat("Another?", "Elm")
 ASKED = {"prompt": "Another?", "completion": "Elm"}
@@ -53,6 +54,8 @@ def test_context_follows_any_prompt(names):
         {"history": "We spoke of oaks."},
         {"choices": {"text": ["Elm", "Cod"]}},
         {"option_b": "Cod"},
+        {"opa": "Cod"},
+        {"table": {"header": ["Tree"], "rows": [["Ash"]]}},
         {"options": [3, 4.5]},
         {"answer_choices": "[3, 4]"},
         {"A": "3", "B": 4},
@@ -154,3 +157,19 @@ def test_a_kto_tag_that_is_no_verdict_is_refused():
 def test_a_text_about_messages_stays_a_text():
     row = {"prompt": f"{LATER} Write this as JSON.", "completion": json.dumps(LATER)}
     assert to_record(row, Fields()) == Exchange(*row.values())
+
+
+def test_how_a_reply_was_made_or_checked_is_no_part_of_it():
+    row = {"messages": LATER, "reasoning": "off", "solution": "Any tree will do.", "expected_answer": "Ash"}
+    assert training_record(row, Fields(), generates=True) == Chat(LATER)
+    for other in ({"messages": LATER, "reasoning": "Oak is taken."}, {"messages": LATER[:1], "answer": "Elm"}):
+        with pytest.raises(RecordError, match="seems meant for the model"):
+            training_record(other, Fields(), generates=True)
+
+
+def test_a_loss_mask_under_another_name_is_refused_for_training():
+    row = {"input_ids": [5, 6, 7], "prompt_mask": [1, 1, 0]}
+    with pytest.raises(RecordError, match=r"'prompt_mask'.*rename it"):
+        training_record(row, Fields(), generates=True)
+    assert training_record(row | {"labels": [-100, -100, 7]}, Fields(), generates=True).labels == [-100, -100, 7]
+    assert to_record(row, Fields()).input_ids == [5, 6, 7]

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from padwise.errors import PadwiseError
 from padwise.messages.media import TEXT_ONLY, media_key
+from padwise.records.other_masks import HOW_TO_APPLY, OTHER_MASKS, unapplied_mask
 from padwise.records.record import LOSS_MASKS
 from padwise.records.unpacking import LAYOUT_COLUMNS, UnpackingError, unpack_row
 
@@ -16,9 +17,10 @@ PerToken = dict[str, NDArray[Any]]  # one sequence's `input_ids`, and perhaps `t
 
 MASKABLE = "maskable"  # whether a token may become a target of masked language modelling
 _DESCRIBING_TOKENS = ("seq_lengths", "special_tokens_mask", *LAYOUT_COLUMNS, *LOSS_MASKS)
-_READ = {"input_ids", "token_type_ids", "labels", "label", *_DESCRIBING_TOKENS}
+_READ = {"input_ids", "token_type_ids", "labels", "label", *_DESCRIBING_TOKENS, *OTHER_MASKS}
+_MEDIA = ("image", "images", "video", "videos", "audio")
 # What a collator must see, in order to read or to refuse it, even if the model's `forward` does not name it.
-COLUMNS_FOR_COLLATOR = (*_DESCRIBING_TOKENS, "shift_labels", "image", "images", "video", "videos", "audio")
+COLUMNS_FOR_COLLATOR = (*_DESCRIBING_TOKENS, *OTHER_MASKS, "shift_labels", *_MEDIA)
 _TOKENIZER_NOTES = {"offset_mapping", "length"}  # which no model takes
 
 
@@ -30,6 +32,8 @@ def sequences_in(example: Mapping[str, Any], index: int, *, with_labels: bool, t
     size = len(integers(example, "input_ids", index))
     keys = ["input_ids", "token_type_ids", *LAYOUT_COLUMNS]
     if with_labels:
+        if name := unapplied_mask(example):
+            raise PadwiseError(f"Example {index} has {name!r}, {HOW_TO_APPLY}.")
         keys += ["labels", *LOSS_MASKS]
     if to_mask:
         keys.append("special_tokens_mask")

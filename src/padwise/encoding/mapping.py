@@ -28,6 +28,15 @@ def row_repeater(batch: Mapping[str, Any], caller: FrameType) -> RowRepeater | N
     return None
 
 
+def schema_of_caller(caller: FrameType) -> Any:
+    """Return the Arrow schema of the streamed or formatted data set whose `map` is calling, or None."""
+    module, names = caller.f_globals.get("__name__"), caller.f_locals
+    if module == "datasets.iterable_dataset":
+        features = getattr(getattr(names.get("self"), "ex_iterable", None), "features", None)
+        return getattr(features, "arrow_schema", None)
+    return getattr(names.get("pa_inputs"), "schema", None) if module == "datasets.arrow_dataset" else None
+
+
 def _repeat_in_place(batch: MutableMapping[str, Any], origins: Sequence[int]) -> dict[str, Any]:
     batch.update(_repeated(batch, (), origins))
     return {}

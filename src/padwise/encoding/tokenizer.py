@@ -4,6 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
 from typing import Any, Literal
 
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
@@ -11,7 +12,7 @@ from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.encoding.chat.losses import EARLIER_REASONING
 from padwise.encoding.control import AllowControl
 from padwise.encoding.example import Example
-from padwise.encoding.mapping import row_repeater
+from padwise.encoding.mapping import row_repeater, schema_of_caller
 from padwise.encoding.record_encoder import Plan, RecordEncoder, count_skipped_turns
 from padwise.encoding.tokenizing.tokens import Tokens
 from padwise.errors import PadwiseError, PadwiseWarning, RecordError, TemplateError, require_one_of
@@ -204,8 +205,7 @@ class SafeTokenizer:
                 "These rows have input_ids already, which may be another tokenizer's. "
                 "Remove that column to encode their text, or remove their text to keep the ids."
             )
-        table = getattr(batch, "pa_table", None)
-        mark = dict if table is None else _marking_structs(table.schema)
+        mark = _marking_rows(batch, sys._getframe(1))
         if not _is_batch(columns):
             return _as_columns(self.encode_record(mark(columns)), columns)
 
@@ -289,10 +289,15 @@ def _has_trained_tokens(example: Example) -> bool:
     return any(label != IGNORE_INDEX for label in example.labels or ())
 
 
-def _marking_structs(schema: Any) -> Callable[[Any], Any]:
-    from padwise.records.formats.arrow_rows import marking_structs
+def _marking_rows(batch: Mapping[str, Any], caller: FrameType) -> Callable[[Any], Any]:
+    """Return a function that tells a row what its data set's schema says of its values."""
+    table = getattr(batch, "pa_table", None)
+    schema = schema_of_caller(caller) if table is None else table.schema
+    if schema is None:
+        return dict
+    from padwise.records.formats.arrow_rows import marking_structs, naming_classes
 
-    return marking_structs(schema, is_json_parsed=True)
+    return naming_classes(schema) if table is None else marking_structs(schema, is_json_parsed=True)
 
 
 def _as_columns(example: Example, given: Mapping[str, Any]) -> dict[str, Any]:

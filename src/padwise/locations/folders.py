@@ -23,8 +23,9 @@ _KEYWORDS = {
     "validation": "validation|valid|dev|val",
     "test": "test|testing|eval|evaluation",
 }
-_EDGE = "[-._ 0-9/]"
-_SPLIT_WORD = re.compile(f"(?<={_EDGE})({'|'.join(_KEYWORDS.values())})(?={_EDGE})", re.IGNORECASE)
+_EDGE = "[-._ 0-9/=]"
+_JOINED = "(?:set|data|dataset)?"  # as in `testset` and `trainData`
+_SPLIT_WORD = re.compile(f"(?<={_EDGE})({'|'.join(_KEYWORDS.values())}){_JOINED}(?={_EDGE})", re.IGNORECASE)
 _SHARD = re.compile(r"data/([\w.]+)-\d{5}-of-\d{5}.*")
 
 
@@ -113,7 +114,7 @@ def splits_by_name(files: Sequence[str]) -> Splits:
     for part in ("parent", "name") if not splits else ():
         rest = sorted(set(files).difference(*splits.values()))
         for split, words in _KEYWORDS.items():
-            pattern = re.compile(f"{_EDGE}({words}){_EDGE}", re.IGNORECASE)
+            pattern = re.compile(f"{_EDGE}({words}){_JOINED}{_EDGE}", re.IGNORECASE)
             if found := [file for file in rest if pattern.search(f"/{getattr(PurePosixPath(file), part)}/")]:
                 splits.setdefault(split, found)
     rest = sorted(set(files).difference(*splits.values()))

@@ -3,7 +3,7 @@
 import ast
 import json
 import unicodedata
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -15,6 +15,8 @@ TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep, which is the limi
 
 class ArrowStruct(dict[str, Any]):
     """An object as Arrow stores it: with every key that any row has, and null in those that this row lacked."""
+
+    class_names: Mapping[str, Sequence[str]] = {}  # for a whole row, those of each `ClassLabel` column
 
 
 @lru_cache(maxsize=1024)

@@ -7,15 +7,18 @@ from functools import lru_cache
 from typing import Any
 
 from padwise.errors import RecordError
-from padwise.messages.values import as_nested, as_text, plain_name
+from padwise.messages.values import ArrowStruct, as_nested, as_text, plain_name
 from padwise.records.printed import from_text
+
+_OPTIONAL = ("input", "context", "history", "system", "system_prompt", "tools", "functions", "chat_template_kwargs")
 
 
 class Cells:
     """Names match in any letter case, and a dotted one reaches into a nested value."""
 
     def __init__(self, row: Mapping[str, Any]) -> None:
-        self.row = {key: value for key, value in row.items() if value is not None}
+        self.row = {key: value for key, value in row.items() if value is not None and not _is_gap(key, value)}
+        self._class_names = row.class_names if isinstance(row, ArrowStruct) else {}
         self.columns = tuple(self.row)
         self.by_name = _by_plain_name(self.columns)
         self.used: dict[str, None] = {}
@@ -42,7 +45,11 @@ class Cells:
         return value
 
     def text(self, name: str) -> str:
-        return as_text(self.get(name), name)
+        value = self.get(name)
+        names = self._class_names and self._class_names.get(plain_name(name))
+        if names and type(value) is int:
+            value = names[value] if 0 <= value < len(names) else None  # -1 is a class that is withheld
+        return as_text(value, name)
 
     def nested(self, name: str, kind: type) -> Any:
         """An optional list or object; an empty cell means none."""
@@ -72,6 +79,11 @@ class Cells:
         """The columns that have a value and were not read."""
         others = ((name, value) for name, value in self.row.items() if name not in self.used)
         return {str(name): value for name, value in others if not isinstance(value, str | list) or value}
+
+
+def _is_gap(name: str, value: Any) -> bool:
+    """pandas gives an empty cell as NaN, and `json.dumps` writes that."""
+    return isinstance(value, float) and value != value and plain_name(name) in _OPTIONAL
 
 
 @lru_cache(maxsize=256)

@@ -15,6 +15,7 @@ from padwise.messages.normaliser import Normaliser
 from padwise.messages.values import as_nested, as_text, parsed, plain_name
 from padwise.records.cells import Cells
 from padwise.records.columns import PROMPTS, Fields, Shape, group_among, recognise
+from padwise.records.other_masks import unapplied_mask
 from padwise.records.printed import from_text, require_not_printed, spells_messages, unreadable_messages
 from padwise.records.record import (
     IGNORE_INDEX,
@@ -75,6 +76,8 @@ def read_row(row: Any, fields: Fields) -> tuple[Record, ColumnUse | None]:
     if not isinstance(record, Text):  # which may be wanted alone, as a caption is
         require_no_media(unused, "it")
     content = {} if fields.named or isinstance(first, Tokenized) else content_among(unused, record)
+    if isinstance(first, Tokenized) and (mask := unapplied_mask({**unused, **(first.stored or {})})):
+        content[mask] = Content.MASK
     if "label" in cells.by_name and "kto_tag" not in cells.by_name and isinstance(first, Exchange | Chat):
         labels = (name for name in cells.by_name["label"] if name in unused)
         content |= {name: Content.VERDICT for name in labels if _word_in(unused[name]) in _BAD_OR_A_CLASS}

@@ -6,6 +6,7 @@ from typing import Any
 from padwise.errors import RecordError
 from padwise.messages.message import REASONING, is_excluded, text_of
 from padwise.records.columns import Fields, is_answer
+from padwise.records.other_masks import HOW_TO_APPLY
 from padwise.records.record import Chat, Exchange, Record, Single, Text, sequences_of
 from padwise.records.shapes import read_row
 from padwise.records.unread import ColumnUse, Content, require_whole_prompt, unread_column
@@ -39,6 +40,8 @@ def require_trainable(record: Record, columns: ColumnUse | None) -> None:
     for column, kind in columns.content.items() if columns else ():
         if kind is Content.VERDICT:
             raise RecordError(f"its {column!r} could be a class, or could mark a bad answer. {TWO_READINGS_OF_A_LABEL}")
+        if kind is Content.MASK:
+            raise RecordError(f"it has {column!r}, {HOW_TO_APPLY}")
         # A document or a chat is whole, so the name of another column must say that it belongs.
         if kind is not Content.PROSE or isinstance(first, Exchange):
             raise unread_column(column)

@@ -23,6 +23,7 @@ class Content(Enum):
     PROMPT = auto()  # by its name, a part of what is asked
     ANSWER = auto()  # by its name, a part of the reply
     PROSE = auto()  # sentences or a list of texts, under a name that says nothing
+    MASK = auto()  # by its name, which tokens to train
     VERDICT = auto()  # a label that is either a class or KTO's mark of a bad answer
 
 
@@ -40,7 +41,7 @@ _OF_THE_PROMPT = re.compile(
         "choice|option|ending|context|ctx|passage|paragraph|document|doc|article|background|evidence|input|instruction"
         "|question|query|prompt|history|turn|dialog|dialogue|persona|preamble|image|video|audio"
     )
-    + r"|sys(tem)?(_?(message|msg|prompt|content|text))?|[a-d]"
+    + r"|sys(tem)?(_?(message|msg|prompt|content|text))?|(op)?[a-d]|tables?"
 )
 _OF_THE_ANSWER = re.compile(
     _LAST_WORD.format(
@@ -61,6 +62,8 @@ _ABOUT_THE_ROW = re.compile(
 _OPTIONS = re.compile(r"(answer_)?(choices|options)|(choice|option)_?(\d+|[a-z])|[a-d]")
 _NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 _NO_TEXT = re.compile(r"[\s\d.,+\-\[\]{}]*|true|false|none|null|nan", re.IGNORECASE)
+_SWITCHES = ("on", "off", "low", "medium", "high")  # in a column `reasoning`, how the row was generated
+_REFERENCE = re.compile(r"(.*_)?(answer|solution)s?")  # which a chat's last reply was checked against
 _COMPARED = 200  # characters of a value, by which a copy is known
 
 
@@ -70,6 +73,8 @@ def content_among(unread: Mapping[str, Any], record: Record) -> dict[str, Conten
     for column, value in unread.items():
         kind = _content_by_name(column)
         if kind is None or (kind is Content.PROSE and not _is_prose(value)):
+            continue
+        if kind is Content.ANSWER and _describes_the_reply(plain_name(column), value, record):
             continue
         texts, parts = list(_texts_of(record)), list(_parts_of(value))
         if not parts and _OPTIONS.fullmatch(plain_name(column)):
@@ -105,6 +110,14 @@ def _content_by_name(column: object) -> Content | None:
     if _OF_THE_ANSWER.fullmatch(name):
         return Content.ANSWER
     return None if _ABOUT_THE_ROW.search(name) else Content.PROSE
+
+
+def _describes_the_reply(name: str, value: Any, record: Record) -> bool:
+    """Tell whether a column says how the reply was made or checked, and is no part of the reply."""
+    if name in ("reasoning", "thinking"):
+        return isinstance(value, str) and value.lower() in _SWITCHES
+    is_whole_chat = isinstance(record, Chat) and not record.trained_from and record.messages[-1]["role"] == "assistant"
+    return is_whole_chat and bool(_REFERENCE.fullmatch(name))
 
 
 def _is_prose(value: Any) -> bool:

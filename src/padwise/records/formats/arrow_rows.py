@@ -12,7 +12,7 @@ import pyarrow.ipc
 import pyarrow.parquet
 
 from padwise.errors import DataError, RecordError, first_line
-from padwise.messages.values import ArrowStruct
+from padwise.messages.values import ArrowStruct, plain_name
 from padwise.records.formats.packed_file import require_known_version
 
 _ROWS_AT_A_TIME = 128
@@ -59,7 +59,27 @@ def marking_structs(schema: Any, *, is_json_parsed: bool = False) -> Callable[[A
             return lambda items: [None if item is None else of_item(item) for item in items]
         return None
 
-    return converter(pyarrow.struct(list(schema))) or dict
+    return naming_classes(schema, converter(pyarrow.struct(list(schema))) or dict)
+
+
+def naming_classes(schema: Any, convert: Callable[[Any], Any] = dict) -> Callable[[Any], Any]:
+    """Wrap `convert` so that a row knows the names of its classes, which `datasets` stores as their indexes."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"].items()
+        names = {plain_name(name): each["names"] for name, each in features if _is_class_label(each)}
+    except (TypeError, KeyError, ValueError, AttributeError):  # `datasets` did not write it
+        return convert
+
+    def with_names(row: Any) -> ArrowStruct:
+        named = ArrowStruct(convert(row))
+        named.class_names = names
+        return named
+
+    return with_names if names else convert
+
+
+def _is_class_label(feature: Any) -> bool:
+    return isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
 
 
 def _struct(value: Mapping[str, Any], converters: Mapping[str, Callable[[Any], Any]]) -> ArrowStruct:

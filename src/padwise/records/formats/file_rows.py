@@ -2,6 +2,7 @@
 
 import codecs
 import lzma
+import re
 import zipfile
 import zlib
 from collections import Counter
@@ -13,6 +14,7 @@ from padwise.errors import DataError, RecordError, first_line
 from padwise.locations.choice import format_by_name
 from padwise.locations.remote import local_path
 from padwise.locations.stamps import FileChangedError, changed_during_the_run, stamp_of
+from padwise.records.columns import is_header
 from padwise.records.formats import streams
 from padwise.records.formats.json_rows import json_rows, starts_with_rows
 from padwise.records.formats.table_rows import is_table, table_rows
@@ -89,11 +91,20 @@ def _text_format(name: str, start: str, options: ReadOptions, notes: Counter[str
     if options.data_format or named not in ("text", None) or options.documents:
         return named or "text"
     is_json = starts_with_rows(start, options.fields, must_be_known=bool(named))
+    if start.startswith(("{'", "[{'")) and _starts_with_printed_row(start, options):
+        raise DataError(
+            "holds rows as Python prints them, which is not JSON. Write each with json.dumps, "
+            "or pass --data-format text to read its lines as texts"
+        )
     found = "json" if is_json else "csv" if is_table(start, options.fields, is_named_text=bool(named)) else "text"
     if found != named:
         kind = {"json": "JSON", "csv": "a table", "text": "text, a row a line"}[found]
         notes[f"read as {kind}, by how it starts; --data-format chooses"] += 1
     return found
+
+
+def _starts_with_printed_row(start: str, options: ReadOptions) -> bool:
+    return is_header(re.findall(r"(?:\{|, )'(\w+)': ", start.partition("\n")[0]), options.fields)
 
 
 def _text_rows(text: IO[str], options: ReadOptions) -> Iterator[tuple[int, Any]]:

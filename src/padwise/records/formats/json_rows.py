@@ -22,6 +22,10 @@ _TABLE_TOO_LONG = (
     f"it starts with one object of over {_MAX_TABLE_CHARACTERS:,} characters, which cannot be streamed. "
     "Save one row a line, as pandas does for to_json(orient='records', lines=True)"
 )
+_ENCODED_TWICE = (
+    "it is JSON inside a string, as json.dump writes for what is JSON already. Encode it only once, "
+    'or write {"text": ...} around it to read it as a text'
+)
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -130,6 +134,8 @@ def _checked(value: Any, source: str) -> Any:
             check_nesting(value)
     except RecordError as error:
         return error
+    if isinstance(value, str) and starts_with_rows(value, Fields(), must_be_known=True) and _parses(value):
+        return RecordError(_ENCODED_TWICE)
     return encoding_problem(source) or value
 
 
