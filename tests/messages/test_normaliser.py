@@ -133,6 +133,11 @@ def test_each_way_to_leave_a_turn_out_of_the_loss(keys):
     assert read(ANSWER | keys) == [{**ANSWER, "weight": 0}]
 
 
+@pytest.mark.parametrize("keys", [{"weight": "0.5"}, {"content": [{"text": "The Tay.", "loss_weight": 0.5}]}])
+def test_a_fraction_is_kept_as_text_and_on_a_part(keys):
+    assert read(ANSWER | keys) == [{**ANSWER, "weight": 0.5}]
+
+
 @pytest.mark.parametrize(
     ("message", "cause"),
     [

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,7 +38,7 @@ class _Content:
     reasoning: list[str] = field(default_factory=list)
     calls: list[dict[str, Any]] = field(default_factory=list)
     results: list[dict[str, Any]] = field(default_factory=list)  # which Anthropic puts in the user's message
-    is_trained: set[bool] = field(default_factory=set)  # for each of its parts
+    weights: set[float] = field(default_factory=set)  # of its parts, in the loss
 
 
 class Normaliser(ToolNormaliser):
@@ -138,7 +139,7 @@ class Normaliser(ToolNormaliser):
         for given in parts:
             part = _as_part(given, number)
             kind = part.get("type", "text")
-            content.is_trained.add(_is_weighted(part))
+            content.weights.add(_weight_in(part))
             if kind in _TEXT_TYPES:
                 require_no_media(part, f"a part of message {number}")
                 said.append({"type": "text", "text": _text_in(part, f"a part of message {number}")})
@@ -201,34 +202,35 @@ def _collapsed(parts: list[dict[str, Any]]) -> Any:
     return parts or ""
 
 
-def _is_weighted(keys: Mapping[str, Any]) -> bool:
-    return not any(as_flag(keys[name]) is False for name in _LOSS_KEYS if name in keys)
+def _weight_in(keys: Mapping[str, Any]) -> float:
+    """Return the weight in the loss that these keys give, as a flag or as a number, which may be written as text."""
+    weight: float = 1
+    for value in (keys[name] for name in _LOSS_KEYS if name in keys):
+        with suppress(TypeError, ValueError):
+            given = float(value) if (flag := as_flag(value)) is None else int(flag)
+            weight *= 1 if math.isnan(given) else given  # A column of numbers has NaN where a message gave no weight.
+    return weight
 
 
-def _weight(keys: dict[str, Any], content: _Content, number: int) -> Any:
+def _weight(keys: dict[str, Any], content: _Content, number: int) -> float:
     """Return a message's weight in the loss, and take from `keys` what says so."""
-    given = {name: keys.pop(name) for name in _LOSS_KEYS if name in keys}
-    is_weighted = _is_weighted(given)
-    flags = set(content.is_trained)
+    own = _weight_in({name: keys.pop(name) for name in _LOSS_KEYS if name in keys})
+    of_parts = set(content.weights)
     for names, text in ((_RANGES_OF_TEXT, content.said), (_RANGES_OF_REASONING, "".join(content.reasoning))):
         for name in filter(keys.__contains__, names):
-            flags |= _flags_in_ranges(as_nested(keys.pop(name), name), text if isinstance(text, str) else "", name)
-    if is_weighted and len(flags) > 1:
+            of_parts |= _flags_in_ranges(as_nested(keys.pop(name), name), text if isinstance(text, str) else "", name)
+    if own and 0 in of_parts and len(of_parts) > 1:
         raise RecordError(
             f"message {number} trains only some of its text, and padwise trains a turn whole or not at all. "
             "Give the whole message one weight"
         )
-    if not is_weighted or False in flags:
-        return 0
-    scales = (each.tolist() if hasattr(each, "tolist") else each for each in given.values())
-    # A column of numbers has NaN where a message gave no weight.
-    return next((each for each in scales if isinstance(each, int | float) and each != 1 and not math.isnan(each)), 1)
+    return own and own * next((each for each in of_parts if each != 1), 1)
 
 
 def _flags_in_ranges(ranges: Any, text: str, name: str) -> set[bool]:
     """axolotl trains the characters in the ranges that say so, and no others."""
     try:
-        trained = sorted((each["begin_offset"], each["end_offset"] + 1) for each in ranges if _is_weighted(each))
+        trained = sorted((each["begin_offset"], each["end_offset"] + 1) for each in ranges if _weight_in(each))
         edges = [0, *(edge for span in trained for edge in span), len(text)]
         untrained = "".join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
     except (TypeError, KeyError) as error:
