@@ -214,6 +214,18 @@ def test_rows_that_name_discarded_files_are_not_cached(dry_run, tmp_path_factory
     assert not list(cache.iterdir())
 
 
+@pytest.mark.slow
+def test_a_cache_keeps_its_data_set_and_not_the_script_s_own_files(dry_run, project, tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("scratch")
+    (project / "rows.jsonl").write_text('{"text": "a"}\n')
+    load = "import datasets; datasets.load_dataset('json', data_files='rows.jsonl').map(lambda row: {'n': 1})\n"
+    caches = {"HF_DATASETS_CACHE": str(scratch), "HF_HUB_CACHE": str(scratch), "HF_HUB_OFFLINE": "1"}
+    assert list(dry_run(load + LOAD + TRAIN, **caches)[1]["held_back"]) == ["updating"]
+    assert len(list(scratch.rglob("*.arrow"))) == 2
+    dry_run(f"{LOAD}model.save_pretrained({str(scratch / 'run/start')!r}){TRAIN}", **caches)
+    assert not (scratch / "run").exists()
+
+
 SENDERS = {
     "urllib": "import urllib.request as u; print(u.urlopen(URL + '/data').read()); u.urlopen(URL + '/run', b'loss')",
     "requests": "import requests; print(requests.get(URL + '/data').text); requests.put(URL + '/run', json=[1])",

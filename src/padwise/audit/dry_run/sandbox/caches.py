@@ -18,6 +18,9 @@ _SHARED_MEMORY = "/dev/shm/"
 _IN_HUB_CACHE = re.compile(
     r"/(models|datasets)--[^/]+/(blobs|snapshots|refs|trees|\.no_exist)/|/\.locks/(models|datasets)--"
 )
+# What `datasets` and ModelScope write. Their caches may be set to a folder that also takes the script's own output.
+_IN_DATASETS_CACHE = re.compile(r"downloads/|.*(\.arrow|\.lock|/dataset_info\.json|/LICENSE)/$|.*\.incomplete/")
+_IN_MODELSCOPE_CACHE = re.compile(r"(hub/)?(models|datasets|\.lock)/")
 
 
 class Caches:
@@ -27,17 +30,22 @@ class Caches:
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
         datasets = Path(os.environ.get("HF_DATASETS_CACHE") or Path(hub.HF_HOME, "datasets"))
         self._datasets = f"{datasets.expanduser().resolve()}/"
-        folders = (
-            hub.HF_HUB_CACHE,
-            datasets,
-            Path(os.environ.get("TORCH_HOME") or home / "torch", "hub"),
-            os.environ.get("MODELSCOPE_CACHE") or home / "modelscope",
-        )
-        resolved = (Path(folder).expanduser().resolve() for folder in folders)
-        self._folders = tuple(f"{folder}/" for folder in resolved if not Path.cwd().is_relative_to(folder))
+        layouts = {
+            hub.HF_HUB_CACHE: re.compile(r"(models|datasets)--|\.locks/|blobs/"),
+            datasets: _IN_DATASETS_CACHE,
+            Path(os.environ.get("TORCH_HOME") or home / "torch", "hub"): re.compile(""),
+            os.environ.get("MODELSCOPE_CACHE") or home / "modelscope": _IN_MODELSCOPE_CACHE,
+        }
+        resolved = ((Path(folder).expanduser().resolve(), layout) for folder, layout in layouts.items())
+        self._layouts = [(f"{folder}/", layout) for folder, layout in resolved if not Path.cwd().is_relative_to(folder)]
+        self._folders = tuple(folder for folder, _ in self._layouts)
 
     def holds(self, path: str) -> bool:
-        return f"{path}/".startswith(self._folders) or bool(_IN_HUB_CACHE.search(f"{path}/"))
+        """Say whether a library keeps such a file in its cache."""
+        path += "/"
+        return bool(_IN_HUB_CACHE.search(path)) or any(
+            path.startswith(folder) and layout.match(path[len(folder) :]) for folder, layout in self._layouts
+        )
 
     def is_routine(self, path: str) -> bool:
         """Say whether a change to this path is the libraries' own business, which a report need not list."""
@@ -46,7 +54,7 @@ class Caches:
 
     def scratch_for(self, path: str) -> str:
         """Downloads are large, and a GPU maps shared memory, so both stay on their own file system."""
-        if not (self.holds(path) or path.startswith(_SHARED_MEMORY)):
+        if not (self.holds(path) or f"{path}/".startswith((*self._folders, _SHARED_MEMORY))):
             return self._usual
         nearest = next(folder for folder in Path(path).parents if folder.is_dir())
         if (device := nearest.stat().st_dev) not in self._by_device:
