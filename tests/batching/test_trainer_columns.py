@@ -151,3 +151,8 @@ print(next(iter(trainer.get_train_dataloader()))["labels"].tolist())
 """
     result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=False)
     assert result.stdout.strip() == "[[-100, -100, 7]]", result.stderr
+
+
+def test_a_packed_row_that_a_trainer_has_cut_is_refused_with_the_cause(model):
+    with pytest.raises(PadwiseError, match=r"4 tokens and 6 'position_ids'.*max_length=None"):
+        Collator(model)([{"input_ids": IDS[:4], "position_ids": [0, 1, 0, 1, 2, 3], "seq_lengths": [2, 4]}])

@@ -30,6 +30,7 @@ def sequences_in(example: Mapping[str, Any], index: int, *, with_labels: bool, t
         raise PadwiseError(f"Example {index} has no 'input_ids'. Encode it first, with SafeTokenizer.")
     _require_no_other_arrays(example, index)
     size = len(integers(example, "input_ids", index))
+    _require_uncut(example, index, size)
     keys = ["input_ids", "token_type_ids", *LAYOUT_COLUMNS]
     if with_labels:
         if name := unapplied_mask(example):
@@ -50,6 +51,14 @@ def sequences_in(example: Mapping[str, Any], index: int, *, with_labels: bool, t
     if not sequences:
         raise PadwiseError(f"Example {index} has no tokens. Remove empty rows from the data.")
     return sequences
+
+
+def _require_uncut(example: Mapping[str, Any], index: int, size: int) -> None:
+    if example.get("position_ids") is not None and (whole := len(integers(example, "position_ids", index))) > size:
+        raise PadwiseError(
+            f"Example {index} has {size:,} tokens and {whole:,} 'position_ids', so it was cut after it was packed. "
+            "With SFTTrainer, pass max_length=None."
+        )
 
 
 def _require_no_other_arrays(example: Mapping[str, Any], index: int) -> None:
