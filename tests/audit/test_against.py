@@ -3,6 +3,7 @@
 import shutil
 
 import gguf
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -20,6 +21,7 @@ from padwise import PadwiseError, add_tokens, check, fix
 from padwise.audit.release.samples import REPLIES
 from padwise.checkpoint.reading import read_checkpoint
 
+INPUT = "model.embed_tokens.weight"
 UP, DOWN, QUERY = (f"model.layers.{each}_proj.weight" for each in ("0.mlp.up", "1.mlp.down", "1.self_attn.q"))
 
 
@@ -81,6 +83,87 @@ def test_each_way_in_which_a_tensor_differs(change, state, is_error, base):
     report = check(copy_of(base, change), against=base)
     assert states(report)[UP] == state
     assert (("weights-damaged", "error") in verdicts(report)) == is_error
+
+
+@pytest.mark.parametrize(
+    ("setting", "key", "is_harmful"),
+    [
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}, "rope_parameters.rope_theta", True),
+        ({"hidden_act": "gelu"}, "hidden_act", True),
+        ({"rms_norm_eps": 0.1}, "rms_norm_eps", True),
+        ({"num_hidden_layers": 1}, "num_hidden_layers", True),
+        ({"attention_dropout": 0.1}, "attention_dropout", False),
+    ],
+)
+def test_a_setting_is_listed_and_fails_a_copy_that_it_changes(setting, key, is_harmful, base):
+    for model, is_copy in ((copy_of(base), True), (copy_of(base, nudged, "tuned"), False)):
+        config(**setting)(model)
+        report = check(model, against=base)
+        assert report.against.changes[0].what == key
+        assert verdicts(report) == ([("config-changed", "error")] if is_harmful and is_copy else [])
+
+
+def test_another_way_to_write_the_same_config_is_no_change(base):
+    copy = copy_of(base)
+    config(rope_parameters=..., rope_theta=10000, use_cache=False, transformers_version="4.40.0", saved_by="x")(copy)
+    assert check(copy, against=base).against.is_unchanged
+
+
+def test_a_pruned_copy_may_count_fewer_layers(base):
+    copy = copy_of(base, lambda stored: [stored.pop(name) for name in list(stored) if ".layers.1." in name])
+    config(num_hidden_layers=1)(copy)
+    assert verdicts(check(copy, against=base)) == []
+
+
+def test_a_head_that_is_no_longer_tied_must_be_stored(folder):
+    save_weights(folder, tie_word_embeddings=True)
+    lost = copy_of(folder)
+    kept = copy_of(folder, lambda stored: stored.update({"lm_head.weight": stored[INPUT].clone()}), "kept")
+    for model in (lost, kept):
+        config(tie_word_embeddings=False)(model)
+    assert [verdicts(check(model, against=folder)) for model in (lost, kept)] == [[("weights-damaged", "error")], []]
+
+
+@pytest.mark.parametrize("name", ["model.norm.weight", "model.layers.0.input_layernorm.weight"])
+@pytest.mark.parametrize("change", [dict.pop, lambda stored, name: stored[name].fill_(1)])
+def test_a_norm_that_was_lost_or_reset_is_damage(name, change, base):
+    tuned = copy_of(base, nudged, "tuned")
+    report = check(copy_of(tuned, lambda stored: change(stored, name)), against=tuned)
+    assert verdicts(report) == [("weights-damaged", "error")]
+
+
+def test_a_copy_of_a_classifier_keeps_its_head_and_its_labels(folder):
+    settings = {"vocab_size": END + 1, "id2label": dict(enumerate("abcdefghijklmnop"))}
+    random_model("llama", hf.AutoModelForSequenceClassification, **settings).save_pretrained(folder)
+    assert ("weights-damaged", "error") in verdicts(check(copy_of(folder, anew("score.weight")), against=folder))
+    config(id2label=dict(enumerate("bacdefghijklmnop")))(swapped := copy_of(folder, name="swapped"))
+    assert ("config-changed", "error") in verdicts(report := check(swapped, against=folder))
+    assert all("id2label" in form for form in (str(report), report.to_markdown()))
+
+
+@pytest.fixture
+def lora(base):
+    model = peft.get_peft_model(hf.AutoModelForCausalLM.from_pretrained(base), peft.LoraConfig(init_lora_weights=False))
+    model.save_pretrained(lora := base.with_name("lora"))
+    model.merge_and_unload().save_pretrained(copy_of(base, name="merged"))
+    return lora
+
+
+@pytest.mark.slow
+def test_a_merge_that_changed_no_tensor_fails_without_a_run(base, lora):
+    assert verdicts(check(copy_of(base), against=lora)) == [("merge-differs", "error")]
+    assert verdicts(check(base.with_name("merged"), against=lora)) == []
+
+
+@pytest.mark.slow
+def test_an_adapter_keeps_its_tensors_and_its_scale(base, lora):
+    copy, stored = shutil.copytree(lora, base.with_name("copy")), load_file(lora / "adapter_model.safetensors")
+    assert verdicts(check(copy, against=lora)) == []
+    edit(copy / "adapter_config.json", lora_alpha=64)
+    assert verdicts(check(copy, against=lora)) == [("config-changed", "error")]
+    for value, against in ((0, lora), (torch.nan, base)):
+        save_file({name: each * value for name, each in stored.items()}, copy / "adapter_model.safetensors")
+        assert verdicts(check(copy, against=against)) == [("weights-damaged", "error")]
 
 
 def test_a_tensor_that_no_layer_loads_may_be_dropped(base):

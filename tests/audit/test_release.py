@@ -206,7 +206,7 @@ def test_rule(rule, number, folder):
 
 
 def test_every_rule_has_cases():
-    elsewhere = ("merge-differs", "weights-damaged", "worse-than-base", "release-not-compared")
+    elsewhere = ("merge-differs", "weights-damaged", "worse-than-base", "release-not-compared", "config-changed")
     assert {*CASES, *elsewhere} == {rule.name for rule in RULES if rule.stage is Stage.RELEASE}
 
 

@@ -34,10 +34,7 @@ class Difference:
     @property
     def in_short(self) -> list[str]:
         """Both values; of long texts, the part where they begin to differ."""
-        texts = [
-            "none" if value is None else "{token} ({id})".format(**value) if isinstance(value, dict) else str(value)
-            for value in (self.base, self.model)
-        ]
+        texts = [_as_text(self.base), _as_text(self.model)]
         at = shared_length(*texts) if max(map(len, texts)) > 60 else 0
         return [excerpt(text, at) for text in texts]
 
@@ -76,6 +73,7 @@ def compare(release: Release, scores: Scores | str) -> Comparison:
     model, base, weights = release.model, release.base, release.weights
     before, after = _facts(base), _facts(model)
     pairs = [Difference(what, before[what], after[what]) for what in before if what in after]
+    pairs += [Difference(each.key, each.base, each.model) for each in release.settings]
     pairs += _tool_chat(release)
     pairs += _ids(base, model) if base.backend and model.backend else ()
     changes = [each for each in pairs if each.base != each.model]
@@ -89,6 +87,12 @@ def compare(release: Release, scores: Scores | str) -> Comparison:
         weights_not_compared=weights if isinstance(weights, str) else None,
         scores=None if isinstance(scores, str) else scores,
     )
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, dict) and value.keys() == {"token", "id"}:
+        return "{token} ({id})".format(**value)
+    return "none" if value is None else str(value)
 
 
 def _tool_chat(release: Release) -> list[Difference]:

@@ -9,6 +9,7 @@ from padwise.audit.release.weights import WeightChanges
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.checkpoint.settings import config_setting
+from padwise.checkpoint.weights.embeddings import is_head, is_input, module_of
 
 _FROM_ITS_LAYER = re.compile(r"[^.]+\.\d+\..*")  # how a name begins depends on the model's class and on its version
 
@@ -37,6 +38,25 @@ def lost_from_layers(model: Checkpoint, base: Checkpoint, weights: WeightChanges
         return kind in stored_kinds and not stored[name] and int(INDEX.findall(name)[0]) < layer_count
 
     return [name for name in names if is_lost(_in_layer(name))]
+
+
+def lost_outside_layers(model: Checkpoint, base: Checkpoint, weights: WeightChanges) -> list[str]:
+    """Return the other tensors that the model's class needs, and that its files no longer hold.
+
+    A pooler may be left out. The embeddings go by several names, and an output head is lost if it is no longer tied.
+    """
+    missing = {
+        name
+        for name in (each.name for each in weights.having("missing"))
+        if not (_in_layer(name) or "pooler" in name or is_input(module_of(name)) or is_head(module_of(name)))
+    }
+    ties = [getattr(each.config, "tie_word_embeddings", None) for each in (base, model)]
+    has_no_head = ties == [True, False] and model.embeddings is not None and not model.embeddings.heads
+    return [
+        name
+        for name in (_parameter_names(model) if missing or has_no_head else ())
+        if name in missing or (has_no_head and not _in_layer(name) and is_head(module_of(name)) and "bias" not in name)
+    ]
 
 
 def _in_layer(name: str) -> str:

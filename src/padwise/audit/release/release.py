@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from padwise.audit.release.configs import Setting, changed_settings
 from padwise.audit.release.ids import TextIds, compare_texts
 from padwise.audit.release.samples import Samples
 from padwise.audit.release.templates import Rendered, render_chats
@@ -48,6 +49,20 @@ class Release:
     def trains_nothing(self) -> bool:
         """Whether the model cannot have learned any change to its other files."""
         return self.is_export or self.is_copy
+
+    @property
+    def is_merge(self) -> bool:
+        return self.base.adapter is not None and self.model.adapter is None
+
+    @property
+    def has_same_tensors(self) -> bool:
+        """Whether the weights were compared, and none differs."""
+        return not isinstance(self.weights, str) and self.weights.matrices > 0 and not self.weights.tensors
+
+    @cached_property
+    def settings(self) -> list[Setting]:
+        """The settings of the configs that differ."""
+        return changed_settings(self.model, self.base)
 
     @cached_property
     def chats(self) -> list[Rendered]:

@@ -18,6 +18,7 @@ DAMAGED: tuple[State, ...] = ("unrelated", "zero", "not a number")
 
 _BYTES_AT_A_TIME = 2**22
 _SMALLEST_JUDGED = 256  # values. Fewer can look unrelated by chance
+_SHORTEST_RESET = 16  # values
 # How far storing a tensor in each type can move it, as a share of its norm. Coarser types leave it only related.
 _ROUNDING = {"F64": 0.0, "F32": 2**-23, "F16": 2**-10, "BF16": 2**-8, "Q8_0": 2**-6}
 
@@ -91,7 +92,7 @@ def _change(old: Table | None, new: Table | None, *, is_conversion: bool) -> Ten
     state: State | None
     distance = None
     if old is None or new is None:
-        state = "new" if old is None else "missing"
+        state = "missing" if new is None else "not a number" if not is_conversion and _has_nan(new) else "new"
     elif forms[0] == forms[1] and _have_same_bytes(old, new):
         return None
     else:
@@ -102,6 +103,10 @@ def _change(old: Table | None, new: Table | None, *, is_conversion: bool) -> Ten
     if is_conversion and len(table.shape) == 1 and state in ("changed", "zero"):
         state = "not compared"
     return state and TensorChange(table.name, state, forms[0], forms[1], distance, table.file, len(table.shape) > 1)
+
+
+def _has_nan(table: Table) -> bool:
+    return table.read is not None and 0 not in table.shape and any(np.isnan(rows).any() for _, rows in table.blocks())
 
 
 def _have_same_bytes(old: Table, new: Table) -> bool:
@@ -137,9 +142,16 @@ def _judged(old: Table, new: Table, *, is_conversion: bool) -> tuple[State | Non
     distance = closest.distance if np.isfinite(closest.distance) else None
     if len(old.shape) > 1 and prod(old.shape) >= _SMALLEST_JUDGED and all(view.is_unrelated for view in views):
         return "unrelated", distance
+    if not is_conversion and closest.distance > _rounding(old, new) and _was_reset(old, new):
+        return "unrelated", distance
     if closest.distance > _rounding(old, new) or (old.dtype == new.dtype and not is_conversion):
         return "changed", distance
     return "rounded" if is_transposed or old.shape == new.shape else "reshaped", distance
+
+
+def _was_reset(old: Table, new: Table) -> bool:
+    """Say whether a vector has one value throughout, as a norm starts with, where the base's has many."""
+    return len(new.shape) == 1 and len(new) >= _SHORTEST_RESET and bool(np.ptp(new[:]) == 0 < np.ptp(old[:]))
 
 
 def _rounding(old: Table, new: Table) -> float:

@@ -160,7 +160,7 @@ def _labelled_by_gradient(model: Any, inputs: Mapping[str, Any], outputs: Any) -
 
     for name, hook in (("loss", lambda _: through_model.append(True)), ("logits", read)):
         if isinstance(value := named.get(name), torch.Tensor) and value.requires_grad:
-            value.register_hook(hook)  # type: ignore[no-untyped-call]
+            value.register_hook(hook)
     return batch
 
 

@@ -1,9 +1,10 @@
-"""Rules on what a model has lost of its base's template, stop ids and pooling."""
+"""Rules on what a model has lost of its base's template, stop ids, pooling and config."""
 
 from collections.abc import Iterator
 
 from padwise.audit.edits import AddStop, CopyFiles, Fix, SetKey, SetTemplate, safe, unsafe
 from padwise.audit.finding import Location, Severity
+from padwise.audit.release.configs import LABELS
 from padwise.audit.release.release import Release
 from padwise.audit.rules.model.chat import template_location
 from padwise.audit.rules.model.pooling import modules_of
@@ -212,3 +213,32 @@ def _with_base_pooling(release: Release) -> list[Fix]:
     names += [f"{each.folder}/model.safetensors" for each in missing if each.kind != "Pooling"]
     paths = {name: path for name in names if (path := files.fetch(name) if "/" in name else files.paths.get(name))}
     return [Fix((CopyFiles(paths),), is_safe=all(each.kind == "Pooling" for each in missing))]
+
+
+@rule("config-changed", Stage.RELEASE, "error")
+def config_changed(subject: Subject) -> Iterator[Problem]:
+    """Nothing was trained, and the config makes the same weights compute something else.
+
+    A copy or a merge has another RoPE base, activation, epsilon, attention window or count of layers, a classifier has
+    other labels, or an adapter has another scale. That happens when one version of a library saves what another wrote,
+    or when the config is taken from another model. After training, each setting is only listed as a change.
+    """
+    release = subject.release
+    if not (release.trains_nothing or release.is_merge or release.has_same_tensors):
+        return
+    is_pruned = not isinstance(release.weights, str) and release.weights.having("missing", "reshaped")
+    are_classifiers = all(each.architecture.head.classifies for each in (subject.spec, release.base_spec))
+    harmful = [
+        each
+        for each in release.settings
+        if each.is_arithmetic or (each.is_count and not is_pruned) or (each.key == LABELS and are_classifiers)
+    ]
+    if harmful:
+        changes = listed(
+            f"{each.key} is {excerpt(str(each.model), 0)} for {excerpt(str(each.base), 0)}" for each in harmful
+        )
+        yield Problem(
+            f"Nothing was trained, and {changes}. The same weights now give other results.",
+            "Put back the base's values. If the change is meant, as for a longer context, ignore this rule.",
+            [Location(each.file, each.key) for each in harmful],
+        )

@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 import numpy as np
 
 from padwise.audit.finding import Location
-from padwise.audit.release.missing import lost_from_layers
+from padwise.audit.release.configs import LABELS
+from padwise.audit.release.missing import lost_from_layers, lost_outside_layers
 from padwise.audit.release.release import Release
 from padwise.audit.release.rows import RowDrift, former_id
 from padwise.audit.release.tensors import INDEX, has_weights, lacks_adapter_weights, offers_weights
@@ -16,13 +17,17 @@ from padwise.audit.rules.subject import Skip, Subject
 from padwise.audit.running import NOT_APPLICABLE
 from padwise.audit.untrained import untrained_outputs, untrained_tokens
 from padwise.checkpoint.checkpoint import Checkpoint
-from padwise.checkpoint.files import CONFIG
+from padwise.checkpoint.files import ADAPTER_WEIGHTS, CONFIG
 from padwise.checkpoint.weights.embeddings import is_head, is_input, module_of, plain_name
 from padwise.checkpoint.weights.tensors import Table
 from padwise.wording import count, listed
 
 _EXPORT_AGAIN = "Merge or save it again from the trained model."
 _RIGHT_BASE = "Check that --against names the model that it was made from."
+_MERGE_AGAIN = (
+    "Merge again: load the adapter's own base in float32, then call PeftModel.from_pretrained(...)"
+    ".merge_and_unload(), and save that."
+)
 _MOST_JUDGED = 256
 _LIGHTLY_MOVED = 0.45  # of a matrix's norm, which leaves a cosine of 0.9
 _MOST_UNMATCHED = 0.25  # of the values
@@ -146,7 +151,8 @@ def weights_damaged(subject: Subject) -> Iterator[Problem]:
         else:
             message = f"{len(tensors):,} of {weights.matrices:,} matrices bear no resemblance to the base's: {names}."
             yield Problem(message, _RIGHT_BASE, where, "warning")
-    if missing := lost_from_layers(release.model, release.base, weights):
+    sides = (release.model, release.base)
+    if missing := lost_from_layers(*sides, weights) + lost_outside_layers(*sides, weights):
         yield Problem(
             f"The base has {listed(missing)}, and this model does not. transformers initialises what is missing anew.",
             _EXPORT_AGAIN,
@@ -163,11 +169,17 @@ def _must_be_kept(subject: Subject, tensor: TensorChange) -> bool:
     if tensor.state == "not a number":
         return True
     adapters = [each.adapter for each in (release.model, release.base) if each.adapter]
+    if release.model.adapter and tensor.state == "zero" and tensor.file == ADAPTER_WEIGHTS:
+        return True
     own = tensor.name.rpartition(".")[0]
     if any(f".{own}." in f".{plain_name(table.name)}" for adapter in adapters for table in adapter.tables):
         return False
-    is_for_a_task = not is_in_a_layer and (subject.spec.architecture.head.classifies or "pooler" in tensor.name)
-    return not is_for_a_task and (tensor.is_matrix or is_in_a_layer)
+    head, base_head = (each.architecture.head for each in (subject.spec, release.base_spec))
+    is_for_a_task = not is_in_a_layer and (head.classifies or "pooler" in tensor.name)
+    is_same_task = head.classifies and head is base_head and all(each.key != LABELS for each in release.settings)
+    if is_for_a_task and not (is_same_task and release.is_copy):
+        return False
+    return tensor.is_matrix or is_in_a_layer or tensor.state == "unrelated"
 
 
 @rule("worse-than-base", Stage.RELEASE, "error", "warning")
@@ -185,8 +197,7 @@ def worse_than_base(subject: Subject) -> Iterator[Problem]:
     if subject.run.scores == NOT_APPLICABLE:
         return
     release, scores = subject.release, subject.scores
-    is_merge = release.base.adapter is not None and release.model.adapter is None
-    is_untrained = release.trains_nothing or is_merge
+    is_untrained = release.trains_nothing or release.is_merge
     mend = f"{_EXPORT_AGAIN} If its weights are the base's, compare the two {CONFIG} files."
     if scores.loss is None or scores.base_loss is None or scores.chance is None:
         if is_untrained and (scores.distance or 0) > _FAR_STATES:
@@ -267,12 +278,16 @@ def _why_weights_were_missed(release: Release) -> str | None:
 
 @rule("merge-differs", Stage.RELEASE, "error", "warning")
 def merge_differs(subject: Subject) -> Iterator[Problem]:
-    """With `--run`, and an adapter as the base: the merged model does not give the adapter's logits.
+    """With an adapter as the base: the merged model does not give the adapter's logits.
 
     It was merged into another base, with another scale, or lost the rows that the adapter trained. The difference is
     held against what a right merge leaves, in the precision that the model is stored in. It is a warning where it is
     under a quarter of the adapter's whole effect, as after merging a QLoRA into other weights than it was trained on.
+    Without `--run`, this finds only a model whose tensors are all still those of the adapter's base.
     """
+    if isinstance(subject.run.merge, str) and _is_unmerged(subject.release):
+        yield Problem("Every tensor is that of the adapter's base, so the adapter was not merged.", _MERGE_AGAIN)
+        return
     if subject.run.merge == NOT_APPLICABLE or not subject.release.base.adapter:
         return
     gap = subject.merge
@@ -281,7 +296,13 @@ def merge_differs(subject: Subject) -> Iterator[Problem]:
         yield Problem(
             f"Its outputs are {gap.merged:.2g} from the adapter's, where a right merge leaves {gap.rounding:.1g}. "
             f"The base alone is {gap.base:.2g} from them{', so the adapter was not merged' if is_unmerged else ''}.",
-            "Merge again: load the adapter's own base in float32, then call PeftModel.from_pretrained(...)"
-            ".merge_and_unload(), and save that.",
+            _MERGE_AGAIN,
             severity="warning" if gap.merged < gap.base / 4 else None,
         )
+
+
+def _is_unmerged(release: Release) -> bool:
+    """Say whether a merge left every tensor as it was, though its LoRA has an effect."""
+    if release.base.adapter is None or not (release.is_merge and release.has_same_tensors):
+        return False
+    return any(table.read and table[:].any() for table in release.base.adapter.tables if ".lora_B." in table.name)
