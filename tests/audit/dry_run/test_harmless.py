@@ -207,11 +207,14 @@ open({str(cache / "labelled.arrow")!r}, "wb").write(urllib.request.urlopen({serv
 
 
 @pytest.mark.slow
-def test_rows_that_name_discarded_files_are_not_cached(dry_run, tmp_path_factory):
-    cache = tmp_path_factory.mktemp("datasets")
-    script = f"open('features.pt', 'w').write('1'); open({str(cache / 'rows.arrow')!r}, 'w').write('features.pt')"
-    dry_run(script, HF_DATASETS_CACHE=str(cache))
-    assert not list(cache.iterdir())
+@pytest.mark.parametrize(
+    ("step", "is_kept"),
+    [("open('features.pt', 'w').write('1')", False), ("socket.socket(socket.AF_UNIX).bind('listener')", True)],
+)
+def test_rows_that_may_name_discarded_files_are_not_cached(dry_run, tmp_path_factory, step, is_kept):
+    rows = tmp_path_factory.mktemp("datasets") / "rows.arrow"
+    dry_run(f"import socket; {step}; open({str(rows)!r}, 'w').write('features.pt')", HF_DATASETS_CACHE=str(rows.parent))
+    assert rows.exists() == is_kept
 
 
 @pytest.mark.slow

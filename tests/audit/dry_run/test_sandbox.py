@@ -99,3 +99,14 @@ def test_a_sandbox_that_does_not_hold_starts_nothing(tmp_path):
         with pytest.raises(PadwiseError, match=r"was not started.*a trial write was not held back"):
             sandbox.tracer.raise_failure()
     assert not (tmp_path / "started").exists()
+
+
+def test_a_file_that_the_user_may_not_write_does_not_open(tmp_path, monkeypatch):
+    (theirs := tmp_path / "theirs").touch()
+    (tmp_path / "sandbox").mkdir()
+    monkeypatch.setattr(os, "access", lambda path, mode: path != str(theirs))  # since root may write any file
+    with ExitStack() as cleanup:
+        sandbox = Sandbox(tmp_path / "sandbox", (), cleanup)
+        with sandbox.running(["sh", "-c", f"echo more >> {theirs}"], os.environ):
+            sandbox.tracer.join()
+        assert (sandbox.tracer.status != 0, list(sandbox.held_back())) == (True, [])

@@ -81,11 +81,12 @@ class Caches:
                     shutil.move(source, each)
 
     def _discards_files(self, overlay: Overlay) -> bool:
+        """The sockets that a data loader's workers leave behind do not count."""
         return any(
-            not self.is_routine(each)
+            not (self.is_routine(each) or stat.S_ISSOCK(mode_of(source)))
             for path, real in overlay.differences()
             if real
-            for each, _ in _files_in(overlay, path, real)
+            for each, source in _files_in(overlay, path, real)
         )
 
     def keeps_all_of(self, overlay: Overlay, path: str, real: str) -> bool:

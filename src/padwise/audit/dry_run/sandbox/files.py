@@ -75,6 +75,8 @@ class Files:
         if flags & os.O_CREAT and (is_exclusive or not writes or not mode_of(entry.real)):
             call.replace_path(position, self._overlay.create(entry))
             return
+        if entry.real and stat.S_ISREG(mode_of(entry.real)) and not os.access(entry.real, os.W_OK):
+            raise error(errno.EACCES)  # the copy would be the user's own, and so writable
         try:
             call.replace_path(position, self._overlay.writable(entry, keeps_content=not flags & os.O_TRUNC))
         except OSError as failure:
