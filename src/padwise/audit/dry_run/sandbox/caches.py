@@ -30,7 +30,7 @@ class Caches:
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
         datasets = Path(os.environ.get("HF_DATASETS_CACHE") or Path(hub.HF_HOME, "datasets"))
         self._datasets = f"{datasets.expanduser().resolve()}/"
-        layouts = {
+        layouts: dict[str | Path, re.Pattern[str]] = {
             hub.HF_HUB_CACHE: re.compile(r"(models|datasets)--|\.locks/|blobs/"),
             datasets: _IN_DATASETS_CACHE,
             Path(os.environ.get("TORCH_HOME") or home / "torch", "hub"): re.compile(""),
