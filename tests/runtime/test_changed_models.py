@@ -8,7 +8,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import DEVICES, END, EOS, ours, random_model, slow, training_arguments
+from tiny import DEVICES, END, EOS, ours, random_model, save_weights, slow, training_arguments
+from trainers import make_trainer
 from transformers import (
     AutoModel,
     AutoModelForCausalLM,
@@ -289,3 +290,15 @@ def test_any_row_or_column_of_a_large_model_is_seen(rows, columns, index, is_row
         assert seen.is_current(thoroughly=True)
         (layer.weight.data[index % rows] if is_row else layer.weight.data[:, index % columns]).zero_()
         assert not seen.is_current(thoroughly=True)
+
+
+@pytest.mark.parametrize("prepare", [lambda model: model, slow(unpad)], ids=["plain", "unpadded"])
+def test_an_engine_runs_its_own_copy_under_trl_s_forward(prepare, folder, tmp_path):
+    """SFTTrainer's `forward` is a closure over the model, which is still in training mode."""
+    save_weights(folder, attention_dropout=0.5)
+    model = prepare(AutoModelForCausalLM.from_pretrained(folder))
+    make_trainer("SFT", model, AutoTokenizer.from_pretrained(folder), tmp_path / "run", max_steps=1).train()
+    [score] = Scorer(model.train()).score([{"input_ids": IDS}])
+    with torch.no_grad():
+        expected = model.eval()(input_ids=BATCH).logits[0, :-1].log_softmax(-1)[range(len(IDS) - 1), IDS[1:]].sum()
+    assert score.logprob == pytest.approx(expected.item(), rel=1e-4)

@@ -3,8 +3,10 @@
 import copy
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
+from types import CellType, FunctionType, MethodType
 from typing import Any, Literal
 
 import torch
@@ -27,7 +29,7 @@ from padwise.errors import (
 )
 from padwise.runtime.adapters import require_no_steering
 from padwise.runtime.models import load_weights, transformers_model
-from padwise.runtime.unpad.wrapping import unwrap
+from padwise.runtime.unpad.wrapping import replaced_forwards, unwrap
 from padwise.transformers_compat import set_plain_attention
 
 Use = Literal["generate", "embed", "classify", "tag"]
@@ -83,8 +85,32 @@ def copy_sharing_weights(model: PreTrainedModel) -> PreTrainedModel:
     twin = copy.deepcopy(model, shared)
     if own := vars(twin).pop("_original_forward", None):  # where accelerate keeps it, once it adds mixed precision
         twin.forward = own
+    shared |= {key: _calling_the_copy(each, shared) for key, each in replaced_forwards(model, twin).items()}
     unwrap(twin)
+    for module in twin.modules():
+        if "forward" in vars(module):
+            module.forward = _calling_the_copy(module.forward, shared)
     return twin.eval()
+
+
+def _calling_the_copy(value: Any, copies: dict[int, Any]) -> Any:
+    """Point a closure at the copied modules. A deep copy of a `forward` such as TRL's still runs the original's."""
+    if isinstance(value, nn.Module | partial):
+        return copies.get(id(value), value)
+    if isinstance(value, MethodType):
+        return MethodType(_calling_the_copy(value.__func__, copies), _calling_the_copy(value.__self__, copies))
+    if not isinstance(value, FunctionType) or not value.__closure__:
+        return value
+    if id(value) not in copies:
+        cells = tuple(CellType() for _ in value.__closure__)
+        function = FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, cells)
+        function.__kwdefaults__ = value.__kwdefaults__
+        vars(function).update(vars(value))
+        copies[id(value)] = function  # first, since a closure can hold itself
+        for cell, old in zip(cells, value.__closure__, strict=True):
+            with suppress(ValueError):  # the variable is not set
+                cell.cell_contents = _calling_the_copy(old.cell_contents, copies)
+    return copies[id(value)]
 
 
 def _alias_of(weight: nn.Parameter) -> nn.Parameter:

@@ -114,6 +114,15 @@ def unwrap(model: nn.Module) -> None:
                 module.forward = forward
 
 
+def replaced_forwards(model: nn.Module, twin: nn.Module) -> dict[int, Any]:
+    """By the id of each `forward` that unpad gave `model`, return the one that it replaced in the copy `twin`."""
+    return {
+        id(vars(module)[OUR_FORWARD]): vars(copied)[_EARLIER] or MethodType(type(copied).forward, copied)
+        for module, copied in zip(model.modules(), twin.modules(), strict=True)
+        if OUR_FORWARD in vars(module)
+    }
+
+
 def _forward_without_ours(module: nn.Module) -> Any:
     """Return the `forward` that someone has put in place of ours, or else the one that ours replaced."""
     held = vars(module)
