@@ -156,3 +156,9 @@ print(next(iter(trainer.get_train_dataloader()))["labels"].tolist())
 def test_a_packed_row_that_a_trainer_has_cut_is_refused_with_the_cause(model):
     with pytest.raises(PadwiseError, match=r"4 tokens and 6 'position_ids'.*max_length=None"):
         Collator(model)([{"input_ids": IDS[:4], "position_ids": [0, 1, 0, 1, 2, 3], "seq_lengths": [2, 4]}])
+
+
+def test_a_collator_that_is_made_for_each_batch_is_refused(model, tmp_path):
+    rows = Dataset.from_list([{"input_ids": IDS, "completion_mask": [0, 0, 0, 0, 1, 1]}])
+    with pytest.raises(PadwiseError, match="Make it once"):
+        trainer_of(model, tmp_path, lambda examples: dict(Collator(model)(examples)), rows).train()

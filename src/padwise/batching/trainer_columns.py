@@ -6,6 +6,7 @@ remove columns are wrapped. They behave as before for a trainer with any other c
 """
 
 import inspect
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial, wraps
@@ -27,11 +28,24 @@ class KeepsItsColumns:
     """The base of a collator for which Trainer keeps the columns. Making or unpickling one arranges that."""
 
     def __init__(self) -> None:
+        _require_no_batch_in_progress()
         change_trainer(_wrap_trainer)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         KeepsItsColumns.__init__(self)
         vars(self).update(state)
+
+
+def _require_no_batch_in_progress() -> None:
+    """A collator that is made for each batch comes too late: Trainer has removed the columns by then."""
+    frames = [frame for frame, _ in traceback.walk_stack(None)]
+    is_fetching = any(frame.f_globals.get("__name__") == "torch.utils.data._utils.fetch" for frame in frames)
+    callers = (frame.f_locals.get("self") for frame in frames if is_fetching)
+    if any(getattr(getattr(caller, "args", None), "remove_unused_columns", False) for caller in callers):
+        raise PadwiseError(
+            "This Collator is being made for one batch, after Trainer has removed columns such as a loss mask. Make it "
+            "once, before the training, and call it in your function."
+        )
 
 
 def _wrap_trainer(trainer_class: Any) -> None:
