@@ -97,6 +97,11 @@ def test_a_word_in_a_name_leaves_a_file_out_only_on_request(names, tmp_path):
     assert records(patterns) == list(map(Text, names))
 
 
+def test_a_folder_among_topics_is_not_taken_for_a_split(tmp_path):
+    with pytest.raises(DataError, match=r"dev/a\.csv left out"):
+        records(folder_of(tmp_path / "rows", ["dev/a.csv", "ops/a.csv", "sales/a.csv"]))
+
+
 @pytest.mark.parametrize(
     "names",
     [

@@ -82,6 +82,8 @@ def _require_clear_choice(folder: str, files: Sequence[str], splits: Splits, spl
     if sum(bool(own & clear) for own in topics.values()) > 1 or any(map(_SHARD.fullmatch, chosen)):
         return
     read = set(chosen)
+    if not topics[split] and len({PurePosixPath(file).parent for file in chosen}) > 1:
+        clear = set()  # `dev/` may be one more topic beside `ops/` and `sales/`
     left_out = (file for file in files if file not in read and clear.isdisjoint(_topics(file)))
     if doubtful := [file for file in left_out if not _ABOUT_THE_DATA.fullmatch(PurePosixPath(file).name)]:
         suffixes = dict.fromkeys(PurePosixPath(file).suffix for file in [*chosen, *doubtful])
