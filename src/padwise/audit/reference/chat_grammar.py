@@ -89,7 +89,8 @@ def _tool_chats() -> Iterator[tuple[list[Any], bool]]:
 
     def calling(*arguments: Mapping[str, Any], **more: str | None) -> dict[str, Any]:
         calls = [{"type": "function", "function": {"name": FUNCTION, "arguments": each}} for each in arguments]
-        return say("assistant", "") | {"tool_calls": calls} | more
+        message = say("assistant", "") | {"tool_calls": calls} | more
+        return {key: value for key, value in message.items() if value is not None}  # the renderer would write "null"
 
     result = returning(RESULT, call_id=None)
     thought = {REASONING: THOUGHT}
