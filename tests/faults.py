@@ -211,7 +211,7 @@ CASES = {
         (None, template(...)),
         (None, generation(eos_token_id=END)),
     ],
-    "double-bos": [
+    "template-adds-bos": [
         ("note", adds_bos(), template("{{ bos_token }}" + CHATML)),
         (None, adds_bos()),
         (None, template("{{ bos_token }}" + CHATML)),

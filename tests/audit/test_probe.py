@@ -28,8 +28,8 @@ def test_the_padding_table(name):
     assert {layout for layout, outcome in probe.items() if not outcome["ok"]} == DIFFERS[name]
     assert all(probe[layout]["max_diff"] > 0.1 for layout in DIFFERS[name])
     rules = {finding.rule for finding in report.findings}
-    assert ("left-pad-needs-positions" in rules) == ("left" in DIFFERS[name])
-    assert ("packing-leaks" in rules) == ("packed" in DIFFERS[name])
+    assert ("positions-count-pads" in rules) == ("left" in DIFFERS[name])
+    assert ("packing-needs-care" in rules) == ("packed" in DIFFERS[name])
     assert report.recipe["pack"].startswith("Do not") == (name == T5)
     assert report.ok
 

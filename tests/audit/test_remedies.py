@@ -87,7 +87,11 @@ REMEDIES = [
 ELSEWHERE = {
     *("incomplete-check", "tokenizer-mismatch"),  # in test_incomplete.py and test_weight_rules.py
     *("untrained-token", "adapter-freezes-token", "adapter-does-not-fit"),  # in test_tuning.py
-    *("pad-is-eos", "double-bos", "text-can-vanish"),  # whose advice is for the user's code, and leaves the files
+    *(
+        "pad-is-eos",
+        "template-adds-bos",
+        "text-can-vanish",
+    ),  # whose advice is for the user's code
 }
 
 

@@ -42,7 +42,7 @@ def test_json_from_compressed_standard_input(padwise, folder):
         "key": None,
         "row": 2,
     }
-    assert {"rule": "packing-leaks", "reason": "the model was not run"} in report["skipped"]
+    assert {"rule": "packing-needs-care", "reason": "the model was not run"} in report["skipped"]
     data = report["data"]
     assert (data["rows"], data["tokens"], data["unk_tokens"], data["lost_chars"]) == (3, 4, 0, 0)
     assert data["fill"] == {"fixed": 0.5, "dynamic": 4 / 6, "bucketed": 4 / 6, "packed": 1.0}

@@ -30,7 +30,8 @@ def test_json_report(monkeypatch):
     for key in ("schema", "model", "stop_ids", "roles", "markers", "padding_side", "embedding_rows", "context_length"):
         assert report[key] == stored[key]
     assert {key: report["data"][key] for key in stored["data"]} == stored["data"]
-    assert {each["rule"] for each in stored["findings"]} <= {each["rule"] for each in report["findings"]}
+    renamed, found = {"packing-leaks": "packing-needs-care"}, {each["rule"] for each in report["findings"]}
+    assert {renamed.get(each["rule"], each["rule"]) for each in stored["findings"]} <= found
 
 
 def test_packed_parquet():

@@ -1,11 +1,9 @@
 """Apply the batch rules to several batches, and make one finding of each fault that they share."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
-
-import numpy as np
 
 from padwise.audit.batch.compared import Compared
 from padwise.audit.batch.comparison import BatchComparison, compare_batches
@@ -15,24 +13,14 @@ from padwise.audit.batch.parsed_batch import ParsedBatch
 from padwise.audit.batch.places import Places
 from padwise.audit.finding import Finding, Location, Severity, Skipped
 from padwise.audit.reference.reference import Reference
-from padwise.audit.rules.registry import RULES, Outcome, joined
-from padwise.audit.rules.rule import Stage
-from padwise.audit.rules.subject import Skip, Subject
+from padwise.audit.rules.rule import Rule, Stage
+from padwise.audit.rules.runner import Outcome, joined, run_rules
+from padwise.audit.rules.subject import Needs, Subject
 from padwise.audit.scan.evidence import MAX_LOCATIONS, Evidence
 from padwise.wording import count
 
 CHAT_TEMPLATE = "the chat template"
 _MOST_FINDINGS = 5  # of one rule
-_UNSETTLING = {
-    "double-bos",
-    "double-eos",
-    "id-out-of-range",
-    "pad-attended",
-    "real-token-masked",
-    "packing-leaks",
-    "labels-misaligned",
-}
-_ECHOING = {"special-tokens-differ", "packing-leaks"}
 
 Locate = Callable[[int, str, int, int], Location]  # from the index of a batch, an array's name, a row and a column
 
@@ -99,7 +87,8 @@ def audit_batches(
     for index, batch in enumerate(batches):
         differences = comparison.differences[index] if comparison else obstacle
         examined = ExaminedBatch(batch, execution, differences, audit.has_endings, alone.get(index))
-        subject = Subject(reference.checkpoint, reference.spec, examined_batch=examined)
+        lacks = Needs.COLLATED_BATCH if batch.is_from_file else Needs.NOTHING
+        subject = Subject(reference.checkpoint, reference.spec, examined_batch=examined, lacks=lacks)
         for fault, places in _faults(subject, ignore, audit.skipped):
             found = audit.faults.setdefault(fault, Evidence())
             found.drawing = found.drawing or places.drawing(batch, reference.checkpoint)
@@ -113,31 +102,23 @@ def audit_batches(
     return audit
 
 
-def _faults(subject: Subject, ignore: Collection[str], skipped: list[Skipped]) -> list[tuple[Fault, Places]]:
-    found = []
-    for rule in (rule for rule in RULES if rule.stage is Stage.BATCH):
-        try:
-            if rule.name in ignore:
-                raise Skip("ignored")
-            for problem in rule.check(subject):
-                assert isinstance(problem.where, Places)
-                severity = problem.severity or rule.severities[0]
-                fault = Fault(rule.name, severity, problem.message, problem.remedy, problem.unchecked)
-                found.append((fault, problem.where))
-        except Skip as reason:
-            skipped.append(Skipped(rule.name, str(reason)))
-    return _without_echoes(found)
+def _faults(subject: Subject, ignore: Collection[str], skipped: list[Skipped]) -> Iterator[tuple[Fault, Places]]:
+    def faults_of(rule: Rule) -> Iterator[tuple[Fault, Places, tuple[str, ...]]]:
+        for problem in rule.check(subject):
+            assert isinstance(problem.where, Places)
+            severity = problem.severity or rule.severities[0]
+            fault = Fault(rule.name, severity, problem.message, problem.remedy, problem.unchecked)
+            yield fault, problem.where, rule.explains if severity == "error" else ()
 
-
-def _without_echoes(found: list[tuple[Fault, Places]]) -> list[tuple[Fault, Places]]:
-    """Where an error leaves it unsure which tokens make up a sequence, their differences may only follow from it."""
-    unsure = [places.flags.any(1) for fault, places in found if fault.rule in _UNSETTLING and fault.severity == "error"]
-    kept = []
-    for fault, places in found:
-        is_echo = bool(unsure) and fault.rule in _ECHOING and fault.severity != "error"
-        flags = places.flags & ~np.any(unsure, 0)[:, None] if is_echo else places.flags
-        kept += [(fault, Places(flags, places.key))] if flags.any() else []
-    return kept
+    found, left_out = run_rules(subject, ignore, [Stage.BATCH], faults_of)
+    skipped += left_out
+    for fault, places, _ in found:
+        flags = places.flags
+        for _, cause, explained in found:
+            if fault.rule in explained and fault.severity != "error":
+                flags = flags & ~cause.flags.any(1, keepdims=True)
+        if flags.any():
+            yield fault, Places(flags, places.key)
 
 
 def _in_batch(number: int | None, key: str, row: int, column: int) -> Location:

@@ -20,8 +20,9 @@ from padwise.audit.release.tensors import offers_weights, with_any_weights
 from padwise.audit.report.report import Report
 from padwise.audit.report.results import DataSummary
 from padwise.audit.rules.model.files import is_complete
-from padwise.audit.rules.registry import MODEL_STAGES, apply_rules, joined, require_known
+from padwise.audit.rules.registry import require_known
 from padwise.audit.rules.rule import Stage
+from padwise.audit.rules.runner import MODEL_STAGES, apply_rules, joined
 from padwise.audit.rules.subject import NO_DATA, Subject
 from padwise.audit.running import not_run, run_model
 from padwise.audit.scan.scan import Scan, ShardScan

@@ -21,8 +21,6 @@ from padwise.records.record import IGNORE_INDEX, Packed, StoredColumns, Tokenize
 
 Arrays = dict[str, NDArray[np.int64]]
 
-_LEFT_TO_THE_COLLATOR = ("first-label-trained", "left-pad-needs-positions", "right-pad-generation")
-
 
 @dataclass(frozen=True)
 class AuditingScanner:
@@ -53,7 +51,7 @@ class AuditingScanner:
             return Location(row.file, None, row.number, row.line, f"{key}[{column}]")
 
         batches = [self._batch([arrays for _, arrays in group]) for group in members]
-        ignore = {*self.ignore, *self.file_ignores.rules_for(rows[0].file), *_LEFT_TO_THE_COLLATOR}
+        ignore = {*self.ignore, *self.file_ignores.rules_for(rows[0].file)}
         audit = audit_batches(batches, self.reference, ignore, Execution(), max_length=self.max_length, locate=locate)
         audit.skipped = [
             each for each in audit.skipped if each.reason == self.reference.problem or each.rule in self.ignore

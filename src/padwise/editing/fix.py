@@ -16,7 +16,6 @@ from padwise.audit.finding import Finding
 from padwise.audit.release.tensors import has_weights
 from padwise.audit.report.report import Report
 from padwise.audit.rules.registry import RULES, require_known
-from padwise.audit.rules.rule import Stage
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.reading import read_original, share_base
 from padwise.editing.change import CannotEdit, Change
@@ -31,8 +30,7 @@ from padwise.records.outputs.folder import atomic_folder, check_folder_target
 
 Draft = FolderDraft | GgufDraft
 
-# These have no fixes, and are too slow to run after each edit.
-_WITHOUT_FIXES = [*(rule.name for rule in RULES if rule.stage is Stage.WEIGHTS), "rows-damaged", "weights-damaged"]
+_SLOW_RULES = [rule.name for rule in RULES if rule.is_slow]
 
 
 @dataclass(frozen=True)
@@ -125,7 +123,7 @@ def fix(
     with tempfile.TemporaryDirectory(prefix="padwise-") as scratch:
         start: Draft = GgufDraft.of(source) if source.gguf else FolderDraft.of(source, Path(scratch))
         recheck = partial(check, against=original, ignore=ignore, weights=weights, trust_remote_code=trust_remote_code)
-        quick = partial(recheck, against=_for_each_edit(original, source, unsafe), ignore=[*ignore, *_WITHOUT_FIXES])
+        quick = partial(recheck, against=_for_each_edit(original, source, unsafe), ignore=[*ignore, *_SLOW_RULES])
         draft, fixed, refusals = _repaired(start, unsafe, quick)
         if target:
             report = _write(draft, target, source, partial(recheck, base=base), overwrite)

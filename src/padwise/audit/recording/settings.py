@@ -47,7 +47,13 @@ def samples(trainer: Any) -> bool:
 
 
 def teaches_preferences(trainer: Any) -> bool:
-    return hasattr(getattr(trainer, "args", None), "beta")  # the weight of the reference model
+    """Whether its rows are pairs of a chosen and a rejected answer, or answers with a verdict as in KTO."""
+    dataset = getattr(trainer, "train_dataset", None)
+    columns = list(getattr(dataset, "column_names", None) or ())
+    if not columns and isinstance(dataset, list) and dataset and isinstance(dataset[0], Mapping):
+        columns = list(dataset[0])
+    has_verdicts = "label" in columns and any(name.startswith("completion") for name in columns)
+    return has_verdicts or any(name.startswith("rejected") for name in columns)
 
 
 def settings_of(trainer: Any) -> dict[str, Any]:

@@ -144,8 +144,7 @@ def control_text_in_data(subject: Subject) -> Iterator[Problem]:
 def double_bos(subject: Subject) -> Iterator[Problem]:
     """Rendered text starts with BOS already, and the tokenizer adds another.
 
-    The model then starts from a pair that it never saw in training. [CLS] counts as BOS, and ready `input_ids` that
-    start with two count too.
+    The model then starts from a pair that it never saw in training. [CLS] counts as BOS.
     """
     if found := subject.scan.double_bos:
         yield Problem(
@@ -160,12 +159,12 @@ def double_eos(subject: Subject) -> Iterator[Problem]:
     """Rendered text ends with EOS already, and the tokenizer adds another.
 
     The model then gets an ending that it never saw in training, and one that pools its last token pools the wrong one.
-    [SEP] counts as EOS, and ready `input_ids` that end with two count too.
+    [SEP] counts as EOS.
     """
     if found := subject.scan.double_eos:
         yield Problem(
             f"There will be two EOS tokens at the end of {count(found.rows, 'row')}, which the model never saw.",
-            "Remove the EOS from the data, or tokenize it with add_special_tokens=False. If they are pads, add a mask.",
+            "Remove the EOS from the data, or tokenize it with add_special_tokens=False.",
             found,
         )
 

@@ -8,7 +8,7 @@ from enum import Enum
 from padwise.audit.batch.places import Places
 from padwise.audit.edits import Fix
 from padwise.audit.finding import Finding, Location, Severity
-from padwise.audit.rules.subject import Subject
+from padwise.audit.rules.subject import Needs, Subject
 from padwise.audit.scan.evidence import Evidence
 
 
@@ -45,6 +45,10 @@ class Rule:
     stage: Stage
     severities: tuple[Severity, ...]  # the usual one first
     check: Check
+    needs: Needs
+    explains: tuple[str, ...]
+    is_mendable_later: bool
+    is_slow: bool
 
     @property
     def summary(self) -> str:
@@ -69,5 +73,25 @@ class Rule:
             yield Finding(self.name, severity, *said, tuple(locations), rows, fixes, problem.drawing, problem.unchecked)
 
 
-def rule(name: str, stage: Stage, *severities: Severity) -> Callable[[Check], Rule]:
-    return lambda check: Rule(name, stage, severities, check)
+def rule(
+    name: str,
+    stage: Stage,
+    *severities: Severity,
+    needs: Needs = Needs.NOTHING,
+    explains: tuple[str, ...] = (),
+    is_mendable_later: bool = False,
+    is_slow: bool = False,
+) -> Callable[[Check], Rule]:
+    """Make a rule of a function.
+
+    Args:
+        name: What users ignore it by. Rules at two stages share a name only if they find the same fault.
+        stage: What it looks at.
+        severities: The usual one first.
+        needs: What must hold for it to apply.
+        explains: Batch rules whose warnings are left out for a row in which this one finds an error.
+        is_mendable_later: Its fault does not reach the weights, so `CheckCallback` lets the training go on.
+        is_slow: It has no fix, and `fix` does not apply it after each edit. Every rule on the weights is slow.
+    """
+    is_slow = is_slow or stage is Stage.WEIGHTS
+    return lambda check: Rule(name, stage, severities, check, needs, explains, is_mendable_later, is_slow)

@@ -56,12 +56,13 @@ def padding_changes_output(subject: Subject) -> Iterator[Problem]:
             return
 
 
-@rule("left-pad-needs-positions", Stage.RUN, "note")
-def left_pad_needs_positions(subject: Subject) -> Iterator[Problem]:
+@rule("positions-count-pads", Stage.RUN, "note")
+def positions_count_pads(subject: Subject) -> Iterator[Problem]:
     """Left padding with only a mask changes the model's results.
 
     The model has absolute positions and counts them from the first column, pads included. `generate` corrects for this;
-    a plain forward pass, as in training or scoring, does not.
+    a plain forward pass, as in training or scoring, does not. A batch that is padded so is the error
+    `left-pad-needs-positions`.
     """
     probe = subject.probe
     if not probe["left"].ok and probe["right"].ok:
@@ -74,12 +75,13 @@ def left_pad_needs_positions(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("packing-leaks", Stage.RUN, "note")
-def packing_leaks(subject: Subject) -> Iterator[Problem]:
-    """Sequences that are packed into one row see each other.
+@rule("packing-needs-care", Stage.RUN, "note")
+def packing_needs_care(subject: Subject) -> Iterator[Problem]:
+    """Sequences that are packed into one row would see each other.
 
     transformers separates them by their restarting positions only in some models, and only when there is no attention
     mask and no cache. A decoder makes a cache unless it is told not to, and a mask of all ones makes every model leak.
+    A batch that does leak is the error `packing-leaks`.
     """
     probe = subject.probe
     if probe["packed"].ok:

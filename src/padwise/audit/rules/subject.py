@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Flag, auto
 from functools import cached_property
 from typing import TypeVar
 
@@ -40,6 +41,15 @@ class Skip(Exception):
     """Raised by a rule that lacks what it needs, with the reason."""
 
 
+class Needs(Flag):
+    """What must hold for a rule to apply. Where it does not, the rule is left out, and is not listed as skipped."""
+
+    NOTHING = 0
+    MODEL_AT_REST = auto()  # A model in training has its batches, and `padwise check` will see the files that it saves.
+    TEMPLATE_IN_USE = auto()  # A run on plain documents never renders the chat template.
+    COLLATED_BATCH = auto()  # The rows of a file still await their collator.
+
+
 _Part = TypeVar("_Part")
 
 
@@ -62,6 +72,7 @@ class Subject:
     recorded: Training | None = None
     compared_with: Release | None = None
     server: Served | None = None
+    lacks: Needs = Needs.NOTHING
 
     @property
     def served(self) -> Served:

@@ -138,7 +138,7 @@ def _never_learned(subject: Subject, frozen: FrozenRows, used: set[int]) -> set[
     return found
 
 
-@rule("turn-end-not-stop", Stage.TRAINING, "warning")
+@rule("turn-end-not-stop", Stage.TRAINING, "warning", is_mendable_later=True)
 def turn_end_not_stop(subject: Subject) -> Iterator[Problem]:
     """An adapter is trained to end with a token that its base does not stop on.
 

@@ -157,14 +157,7 @@ class Scanner:
 
     def _observe_frame(self, seen: ShardScan, row: Row, plan: Plan) -> None:
         encoder = self._encoder
-        if plan.ready:
-            ids = plan.ready.input_ids
-            first, last = encoder.spec.bos or encoder.spec.cls, encoder.spec.eos or encoder.spec.sep
-            if first and ids[:2] == [first.id] * 2:
-                seen.double_bos.add(row, f"input_ids starts with {ids[:4]}")
-            if last and ids[-2:] == [last.id] * 2:
-                seen.double_eos.add(row, f"input_ids ends with {ids[-4:]}")
-        elif plan.form is not Form.CHAT:
+        if not plan.ready and plan.form is not Form.CHAT:  # ids are held against the batch rules
             opening, closing = plan.texts[0].text, plan.texts[-1].text
             if encoder.frame.opening and opening.lstrip().startswith(encoder.frame.opening):
                 seen.double_bos.add(row, excerpt(opening))

@@ -33,7 +33,7 @@ from padwise.sources import TokenizerSource
 from padwise.wording import listed, printable
 
 # The rules on faults that end up in the weights.
-_LEARNED = {rule.name for rule in RULES if rule.stage in (Stage.BATCH, Stage.TRAINING)} - {"turn-end-not-stop"}
+_LEARNED = {rule.name for rule in RULES if rule.stage in (Stage.BATCH, Stage.TRAINING) and not rule.is_mendable_later}
 
 
 class CheckCallback(TrainerCallback):  # type: ignore[misc]

@@ -13,6 +13,9 @@ from padwise.audit.rules.rule import Problem
 from padwise.audit.rules.subject import Skip, Subject
 from padwise.records.unpacking import Flags
 
+# Where an error leaves it unsure which tokens make up a sequence, these rules' warnings may only follow from it.
+ECHOES_OF_A_MISREAD_ROW = ("special-tokens-differ", "packing-leaks")
+
 
 class Wording(NamedTuple):
     severity: Severity

@@ -85,7 +85,7 @@ def _hidden_endings(batch: ParsedBatch, labels: NDArray[np.int64]) -> Flags:
     return np.asarray(is_end & ~trained & ~batch.firsts & shifted(trained & ~batch.pads) & ~has_ended)
 
 
-@rule("turn-end-not-stop", Stage.BATCH, "error")
+@rule("turn-end-not-stop", Stage.BATCH, "error", is_mendable_later=True)
 def turn_end_not_stop(subject: Subject) -> Iterator[Problem]:
     """The token that is trained to end a reply or a text is not one that the model stops on.
 

@@ -7,7 +7,7 @@ import numpy as np
 from padwise.audit.batch.parsed_batch import among, shifted
 from padwise.audit.batch.places import Places
 from padwise.audit.reference.difference import Cause
-from padwise.audit.rules.batch.differences import flags_of
+from padwise.audit.rules.batch.differences import ECHOES_OF_A_MISREAD_ROW, flags_of
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
 from padwise.checkpoint.settings import placeholder_ids
@@ -27,7 +27,7 @@ def _doubled(subject: Subject, wanted: frozenset[int]) -> Flags:
     return is_wanted
 
 
-@rule("double-bos", Stage.BATCH, "error")
+@rule("double-bos", Stage.BATCH, "error", explains=ECHOES_OF_A_MISREAD_ROW)
 def double_bos(subject: Subject) -> Iterator[Problem]:
     """A sequence starts with two BOS or [CLS] tokens.
 
@@ -43,7 +43,7 @@ def double_bos(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("double-eos", Stage.BATCH, "error")
+@rule("double-eos", Stage.BATCH, "error", explains=ECHOES_OF_A_MISREAD_ROW)
 def double_eos(subject: Subject) -> Iterator[Problem]:
     """A sequence ends with two EOS or [SEP] tokens.
 
@@ -59,12 +59,12 @@ def double_eos(subject: Subject) -> Iterator[Problem]:
         if flags.any():
             yield Problem(
                 "EOS is doubled at the end of a sequence, which the model never saw.",
-                "Encode with SafeTokenizer, or do not append EOS to the text.",
+                "Encode with SafeTokenizer, or do not append EOS to the text. If they are pads, add a mask.",
                 Places(flags, key),
             )
 
 
-@rule("id-out-of-range", Stage.BATCH, "error")
+@rule("id-out-of-range", Stage.BATCH, "error", explains=ECHOES_OF_A_MISREAD_ROW)
 def id_out_of_range(subject: Subject) -> Iterator[Problem]:
     """An id or a label is negative or past the embedding rows.
 

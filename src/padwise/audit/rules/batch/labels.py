@@ -7,8 +7,9 @@ from numpy.typing import NDArray
 
 from padwise.audit.batch.parsed_batch import ParsedBatch, among, shifted
 from padwise.audit.batch.places import Places
+from padwise.audit.rules.batch.differences import ECHOES_OF_A_MISREAD_ROW
 from padwise.audit.rules.rule import Problem, Stage, rule
-from padwise.audit.rules.subject import Subject
+from padwise.audit.rules.subject import Needs, Subject
 from padwise.records.record import IGNORE_INDEX
 from padwise.wording import count
 
@@ -40,7 +41,7 @@ def pad_trained(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("first-label-trained", Stage.BATCH, "error")
+@rule("first-label-trained", Stage.BATCH, "error", needs=Needs.COLLATED_BATCH)
 def first_label_trained(subject: Subject) -> Iterator[Problem]:
     """A sequence's first token is trained, after left padding or across a packed boundary.
 
@@ -80,7 +81,7 @@ def no_supervised_tokens(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("labels-misaligned", Stage.BATCH, "error", "warning")
+@rule("labels-misaligned", Stage.BATCH, "error", "warning", explains=ECHOES_OF_A_MISREAD_ROW)
 def labels_misaligned(subject: Subject) -> Iterator[Problem]:
     """Labels do not stand under the tokens that they are for.
 

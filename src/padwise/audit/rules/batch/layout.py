@@ -7,9 +7,9 @@ import numpy as np
 from padwise.audit.batch.parsed_batch import among, shifted
 from padwise.audit.batch.places import Places
 from padwise.audit.reference.difference import Cause
-from padwise.audit.rules.batch.differences import Wording, problems
+from padwise.audit.rules.batch.differences import ECHOES_OF_A_MISREAD_ROW, Wording, problems
 from padwise.audit.rules.rule import Problem, Stage, rule
-from padwise.audit.rules.subject import Skip, Subject
+from padwise.audit.rules.subject import Needs, Skip, Subject
 from padwise.records.record import IGNORE_INDEX
 from padwise.records.unpacking import sequence_starts
 
@@ -53,7 +53,7 @@ def empty_row(subject: Subject) -> Iterator[Problem]:
         yield Problem("A row has only pads.", "Remove empty texts, and cut before padding.", Places(found, "input_ids"))
 
 
-@rule("pad-attended", Stage.BATCH, "error")
+@rule("pad-attended", Stage.BATCH, "error", explains=ECHOES_OF_A_MISREAD_ROW)
 def pad_attended(subject: Subject) -> Iterator[Problem]:
     """Pads are not masked.
 
@@ -73,7 +73,7 @@ def pad_attended(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("real-token-masked", Stage.BATCH, "error")
+@rule("real-token-masked", Stage.BATCH, "error", explains=ECHOES_OF_A_MISREAD_ROW)
 def real_token_masked(subject: Subject) -> Iterator[Problem]:
     """The attention mask hides a token that is no pad.
 
@@ -120,7 +120,7 @@ def over_length(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("right-pad-generation", Stage.BATCH, "error")
+@rule("right-pad-generation", Stage.BATCH, "error", needs=Needs.COLLATED_BATCH)
 def right_pad_generation(subject: Subject) -> Iterator[Problem]:
     """A decoder's prompts are padded on the right.
 
@@ -135,7 +135,7 @@ def right_pad_generation(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("left-pad-needs-positions", Stage.BATCH, "error")
+@rule("left-pad-needs-positions", Stage.BATCH, "error", needs=Needs.COLLATED_BATCH)
 def left_pad_needs_positions(subject: Subject) -> Iterator[Problem]:
     """Rows are padded on the left, and their first real tokens do not get the model's first position.
 
@@ -185,7 +185,7 @@ def positions_jump(subject: Subject) -> Iterator[Problem]:
         yield Problem(message, remedy, Places(found, "position_ids"), "warning")
 
 
-@rule("packing-leaks", Stage.BATCH, "error", "warning")
+@rule("packing-leaks", Stage.BATCH, "error", "warning", explains=ECHOES_OF_A_MISREAD_ROW)
 def packing_leaks(subject: Subject) -> Iterator[Problem]:
     """Sequences share a row, and the model will not give each the result that it gets alone.
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from padwise.audit.finding import Location
 from padwise.audit.rules.rule import Problem, Stage, rule
-from padwise.audit.rules.subject import Subject
+from padwise.audit.rules.subject import Needs, Subject
 from padwise.checkpoint.files import TEMPLATE_FILE, TOKENIZER_CONFIG
 
 
@@ -13,7 +13,7 @@ def template_location(subject: Subject) -> Location:
     return Location(source, "chat_template" if source == TOKENIZER_CONFIG else None)
 
 
-@rule("template-fails", Stage.FILES, "error")
+@rule("template-fails", Stage.FILES, "error", needs=Needs.TEMPLATE_IN_USE)
 def template_fails(subject: Subject) -> Iterator[Problem]:
     """The chat template cannot render a user and assistant exchange.
 
@@ -29,12 +29,12 @@ def template_fails(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("double-bos", Stage.FILES, "note")
-def double_bos(subject: Subject) -> Iterator[Problem]:
+@rule("template-adds-bos", Stage.FILES, "note", needs=Needs.TEMPLATE_IN_USE)
+def template_adds_bos(subject: Subject) -> Iterator[Problem]:
     """The template and the tokenizer both add BOS.
 
     This is legitimate, and `apply_chat_template` gives one. But code that renders a chat to text and then tokenizes
-    it gets two, a start that the model never saw in training.
+    it gets two, a start that the model never saw in training. In data or a batch, that is the error `double-bos`.
     """
     if (chat := subject.chat) and (opening := subject.frame.opening) and chat.sample.lstrip().startswith(opening):
         yield Problem(

@@ -8,7 +8,7 @@ from padwise.audit.edits import SetRole, safe
 from padwise.audit.finding import Location
 from padwise.audit.release.tensors import lacks_adapter_weights
 from padwise.audit.rules.rule import Problem, Stage, rule
-from padwise.audit.rules.subject import NO_DATA, Subject
+from padwise.audit.rules.subject import NO_DATA, Needs, Subject
 from padwise.audit.running import NOT_APPLICABLE
 from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.checkpoint import (
@@ -190,7 +190,7 @@ def missing_vocabulary(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("stale-token-map", Stage.FILES, "warning")
+@rule("stale-token-map", Stage.FILES, "warning", needs=Needs.MODEL_AT_REST)
 def stale_token_map(subject: Subject) -> Iterator[Problem]:
     """`special_tokens_map.json` contradicts `tokenizer_config.json`.
 

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from padwise.audit.edits import Retype, SetKey, safe
 from padwise.audit.finding import Location, Severity
 from padwise.audit.rules.rule import Problem, Stage, rule
-from padwise.audit.rules.subject import Subject
+from padwise.audit.rules.subject import Needs, Subject
 from padwise.checkpoint.chat.matching import MARKER_SHAPE
 from padwise.checkpoint.gguf.file import CONTROL, KIND, NORMAL, PRE, SCORES, TOKENS, TYPES, UNUSED, USER_DEFINED, Gguf
 from padwise.checkpoint.gguf.obstacles import obstacle
@@ -258,7 +258,7 @@ def gguf_adds_eos(subject: Subject) -> Iterator[Problem]:
         yield _cured_by_setting(gguf, message, _ADD_EOS, _ADD_EOS, False)
 
 
-@rule("gguf-token-type", Stage.FILES, "error")
+@rule("gguf-token-type", Stage.FILES, "error", needs=Needs.MODEL_AT_REST)
 def gguf_token_type(subject: Subject) -> Iterator[Problem]:
     """In a GGUF file, a template marker or a role's token is typed as normal text, or as unused.
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from padwise.audit.edits import Fix, GrowRows, SetKey, SetRole, safe
 from padwise.audit.finding import Location
 from padwise.audit.rules.rule import Problem, Stage, rule
-from padwise.audit.rules.subject import NO_ROWS, Skip, Subject
+from padwise.audit.rules.subject import NO_ROWS, Needs, Skip, Subject
 from padwise.checkpoint.checkpoint import ROLES, Checkpoint
 from padwise.checkpoint.files import ADDED_TOKENS, CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, TOKENIZER_JSON
 from padwise.checkpoint.heads import Head
@@ -19,7 +19,7 @@ def _at(setting: Setting) -> Location:
     return Location(setting.source, setting.key)
 
 
-@rule("token-not-in-vocabulary", Stage.FILES, "error")
+@rule("token-not-in-vocabulary", Stage.FILES, "error", needs=Needs.MODEL_AT_REST)
 def token_not_in_vocabulary(subject: Subject) -> Iterator[Problem]:
     """A role names a token that no file gives an id.
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 from padwise.audit.edits import AddToken, Fix, SetRole, SetRoleId, safe, unsafe
 from padwise.audit.rules.rule import Problem, Stage, rule
-from padwise.audit.rules.subject import Skip, Subject
+from padwise.audit.rules.subject import Needs, Skip, Subject
 from padwise.checkpoint.files import TOKENIZER_CONFIG
 from padwise.checkpoint.settings import configured_ids, ids_in
 
 
-@rule("missing-pad", Stage.FILES, "warning")
+@rule("missing-pad", Stage.FILES, "warning", needs=Needs.MODEL_AT_REST)
 def missing_pad(subject: Subject) -> Iterator[Problem]:
     """There is no pad token.
 

@@ -9,7 +9,7 @@ from padwise.audit.finding import Location, Severity
 from padwise.audit.rules.model.markers import adding_markers, missing_markers
 from padwise.audit.rules.model.post_processor import framing_with, with_real_ids
 from padwise.audit.rules.rule import Problem, Stage, rule
-from padwise.audit.rules.subject import Subject
+from padwise.audit.rules.subject import Needs, Subject
 from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.checkpoint import ROLES
 from padwise.checkpoint.files import TOKENIZER_CONFIG, TOKENIZER_JSON
@@ -35,7 +35,7 @@ def _ids(subject: Subject, text: str) -> list[int]:
     return ids
 
 
-@rule("flag-ignored", Stage.FILES, "warning")
+@rule("flag-ignored", Stage.FILES, "warning", needs=Needs.MODEL_AT_REST)
 def flag_ignored(subject: Subject) -> Iterator[Problem]:
     """`add_bos_token` or `add_eos_token` is not what encoding does.
 
@@ -97,7 +97,7 @@ def stale_post_processor(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("marker-splits", Stage.FILES, "error", "warning")
+@rule("marker-splits", Stage.FILES, "error", "warning", needs=Needs.TEMPLATE_IN_USE)
 def marker_splits(subject: Subject) -> Iterator[Problem]:
     """A role token other than UNK, or a template marker, is not one id in every context.
 
@@ -152,7 +152,7 @@ def _context_that_splits(subject: Subject, marker: str, token_id: int) -> str | 
     return next((text for text in contexts if _ids(subject, text).count(token_id) < text.count(marker)), None)
 
 
-@rule("loaders-disagree", Stage.FILES, "warning", "note")
+@rule("loaders-disagree", Stage.FILES, "warning", "note", needs=Needs.MODEL_AT_REST)
 def loaders_disagree(subject: Subject) -> Iterator[Problem]:
     """transformers and the tokenizer's own file give different ids.
 
@@ -240,7 +240,7 @@ def _steps(pipeline: Any) -> list[str]:
     return [step["type"] for part in parts if part is not None for step in steps_of(part)]
 
 
-@rule("saved-padding", Stage.FILES, "warning")
+@rule("saved-padding", Stage.FILES, "warning", needs=Needs.MODEL_AT_REST)
 def saved_padding(subject: Subject) -> Iterator[Problem]:
     """`tokenizer.json` has padding or truncation saved in it.
 

@@ -7,7 +7,7 @@ from padwise.audit.finding import Location
 from padwise.audit.rules.model.chat import template_location
 from padwise.audit.rules.model.markers import adding_markers
 from padwise.audit.rules.rule import Problem, Stage, rule
-from padwise.audit.rules.subject import Skip, Subject
+from padwise.audit.rules.subject import Needs, Skip, Subject
 from padwise.audit.untrained import surely, untrained_tokens
 from padwise.checkpoint.chat.format import Ending
 from padwise.checkpoint.files import CONFIG, GENERATION_CONFIG
@@ -17,7 +17,7 @@ from padwise.checkpoint.stops import configured_stop_ids, stop_setting, unstoppe
 from padwise.wording import listed
 
 
-@rule("turn-end-not-stop", Stage.FILES, "error", "warning")
+@rule("turn-end-not-stop", Stage.FILES, "error", "warning", needs=Needs.TEMPLATE_IN_USE)
 def turn_end_not_stop(subject: Subject) -> Iterator[Problem]:
     """The token that ends an assistant's reply or tool call is not a stop id.
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from padwise.audit.finding import Location
 from padwise.audit.rules.model.chat import template_location
 from padwise.audit.rules.rule import Problem, Stage, rule
-from padwise.audit.rules.subject import Subject
+from padwise.audit.rules.subject import Needs, Subject
 from padwise.checkpoint.chat.form import ReasoningForm
 from padwise.checkpoint.chat.matching import any_of, shared_length
 from padwise.checkpoint.chat.probe import ASK, ASK_AGAIN, REPLY, REPLY_AGAIN, THOUGHT, Probe, after, calling, say
@@ -27,7 +27,7 @@ def _probe(subject: Subject) -> Probe | None:
     return Probe(template, chat.form) if chat and template and subject.spec.architecture.generates else None
 
 
-@rule("generation-prompt-differs", Stage.FILES, "warning", "note")
+@rule("generation-prompt-differs", Stage.FILES, "warning", "note", needs=Needs.TEMPLATE_IN_USE)
 def generation_prompt_differs(subject: Subject) -> Iterator[Problem]:
     """The generation prompt does not start a reply as the template starts one that is trained.
 
@@ -61,7 +61,7 @@ def generation_prompt_differs(subject: Subject) -> Iterator[Problem]:
         yield Problem(f"{difference} {found}. A fine-tune is served a start that it was not trained on.", remedy, where)
 
 
-@rule("generation-block-wrong", Stage.FILES, "warning")
+@rule("generation-block-wrong", Stage.FILES, "warning", needs=Needs.TEMPLATE_IN_USE)
 def generation_block_wrong(subject: Subject) -> Iterator[Problem]:
     """The template's `{% generation %}` block does not hold each reply with its turn end, or holds a user's text.
 
@@ -93,7 +93,7 @@ def generation_block_wrong(subject: Subject) -> Iterator[Problem]:
     )
 
 
-@rule("decoding-hides-marker", Stage.FILES, "warning", "note")
+@rule("decoding-hides-marker", Stage.FILES, "warning", "note", needs=Needs.TEMPLATE_IN_USE)
 def decoding_hides_marker(subject: Subject) -> Iterator[Problem]:
     """A tag around the model's reasoning or its tool calls is flagged as special.
 

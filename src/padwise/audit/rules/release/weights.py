@@ -40,7 +40,7 @@ _BETTER_THAN_CHANCE = 1.0
 _FAR_STATES = 0.2  # of the norm of the base's hidden states
 
 
-@rule("rows-damaged", Stage.RELEASE, "error", "warning")
+@rule("rows-damaged", Stage.RELEASE, "error", "warning", is_slow=True)
 def rows_damaged(subject: Subject) -> Iterator[Problem]:
     """Rows of the embeddings or of the output head are no longer those that the base learned.
 
@@ -122,7 +122,7 @@ def _damage(
         )
 
 
-@rule("weights-damaged", Stage.RELEASE, "error", "warning")
+@rule("weights-damaged", Stage.RELEASE, "error", "warning", is_slow=True)
 def weights_damaged(subject: Subject) -> Iterator[Problem]:
     """Tensors have lost what the base had learned: they were initialised anew, are zero or NaN, or are missing.
 

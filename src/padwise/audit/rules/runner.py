@@ -1,0 +1,95 @@
+"""Apply the rules to a subject, and tell each fault once."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
+from typing import TypeVar
+
+from padwise.audit.file_ignores import IGNORED_IN_SOME_FILES, FileIgnores
+from padwise.audit.finding import SEVERITIES, Finding, Skipped
+from padwise.audit.model_paths import ModelPaths
+from padwise.audit.rules.ownership import with_owner
+from padwise.audit.rules.registry import RULES
+from padwise.audit.rules.rule import Rule, Stage
+from padwise.audit.rules.subject import Skip, Subject
+
+MODEL_STAGES = (Stage.FILES, Stage.WEIGHTS, Stage.DATA, Stage.RUN)
+Outcome = tuple[list[Finding], list[Skipped]]
+
+
+_Result = TypeVar("_Result")
+
+
+def run_rules(
+    subject: Subject, ignore: Collection[str], stages: Collection[Stage], apply: Callable[[Rule], Iterable[_Result]]
+) -> tuple[list[_Result], list[Skipped]]:
+    """Gather what `apply` gives for each rule that applies to the subject, and list the rules that could not run."""
+    results: list[_Result] = []
+    skipped: list[Skipped] = []
+    for rule in RULES:
+        if rule.stage not in stages or rule.needs & subject.lacks:
+            continue
+        try:
+            if rule.name in ignore:
+                raise Skip("ignored")
+            # One at a time: a rule can find something, and then lack what it needs.
+            for result in apply(rule):
+                results.append(result)
+        except Skip as reason:
+            skipped.append(Skipped(rule.name, str(reason)))
+    return results, skipped
+
+
+def apply_rules(subject: Subject, ignore: Collection[str], stages: Collection[Stage]) -> Outcome:
+    """Give the findings of any stage but that of batches, whose problems `audit_batches` gathers first."""
+    file_ignores = FileIgnores.of(ignore)
+
+    def findings_of(rule: Rule) -> Iterator[Finding]:
+        base = subject.base if rule.stage is Stage.RELEASE else None
+        for finding in _outside_ignored_files(rule, subject, file_ignores):
+            yield with_owner(finding, subject.checkpoint, base)
+
+    findings, skipped = run_rules(subject, ignore, stages, findings_of)
+    return joined((_told_once(findings), skipped))
+
+
+def _told_once(findings: Iterable[Finding]) -> list[Finding]:
+    """Findings that say the same become one, with the places of all."""
+    merged: dict[tuple[str, str], Finding] = {}
+    for finding in findings:
+        first = merged.setdefault(key := (finding.rule, finding.message), finding)
+        if first is not finding:
+            merged[key] = replace(first, locations=tuple(dict.fromkeys(first.locations + finding.locations)))
+    return list(merged.values())
+
+
+def _outside_ignored_files(rule: Rule, subject: Subject, ignores: FileIgnores) -> Iterator[Finding]:
+    if rule.name not in ignores.rules or rule.stage is Stage.TRAINING:
+        yield from rule.findings(subject)
+        return
+    scan, checkpoint = subject.scan_or_reason, subject.checkpoint
+    seen = scan if isinstance(scan, str) else scan.seen_by(rule.name)
+    has_left_out = seen is not scan
+    for finding in rule.findings(replace(subject, scan_or_reason=seen)):
+        if rule.stage is not Stage.DATA and ignores.hides(finding, ModelPaths.of(checkpoint), checkpoint.name):
+            has_left_out = True
+        else:
+            yield finding
+    if has_left_out:
+        raise Skip(IGNORED_IN_SOME_FILES)
+
+
+def joined(*outcomes: Outcome) -> Outcome:
+    """With the worst finding first. A rule that found something does not count as skipped.
+
+    Where a rule has a check at two stages, a finding is left out if an earlier outcome has one as bad from that rule.
+    """
+    findings: list[Finding] = []
+    for found, _ in outcomes:
+        told = {
+            (each.rule, severity) for each in findings for severity in SEVERITIES[SEVERITIES.index(each.severity) :]
+        }
+        findings += [each for each in found if (each.rule, each.severity) not in told]
+    skipped = [each for _, left_out in outcomes for each in left_out]
+    raised = {finding.rule for finding in findings}
+    findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
+    return findings, [each for each in dict.fromkeys(skipped) if each.rule not in raised]
