@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from padwise.batching.packing.dataset import pack_dataset
     from padwise.batching.packing.plan import PackingPlan, plan_packing
     from padwise.batching.sampler import TokenBudgetSampler
+    from padwise.checkpoint.conventions import Conventions
     from padwise.checkpoint.spec import TokenSpec
     from padwise.editing.add_tokens import add_tokens
     from padwise.editing.fix import fix
@@ -54,6 +55,7 @@ __all__ = [
     "Cluster",
     "Collator",
     "Completion",
+    "Conventions",
     "DataError",
     "Embedder",
     "Entity",
@@ -96,6 +98,7 @@ _MODULE_OF = {
     "Cluster": "jobs.cluster",
     "Collator": "batching.collator",
     "Completion": "runtime.generation.request",
+    "Conventions": "checkpoint.conventions",
     "Embedder": "runtime.pooling.embedder",
     "Entity": "runtime.pooling.entities",
     "Example": "encoding.example",

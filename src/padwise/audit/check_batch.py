@@ -11,6 +11,7 @@ from padwise.audit.reference.reference import Reference
 from padwise.audit.report.report import Report
 from padwise.audit.rules.registry import require_known
 from padwise.batching.collator import Task
+from padwise.checkpoint.conventions import Conventions
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.spec import build_spec
 from padwise.errors import require_one_of
@@ -27,6 +28,7 @@ def check_batch(
     tokenizer: TokenizerSource | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    conventions: Conventions | None = None,
 ) -> Report:
     """Find what would go wrong, without an error, in `model(**batch)`.
 
@@ -45,11 +47,14 @@ def check_batch(
         tokenizer: A hub id, a path or a loaded tokenizer, to use in place of the model's own.
         revision: The branch, tag or commit of a hub model.
         trust_remote_code: Run Python code that comes with the model. Without this, none runs.
+        conventions: How the model takes positions and labels, for one that is not a transformers class.
     """
     ignore = [ignore] if isinstance(ignore, str) else ignore
     require_known(ignore)
     require_one_of("task", task, (*get_args(Task), None))
-    checkpoint = read_checkpoint(model, tokenizer=tokenizer, revision=revision, trust_remote_code=trust_remote_code)
+    checkpoint = read_checkpoint(
+        model, tokenizer=tokenizer, revision=revision, trust_remote_code=trust_remote_code, conventions=conventions
+    )
     checkpoint.require_readable()
     reference = Reference(checkpoint, build_spec(checkpoint))
     parsed, execution = read_batch(batch, reference, task), Execution.of(checkpoint.model)

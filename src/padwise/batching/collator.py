@@ -13,6 +13,8 @@ from padwise.batching.pad_limits import PadLimits
 from padwise.batching.padding import Layout, Side, choose_pad_id, model_inputs
 from padwise.batching.sequences import PerToken, class_labels, has_token_labels, integers, sequences_in
 from padwise.batching.trainer_columns import KeepsItsColumns
+from padwise.checkpoint.architecture import shifts_labels
+from padwise.checkpoint.conventions import Conventions
 from padwise.checkpoint.heads import Head
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.spec import TokenSpec, build_spec
@@ -53,6 +55,7 @@ class Collator(KeepsItsColumns):
         tokenizer: A hub id, a path or a loaded tokenizer, to use in place of the model's own.
         revision: The branch, tag or commit of a hub model.
         trust_remote_code: Run Python code that comes with the model. Without this, none runs.
+        conventions: How the model takes positions and labels, for one that is not a transformers class.
     """
 
     def __init__(
@@ -70,6 +73,7 @@ class Collator(KeepsItsColumns):
         tokenizer: TokenizerSource | None = None,
         revision: str | None = None,
         trust_remote_code: bool = False,
+        conventions: Conventions | None = None,
     ) -> None:
         super().__init__()
         require_one_of("task", task, get_args(Task))
@@ -85,9 +89,13 @@ class Collator(KeepsItsColumns):
             raise PadwiseError(
                 f"task={task!r} needs a row for each sequence, even after padwise.unpad. Leave out flat."
             )
-        checkpoint = read_checkpoint(model, tokenizer=tokenizer, revision=revision, trust_remote_code=trust_remote_code)
+        checkpoint = read_checkpoint(
+            model, tokenizer=tokenizer, revision=revision, trust_remote_code=trust_remote_code, conventions=conventions
+        )
         checkpoint.require_readable()
         self.spec: TokenSpec = build_spec(checkpoint)
+        is_causal_decoder = task == "causal" and self.spec.architecture.kind == "decoder"
+        self._shifts_for_model = is_causal_decoder and shifts_labels(checkpoint) is False
         self._is_unpadded = is_unpadded(checkpoint.model)
         if flat and not self._is_unpadded:
             raise PadwiseError(f"With flat=True, this model's sequences {_NEEDS_UNPAD}")
@@ -163,7 +171,10 @@ class Collator(KeepsItsColumns):
     def _label(self, sequences: Sequence[PerToken], *, have_neighbours: bool) -> None:
         for sequence in sequences:
             labels = sequence.setdefault("labels", sequence["input_ids"].copy())
-            if have_neighbours:
+            if self._shifts_for_model:
+                if ((labels == sequence["input_ids"]) | (labels == IGNORE_INDEX)).all():  # or they are shifted already
+                    sequence["labels"] = np.append(labels[1:], IGNORE_INDEX)
+            elif have_neighbours:
                 labels[0] = IGNORE_INDEX  # or the pad or the sequence before it would be taught to predict it
 
     def _padded(self, sequences: Sequence[PerToken]) -> dict[str, Any]:

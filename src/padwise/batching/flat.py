@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from padwise.batching.lengths import steps_within
+from padwise.checkpoint.checkpoint import UNPADDED
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
 # The attribute that `padwise.unpad` leaves on a model's backbone, and how the names of its attentions start.
-UNPADDED = "padwise_ragged"
 
 
 def is_unpadded(model: "PreTrainedModel | None") -> bool:

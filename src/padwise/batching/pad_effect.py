@@ -4,7 +4,6 @@ They do through a convolution or a recurrence, through windows and chunks that c
 keeps its top k keys: among keys with equal scores, `torch.topk` chooses by the width of the batch.
 """
 
-import copy
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
@@ -19,11 +18,11 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from padwise.batching.blank_weights import without_blank_weights
-from padwise.batching.flat import UNPADDED
 from padwise.batching.pad_limits import PadLimits, Place
 from padwise.batching.padding import Side
-from padwise.batching.samples import CopyingBeforeWrites, require_close, sample_sequences, without_dropout
+from padwise.batching.samples import require_close, sample_sequences
 from padwise.batching.spans import SHORT_SPAN, short_spans, span_sizes
+from padwise.checkpoint.loaded.stand_in import CopyingBeforeWrites, stand_in, without_dropout
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import ModelError, suppress_unless_out_of_memory
@@ -51,7 +50,7 @@ def measure_pad_limits(model: PreTrainedModel, spec: TokenSpec, places: Collecti
             limits = replace(limits, safe_widths=dict.fromkeys(places, swapped_up_to))
         if architecture.kind == "encoder-decoder":
             return limits
-        probe = _Probe(_stand_in(model), spec, pad_id, min(_WIDTH, limits.rope_limit or _WIDTH))
+        probe = _Probe(stand_in(model), spec, pad_id, min(_WIDTH, limits.rope_limit or _WIDTH))
         limits = replace(limits, safe_widths={**limits.safe_widths, **probe.safe_widths(places)})
         return replace(limits, top_k_budget=probe.top_k_budget())
     return limits
@@ -61,21 +60,6 @@ def safe_width(model: PreTrainedModel, spec: TokenSpec, side: Side, pad_id: int)
     """Return the widest batch in which pads on this side change no result, or None if none is known to."""
     limits = measure_pad_limits(model, spec, [side], pad_id)
     return min((each for each in (limits.safe_widths.get(side), limits.top_k_budget) if each is not None), default=None)
-
-
-def _stand_in(module: Any) -> Any:
-    """The same weights in modules of its own. A model may change itself when it sees a short input."""
-    twin = copy.copy(module)
-    twin._modules = {name: child if child is None else _stand_in(child) for name, child in module._modules.items()}
-    twin._buffers = dict(module._buffers)
-    twin._parameters = {
-        name: nn.Parameter(weight.data, requires_grad=False) if type(weight) is nn.Parameter else weight
-        for name, weight in module._parameters.items()
-    }
-    if not hasattr(module, "_hf_hook"):  # by which accelerate moves weights and inputs between devices
-        for name in ("forward", UNPADDED):  # a wrapper and its state, which would run the original
-            vars(twin).pop(name, None)
-    return twin
 
 
 class _StopAtFirstProduct(TorchFunctionMode):
@@ -91,7 +75,7 @@ def _longest_on_other_layers(model: PreTrainedModel, spec: TokenSpec) -> int:
     """Return the length up to which the model swaps in other layers, as BigBird does full attention. Mostly 0."""
 
     def keeps_layers(length: int) -> bool:
-        twin = _stand_in(model)
+        twin = stand_in(model)
         twin = twin.get_encoder() if spec.architecture.kind == "encoder-decoder" else twin.base_model
         layers, (ids,) = list(twin.modules()), sample_sequences(spec, [length])
         with suppress_unless_out_of_memory(), _StopAtFirstProduct():

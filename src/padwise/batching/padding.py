@@ -55,7 +55,9 @@ class Layout:
 def model_inputs(spec: TokenSpec, layout: Layout, sequences: Sequence[Any], pad_id: int) -> dict[str, NDArray[Any]]:
     """The ids, mask and positions with which each sequence gets the result that it gets alone."""
     inputs = {"input_ids": layout.pad(sequences, pad_id), "attention_mask": layout.mask()}
-    if spec.architecture.takes_positions:
+    # Under pads on the right a model's own count is right, wherever it starts.
+    is_left_to_the_model = spec.architecture.position_offset is None and not layout.starts.any()
+    if spec.architecture.takes_positions and not is_left_to_the_model:
         inputs["position_ids"] = layout.positions(spec.position_offset)
     return inputs
 

@@ -1,6 +1,7 @@
-"""How a model treats positions and padding, read from its config and the source of its class.
+"""How a model treats positions and padding.
 
-The source is parsed and never imported, so this needs neither torch nor a list of model names.
+Its conventions are those that the caller declared, or else those that a loaded model shows. What remains comes from the
+config and the source of the model's class, which is parsed and never imported. With no source, it is unknown.
 """
 
 import ast
@@ -13,8 +14,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.conventions import Conventions
 from padwise.checkpoint.heads import Head, class_name, head_named_by, read_head
-from padwise.checkpoint.settings import config_setting, ids_in
+from padwise.checkpoint.settings import LOADED_MODEL, Setting, config_setting, ids_in
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 Kind = Literal["decoder", "encoder", "encoder-decoder"]
 
 _RELATIVE_POSITIONS = re.compile("rotary|alibi", re.IGNORECASE)
+_FOLLOWS_PAD = "def create_position_ids_from_input_ids"
+_FIXED_OFFSET = re.compile(r"arange\(config.max_position_embeddings\).expand\(\(1, -1\)\) \+ (\d+)")
 _MASK_BY_POSITION = re.compile(
     r'(create_\w*mask|mask_function)\([^()]*position_ids=|mask_kwargs = \{[^}]*"position_ids"'
 )
@@ -44,7 +48,7 @@ class Architecture:
     separates_by_position: bool  # with no mask and no cache, transformers keeps its packed sequences apart
     config_pad_id: int | None
     head: Head
-    shifts_labels: bool = True  # a causal head holds each output against the next label, and not against its own
+    position_offset: Setting | None  # None if nothing says how the model counts positions
     has_own_attention: bool = False  # which bypasses transformers' attention interface
 
     @property
@@ -72,13 +76,31 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
         family = [name, *_classes_and_positions(source)]
         kind = "decoder" if setting("is_decoder") or _is_decoder(family, "cls" in checkpoint.role_texts) else "encoder"
 
-    takes_positions = kind != "encoder-decoder" and _takes_positions(model, name, source)
+    measured = Conventions()
+    if model is not None and kind != "encoder-decoder":
+        from padwise.checkpoint.loaded.conventions import measure_positions
+
+        measured = measure_positions(model)
+    pad_id = next(iter(ids_in(pad := config_setting(checkpoint, "pad_token_id"))), None)
+    read = _positions_in_source(checkpoint, name, kind, pad_id)
+    known = checkpoint.declared.over(measured).over(read)
+    offset, takes_positions, is_absolute = (
+        known.position_offset,
+        bool(known.takes_positions),
+        known.has_absolute_positions,
+    )
+    if checkpoint.declared.position_offset is not None:
+        offset_source = "the declared conventions"
+    elif measured.position_offset is not None:
+        offset_source = LOADED_MODEL
+    else:
+        offset_source = (
+            pad.source if offset and pad and _FOLLOWS_PAD in source else f"class default ({name or 'PreTrainedModel'})"
+        )
+    starts_after_pad = pad_id is not None and measured.position_offset == pad_id + 1
+    follows_pad = _FOLLOWS_PAD in source or (starts_after_pad and measured.counts_columns is False)
     # With no position table, a model that takes no positions has relative ones or none, and left padding is harmless.
-    has_position_table = (setting("max_position_embeddings") or 0) > 0
-    is_relative = _RELATIVE_POSITIONS.search(source) or setting("position_biased_input") is False
-    is_absolute = bool(source) and has_position_table and not is_relative
-    follows_pad = "def create_position_ids_from_input_ids" in source
-    follows_mask = "cumsum(attention_mask" in source and "position_ids = torch.arange" not in source
+    has_position_table = is_absolute or (setting("max_position_embeddings") or 0) > 0
     return Architecture(
         name=name or None,
         kind=kind,
@@ -90,13 +112,46 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
         pools_last_column=setting("summary_type") == "last",
         pools_by_pad=kind == "decoder" and head is Head.SEQUENCE_CLASSIFIER,
         can_pad_left=takes_positions or not has_position_table,
-        counts_columns=is_absolute and not follows_pad and not follows_mask,
-        has_absolute_positions=is_absolute,
+        counts_columns=bool(is_absolute) and known.counts_columns is not False,
+        has_absolute_positions=bool(is_absolute),
         separates_by_position=bool(_MASK_BY_POSITION.search(source)) and "nn.Conv1d" not in source,
-        config_pad_id=next(iter(ids_in(config_setting(checkpoint, "pad_token_id"))), None),
+        config_pad_id=pad_id,
         head=head,
         has_own_attention=bool(re.search(r"class \w+Attention\(", source)) and "ALL_ATTENTION_FUNCTIONS" not in source,
-        shifts_labels=name not in _classes_with_unshifted_loss(source),
+        position_offset=None if offset is None and is_absolute is None else Setting(offset or 0, offset_source),
+    )
+
+
+def shifts_labels(checkpoint: Checkpoint) -> bool | None:
+    """Return whether a causal head holds each output against the next label, or None if that is unknown."""
+    if checkpoint.declared.shifts_labels is not None:
+        return checkpoint.declared.shifts_labels
+    if checkpoint.model is not None:
+        from padwise.checkpoint.loaded.conventions import measure_label_shift
+
+        if (measured := measure_label_shift(checkpoint.core_model)) is not None:
+            return measured
+    source = modeling_source(checkpoint.config)
+    return class_name(checkpoint) not in _classes_with_unshifted_loss(source) if source else None
+
+
+def _positions_in_source(checkpoint: Checkpoint, name: str, kind: Kind, pad_id: int | None) -> Conventions:
+    source = modeling_source(checkpoint.config)
+    takes_positions = kind != "encoder-decoder" and _takes_positions(checkpoint.core_model, name, source)
+    if not source:
+        return Conventions(takes_positions=takes_positions)
+    table, biased = (config_setting(checkpoint, key) for key in ("max_position_embeddings", "position_biased_input"))
+    is_relative = bool(_RELATIVE_POSITIONS.search(source)) or (biased is not None and biased.value is False)
+    follows_mask = "cumsum(attention_mask" in source and "position_ids = torch.arange" not in source
+    if _FOLLOWS_PAD in source and pad_id is not None:
+        offset = max(pad_id + 1, 0)
+    else:
+        offset = int(fixed[1]) if (fixed := _FIXED_OFFSET.search(source)) else 0
+    return Conventions(
+        takes_positions=takes_positions,
+        has_absolute_positions=table is not None and (table.value or 0) > 0 and not is_relative,
+        position_offset=offset if takes_positions else 0,
+        counts_columns=_FOLLOWS_PAD not in source and not follows_mask,
     )
 
 
@@ -118,12 +173,13 @@ def _is_decoder(family: list[str], has_cls: bool) -> bool:
 
 
 def modeling_source(config: "PreTrainedConfig") -> str:
-    """The text of modeling_x.py, which stands beside configuration_x.py; empty if there is none."""
-    if config is None:
-        return ""
-    path = Path(sys.modules[type(config).__module__].__file__ or "")
-    modeling = path.with_name(path.name.replace("configuration_", "modeling_"))
-    return modeling.read_text(encoding="utf-8") if modeling != path and modeling.is_file() else ""
+    """Return the modeling_x.py beside the configuration_x.py of the config's class or a parent, or else no text."""
+    for each in type(config).__mro__:
+        path = Path(getattr(sys.modules.get(each.__module__), "__file__", None) or "unsaved")
+        modeling = path.with_name(path.name.replace("configuration_", "modeling_"))
+        if modeling != path and modeling.is_file() and each.__module__ != "transformers.configuration_utils":
+            return modeling.read_text(encoding="utf-8")
+    return ""
 
 
 def _takes_positions(model: "PreTrainedModel", name: str, source: str) -> bool:

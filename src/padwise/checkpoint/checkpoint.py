@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from padwise.checkpoint.chat.form import MessageForm
 from padwise.checkpoint.chat.format import ChatFormat, learn_format
 from padwise.checkpoint.chat.template import ChatTemplate
+from padwise.checkpoint.conventions import Conventions
 from padwise.checkpoint.copying import fresh_backend, own_copy
 from padwise.checkpoint.files import (
     CONFIG,
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 
 ROLES = ("pad", "bos", "eos", "unk", "cls", "sep", "mask")
+UNPADDED = "padwise_ragged"  # the attribute in which `unpad` keeps its state on a module
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Checkpoint:
     gguf: Gguf | None = None
     base_problem: str = ""  # why an adapter's base cannot be read. `files` are then empty
     reads_weights: bool = True
+    declared: Conventions = field(default_factory=Conventions)
 
     @property
     def name(self) -> str:

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, TypeGuard
 
 from padwise.checkpoint.checkpoint import NO_BASE, NO_VOCABULARY, OWN_TOKENIZER, TRUST_CODE, Checkpoint
+from padwise.checkpoint.conventions import Conventions
 from padwise.checkpoint.files import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -46,6 +48,7 @@ def read_checkpoint(
     revision: str | None = None,
     trust_remote_code: bool = False,
     base: Name | None = None,
+    conventions: Conventions | None = None,
 ) -> Checkpoint:
     """Read a hub id, a path, or a loaded model or tokenizer, in order to use it. Downloads no weights."""
     if isinstance(model, Checkpoint):
@@ -59,7 +62,7 @@ def read_checkpoint(
         base=base,
     )
     _require_usable(checkpoint)
-    return checkpoint
+    return replace(checkpoint, declared=conventions) if conventions else checkpoint
 
 
 def read_original(model: ModelSource, *, base: Name | None, trust_remote_code: bool) -> Checkpoint:

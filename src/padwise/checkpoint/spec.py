@@ -8,6 +8,7 @@ from typing import Any, Literal
 from padwise.checkpoint.architecture import Architecture, read_architecture
 from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.checkpoint import ROLES, Checkpoint, token_text
+from padwise.checkpoint.conventions import Conventions
 from padwise.checkpoint.files import TOKEN_MAP, TOKENIZER_CONFIG, TOKENIZER_JSON
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.settings import LOADED_MODEL, Setting, class_default, config_setting, generation_setting, ids_in
@@ -58,7 +59,7 @@ class TokenSpec:
         markers: What the chat template writes around turns, such as <|im_start|>.
         stop_ids: The configured stop ids, on which transformers' `generate` stops.
         padding_side: The tokenizer's own setting.
-        position_offset: A first token's position: 0, or the pad id + 1 in RoBERTa's family.
+        position_offset: A first token's position: 0, or the pad id + 1 in RoBERTa's family. 0 if unknown.
         embedding_rows: How many ids the model has rows for. None if unknown.
         context_length: The most tokens in a sequence. None if unknown.
         architecture: What kind of model it is, and how it takes positions.
@@ -95,6 +96,7 @@ class TokenSpec:
         chat_template: str | os.PathLike[str] | None = None,
         revision: str | None = None,
         trust_remote_code: bool = False,
+        conventions: Conventions | None = None,
     ) -> "TokenSpec":
         """Read a model's files. No weights are downloaded.
 
@@ -104,6 +106,7 @@ class TokenSpec:
             chat_template: A Jinja template, as text or as a file's path, to use in place of the model's own.
             revision: The branch, tag or commit of a hub model.
             trust_remote_code: Run Python code that comes with the model. Without this, none runs.
+            conventions: How the model takes positions and labels, for one that is not a transformers class.
         """
         checkpoint = read_checkpoint(
             model,
@@ -111,6 +114,7 @@ class TokenSpec:
             chat_template=chat_template,
             revision=revision,
             trust_remote_code=trust_remote_code,
+            conventions=conventions,
         )
         checkpoint.require_readable()
         return build_spec(checkpoint)
@@ -127,16 +131,16 @@ class TokenSpec:
 
 def build_spec(checkpoint: Checkpoint) -> TokenSpec:
     architecture = read_architecture(checkpoint)
-    offset = _position_offset(checkpoint, architecture)
+    offset = architecture.position_offset.value if architecture.position_offset else 0
     settings = {
         "stop_ids": stop_setting(checkpoint),
         "padding_side": _padding_side(checkpoint),
-        "position_offset": offset,
+        "position_offset": architecture.position_offset,
         "embedding_rows": _embedding_rows(checkpoint),
-        "context_length": _context_length(checkpoint, offset.value),
+        "context_length": _context_length(checkpoint, offset if architecture.positions_follow_pad else 0),
     }
     values: dict[str, Any] = {name: setting and setting.value for name, setting in settings.items()}
-    values["stop_ids"] = ids_in(settings["stop_ids"])
+    values |= {"stop_ids": ids_in(settings["stop_ids"]), "position_offset": offset}
     values |= {role: _role(checkpoint, role) for role in ROLES}
     return TokenSpec(
         **values,
@@ -201,13 +205,6 @@ def _padding_side(checkpoint: Checkpoint) -> Setting:
         return Setting(tokenizer.padding_side, "the loaded tokenizer")
     is_default = tokenizer.padding_side == type(tokenizer).padding_side
     return Setting(tokenizer.padding_side, class_default(tokenizer) if is_default else TOKENIZER_JSON)
-
-
-def _position_offset(checkpoint: Checkpoint, architecture: Architecture) -> Setting:
-    pad = config_setting(checkpoint, "pad_token_id")
-    if pad and architecture.positions_follow_pad and architecture.takes_positions and ids_in(pad):
-        return Setting(ids_in(pad)[0] + 1, pad.source)
-    return Setting(0, f"class default ({architecture.name or 'PreTrainedModel'})")
 
 
 def _embedding_rows(checkpoint: Checkpoint) -> Setting | None:

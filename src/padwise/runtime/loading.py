@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from padwise.batching.samples import CopyingBeforeWrites
 from padwise.checkpoint.architecture import Architecture, rope_limit
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.heads import Head
+from padwise.checkpoint.loaded.stand_in import CopyingBeforeWrites
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.errors import (

@@ -10,11 +10,11 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
-from padwise.batching.samples import without_dropout
 from padwise.checkpoint.architecture import Architecture
 from padwise.checkpoint.checkpoint import Checkpoint, inside_wrappers
 from padwise.checkpoint.files import CONFIG
 from padwise.checkpoint.heads import Head
+from padwise.checkpoint.loaded.stand_in import without_dropout
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.errors import ModelError, first_line
 from padwise.runtime.adapters import attached, head_options, merged

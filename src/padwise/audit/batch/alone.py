@@ -13,8 +13,8 @@ from torch import Tensor
 from padwise.audit.batch.examined import AloneResult
 from padwise.audit.batch.execution import Execution
 from padwise.audit.batch.parsed_batch import ParsedBatch
-from padwise.batching.samples import without_dropout
 from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.loaded.stand_in import without_dropout
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import BatchError, PadwiseError, first_line
 from padwise.records.record import IGNORE_INDEX, LOSS_MASKS

@@ -36,6 +36,7 @@ class ParsedBatch:
     whole: "ParsedBatch | None" = None  # if these are only the prompts of a batch: that batch
     last_targets: NDArray[np.int64] | None = None  # on a sequence's last token: the one that only its labels hold
     sees_next: Flags | None = None  # by its own mask
+    model_shifts_labels: bool | None = True  # None if that is unknown, and they were read as if it did
     predicts_tokens: bool = True  # False if the loss was seen to read the model otherwise, as a head of one's own does
 
     @property

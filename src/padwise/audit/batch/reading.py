@@ -53,8 +53,10 @@ def read_batch(
             raise PadwiseError(f"The batch's {key!r} has the shape {values.shape}, and 'input_ids' {ids.shape}.{hint}")
 
     shifts, targets = np.zeros(len(ids), np.int64), None
+    model_shifts: bool | None = True
     if task == "causal" and labels is not None:
-        needed = int(is_shifted or not spec.architecture.shifts_labels)
+        model_shifts = False if is_shifted else reference.shifts_labels
+        needed = int(model_shifts is False)
         targets = labels if needed else None
         labels, shifts = _in_line(labels, ids, needed)
         labels = _without_stand_in_endings(labels, ids, reference.roles)
@@ -77,6 +79,7 @@ def read_batch(
         any(batch.get(key) is not None for key in MEDIA_INPUTS),
         absent,
         sees_next=sees_next,
+        model_shifts_labels=model_shifts,
         predicts_tokens=labels is not None or batch.get("predicts_tokens", True),
     )
     parsed = parsed if targets is None else _with_last_targets(parsed, targets)

@@ -8,6 +8,7 @@ from padwise.audit.reference.difference import Cause, Difference, FoundSequence,
 from padwise.audit.reference.documents import DocumentReference
 from padwise.audit.reference.frames import FrameReference
 from padwise.audit.reference.roles import RoleIds
+from padwise.checkpoint.architecture import shifts_labels
 from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
@@ -35,6 +36,10 @@ class Reference:
         except TemplateError:
             is_sound = False
         return None if is_sound else "the chat template fails, or its turns cannot be found in ids"
+
+    @cached_property
+    def shifts_labels(self) -> bool | None:
+        return shifts_labels(self.checkpoint)
 
     @cached_property
     def chats(self) -> ChatReference | None:

@@ -63,7 +63,8 @@ def print_findings(report: Results, console: Console) -> None:
 
 
 def _tokens(spec: TokenSpec) -> Iterator[RenderableType]:
-    facts = [f"pads on the {spec.padding_side}", f"positions from {spec.position_offset}"]
+    facts = [f"pads on the {spec.padding_side}"]
+    facts += [f"positions from {spec.position_offset}"] if spec.architecture.position_offset else []
     facts += [f"{spec.embedding_rows:,} embedding rows"] if spec.embedding_rows else []
     facts += [f"context {spec.context_length:,}"] if spec.context_length else []
     yield heading("Tokens", ", ".join(facts))

@@ -13,8 +13,9 @@ from transformers import PreTrainedModel
 from padwise.batching.blank_weights import without_blank_weights
 from padwise.batching.flat import boundary_inputs
 from padwise.batching.padding import Layout, choose_pad_id, model_inputs
-from padwise.batching.samples import require_close, sample_sequences, without_dropout
+from padwise.batching.samples import require_close, sample_sequences
 from padwise.batching.spans import short_spans
+from padwise.checkpoint.loaded.stand_in import without_dropout
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import ModelError, raise_if_out_of_memory

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from padwise.batching.flat import UNPADDED
+from padwise.checkpoint.checkpoint import UNPADDED
 from padwise.errors import ModelError
 from padwise.runtime.unpad import varlen
 from padwise.runtime.unpad.current import current

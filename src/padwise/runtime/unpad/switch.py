@@ -12,6 +12,7 @@ from padwise.batching.pad_effect import measure_pad_limits
 from padwise.batching.pad_limits import PadLimits, Place
 from padwise.batching.padding import choose_pad_id
 from padwise.batching.trainer_import import change_trainer
+from padwise.checkpoint.architecture import shifts_labels
 from padwise.checkpoint.checkpoint import Checkpoint, inside_wrappers
 from padwise.checkpoint.files import ModelFiles
 from padwise.checkpoint.heads import Head
@@ -63,9 +64,10 @@ def unpad(model: Model, share_prefixes: bool = True) -> Model:
         _require_whole_weights(core)
         unwrap(core)  # if its attention was changed after an earlier call
         try:
-            spec = build_spec(Checkpoint(ModelFiles(""), ModelFiles(""), core.config, model=core))
+            spec = build_spec(checkpoint := Checkpoint(ModelFiles(""), ModelFiles(""), core.config, model=core))
             limits = measure_pad_limits(core, spec, get_args(Place), choose_pad_id(spec))
-            make_ragged(core, spec).planner.limits = limits
+            is_unshifted = spec.architecture.head is Head.LANGUAGE_MODEL and shifts_labels(checkpoint) is False
+            make_ragged(core, spec, causal_shift=0 if is_unshifted else 1).planner.limits = limits
         except Exception as error:  # the model's own code, given what it did not expect
             raise ModelError(
                 f"{type(core).__name__} cannot keep packed sequences apart: {reason_for(error)}. "
@@ -104,9 +106,16 @@ def _require_whole_weights(model: PreTrainedModel) -> None:
 
 
 def make_ragged(
-    model: PreTrainedModel, spec: TokenSpec, *, only: Callable[[nn.Module], list[nn.Module]] | None = None
+    model: PreTrainedModel,
+    spec: TokenSpec,
+    *,
+    only: Callable[[nn.Module], list[nn.Module]] | None = None,
+    causal_shift: int = 1,
 ) -> Unpadding:
-    """Raises `ModelError` with the bare reason, or whatever the model raises. `only` finds all the mixers to allow."""
+    """Switch a model to attention over flat rows. Raises `ModelError` with the bare reason, or what the model raises.
+
+    `only` finds all the mixers to allow. `causal_shift` is the number of columns by which a causal loss shifts labels.
+    """
     _require_packable(model, spec)
     restore_attention, text_model = attention_restorer(model), backbones_of(model)[-1]
     choices = [find_mixers(text_model, generously=each) for each in (False, True)]
@@ -118,8 +127,8 @@ def make_ragged(
             try:
                 for mixers in others:
                     with suppress_unless_out_of_memory():
-                        return _switch(model, spec, mixers, proof)
-                return _switch(model, spec, last, proof)
+                        return _switch(model, spec, mixers, proof, causal_shift)
+                return _switch(model, spec, last, proof, causal_shift)
             except Exception as error:
                 if attention_name(model.config) not in NAMES.values():
                     raise ModelError(NO_INTERFACE) from error
@@ -153,7 +162,9 @@ def _set_ragged_attention(model: PreTrainedModel) -> None:
         raise ModelError(NO_INTERFACE) from error
 
 
-def _switch(model: PreTrainedModel, spec: TokenSpec, mixers: Sequence[nn.Module], proof: Proof) -> Unpadding:
+def _switch(
+    model: PreTrainedModel, spec: TokenSpec, mixers: Sequence[nn.Module], proof: Proof, causal_shift: int
+) -> Unpadding:
     architecture = spec.architecture
     is_decoder = architecture.kind == "decoder"
     arguments = frozenset(name for each in backbones_of(model) for name in inspect.signature(each.forward).parameters)
@@ -167,7 +178,6 @@ def _switch(model: PreTrainedModel, spec: TokenSpec, mixers: Sequence[nn.Module]
         is_decoder,
         bool(mixers),
     )
-    causal_shift = int(architecture.shifts_labels)
     label_shifts = {Head.LANGUAGE_MODEL: causal_shift, Head.MASKED_LANGUAGE_MODEL: 0, Head.TOKEN_CLASSIFIER: 0}
     unpadding = Unpadding(planner, mixers, label_shifts.get(architecture.head))
     unpadding.answers_questions = architecture.head is Head.QUESTION_ANSWERING

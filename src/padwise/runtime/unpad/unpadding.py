@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from padwise.batching.flat import UNPADDED
+from padwise.checkpoint.checkpoint import UNPADDED
 from padwise.runtime.unpad.planner import Planner
 from padwise.transformers_compat import attention_name
 

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from padwise.batching.flat import UNPADDED
+from padwise.checkpoint.checkpoint import UNPADDED
 from padwise.errors import PadwiseError
 from padwise.runtime.unpad.backbone import forward_flat
 from padwise.runtime.unpad.current import current

@@ -9,7 +9,7 @@ from padwise.audit.batch.parsed_batch import ParsedBatch, among, shifted
 from padwise.audit.batch.places import Places
 from padwise.audit.rules.batch.differences import ECHOES_OF_A_MISREAD_ROW
 from padwise.audit.rules.rule import Problem, Stage, rule
-from padwise.audit.rules.subject import Needs, Subject
+from padwise.audit.rules.subject import Needs, Skip, Subject
 from padwise.records.record import IGNORE_INDEX
 from padwise.wording import count
 
@@ -99,11 +99,12 @@ def labels_misaligned(subject: Subject) -> Iterator[Problem]:
     if subject.task == "seq2seq":
         yield from _decoder_inputs(subject, labels)
         return
-    remedy = (
-        "Pass labels that equal the ids, with -100 where nothing is trained. This model shifts them itself."
-        if subject.spec.architecture.shifts_labels
-        else "Shift the labels one column to the left. This model's head does not."
-    )
+    unshifted = "Pass labels that equal the ids, with -100 where nothing is trained."
+    remedy = {
+        True: f"{unshifted} This model shifts them itself.",
+        False: "Shift the labels one column to the left. This model's head does not.",
+        None: f"{unshifted} If the model does not shift them, give check_batch Conventions(shifts_labels=False).",
+    }[batch.model_shifts_labels]
     for shift in sorted(set(batch.label_shifts.tolist()) - {0}):
         lesson = "a token further ahead than the next" if shift > 0 else "to repeat a token that it has just read"
         yield Problem(
@@ -120,6 +121,8 @@ def labels_misaligned(subject: Subject) -> Iterator[Problem]:
             Places(found, "labels"),
             "warning",
         )
+    if batch.model_shifts_labels is None:
+        raise Skip("it is unknown whether the model shifts its labels")
 
 
 def _token_classes(batch: ParsedBatch, labels: NDArray[np.int64]) -> Iterator[Problem]:

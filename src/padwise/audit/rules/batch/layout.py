@@ -145,6 +145,8 @@ def left_pad_needs_positions(subject: Subject) -> Iterator[Problem]:
     batch, architecture, offset = subject.batch, subject.spec.architecture, subject.spec.position_offset
     is_generating = subject.task == "generate" and architecture.kind == "decoder" and architecture.takes_positions
     found = batch.firsts & batch.left_pads[:, :1]
+    if found.any():
+        _require_known_positions(subject)
     if batch.positions is not None:
         found &= (batch.positions != offset) & architecture.has_absolute_positions
     elif is_generating or subject.examined.execution.is_unpadded or not architecture.counts_columns:
@@ -175,6 +177,7 @@ def positions_jump(subject: Subject) -> Iterator[Problem]:
     if (found := found & ~batch.firsts).any():
         yield Problem("The positions jump inside a sequence.", remedy, Places(found, "position_ids"))
         return
+    _require_known_positions(subject)
     offset = subject.spec.position_offset
     is_alone = (batch.firsts.sum(1, keepdims=True) == 1) & ~batch.left_pads[:, :1]  # or another rule speaks
     if (
@@ -209,6 +212,11 @@ def packing_leaks(subject: Subject) -> Iterator[Problem]:
         Cause.JOINED_DOCUMENTS: Wording("warning", documents, remedy),
     }
     yield from problems(subject, wordings)
+
+
+def _require_known_positions(subject: Subject) -> None:
+    if subject.spec.architecture.position_offset is None:
+        raise Skip("it is unknown how the model counts positions")
 
 
 def _marked_boundaries(subject: Subject) -> Iterator[Problem]:
