@@ -1,4 +1,4 @@
-"""Describe all that a program can depend on, one fact a line. A later release keeps every line of an earlier one."""
+"""Describe the present interface, one fact a line, in the form of a release's interface.txt."""
 
 import dataclasses
 import inspect

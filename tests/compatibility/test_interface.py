@@ -1,4 +1,4 @@
-"""A program that was written against a release keeps working."""
+"""A program that follows a release's docs keeps working. interface.txt lists what those docs show."""
 
 from compatibility.interface import MODEL, STORED, interface
 from serving import serving
@@ -12,7 +12,7 @@ CHANGED = {
 }
 
 
-def test_all_that_was_released_is_still_there():
+def test_all_that_was_documented_is_still_there():
     released = {CHANGED.get(line, line) for line in (STORED / "interface.txt").read_text("utf-8").splitlines()}
     with serving(MODEL) as server:
         assert sorted(released - interface(server, [rule.name for rule in RULES])) == []

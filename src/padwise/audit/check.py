@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import replace
 from itertools import chain, islice
 
 from tqdm.auto import tqdm
@@ -191,18 +190,21 @@ def check(
     subject = Subject(checkpoint, spec, max_lost, scan, measured, server=served, compared_with=release)
     stages = [*MODEL_STAGES, *([Stage.SERVER] if served else []), *([Stage.RELEASE] if release else [])]
     findings, skipped = joined(apply_rules(subject, ignore, stages), audit.outcome)
-    results = None if isinstance(measured.probe, str) else measured.probe
-    summary = None if isinstance(scan, str) else DataSummary.of(scan)
+    probe = None if isinstance(measured.probe, str) else measured.probe
     is_broken = checkpoint.tokenizer is None and (
         checkpoint.unreadable or checkpoint.tokenizer_files.document(TOKENIZER_CONFIG)
     )
-    recipe = {} if is_broken or checkpoint.base_problem or checkpoint.gguf else safe_recipe(spec, results)
-    comparison = compare(release, measured.scores) if release else None
-    samples = [] if isinstance(scan, str) else [sample for of_row in scan.samples for sample in of_row]
-    compared = audit.compared if audit.compared.rows else None
-    report = Report(checkpoint.name, spec, findings, skipped, summary, results, recipe, comparison, samples, compared)
-    return replace(
-        report,
+    return Report(
+        checkpoint.name,
+        spec,
+        findings,
+        skipped,
+        data=None if isinstance(scan, str) else DataSummary.of(scan),
+        probe=probe,
+        recipe={} if is_broken or checkpoint.base_problem or checkpoint.gguf else safe_recipe(spec, probe),
+        against=compare(release, measured.scores) if release else None,
+        samples=[] if isinstance(scan, str) else [sample for of_row in scan.samples for sample in of_row],
+        compared=audit.compared if audit.compared.rows else None,
         server=served,
         stopping=None if isinstance(measured.stopping, str) else measured.stopping,
         complete=is_complete(subject),

@@ -66,4 +66,4 @@ def check_batch(
         checkpoint = checkpoint.with_weights() if checkpoint.model is None else checkpoint
         alone = run_alone(batch, parsed.whole or parsed, checkpoint, reference.spec)
         audit = audit_batches([parsed], reference, ignore, execution, alone={0: alone})
-    return Report(checkpoint.name, reference.spec, *audit.outcome, None, None, {}, compared=audit.compared)
+    return Report(checkpoint.name, reference.spec, *audit.outcome, compared=audit.compared)

@@ -30,4 +30,4 @@ def audit_training(
     subject = Subject(reference.checkpoint, reference.spec, recorded=training, lacks=lacks)
     of_settings, of_model = (apply_rules(subject, ignore, [stage]) for stage in (Stage.TRAINING, Stage.FILES))
     outcome = joined(of_settings, audit.outcome, of_model)
-    return Report(name, reference.spec, *outcome, None, None, {}, compared=audit.compared)
+    return Report(name, reference.spec, *outcome, compared=audit.compared)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from padwise.audit.batch.compared import Compared
 from padwise.audit.finding import Finding, Skipped
@@ -74,9 +74,10 @@ class Results:
     spec: TokenSpec
     findings: list[Finding]  # the worst first
     skipped: list[Skipped]
-    data: DataSummary | None
-    probe: Mapping[str, LayoutResult] | None
-    recipe: Mapping[str, str]
+    _: KW_ONLY
+    data: DataSummary | None = None
+    probe: Mapping[str, LayoutResult] | None = None
+    recipe: Mapping[str, str] = field(default_factory=dict)
     against: Comparison | None = None
     samples: Sequence[Sample] = ()  # the data's first rows
     compared: Compared | None = None

@@ -143,7 +143,7 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
         if not self.reports:
             training = live_training([batch], checkpoint.model, checkpoint, trainer)
             return audit_training(checkpoint.name, training, reference, execution, self.ignore)
-        return Report(checkpoint.name, reference.spec, *audit.outcome, None, None, {}, compared=audit.compared)
+        return Report(checkpoint.name, reference.spec, *audit.outcome, compared=audit.compared)
 
 
 def _labelled_by_gradient(model: Any, inputs: Mapping[str, Any], outputs: Any) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.encoding.control import AllowControl
 from padwise.errors import ModelError, require_one_of
-from padwise.records.record import Text
 from padwise.runtime.model_watch import ModelWatch
 from padwise.runtime.pooling.loaded_modules import own_tokenizer
 from padwise.runtime.pooling.opening import RunnerOptions, open_runner
@@ -140,16 +139,6 @@ class Embedder:
         self._watch.refresh(self._open, thoroughly=True)
         encoder = self.encoder.for_call(prompt, prompt_name, task)
         return self._runner.run(texts, encoder, replace(self._readout, prompt_length=encoder.prompt_length))
-
-    def prepare(self, text: Text, prompt: str | None = None) -> Text:
-        """A text after its prompt, and in the model's case: as it is tokenized, unless it goes through a template.
-
-        Args:
-            text: A text, with its pair if it has one.
-            prompt: A text to put before it. By default the model's default prompt.
-        """
-        parts = [self._config.text.prompt(prompt) + text.text, *([] if text.pair is None else [text.pair])]
-        return Text(*(part.lower() if self._config.text.lower_case else part for part in parts))
 
 
 def _steps(
