@@ -22,7 +22,7 @@ from padwise.cli.libraries import needs_torch, prepare_libraries
 
 may_fork = sys.platform == "linux"
 
-_IMPORTS = ["padwise.audit.check", "padwise.jobs.pack", "transformers.models.auto.tokenization_auto"]
+_IMPORTS = ["padwise.audit.checks.model", "padwise.jobs.pack", "transformers.models.auto.tokenization_auto"]
 _IMPORTS_WITH_TORCH = ["padwise.server.app", "transformers.models.llama.modeling_llama"]
 
 

@@ -1,11 +1,11 @@
 # The public names. Type checkers read this file, and __init__.py imports each name from it on first use.
 
-from .audit.check import check as check
-from .audit.check_batch import check_batch as check_batch
+from .audit.checks.batch import check_batch as check_batch
+from .audit.checks.model import check as check
+from .audit.checks.training.callback import CheckCallback as CheckCallback
+from .audit.checks.training.trainer import check_trainer as check_trainer
 from .audit.finding import Finding as Finding
 from .audit.report.report import Report as Report
-from .audit.trainer.callback import CheckCallback as CheckCallback
-from .audit.trainer.check_trainer import check_trainer as check_trainer
 from .batching.collator import Collator as Collator
 from .batching.packing.dataset import pack_dataset as pack_dataset
 from .batching.packing.plan import PackingPlan as PackingPlan

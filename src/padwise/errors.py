@@ -82,3 +82,10 @@ def require_one_of(name: str, value: object, choices: tuple[object, ...]) -> Non
 
 def missing_extra(extra: str, needed_for: str) -> PadwiseError:
     return PadwiseError(f'{needed_for} needs the {extra} extra. In padwise\'s folder, run: pip install ".[{extra}]"')
+
+
+def require_torch() -> None:
+    try:
+        import torch  # noqa: F401
+    except ImportError as error:
+        raise missing_extra("torch", "Running the model") from error

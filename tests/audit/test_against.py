@@ -18,7 +18,7 @@ from tokenizers import Tokenizer
 from trl_templates import TEMPLATES, text_of, write_model
 
 from padwise import PadwiseError, add_tokens, check, fix
-from padwise.audit.release.samples import REPLIES
+from padwise.audit.measure.samples import REPLIES
 from padwise.checkpoint.reading import read_checkpoint
 
 INPUT = "model.embed_tokens.weight"

@@ -11,7 +11,7 @@ from tiny import BOS, CHATML, END, EOS, PAD, SPECIALS, START, byte_level, edit_t
 from tokenizers import normalizers
 
 from padwise import check, fix
-from padwise.audit.edits import SetKey
+from padwise.audit.fixes import SetKey
 from padwise.audit.rules.registry import RULES
 from padwise.checkpoint.reading import read_checkpoint
 from padwise.editing.gguf.draft import GgufDraft

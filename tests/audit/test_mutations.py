@@ -12,10 +12,10 @@ from tiny import chat, random_model
 from trl_templates import SYSTEM, TEMPLATES, write_llama
 
 from padwise import Collator, SafeTokenizer, check_batch
-from padwise.audit.batch.execution import Execution
-from padwise.audit.batch.reading import read_batch
-from padwise.audit.batch_audit import audit_batches
-from padwise.audit.reference.reference import Reference
+from padwise.audit.measure.batch.execution import Execution
+from padwise.audit.measure.batch.reading import read_batch
+from padwise.audit.measure.reference.reference import Reference
+from padwise.audit.rules.batch_runner import audit_batches
 from padwise.checkpoint.reading import read_checkpoint
 from padwise.checkpoint.spec import build_spec
 

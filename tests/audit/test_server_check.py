@@ -17,10 +17,10 @@ from tokenizers import normalizers
 from tokenizers.processors import TemplateProcessing
 
 from padwise import PadwiseError, check
-from padwise.audit.release.samples import SampleChat, Samples
-from padwise.audit.serving import connection
-from padwise.audit.serving.client import connect
-from padwise.audit.serving.comparison import compare_server
+from padwise.audit.measure.samples import SampleChat, Samples
+from padwise.audit.measure.server import connection
+from padwise.audit.measure.server.client import connect
+from padwise.audit.measure.server.comparison import compare_server
 from padwise.checkpoint.reading import read_checkpoint
 from padwise.checkpoint.spec import build_spec
 

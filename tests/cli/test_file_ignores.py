@@ -5,7 +5,7 @@ import pytest
 from tiny import BOS, EOS, edit, write_rows
 
 from padwise import PadwiseError, check
-from padwise.audit.scan.evidence import MAX_LOCATIONS
+from padwise.audit.measure.evidence import MAX_LOCATIONS
 
 
 def of_rule(report, rule):

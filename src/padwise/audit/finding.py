@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from padwise.audit.edits import Fix
+from padwise.audit.fixes import Fix
 
 Severity = Literal["error", "warning", "note"]
 

@@ -132,7 +132,7 @@ def cluster(address: str | None, workers: int | None) -> Iterator["Cluster | Non
 
 def print_summary(output: str | Path, lines: Iterable[tuple[str, str]]) -> None:
     """On standard error, if the output is itself a stream."""
-    from padwise.audit.report.terminal import cell, grid, print_trimmed
+    from padwise.terminal import cell, grid, print_trimmed
 
     is_stream = Path(output).is_char_device() or Path(output).is_fifo()
     table = grid([(cell(name, "bold"), text) for name, text in lines])

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from padwise.audit.probe import require_torch
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.lora_setting import token_indices_setting, whole_table_setting
 from padwise.checkpoint.reading import ModelSource, read_available, read_checkpoint
@@ -17,7 +16,7 @@ from padwise.editing.folder.edits import declare, give_role, with_rows
 from padwise.editing.source import inputs_of, read_source
 from padwise.editing.token_plan import TokenPlan, plan_tokens
 from padwise.editing.verification import verify_copy
-from padwise.errors import PadwiseError
+from padwise.errors import PadwiseError, require_torch
 from padwise.records.outputs.folder import atomic_folder, check_folder_target
 from padwise.sources import TokenizerSource
 

@@ -9,11 +9,11 @@ from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
-from padwise.audit.check import check
-from padwise.audit.edits import Edit, Fix
-from padwise.audit.file_ignores import for_a_copy
+from padwise.audit.checks.model import check
 from padwise.audit.finding import Finding
-from padwise.audit.release.tensors import has_weights
+from padwise.audit.fixes import Edit, Fix
+from padwise.audit.ignores import for_a_copy
+from padwise.audit.measure.release.tensors import has_weights
 from padwise.audit.report.report import Report
 from padwise.audit.rules.registry import RULES, require_known
 from padwise.checkpoint.checkpoint import Checkpoint

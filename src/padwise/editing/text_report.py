@@ -7,9 +7,9 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
-from padwise.audit.report.terminal import SEVERITY_STYLES, cell, grid, heading
 from padwise.editing.change import Change
 from padwise.editing.fix import Repair
+from padwise.terminal import SEVERITY_STYLES, cell, grid, heading
 from padwise.wording import count
 
 _LONGEST = 400

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from padwise.audit.untrained import surely, untrained_outputs, untrained_tokens
+from padwise.audit.measure.model.untrained import surely, untrained_outputs, untrained_tokens
 from padwise.checkpoint.checkpoint import ROLES, Checkpoint
 from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.editing.new_rows import Start

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from padwise.audit.probe import TOLERANCE, sample_sequences
-from padwise.audit.release.loss import Task, run_task
+from padwise.audit.measure.release.loss import Task, run_task
+from padwise.audit.measure.run.layouts import TOLERANCE, sample_sequences
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.checkpoint.spec import build_spec

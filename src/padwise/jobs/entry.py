@@ -2,8 +2,8 @@
 
 from typing import Any, TypedDict
 
-from padwise.audit.scan.read_log import reading_of
 from padwise.errors import RecordError
+from padwise.records.read_log import reading_of
 from padwise.records.reader import Row
 from padwise.records.record import Exchange, Text
 

@@ -11,7 +11,6 @@ from typing import IO, Any
 import pyarrow.parquet
 from tqdm.auto import tqdm
 
-from padwise.audit.scan.read_log import ReadLog
 from padwise.batching.packing.plan import PackingPlan, plan_packing
 from padwise.batching.packing.rows import Overflow, packed_rows
 from padwise.encoding.record_encoder import RecordEncoder
@@ -21,6 +20,7 @@ from padwise.jobs.training_rows import Tally, TrainingRows
 from padwise.locations.remote import is_uri
 from padwise.records.formats import packed_file
 from padwise.records.outputs.file import atomic_file
+from padwise.records.read_log import ReadLog
 from padwise.records.source import ShardMapper, Source
 
 _SHARD = 2**19  # characters

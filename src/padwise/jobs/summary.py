@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from padwise.audit.scan.read_log import ReadLog
+from padwise.records.read_log import ReadLog
 from padwise.wording import listed
 
 STATIC_BATCH = 32  # the batch size that padding is worked out for

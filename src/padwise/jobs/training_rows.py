@@ -9,13 +9,13 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from padwise.audit.scan.read_log import ReadLog, reading_of
 from padwise.batching.packing.rows import Overflow
 from padwise.encoding.example import Example
 from padwise.encoding.record_encoder import Form, Plan, RecordEncoder, count_skipped_turns
 from padwise.encoding.tokenizing.tokens import Tokens
 from padwise.errors import DataError, RecordError
 from padwise.messages.values import plain_name
+from padwise.records.read_log import ReadLog, reading_of
 from padwise.records.reader import Row
 from padwise.records.record import (
     IGNORE_INDEX,

@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from padwise import PadwiseError
-from padwise.audit.dry_run.sandbox.sandbox import Sandbox
+from padwise.audit.checks.training.dry_run.sandbox.sandbox import Sandbox
 
 pytestmark = needs_linux
 

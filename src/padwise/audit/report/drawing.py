@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from rich.text import Text
 
-from padwise.audit.report.terminal import MAX_WIDTH, cell, heading
 from padwise.batching.collator import Collator, Task
 from padwise.batching.padding import Side
 from padwise.checkpoint.checkpoint import Checkpoint
@@ -14,6 +13,7 @@ from padwise.encoding.example import Example
 from padwise.encoding.record_encoder import Plan, RecordEncoder
 from padwise.errors import RecordError
 from padwise.records.record import IGNORE_INDEX, Single
+from padwise.terminal import MAX_WIDTH, cell, heading
 from padwise.wording import count
 
 _LINE_NAMES = {"input_ids": "id", "attention_mask": "mask", "position_ids": "position", "token_type_ids": "segment"}

@@ -6,7 +6,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from padwise.audit.probe import LAYOUTS
+from padwise.audit.measure.run.layouts import LAYOUTS
 from padwise.audit.report.results import Results
 from padwise.audit.report.text import place_of, tally
 from padwise.wording import count, listed, printable, share

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
-from padwise.audit.report.terminal import SEVERITY_STYLES, cell, grid, heading
 from padwise.audit.rules.registry import RULES, require_known
 from padwise.audit.rules.rule import Rule, Stage
+from padwise.terminal import SEVERITY_STYLES, cell, grid, heading
 
 _INTRODUCTION = """\
 # Rules

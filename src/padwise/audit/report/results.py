@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
-from padwise.audit.batch.compared import Compared
 from padwise.audit.finding import Finding, Skipped
-from padwise.audit.probe import LayoutResult
-from padwise.audit.release.comparison import Comparison
-from padwise.audit.release.stopping import Stopping
-from padwise.audit.scan.coverage import ScriptLoss
-from padwise.audit.scan.samples import Sample
-from padwise.audit.scan.scan import Scan
-from padwise.audit.serving.served import Served
+from padwise.audit.measure.batch.compared import Compared
+from padwise.audit.measure.data.coverage import ScriptLoss
+from padwise.audit.measure.data.samples import Sample
+from padwise.audit.measure.data.scan import Scan
+from padwise.audit.measure.release.comparison import Comparison
+from padwise.audit.measure.run.layouts import LayoutResult
+from padwise.audit.measure.run.stopping import Stopping
+from padwise.audit.measure.server.served import Served
 from padwise.batching.fill import Fill
 from padwise.checkpoint.spec import TokenSpec
 from padwise.wording import listed

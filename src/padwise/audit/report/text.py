@@ -8,16 +8,16 @@ from itertools import accumulate
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from padwise.audit.batch.compared import Compared
 from padwise.audit.finding import SEVERITIES, Finding, Location
-from padwise.audit.probe import LAYOUTS, LayoutResult
-from padwise.audit.release.comparison import Comparison
-from padwise.audit.release.stopping import Stopping
+from padwise.audit.measure.batch.compared import Compared
+from padwise.audit.measure.release.comparison import Comparison
+from padwise.audit.measure.run.layouts import LAYOUTS, LayoutResult
+from padwise.audit.measure.run.run import NOT_RUN
+from padwise.audit.measure.run.stopping import Stopping
 from padwise.audit.report.results import DataSummary, Results
-from padwise.audit.report.terminal import MAX_WIDTH, SEVERITY_STYLES, cell, grid, heading, print_trimmed
 from padwise.audit.rules.subject import NO_DATA, NO_WEIGHTS
-from padwise.audit.running import NOT_RUN
 from padwise.checkpoint.spec import TokenSpec
+from padwise.terminal import MAX_WIDTH, SEVERITY_STYLES, cell, grid, heading, print_trimmed
 from padwise.wording import count, listed, share
 
 _BAR_WIDTH = 30

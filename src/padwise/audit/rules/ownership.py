@@ -3,8 +3,8 @@
 import shlex
 from dataclasses import replace
 
-from padwise.audit.edits import AddStop, AddToken, Edit, GrowRows, SetKey, SetRoleId
 from padwise.audit.finding import Finding
+from padwise.audit.fixes import AddStop, AddToken, Edit, GrowRows, SetKey, SetRoleId
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.files import CONFIG, GENERATION_CONFIG
 

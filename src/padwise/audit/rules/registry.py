@@ -3,10 +3,12 @@
 from collections.abc import Collection
 from difflib import get_close_matches
 
-from padwise.audit.file_ignores import FileIgnores
-from padwise.audit.rules import data, running, served, trainer, training_data
+from padwise.audit.ignores import FileIgnores
+from padwise.audit.rules import run, server, training
 from padwise.audit.rules.batch import endings, formats, heads, labels, layout, media, unchecked
 from padwise.audit.rules.batch import ids as batch_ids
+from padwise.audit.rules.data import tokens as data_tokens
+from padwise.audit.rules.data import training_rows
 from padwise.audit.rules.model import adapter, chat, files, gguf, ids, pad, pipeline, pooling, stops, template, weights
 from padwise.audit.rules.release import settings, tokens
 from padwise.audit.rules.release import weights as release_weights
@@ -15,11 +17,11 @@ from padwise.errors import PadwiseError
 
 _MODULES = (
     *(files, ids, pad, chat, stops, template, pipeline, pooling, gguf, weights, adapter),
-    *(data, training_data, running),
+    *(data_tokens, training_rows, run),
     *(tokens, settings, release_weights),
-    served,
+    server,
     *(endings, labels, formats, layout, heads, batch_ids, media, unchecked),
-    trainer,
+    training,
 )
 RULES = tuple(value for module in _MODULES for value in vars(module).values() if isinstance(value, Rule))
 

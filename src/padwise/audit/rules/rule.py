@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from padwise.audit.batch.places import Places
-from padwise.audit.edits import Fix
 from padwise.audit.finding import Finding, Location, Severity
+from padwise.audit.fixes import Fix
+from padwise.audit.measure.batch.places import Places
+from padwise.audit.measure.evidence import Evidence
 from padwise.audit.rules.subject import Needs, Subject
-from padwise.audit.scan.evidence import Evidence
 
 
 class Stage(Enum):

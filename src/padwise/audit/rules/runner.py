@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from padwise.audit.file_ignores import IGNORED_IN_SOME_FILES, FileIgnores
 from padwise.audit.finding import SEVERITIES, Finding, Skipped
+from padwise.audit.ignores import IGNORED_IN_SOME_FILES, FileIgnores
 from padwise.audit.model_paths import ModelPaths
 from padwise.audit.rules.ownership import with_owner
 from padwise.audit.rules.registry import RULES

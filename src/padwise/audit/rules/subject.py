@@ -10,18 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from padwise.audit.batch.examined import ExaminedBatch
-from padwise.audit.batch.parsed_batch import ParsedBatch
-from padwise.audit.batch.training import Training
 from padwise.audit.finding import Location
-from padwise.audit.probe import LayoutResult
-from padwise.audit.release.loss import Scores
-from padwise.audit.release.merge import MergeGap
-from padwise.audit.release.release import Release
-from padwise.audit.release.stopping import Stopping
-from padwise.audit.running import Run
-from padwise.audit.scan.scan import Scan
-from padwise.audit.serving.served import Served
+from padwise.audit.measure.batch.examined import ExaminedBatch
+from padwise.audit.measure.batch.parsed_batch import ParsedBatch
+from padwise.audit.measure.data.scan import Scan
+from padwise.audit.measure.release.loss import Scores
+from padwise.audit.measure.release.merge import MergeGap
+from padwise.audit.measure.release.release import Release
+from padwise.audit.measure.run.layouts import LayoutResult
+from padwise.audit.measure.run.run import Run
+from padwise.audit.measure.run.stopping import Stopping
+from padwise.audit.measure.server.served import Served
+from padwise.audit.measure.training import Training
 from padwise.batching.collator import Task
 from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.checkpoint import NO_BASE, Checkpoint

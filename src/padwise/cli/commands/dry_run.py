@@ -32,7 +32,7 @@ def dry_run(
     no weight is updated, no file is changed, nothing is published, and no later step of the command runs. Its own
     output goes to standard error.
     """
-    from padwise.audit.dry_run.dry_run import dry_run
+    from padwise.audit.checks.training.dry_run.dry_run import dry_run
 
     files = list(filter(os.path.isfile, command))
     if output:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 import padwise
-from padwise.audit.report.terminal import print_trimmed
 from padwise.cli import options
 from padwise.errors import PadwiseError
+from padwise.terminal import print_trimmed
 from padwise.wording import listed
 
 if TYPE_CHECKING:

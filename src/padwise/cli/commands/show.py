@@ -58,8 +58,8 @@ def show(
     marked, and a chat that `pack` would split is drawn as each of its examples.
     """
     from padwise.audit.report.drawing import draw_batch
-    from padwise.audit.report.terminal import print_trimmed
     from padwise.checkpoint.reading import read_checkpoint
+    from padwise.terminal import print_trimmed
 
     if not (texts or data) or (row and not data):
         raise PadwiseError("There is nothing to show. Give TEXT, or --data FILE with --row N.")

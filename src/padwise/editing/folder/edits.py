@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from padwise.audit.edits import (
+from padwise.audit.fixes import (
     AddStop,
     AddToken,
     CopyFiles,

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
-from padwise.audit.edits import AddStop, Edit, Retype, SetKey, SetRole, SetRoleId, SetTemplate
+from padwise.audit.fixes import AddStop, Edit, Retype, SetKey, SetRole, SetRoleId, SetTemplate
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.gguf.file import ROLE_KEYS, STOP_KEYS, TEMPLATE, TYPES, Gguf
 from padwise.checkpoint.reading import read_checkpoint

@@ -3,10 +3,10 @@
 import random
 from collections.abc import Iterable, Iterator
 
-from padwise.audit.scan.read_log import ReadLog
 from padwise.checkpoint.chat.matching import any_of
 from padwise.errors import DataError, RecordError
 from padwise.messages.message import texts_of
+from padwise.records.read_log import ReadLog
 from padwise.records.reader import Row
 from padwise.records.record import Chat, Exchange, Record, Text, sequences_of
 

@@ -11,7 +11,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, processors
 from tqdm.auto import tqdm
 
-from padwise.audit.scan.coverage import CharacterCoverage, ScriptLoss
+from padwise.audit.measure.data.coverage import CharacterCoverage, ScriptLoss
 from padwise.batching.lengths import require_count
 from padwise.checkpoint.files import GENERATION_CONFIG, TEMPLATE_FILE, TOKENIZER_CONFIG, TOKENIZER_JSON
 from padwise.checkpoint.reading import read_checkpoint

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from padwise.audit.batch.comparison import Placed
-from padwise.audit.batch.places import Places
 from padwise.audit.finding import Severity
-from padwise.audit.reference.difference import Cause
+from padwise.audit.measure.batch.comparison import Placed
+from padwise.audit.measure.batch.places import Places
+from padwise.audit.measure.reference.difference import Cause
 from padwise.audit.rules.rule import Problem
 from padwise.audit.rules.subject import Skip, Subject
 from padwise.records.unpacking import Flags

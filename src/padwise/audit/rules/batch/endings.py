@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from padwise.audit.batch.parsed_batch import ParsedBatch, among, shifted
-from padwise.audit.batch.places import Places
 from padwise.audit.finding import Severity
-from padwise.audit.reference.difference import Cause
+from padwise.audit.measure.batch.parsed_batch import ParsedBatch, among, shifted
+from padwise.audit.measure.batch.places import Places
+from padwise.audit.measure.reference.difference import Cause
 from padwise.audit.rules.batch.differences import Wording, flags_of, problems
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Subject

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from padwise.audit.reference.difference import Cause
+from padwise.audit.measure.reference.difference import Cause
 from padwise.audit.rules.batch.differences import Wording, problems
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Subject

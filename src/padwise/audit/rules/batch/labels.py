@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from padwise.audit.batch.parsed_batch import ParsedBatch, among, shifted
-from padwise.audit.batch.places import Places
+from padwise.audit.measure.batch.parsed_batch import ParsedBatch, among, shifted
+from padwise.audit.measure.batch.places import Places
 from padwise.audit.rules.batch.differences import ECHOES_OF_A_MISREAD_ROW
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Needs, Skip, Subject

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from padwise.audit.batch.parsed_batch import among, shifted
-from padwise.audit.batch.places import Places
-from padwise.audit.reference.difference import Cause
+from padwise.audit.measure.batch.parsed_batch import among, shifted
+from padwise.audit.measure.batch.places import Places
+from padwise.audit.measure.reference.difference import Cause
 from padwise.audit.rules.batch.differences import ECHOES_OF_A_MISREAD_ROW, Wording, problems
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Needs, Skip, Subject

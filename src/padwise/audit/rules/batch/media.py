@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from padwise.audit.batch.parsed_batch import among
-from padwise.audit.batch.places import Places
-from padwise.audit.reference.roles import MEDIA, configs_placeholder, tokenizers_placeholder
+from padwise.audit.measure.batch.parsed_batch import among
+from padwise.audit.measure.batch.places import Places
+from padwise.audit.measure.reference.roles import MEDIA, configs_placeholder, tokenizers_placeholder
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Subject
 from padwise.records.record import IGNORE_INDEX

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from padwise.audit.batch.places import Places
+from padwise.audit.measure.batch.places import Places
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Subject
 from padwise.checkpoint.heads import Head

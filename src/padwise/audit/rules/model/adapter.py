@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 
 from padwise.audit.finding import Location
+from padwise.audit.measure.model.untrained import surely, untrained_outputs, untrained_tokens
 from padwise.audit.rules.model.weights import named, used_tokens
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
-from padwise.audit.untrained import surely, untrained_outputs, untrained_tokens
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from padwise.checkpoint.lora_setting import whole_table_setting

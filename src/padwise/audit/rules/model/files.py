@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from padwise.audit.edits import SetRole, safe
 from padwise.audit.finding import Location
-from padwise.audit.release.tensors import lacks_adapter_weights
+from padwise.audit.fixes import SetRole, safe
+from padwise.audit.measure.release.tensors import lacks_adapter_weights
+from padwise.audit.measure.run.run import NOT_APPLICABLE
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import NO_DATA, Needs, Subject
-from padwise.audit.running import NOT_APPLICABLE
 from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.checkpoint import (
     NO_BASE,

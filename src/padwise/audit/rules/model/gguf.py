@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from difflib import get_close_matches
 
-from padwise.audit.edits import Retype, SetKey, safe
 from padwise.audit.finding import Location, Severity
+from padwise.audit.fixes import Retype, SetKey, safe
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Needs, Subject
 from padwise.checkpoint.chat.matching import MARKER_SHAPE

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from padwise.audit.edits import Fix, GrowRows, SetKey, SetRole, safe
 from padwise.audit.finding import Location
+from padwise.audit.fixes import Fix, GrowRows, SetKey, SetRole, safe
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import NO_ROWS, Needs, Skip, Subject
 from padwise.checkpoint.checkpoint import ROLES, Checkpoint

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from padwise.audit.edits import AddToken, Fix, SetRole, SetRoleId, safe, unsafe
+from padwise.audit.fixes import AddToken, Fix, SetRole, SetRoleId, safe, unsafe
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Needs, Skip, Subject
 from padwise.checkpoint.files import TOKENIZER_CONFIG

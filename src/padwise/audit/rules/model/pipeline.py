@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from padwise.audit.edits import Edit, MatchWhole, SetKey, SetRole, safe, unsafe
 from padwise.audit.finding import Location, Severity
+from padwise.audit.fixes import Edit, MatchWhole, SetKey, SetRole, safe, unsafe
 from padwise.audit.rules.model.markers import adding_markers, missing_markers
 from padwise.audit.rules.model.post_processor import framing_with, with_real_ids
 from padwise.audit.rules.rule import Problem, Stage, rule

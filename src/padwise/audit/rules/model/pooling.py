@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from padwise.audit.edits import SetKey, unsafe
 from padwise.audit.finding import Location
+from padwise.audit.fixes import SetKey, unsafe
 from padwise.audit.rules.model.post_processor import framing_with
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from padwise.audit.edits import AddStop, Fix, SetKey, SetRole, safe
 from padwise.audit.finding import Location
+from padwise.audit.fixes import AddStop, Fix, SetKey, SetRole, safe
+from padwise.audit.measure.model.untrained import surely, untrained_tokens
 from padwise.audit.rules.model.chat import template_location
 from padwise.audit.rules.model.markers import adding_markers
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Needs, Skip, Subject
-from padwise.audit.untrained import surely, untrained_tokens
 from padwise.checkpoint.chat.format import Ending
 from padwise.checkpoint.files import CONFIG, GENERATION_CONFIG
 from padwise.checkpoint.runtimes import AS_GGUF, stop_ids_by_runtime

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from padwise.audit.finding import Location
+from padwise.audit.measure.model.untrained import untrained_outputs, untrained_tokens
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import NO_ROWS, NO_WEIGHTS, Skip, Subject
-from padwise.audit.untrained import untrained_outputs, untrained_tokens
 from padwise.checkpoint.architecture import modeling_source
 from padwise.checkpoint.files import CONFIG
 from padwise.checkpoint.lora_setting import whole_table_setting

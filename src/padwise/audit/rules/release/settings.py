@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from padwise.audit.edits import AddStop, CopyFiles, Fix, SetKey, SetTemplate, safe, unsafe
 from padwise.audit.finding import Location, Severity
-from padwise.audit.release.configs import LABELS
-from padwise.audit.release.release import Release
+from padwise.audit.fixes import AddStop, CopyFiles, Fix, SetKey, SetTemplate, safe, unsafe
+from padwise.audit.measure.evidence import excerpt
+from padwise.audit.measure.release.configs import LABELS
+from padwise.audit.measure.release.release import Release
 from padwise.audit.rules.model.chat import template_location
 from padwise.audit.rules.model.pooling import modules_of
 from padwise.audit.rules.release.tokens import restoring_command
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
-from padwise.audit.scan.evidence import excerpt
 from padwise.checkpoint.chat.matching import shared_length
 from padwise.checkpoint.chat.template import ChatTemplate
 from padwise.checkpoint.checkpoint import Checkpoint

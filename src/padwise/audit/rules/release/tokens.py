@@ -4,15 +4,15 @@ import json
 import shlex
 from collections.abc import Iterator, Sequence
 
-from padwise.audit.edits import CopyFiles, Edit, SetKey, unsafe
 from padwise.audit.finding import Location, Severity
-from padwise.audit.release.ids import Retokenized
-from padwise.audit.release.release import Release
-from padwise.audit.release.samples import BUILT_IN
+from padwise.audit.fixes import CopyFiles, Edit, SetKey, unsafe
+from padwise.audit.measure.evidence import excerpt
+from padwise.audit.measure.release.ids import Retokenized
+from padwise.audit.measure.release.release import Release
+from padwise.audit.measure.samples import BUILT_IN
 from padwise.audit.rules.model.post_processor import framing_with
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
-from padwise.audit.scan.evidence import excerpt
 from padwise.checkpoint.chat.matching import shared_length
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.files import TOKENIZER_CONFIG, TOKENIZER_JSON

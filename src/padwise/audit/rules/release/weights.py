@@ -5,17 +5,17 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 import numpy as np
 
 from padwise.audit.finding import Location
-from padwise.audit.release.configs import LABELS
-from padwise.audit.release.missing import lost_from_layers, lost_outside_layers
-from padwise.audit.release.release import Release
-from padwise.audit.release.rows import RowDrift, former_id
-from padwise.audit.release.tensors import INDEX, has_weights, lacks_adapter_weights, offers_weights
-from padwise.audit.release.weights import DAMAGED, TensorChange
+from padwise.audit.measure.model.untrained import untrained_outputs, untrained_tokens
+from padwise.audit.measure.release.configs import LABELS
+from padwise.audit.measure.release.missing import lost_from_layers, lost_outside_layers
+from padwise.audit.measure.release.release import Release
+from padwise.audit.measure.release.rows import RowDrift, former_id
+from padwise.audit.measure.release.tensors import INDEX, has_weights, lacks_adapter_weights, offers_weights
+from padwise.audit.measure.release.weights import DAMAGED, TensorChange
+from padwise.audit.measure.run.run import NOT_APPLICABLE
 from padwise.audit.rules.model.weights import named
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
-from padwise.audit.running import NOT_APPLICABLE
-from padwise.audit.untrained import untrained_outputs, untrained_tokens
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.files import ADAPTER_WEIGHTS, CONFIG
 from padwise.checkpoint.weights.embeddings import is_head, is_input, module_of, plain_name

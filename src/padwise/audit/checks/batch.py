@@ -1,0 +1,68 @@
+"""`check_batch`: apply the batch rules to what any collator made."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, get_args
+
+from padwise.audit.measure.batch.execution import Execution
+from padwise.audit.measure.batch.reading import read_batch
+from padwise.audit.measure.reference.reference import Reference
+from padwise.audit.report.report import Report
+from padwise.audit.rules.batch_runner import audit_batches
+from padwise.audit.rules.registry import require_known
+from padwise.batching.collator import Task
+from padwise.checkpoint.conventions import Conventions
+from padwise.checkpoint.reading import ModelSource, read_checkpoint
+from padwise.checkpoint.spec import build_spec
+from padwise.errors import require_one_of, require_torch
+from padwise.sources import TokenizerSource
+
+
+def check_batch(
+    batch: Mapping[str, Any],
+    model: ModelSource,
+    task: Task | None = None,
+    *,
+    run: bool = False,
+    ignore: Collection[str] = (),
+    tokenizer: TokenizerSource | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    conventions: Conventions | None = None,
+) -> Report:
+    """Find what would go wrong, without an error, in `model(**batch)`.
+
+    >>> batch = {"input_ids": [[15496, 0, 50256]], "attention_mask": [[1, 1, 1]], "labels": [[15496, 0, -100]]}
+    >>> [finding.rule for finding in check_batch(batch, "openai-community/gpt2").findings]
+    ['eos-not-trained']
+
+    Args:
+        batch: Any collator's output: tensors, arrays or lists, under the names that the model takes.
+        model: A hub id, a path, or a loaded transformers model. For a packed batch pass the loaded model, since a name
+            does not say which attention it runs.
+        task: What the batch is for: "causal", "generate", "mlm", "seq2seq" or "classify". A batch with labels is taken
+            to train the model's own task. With neither, the rules that need one are skipped.
+        run: Also run the batch, and each sequence alone, and compare what the model's head reads. Needs torch.
+        ignore: Names of rules to skip.
+        tokenizer: A hub id, a path or a loaded tokenizer, to use in place of the model's own.
+        revision: The branch, tag or commit of a hub model.
+        trust_remote_code: Run Python code that comes with the model. Without this, none runs.
+        conventions: How the model takes positions and labels, for one that is not a transformers class.
+    """
+    ignore = [ignore] if isinstance(ignore, str) else ignore
+    require_known(ignore)
+    require_one_of("task", task, (*get_args(Task), None))
+    checkpoint = read_checkpoint(
+        model, tokenizer=tokenizer, revision=revision, trust_remote_code=trust_remote_code, conventions=conventions
+    )
+    checkpoint.require_readable()
+    reference = Reference(checkpoint, build_spec(checkpoint))
+    parsed, execution = read_batch(batch, reference, task), Execution.of(checkpoint.model)
+    audit = audit_batches([parsed], reference, ignore, execution)
+    if run and all(fault.rule != "id-out-of-range" for fault in audit.faults):  # on a GPU, that ends the process
+        require_torch()
+        from padwise.audit.measure.batch.alone import run_alone
+
+        checkpoint = checkpoint.with_weights() if checkpoint.model is None else checkpoint
+        alone = run_alone(batch, parsed.whole or parsed, checkpoint, reference.spec)
+        audit = audit_batches([parsed], reference, ignore, execution, alone={0: alone})
+    return Report(checkpoint.name, reference.spec, *audit.outcome, compared=audit.compared)

@@ -1,0 +1,180 @@
+"""`CheckCallback`: the checks of `check_trainer`, on the first batches of a run as they pass."""
+
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, TrainerCallback
+
+from padwise.audit.checks.training.live import has_own_loss, live_training, trained_model
+from padwise.audit.checks.training.reporting import audit_training
+from padwise.audit.finding import Finding
+from padwise.audit.measure.batch.execution import Execution
+from padwise.audit.measure.batch.parsed_batch import ParsedBatch
+from padwise.audit.measure.batch.reading import read_batch, training_task
+from padwise.audit.measure.reference.reference import Reference
+from padwise.audit.recorder.calls import core_of, has_labels, is_causal, is_training_call, named_inputs, plain_batch
+from padwise.audit.recorder.gradients import loss_from_logits
+from padwise.audit.recorder.settings import samples, teaches_preferences, tokenizer_of, trainer_on_stack
+from padwise.audit.report.report import Report
+from padwise.audit.report.text import place_of
+from padwise.audit.rules.batch_runner import audit_batches
+from padwise.audit.rules.registry import RULES, require_known
+from padwise.audit.rules.rule import Stage
+from padwise.batching.collator import Task
+from padwise.batching.lengths import require_count
+from padwise.checkpoint.reading import read_checkpoint
+from padwise.checkpoint.spec import build_spec
+from padwise.errors import BatchError, PadwiseWarning
+from padwise.sources import TokenizerSource
+from padwise.wording import listed, printable
+
+# The rules on faults that end up in the weights.
+_LEARNED = {rule.name for rule in RULES if rule.stage in (Stage.BATCH, Stage.TRAINING) and not rule.is_mendable_later}
+
+
+class CheckCallback(TrainerCallback):  # type: ignore[misc]
+    """Checks what the model is given in its first training steps, and raises `BatchError` before it learns a fault.
+
+    It also raises if it cannot see the batches or their labels, unless `unchecked-batch` or `unchecked-labels` is
+    ignored. It warns of the other findings: warnings, and errors in the model's settings, such as its stop ids, which
+    can be mended afterwards. It keeps a `Report` for each batch in `reports`. The first also covers the settings and
+    the model. Trainer shows callbacks no batches, so this hooks the model's forward pass, and lets go after `batches`.
+
+    Args:
+        batches: How many batches to check.
+        task: What the batch is for: "causal", "generate", "mlm", "seq2seq" or "classify". By default the model's own
+            training task.
+        ignore: Names of rules to skip.
+        tokenizer: A hub id, a path or a loaded tokenizer. By default the trainer's, or else the one beside the model's
+            files.
+    """
+
+    def __init__(
+        self,
+        batches: int = 8,
+        *,
+        task: Task | None = None,
+        ignore: Collection[str] = (),
+        tokenizer: TokenizerSource | None = None,
+    ) -> None:
+        require_count("batches", batches)
+        self.batches, self.task, self.ignore = batches, task, [ignore] if isinstance(ignore, str) else list(ignore)
+        require_known(self.ignore)
+        self.reports: list[Report] = []
+        self._tokenizer = tokenizer
+        self._hooks = ExitStack()
+        self._waiting: list[Callable[[], None]] = []  # the checks of batches whose labels only a backward pass can show
+        self._longest, self._has_endings = 0, False
+
+    def on_train_begin(self, *_: Any, model: PreTrainedModel, processing_class: Any = None, **__: Any) -> None:
+        self._hooks.close()
+        self.reports, self._waiting, self._longest, self._has_endings = [], [], 0, False
+        trainer, model = trainer_on_stack(), trained_model(model)
+        tokenizer = self._tokenizer or tokenizer_of(trainer) or getattr(processing_class, "tokenizer", processing_class)
+        checkpoint = read_checkpoint(model, tokenizer=tokenizer)
+        reference = Reference(checkpoint, build_spec(checkpoint))
+        task = self.task or training_task(reference.spec)
+
+        def inputs_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+            inputs = named_inputs(model, args, kwargs)
+            return (
+                inputs if model.training and inputs.get("input_ids") is not None and is_training_call(model) else None
+            )
+
+        def is_whole(inputs: Mapping[str, Any]) -> bool:
+            return (has_labels(inputs) and not has_own_loss(trainer)) or task == "classify" or samples(trainer)
+
+        def check(batch: Mapping[str, Any]) -> None:
+            self._check(read_batch(batch, reference, task, is_sampled=samples(trainer)), reference, trainer)
+
+        def before(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if (inputs := inputs_of(args, kwargs)) and is_whole(inputs):
+                check(inputs)
+
+        def after(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: Any) -> None:
+            if (inputs := inputs_of(args, kwargs)) and not is_whole(inputs):
+                self._waiting.append(partial(check, _labelled_by_gradient(model, inputs, outputs)))
+
+        uncompiled: Any = torch.compiler.disable  # torch.compile would trace the checks, and fail on their NumPy
+        self._hooks.enter_context(model.register_forward_pre_hook(uncompiled(before), with_kwargs=True, prepend=True))
+        self._hooks.enter_context(model.register_forward_hook(uncompiled(after), with_kwargs=True))
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        waiting, self._waiting = self._waiting, []
+        for check in waiting[: self.batches - len(self.reports)]:
+            check()
+        if not self.reports:
+            self._hooks.close()
+            if "unchecked-batch" not in self.ignore:
+                raise BatchError(
+                    "Training was stopped before its first update, since CheckCallback could check nothing: the "
+                    "trainer does not call the model with input_ids. Use `padwise dry-run` in its place, or give one "
+                    "of the batches to check_batch."
+                )
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._hooks.close()
+
+    def _check(self, batch: ParsedBatch, reference: Reference, trainer: Any) -> None:
+        told = {finding.rule for report in self.reports for finding in report.findings if finding.severity != "note"}
+        self.reports.append(report := self._report(batch, reference, trainer))
+        errors = [each for each in report.findings if each.severity == "error" and each.rule in _LEARNED]
+        if errors or len(self.reports) >= self.batches:
+            self._hooks.close()
+        if errors:
+            raise BatchError(_explanation(errors, len(self.reports)))
+        for finding in report.findings:
+            if finding.severity != "note" and finding.rule not in told:
+                warnings.warn("\n".join(_lines(finding)), PadwiseWarning, stacklevel=2)
+
+    def _report(self, batch: ParsedBatch, reference: Reference, trainer: Any) -> Report:
+        """The first one holds the findings on the settings and the model too."""
+        checkpoint = reference.checkpoint
+        execution = Execution.of(checkpoint.model)
+        self._longest = max([self._longest, *(len(columns) for _, columns in batch.sequences)])
+        limit = getattr(getattr(trainer, "args", None), "max_length", None) or self._longest
+        has_endings = self._has_endings or teaches_preferences(trainer)
+        audit = audit_batches([batch], reference, self.ignore, execution, max_length=limit, knows_endings=has_endings)
+        self._has_endings = audit.has_endings
+        if not self.reports:
+            training = live_training([batch], checkpoint.model, checkpoint, trainer)
+            return audit_training(checkpoint.name, training, reference, execution, self.ignore)
+        return Report(checkpoint.name, reference.spec, *audit.outcome, compared=audit.compared)
+
+
+def _labelled_by_gradient(model: Any, inputs: Mapping[str, Any], outputs: Any) -> dict[str, Any]:
+    """Copy a batch whose trainer works out the loss itself. The backward pass will add the labels to the copy.
+
+    If the pass goes through the model's own loss, the labels that the model was given stand.
+    """
+    batch, causal, through_model = plain_batch(inputs), is_causal(core_of(model)), list[bool]()
+    named = outputs if isinstance(outputs, Mapping) else {} if has_labels(inputs) else {"logits": outputs[0]}
+
+    def read(gradient: Any) -> None:
+        found = {} if through_model else loss_from_logits(gradient, inputs, is_causal=causal)
+        batch.update(found if has_labels(found) or not has_labels(inputs) else {})
+
+    for name, hook in (("loss", lambda _: through_model.append(True)), ("logits", read)):
+        if isinstance(value := named.get(name), torch.Tensor) and value.requires_grad:
+            value.register_hook(hook)
+    return batch
+
+
+def _lines(finding: Finding) -> list[str]:
+    places = listed(dict.fromkeys(map(place_of, finding.locations)), most=3)
+    drawing = [f"  {line}" for line in finding.drawing]
+    return [
+        printable(f"{finding.rule}: {finding.message}" + f" See {places}." * bool(places)),
+        *drawing,
+        f"  Fix: {finding.remedy}",
+    ]
+
+
+def _explanation(errors: Sequence[Finding], number: int) -> str:
+    lines = [line for finding in errors for line in _lines(finding)]
+    advice = f"If this is meant, pass CheckCallback(ignore=[{errors[0].rule!r}])."
+    return "\n".join([f"Training was stopped at batch {number}.", *lines, advice])

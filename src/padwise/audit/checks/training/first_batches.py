@@ -1,0 +1,145 @@
+"""The batches that a trainer will give its model first, taken without leaving a trace."""
+
+import copy
+import random
+from collections.abc import Iterator, Mapping, Sized
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from itertools import islice
+from typing import Any, cast
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+from transformers.modeling_outputs import CausalLMOutput
+
+from padwise.audit.checks.training.live import has_own_loss, trained_model
+from padwise.audit.recorder.calls import (
+    core_of,
+    has_labels,
+    is_causal,
+    is_training_call,
+    named_inputs,
+    plain_batch,
+)
+from padwise.audit.recorder.gradients import loss_from_logits
+from padwise.audit.recorder.settings import samples, tokenizer_of
+from padwise.errors import PadwiseError, first_line
+
+
+class _Reached(BaseException):
+    """Ends a trainer's step where it calls the model. No `except Exception` of the trainer's can take it."""
+
+
+def first_batches(trainer: Any, number: int) -> list[dict[str, Any]]:
+    if trainer.train_dataset is None:
+        raise PadwiseError("The trainer has no train_dataset, and so no batches to check. Give it one.")
+    if isinstance(trainer.train_dataset, Sized) and not len(trainer.train_dataset):
+        raise PadwiseError("The trainer's train_dataset is empty. TRL drops rows that do not fit: raise max_length.")
+    with _random_state_kept():
+        twin = _twin(trainer)
+        try:
+            collated = list(islice(twin.get_train_dataloader(), number))
+            return [_prompts(twin, each) if samples(twin) else _as_given_to_model(twin, each) for each in collated]
+        except Exception as error:  # the user's data set, collator and loss have their say
+            raise PadwiseError(f"The trainer fails on its first batches: {first_line(error)}") from error
+
+
+@contextmanager
+def _random_state_kept() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(devices):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def _twin(trainer: Any) -> Any:
+    """A copy of the trainer that shares its model, and nothing that making a batch could change."""
+    twin, dataset = copy.copy(trainer), trainer.train_dataset
+    shared = {id(each): each for each in (trainer.model, trainer.processing_class, tokenizer_of(trainer))} | {
+        id(trainer): twin
+    }
+    try:
+        twin.data_collator = copy.deepcopy(trainer.data_collator, shared)
+        if isinstance(dataset, IterableDataset):
+            twin.train_dataset = copy.deepcopy(dataset, shared)
+        if isinstance(loader := vars(trainer).get("get_train_dataloader"), partial):  # as `use_sampler` sets it
+            twin.get_train_dataloader = copy.deepcopy(loader, shared)
+    except TypeError as error:
+        raise PadwiseError(
+            f"Reading the trainer's first batches would use them up, as they cannot be copied ({error}). "
+            "Use CheckCallback, which checks them as they pass."
+        ) from error
+    twin._metrics = copy.deepcopy(getattr(trainer, "_metrics", None))  # which TRL's losses add to
+    twin.args, twin.accelerator = copy.copy(trainer.args), copy.copy(trainer.accelerator)
+    twin.args.dataloader_num_workers, twin.args.dataloader_persistent_workers = 0, False
+    twin.args.dataloader_prefetch_factor = None
+    twin.accelerator.prepare = lambda loader: loader  # which would list it for checkpoints, and talk to other ranks
+    return twin
+
+
+def _as_given_to_model(trainer: Any, collated: Mapping[str, Any]) -> dict[str, Any]:
+    """With the collator's labels, if the trainer keeps them from the model to work out the loss itself."""
+    given: dict[str, Any] = {}
+
+    def reach(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if is_training_call(model):
+            given.update(named_inputs(model, args, kwargs))
+            raise _Reached
+
+    with ExitStack() as hooks, torch.enable_grad():
+        for module in (trained := trained_model(trainer.model)).modules():
+            if module is trained or hasattr(type(module), "can_generate"):
+                hooks.enter_context(module.register_forward_pre_hook(reach, with_kwargs=True, prepend=True))
+        with suppress(_Reached):
+            trainer.compute_loss(trainer.model, trainer._prepare_inputs(dict(collated)))
+    if given.get("input_ids") is None:
+        raise PadwiseError("it does not call a model that has weights to train with input_ids")
+    batch, kept = plain_batch(given), plain_batch(collated)
+    if has_labels(batch):
+        loss = _own_loss(trainer, collated, given) if has_own_loss(trainer) else {}
+        return batch | loss if has_labels(loss) else batch
+    # A loss mask says by itself what is trained. With labels, or with nothing, that is up to the loss.
+    loss = _own_loss(trainer, collated, given) if "labels" in kept or not has_labels(kept) else {}
+    return (kept if kept.get("input_ids") == batch["input_ids"] and not has_labels(loss) else {}) | batch | loss
+
+
+def _own_loss(trainer: Any, collated: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The trainer's loss is given flat logits in place of the model's, and its gradient shows what it trains.
+
+    Empty for a model that is not causal, for a loss that needs more than logits, and for one that uses the model's.
+    """
+    core, ids = core_of(model := trained_model(trainer.model)), given["input_ids"]
+    if not is_causal(core):
+        return {}
+    size = core.config.get_text_config().vocab_size
+    logits = torch.zeros(*ids.shape, size, dtype=torch.bfloat16, device=ids.device, requires_grad=True)
+    of_model = torch.ones((), device=ids.device, requires_grad=True)
+    flat = CausalLMOutput(loss=cast("Any", of_model) if has_labels(given) else None, logits=cast("Any", logits))
+    with suppress(Exception), patch.object(model, "forward", lambda *_, **__: flat), torch.enable_grad():
+        loss = trainer.compute_loss(trainer.model, trainer._prepare_inputs(dict(collated)))
+        gradient, through_model = torch.autograd.grad(loss, [logits, of_model], allow_unused=True)
+        if through_model is None and gradient.any():
+            return loss_from_logits(gradient, given, is_causal=True)
+    return {}
+
+
+def _prompts(trainer: Any, rows: list[Mapping[str, Any]]) -> dict[str, Any]:
+    """As a trainer that samples will give them to `generate`. They are not sampled from, which would take long."""
+    tokenizer, encoded = tokenizer_of(trainer), []
+    for prompt in (row["prompt"] for row in rows):
+        if isinstance(prompt, str):
+            encoded.append(tokenizer(prompt)["input_ids"])
+        else:
+            options = getattr(trainer, "chat_template_kwargs", None) or {}
+            template, tools = getattr(trainer, "chat_template", None), getattr(trainer, "tools", None) or None
+            chat = tokenizer.apply_chat_template(
+                prompt, tools, chat_template=template, add_generation_prompt=True, return_dict=True, **options
+            )
+            encoded.append(chat["input_ids"])
+    return dict(tokenizer.pad({"input_ids": encoded}, padding_side="left", return_attention_mask=True))

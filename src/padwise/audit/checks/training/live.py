@@ -1,0 +1,29 @@
+"""What a model in this process and its trainer say of a training run."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from padwise.audit.measure.batch.parsed_batch import ParsedBatch
+from padwise.audit.measure.training import FrozenRows, TrainerSettings, Training
+from padwise.audit.recorder.calls import core_of, is_adapter
+from padwise.audit.recorder.rows import frozen_rows
+from padwise.audit.recorder.settings import settings_of
+from padwise.checkpoint.checkpoint import Checkpoint
+
+
+def live_training(batches: Sequence[ParsedBatch], model: Any, checkpoint: Checkpoint, trainer: Any) -> Training:
+    frozen = {name: FrozenRows(**table) for name, table in frozen_rows(model, checkpoint.tokenizer).items()}
+    settings = TrainerSettings(**settings_of(trainer)) if trainer else TrainerSettings()
+    return Training(batches, settings, frozen, core_of(model).config.name_or_path, is_adapter(model))
+
+
+def trained_model(model: Any) -> Any:
+    """Give the model that is trained inside a module of the user's own. Any other model is returned as it is."""
+    models = [each for each in model.modules() if hasattr(each, "config") and hasattr(each, "can_generate")]
+    trained = (each for each in models if any(weight.requires_grad for weight in each.parameters()))
+    return next(trained, models[0] if models else model)
+
+
+def has_own_loss(trainer: Any) -> bool:
+    """Say whether the user replaced `compute_loss`, which may then ignore the model's own loss."""
+    return trainer is not None and not str(trainer.compute_loss.__module__).startswith(("transformers.", "trl."))

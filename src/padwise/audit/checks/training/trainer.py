@@ -1,0 +1,77 @@
+"""`check_trainer`: check a trainer's first batches and its settings, before it trains."""
+
+import copy
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from transformers import PreTrainedModel, Trainer
+from transformers.trainer_utils import align_special_tokens
+
+from padwise.audit.checks.training.first_batches import first_batches
+from padwise.audit.checks.training.live import live_training, trained_model
+from padwise.audit.checks.training.reporting import audit_training
+from padwise.audit.measure.batch.execution import Execution
+from padwise.audit.measure.batch.reading import read_batch, training_task
+from padwise.audit.measure.reference.reference import Reference
+from padwise.audit.recorder.calls import core_of
+from padwise.audit.recorder.settings import samples, tokenizer_of
+from padwise.audit.report.report import Report
+from padwise.audit.rules.registry import require_known
+from padwise.batching.lengths import require_count
+from padwise.checkpoint.loading import quiet_transformers
+from padwise.checkpoint.reading import read_checkpoint
+from padwise.checkpoint.spec import build_spec
+from padwise.errors import PadwiseError
+from padwise.sources import TokenizerSource
+from padwise.transformers_compat import uses_gradient_checkpointing
+
+
+def check_trainer(
+    trainer: Trainer, batches: int = 8, *, ignore: Collection[str] = (), tokenizer: TokenizerSource | None = None
+) -> Report:
+    """Find what would go wrong, without an error, in `trainer.train()`: in its batches, its settings and its model.
+
+    It changes no weight, no random state and no order of the data.
+
+    Args:
+        trainer: A `Trainer`, or TRL's for SFT, DPO, KTO, rewards or GRPO. Under GRPO, the prompts are checked.
+        batches: How many batches to check.
+        ignore: Names of rules to skip.
+        tokenizer: A hub id, a path or a loaded tokenizer. By default the trainer's, or its collator's, or else the one
+            beside the model's files.
+    """
+    ignore = [ignore] if isinstance(ignore, str) else ignore
+    require_known(ignore)
+    require_count("batches", batches)
+    if not isinstance(trainer, Trainer):
+        raise PadwiseError(
+            f"check_trainer takes a Trainer, not {type(trainer).__name__}. For a loop of your own, use check_batch."
+        )
+    if not any(isinstance(module, PreTrainedModel) for module in trainer.model.modules()):
+        raise PadwiseError("The trainer's model holds no transformers model. Give one of its batches to check_batch.")
+    checkpoint = read_checkpoint(model := _as_trained(trainer), tokenizer=tokenizer or tokenizer_of(trainer))
+    reference = Reference(checkpoint, build_spec(checkpoint))
+    task = "generate" if samples(trainer) else training_task(reference.spec)
+    parsed = [read_batch(batch, reference, task, is_sampled=False) for batch in first_batches(trainer, batches)]
+    if not parsed:
+        raise PadwiseError(
+            "The trainer's train_dataset gives no batch. Its rows may all have been filtered out for their length."
+        )
+    execution = replace(
+        Execution.of(trained := trained_model(trainer.model)),
+        is_checkpointing=trainer.args.gradient_checkpointing or uses_gradient_checkpointing(model),
+    )
+    training = live_training(parsed, trained, checkpoint, trainer)
+    return audit_training(checkpoint.name, training, reference, execution, ignore)
+
+
+def _as_trained(trainer: Trainer) -> Any:
+    """The model, with copies of its configs as `train` will leave them: it copies the tokenizer's ids into them."""
+    model = copy.copy(core_of(trained_model(trainer.model)))
+    model.config = copy.deepcopy(model.config)
+    model.generation_config = copy.deepcopy(getattr(model, "generation_config", None))
+    if hasattr(getattr(trainer.processing_class, "tokenizer", trainer.processing_class), "eos_token_id"):
+        with quiet_transformers():
+            align_special_tokens(model, trainer.processing_class)
+    return model

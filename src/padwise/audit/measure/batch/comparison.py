@@ -1,0 +1,175 @@
+"""Compare each sequence of some batches with a right one.
+
+The batches are judged together, since one row cannot show what is a choice: whether a row was cut, or whether a special
+token is the user's own.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from padwise.audit.measure.batch.parsed_batch import ParsedBatch, among
+from padwise.audit.measure.reference.difference import Cause, Difference, FoundSequence, Loss, Verdict
+from padwise.audit.measure.reference.reference import Reference
+from padwise.records.record import IGNORE_INDEX
+
+_ENOUGH = 4  # sequences, to take what they all have for a fault of the data's
+
+
+class Placed(NamedTuple):
+    """A difference, at its place in a batch."""
+
+    cause: Cause
+    tokens: tuple[str, ...]
+    key: str  # "input_ids", or "labels" in an encoder-decoder's answer
+    row: int
+    column: int
+    is_in_chat: bool
+
+
+@dataclass(frozen=True)
+class _Compared:
+    batch: int
+    key: str
+    row: int
+    columns: NDArray[np.intp]
+    sequence: FoundSequence
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class BatchComparison:
+    differences: list[list[Placed]]  # for each batch
+    verdicts: list[Verdict]  # for each sequence
+    has_endings: bool  # some sequence that is trained has one
+
+
+def compare_batches(
+    batches: Sequence[ParsedBatch], reference: Reference, max_length: int | None = None, *, knows_endings: bool = False
+) -> BatchComparison:
+    """`max_length` is the length at which rows were cut, if that is known. Otherwise it may be the longest row's.
+
+    With `knows_endings`, the model learns to stop elsewhere: from earlier batches, or before it is taught preferences.
+    """
+    compared = list(_inputs(batches, reference, max_length)) + list(_answers(batches, reference))
+    has_endings = knows_endings or any(each.verdict.has_ending for each in compared if each.sequence.teaches_ending)
+    differences: list[list[Placed]] = [[] for _ in batches]
+    found = [*_own(compared), *_foreign_tokens(compared, reference), *_odd_pairs(compared), *_unanswered(compared)]
+    found += () if has_endings else _all_cut(compared)
+    for each, (cause, index, tokens) in found:
+        if cause is not Cause.TEMPLATE_HAS_NO_ENDING or not has_endings:
+            column = int(each.columns[min(index, len(each.columns) - 1)])
+            differences[each.batch].append(Placed(cause, tokens, each.key, each.row, column, each.verdict.is_chat))
+    return BatchComparison(differences, [each.verdict for each in compared if each.key == "input_ids"], has_endings)
+
+
+def _inputs(batches: Sequence[ParsedBatch], reference: Reference, max_length: int | None) -> Iterator[_Compared]:
+    lengths = Counter(len(columns) for batch in batches for _, columns in batch.sequences)
+    longest = max(lengths, default=0)
+    for number, batch in enumerate(batches):
+        is_packed, labels = len(batch.sequences) > len(batch.ids), batch.labels
+        for row, columns in batch.sequences:
+            ids, trained = batch.ids[row, columns], None
+            if labels is not None and batch.task in ("causal", "mlm"):
+                trained = labels[row, columns] != IGNORE_INDEX
+            is_longest = len(ids) == longest and (max_length is None or longest >= max_length - 1)
+            is_chunk = is_longest and lengths[longest] > 1
+            fills_row = (
+                is_packed and len(batch.ids) > 1 and not batch.pads[row].any() and columns[-1] == batch.ids.shape[1] - 1
+            )
+            if reference.spec.architecture.kind == "decoder":
+                is_prompt = batch.task == "generate" or batch.is_sampled
+                teaches_ending = batch.task == "causal" and batch.predicts_tokens and not is_prompt
+                last = IGNORE_INDEX if batch.last_targets is None else batch.last_targets[row, columns[-1]]
+                if trained is not None and last != IGNORE_INDEX:
+                    ids, trained = np.append(ids, last), np.append(trained, True)
+                sequence = FoundSequence(
+                    ids, trained, is_longest or fills_row, is_chunk or is_packed, is_prompt, teaches_ending
+                )
+                verdict = reference.compare_for_decoder(sequence)
+            else:
+                if trained is not None and labels is not None:  # a masked token is compared as what it was
+                    ids = np.where(
+                        trained & ~among(labels[row, columns], reference.roles.special), labels[row, columns], ids
+                    )
+                # Truncation keeps a frame. Only text that is joined and then cut into chunks of one length loses it.
+                is_chunk &= batch.task != "classify" and 2 * lengths[longest] > lengths.total()
+                sequence = FoundSequence(ids, None, is_chunk, is_chunk)
+                segments = batch.others.get("token_type_ids")
+                has_segments = segments is not None and segments.shape == batch.ids.shape
+                verdict = reference.inputs.compare(
+                    sequence, segments[row, columns] if segments is not None and has_segments else None
+                )
+            yield _Compared(number, "input_ids", row, columns, sequence, verdict)
+
+
+def _answers(batches: Sequence[ParsedBatch], reference: Reference) -> Iterator[_Compared]:
+    answers = [(number, *each) for number, batch in enumerate(batches) for each in batch.answers]
+    longest = max((len(columns) for _, _, columns in answers), default=0)
+    for number, row, columns in answers:
+        labels = batches[number].labels
+        assert labels is not None
+        sequence = FoundSequence(labels[row, columns], None, len(columns) == longest, False, teaches_ending=True)
+        verdict = reference.answers.compare(sequence)
+        gaps = np.flatnonzero(np.diff(columns, prepend=-1) > 1).tolist()
+        if gaps and not verdict.differences:
+            verdict = replace(verdict, differences=[Difference(Cause.PARTLY_UNTRAINED, gaps[0])])
+        yield _Compared(number, "labels", row, columns, sequence, verdict)
+
+
+def _own(compared: Sequence[_Compared]) -> Iterator[tuple[_Compared, Difference]]:
+    """To start the loss elsewhere in a reply's header is a choice only if all chats that train their replies do so."""
+    by_reply = [each.verdict for each in compared if each.verdict.loss in (Loss.REPLIES, Loss.SOME_REPLIES)]
+    is_choice = all(
+        Cause.OTHER_START in {each.cause for each in verdict.differences} for verdict in by_reply if not verdict.is_cut
+    )
+    for each in compared:
+        for difference in each.verdict.differences:
+            is_slip = difference.cause is Cause.OTHER_START and not is_choice
+            yield each, difference._replace(cause=Cause.UNEVEN_START) if is_slip else difference
+
+
+def _all_cut(compared: Sequence[_Compared]) -> list[tuple[_Compared, Difference]]:
+    """For sequences of which none has an ending. Chunks of long documents need none, and answers do."""
+    answers = [each for each in compared if each.verdict.is_chat or each.verdict.loss is Loss.COMPLETION]
+    cut = [each for each in answers if each.sequence.teaches_ending and each.verdict.is_cut]
+    return [(each, Difference(Cause.ALL_CUT, len(each.columns) - 1)) for each in cut if len(cut) >= _ENOUGH]
+
+
+def _unanswered(compared: Sequence[_Compared]) -> Iterator[tuple[_Compared, Difference]]:
+    """Real data has a few chats with no reply, or an empty one."""
+    chats = [each for each in compared if each.sequence.teaches_ending and each.verdict.loss and each.verdict.is_chat]
+    unanswered = [each for each in chats if each.verdict.lacks_reply and not each.verdict.is_cut]
+    if len(unanswered) >= _ENOUGH and 2 * len(unanswered) > len(chats):
+        yield from ((each, Difference(Cause.NO_REPLY, len(each.columns) - 1)) for each in unanswered)
+
+
+def _foreign_tokens(compared: Sequence[_Compared], reference: Reference) -> Iterator[tuple[_Compared, Difference]]:
+    """A token is taken as the user's own if it comes with another, as tags do, or is in most sequences."""
+    judged = [each for each in compared if each.verdict.is_chat or reference.spec.architecture.kind != "decoder"]
+    holders = [(each, reference.foreign.intersection(each.sequence.ids.tolist())) for each in judged]
+    uses = Counter((each.key, token_id) for each, ids in holders for token_id in ids)
+    sizes = Counter(each.key for each in judged)
+    own = {token_id for _, ids in holders if len(ids) > 1 for token_id in ids}
+    own |= {token_id for (key, token_id), count in uses.items() if 2 * count > sizes[key]}
+    for each, ids in holders:
+        if ids - own and reference.roles.media.isdisjoint(each.sequence.ids.tolist()):
+            index = each.sequence.ids.tolist().index(token_id := min(ids - own))
+            yield each, Difference(Cause.FOREIGN_TOKEN, index, (reference.checkpoint.text_of(token_id) or "",))
+
+
+def _odd_pairs(compared: Sequence[_Compared]) -> Iterator[tuple[_Compared, Difference]]:
+    """A separator more or less makes a right pair of a text, or a right text of a pair."""
+    sound = [
+        each
+        for each in compared
+        if each.key == "input_ids" and not each.verdict.differences and not each.verdict.is_cut
+    ]
+    pairs = [each for each in sound if each.verdict.parting is not None]
+    odd = pairs if 2 * len(pairs) <= len(sound) else [each for each in sound if each.verdict.parting is None]
+    if 3 * len(odd) <= len(sound):
+        yield from ((each, Difference(Cause.ODD_PAIR, each.verdict.parting or 0)) for each in odd)

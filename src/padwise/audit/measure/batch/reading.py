@@ -1,0 +1,224 @@
+"""Read anyone's batch: its arrays under the names that tools give them, with the labels in line with the ids."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from padwise.audit.measure.batch.parsed_batch import ParsedBatch, among, shifted
+from padwise.audit.measure.reference.reference import Reference
+from padwise.audit.measure.reference.roles import RoleIds
+from padwise.audit.recorder.calls import MEDIA_INPUTS, OTHER_ARRAYS
+from padwise.audit.recorder.masks import FLAGS, is_pairwise, pairwise_flags
+from padwise.batching.collator import Task
+from padwise.checkpoint.heads import Head
+from padwise.checkpoint.spec import TokenSpec
+from padwise.errors import PadwiseError
+from padwise.records.record import IGNORE_INDEX, LOSS_MASKS
+from padwise.records.unpacking import Flags
+
+_SHORTEST_SAMPLE = 8  # tokens. Shorter answers of one length are more likely the names of classes
+
+
+def read_batch(
+    batch: Mapping[str, Any],
+    reference: Reference,
+    task: Task | None,
+    *,
+    is_sampled: bool | None = None,
+    absent: Flags | None = None,
+) -> ParsedBatch:
+    """`is_sampled` says whether the model itself wrote what is trained, as in GRPO. By default the layout decides."""
+    if not isinstance(batch, Mapping) or (ids := _rows(batch, "input_ids")) is None or not ids.size:
+        raise PadwiseError("A batch is a mapping with 'input_ids', as a collator returns it.")
+    spec, given_mask = reference.spec, batch.get("attention_mask")
+    has_own_mask = is_pairwise(given_mask, batch["input_ids"])
+    mask, sees_next = _read_pairwise(given_mask, ids.shape) if has_own_mask else (_rows(batch, "attention_mask"), None)
+    loss_masks = {key: values for key in LOSS_MASKS if (values := _rows(batch, key, as_flags=True)) is not None}
+    if task is None and (loss_masks or any(batch.get(key) is not None for key in ("labels", "shift_labels"))):
+        task = training_task(spec)
+    has_token_labels = task in ("causal", "mlm", "seq2seq") or spec.architecture.head is Head.TOKEN_CLASSIFIER
+    is_shifted = task == "causal" and batch.get("shift_labels") is not None
+    labels = _rows(batch, "shift_labels" if is_shifted else "labels") if has_token_labels else None
+    if task == "classify" and labels is not None and labels.shape != ids.shape:
+        labels = None
+    positions, seq_idx = _positions(batch, ids.shape), _rows(batch, "seq_idx")
+    per_token = {"attention_mask": mask, "position_ids": positions, "seq_idx": seq_idx}
+    per_token |= {} if task == "seq2seq" else {"labels": labels, **loss_masks}
+    for key, values in per_token.items():
+        if values is not None and values.shape != ids.shape:
+            hint = " For a classifier, pass task='classify'." if key == "labels" else " Pad them alike."
+            raise PadwiseError(f"The batch's {key!r} has the shape {values.shape}, and 'input_ids' {ids.shape}.{hint}")
+
+    shifts, targets = np.zeros(len(ids), np.int64), None
+    model_shifts: bool | None = True
+    if task == "causal" and labels is not None:
+        model_shifts = False if is_shifted else reference.shifts_labels
+        needed = int(model_shifts is False)
+        targets = labels if needed else None
+        labels, shifts = _in_line(labels, ids, needed)
+        labels = _without_stand_in_endings(labels, ids, reference.roles)
+    for values in loss_masks.values() if task in ("causal", "mlm", "seq2seq") else ():
+        if labels is None or labels.shape == values.shape:
+            labels = np.where(values != 0, ids if labels is None else labels, IGNORE_INDEX)
+    parsed = ParsedBatch(
+        ids,
+        None if mask is None else mask.astype(bool),
+        has_own_mask,
+        positions,
+        _rows(batch, "cu_seq_lens_q"),
+        (mask, seq_idx),
+        labels,
+        batch.get("use_cache"),
+        task,
+        reference.roles,
+        shifts,
+        {key: values for key in OTHER_ARRAYS if (values := _rows(batch, key)) is not None},
+        any(batch.get(key) is not None for key in MEDIA_INPUTS),
+        absent,
+        sees_next=sees_next,
+        model_shifts_labels=model_shifts,
+        predicts_tokens=labels is not None or batch.get("predicts_tokens", True),
+    )
+    parsed = parsed if targets is None else _with_last_targets(parsed, targets)
+    if is_sampled is None:
+        is_sampled = absent is None and _looks_sampled(parsed)
+    return _prompts(parsed) if is_sampled and task == "causal" and parsed.labels is not None else parsed
+
+
+def training_task(spec: TokenSpec) -> Task:
+    architecture = spec.architecture
+    if architecture.head.classifies:
+        return "classify"
+    return "causal" if architecture.kind == "decoder" else "mlm" if architecture.kind == "encoder" else "seq2seq"
+
+
+def _read_pairwise(mask: Any, shape: tuple[int, ...]) -> tuple[NDArray[np.int64] | None, Flags | None]:
+    """As a mask that numbers the sequences, unless they branch from a shared start; and which tokens see the next."""
+    flags = pairwise_flags(mask)
+    if not flags or np.shape(flags[FLAGS[0]]) not in (shape, (1, shape[1])):
+        return None, None
+    itself, previous, earlier, following = (np.broadcast_to(flags[name], shape) for name in FLAGS)
+    branches = (itself & shifted(itself) & earlier & ~previous).any()
+    return None if branches else np.maximum((itself & ~earlier).cumsum(1), 1) * itself, following
+
+
+def _in_line(
+    labels: NDArray[np.int64], ids: NDArray[np.int64], needed: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Each label under the token that it is meant for; and by how many columns each row's were further left than
+    the `needed` number."""
+    tried = [needed + step for step in (0, 1, -1, 2, -2, 3, -3)]
+    moved = np.stack([_moved_right(labels, columns) for columns in tried])
+    agreed, trained = (moved == ids).sum(2), (moved != IGNORE_INDEX).sum(2)
+    is_explained = (agreed >= 0.9 * trained) & (agreed > agreed[0]) & (agreed > 1)
+    best = np.where(is_explained, agreed, 0).argmax(0)
+    return moved[best, np.arange(len(ids))], np.array(tried)[best] - needed
+
+
+def _moved_right(labels: NDArray[np.int64], columns: int) -> NDArray[np.int64]:
+    moved = np.roll(labels, columns, 1)
+    moved[:, slice(columns) if columns >= 0 else slice(columns, None)] = IGNORE_INDEX
+    return moved
+
+
+def _without_stand_in_endings(labels: NDArray[np.int64], ids: NDArray[np.int64], roles: RoleIds) -> NDArray[np.int64]:
+    """Some tools, such as LLaMA-Factory, teach EOS after a reply by making it the label of the next turn's marker."""
+    trained = labels != IGNORE_INDEX
+    is_last = trained & shifted(trained) & ~np.roll(trained, -1, 1)
+    found = is_last & (labels != ids) & among(labels, roles.ends) & among(ids, roles.special - roles.pads)
+    return np.where(found, np.where(among(ids, roles.ends), ids, IGNORE_INDEX), labels)
+
+
+def _with_last_targets(batch: ParsedBatch, targets: NDArray[np.int64]) -> ParsedBatch:
+    """Where the inputs are `ids[:-1]` and the targets `ids[1:]`, a sequence's last token is only a target."""
+    assert batch.labels is not None
+    layout = replace(batch, labels=None)
+    is_next_sequence = np.roll(layout.firsts, -1, 1) & (np.roll(batch.ids, -1, 1) == targets)
+    is_next_sequence[:, -1] = False
+    found = layout.lasts & ~is_next_sequence & ~among(targets, batch.only_pads | {IGNORE_INDEX})
+    found &= (batch.label_shifts == 0)[:, None]
+    if (layout.masked_pads & (targets != IGNORE_INDEX)).any():  # pads are trained, so a text's next token is one too
+        found[:, :-1] = False
+    labels = np.where(shifted(found), IGNORE_INDEX, batch.labels)
+    return replace(batch, labels=labels, last_targets=np.where(found, targets, IGNORE_INDEX))
+
+
+def _looks_sampled(batch: ParsedBatch) -> bool:
+    """`generate` starts all its samples in one column, and each goes on to a stop token or to the last column.
+
+    If they all stop, nothing is lost by judging them as anyone's replies.
+    """
+    if batch.task != "causal" or batch.labels is None or batch.label_shifts.any():
+        return False
+    trained = batch.labels != IGNORE_INDEX
+    starts = set(trained.argmax(1)[trained.any(1)].tolist())
+    if len(starts) != 1 or not 2 <= (column := starts.pop()) <= batch.ids.shape[1] - _SHORTEST_SAMPLE:
+        return False
+    is_group = len(batch.ids) > 2 and (batch.ids[:, :column] == batch.ids[:1, :column]).all()
+    has_both_pads = not batch.attended[:, 0].all() and (len(batch.ids) > 2 or not batch.attended[:, -1].all())
+    has_stopped = (trained & among(batch.ids, batch.roles.ends)).any(1)
+    is_unfinished = trained.any(1) & ~has_stopped
+    return bool((is_group or has_both_pads) and is_unfinished.any() and trained[is_unfinished, -1].all())
+
+
+def _prompts(batch: ParsedBatch) -> ParsedBatch:
+    """What a model samples may be anything, so only what it was given can be judged."""
+    trained = np.asarray(batch.labels != IGNORE_INDEX)
+    starts = trained.argmax(1)  # 0 where a sample has no weight in the loss
+    if len(known := set(starts.tolist()) - {0}) == 1:
+        starts[:] = known.pop()
+    if starts.max() == 1:  # the prompts are trained too, and nothing says where they end
+        return replace(batch, predicts_tokens=False)
+    width = max(starts.max(), 1)
+
+    def cut(values: Any) -> Any:
+        return None if values is None else values[:, :width]
+
+    is_past = np.arange(width) >= starts[:, None]
+    return replace(
+        batch,
+        ids=cut(batch.ids),
+        mask=cut(batch.mask),
+        positions=cut(batch.positions),
+        numberings=tuple(map(cut, batch.numberings)),
+        absent=is_past if is_past.any() else None,
+        labels=None,
+        last_targets=None,
+        sees_next=None,
+        others={},
+        whole=batch,
+    )
+
+
+def _positions(batch: Mapping[str, Any], shape: tuple[int, ...]) -> NDArray[np.int64] | None:
+    positions = _rows(batch, "position_ids")
+    if positions is not None and len(axes := np.shape(batch["position_ids"])) == 3:
+        # Multimodal rotary positions have three axes. Where there are four, the first is the text's.
+        positions = positions[: axes[1]] if axes[0] == 4 else None
+    return (
+        np.broadcast_to(positions, shape) if positions is not None and positions.shape == (1, shape[1]) else positions
+    )
+
+
+def _rows(batch: Mapping[str, Any], key: str, *, as_flags: bool = False) -> NDArray[np.int64] | None:
+    """`as_flags` reads any number but 0 as 1, since a loss mask may hold weights."""
+    if (value := batch.get(key)) is None:
+        return None
+    value = value.tolist() if hasattr(value, "tolist") else value
+    try:
+        array = np.atleast_2d(np.asarray(value, bool if as_flags else np.int64)).astype(np.int64, copy=False)
+    except (ValueError, TypeError, OverflowError) as error:
+        rows = value if isinstance(value, list) and value and isinstance(value[0], list) else [value]
+        for number, row in enumerate(rows):
+            if isinstance(row, list) and None in row:
+                raise PadwiseError(
+                    f"The batch's {key}[{number}, {row.index(None)}] is None. That is the id of a token that the "
+                    "tokenizer does not have, such as its pad_token_id or bos_token_id. Set it, or leave it out."
+                ) from error
+        raise PadwiseError(
+            f"The batch's {key!r} is not rows of numbers, all of one width. Collate it first."
+        ) from error
+    return array.reshape(-1, array.shape[-1]) if array.size else array

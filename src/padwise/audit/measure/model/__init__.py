@@ -1,0 +1,1 @@
+"""Facts on a model's weights, beyond what `checkpoint` reads."""

@@ -1,0 +1,247 @@
+"""Compare a sequence with what the chat template writes, and with what padwise would train in it."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from padwise.audit.measure.reference.difference import Cause, Difference, FoundSequence, Verdict
+from padwise.audit.measure.reference.edits import name_edits
+from padwise.audit.measure.reference.loss_mask import Passage, Turn, compare_loss_mask, find_turns, passages_of
+from padwise.audit.measure.reference.roles import RoleIds
+from padwise.checkpoint.chat.format import ChatFormat
+from padwise.checkpoint.chat.matching import MARKER_SHAPE, any_of
+from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.spec import TokenSpec
+from padwise.encoding.chat.grammar.alignment import Move, Question, Step, align
+from padwise.encoding.chat.grammar.graph import END, PROMPT_END, START, Grammar, Slot
+from padwise.encoding.chat.grammar.learning import SYSTEM_SLOT, learn_grammar, turn_openings
+from padwise.encoding.chat.grammar.lexer import Lexer, Spelled, Symbol, as_bytes
+from padwise.encoding.chat.renderer import chat_renderer
+from padwise.encoding.control import ControlTokens
+from padwise.encoding.frame import Frame
+from padwise.encoding.tokenizing.pipeline import bare_copy
+from padwise.records.unpacking import Flags
+
+_ASKER = "instruction|human|user|question|q|prompt|input"
+_ANSWERER = "response|assistant|answer|a|output|bot|gpt"
+_HEADED = re.compile(rf"(?ims)(^|[^\w ]\s*)({_ASKER})\s*:.*?(?P<answer>\b({_ANSWERER})\s*:)")
+_LISTED = re.compile(r"""(?s).{0,20}?\[\s*\{\s*(?P<key>['"](role|from|content)['"]:)""")  # str() of the messages
+_MARKED = re.compile(r"<[|ï][^<>\s]{1,40}>|\[/?INST\]|<(start|end)_of_turn>")
+_WHOLE = FoundSequence(np.zeros(0, np.int64), None, may_be_cut=False, may_lack_start=False)
+
+
+class ChatReference:
+    def __init__(self, checkpoint: Checkpoint, spec: TokenSpec, chat: ChatFormat, roles: RoleIds) -> None:
+        assert checkpoint.template is not None
+        self._backend, self._roles, self._sample = checkpoint.require_backend(), roles, chat.sample
+        self._stops = frozenset(spec.stop_ids) if spec.stop_ids_known else None
+        control = ControlTokens(checkpoint, spec)
+        with_role = roles.pads | roles.openers | roles.closers | roles.ends | roles.unknown
+        known = {marker.id for marker in spec.markers} | (with_role & roles.special) | roles.ends
+        ids = {text: token_id for text, token_id in control.ids.items() if token_id in known}
+        renderer = chat_renderer(checkpoint.template, chat, control, checkpoint, spec)
+        self._grammar = grammar = learn_grammar(renderer, chat, ids, roles.special, checkpoint.template.whole_text)
+        if spec.bos and Frame.of(self._backend.post_processor).prefix == [spec.bos.id]:
+            _allow_bos(grammar, spec.bos.id)
+        if spec.eos:
+            _allow_eos(grammar, spec.eos.id)
+        self.control = frozenset(grammar.control)
+        self._lexer = Lexer(self._backend, grammar)
+        self._align = lru_cache(4096)(partial(align, grammar))
+
+        self._openings = turn_openings(grammar)
+        self._chat_starts = {glue.atoms for glue in grammar.edges.get(START, ()) if glue.atoms[1:]}
+        in_glue = {atom for glue in grammar.all_glue for atom in glue.atoms}
+        self._unwritten = [token_id for token_id in grammar.control if token_id not in in_glue | with_role]
+        self._between_turns = {
+            atom for glue in grammar.all_glue if glue.source != START and glue.target != END for atom in glue.atoms
+        }
+        markers = {atom for opening in self._openings for atom in opening}
+        self._signs = {a for a in markers - with_role if isinstance(a, int) or MARKER_SHAPE.fullmatch(a)}
+        self._role_lines = sorted(f"{as_bytes(a)}\n" for a in markers - self._signs if isinstance(a, str))
+        self._spelled_marker = any_of(as_bytes(grammar.control[atom]) for atom in markers if isinstance(atom, int))
+
+    @property
+    def reads_own_sample(self) -> bool:
+        """Whether a chat that the template wrote is found to be right. If not, nothing else can be judged."""
+        backend = self._backend
+        backend = bare_copy(backend) if backend.truncation or backend.padding else backend
+        ids = np.array(backend.encode(self._sample, add_special_tokens=False).ids, np.int64)
+        verdict = self.compare(replace(_WHOLE, ids=ids))
+        return verdict is not None and not verdict.differences
+
+    def compare(self, sequence: FoundSequence) -> Verdict | None:
+        """None for a sequence that is no chat."""
+        ids, trained = sequence.ids, sequence.trained
+        hidden_by_id = np.isin(ids, list(self._roles.pads | self._roles.media))
+        if not self._roles.media.isdisjoint(ids.tolist()):  # a processor writes tokens of its own around them
+            around_media = np.isin(ids, [*self._roles.media, *self._unwritten, *(self._roles.special - self.control)])
+            ids, hidden_by_id = np.where(around_media, -1, ids), hidden_by_id | around_media
+        spelled = self._lexer.spell(ids)
+        symbols = self._lexer.symbols(spelled)
+        if not self._is_chat(symbols):
+            return None
+        steps = self._steps(sequence, symbols, spelled)
+        if _has_edits(steps) and trained is not None and not trained[1:].all():
+            # The labels show where a reply starts, and so where a marker is missing from a stretch of text.
+            symbols = list(_parted(symbols, spelled, trained))
+            steps = self._steps(sequence, symbols, spelled)
+        if _has_edits(steps) and sequence.is_prompt:
+            as_whole_chat = self._steps(_WHOLE, symbols, spelled)
+            if not _has_edits(as_whole_chat):
+                return Verdict([Difference(Cause.NO_GENERATION_PROMPT, len(ids) - 1)], is_chat=True)
+        is_cut = any(step.move in (Move.CUT_START, Move.CUT_END) for step in steps)
+        if edits := name_edits(self._grammar, steps, symbols, spelled, self._roles):
+            named = [self._renamed(each, steps, spelled, sequence) for each in edits]
+            has_ending = (
+                all(each.cause is not Cause.NO_ENDING for each in named) or sum(_is_ended(s) for s in steps) > 0
+            )
+            return Verdict(named, is_chat=True, is_cut=is_cut, has_ending=has_ending)
+
+        passages = passages_of(steps, symbols, len(spelled.text))
+        first = steps[0].state
+        starts_in_turn = (first if isinstance(first, Slot) else first.glue.source).is_trained
+        turns = find_turns(passages, spelled, starts_in_turn=starts_in_turn)
+        found, loss = list(self._departures(passages, spelled, sequence)), None
+        if trained is not None and trained[1:].any():
+            loss, differences = compare_loss_mask(trained, turns, hidden_by_id)
+            found += differences
+            if turns and not differences and (passages[-1].glue.target == END or not sequence.may_be_cut):
+                found += self._unstopped(turns[-1], ids, trained)
+        has_reply = any(step.move is Move.CONTENT and getattr(step.state, "is_trained", False) for step in steps)
+        return Verdict(found, True, is_cut, any(turn.ending for turn in turns), loss, lacks_reply=not has_reply)
+
+    def other_format(self, sequence: FoundSequence) -> Difference | None:
+        """For a sequence that is no chat under this template: the sign that it was meant as one."""
+        spelled = self._lexer.spell(sequence.ids)
+        if len(markers := list(self._spelled_marker.finditer(spelled.text))) > 1:
+            return Difference(Cause.MARKERS_AS_TEXT, spelled.token_at(markers[0].start()), (_as_text(markers[0][0]),))
+        if len(markers := list(_MARKED.finditer(spelled.text))) > 1:
+            return Difference(Cause.OTHER_FORMAT, spelled.token_at(markers[0].start()), (_as_text(markers[0][0]),))
+        places = [spelled.text.find(line) for line in self._role_lines]
+        if (
+            len(places) > 1
+            and min(places) >= 0
+            and re.match(r"\W*(system|developer)\n|\W*\Z", spelled.text[: min(places)])
+        ):
+            return Difference(Cause.MARKERS_DROPPED, spelled.token_at(min(places)))
+        if listed := _LISTED.match(spelled.text):
+            return Difference(Cause.OTHER_FORMAT, spelled.token_at(listed.start("key")), (listed["key"],))
+        if ":" in spelled.text and (headed := _HEADED.search(spelled.text[:20_000])):
+            return Difference(Cause.OTHER_FORMAT, spelled.token_at(headed.start("answer")), (headed["answer"],))
+        return None
+
+    def _is_chat(self, symbols: Sequence[Symbol]) -> bool:
+        atoms = tuple(symbol.atom for symbol in symbols)
+        if any(atoms[: len(start)] == start for start in self._chat_starts):
+            return True
+        return not self._signs.isdisjoint(atoms) or any(
+            atoms[at : at + len(opening)] == opening for opening in self._openings for at in range(len(atoms))
+        )
+
+    def _steps(self, sequence: FoundSequence, symbols: Sequence[Symbol], spelled: Spelled) -> list[Step]:
+        trained: frozenset[int] = frozenset()
+        if sequence.trained is not None and not sequence.trained[1:].all():
+            lasts = spelled.ends.searchsorted([symbol.end for symbol in symbols])
+            trained = frozenset(np.flatnonzero(sequence.trained[lasts]).tolist())
+        goals: tuple[Slot, ...] = (END, PROMPT_END) if sequence.trained is None else (END,)
+        if sequence.is_prompt:  # which may also start the reply
+            goals = (PROMPT_END, *(slot for slot in self._grammar.edges if slot.is_trained))
+        atoms = tuple(symbol.atom for symbol in symbols)
+        may_be_cut = sequence.may_be_cut and not sequence.is_prompt
+        may_lack_start = sequence.may_be_cut or sequence.may_lack_start
+        is_chunk = sequence.may_be_cut and sequence.may_lack_start
+        starts_midway = is_chunk and (
+            spelled.text[0] == "\n" or atoms[0] in {None, *(self._roles.ends - self._roles.openers)}
+        )
+        return self._align(Question(atoms, trained, goals, may_be_cut, may_lack_start, starts_midway))
+
+    def _renamed(
+        self, edit: Difference, steps: Sequence[Step], spelled: Spelled, sequence: FoundSequence
+    ) -> Difference:
+        """The same difference by a more telling cause, where there is one."""
+        if edit.cause in (Cause.MISSING, Cause.NO_ENDING, Cause.REPLACED):
+            near = spelled.text[max(spelled.start_of(edit.at) - 80, 0) : int(spelled.ends[edit.at]) + 80]
+            wanted = edit.tokens[-1].split()[0]
+            if wanted in self._grammar.control.values() and as_bytes(wanted) in near:
+                return Difference(Cause.MARKERS_AS_TEXT, edit.at, (wanted,))
+        if edit.cause is Cause.NO_ENDING:
+            if not sequence.teaches_ending:
+                return edit._replace(cause=Cause.MISSING)
+            taken = [step.move for step in steps if step.move in (Move.MATCH, Move.CONTENT)]
+            if taken[-1:] == [Move.MATCH]:
+                return Difference(Cause.EMPTY_LAST_REPLY, edit.at)
+        return edit
+
+    def _departures(
+        self, passages: Sequence[Passage], spelled: Spelled, sequence: FoundSequence
+    ) -> Iterator[Difference]:
+        """What is no edit to the grammar, and still not what the template writes."""
+        opening_system = ""
+        for number, passage in enumerate(passages):
+            glue, last = passage.glue, len(spelled.pieces) - 1
+            index = min(spelled.token_at(passage.atoms[0].start if passage.atoms else passage.before), last)
+            system = ""
+            if glue.target == SYSTEM_SLOT and number + 1 < len(passages):
+                system = spelled.text[passage.after : passages[number + 1].before]
+            # A system message may stand in mid-chat. A chat's own opening may not, nor its first message again.
+            if number and glue.source == START:
+                follows_eos = passages[number - 1].glue.departure is Cause.EXTRA_EOS
+                marks = {*glue.atoms[:1], *passages[number - 1].glue.atoms[-1:]}
+                if follows_eos or not marks <= self._between_turns or (system and system == opening_system):
+                    yield Difference(Cause.JOINED_CHATS, index)
+            elif system and system == opening_system:
+                yield Difference(Cause.JOINED_CHATS, index)
+            elif glue.departure is Cause.NO_SYSTEM_TURN:
+                yield Difference(glue.departure, index)
+            elif glue.departure and sequence.teaches_ending and number + 1 == len(passages):
+                yield Difference(glue.departure, last)
+            opening_system = opening_system if number else system
+
+    def _unstopped(self, turn: Turn, ids: NDArray[np.int64], trained: Flags) -> list[Difference]:
+        is_last = turn.ending and turn.limit >= len(ids) and trained[turn.ending]
+        if self._stops is None or not turn.ending or not is_last or ids[turn.ending] not in self.control:
+            return []
+        if self._stops.isdisjoint(ids[turn.ending :][trained[turn.ending :]].tolist()):
+            return [Difference(Cause.NOT_A_STOP, turn.ending, (self._grammar.control[int(ids[turn.ending])],))]
+        return []
+
+
+def _has_edits(steps: Sequence[Step]) -> bool:
+    return any(step.move in (Move.MISSING, Move.EXTRA, Move.REPLACED) for step in steps)
+
+
+def _is_ended(step: Step) -> bool:
+    return (
+        step.move is Move.MATCH and not isinstance(step.state, Slot) and step.state.passed + 1 == step.state.glue.ending
+    )
+
+
+def _as_text(spelling: str) -> str:
+    return spelling.encode("latin-1", "replace").decode(errors="replace")
+
+
+def _parted(symbols: Sequence[Symbol], spelled: Spelled, trained: Flags) -> Iterator[Symbol]:
+    changes = spelled.ends[:-1][trained[1:] != trained[:-1]].tolist()
+    for symbol in symbols:
+        cuts = [symbol.start, *(at for at in changes if symbol.atom is None and symbol.start < at < symbol.end)]
+        yield from (Symbol(symbol.atom, start, end) for start, end in zip(cuts, [*cuts[1:], symbol.end], strict=True))
+
+
+def _allow_bos(grammar: Grammar, bos: int) -> None:
+    """Where only the tokenizer writes it, a chat has it or not by how it was tokenized."""
+    for glue in list(grammar.edges.get(START, ())):
+        if bos not in glue.atoms:
+            grammar.connect(START, (bos, *glue.atoms), glue.target, glue.departure)
+
+
+def _allow_eos(grammar: Grammar, eos: int) -> None:
+    for glue in grammar.all_glue:
+        if glue.target == END and glue.ending and not glue.departure and eos not in glue.atoms:
+            grammar.connect(glue.source, (*glue.atoms, eos), END, Cause.EXTRA_EOS).ending = glue.ending
+        elif glue.departure is Cause.TEMPLATE_HAS_NO_ENDING:
+            grammar.connect(glue.source, (*glue.atoms, eos), END).ending = len(glue.atoms) + 1

@@ -1,0 +1,51 @@
+"""What is known of a training run, beyond each of its batches."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from padwise.audit.measure.batch.parsed_batch import ParsedBatch
+from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.reading import read_checkpoint
+from padwise.errors import PadwiseError
+
+
+@dataclass(frozen=True)
+class TrainerSettings:
+    """As `recording.settings_of` gives them. Row numbers count from 0, and are those of a sample."""
+
+    max_length: int | None = None
+    rows: int = 0
+    dropped: int = 0  # rows that the trainer filtered out for their length
+    sequences: Sequence[tuple[int, int, bool, Sequence[int]]] = ()
+    is_packed: bool = False
+    teaches_preferences: bool = False
+    masks_prompts: bool = False  # most rows have labels of their own that leave their start out
+    same_sides: Sequence[int] = ()
+    token_ids: Sequence[int] = ()
+
+
+class FrozenRows(NamedTuple):
+    ids: Sequence[int]  # of the added tokens whose rows in one table cannot learn
+    rows: NDArray[np.float32]  # typical ones, and then theirs
+
+
+@dataclass(frozen=True)
+class Training:
+    batches: Sequence[ParsedBatch]
+    settings: TrainerSettings = field(default_factory=TrainerSettings)
+    frozen: Mapping[str, FrozenRows] = field(default_factory=dict)  # of the "input" and the "output" table
+    origin_name: str = ""
+    is_adapter: bool = False
+
+    @cached_property
+    def origin(self) -> Checkpoint | None:
+        """The files that the model was loaded from."""
+        try:
+            return read_checkpoint(self.origin_name) if self.origin_name else None
+        except PadwiseError:
+            return None

@@ -1,0 +1,141 @@
+"""Apply the batch rules to several batches, and make one finding of each fault that they share."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from padwise.audit.finding import Finding, Location, Severity, Skipped
+from padwise.audit.measure.batch.compared import Compared
+from padwise.audit.measure.batch.comparison import BatchComparison, compare_batches
+from padwise.audit.measure.batch.examined import AloneResult, ExaminedBatch
+from padwise.audit.measure.batch.execution import Execution
+from padwise.audit.measure.batch.parsed_batch import ParsedBatch
+from padwise.audit.measure.batch.places import Places
+from padwise.audit.measure.evidence import MAX_LOCATIONS, Evidence
+from padwise.audit.measure.reference.reference import Reference
+from padwise.audit.rules.rule import Rule, Stage
+from padwise.audit.rules.runner import Outcome, joined, run_rules
+from padwise.audit.rules.subject import Needs, Subject
+from padwise.wording import count
+
+CHAT_TEMPLATE = "the chat template"
+_MOST_FINDINGS = 5  # of one rule
+
+Locate = Callable[[int, str, int, int], Location]  # from the index of a batch, an array's name, a row and a column
+
+
+class Fault(NamedTuple):
+    rule: str
+    severity: Severity
+    message: str
+    remedy: str
+    unchecked: str | None
+
+
+@dataclass
+class BatchAudit:
+    faults: dict[Fault, Evidence] = field(default_factory=dict)
+    skipped: list[Skipped] = field(default_factory=list)
+    compared: Compared = field(default_factory=Compared)
+    has_endings: bool = False
+
+    def absorb(self, other: "BatchAudit") -> None:
+        for fault, evidence in other.faults.items():
+            self.faults.setdefault(fault, Evidence()).absorb(evidence)
+        self.skipped = list(dict.fromkeys(self.skipped + other.skipped))
+        self.compared.absorb(other.compared)
+
+    @property
+    def outcome(self) -> Outcome:
+        """Of a rule's many faults, the commonest. The last of them says how many others there are."""
+        findings = []
+        for name, severity in dict.fromkeys(fault[:2] for fault in self.faults):
+            faults = [fault for fault in self.faults if fault[:2] == (name, severity)]
+            faults.sort(key=lambda fault: -self.faults[fault].rows)
+            findings += [self._finding(fault) for fault in faults[:_MOST_FINDINGS]]
+            if rest := len(faults[_MOST_FINDINGS:]):
+                message = f"{findings[-1].message} This rule also found {count(rest, 'rarer fault')}."
+                findings[-1] = replace(findings[-1], message=message)
+        return joined((findings, self.skipped))
+
+    def _finding(self, fault: Fault) -> Finding:
+        found = self.faults[fault]
+        message = f"{fault.message} That is so in {found.rows:,} of {count(self.compared.rows, 'row')}."
+        said = fault.rule, fault.severity, message, fault.remedy
+        drawing = () if fault.unchecked else found.drawing
+        return Finding(*said, tuple(found.locations), found.rows, drawing=drawing, unchecked=fault.unchecked)
+
+
+def audit_batches(
+    batches: Sequence[ParsedBatch],
+    reference: Reference,
+    ignore: Collection[str],
+    execution: Execution,
+    *,
+    max_length: int | None = None,
+    knows_endings: bool = False,
+    alone: Mapping[int, AloneResult] | None = None,
+    locate: Locate | None = None,
+) -> BatchAudit:
+    """`alone` has the results of the batches that were run, by index. `compare_batches` explains the others."""
+    obstacle = reference.problem or ("" if any(batch.sequences for batch in batches) else "the rows hold only pads")
+    comparison = None if obstacle else compare_batches(batches, reference, max_length, knows_endings=knows_endings)
+    audit, alone = BatchAudit(compared=_compared(batches, reference, comparison)), alone or {}
+    audit.has_endings = bool(comparison and comparison.has_endings)
+    audit.compared.run_alone = sum(each.sequences for each in alone.values())
+    for index, batch in enumerate(batches):
+        differences = comparison.differences[index] if comparison else obstacle
+        examined = ExaminedBatch(batch, execution, differences, audit.has_endings, alone.get(index))
+        lacks = Needs.COLLATED_BATCH if batch.is_from_file else Needs.NOTHING
+        subject = Subject(reference.checkpoint, reference.spec, examined_batch=examined, lacks=lacks)
+        for fault, places in _faults(subject, ignore, audit.skipped):
+            found = audit.faults.setdefault(fault, Evidence())
+            found.drawing = found.drawing or places.drawing(batch, reference.checkpoint)
+            found.rows += len(firsts := places.firsts)
+            found.locations += [
+                locate(index, places.key, row, column)
+                if locate
+                else _in_batch(index + 1 if len(batches) > 1 else None, places.key, row, column)
+                for row, column in firsts[: MAX_LOCATIONS - len(found.locations)]
+            ]
+    return audit
+
+
+def _faults(subject: Subject, ignore: Collection[str], skipped: list[Skipped]) -> Iterator[tuple[Fault, Places]]:
+    def faults_of(rule: Rule) -> Iterator[tuple[Fault, Places, tuple[str, ...]]]:
+        for problem in rule.check(subject):
+            assert isinstance(problem.where, Places)
+            severity = problem.severity or rule.severities[0]
+            fault = Fault(rule.name, severity, problem.message, problem.remedy, problem.unchecked)
+            yield fault, problem.where, rule.explains if severity == "error" else ()
+
+    found, left_out = run_rules(subject, ignore, [Stage.BATCH], faults_of)
+    skipped += left_out
+    for fault, places, _ in found:
+        flags = places.flags
+        for _, cause, explained in found:
+            if fault.rule in explained and fault.severity != "error":
+                flags = flags & ~cause.flags.any(1, keepdims=True)
+        if flags.any():
+            yield fault, Places(flags, places.key)
+
+
+def _in_batch(number: int | None, key: str, row: int, column: int) -> Location:
+    place = f"{key}[{row}, {column}]"
+    return Location(None, key, row + 1, None, place if number is None else f"{place} of batch {number}")
+
+
+def _compared(batches: Sequence[ParsedBatch], reference: Reference, comparison: BatchComparison | None) -> Compared:
+    verdicts = comparison.verdicts if comparison else []
+    is_decoder = reference.spec.architecture.kind == "decoder"
+    other = "a document that ends in EOS" if is_decoder else "the tokenizer's frame"
+    return Compared(
+        batches=sum(not batch.is_from_file for batch in batches),
+        rows=sum(len(batch.ids) for batch in batches),
+        sequences=sum(len(batch.sequences) for batch in batches),
+        references=Counter(CHAT_TEMPLATE if each.is_chat else other for each in verdicts),
+        losses=Counter(each.loss.value for each in verdicts if each.loss),
+        cut=sum(each.is_cut for each in verdicts),
+        sampled=sum(len(batch.sequences) for batch in batches if batch.is_sampled),
+    )

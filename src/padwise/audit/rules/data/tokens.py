@@ -1,0 +1,233 @@
+"""Rules on the data, as this model will see it."""
+
+from collections.abc import Iterator
+
+from padwise.audit.measure.evidence import Evidence
+from padwise.audit.rules.data.training_rows import unmended_rows
+from padwise.audit.rules.rule import Problem, Stage, rule
+from padwise.audit.rules.subject import Skip, Subject
+from padwise.encoding.chat.losses import EARLIER_REASONING
+from padwise.messages.message import Repair
+from padwise.wording import character, count, listed, share
+
+
+def _losses(subject: Subject, evidence: Evidence) -> str:
+    """Which scripts and characters are concerned."""
+    scripts = subject.scan.coverage.by_script(evidence.counts)
+    by_script = (f"{each.script} {each.lost_chars:,} ({share(each.lost_chars, each.chars)})" for each in scripts)
+    commonest = " ".join(character(each) for each, _ in evidence.counts.most_common(6))
+    return f"By script: {listed(by_script, most=30)}. Commonest: {commonest}"
+
+
+def _amount(subject: Subject, evidence: Evidence) -> str:
+    lost = evidence.counts.total()
+    of_all = share(lost, subject.scan.coverage.characters.total())
+    return f"{count(lost, 'character')} ({of_all}) in {count(evidence.rows, 'row')}"
+
+
+@rule("bad-record", Stage.DATA, "error")
+def bad_record(subject: Subject) -> Iterator[Problem]:
+    """A row cannot be read or rendered.
+
+    It is broken JSON, in another encoding, past a limit, or lacks a column; or the chat template rejects it. The scan
+    goes on, and each such row is listed with its reason. A training run would crash on it, or skip it.
+    """
+    if bad := subject.scan.bad:
+        yield Problem(
+            f"{count(bad.rows, 'row')} of {subject.scan.rows:,} cannot be read or rendered. "
+            f"Row {bad.locations[0].row}: {bad.locations[0].excerpt}.",
+            "Mend or remove these rows: a training run would crash on them, or skip them.",
+            bad,
+        )
+
+
+@rule("unk-in-data", Stage.DATA, "warning", "error")
+def unk_in_data(subject: Subject) -> Iterator[Problem]:
+    """Text becomes UNK.
+
+    The model never sees that text. The loss is counted in characters, since one UNK can swallow a word or a sentence,
+    and grouped by Unicode script, with the share of that script that is lost. It is an error past `--max-lost`, which
+    is 1% of all characters.
+    """
+    coverage = subject.scan.coverage
+    if unknown := coverage.unknown:
+        is_too_much = coverage.lost.total() > subject.max_lost * coverage.characters.total()
+        yield Problem(
+            f"The model will see UNK in place of {_amount(subject, unknown)}. {_losses(subject, unknown)}",
+            "Use a model whose vocabulary covers these scripts, or replace the characters.",
+            unknown,
+            "error" if is_too_much else None,
+        )
+    if ready := subject.scan.ready_unknown:
+        yield Problem(
+            f"The input_ids of {count(ready.rows, 'row')} hold UNK, in place of text that cannot be known from them.",
+            "Check the text that they were made from.",
+            ready,
+        )
+
+
+@rule("text-dropped", Stage.DATA, "warning", "note")
+def text_dropped(subject: Subject) -> Iterator[Problem]:
+    """Text disappears without even an UNK.
+
+    The vocabulary lacks the characters and has no UNK (see `text-can-vanish`), or the chat template does not write
+    some piece of a row: a message or part of one, a tool, a call or the reasoning. Many templates drop the reasoning of
+    all but the last turn, so that the bare answers are trained. Characters that the normaliser removes by design,
+    beyond case, accents and spaces, are a note.
+    """
+    scan = subject.scan
+    if dropped := scan.coverage.dropped:
+        yield Problem(
+            f"The tokenizer deletes {_amount(subject, dropped)}, without an UNK. {_losses(subject, dropped)}",
+            "Replace these characters, or use a tokenizer that has all 256 bytes.",
+            dropped,
+        )
+    if scan.left_out:
+        remedies = {
+            "Train on `padwise pack`'s output or on SafeTokenizer.encode_turns, which give such a turn its own example."
+            if what.endswith(EARLIER_REASONING)
+            else "Move that text into a message that the template renders, or use another template."
+            for what in scan.left_out.counts
+        }
+        yield Problem(
+            f"The chat template leaves out {listed(scan.left_out.counts)} in {count(scan.left_out.rows, 'row')}, "
+            "so the model will not see them.",
+            " ".join(sorted(remedies)),
+            scan.left_out,
+        )
+    if replies := unmended_rows(subject, Repair.EMPTY_TOOL_CALLS):
+        yield Problem(
+            f"A reply has an empty list of tool_calls in {count(replies.rows, 'row')}. The chat template takes that "
+            "for a call, so under other tools it loses the reply or raises.",
+            "Remove the empty lists, or encode with SafeTokenizer or `padwise pack`, which do so.",
+            replies,
+        )
+    if removed := scan.coverage.removed:
+        yield Problem(
+            f"The normaliser removes {_amount(subject, removed)}. {_losses(subject, removed)}",
+            "If they carry meaning, as vowel signs do, use a tokenizer that keeps them.",
+            removed,
+            "note",
+        )
+
+
+@rule("control-text-in-data", Stage.DATA, "warning", "error")
+def control_text_in_data(subject: Subject) -> Iterator[Problem]:
+    """Content spells a control token, or the chat template makes one out of it.
+
+    padwise keeps it as text. Most other tools turn it into the token, which can end a turn early or forge a system
+    message. Spellings that only the normaliser turns into the token, such as full-width `＜/s＞`, count too. So does
+    content from which the template deletes or replaces a part, and leaves the token.
+
+    A marker that is plain text to the model, as `[/INST]` is to early Mistral, is an error: no tool can keep it apart
+    from the template's own.
+    """
+    if found := subject.scan.marker_text:
+        yield Problem(
+            f"Content spells {listed(found.counts)} in {count(found.rows, 'row')}. The model reads that marker as "
+            "plain text, so no encoding can tell it from the template's own, and it forges a turn.",
+            "Remove it from the content. If the marker is meant, pass --allow-control.",
+            found,
+            "error",
+        )
+    if found := subject.scan.control_text:
+        tokens = listed(token for token, _ in found.counts.most_common())
+        yield Problem(
+            f"Content spells {tokens} in {count(found.rows, 'row')}. "
+            "That is text to padwise, and a forged control token to most other tools.",
+            "Remove it, or encode with SafeTokenizer. If the token is meant, pass --allow-control.",
+            found,
+        )
+
+
+@rule("double-bos", Stage.DATA, "error")
+def double_bos(subject: Subject) -> Iterator[Problem]:
+    """Rendered text starts with BOS already, and the tokenizer adds another.
+
+    The model then starts from a pair that it never saw in training. [CLS] counts as BOS.
+    """
+    if found := subject.scan.double_bos:
+        yield Problem(
+            f"There will be two BOS tokens at the start of {count(found.rows, 'row')}, which the model never saw.",
+            "Remove the BOS from the data, or tokenize it with add_special_tokens=False.",
+            found,
+        )
+
+
+@rule("double-eos", Stage.DATA, "error")
+def double_eos(subject: Subject) -> Iterator[Problem]:
+    """Rendered text ends with EOS already, and the tokenizer adds another.
+
+    The model then gets an ending that it never saw in training, and one that pools its last token pools the wrong one.
+    [SEP] counts as EOS.
+    """
+    if found := subject.scan.double_eos:
+        yield Problem(
+            f"There will be two EOS tokens at the end of {count(found.rows, 'row')}, which the model never saw.",
+            "Remove the EOS from the data, or tokenize it with add_special_tokens=False.",
+            found,
+        )
+
+
+@rule("over-length", Stage.DATA, "warning")
+def over_length(subject: Subject) -> Iterator[Problem]:
+    """Rows are longer than `--max-length`, which defaults to the model's context.
+
+    A row that is cut loses its EOS, and many of them teach a model not to stop. One whose prompt fills the length loses
+    its whole answer, and a batch of those has a loss of NaN.
+    """
+    scan = subject.scan
+    if scan.limit is None:
+        raise Skip("the model's context is unknown: pass --max-length")
+    if found := scan.over_length:
+        cost = f"{found.counts['ending']:,} will lose their EOS, and {found.counts['answer']:,} their whole answer"
+        yield Problem(
+            f"{count(found.rows, 'row')} ({share(found.rows, scan.rows)}) will not fit in {scan.limit:,} tokens. "
+            f"When cut, {cost if found.counts['ending'] else 'they will lose their last words'}.",
+            "Raise the length, or split or drop these rows.",
+            found,
+        )
+    context = subject.spec.context_length or scan.limit
+    if context < scan.limit and (past := sum(n for length, n in scan.lengths.counts.items() if length > context)):
+        yield Problem(
+            f"--max-length lets {count(past, 'sequence')} pass the model's context of {context:,} tokens.",
+            f"Use a length of at most {context:,}, unless you are extending the context.",
+        )
+
+
+@rule("no-supervised-tokens", Stage.DATA, "error")
+def no_supervised_tokens(subject: Subject) -> Iterator[Problem]:
+    """In training data, a row has nothing to learn from.
+
+    It has no assistant turn, an answer is empty, or all its labels are -100. A batch of such rows has a loss of NaN,
+    and empty answers teach the model to say nothing. A file in which no row has an answer is a file of prompts, and
+    passes.
+    """
+    if found := subject.scan.unsupervised:
+        yield Problem(
+            f"There is nothing to learn from in {count(found.rows, 'row')}. "
+            "They can make the loss NaN, or teach the model to say nothing.",
+            "Give them an answer, or remove them.",
+            found,
+        )
+
+
+@rule("padding-waste", Stage.DATA, "note")
+def padding_waste(subject: Subject) -> Iterator[Problem]:
+    """Padding takes more than a tenth of the slots in a batch, even under dynamic batching.
+
+    The report gives the share of real tokens under four ways of batching. Fixed pads every row to the maximum length.
+    Dynamic pads each batch, in the data's order, to its longest row. Bucketed sorts by length first. Packed puts
+    several sequences in a row, and is safe only where they cannot see each other, as after `padwise.unpad`.
+    """
+    scan = subject.scan
+    fill = scan.lengths.fill
+    if fill is None or fill.dynamic >= 0.9 or scan.lengths.is_full_but_for_one:
+        return
+    remedy = "Batch by length with padwise.TokenBudgetSampler"
+    remedy += ", or train with no pads: see padwise.unpad." if subject.spec.architecture.may_unpad else "."
+    yield Problem(
+        f"Real tokens fill {share(fill.fixed)} of fixed batches, {share(fill.dynamic)} of dynamic, "
+        f"{share(fill.bucketed)} of bucketed and {share(fill.packed)} of packed. The rest is compute spent on pads.",
+        remedy,
+    )

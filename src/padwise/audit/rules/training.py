@@ -1,0 +1,202 @@
+"""Rules that hold a trainer's settings against its model and its data."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from padwise.audit.finding import Location
+from padwise.audit.measure.training import FrozenRows
+from padwise.audit.rules.rule import Problem, Stage, rule
+from padwise.audit.rules.subject import Subject
+from padwise.checkpoint.lora_setting import whole_table_setting
+from padwise.checkpoint.settings import config_setting
+from padwise.checkpoint.stops import configured_stop_ids
+from padwise.checkpoint.weights.tensors import Table
+from padwise.checkpoint.weights.untrained import untrained_rows
+from padwise.records.record import IGNORE_INDEX
+from padwise.wording import count, listed, share
+
+_MANY_CUT = 0.1
+
+
+def _in_dataset(rows: Sequence[int]) -> list[Location]:
+    return [Location(None, None, row + 1, None, f"train_dataset[{row}]") for row in rows]
+
+
+@rule("over-length", Stage.TRAINING, "warning", "note")
+def over_length(subject: Subject) -> Iterator[Problem]:
+    """The trainer's length limit cuts or drops rows, or lets them pass the model's context.
+
+    A cut row loses its ending. That is a note, unless it happens to more than a tenth of the rows, or a row loses its
+    whole answer. This goes by up to 1,000 evenly spaced rows. Where the trainer has no `max_length`, rows count as cut
+    if several have the greatest length and no ending, while others end.
+    """
+    settings, ends = subject.training.settings, subject.training.batches[0].roles.ends
+    longest = max((length for _, length, _, _ in settings.sequences), default=0)
+    limit, remedy = settings.max_length or longest, "Raise max_length, or split or drop these rows yourself."
+    if settings.dropped:
+        total = settings.rows + settings.dropped
+        message = (
+            f"The trainer dropped {settings.dropped:,} of {count(total, 'row')} that do not fit in {limit:,} tokens."
+        )
+        yield Problem(message, remedy, [Location(None, "max_length")])
+    context = subject.spec.context_length
+    if context and min(limit, longest) > context and subject.spec.architecture.kind != "encoder-decoder":
+        message = f"Rows of {min(limit, longest):,} tokens pass the model's context of {context:,}."
+        yield Problem(message, f"Use a length of at most {context:,}, unless you are extending the context.")
+    if subject.spec.architecture.kind != "decoder" or not subject.spec.architecture.generates:
+        return
+    cut = [
+        (row, has_answer)
+        for row, length, has_answer, tail in settings.sequences
+        if length > limit or (length == limit and ends.isdisjoint(tail))
+    ]
+    has_whole_rows = any(not ends.isdisjoint(tail) for _, length, _, tail in settings.sequences if length < limit)
+    if cut and (settings.max_length or (len(cut) > 1 and has_whole_rows)):
+        rows, lost = list(dict(cut)), len({row for row, has_answer in cut if not has_answer})
+        seen = len({row for row, *_ in settings.sequences})
+        yield Problem(
+            f"The cut at {limit:,} tokens takes the ending from {share(len(rows), seen)} of {count(seen, 'row')}"
+            + (f", and the whole answer from {lost:,}" if lost else "")
+            + ". Cut rows teach the model not to stop.",
+            remedy,
+            _in_dataset(rows),
+            "warning" if lost or len(cut) > _MANY_CUT * len(settings.sequences) else "note",
+        )
+
+
+@rule("chosen-equals-rejected", Stage.TRAINING, "warning")
+def chosen_equals_rejected(subject: Subject) -> Iterator[Problem]:
+    """The two sides of a preference pair are the same tokens, as the trainer has tokenized and will cut them.
+
+    Such a pair has no gradient. A template that drops what the sides differ in does this, and so does a cut.
+    """
+    if rows := subject.training.settings.same_sides:
+        yield Problem(
+            f"Chosen and rejected are the same tokens in {count(len(rows), 'row')}. They teach nothing.",
+            "Raise max_length, or remove these rows. `padwise check MODEL DATA` shows why they are the same.",
+            _in_dataset(rows),
+        )
+
+
+@rule("packing-leaks", Stage.TRAINING, "error")
+def packing_leaks(subject: Subject) -> Iterator[Problem]:
+    """The data set's rows are packed, and their boundaries do not reach the model.
+
+    Most collators ignore `seq_lengths` and `seq_idx`, and Trainer removes columns that the model does not name.
+    """
+    batch = subject.training.batches[0]
+    mask, seq_idx = batch.numberings
+    is_in_mask = batch.has_own_mask or (mask is not None and mask.max() > 1)
+    is_given = is_in_mask or any(each is not None for each in (batch.positions, batch.cu_seqlens, seq_idx))
+    if subject.training.settings.is_packed and not is_given:
+        yield Problem(
+            "The data set's rows are packed, and the collator dropped their boundaries, so each sequence would see "
+            "those before it in its row.",
+            "Give SFTTrainer padding_free=True, or batch with padwise.Collator.",
+        )
+
+
+@rule("adapter-freezes-token", Stage.TRAINING, "warning")
+def adapter_freezes_token(subject: Subject) -> Iterator[Problem]:
+    """The data uses a token that the model never learned, and its embedding row gets no gradient.
+
+    LoRA leaves the embeddings and the head frozen. A row also stays as it is if it is the embedding's `padding_idx`,
+    or if the optimizer was made before the embeddings were resized. A token counts as never learned if the model's own
+    files lack it, or if its row looks untrained, as for `untrained-token`.
+    """
+    training, checkpoint = subject.training, subject.checkpoint
+    read = {each for batch in training.batches for each in np.unique(batch.ids[~batch.pads]).tolist()}
+    read |= set(training.settings.token_ids)
+    labelled = [batch.labels[batch.labels != IGNORE_INDEX] for batch in training.batches if batch.labels is not None]
+    written = {each for labels in labelled for each in np.unique(labels).tolist()}
+    unread = training.batches[0].roles.media | training.batches[0].only_pads
+    needed = {
+        name: _never_learned(subject, frozen, (read if name == "input" else written) - unread)
+        for name, frozen in training.frozen.items()
+    }
+    if ids := sorted({each for found in needed.values() for each in found}):
+        tables = {"input": "the embeddings", "output": "the output head"}
+        yield Problem(
+            f"The data uses {listed(f'{checkpoint.text_of(each)} ({each})' for each in ids)}, which the model never "
+            f"learned, and {'their rows get' if ids[1:] else 'its row gets'} no gradient in "
+            f"{listed(tables[name] for name, found in needed.items() if found)}.",
+            f"Train with LoraConfig(..., {whole_table_setting(checkpoint)})."
+            if training.is_adapter
+            else "Unfreeze these rows, make the optimizer after resizing, and use none of these tokens as the pad.",
+        )
+
+
+def _never_learned(subject: Subject, frozen: FrozenRows, used: set[int]) -> set[int]:
+    typical = len(frozen.rows) - len(frozen.ids)
+    asked = {typical + index: token_id for index, token_id in enumerate(frozen.ids) if token_id in used}
+    std = config_setting(subject.checkpoint, "initializer_range")
+    table = Table("sample", frozen.rows.shape, frozen.rows.__getitem__)
+    found = {asked[index] for index in untrained_rows(table, asked, typical, std and std.value)}
+    if asked and (origin := subject.training.origin) and origin.backend is not None:
+        found |= {each for each in asked.values() if origin.text_of(each) is None}
+    return found
+
+
+@rule("turn-end-not-stop", Stage.TRAINING, "warning", is_mendable_later=True)
+def turn_end_not_stop(subject: Subject) -> Iterator[Problem]:
+    """An adapter is trained to end with a token that its base does not stop on.
+
+    The model in memory may stop there. But an adapter is saved with no generation config, and runs with its base's.
+    """
+    training = subject.training
+    endings = set()
+    for batch in training.batches if training.is_adapter else ():
+        for row, columns in batch.sequences if batch.task == "causal" and batch.labels is not None else ():
+            assert batch.labels is not None
+            last = [each for each in batch.labels[row, columns[-3:]].tolist() if each in subject.spec.stop_ids]
+            endings |= {tuple(last)} if last else set()
+    stops = configured_stop_ids(training.origin) if endings and training.origin else None
+    if stops is not None and (ids := sorted(each[0] for each in endings if set(each).isdisjoint(stops))):
+        yield Problem(
+            f"The adapter learns to end with {listed(map(subject.checkpoint.text_of, ids))}, and its base stops on "
+            f"{listed(stops) or 'no id'}. An adapter is saved without stop ids, so the model will run on when loaded.",
+            f"Pass eos_token_id={[*stops, *ids]} when you generate, or merge the adapter and save the whole model.",
+        )
+
+
+@rule("labels-overwritten", Stage.TRAINING, "warning")
+def labels_overwritten(subject: Subject) -> Iterator[Problem]:
+    """The data set's labels mask the prompts, and the batches train them.
+
+    `DataCollatorForLanguageModeling` makes its own labels from the ids, in place of those that a row has.
+    """
+    starts = [
+        batch.labels[row, columns[1:3]]
+        for batch in subject.training.batches
+        if batch.task == "causal" and batch.labels is not None
+        for row, columns in batch.sequences
+    ]
+    if subject.training.settings.masks_prompts and starts and all((each != IGNORE_INDEX).any() for each in starts):
+        yield Problem(
+            "The data set's labels mask the prompts, and the collator has replaced them with labels for every token.",
+            "Batch with DataCollatorForSeq2Seq or padwise.Collator, which keep a row's labels.",
+        )
+
+
+@rule("wrong-tokenizer", Stage.TRAINING, "warning")
+def wrong_tokenizer(subject: Subject) -> Iterator[Problem]:
+    """The batches were made by another tokenizer than the one that the model's weights were trained with.
+
+    While its ids are in range, nothing fails. Each token gets another token's embedding, and the model starts from
+    noise. A model whose number of embedding rows was changed is taken to have a new vocabulary on purpose.
+    """
+    own, checkpoint = subject.training.origin, subject.checkpoint
+    if own is None or own.backend is None or checkpoint.backend is None:
+        return
+    sizes = [config_setting(each, "vocab_size") for each in (own, checkpoint)]
+    used = {each for batch in subject.training.batches for each in np.unique(batch.ids[~batch.pads]).tolist()}
+    texts = {each: (checkpoint.text_of(each), own.text_of(each)) for each in sorted(used) if each >= 0}
+    differing = [each for each, (given, known) in texts.items() if given and known and given != known]
+    if len({size and size.value for size in sizes}) == 1 and 2 * len(differing) > len(texts):
+        given, known = texts[token_id := differing[len(differing) // 2]]
+        yield Problem(
+            f"The tokenizer is not the model's: {len(differing):,} of the {len(texts):,} ids in the batches stand for "
+            f"other tokens in its own. {token_id} is {given!r} here, and {known!r} to the model.",
+            f"Load the tokenizer from {subject.training.origin_name}, unless the embeddings are trained anew.",
+        )

@@ -1,1 +1,0 @@
-"""Check a training run from inside its trainer."""

@@ -1,0 +1,138 @@
+"""Align a sequence with a grammar: find the path through it that takes the fewest edits."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from heapq import heappop, heappush
+from itertools import count
+from typing import NamedTuple
+
+from padwise.encoding.chat.grammar.graph import END, PROMPT_END, START, Atom, Glue, Grammar, Slot
+
+# Any number of the lesser costs is less than one edit. They only choose among readings that are equally right.
+_EDIT = 10**6
+_LOST_START = _EDIT * 3 // 2  # so that one missing token is not taken for a cut
+_RESTART = 100
+_DEPARTURE = 10
+_TRAINED_PROMPT = 3
+_ATOM_AS_CONTENT = 1
+
+
+class Move(Enum):
+    ENTER = auto()  # some glue
+    MATCH = auto()
+    CONTENT = auto()
+    MISSING = auto()
+    EXTRA = auto()
+    REPLACED = auto()
+    RESTART = auto()  # another sequence follows
+    CUT_START = auto()
+    CUT_END = auto()
+
+
+EDITS = (Move.MISSING, Move.EXTRA, Move.REPLACED)
+
+
+class InGlue(NamedTuple):
+    glue: Glue
+    passed: int  # atoms
+
+
+State = Slot | InGlue
+
+
+class Step(NamedTuple):
+    move: Move
+    symbol: int  # the index of the next symbol, before the move
+    state: State  # before the move; for ENTER and CUT_START, after it
+
+
+@dataclass(frozen=True)
+class Question:
+    """All that an alignment depends on. Most sequences of a data set ask one of a few."""
+
+    atoms: tuple[Atom | None, ...]  # None for text
+    trained: frozenset[int]  # the indexes of trained symbols, which say where text that is run together parts
+    goals: tuple[Slot, ...]
+    may_be_cut: bool
+    may_lack_start: bool
+    starts_midway: bool = False  # it starts as no sequence does, and so a cut is likelier than an edit
+
+
+def align(grammar: Grammar, question: Question) -> list[Step]:
+    """Dijkstra's search over pairs of a place in the sequence and a state of the grammar."""
+    size, order = len(question.atoms), count()
+    came_from: dict[tuple[int, State], tuple[tuple[int, State] | None, Step | None]] = {}
+    queue: list[tuple[int, int, int, State, tuple[int, State] | None, Step | None]] = []
+
+    def push(cost: int, index: int, state: State, origin: tuple[int, State] | None, step: Step | None) -> None:
+        if (index, state) not in came_from:
+            heappush(queue, (cost, -index, next(order), state, origin, step))
+
+    push(0, 0, START, None, None)
+    lost_start = _EDIT // 2 if question.starts_midway else _LOST_START
+    for slot in grammar.edges if question.may_lack_start else ():
+        push(lost_start, 0, slot, None, Step(Move.CUT_START, 0, slot))
+    for glue in grammar.all_glue if question.may_lack_start else ():
+        for state in (InGlue(glue, passed) for passed in range(1, len(glue.atoms))):
+            push(lost_start + 1, 0, state, None, Step(Move.CUT_START, 0, state))
+    while True:
+        cost, negated, _, reached, origin, step = heappop(queue)
+        if (node := (-negated, reached)) in came_from:
+            continue
+        came_from[node] = origin, step
+        if node[0] == size and _is_goal(reached, question.goals):
+            break
+        if node[0] == size and question.may_be_cut:
+            push(cost + _RESTART * 2, size, question.goals[0], node, Step(Move.CUT_END, size, reached))
+        for price, move, taken, following in _moves(grammar, question, *node):
+            shown = following if move is Move.ENTER else reached
+            push(cost + price, node[0] + taken, following, node, Step(move, node[0], shown) if move else None)
+
+    steps, last = [], came_from[node]
+    while True:
+        steps += [last[1]] if last[1] else []
+        if last[0] is None:
+            return steps[::-1]
+        last = came_from[last[0]]
+
+
+def _is_goal(state: State, goals: tuple[Slot, ...]) -> bool:
+    """A chat may also end with any turn's ending, without what the template writes after that."""
+    if isinstance(state, InGlue):
+        return END in goals and state.passed > 0 and state.passed == state.glue.ending and not state.glue.departure
+    return state in goals
+
+
+def _moves(
+    grammar: Grammar, question: Question, index: int, state: State
+) -> Iterator[tuple[int, Move | None, int, State]]:
+    """Each with its cost, the number of symbols that it takes, and the state after it."""
+    is_left = index < len(question.atoms)
+    found = question.atoms[index] if is_left else None
+    if isinstance(state, InGlue):
+        glue, passed = state
+        if passed == len(glue.atoms):
+            yield 0, None, 0, glue.target
+            return
+        wanted, following = glue.atoms[passed], InGlue(glue, passed + 1)
+        if is_left and found == wanted:
+            yield 0, Move.MATCH, 1, following
+        elif is_left and isinstance(found, int) == isinstance(wanted, int):
+            yield _EDIT, Move.REPLACED, 1, following
+        yield _EDIT, Move.MISSING, 0, following
+        if is_left and passed:
+            yield _EDIT + 1, Move.EXTRA, 1, state
+        return
+
+    for glue in grammar.edges.get(state, ()):
+        yield _DEPARTURE if glue.departure else 0, Move.ENTER, 0, InGlue(glue, 0)
+    if not is_left:
+        return
+    if state == END:
+        yield _RESTART, Move.RESTART, 0, START
+    if state in (START, END, PROMPT_END) or (isinstance(found, int) and found not in grammar.free.get(state, ())):
+        yield _EDIT, Move.EXTRA, 1, state
+    else:
+        is_trained_prompt = index in question.trained and not state.is_trained
+        yield _TRAINED_PROMPT * is_trained_prompt + _ATOM_AS_CONTENT * (found is not None), Move.CONTENT, 1, state
