@@ -51,3 +51,11 @@ def test_links_lead_somewhere(path):
         if anchor:
             headings = re.findall("^#+ (.+)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_contributing_names_real_modules():
+    package = ROOT / "src/padwise"
+    packages = "|".join(path.name for path in package.iterdir() if path.is_dir())
+    named = re.findall(rf"`((?:{packages})/[\w/.]*)`", (ROOT / "CONTRIBUTING.md").read_text("utf-8"))
+    assert named
+    assert [name for name in named if not (package / name).exists()] == []

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 
 from padwise.wording import printable_lines
 
@@ -86,6 +87,6 @@ def missing_extra(extra: str, needed_for: str) -> PadwiseError:
 
 def require_torch() -> None:
     try:
-        import torch  # noqa: F401
+        import_module("torch")
     except ImportError as error:
         raise missing_extra("torch", "Running the model") from error

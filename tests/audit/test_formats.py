@@ -15,7 +15,7 @@ from tiny import EOS, chat, edit, write_chat_model, write_rows
 
 from padwise import check
 from padwise.audit.finding import Finding, Location, Skipped
-from padwise.audit.measure.release.comparison import Comparison, Difference
+from padwise.audit.measure.release.comparison import Change, Comparison
 from padwise.audit.measure.run.stopping import Stopping
 from padwise.audit.report.annotations import as_annotations
 from padwise.audit.rules.registry import RULES
@@ -167,7 +167,7 @@ def test_users_text_starts_no_command(report, text):
 @given(HOSTILE)
 def test_users_text_stays_text_in_markdown(report, text):
     def parsed(text):
-        against = Comparison(text, (Difference(text, text, None),))
+        against = Comparison(text, (Change(text, text, None),))
         blocks = (
             MarkdownIt()
             .enable(["table", "strikethrough"])

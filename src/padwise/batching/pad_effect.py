@@ -50,7 +50,7 @@ def measure_pad_limits(model: PreTrainedModel, spec: TokenSpec, places: Collecti
             limits = replace(limits, safe_widths=dict.fromkeys(places, swapped_up_to))
         if architecture.kind == "encoder-decoder":
             return limits
-        probe = _Probe(stand_in(model), spec, pad_id, min(_WIDTH, limits.rope_limit or _WIDTH))
+        probe = _PadTest(stand_in(model), spec, pad_id, min(_WIDTH, limits.rope_limit or _WIDTH))
         limits = replace(limits, safe_widths={**limits.safe_widths, **probe.safe_widths(places)})
         return replace(limits, top_k_budget=probe.top_k_budget())
     return limits
@@ -85,7 +85,7 @@ def _longest_on_other_layers(model: PreTrainedModel, spec: TokenSpec) -> int:
     return 0 if keeps_layers(1) else bisect_left(range(1, (spec.context_length or _WIDTH) + 1), True, key=keeps_layers)
 
 
-class _Probe:
+class _PadTest:
     def __init__(self, model: PreTrainedModel, spec: TokenSpec, pad_id: int, width: int) -> None:
         self._model, self._spec, self._pad_id, self._width = model, spec, pad_id, width
         self._spans = span_sizes(model)

@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 
 from padwise.audit.finding import Severity
 from padwise.audit.measure.server.client import Kind
-from padwise.audit.measure.server.differences import Cause, Difference
+from padwise.audit.measure.server.differences import IdCause, IdDifference
 from padwise.audit.measure.server.served import Basis, Group, Served, Trial
-from padwise.audit.measure.server.stopping import MAX_TOKENS, Stopping
+from padwise.audit.measure.server.stopping import MAX_TOKENS, ServerStopping
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
 from padwise.checkpoint.stops import turn_ends
 from padwise.wording import count, listed
 
-Cases = Sequence[tuple[Trial, Difference]]
+Cases = Sequence[tuple[Trial, IdDifference]]
 
 _TOKENIZER_OPTIONS = {Kind.VLLM: "--tokenizer", Kind.SGLANG: "--tokenizer-path", Kind.PADWISE: "--tokenizer"}
 _TEMPLATE_OPTIONS = {Kind.LLAMA_CPP: "--jinja --chat-template-file"} | dict.fromkeys(
@@ -32,16 +32,16 @@ def _problem(served: Served, cases: Cases, message: str, remedy: str, severity: 
     return Problem(f"{message} {where}", remedy, severity=severity, drawing=first.drawing)
 
 
-def _by_ids(subject: Subject, *causes: Cause) -> Cases:
+def _by_ids(subject: Subject, *causes: IdCause) -> Cases:
     if all(trial.basis is not Basis.IDS for trial in subject.served.trials):
         raise Skip("the server gives no ids")
     return subject.served.having(*causes)
 
 
-def _stopping(subject: Subject) -> Stopping | None:
+def _stopping(subject: Subject) -> ServerStopping | None:
     if (stopping := subject.served.stopping) and stopping.refusal:
         raise Skip("the server does not generate")
-    if subject.served.having(Cause.VOCABULARY) and subject.served.stopping:
+    if subject.served.having(IdCause.VOCABULARY) and subject.served.stopping:
         raise Skip("the server has another vocabulary")
     return stopping
 
@@ -82,7 +82,7 @@ def _frame_remedy(subject: Subject, cases: Cases, **keys: bool | int) -> str:
         remedy = f"{_tokenizer_option(subject)}."
     else:
         remedy = f"Start the server with {_override(**keys)}."
-    return f"{remedy} {_template_option(subject)}." if Cause.DOUBLED_BOS in causes else remedy
+    return f"{remedy} {_template_option(subject)}." if IdCause.DOUBLED_BOS in causes else remedy
 
 
 @rule("server-changes-bos", Stage.SERVER, "error", "note")
@@ -92,21 +92,22 @@ def server_changes_bos(subject: Subject) -> Iterator[Problem]:
     Every later token attends to the first, so answers get worse with no other sign. It is a note where the tokenizer
     adds BOS and the template writes none: transformers trains such a chat without BOS, and padwise with it.
     """
-    cases = _by_ids(subject, Cause.DOUBLED_BOS, Cause.ADDED_BOS, Cause.MISSING_BOS, Cause.OTHER_BOS)
+    cases = _by_ids(subject, IdCause.DOUBLED_BOS, IdCause.ADDED_BOS, IdCause.MISSING_BOS, IdCause.OTHER_BOS)
     prefix, bos = subject.frame.prefix, subject.spec.bos
     as_padwise = [
         (trial, each)
         for trial, each in cases
-        if bos and prefix == [bos.id] and (each.cause, each.found) == (Cause.ADDED_BOS, bos.token)
+        if bos and prefix == [bos.id] and (each.cause, each.found) == (IdCause.ADDED_BOS, bos.token)
     ]
     if cases := [case for case in cases if case not in as_padwise]:
         first = cases[0][1]
         messages = {
-            Cause.DOUBLED_BOS: f"BOS is doubled: the server starts with {first.found} twice, and training with one.",
-            Cause.ADDED_BOS: f"BOS is added: the server starts with {first.found}, and training does not. A prompt "
+            IdCause.DOUBLED_BOS: f"BOS is doubled: the server starts with {first.found} twice, and training with one.",
+            IdCause.ADDED_BOS: f"BOS is added: the server starts with {first.found}, and training does not. A prompt "
             "that already starts so gets a doubled BOS.",
-            Cause.MISSING_BOS: f"BOS is missing: training starts with {first.expected}, and the server does not.",
-            Cause.OTHER_BOS: f"BOS is wrong: the server starts with {first.found}, and training with {first.expected}.",
+            IdCause.MISSING_BOS: f"BOS is missing: training starts with {first.expected}, and the server does not.",
+            IdCause.OTHER_BOS: f"BOS is wrong: the server starts with {first.found}, and training with "
+            f"{first.expected}.",
         }
         keys = {"add_bos_token": bool(prefix)} | ({"bos_token_id": prefix[0]} if prefix else {})
         alike = [case for case in cases if case[1].cause is first.cause]
@@ -127,9 +128,9 @@ def server_changes_eos(subject: Subject) -> Iterator[Problem]:
     After an added EOS, a model starts a new document instead of replying. Without its EOS, a model that pools the last
     token gives other vectors.
     """
-    if cases := _by_ids(subject, Cause.ADDED_EOS, Cause.MISSING_EOS):
+    if cases := _by_ids(subject, IdCause.ADDED_EOS, IdCause.MISSING_EOS):
         first = cases[0][1]
-        if first.cause is Cause.ADDED_EOS:
+        if first.cause is IdCause.ADDED_EOS:
             message = f"EOS is added: the server ends a prompt with {first.found}, and training does not."
         else:
             message = f"EOS is missing: training ends a text with {first.expected}, and the server does not."
@@ -143,7 +144,7 @@ def server_template_differs(subject: Subject) -> Iterator[Problem]:
 
     It has another template, an older one, or a fallback such as ChatML. Or it gives the same template other variables.
     """
-    cases = _by_ids(subject, Cause.TEMPLATE)
+    cases = _by_ids(subject, IdCause.TEMPLATE)
     if cases := [(trial, each) for trial, each in cases if trial.group is Group.CHATS]:
         remedy = f"{_template_option(subject)}. Take away any option that sets its variables, such as enable_thinking."
         message = "The server has another chat template, or renders it otherwise: the prompt's text is not training's."
@@ -157,10 +158,10 @@ def server_tools_differ(subject: Subject) -> Iterator[Problem]:
     A model that never sees its tools cannot call them. Another order of keys or other spacing is a warning.
     """
     served, remedy = subject.served, f"{_template_option(subject)}."
-    if dropped := _by_ids(subject, Cause.DROPPED_TOOLS):
+    if dropped := _by_ids(subject, IdCause.DROPPED_TOOLS):
         yield _problem(served, dropped, "The server drops the tools: the model never sees them.", remedy)
         return
-    cases = served.having(Cause.TEMPLATE)
+    cases = served.having(IdCause.TEMPLATE)
     if cases and all(trial.group is Group.TOOL_CHATS for trial, _ in cases):
         remedy += " If it has that template, it rewrites the tools first: train on them in the form that it writes."
         yield _problem(served, cases, "The server renders tools or their calls as other text.", remedy, "warning")
@@ -173,7 +174,7 @@ def server_splits_marker(subject: Subject) -> Iterator[Problem]:
     Its tokenizer lacks the added token, or a GGUF file gives it the type of a normal one. The model then never sees the
     id by which it knows a turn.
     """
-    if cases := _by_ids(subject, Cause.SPLIT_MARKER):
+    if cases := _by_ids(subject, IdCause.SPLIT_MARKER):
         message = f"The server tokenizes markers as text: {cases[0][1].expected} is one token in training."
         yield _problem(subject.served, cases, message, f"{_tokenizer_option(subject)}.")
 
@@ -187,15 +188,15 @@ def server_tokenizer_differs(subject: Subject) -> Iterator[Problem]:
 
     A server that does not compose accents, as the tokenizer's NFC step does, gets a note until two samples show it.
     """
-    if cases := _by_ids(subject, Cause.UNCOMPOSED):
+    if cases := _by_ids(subject, IdCause.UNCOMPOSED):
         message = "The tokenizer composes accents, and the server does not."
         remedy = "Normalise prompts to NFC before you send them. Typed text is nearly always so already."
         yield _problem(subject.served, cases, message, remedy, "warning" if cases[1:] else "note")
-    if cases := _by_ids(subject, Cause.LOADER):
+    if cases := _by_ids(subject, IdCause.LOADER):
         message = "The server splits text as tokenizer.json does, and transformers splits it otherwise."
         remedy = 'Set tokenizer_class to "TokenizersBackend" in tokenizer_config.json, so that training follows it too.'
         yield _problem(subject.served, cases, message, remedy, "warning")
-    if cases := _by_ids(subject, Cause.TOKENIZER):
+    if cases := _by_ids(subject, IdCause.TOKENIZER):
         served, remedy = subject.served, f"{_tokenizer_option(subject)}."
         if served.kind in (Kind.LLAMA_CPP, Kind.OLLAMA):
             remedy += f" What differs after that is {served.kind.value}'s own way with such text."
@@ -211,7 +212,7 @@ def server_vocabulary_differs(subject: Subject) -> Iterator[Problem]:
     The server has another model, or the tokenizer from before tokens were added or moved.
     """
     remedy = f"See that the server has this model. {_tokenizer_option(subject)}."
-    if cases := _by_ids(subject, Cause.VOCABULARY):
+    if cases := _by_ids(subject, IdCause.VOCABULARY):
         yield _problem(subject.served, cases, "The server has another vocabulary: its ids mean other text.", remedy)
     elif renamed := subject.served.renamed:
         there = "no token" if renamed.served is None else renamed.served
@@ -225,7 +226,7 @@ def server_count_differs(subject: Subject) -> Iterator[Problem]:
 
     This is all that can be seen of a server that gives no ids. It is a warning where only chats with tools differ.
     """
-    if cases := subject.served.having(Cause.COUNT):
+    if cases := subject.served.having(IdCause.COUNT):
         first = cases[0][1]
         gaps = {int(each.found) - int(each.expected) for _, each in cases}
         hint = _COUNT_HINTS.get(gaps.pop(), "") if len(gaps) == 1 else ""
@@ -283,7 +284,7 @@ def server_does_not_stop(subject: Subject) -> Iterator[Problem]:
         )
 
 
-def _banned(subject: Subject, stopping: Stopping) -> list[str]:
+def _banned(subject: Subject, stopping: ServerStopping) -> list[str]:
     """llama.cpp always takes `logit_bias`, so a token that cannot be forced there has been ruled out."""
     if stopping.stops_at or subject.served.renamed:
         return []
@@ -344,7 +345,7 @@ def server_not_compared(subject: Subject) -> Iterator[Problem]:
         yield Problem(message, remedy, severity=severity, unchecked=unchecked)
     if served.stopping and served.stopping.refusal:
         yield Problem(
-            f"Stopping was not tested: the server refuses to generate ({served.stopping.refusal}).",
+            f"ServerStopping was not tested: the server refuses to generate ({served.stopping.refusal}).",
             "Serve the model for generation, with room for a short reply.",
             severity="error",
             unchecked="whether the server stops",

@@ -36,7 +36,7 @@ class Piece(NamedTuple):
     text: str  # traced
 
 
-class Loss(NamedTuple):
+class Dropped(NamedTuple):
     kind: Kind
     message: int | None
     is_whole: bool
@@ -48,7 +48,7 @@ class Loss(NamedTuple):
         return "text beside tool calls" if "tool_calls" in message else f"{message['role']} messages"
 
 
-def losses_in(rendered: str, pieces: Sequence[Piece], message_count: int) -> set[Loss]:
+def losses_in(rendered: str, pieces: Sequence[Piece], message_count: int) -> set[Dropped]:
     """`rendered` is traced, and is of the first `message_count` messages. Whitespace is no loss."""
     written: dict[int, list[Span]] = defaultdict(list)
     for start, end, origins in runs_of(rendered):
@@ -72,14 +72,16 @@ def thoughts_in(rendered: str, pieces: Sequence[Piece]) -> dict[int, int]:
     return {piece.message or 0: start for piece, start in starts if piece.kind is Kind.REASONING}
 
 
-def _losses(text: str, written: dict[int, list[Span]], pieces: Sequence[Piece], message_count: int) -> Iterator[Loss]:
+def _losses(
+    text: str, written: dict[int, list[Span]], pieces: Sequence[Piece], message_count: int
+) -> Iterator[Dropped]:
     for origin, piece in enumerate(pieces):
         spans = written.get(origin, [])
         if (piece.message or 0) >= message_count or any(end - start >= len(piece.text) for start, end in spans):
             continue
         given = _visible(str.__str__(piece.text), [run[:2] for run in runs_of(piece.text)])
         if (kept := _visible(text, spans)) < given:
-            yield Loss(piece.kind, piece.message, is_whole=not kept)
+            yield Dropped(piece.kind, piece.message, is_whole=not kept)
 
 
 def _visible(text: str, spans: Sequence[Span]) -> int:

@@ -13,7 +13,7 @@ from padwise.checkpoint.stops import configured_stop_ids
 from padwise.encoding.annotated_text import AnnotatedText
 from padwise.encoding.chat.calls import has_garbled_call
 from padwise.encoding.chat.escaper import ControlTokenEscaper, is_switch, trusted_markers
-from padwise.encoding.chat.losses import EARLIER_REASONING, Kind, Loss
+from padwise.encoding.chat.losses import EARLIER_REASONING, Dropped, Kind
 from padwise.encoding.chat.rendering import Rendering, TracedChat
 from padwise.encoding.chat.skeleton import TemplateSkeleton
 from padwise.encoding.chat.splitting import Part, split
@@ -106,7 +106,7 @@ class ChatRenderer:
         content = tuple([message["content"] for message in messages])
         return AnnotatedText(text + ending, (), tuple([turn.span for turn in trained]), True, content)
 
-    def _can_be_kept(self, chat: Chat, loss: Loss) -> bool:
+    def _can_be_kept(self, chat: Chat, loss: Dropped) -> bool:
         """False for reasoning that the template never writes, which spares trying each turn as the last."""
         if loss.kind is not Kind.REASONING:
             return True

@@ -13,7 +13,7 @@ from padwise.checkpoint.chat.tracing import runs_of
 from padwise.encoding.annotated_text import Span
 from padwise.encoding.chat.anchors import Place, find_anchors, places_of
 from padwise.encoding.chat.escaper import ControlTokenEscaper
-from padwise.encoding.chat.losses import Kind, Loss, losses_in, parts_in, thoughts_in
+from padwise.encoding.chat.losses import Dropped, Kind, losses_in, parts_in, thoughts_in
 from padwise.encoding.chat.turns import Turn, TurnFinder
 from padwise.encoding.control import ControlTokens
 from padwise.errors import TemplateError
@@ -29,17 +29,17 @@ class Rendering:
     turns: Sequence[Turn] | None  # None for a prompt in which they cannot be found
     anchors: Mapping[Place, int]
     forged: Sequence[Span] = ()  # control tokens that have a character of content in them
-    losses: Collection[Loss] = frozenset()
+    losses: Collection[Dropped] = frozenset()
     parts: Sequence[tuple[Span, str]] = ()
 
     def turns_of(self, message: int) -> list[Turn]:
         return self._by_message[0].get(message, [])
 
-    def losses_of(self, message: int) -> list[Loss]:
+    def losses_of(self, message: int) -> list[Dropped]:
         return self._by_message[1].get(message, [])
 
     @cached_property
-    def _by_message(self) -> tuple[dict[int, list[Turn]], dict[int | None, list[Loss]]]:
+    def _by_message(self) -> tuple[dict[int, list[Turn]], dict[int | None, list[Dropped]]]:
         turns, losses = defaultdict(list), defaultdict(list)
         for turn in self.turns or ():
             turns[turn.message].append(turn)
@@ -84,7 +84,7 @@ class TracedChat:
         if ending and is_prompt:
             return Rendering(text, None, {}, forged, losses, parts)
         if not is_prompt:
-            losses |= {Loss(Kind.HEADER, turn.message, True) for turn in turns if not turn.has_header}
+            losses |= {Dropped(Kind.HEADER, turn.message, True) for turn in turns if not turn.has_header}
         return Rendering(text + ending, turns, anchors, forged, losses, parts)
 
 

@@ -13,7 +13,7 @@ from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
 from padwise.encoding.annotated_text import Span
-from padwise.encoding.chat.losses import Loss
+from padwise.encoding.chat.losses import Dropped
 from padwise.encoding.chat.rendering import Rendering, TracedChat
 from padwise.encoding.chat.turns import Turn
 from padwise.errors import TemplateError, TemplateTimeoutError
@@ -34,7 +34,7 @@ def split(
     chat: TracedChat,
     whole: Rendering,
     trained: Collection[int],
-    can_be_kept: Callable[[Loss], bool],
+    can_be_kept: Callable[[Dropped], bool],
     is_too_long: Callable[[str], bool] | None = None,
 ) -> list[Part] | None:
     """Split a chat for the messages in `trained`, in the chat's order. Return None if no turn would gain by it.

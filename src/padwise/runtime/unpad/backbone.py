@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from padwise.batching.flat import UNPADDED
+from padwise.checkpoint.checkpoint import UNPADDED
 from padwise.errors import ModelError, PadwiseError
 from padwise.runtime.unpad.boundaries import BOUNDARY_INPUTS, has, has_cache, read_boundaries
 from padwise.runtime.unpad.current import carry_into_checkpoints, current, running

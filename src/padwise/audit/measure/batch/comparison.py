@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch, among
-from padwise.audit.measure.reference.difference import Cause, Difference, FoundSequence, Loss, Verdict
+from padwise.audit.measure.reference.difference import Cause, Difference, FoundSequence, LossScope, Verdict
 from padwise.audit.measure.reference.reference import Reference
 from padwise.records.record import IGNORE_INDEX
 
@@ -123,7 +123,7 @@ def _answers(batches: Sequence[ParsedBatch], reference: Reference) -> Iterator[_
 
 def _own(compared: Sequence[_Compared]) -> Iterator[tuple[_Compared, Difference]]:
     """To start the loss elsewhere in a reply's header is a choice only if all chats that train their replies do so."""
-    by_reply = [each.verdict for each in compared if each.verdict.loss in (Loss.REPLIES, Loss.SOME_REPLIES)]
+    by_reply = [each.verdict for each in compared if each.verdict.loss in (LossScope.REPLIES, LossScope.SOME_REPLIES)]
     is_choice = all(
         Cause.OTHER_START in {each.cause for each in verdict.differences} for verdict in by_reply if not verdict.is_cut
     )
@@ -135,7 +135,7 @@ def _own(compared: Sequence[_Compared]) -> Iterator[tuple[_Compared, Difference]
 
 def _all_cut(compared: Sequence[_Compared]) -> list[tuple[_Compared, Difference]]:
     """For sequences of which none has an ending. Chunks of long documents need none, and answers do."""
-    answers = [each for each in compared if each.verdict.is_chat or each.verdict.loss is Loss.COMPLETION]
+    answers = [each for each in compared if each.verdict.is_chat or each.verdict.loss is LossScope.COMPLETION]
     cut = [each for each in answers if each.sequence.teaches_ending and each.verdict.is_cut]
     return [(each, Difference(Cause.ALL_CUT, len(each.columns) - 1)) for each in cut if len(cut) >= _ENOUGH]
 

@@ -17,7 +17,7 @@ from padwise.checkpoint.chat.matching import MARKER_SHAPE, any_of
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.chat.grammar.alignment import Move, Question, Step, align
-from padwise.encoding.chat.grammar.graph import END, PROMPT_END, START, Grammar, Slot
+from padwise.encoding.chat.grammar.graph import END, PROMPT_END, START, Departure, Grammar, Slot
 from padwise.encoding.chat.grammar.learning import SYSTEM_SLOT, learn_grammar, turn_openings
 from padwise.encoding.chat.grammar.lexer import Lexer, Spelled, Symbol, as_bytes
 from padwise.encoding.chat.renderer import chat_renderer
@@ -54,11 +54,14 @@ class ChatReference:
         self._align = lru_cache(4096)(partial(align, grammar))
 
         self._openings = turn_openings(grammar)
-        self._chat_starts = {glue.atoms for glue in grammar.edges.get(START, ()) if glue.atoms[1:]}
-        in_glue = {atom for glue in grammar.all_glue for atom in glue.atoms}
+        self._chat_starts = {segment.atoms for segment in grammar.edges.get(START, ()) if segment.atoms[1:]}
+        in_glue = {atom for segment in grammar.segments for atom in segment.atoms}
         self._unwritten = [token_id for token_id in grammar.control if token_id not in in_glue | with_role]
         self._between_turns = {
-            atom for glue in grammar.all_glue if glue.source != START and glue.target != END for atom in glue.atoms
+            atom
+            for segment in grammar.segments
+            if segment.source != START and segment.target != END
+            for atom in segment.atoms
         }
         markers = {atom for opening in self._openings for atom in opening}
         self._signs = {a for a in markers - with_role if isinstance(a, int) or MARKER_SHAPE.fullmatch(a)}
@@ -104,13 +107,13 @@ class ChatReference:
 
         passages = passages_of(steps, symbols, len(spelled.text))
         first = steps[0].state
-        starts_in_turn = (first if isinstance(first, Slot) else first.glue.source).is_trained
+        starts_in_turn = (first if isinstance(first, Slot) else first.segment.source).is_trained
         turns = find_turns(passages, spelled, starts_in_turn=starts_in_turn)
         found, loss = list(self._departures(passages, spelled, sequence)), None
         if trained is not None and trained[1:].any():
             loss, differences = compare_loss_mask(trained, turns, hidden_by_id)
             found += differences
-            if turns and not differences and (passages[-1].glue.target == END or not sequence.may_be_cut):
+            if turns and not differences and (passages[-1].segment.target == END or not sequence.may_be_cut):
                 found += self._unstopped(turns[-1], ids, trained)
         has_reply = any(step.move is Move.CONTENT and getattr(step.state, "is_trained", False) for step in steps)
         return Verdict(found, True, is_cut, any(turn.ending for turn in turns), loss, lacks_reply=not has_reply)
@@ -183,23 +186,23 @@ class ChatReference:
         """What is no edit to the grammar, and still not what the template writes."""
         opening_system = ""
         for number, passage in enumerate(passages):
-            glue, last = passage.glue, len(spelled.pieces) - 1
+            segment, last = passage.segment, len(spelled.pieces) - 1
             index = min(spelled.token_at(passage.atoms[0].start if passage.atoms else passage.before), last)
             system = ""
-            if glue.target == SYSTEM_SLOT and number + 1 < len(passages):
+            if segment.target == SYSTEM_SLOT and number + 1 < len(passages):
                 system = spelled.text[passage.after : passages[number + 1].before]
             # A system message may stand in mid-chat. A chat's own opening may not, nor its first message again.
-            if number and glue.source == START:
-                follows_eos = passages[number - 1].glue.departure is Cause.EXTRA_EOS
-                marks = {*glue.atoms[:1], *passages[number - 1].glue.atoms[-1:]}
+            if number and segment.source == START:
+                follows_eos = passages[number - 1].segment.departure is Departure.EXTRA_EOS
+                marks = {*segment.atoms[:1], *passages[number - 1].segment.atoms[-1:]}
                 if follows_eos or not marks <= self._between_turns or (system and system == opening_system):
                     yield Difference(Cause.JOINED_CHATS, index)
             elif system and system == opening_system:
                 yield Difference(Cause.JOINED_CHATS, index)
-            elif glue.departure is Cause.NO_SYSTEM_TURN:
-                yield Difference(glue.departure, index)
-            elif glue.departure and sequence.teaches_ending and number + 1 == len(passages):
-                yield Difference(glue.departure, last)
+            elif segment.departure is Departure.NO_SYSTEM_TURN:
+                yield Difference(Cause[segment.departure.name], index)
+            elif segment.departure and sequence.teaches_ending and number + 1 == len(passages):
+                yield Difference(Cause[segment.departure.name], last)
             opening_system = opening_system if number else system
 
     def _unstopped(self, turn: Turn, ids: NDArray[np.int64], trained: Flags) -> list[Difference]:
@@ -217,7 +220,9 @@ def _has_edits(steps: Sequence[Step]) -> bool:
 
 def _is_ended(step: Step) -> bool:
     return (
-        step.move is Move.MATCH and not isinstance(step.state, Slot) and step.state.passed + 1 == step.state.glue.ending
+        step.move is Move.MATCH
+        and not isinstance(step.state, Slot)
+        and step.state.passed + 1 == step.state.segment.ending
     )
 
 
@@ -234,14 +239,14 @@ def _parted(symbols: Sequence[Symbol], spelled: Spelled, trained: Flags) -> Iter
 
 def _allow_bos(grammar: Grammar, bos: int) -> None:
     """Where only the tokenizer writes it, a chat has it or not by how it was tokenized."""
-    for glue in list(grammar.edges.get(START, ())):
-        if bos not in glue.atoms:
-            grammar.connect(START, (bos, *glue.atoms), glue.target, glue.departure)
+    for segment in list(grammar.edges.get(START, ())):
+        if bos not in segment.atoms:
+            grammar.connect(START, (bos, *segment.atoms), segment.target, segment.departure)
 
 
 def _allow_eos(grammar: Grammar, eos: int) -> None:
-    for glue in grammar.all_glue:
-        if glue.target == END and glue.ending and not glue.departure and eos not in glue.atoms:
-            grammar.connect(glue.source, (*glue.atoms, eos), END, Cause.EXTRA_EOS).ending = glue.ending
-        elif glue.departure is Cause.TEMPLATE_HAS_NO_ENDING:
-            grammar.connect(glue.source, (*glue.atoms, eos), END).ending = len(glue.atoms) + 1
+    for segment in grammar.segments:
+        if segment.target == END and segment.ending and not segment.departure and eos not in segment.atoms:
+            grammar.connect(segment.source, (*segment.atoms, eos), END, Departure.EXTRA_EOS).ending = segment.ending
+        elif segment.departure is Departure.TEMPLATE_HAS_NO_ENDING:
+            grammar.connect(segment.source, (*segment.atoms, eos), END).ending = len(segment.atoms) + 1

@@ -65,7 +65,7 @@ class Difference(NamedTuple):
     tokens: tuple[str, ...] = ()  # those that its message names
 
 
-class Loss(Enum):
+class LossScope(Enum):
     """Which of a sequence's tokens are trained. Each value completes "The loss is on ..."."""
 
     EVERYTHING = "every token"
@@ -80,6 +80,6 @@ class Verdict:
     is_chat: bool = False
     is_cut: bool = False
     has_ending: bool = False  # it holds a token that ends a reply or a text, trained or not
-    loss: Loss | None = None
+    loss: LossScope | None = None
     parting: int | None = None  # in a pair of texts, the last token before the second
     lacks_reply: bool = False  # it is a chat in which the assistant says nothing

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from padwise.audit.measure.reference.difference import Cause, Difference, FoundSequence, Loss, Verdict
+from padwise.audit.measure.reference.difference import Cause, Difference, FoundSequence, LossScope, Verdict
 from padwise.audit.measure.reference.loss_mask import runs_of
 from padwise.audit.measure.reference.roles import RoleIds
 from padwise.checkpoint.checkpoint import Checkpoint
@@ -79,7 +79,7 @@ class DocumentReference:
             elif ids[index - 1] not in roles.ends:
                 yield Difference(Cause.EXTRA, index, (self._name(token_id),))
 
-    def _loss_mask(self, trained: Flags, ids: list[int], last: int) -> tuple[Loss | None, list[Difference]]:
+    def _loss_mask(self, trained: Flags, ids: list[int], last: int) -> tuple[LossScope | None, list[Difference]]:
         """A trained stretch may start anywhere, and goes on to the end or to a special token."""
         roles, found = self._roles, []
         trained[0] = trained[1]
@@ -94,4 +94,4 @@ class DocumentReference:
                 if trained[:end].all() and not trained[end:last].any():
                     return None, [Difference(Cause.ONLY_PROMPT_TRAINED, end)]
                 found.append(Difference(Cause.PARTLY_UNTRAINED, end))
-        return Loss.EVERYTHING if trained[: len(self._opening) + 2].any() else Loss.COMPLETION, found
+        return LossScope.EVERYTHING if trained[: len(self._opening) + 2].any() else LossScope.COMPLETION, found

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from padwise.audit.measure.reference.difference import Cause, Difference
 from padwise.audit.measure.reference.roles import RoleIds
-from padwise.encoding.chat.grammar.alignment import EDITS, InGlue, Move, Step
+from padwise.encoding.chat.grammar.alignment import EDITS, InSegment, Move, Step
 from padwise.encoding.chat.grammar.graph import Grammar
 from padwise.encoding.chat.grammar.lexer import Spelled, Symbol
 
@@ -20,14 +20,16 @@ def name_edits(
         move, at, state = run[0]
         index = spelled.token_at(symbols[at].start) if at < len(symbols) else len(spelled.pieces) - 1
         wanted = " ".join(
-            grammar.spell(each.state.glue.atoms[each.state.passed])
+            grammar.spell(each.state.segment.atoms[each.state.passed])
             for each in run
-            if each.move is not Move.EXTRA and isinstance(each.state, InGlue)
+            if each.move is not Move.EXTRA and isinstance(each.state, InSegment)
         )
         atom = symbols[at].atom if at < len(symbols) else None
         beside = [each.atom for each in (*symbols[max(at - 1, 0) : at], *symbols[at + 1 : at + 2])]
         if move is Move.MISSING:
-            is_ending = at == len(symbols) and isinstance(state, InGlue) and state.passed < (state.glue.ending or 0)
+            is_ending = (
+                at == len(symbols) and isinstance(state, InSegment) and state.passed < (state.segment.ending or 0)
+            )
             found.append(Difference(Cause.NO_ENDING if is_ending else Cause.MISSING, index, (wanted,)))
         elif not isinstance(atom, int) and move is Move.EXTRA:
             found.append(Difference(Cause.STRAY_TEXT, index))

@@ -9,7 +9,7 @@ from padwise.audit.measure.reference.difference import Cause, Difference, FoundS
 from padwise.audit.measure.reference.edits import name_edits
 from padwise.audit.measure.reference.roles import RoleIds
 from padwise.checkpoint.checkpoint import Checkpoint
-from padwise.encoding.chat.grammar.alignment import InGlue, Move, Question, align
+from padwise.encoding.chat.grammar.alignment import InSegment, Move, Question, align
 from padwise.encoding.chat.grammar.graph import END, START, Grammar, Slot
 from padwise.encoding.chat.grammar.lexer import Lexer
 from padwise.encoding.frame import Frame
@@ -36,7 +36,7 @@ class FrameReference:
         self._lexer = Lexer(backend, grammar)
         self._align = lru_cache(1024)(partial(align, grammar))
 
-    def compare(self, sequence: FoundSequence, segments: NDArray[np.int64] | None = None) -> Verdict:
+    def compare(self, sequence: FoundSequence, type_ids: NDArray[np.int64] | None = None) -> Verdict:
         spelled = self._lexer.spell(sequence.ids)
         symbols = self._lexer.symbols(spelled)
         atoms = tuple(symbol.atom for symbol in symbols)
@@ -47,20 +47,20 @@ class FrameReference:
                 index = spelled.token_at(symbols[at].start)
                 is_join = not self._is_answer and (atoms[at] is not None or sequence.may_lack_start)
                 found.append(Difference(Cause.JOINED_DOCUMENTS if is_join else Cause.STRAY_TEXT, index))
-        seconds = [at for _, at, state in steps if isinstance(state, InGlue) and state.glue.target == _SECOND]
+        seconds = [at for _, at, state in steps if isinstance(state, InSegment) and state.segment.target == _SECOND]
         if not found and seconds and not any(state == _SECOND for _, _, state in steps) and len(set(atoms[-2:])) == 1:
             found.append(Difference(Cause.DOUBLED_END, len(sequence.ids) - 2))
         is_cut = any(step.move in (Move.CUT_START, Move.CUT_END) for step in steps)
         parting = spelled.token_at(symbols[seconds[-1]].start) if seconds and seconds[-1] < len(symbols) else None
-        if segments is not None and not found and not is_cut and any(self._pair.type_ids):
-            found += self._segments(segments, parting)
+        if type_ids is not None and not found and not is_cut and any(self._pair.type_ids):
+            found += self._segments(type_ids, parting)
         has_ending = not self._roles.closers.isdisjoint(sequence.ids[1:].tolist())
         return Verdict(found, is_cut=is_cut, has_ending=has_ending, parting=parting)
 
-    def _segments(self, segments: NDArray[np.int64], parting: int | None) -> list[Difference]:
+    def _segments(self, type_ids: NDArray[np.int64], parting: int | None) -> list[Difference]:
         """Only the texts are compared, since some frames give their own tokens other segments."""
         first, second = self._pair.text_type_ids
         opening, _, closing = map(len, self._pair.between_texts)
-        expected = np.where(np.arange(len(segments)) <= (len(segments) if parting is None else parting), first, second)
-        wrong = np.flatnonzero((expected != segments)[opening : len(segments) - closing])
+        expected = np.where(np.arange(len(type_ids)) <= (len(type_ids) if parting is None else parting), first, second)
+        wrong = np.flatnonzero((expected != type_ids)[opening : len(type_ids) - closing])
         return [Difference(Cause.WRONG_SEGMENT, int(wrong[0]) + opening)] if wrong.size else []

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from padwise.audit.measure.reference.difference import Cause, Difference, Loss
-from padwise.encoding.chat.grammar.alignment import InGlue, Move, Step
-from padwise.encoding.chat.grammar.graph import END, Boundary, Glue
+from padwise.audit.measure.reference.difference import Cause, Difference, LossScope
+from padwise.encoding.chat.grammar.alignment import InSegment, Move, Step
+from padwise.encoding.chat.grammar.graph import END, Boundary, Departure, TemplateSegment
 from padwise.encoding.chat.grammar.learning import THOUGHT_SLOT
 from padwise.encoding.chat.grammar.lexer import SPACES, Spelled, Symbol
 from padwise.records.unpacking import Flags
@@ -27,9 +27,9 @@ class Turn:
 
 @dataclass(frozen=True)
 class Passage:
-    """Glue as it stands in a sequence. It has fewer `atoms` than the grammar's where the sequence was cut."""
+    """A segment as it stands in a sequence. It has fewer `atoms` than the grammar's where the sequence was cut."""
 
-    glue: Glue
+    segment: TemplateSegment
     skipped: int  # atoms, by a cut at the start
     atoms: list[Symbol]
     before: int  # where the text before it ends
@@ -40,12 +40,12 @@ def passages_of(steps: Sequence[Step], symbols: Sequence[Symbol], size: int) -> 
     """For an alignment without edits."""
     passages = []
     for number, (move, index, state) in enumerate(steps):
-        if move in (Move.ENTER, Move.CUT_START) and isinstance(state, InGlue):
+        if move in (Move.ENTER, Move.CUT_START) and isinstance(state, InSegment):
             stop = index
-            for later in steps[number + 1 : number + 1 + len(state.glue.atoms) - state.passed]:
+            for later in steps[number + 1 : number + 1 + len(state.segment.atoms) - state.passed]:
                 stop += later.move is Move.MATCH
             before, after = symbols[index - 1].end if index else 0, symbols[stop].start if stop < len(symbols) else size
-            passages.append(Passage(state.glue, state.passed, list(symbols[index:stop]), before, after))
+            passages.append(Passage(state.segment, state.passed, list(symbols[index:stop]), before, after))
     return passages
 
 
@@ -54,24 +54,26 @@ def find_turns(passages: Sequence[Passage], spelled: Spelled, *, starts_in_turn:
     turns = [Turn(0, [range(2)], size, size)] if starts_in_turn else []
     text_start = None  # of the last turn
     for passage in passages:
-        glue, atoms = passage.glue, passage.atoms
-        if glue.source == THOUGHT_SLOT and atoms and atoms[0].start == text_start:
+        segment, atoms = passage.segment, passage.atoms
+        if segment.source == THOUGHT_SLOT and atoms and atoms[0].start == text_start:
             # An empty thought is part of the header, as where a generation prompt writes it.
-            turns[-1].starts.append(_start(passage, Boundary(1, glue.newlines[0] if glue.newlines else 0), spelled))
-        ending = None if glue.ending is None else glue.ending - passage.skipped
+            turns[-1].starts.append(
+                _start(passage, Boundary(1, segment.newlines[0] if segment.newlines else 0), spelled)
+            )
+        ending = None if segment.ending is None else segment.ending - passage.skipped
         if turns and ending is not None and 0 <= ending <= len(atoms):
             turn = turns[-1]
             turn.end = spelled.token_at((atoms[ending - 1].end if ending else passage.before) - 1) + 1
-            turn.ending = turn.end - 1 if ending and glue.departure is not Cause.TEMPLATE_HAS_NO_ENDING else None
-            closes_all = glue.target == END or glue.may_run_on or ending == len(atoms)
+            turn.ending = turn.end - 1 if ending and segment.departure is not Departure.TEMPLATE_HAS_NO_ENDING else None
+            closes_all = segment.target == END or segment.may_run_on or ending == len(atoms)
             turn.limit = max(spelled.token_at(passage.after if closes_all else atoms[ending].start), turn.end)
         starts = [
             _start(passage, Boundary(atoms_passed - passage.skipped, newlines), spelled)
-            for atoms_passed, newlines in sorted(glue.starts)
+            for atoms_passed, newlines in sorted(segment.starts)
             if passage.skipped <= atoms_passed <= passage.skipped + len(atoms)
         ]
-        if starts or (glue.starts and passage.skipped):
-            first = glue.header - passage.skipped
+        if starts or (segment.starts and passage.skipped):
+            first = segment.header - passage.skipped
             header = spelled.token_at(atoms[first].start) if 0 <= first < len(atoms) else 0
             edges = [edge for atom in atoms[max(first, 0) :] for edge in (atom.start, atom.end)]
             joints = {*map(spelled.token_at, [*edges, passage.after]), *(at for each in starts for at in each)}
@@ -96,7 +98,7 @@ def _start(passage: Passage, boundary: Boundary, spelled: Spelled) -> range:
 
 def compare_loss_mask(
     trained: Flags, turns: Sequence[Turn], hidden_by_id: Flags
-) -> tuple[Loss | None, list[Difference]]:
+) -> tuple[LossScope | None, list[Difference]]:
     """Which of the usual choices the sequence is nearest to, and where it differs from that.
 
     `hidden_by_id` are the tokens that a collator may leave out wherever they stand, such as a pad's or an image's.
@@ -117,12 +119,12 @@ def compare_loss_mask(
             by_turn[start : turn.end] = True
             by_turn[turn.end : turn.limit] |= np.logical_and.accumulate(trained[turn.end : turn.limit])
     by_turn[0] = trained[0]
-    expected = {Loss.SOME_REPLIES if any(is_left_out) else Loss.REPLIES: by_turn}
-    expected[Loss.EVERYTHING] = _all_from(0, trained, turns, hidden_by_id)
+    expected = {LossScope.SOME_REPLIES if any(is_left_out) else LossScope.REPLIES: by_turn}
+    expected[LossScope.EVERYTHING] = _all_from(0, trained, turns, hidden_by_id)
     if len(turns) > 1 and (
         first_trained := next((t for t, out in zip(turns, is_left_out, strict=True) if not out), None)
     ):
-        expected[Loss.COMPLETION] = _all_from(_nearest_start(trained, first_trained), trained, turns, hidden_by_id)
+        expected[LossScope.COMPLETION] = _all_from(_nearest_start(trained, first_trained), trained, turns, hidden_by_id)
     loss = min(expected, key=lambda each: np.count_nonzero(expected[each] != trained))
 
     if in_turn.any() and trained[in_turn].mean() < 0.5 < trained[~in_turn].sum() / max(np.count_nonzero(~in_turn), 1):
@@ -132,11 +134,11 @@ def compare_loss_mask(
         (Cause.PARTLY_UNTRAINED, expected[loss] & ~trained),
     ):
         for start, end in runs_of(flags):
-            is_in_header = loss is not Loss.EVERYTHING and any(
+            is_in_header = loss is not LossScope.EVERYTHING and any(
                 {start, end} <= turn.joints and trained[end : end + 1].all() for turn in turns
             )
             found.append(Difference(Cause.OTHER_START if is_in_header else cause, start))
-    if is_left_out[-1:] == [True] and loss is Loss.SOME_REPLIES and turns[-1].ending:
+    if is_left_out[-1:] == [True] and loss is LossScope.SOME_REPLIES and turns[-1].ending:
         found.append(Difference(Cause.LAST_REPLY_UNTRAINED, turns[-1].starts[0].start))
     return loss, found
 

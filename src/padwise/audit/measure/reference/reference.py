@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from padwise.audit.measure.reference.chats import ChatReference
-from padwise.audit.measure.reference.difference import Cause, Difference, FoundSequence, Loss, Verdict
+from padwise.audit.measure.reference.difference import Cause, Difference, FoundSequence, LossScope, Verdict
 from padwise.audit.measure.reference.documents import DocumentReference
 from padwise.audit.measure.reference.frames import FrameReference
 from padwise.audit.measure.reference.roles import RoleIds
@@ -76,6 +76,6 @@ class Reference:
         if sign := self.chats.other_format(sequence):
             kept = [each for each in verdict.differences if sign.cause is not Cause.MARKERS_AS_TEXT]
             return replace(verdict, differences=[sign, *kept])
-        if verdict.loss is Loss.COMPLETION:
+        if verdict.loss is LossScope.COMPLETION:
             return replace(verdict, differences=[*verdict.differences, Difference(Cause.PLAIN_PROMPT, 0)])
         return verdict

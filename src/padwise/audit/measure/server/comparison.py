@@ -8,7 +8,7 @@ from padwise.audit.measure.evidence import excerpt
 from padwise.audit.measure.samples import SampleChat, Samples
 from padwise.audit.measure.server.client import Client, Kind, Prompt
 from padwise.audit.measure.server.connection import Refusal
-from padwise.audit.measure.server.differences import Cause, Difference, differences, letters
+from padwise.audit.measure.server.differences import IdCause, IdDifference, differences, letters
 from padwise.audit.measure.server.expected import Expected, TrainingView
 from padwise.audit.measure.server.served import Basis, Group, Renamed, Served, Trial
 from padwise.audit.measure.server.stopping import observe_stopping
@@ -118,7 +118,7 @@ def _silencing_id(prompt: Prompt, view: TrainingView, client: Client) -> int | N
 
 def _judged(
     prompt: Prompt, readings: list[Expected], seen: _Seen, view: TrainingView, client: Client
-) -> tuple[Basis, tuple[Difference, ...]]:
+) -> tuple[Basis, tuple[IdDifference, ...]]:
     if (ids := seen.ids) is not None:
         # The server may add a BOS, so the readings are also compared from their ends.
         closest = max(readings, key=lambda each: (each.ids == ids, _overlap(each.ids, ids)))
@@ -127,7 +127,7 @@ def _judged(
         return Basis.REFUSED, ()
     if any(seen.length in each.lengths for each in readings):
         return Basis.COUNT, ()
-    return Basis.COUNT, (Difference(Cause.COUNT, str(len(readings[0].ids)), str(seen.length)),)
+    return Basis.COUNT, (IdDifference(IdCause.COUNT, str(len(readings[0].ids)), str(seen.length)),)
 
 
 def _overlap(ids: list[int], others: list[int]) -> int:

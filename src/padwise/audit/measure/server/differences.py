@@ -18,7 +18,7 @@ _AROUND = 5  # tokens that are drawn on each side of a difference
 _ALIGNED = 3  # tokens that must agree beside a BOS or an EOS, for that to be the difference
 
 
-class Cause(Enum):
+class IdCause(Enum):
     DOUBLED_BOS = "doubled BOS"
     ADDED_BOS = "added BOS"
     MISSING_BOS = "missing BOS"
@@ -36,8 +36,8 @@ class Cause(Enum):
 
 
 @dataclass(frozen=True)
-class Difference:
-    cause: Cause
+class IdDifference:
+    cause: IdCause
     expected: str  # training's first token that differs, its lost marker, or its count of tokens. Empty past the end
     found: str  # the server's
     drawing: tuple[str, ...] = ()
@@ -45,7 +45,7 @@ class Difference:
 
 def differences(
     prompt: Prompt, expected: Expected, found: list[int], view: TrainingView, client: Client
-) -> Iterator[Difference]:
+) -> Iterator[IdDifference]:
     """A fault at either end is set right before the rest is compared, so that it hides no other."""
     ids = expected.ids
     if found == ids:
@@ -55,7 +55,7 @@ def differences(
         return
     if at_start := _at_start(ids, found, view):
         cause, mended = at_start
-        yield _drawn(cause, ids, found, view, 0 if cause is not Cause.DOUBLED_BOS else 1)
+        yield _drawn(cause, ids, found, view, 0 if cause is not IdCause.DOUBLED_BOS else 1)
         found = mended
     if at_end := _at_end(ids, found, view):
         cause, mended = at_end
@@ -65,7 +65,7 @@ def differences(
     if found != ids:
         cause = _within(prompt, expected, found, view, client)
         difference = _drawn(cause, ids, found, view, shared_length(ids, found))
-        if cause is Cause.SPLIT_MARKER:  # the ids may part at a space before it
+        if cause is IdCause.SPLIT_MARKER:  # the ids may part at a space before it
             difference = replace(difference, expected=shown_token(view.checkpoint, _lost_markers(ids, found, view)[0]))
         yield difference
 
@@ -86,31 +86,31 @@ def letters(text: str) -> str:
     return re.sub(r"[\s▁#\ufffd]|</w>", "", text)
 
 
-def _at_start(ids: list[int], found: list[int], view: TrainingView) -> tuple[Cause, list[int]] | None:
+def _at_start(ids: list[int], found: list[int], view: TrainingView) -> tuple[IdCause, list[int]] | None:
     """The cause, and the server's ids with training's start."""
     if not ids or not found or _start_alike(ids, found):
         return None
     has_bos = ids[:1] == view.encoder.frame.prefix[:1] or (view.spec.bos is not None and ids[0] == view.spec.bos.id)
     if has_bos and found[:2] == [ids[0]] * 2 != ids[:2]:
-        return Cause.DOUBLED_BOS, found[1:]
+        return IdCause.DOUBLED_BOS, found[1:]
     is_foreign = found[1:] == ids and view.decode(found[:1]).strip()  # as the default BOS of a GGUF file can be
     if is_foreign or (view.is_control(found[0]) and _start_alike(ids, found[1:])):
-        return Cause.ADDED_BOS, found[1:]
+        return IdCause.ADDED_BOS, found[1:]
     if has_bos and _start_alike(ids[1:], found):
-        return Cause.MISSING_BOS, ids[:1] + found
+        return IdCause.MISSING_BOS, ids[:1] + found
     if has_bos and _start_alike(ids[1:], found[1:]):
-        return Cause.OTHER_BOS, ids[:1] + found[1:]
+        return IdCause.OTHER_BOS, ids[:1] + found[1:]
     return None
 
 
-def _at_end(ids: list[int], found: list[int], view: TrainingView) -> tuple[Cause, list[int]] | None:
+def _at_end(ids: list[int], found: list[int], view: TrainingView) -> tuple[IdCause, list[int]] | None:
     ours, theirs = ids[::-1], found[::-1]
     if not ids or not found or _start_alike(ours, theirs):
         return None
     if found[-1] in view.end_ids and _start_alike(ours, theirs[1:]):
-        return Cause.ADDED_EOS, found[:-1]
+        return IdCause.ADDED_EOS, found[:-1]
     if ids[-1:] == view.encoder.frame.suffix[-1:] and _start_alike(ours[1:], theirs):
-        return Cause.MISSING_EOS, found + ids[-1:]
+        return IdCause.MISSING_EOS, found + ids[-1:]
     return None
 
 
@@ -118,22 +118,22 @@ def _start_alike(ids: list[int], others: list[int]) -> bool:
     return ids[:_ALIGNED] == others[:_ALIGNED]
 
 
-def _within(prompt: Prompt, expected: Expected, found: list[int], view: TrainingView, client: Client) -> Cause:
+def _within(prompt: Prompt, expected: Expected, found: list[int], view: TrainingView, client: Client) -> IdCause:
     ids, served_text = expected.ids, view.decode(found)
     if view.saved_ids(expected.text, is_framed=isinstance(prompt, str)) == found:
-        return Cause.LOADER
+        return IdCause.LOADER
     if (composed := normalize("NFC", expected.text)) != expected.text:
         with suppress(Refusal):
             is_text = isinstance(prompt, str)
             if (is_text or normalize("NFC", served_text) == view.decode(ids)) and ids == client.text_ids(
                 composed, is_framed=is_text
             ):
-                return Cause.UNCOMPOSED
+                return IdCause.UNCOMPOSED
     if isinstance(prompt, SampleChat) and not _is_same_text(expected, found, view, client):
         names = [str(found_at(tool, "function", "name")) for tool in prompt.tools or ()]
         is_dropped = any(name in expected.text and name not in served_text for name in names)
-        return Cause.DROPPED_TOOLS if is_dropped else Cause.TEMPLATE
-    return Cause.SPLIT_MARKER if _lost_markers(ids, found, view) else Cause.TOKENIZER
+        return IdCause.DROPPED_TOOLS if is_dropped else IdCause.TEMPLATE
+    return IdCause.SPLIT_MARKER if _lost_markers(ids, found, view) else IdCause.TOKENIZER
 
 
 def _lost_markers(ids: list[int], found: list[int], view: TrainingView) -> list[int]:
@@ -150,18 +150,18 @@ def _is_same_text(expected: Expected, found: list[int], view: TrainingView, clie
     return False
 
 
-def _in_vocabulary(ids: list[int], found: list[int], view: TrainingView, client: Client) -> Difference:
+def _in_vocabulary(ids: list[int], found: list[int], view: TrainingView, client: Client) -> IdDifference:
     at = shared_length(ids, found)
     names = {}
     with suppress(Refusal):
         for each in found[max(at - _AROUND, 0) : at + _AROUND + 1]:
             names[each] = client.connection.quoted(client.text_of([each]).replace(" ", "·"))[:28]
-    return _drawn(Cause.VOCABULARY, ids, found, view, at, names)
+    return _drawn(IdCause.VOCABULARY, ids, found, view, at, names)
 
 
 def _drawn(
-    cause: Cause, ids: list[int], found: list[int], view: TrainingView, at: int, served: dict[int, str] | None = None
-) -> Difference:
+    cause: IdCause, ids: list[int], found: list[int], view: TrainingView, at: int, served: dict[int, str] | None = None
+) -> IdDifference:
     """`served` holds the server's own names for ids, where they are not the model's."""
     shown = range(max(at - _AROUND, 0), min(at + _AROUND + 1, max(len(ids), len(found))))
 
@@ -173,4 +173,4 @@ def _drawn(
 
     columns = [(*cells(ids, i, None), *cells(found, i, served), "^" if i == at else "") for i in shown]
     drawing = aligned(["training", "", "server", "", ""], list(columns), shown.index(at))
-    return Difference(cause, cells(ids, at, None)[0], cells(found, at, served)[0], drawing)
+    return IdDifference(cause, cells(ids, at, None)[0], cells(found, at, served)[0], drawing)

@@ -7,8 +7,8 @@ from enum import Enum
 from typing import Any
 
 from padwise.audit.measure.server.client import Kind
-from padwise.audit.measure.server.differences import Cause, Difference
-from padwise.audit.measure.server.stopping import Stopping
+from padwise.audit.measure.server.differences import IdCause, IdDifference
+from padwise.audit.measure.server.stopping import ServerStopping
 from padwise.wording import count, listed
 
 
@@ -36,7 +36,7 @@ class Trial:
     sample: str  # completes "In ..."
     group: Group
     basis: Basis
-    differences: tuple[Difference, ...] = ()
+    differences: tuple[IdDifference, ...] = ()
     reason: str | None = None  # why less was compared than the ids of a real request
     refusal: str | None = None  # what the server said, if it refused a real request
 
@@ -61,9 +61,9 @@ class Served:
     model: str  # the server's name for it
     trials: tuple[Trial, ...]
     renamed: Renamed | None
-    stopping: Stopping | None  # None for a model that does not generate
+    stopping: ServerStopping | None  # None for a model that does not generate
 
-    def having(self, *causes: Cause) -> list[tuple[Trial, Difference]]:
+    def having(self, *causes: IdCause) -> list[tuple[Trial, IdDifference]]:
         """Chats come first, since they are what most requests are."""
         pairs = [(trial, each) for trial in self.trials for each in trial.differences if each.cause in causes]
         return sorted(pairs, key=lambda pair: pair[0].group is Group.TEXTS)

@@ -19,7 +19,7 @@ _FORCED_TOKENS = 6
 
 
 @dataclass(frozen=True)
-class Stopping:
+class ServerStopping:
     """Each token is named by its text."""
 
     reply: str = ""
@@ -40,13 +40,13 @@ class Stopping:
         return "; ".join([*parts, f"its reply {'was cut at the limit' if self.hit_limit else 'ended'}"])
 
 
-def observe_stopping(view: TrainingView, client: Client) -> Stopping:
+def observe_stopping(view: TrainingView, client: Client) -> ServerStopping:
     """A small model may ramble and never write its turn end, so the model is also made to write it."""
     prompt = _QUESTION if view.checkpoint.template else _OPENING
     try:
         reply = client.generate(prompt, MAX_TOKENS)
     except Refusal as refusal:
-        return Stopping(refusal=str(refusal))
+        return ServerStopping(refusal=str(refusal))
     endings, verdicts = _endings(view), {}
     end_ids = (view.checkpoint.id_of(token) for closing in endings for token in closing)
     shares_ids = means_the_same([each for each in end_ids if each is not None], view, client)
@@ -63,7 +63,7 @@ def observe_stopping(view: TrainingView, client: Client) -> Stopping:
             texts.append(text)
         verdicts[closing[-1]] = verdict
     wrong_stop = _wrong_stop(endings, reply, view, client) if shares_ids else None
-    return Stopping(
+    return ServerStopping(
         reply=client.connection.quoted(reply.text),
         hit_limit=reply.finish_reason == "length",
         stops_at=tuple(token for token, verdict in verdicts.items() if verdict),

@@ -7,7 +7,7 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import NamedTuple
 
-from padwise.encoding.chat.grammar.graph import END, PROMPT_END, START, Atom, Glue, Grammar, Slot
+from padwise.encoding.chat.grammar.graph import END, PROMPT_END, START, Atom, Grammar, Slot, TemplateSegment
 
 # Any number of the lesser costs is less than one edit. They only choose among readings that are equally right.
 _EDIT = 10**6
@@ -19,7 +19,7 @@ _ATOM_AS_CONTENT = 1
 
 
 class Move(Enum):
-    ENTER = auto()  # some glue
+    ENTER = auto()  # some segment
     MATCH = auto()
     CONTENT = auto()
     MISSING = auto()
@@ -33,12 +33,12 @@ class Move(Enum):
 EDITS = (Move.MISSING, Move.EXTRA, Move.REPLACED)
 
 
-class InGlue(NamedTuple):
-    glue: Glue
+class InSegment(NamedTuple):
+    segment: TemplateSegment
     passed: int  # atoms
 
 
-State = Slot | InGlue
+State = Slot | InSegment
 
 
 class Step(NamedTuple):
@@ -73,8 +73,8 @@ def align(grammar: Grammar, question: Question) -> list[Step]:
     lost_start = _EDIT // 2 if question.starts_midway else _LOST_START
     for slot in grammar.edges if question.may_lack_start else ():
         push(lost_start, 0, slot, None, Step(Move.CUT_START, 0, slot))
-    for glue in grammar.all_glue if question.may_lack_start else ():
-        for state in (InGlue(glue, passed) for passed in range(1, len(glue.atoms))):
+    for segment in grammar.segments if question.may_lack_start else ():
+        for state in (InSegment(segment, passed) for passed in range(1, len(segment.atoms))):
             push(lost_start + 1, 0, state, None, Step(Move.CUT_START, 0, state))
     while True:
         cost, negated, _, reached, origin, step = heappop(queue)
@@ -99,8 +99,10 @@ def align(grammar: Grammar, question: Question) -> list[Step]:
 
 def _is_goal(state: State, goals: tuple[Slot, ...]) -> bool:
     """A chat may also end with any turn's ending, without what the template writes after that."""
-    if isinstance(state, InGlue):
-        return END in goals and state.passed > 0 and state.passed == state.glue.ending and not state.glue.departure
+    if isinstance(state, InSegment):
+        return (
+            END in goals and state.passed > 0 and state.passed == state.segment.ending and not state.segment.departure
+        )
     return state in goals
 
 
@@ -110,12 +112,12 @@ def _moves(
     """Each with its cost, the number of symbols that it takes, and the state after it."""
     is_left = index < len(question.atoms)
     found = question.atoms[index] if is_left else None
-    if isinstance(state, InGlue):
-        glue, passed = state
-        if passed == len(glue.atoms):
-            yield 0, None, 0, glue.target
+    if isinstance(state, InSegment):
+        segment, passed = state
+        if passed == len(segment.atoms):
+            yield 0, None, 0, segment.target
             return
-        wanted, following = glue.atoms[passed], InGlue(glue, passed + 1)
+        wanted, following = segment.atoms[passed], InSegment(segment, passed + 1)
         if is_left and found == wanted:
             yield 0, Move.MATCH, 1, following
         elif is_left and isinstance(found, int) == isinstance(wanted, int):
@@ -125,8 +127,8 @@ def _moves(
             yield _EDIT + 1, Move.EXTRA, 1, state
         return
 
-    for glue in grammar.edges.get(state, ()):
-        yield _DEPARTURE if glue.departure else 0, Move.ENTER, 0, InGlue(glue, 0)
+    for segment in grammar.edges.get(state, ()):
+        yield _DEPARTURE if segment.departure else 0, Move.ENTER, 0, InSegment(segment, 0)
     if not is_left:
         return
     if state == END:

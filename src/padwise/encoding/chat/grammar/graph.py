@@ -1,13 +1,13 @@
 """Every sequence that a template or a tokenizer's frame can write, as a graph.
 
-Its nodes are slots, which hold content, such as a user's text or a reply. Its edges are glue: what the template writes
-between two slots, as control tokens and words. White space is left out, since tokenizers add and swallow it.
+Its nodes are slots, which hold content, such as a user's text or a reply. Its edges are template segments: what the
+template writes between two slots, as control tokens and words. White space is left out, since tokenizers add and
+swallow it.
 """
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
-
-from padwise.audit.measure.reference.difference import Cause
 
 Atom = int | str  # a control token's id, or a word
 
@@ -20,15 +20,23 @@ class Slot(NamedTuple):
 START, END, PROMPT_END = Slot("start"), Slot("end"), Slot("end of a prompt")
 
 
+class Departure(Enum):
+    """A way in which people write a chat, and its template does not."""
+
+    NO_SYSTEM_TURN = auto()
+    EXTRA_EOS = auto()
+    TEMPLATE_HAS_NO_ENDING = auto()
+
+
 class Boundary(NamedTuple):
-    """A place in glue: after so many atoms, and so many of the newlines that follow them."""
+    """A place in a segment: after so many atoms, and so many of the newlines that follow them."""
 
     atoms: int
     newlines: int
 
 
 @dataclass(eq=False)
-class Glue:
+class TemplateSegment:
     source: Slot
     atoms: tuple[Atom, ...]
     target: Slot
@@ -37,29 +45,31 @@ class Glue:
     header: int = 0  # the atom with which that turn's header starts
     may_run_on: bool = False  # a turn may also go on through it
     newlines: tuple[int, ...] = ()  # the fewest that follow each atom
-    departure: Cause | None = None  # for glue that people write, and the template does not
+    departure: Departure | None = None
 
 
 @dataclass
 class Grammar:
     control: dict[int, str]  # the text of each token that content cannot hold
-    edges: dict[Slot, list[Glue]] = field(default_factory=dict)
+    edges: dict[Slot, list[TemplateSegment]] = field(default_factory=dict)
     free: dict[Slot, frozenset[int]] = field(default_factory=dict)  # the control tokens that a slot may hold after all
 
-    def connect(self, source: Slot, atoms: tuple[Atom, ...], target: Slot, departure: Cause | None = None) -> Glue:
-        """The glue with these ends and atoms, which is added if it is new."""
-        for glue in self.between(source, target):
-            if glue.atoms == atoms:
-                return glue
-        self.edges.setdefault(source, []).append(glue := Glue(source, atoms, target, departure=departure))
-        return glue
+    def connect(
+        self, source: Slot, atoms: tuple[Atom, ...], target: Slot, departure: Departure | None = None
+    ) -> TemplateSegment:
+        """Return the segment with these ends and atoms, which is added if it is new."""
+        for segment in self.between(source, target):
+            if segment.atoms == atoms:
+                return segment
+        self.edges.setdefault(source, []).append(segment := TemplateSegment(source, atoms, target, departure=departure))
+        return segment
 
-    def between(self, source: Slot, target: Slot) -> list[Glue]:
-        return [glue for glue in self.edges.get(source, ()) if glue.target == target]
+    def between(self, source: Slot, target: Slot) -> list[TemplateSegment]:
+        return [segment for segment in self.edges.get(source, ()) if segment.target == target]
 
     @property
-    def all_glue(self) -> list[Glue]:
-        return [glue for edges in self.edges.values() for glue in edges]
+    def segments(self) -> list[TemplateSegment]:
+        return [segment for edges in self.edges.values() for segment in edges]
 
     def spell(self, atom: Atom) -> str:
         return self.control[atom] if isinstance(atom, int) else atom

@@ -5,12 +5,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
-from padwise.audit.measure.reference.difference import Cause
 from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.chat.matching import any_of, shared_length
 from padwise.checkpoint.chat.probe import ASK, FUNCTION, REPLY, RESULT, SYSTEM, THOUGHT, VALUE, returning, say
 from padwise.encoding.annotated_text import AnnotatedText
-from padwise.encoding.chat.grammar.graph import END, PROMPT_END, START, Atom, Boundary, Glue, Grammar, Slot
+from padwise.encoding.chat.grammar.graph import (
+    END,
+    PROMPT_END,
+    START,
+    Atom,
+    Boundary,
+    Departure,
+    Grammar,
+    Slot,
+    TemplateSegment,
+)
 from padwise.encoding.chat.renderer import ChatRenderer
 from padwise.errors import RecordError, TemplateTimeoutError
 from padwise.messages.message import REASONING
@@ -65,12 +74,15 @@ def learn_grammar(
 
 def turn_openings(grammar: Grammar) -> set[tuple[Atom, ...]]:
     """What starts a user's turn or the assistant's, and so shows that a sequence is a chat."""
-    replies = {glue.atoms[glue.header : max(min(glue.starts).atoms, glue.header + 1)] for glue in _replies(grammar)}
+    replies = {
+        segment.atoms[segment.header : max(min(segment.starts).atoms, segment.header + 1)]
+        for segment in _replies(grammar)
+    }
     return {*replies, _user_header(grammar)} - {()}
 
 
-def _replies(grammar: Grammar) -> list[Glue]:
-    return [glue for glue in grammar.between(USER_SLOT, REPLY_SLOT) if glue.starts]
+def _replies(grammar: Grammar) -> list[TemplateSegment]:
+    return [segment for segment in grammar.between(USER_SLOT, REPLY_SLOT) if segment.starts]
 
 
 def _plain_chats() -> Iterator[tuple[list[Any], bool]]:
@@ -133,7 +145,7 @@ class _Learner:
         return self._control.get(text, text)
 
     def markers(self) -> frozenset[int]:
-        return frozenset(atom for glue in self.grammar.all_glue for atom in glue.atoms if isinstance(atom, int))
+        return frozenset(atom for segment in self.grammar.segments for atom in segment.atoms if isinstance(atom, int))
 
     def read(self, chat: AnnotatedText, *, is_prompt: bool, has_tools: bool) -> None:
         if ASK not in chat.text or (chat.trained is None and not is_prompt):
@@ -154,19 +166,19 @@ class _Learner:
             return
         atoms = tuple(item.value for item in inside if not isinstance(item.value, Slot))
         if target == END and source.is_trained and self._is_appended(text):
-            self.grammar.connect(source, atoms[:-1], END, Cause.TEMPLATE_HAS_NO_ENDING).ending = len(atoms) - 1
-        glue = self.grammar.connect(source, atoms, target)
+            self.grammar.connect(source, atoms[:-1], END, Departure.TEMPLATE_HAS_NO_ENDING).ending = len(atoms) - 1
+        segment = self.grammar.connect(source, atoms, target)
         newlines = tuple(text.count("\n", one.end, other.start) for one, other in pairwise([*inside, after]))
-        glue.newlines = tuple(map(min, newlines, glue.newlines or newlines))
-        glue.may_run_on |= any(start <= before.start and after.end <= end for start, end in turns) and target != END
+        segment.newlines = tuple(map(min, newlines, segment.newlines or newlines))
+        segment.may_run_on |= any(start <= before.start and after.end <= end for start, end in turns) and target != END
         for start, end in turns:
             if source.is_trained and before.end <= end <= after.start:
-                glue.ending = sum(item.end <= end for item in inside)
+                segment.ending = sum(item.end <= end for item in inside)
             if target.is_trained and before.end <= start <= after.start:
                 passed = [before, *(item for item in inside if item.end <= start)]
-                glue.starts.add(Boundary(len(passed) - 1, text.count("\n", passed[-1].end, start)))
-        if glue.starts:  # or with the content, which leaves the rest to a generation prompt
-            glue.starts.add(Boundary(len(atoms), newlines[-1] if atoms else 0))
+                segment.starts.add(Boundary(len(passed) - 1, text.count("\n", passed[-1].end, start)))
+        if segment.starts:  # or with the content, which leaves the rest to a generation prompt
+            segment.starts.add(Boundary(len(atoms), newlines[-1] if atoms else 0))
 
     def _is_appended(self, text: str) -> bool:
         """Whether padwise gave the chat an ending that the template leaves to the next turn."""
@@ -216,18 +228,22 @@ def _let_replies_follow_prompts(grammar: Grammar, learner: _Learner) -> None:
     """What a model writes after a generation prompt is right too, though the template may render it otherwise."""
     opening, closing = map(learner.atom, _THINK_TAGS)
     thinks = isinstance(closing, int)
-    for prompt in [glue for glue in grammar.all_glue if glue.target == PROMPT_END]:
+    for prompt in [segment for segment in grammar.segments if segment.target == PROMPT_END]:
         size, start = len(prompt.atoms), Boundary(len(prompt.atoms), prompt.newlines[-1] if prompt.newlines else 0)
         is_open = prompt.atoms[-1:] == (opening,)
-        turns = [glue for glue in grammar.edges[prompt.source] if glue.starts and glue.atoms[:size] == prompt.atoms]
+        turns = [
+            segment
+            for segment in grammar.edges[prompt.source]
+            if segment.starts and segment.atoms[:size] == prompt.atoms
+        ]
         if is_open:
             turns.append(grammar.connect(prompt.source, prompt.atoms, THOUGHT_SLOT))
         elif not turns:
             turns.append(grammar.connect(prompt.source, prompt.atoms, REPLY_SLOT))
         if thinks and not is_open and closing not in prompt.atoms:
             turns.append(grammar.connect(prompt.source, (*prompt.atoms, opening), THOUGHT_SLOT))
-        for glue in turns:
-            glue.starts.add(start)
+        for segment in turns:
+            segment.starts.add(start)
         if thinks or is_open:
             grammar.connect(THOUGHT_SLOT, (closing,), REPLY_SLOT).may_run_on = True
 
@@ -235,42 +251,44 @@ def _let_replies_follow_prompts(grammar: Grammar, learner: _Learner) -> None:
 def _user_header(grammar: Grammar) -> tuple[Atom, ...]:
     """Where the next role's marker is what ends a reply, it is that marker."""
     following = grammar.between(REPLY_SLOT, USER_SLOT)[:1]
-    return next((glue.atoms[glue.ending or 0 :] or glue.atoms[-1:] for glue in following), ())
+    return next((segment.atoms[segment.ending or 0 :] or segment.atoms[-1:] for segment in following), ())
 
 
 def _let_system_turn_be_absent(grammar: Grammar) -> None:
     """Tools with templates of their own leave out a system turn that the model's writes by default."""
     header = _user_header(grammar)
     if header and not grammar.between(START, USER_SLOT):
-        for glue in grammar.between(START, SYSTEM_SLOT):
-            marker = next((index for index, atom in enumerate(glue.atoms) if atom == header[0]), len(glue.atoms) - 1)
-            grammar.connect(START, (*glue.atoms[: max(marker, 0)], *header), USER_SLOT, Cause.NO_SYSTEM_TURN)
+        for segment in grammar.between(START, SYSTEM_SLOT):
+            marker = next(
+                (index for index, atom in enumerate(segment.atoms) if atom == header[0]), len(segment.atoms) - 1
+            )
+            grammar.connect(START, (*segment.atoms[: max(marker, 0)], *header), USER_SLOT, Departure.NO_SYSTEM_TURN)
 
 
 def _mark_headers(grammar: Grammar) -> None:
     """A turn's header starts after what closes the message before it."""
-    for glue in grammar.all_glue:
-        if glue.starts:
-            closings = [shared_length(glue.atoms, last.atoms) for last in grammar.between(glue.source, END)]
-            after_closing = min(closings, default=0) if glue.ending is None else glue.ending
-            is_all_closing = after_closing >= min(glue.starts).atoms
-            glue.header = max(min(glue.starts).atoms - 1, 0) if is_all_closing else after_closing
+    for segment in grammar.segments:
+        if segment.starts:
+            closings = [shared_length(segment.atoms, last.atoms) for last in grammar.between(segment.source, END)]
+            after_closing = min(closings, default=0) if segment.ending is None else segment.ending
+            is_all_closing = after_closing >= min(segment.starts).atoms
+            segment.header = max(min(segment.starts).atoms - 1, 0) if is_all_closing else after_closing
 
 
 def _free_markers(grammar: Grammar, of_tools: frozenset[int], special: frozenset[int]) -> None:
     """Tools and calls have a syntax of their own, and any text may mention a tag such as <think>."""
     between_turns = {atom for header in turn_openings(grammar) for atom in header[:1]} | set(_user_header(grammar))
-    between_turns |= {atom for glue in grammar.between(REPLY_SLOT, USER_SLOT) for atom in glue.atoms}
+    between_turns |= {atom for segment in grammar.between(REPLY_SLOT, USER_SLOT) for atom in segment.atoms}
     tags = frozenset(grammar.control.keys() - special - between_turns)
-    used = {atom for glue in grammar.all_glue for atom in glue.atoms}
-    endings = {glue.atoms[glue.ending - 1] for glue in grammar.all_glue if glue.ending}
+    used = {atom for segment in grammar.segments for atom in segment.atoms}
+    endings = {segment.atoms[segment.ending - 1] for segment in grammar.segments if segment.ending}
     for slot in grammar.edges.keys() - {START}:
         own = tags - used if slot.is_trained else tags
         grammar.free[slot] = own | (of_tools - endings) if slot in (TOOLS_SLOT, CALL_SLOT, RESULT_SLOT) else own
     if SYSTEM_SLOT in grammar.free:  # to which other tools add their own words on tools
         grammar.free[SYSTEM_SLOT] |= {
             atom
-            for glue in grammar.between(TOOLS_SLOT, TOOLS_SLOT)
-            for atom in glue.atoms
+            for segment in grammar.between(TOOLS_SLOT, TOOLS_SLOT)
+            for atom in segment.atoms
             if atom in of_tools and isinstance(atom, int)
         }

@@ -62,10 +62,12 @@ class Lexer:
         ids = list(grammar.control)
         self._pieces = _Pieces(backend)
         self._pieces.update({token_id: chr(_FIRST_CONTROL + index) for index, token_id in enumerate(ids)})
-        words = {as_bytes(atom): atom for glue in grammar.all_glue for atom in glue.atoms if isinstance(atom, str)}
+        words = {
+            as_bytes(atom): atom for segment in grammar.segments for atom in segment.atoms if isinstance(atom, str)
+        }
         self._atoms: dict[str, Atom] = {self._pieces[token_id]: token_id for token_id in ids} | words
         # A word is looked for after another atom. Only one that can end a content is looked for within text.
-        enders = {glue.atoms[0] for glue in grammar.all_glue if glue.atoms and glue.source != START}
+        enders = {segment.atoms[0] for segment in grammar.segments if segment.atoms and segment.source != START}
         anywhere = any_of(spelling for spelling, word in words.items() if word in enders)
         self._next = re.compile(f"[{SPACES}]*({_CONTROL}|{any_of(words).pattern})")
         self._later = re.compile(f"({_CONTROL}|{anywhere.pattern})")
