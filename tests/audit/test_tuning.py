@@ -144,6 +144,16 @@ def test_an_adapter_that_does_not_fit_its_base(folder, tmp_path):
         assert sign in found(check(adapter), "adapter-does-not-fit")[0].message
 
 
+@pytest.mark.parametrize("start", ["module.base_model.model.", slow("base_model.model._orig_mod.")])
+def test_an_adapter_that_was_saved_inside_a_wrapper(start, folder, tmp_path):
+    save_weights(folder)
+    stored = load_file(path := adapter_of(folder, tmp_path / "lora") / "adapter_model.safetensors")
+    save_file({name.replace("base_model.model.", start): each for name, each in stored.items()}, path)
+    with pytest.warns(UserWarning, match="missing adapter keys"):
+        peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder), path.parent)
+    assert "PEFT will load none" in found(check(path.parent), "adapter-does-not-fit")[0].message
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, slow(torch.float32)])
 def test_a_merge_gives_its_adapters_logits(dtype, folder, tmp_path):
     save_weights(folder)

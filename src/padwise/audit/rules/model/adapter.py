@@ -16,6 +16,7 @@ from padwise.checkpoint.stops import turn_ends
 from padwise.checkpoint.weights.adapter import Adapter
 from padwise.checkpoint.weights.shards import damaged_weights, stored_tables, weight_files
 
+_WRAPPER = re.compile(r"(^|(?<=^base_model\.model\.))module\.|\b_orig_mod\.")  # DDP's and torch.compile's
 _LORA_MATRIX = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 _RIGHT_BASE = "Name the base that it was trained on, with --base and when you load it."
 
@@ -68,8 +69,9 @@ def adapter_does_not_fit(subject: Subject) -> Iterator[Problem]:
     """An adapter's weights do not fit its base, or lack what its config says was trained.
 
     Matrices of another size were trained on another model. Weights that are empty or missing were not gathered when a
-    sharded run was saved, and PEFT loads the rest with a warning. Embeddings with another number of rows are a
-    warning: the adapter loads only after its base is resized, which most servers do not do.
+    sharded run was saved, and PEFT loads the rest with a warning. It also passes over tensors that were saved under
+    a wrapper's name, such as DDP's `module`. Embeddings with another number of rows are a warning: the adapter loads
+    only after its base is resized, which most servers do not do.
     """
     checkpoint = subject.checkpoint
     if (adapter := checkpoint.adapter) is None:
@@ -79,6 +81,12 @@ def adapter_does_not_fit(subject: Subject) -> Iterator[Problem]:
             f"{ADAPTER_WEIGHTS} {lost}. What was trained there is lost.",
             "Save the adapter again from the trained model, with trainer.save_model() in every process.",
             [Location(ADAPTER_WEIGHTS)],
+        )
+    if wrapped := next(filter(None, (_WRAPPER.search(table.name) for table in adapter.tables)), None):
+        yield Problem(
+            f"Its tensors' names hold {wrapped[0]!r}, from a wrapper around the model. PEFT will load none of them.",
+            f"Take {wrapped[0]!r} out of the names, or save again from the model inside the wrapper.",
+            [Location(ADAPTER_WEIGHTS, wrapped.string)],
         )
     subject.require_base()
     saved, rows = adapter.saved_input or adapter.saved_head, _base_rows(checkpoint)
