@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from padwise.checkpoint.checkpoint import Checkpoint
-from padwise.checkpoint.conventions import Conventions
+from padwise.checkpoint.conventions import Conventions, first_known
 from padwise.checkpoint.heads import Head, class_name, head_named_by, read_head
 from padwise.checkpoint.settings import LOADED_MODEL, Setting, config_setting, ids_in
 
@@ -83,7 +83,7 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
         measured = measure_positions(model)
     pad_id = next(iter(ids_in(pad := config_setting(checkpoint, "pad_token_id"))), None)
     read = _positions_in_source(checkpoint, name, kind, pad_id)
-    known = checkpoint.declared.over(measured).over(read)
+    known = first_known(checkpoint.declared, measured, read)
     offset, takes_positions, is_absolute = (
         known.position_offset,
         bool(known.takes_positions),

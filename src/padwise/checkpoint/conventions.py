@@ -1,6 +1,6 @@
 """`Conventions`: how a model takes positions and labels, as far as one source of that knows."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 
 from padwise.errors import PadwiseError
 
@@ -35,6 +35,8 @@ class Conventions:
                 wanted = "a whole number from 0" if is_offset else "True or False"
                 raise PadwiseError(f"Conventions' {name} is {wanted}, not {value!r}.")
 
-    def over(self, other: "Conventions") -> "Conventions":
-        """Return these values, with the other's wherever these are unknown."""
-        return replace(other, **{name: value for name, value in asdict(self).items() if value is not None})
+
+def first_known(*sources: Conventions) -> Conventions:
+    """Return each value from the first source that knows it."""
+    known = {name: value for each in reversed(sources) for name, value in asdict(each).items() if value is not None}
+    return Conventions(**known)

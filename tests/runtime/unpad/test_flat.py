@@ -148,8 +148,9 @@ def test_the_cost_grows_with_the_sequences_and_not_with_the_row():
     model = unpad(tiny("gemma2"))  # whose attention is matrix products, which can be counted
 
     def operations(times):
+        batch = Collator(model, flat=True)(EXAMPLES * times)
         with FlopCounterMode(display=False) as counter:
-            model(**Collator(model, flat=True)(EXAMPLES * times)).loss.backward()
+            model(**batch).loss.backward()
         return counter.get_total_flops()
 
     assert operations(8) == 8 * operations(1)

@@ -59,7 +59,7 @@ def double_eos(subject: Subject) -> Iterator[Problem]:
         if flags.any():
             yield Problem(
                 "EOS is doubled at the end of a sequence, which the model never saw.",
-                "Encode with SafeTokenizer, or do not append EOS to the text. If they are pads, add a mask.",
+                "Remove the EOS that was appended, or encode with SafeTokenizer. If they are pads, add a mask.",
                 Places(flags, key),
             )
 
