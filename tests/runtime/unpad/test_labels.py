@@ -156,7 +156,7 @@ def test_a_prompt_that_is_added_afterwards_takes_padded_batches_only(kind):
     counts = [len(row) - (kind is peft.PrefixTuningConfig) for row in ROWS]  # A prompt predicts the first token.
     expected = sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
     assert model(**left_padded()).loss.item() == pytest.approx(expected, rel=1e-4)
-    assert savings(model).slots
+    assert bool(savings(model).slots) == (kind is not peft.PrefixTuningConfig)  # A prefix is a cache, so pads are kept.
 
 
 @pytest.mark.parametrize("layout", [left_padded, packed])
