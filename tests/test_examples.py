@@ -12,7 +12,7 @@ import datasets
 import pytest
 import torch
 from hub_models import BERT, SMOL, reference
-from tiny import random_model, slow
+from tiny import random_model
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
@@ -63,7 +63,8 @@ def test_every_example_is_tested():
     }
 
 
-@pytest.mark.parametrize("name", [slow("loop"), "trainer", slow("sft_packed")])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["loop", "trainer", "sft_packed"])
 def test_each_reply_is_trained_once_with_its_end_and_nothing_else(name, run_example, padwise):
     if name == "sft_packed":
         assert padwise("pack", SMOL, EXAMPLES / "chats.jsonl", "--max-length", 512, "-o", "packed.parquet")[0] == 0

@@ -85,6 +85,7 @@ def test_each_way_in_which_a_tensor_differs(change, state, is_error, base):
     assert (("weights-damaged", "error") in verdicts(report)) == is_error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "key", "is_harmful"),
     [
@@ -306,6 +307,7 @@ def trained(folder, texts, steps=30):
     )
 
 
+@pytest.mark.slow
 def test_a_copy_with_a_lost_setting_has_a_higher_loss(base):
     expected, rows = trained(base, TEXTS), [{"text": text} for text in TEXTS]
     config(hidden_act="sigmoid")(copy := copy_of(base))

@@ -156,6 +156,7 @@ def test_right_batches_raise_nothing(name, model_named):
     assert check_batch(flat | {"use_cache": False}, model).findings == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "task"), [(BERT, "mlm"), (ROBERTA, "mlm"), (T5, "seq2seq")])
 def test_right_batches_of_other_tasks_raise_nothing(name, task):
     examples = [safe(name).encode_record({"question": "Why not? " * n, "answer": "So. " * (9 - n)}) for n in (1, 8)]
@@ -165,6 +166,7 @@ def test_right_batches_of_other_tasks_raise_nothing(name, task):
         assert check_batch(collate(list(map(dict, examples))), checkpoint(name)).findings == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model_type",
     ["gpt2", "llama", "mistral", "opt", "biogpt", "gpt_neox", "lfm2", "bert", "roberta", "distilbert", "modernbert"],

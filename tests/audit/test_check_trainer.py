@@ -130,6 +130,7 @@ def test_a_new_token_that_a_lora_leaves_frozen(trainer_of, trained, found):
     assert not found or found in report.findings[0].message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("eos", "is_adapter", "found"),
     [("</s>", False, ["turn-end-not-stop"]), ("<|im_end|>", False, []), ("<|im_end|>", True, ["turn-end-not-stop"])],

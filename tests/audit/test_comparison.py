@@ -25,13 +25,13 @@ def checked(batch, model, *task):
     return check_batch(batch, model, *task, ignore=["unchecked-batch"] * isinstance(model, hf.PreTrainedModel))
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", [slow(name) if "placeholder" in name else name for name in FAULTS])
 def test_a_fault_is_named(name):
     rule, severity, make = FAULTS[name]
     assert set(serious(checked(*make()))) == {(rule, severity)}
 
 
-@pytest.mark.parametrize("name", CHOICES)
+@pytest.mark.parametrize("name", [slow(name) if "image" in name else name for name in CHOICES])
 def test_a_choice_is_no_warning(name):
     assert serious(checked(*CHOICES[name]())) == []
 
@@ -56,6 +56,7 @@ def chat_model(tmp_path_factory):
 _TEXTS = st.lists(st.sampled_from(["user", "assistant", "\n", " ", "<|im_end|>", "é", "12"]), max_size=4).map("".join)
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.lists(st.lists(st.tuples(_TEXTS, _TEXTS), min_size=1, max_size=2), min_size=1, max_size=3), st.booleans())
 def test_what_padwise_builds_has_no_difference(chat_model, chats, on_left):
@@ -76,6 +77,7 @@ def test_a_call_with_no_text_has_no_difference(more, tmp_path):
     assert serious(check_batch(batch, model, tokenizer=tokenizer)) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["labels shifted twice", "only the prompt", "no ending in a chat", "joined chats"])
 def test_a_tokenized_file_gets_the_same_checks(name, tmp_path):
     rule, severity, make = FAULTS[name]

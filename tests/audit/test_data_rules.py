@@ -204,7 +204,8 @@ def test_one_unk_counts_for_all_that_it_swallows():
     assert (data.unk_tokens, data.lost_chars, data.chars) == (1, 4, 8)
 
 
-@pytest.mark.parametrize(("name", "kept"), [(BERT, "Cyrillic"), slow(T5, None), slow(GPT2, None)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "kept"), [(BERT, "Cyrillic"), (T5, None), (GPT2, None)])
 def test_scripts_lost_in_the_declaration_of_human_rights(name, kept, shared):
     path = shared / "data/udhr/udhr.jsonl"
     texts = [json.loads(line)["text"] for line in path.read_text("utf-8").splitlines()]
@@ -245,6 +246,7 @@ def test_a_template_that_hangs_on_some_rows_does_not_hang_the_scan(folder, monke
         check(folder, [CHAT] * 1000, chat_template=template)
 
 
+@pytest.mark.slow
 def test_a_length_past_the_context_does_not_hide_rows_that_pass_it():
     for words, expected in ((1500, True), (1000, False)):
         findings = check(GPT2, [{"text": "a " * words}], max_length=4096).findings
@@ -306,6 +308,7 @@ REMEDIES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rule", "number", "told", "change"), REMEDIES, ids=[each[0] for each in REMEDIES])
 def test_a_remedy_followed_to_the_letter_ends_its_finding(rule, number, told, change, folder, tmp_path):
     _, model, rows, options = CASES[rule][number]

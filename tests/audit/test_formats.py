@@ -52,6 +52,7 @@ def test_markup_shows_as_text_and_the_page_fits(page, padwise, folder, tmp_path)
         assert page.evaluate("document.documentElement.scrollWidth") == width
 
 
+@pytest.mark.slow
 def test_html_shows_loss_by_script(page):
     page.set_content(check(BERT, [{"text": "ሰላም there"}]).to_html())
     assert page.get_by_role("row", name="Ethiopic").inner_text().split() == ["Ethiopic", "3", "(100%)"]

@@ -12,7 +12,7 @@ import pytest
 from hub_models import SMOL
 from serving import KEY, serving
 from stand_in_server import StandIn, listening
-from tiny import BOS, CHATML, END, EOS, START, byte_level, chat, edit, edit_tokenizer, save_weights, slow
+from tiny import BOS, CHATML, END, EOS, START, byte_level, chat, edit, edit_tokenizer, save_weights
 from tokenizers import normalizers
 from tokenizers.processors import TemplateProcessing
 
@@ -170,11 +170,12 @@ ONE_FOR_EACH_RULE = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "kind"),
     [
-        *((fault, "vllm") if fault in ONE_FOR_EACH_RULE else slow(fault, "vllm") for fault in FAULTS),
-        *(slow(fault, "sglang") for fault in ONE_FOR_EACH_RULE),
+        *((fault, "vllm") for fault in FAULTS),
+        *((fault, "sglang") for fault in ONE_FOR_EACH_RULE),
     ],
 )
 def test_a_fault_is_named_and_its_remedy_works(fault, kind, model, copy):
@@ -346,6 +347,7 @@ def test_an_encoder_is_compared_by_its_embeddings_count(model, copy):
     assert verdicts(checked(model, StandIn(copy, "gateway")))[0] == ("server-count-differs", "error")
 
 
+@pytest.mark.slow
 def test_content_that_spells_a_marker_may_be_parsed_or_kept(model, monkeypatch):
     save_weights(model, vocab_size=END + 1)
     checkpoint = read_checkpoint(model)

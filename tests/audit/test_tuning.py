@@ -62,7 +62,8 @@ def with_new_markers(folder, *, tied):
     return follow(finding, folder, FILE=path)
 
 
-@pytest.mark.parametrize("tied", [True, slow(False)])
+@pytest.mark.slow
+@pytest.mark.parametrize("tied", [True, False])
 def test_the_whole_way_by_the_printed_advice(tied, folder, tmp_path):
     base = with_new_markers(folder, tied=tied)
     report = check(base, against=folder)

@@ -128,6 +128,7 @@ def assert_both_find(rules, trainer):
     assert errors(guard.reports[0]) == rules
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "rules"),
     [

@@ -97,6 +97,7 @@ def test_an_adapter_that_freezes_a_row_that_it_needs(settings, is_raised, folder
     assert (bool(found(report, "adapter-freezes-token")), report.spec.stop_ids) == (is_raised, (END,))
 
 
+@pytest.mark.slow
 def test_an_adapter_folder_runs_with_its_adapter(folder, tmp_path):
     save_weights(folder)
     ids = torch.tensor([[5, 6, 7]])

@@ -61,6 +61,7 @@ def test_real_models_give_the_results_and_the_loss_of_running_alone(name):
             assert model(**collate(examples)).loss.item() == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "settings"),
     [

@@ -50,6 +50,7 @@ def test_an_unknown_class_generates_if_its_files_say_so(folder):
     assert described(folder)[0] is Head.LANGUAGE_MODEL
 
 
+@pytest.mark.slow
 def test_a_subclass_and_a_compiled_model_have_the_head_of_their_class():
     class Judge(transformers.LlamaForSequenceClassification):
         pass

@@ -46,6 +46,7 @@ def test_markers_include_those_that_are_text(model_named):
     assert markers == {"<s>": 1, "[INST]": None, "[/INST]": None, "</s>": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("file", "inst"), [("mistral-v1.model", None), ("mistral-v3.model", 3)])
 def test_sentencepiece_file(file, inst, shared):
     template = "{% for m in messages %}[INST]{{ m.content }}</s>{% endfor %}"

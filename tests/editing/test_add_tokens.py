@@ -6,7 +6,7 @@ import pytest
 import torch
 from hub_models import BERT, GPT2, MISTRAL, QWEN, SMOL, reference
 from safetensors.torch import load_file, save_file
-from tiny import END, EOS, contents, edit, ours, random_model, save_weights, slow
+from tiny import END, EOS, contents, edit, ours, random_model, save_weights
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from padwise import PadwiseError, PadwiseWarning, add_tokens, check
@@ -178,7 +178,8 @@ def test_reinit_restarts_only_untrained_rows(folder, tmp_path):
         add_tokens(folder, None, "<s>", reinit=True, output=tmp_path / "other")
 
 
-@pytest.mark.parametrize("name", [slow(QWEN), f"{MISTRAL}/tokenizer.json", "sentencepiece/mistral-v1.model"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [QWEN, f"{MISTRAL}/tokenizer.json", "sentencepiece/mistral-v1.model"])
 @pytest.mark.filterwarnings("ignore:.*spare rows")
 def test_tokenizers_without_weights(name, shared, tmp_path):
     added = add_tokens(shared / "models" / name, None, NEW, role="pad", output=tmp_path / "out")

@@ -8,7 +8,7 @@ import torch
 from faults import CASES, NO_STOP, OWN_ENDING, config, pipeline, tokenizer_config, write
 from hub_models import GPT2, MINILM, MISTRAL, PHI, QWEN, SMOL, reference
 from huggingface_hub import hf_hub_download, snapshot_download
-from tiny import BOS, CHATML, END, EOS, chat, contents, edit, save_weights, slow
+from tiny import BOS, CHATML, END, EOS, chat, contents, edit, save_weights
 from tokenizers import Tokenizer
 from transformers import (
     AutoModelForCausalLM,
@@ -160,7 +160,8 @@ def test_a_model_whose_stop_id_was_broken_stops_again(tmp_path):
     assert lengths == [10, 8]
 
 
-@pytest.mark.parametrize(("name", "unsafe"), [slow(MINILM, False), (MISTRAL, False), (PHI, True), slow(QWEN, False)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "unsafe"), [(MINILM, False), (MISTRAL, False), (PHI, True), (QWEN, False)])
 def test_published_models_keep_their_ids(name, unsafe, model_named, tmp_path):
     repair = fix(model_named(name), tmp_path / "fixed", unsafe=unsafe)
     assert {finding.severity for finding in repair.report.findings} <= {"note"}

@@ -34,6 +34,7 @@ def test_many_scripts_in_batches(name, model_named, shared):
     assert tok({"text": texts})["input_ids"] == [ids + ending for ids in theirs(texts)["input_ids"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [BERT, ROBERTA, T5, MINILM])
 @given(first=st.integers(1, 30), second=st.integers(0, 30), max_length=st.integers(6, 40))
 def test_truncation_keeps_the_frame_as_transformers_does(name, first, second, max_length):

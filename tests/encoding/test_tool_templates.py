@@ -127,6 +127,7 @@ def pair(request, tmp_path):
     return tok, reference
 
 
+@pytest.mark.slow
 @on_real_chats_too
 def test_every_way_to_store_a_call_gives_the_ids_of_transformers(pair, rows, tmp_path):
     tok, reference = pair

@@ -83,6 +83,7 @@ def test_a_batched_map_gives_each_example_a_row(qwen, removed):
     assert mapped.column_names == ["input_ids", "labels"] if removed else list(mapped["id"]) == [1, 2, 2, 3]
 
 
+@pytest.mark.slow
 def test_pack_show_and_the_report_have_each_example(qwen, padwise, tmp_path):
     folder, tok = qwen
     data = write_rows(tmp_path / "a.jsonl", [{"messages": thinking("reasoning")}])

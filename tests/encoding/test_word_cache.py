@@ -20,6 +20,7 @@ PIECES = [
 CACHES = {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [GPT2, SMOL, QWEN])
 @given(texts=st.lists(st.lists(st.sampled_from(PIECES), max_size=30).map("".join), max_size=8))
 def test_gives_the_pipelines_ids_and_offsets(name, model_named, texts):

@@ -116,6 +116,7 @@ def test_overflow(packed, folder):
         assert all(set(labels) != {-100} for (labels,) in unpacked(table, "labels"))
 
 
+@pytest.mark.slow
 def test_encoders_keep_their_frame_segments_and_first_position(packed):
     table, _ = packed(BERT, [{"text": "a", "text_pair": "b"}], 8)
     assert unpacked(table, "token_type_ids") == [(safe(BERT).encode("a", "b").token_type_ids,)]
@@ -206,6 +207,7 @@ def test_no_row_is_written_without_a_trained_label(padwise, folder, tmp_path):
     assert ("1 row of one token" in out, "1 piece with nothing to learn" in out) == (True, True)
 
 
+@pytest.mark.slow
 def test_no_rejected_answer_is_trained(padwise, folder, tmp_path):
     good = {"messages": chat("a", "good")}
     rows = [

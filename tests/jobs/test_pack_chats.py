@@ -46,7 +46,8 @@ def model(request, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("model", ["qwen3", slow("gptoss"), slow("qwen3_5_think"), slow("glm4_7")], indirect=True)
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["qwen3", "gptoss", "qwen3_5_think", "glm4_7"], indirect=True)
 @settings(max_examples=3)
 @given(
     rounds=st.lists(st.tuples(st.integers(0, 2), st.sampled_from([2, 0, 3, 90])), min_size=36, max_size=36),

@@ -58,6 +58,7 @@ def test_a_published_model():
     assert_as_in_the_pipeline(Classifier("dslim/bert-base-NER").classify(texts), expected, texts)
 
 
+@pytest.mark.slow
 def test_the_command_writes_entities(padwise, tmp_path):
     save_encoder(tmp_path / "model", AutoModelForTokenClassification, id2label=LABELS)
     texts = ["Ada [SEP] Oban", "Kiel " * 99]

@@ -5,7 +5,7 @@ import peft
 import pytest
 import torch
 from hub_models import GPT2, MISTRAL, SMOL, reference
-from tiny import END, EOS, START, chat, ours, random_model, slow
+from tiny import END, EOS, START, chat, ours, random_model
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from padwise import Generator, ModelError, PadwiseError, PadwiseWarning, unpad
@@ -97,7 +97,8 @@ def test_flan_t5_equals_transformers_and_says_that_it_pads():
         assert_equal_in_any_batch(model, TEXTS, expected, 10, 96)
 
 
-@pytest.mark.parametrize("model_type", [name if name == "gemma2" else slow(name) for name in PAGED])
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", PAGED)
 def test_past_windows_on_the_kernel_and_the_portable_path(model_type):
     model = tiny(model_type)
     expected = [alone(model, ids, 36) for ids in PROMPTS[::2]]
@@ -108,6 +109,7 @@ def test_past_windows_on_the_kernel_and_the_portable_path(model_type):
         assert engine.scheduler.block_manager.num_free_blocks == engine.scheduler.block_manager.num_blocks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "settings", "is_fused"),
     [
@@ -133,6 +135,7 @@ def test_other_models_run_on_padded_batches(model_type):
     assert ids_of(generator.generate(PROMPTS[::3], 6)) == [alone(model, ids, 6) for ids in PROMPTS[::3]]
 
 
+@pytest.mark.slow
 def test_lora_an_unpadded_model_and_half_precision_leave_the_model_as_it_was():
     model = unpad(peft.get_peft_model(tiny(), peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))).train()
     generator, half = Generator(model), Generator(model, dtype="bfloat16")
@@ -259,6 +262,7 @@ def test_an_encoder_with_sparse_attention_gets_no_pads():
         assert each.logprobs == pytest.approx([logits.log_softmax(-1).max().item()], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_pads_do_not_count_towards_a_models_own_column_limit():
     model = tiny("llama4_text", floor_scale=24, attn_scale=5.0, no_rope_layer_interval=1)
     with pytest.warns(PadwiseWarning, match="runs on"):

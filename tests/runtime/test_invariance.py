@@ -86,7 +86,7 @@ def assert_same_bits(build, examples):
     ("engine", "model_type", "auto_class"),
     [
         (generator, "llama", AutoModelForCausalLM),
-        (generator, "qwen3_5_text", AutoModelForCausalLM),
+        slow(generator, "qwen3_5_text", AutoModelForCausalLM),
         (scorer, "llama", AutoModelForCausalLM),
         (embedder, "bert", AutoModel),
         (classifier, "bert", AutoModelForSequenceClassification),
@@ -115,6 +115,7 @@ def test_the_shortest_texts_keep_their_bits_where_experts_share_one_product():
     assert (engine.is_batch_invariant, run(rows)) == (True, [run([each])[0] for each in rows])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*runs on")
 def test_an_engine_says_where_it_cannot_promise_that():
     llama, bert = tiny("llama", AutoModelForCausalLM), tiny("bert", AutoModel)

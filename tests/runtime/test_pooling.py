@@ -35,6 +35,7 @@ def test_equals_sentence_transformers(name):
     assert ("runs on batches of one text" in messages) == (name == MPNET)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken", ("cls", "mean")])
 def test_pooling_prompts_and_dense_layers(mode, tmp_path):
     for part in (reference(BERT), random_model("bert", AutoModel, vocab_size=30522)):
@@ -106,6 +107,7 @@ def test_scores_equal_transformers(name):
         assert found.label == model.config.id2label[logits.argmax().item()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "settings", "is_flat"),
     [

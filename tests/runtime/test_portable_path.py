@@ -44,6 +44,7 @@ def operations_of_a_step(model, sequences, **settings):
     return seen.names
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # its successor is not in older versions
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("model_type", ["llama", "lfm2"])

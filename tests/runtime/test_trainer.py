@@ -89,6 +89,7 @@ def test_two_processes_see_each_example_once(tmp_path):
     assert first["weights"] == second["weights"]
 
 
+@pytest.mark.slow
 def test_trainer_resumes_on_the_same_batches(tmp_path):
     dataset = datasets.Dataset.from_list([{"input_ids": [n] * (2 + n % 5), "text": "unused"} for n in range(30)])
     lengths = [len(ids) for ids in dataset["input_ids"]]
@@ -119,6 +120,7 @@ def pad_is_eos(folder):
 COUNTING = [{"input_ids": [*range(start, 20), EOS]} for start in range(10, 18)]
 
 
+@pytest.mark.slow
 def test_with_pad_equal_to_eos_only_our_collator_teaches_stopping(pad_is_eos):
     def stops(collate):
         model = tiny_model().train()

@@ -254,6 +254,7 @@ def test_a_full_queue_refuses_and_leaving_frees_the_cache(stream, server):
     server.wait_until(lambda: server.metric("finished_total", "cancelled") == before + QUEUE)
 
 
+@pytest.mark.slow
 def test_ten_times_the_queue_limit(server):
     expected = server.client.chat.completions.create(**HELLO).choices[0].message.content
 
@@ -292,6 +293,7 @@ def test_schemathesis_finds_no_server_error(server, tmp_path):
     assert (done.returncode, "Tested: 11" in done.stdout) == (0, True), done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_requests_are_told_when_draining_runs_out(model):
     with serving(model, "--drain-seconds", 1, "--max-batch-size", 1) as server, ThreadPoolExecutor(1) as pool:
         stream = server.client.completions.create(model="m", **ENDLESS, n=128)

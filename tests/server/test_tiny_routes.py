@@ -202,6 +202,7 @@ def test_options_reach_an_embedder_or_are_refused(tmp_path, padwise):
     assert (status, "--pooling is for embeddings" in error) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_token_classifier_is_refused(tmp_path, padwise):
     save_encoder(tmp_path, AutoModelForTokenClassification)
     status, _, error = padwise("serve", tmp_path, "--port", 0)

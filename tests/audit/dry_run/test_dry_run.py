@@ -113,14 +113,15 @@ def test_trls_command_line(project, dry_run, tmp_path_factory):
     assert report["compared"]["references"] == {"the chat template": 24}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "cause"),
     [
         ("raise SystemExit(3)", "it ended with status 3"),
         ("import os; os.kill(os.getpid(), 9)", "it was ended by signal 9"),
         ("print('No errors.')", "before it trained"),
-        slow(LOAD + "model(torch.tensor([[7, 8, 9]]))", "no backward pass"),
-        slow(
+        (LOAD + "model(torch.tensor([[7, 8, 9]]))", "no backward pass"),
+        (
             "import sys; sys.excepthook = lambda *_: None" + LOAD + "model(torch.tensor([[7, 999]]))",
             "id-out-of-range",
         ),
@@ -146,6 +147,7 @@ def test_a_command_that_is_not_there(dry_run):
     assert "such as `python train.py`" in messages
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_ends_all_that_was_started(tmp_path, tmp_path_factory, number):
     script = """
