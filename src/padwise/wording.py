@@ -37,7 +37,7 @@ def printable(text: str) -> str:
 
 
 def printable_lines(text: str) -> str:
-    """The same for a text of several lines, which keeps its line ends."""
+    """Make each line of a text printable, and keep the line ends."""
     return "\n".join(map(printable, text.split("\n")))
 
 

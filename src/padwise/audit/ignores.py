@@ -39,7 +39,7 @@ class FileIgnores:
         return {pattern.rule for pattern in self.patterns}
 
     def rules_for(self, file: str) -> set[str]:
-        """Those that are ignored in this file."""
+        """Return the rules that are ignored in this file."""
         if not self.patterns:
             return set()
         path = self.folder / Path(file).expanduser()
@@ -63,7 +63,7 @@ class FileIgnores:
 
 
 def for_a_copy(ignore: Collection[str], model: str) -> list[str]:
-    """The same entries, and more that ignore in a copy of the model what those ignore in the model itself."""
+    """Add entries that ignore, in a copy of the model, what the given ones ignore in the model itself."""
     ignores, path = FileIgnores.of(ignore), Path(model).expanduser()
     if not ignores.patterns or not model:
         return list(ignore)

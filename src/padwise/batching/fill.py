@@ -32,7 +32,7 @@ class LengthTally:
 
     @property
     def is_full_but_for_one(self) -> bool:
-        """As rows are that were packed or cut from a stream, whose last holds what was left."""
+        """Say whether all rows but one are nearly full, as after packing or after cutting a stream."""
         longest = min(max(self.counts, default=0), self.max_length)
         return self.counts.total() > 2 and sum(n for length, n in self.counts.items() if length < 0.9 * longest) <= 1
 

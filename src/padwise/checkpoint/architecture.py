@@ -206,7 +206,7 @@ def _classes_and_positions(source: str) -> dict[str, bool]:
 
 @lru_cache(maxsize=16)
 def _classes_with_unshifted_loss(source: str) -> frozenset[str]:
-    """Those that give the labels to a cross entropy of their own as they come."""
+    """Name the classes that pass their labels to a cross entropy without shifting them."""
     classes = (
         text for text in source.split("\nclass ")[1:] if re.search(r"loss_fct\(.*, labels\.(view|reshape)", text)
     )

@@ -101,7 +101,7 @@ class Checkpoint:
 
     @cached_property
     def embeddings(self) -> Embeddings | None:
-        """As far as weights are in memory or on disk."""
+        """Find the embedding tables among the weights that are in memory or on disk."""
         if not self.reads_weights:
             return None
         if self.model is not None:
@@ -117,17 +117,17 @@ class Checkpoint:
 
     @cached_property
     def head_rows(self) -> Table | None:
-        """The same for an output head that is not tied."""
+        """Return the rows of an output head that is not tied, under the adapter too. None if they cannot be read."""
         table = self.embeddings.own_head if self.embeddings and not self.embeddings.quantised else None
         table = self.adapter.applied_to(table, head=True) if self.adapter and table else table
         return table if table and table.read else None
 
     def with_weights(self) -> "Checkpoint":
-        """The same, after a hub model's safetensors are downloaded."""
+        """Download a hub model's safetensors, and return a checkpoint that has them."""
         return self._with_files(with_weights) if self.reads_weights else self
 
     def without_weights(self) -> "Checkpoint":
-        """The same, with its weights left unread, whatever state they are in."""
+        """Return a checkpoint whose weights are left unread, whatever state they are in."""
         return replace(self._with_files(without_weights), reads_weights=False)
 
     def _with_files(self, change: Callable[[ModelFiles], ModelFiles]) -> "Checkpoint":

@@ -16,7 +16,7 @@ def damaged_files(checkpoint: Checkpoint, *, is_json_whole: bool = False) -> dic
 
 
 def damaged_model_weights(checkpoint: Checkpoint) -> dict[str, str]:
-    """Those of them that hold the model's weights, or its adapter's."""
+    """Return the damaged files that hold the model's weights or its adapter's, each with the reason."""
     damaged = damaged_weights(checkpoint.adapter.files) if checkpoint.adapter else {}
     damaged |= damaged_weights(checkpoint.files)
     spare = spare_pointers(checkpoint)

@@ -230,7 +230,7 @@ def read_folder(name: str, folder: Path, commit: str | None = None, subfolder: s
 
 
 def with_weights(files: ModelFiles) -> ModelFiles:
-    """The same, after a hub model's safetensors are downloaded."""
+    """Download a hub model's safetensors, and return its files with them."""
     files = _with_fetched(files, [*files.weights_entries, ADAPTER_WEIGHTS])
     return _with_fetched(files, files.shard_names)
 
@@ -246,13 +246,13 @@ def pickle_names(files: ModelFiles) -> list[str]:
 
 
 def with_pickles(files: ModelFiles) -> ModelFiles:
-    """The same files, after a hub model's PyTorch files are downloaded."""
+    """Download a hub model's PyTorch files, and return its files with them."""
     files = _with_fetched(files, [PICKLE, PICKLE_INDEX])
     return _with_fetched(files, pickle_names(files))
 
 
 def without_weights(files: ModelFiles) -> ModelFiles:
-    """The same, as if no file of weights were there."""
+    """Return the model's files, leaving out those that hold weights."""
     return replace(files, paths={name: path for name, path in files.paths.items() if not name.endswith(_WEIGHT_FILES)})
 
 

@@ -140,7 +140,7 @@ def cached_snapshots(name: str) -> list[Path]:
 
 
 def fetch_named(name: str, commit: str, files: Iterable[str]) -> None:
-    """Those of the files that the hub model has."""
+    """Download each of these files that the hub model has."""
     if patterns := [glob.escape(file) for file in files]:
         _download(name, commit, allow_patterns=[*patterns, *_CONFIGS])  # the client complains if none matches
 

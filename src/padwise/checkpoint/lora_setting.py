@@ -9,7 +9,10 @@ from padwise.checkpoint.weights.embeddings import module_of
 
 
 def whole_table_setting(checkpoint: Checkpoint) -> str:
-    """As Python arguments. TRL's trainers take this, where `trainable_token_indices` on a head makes them crash."""
+    """Write the arguments of `LoraConfig` that train the whole tables.
+
+    `trainable_token_indices` on a head crashes TRL.
+    """
     modules = ", ".join(f'"{name}"' for name in _modules(checkpoint))
     return f"modules_to_save=[{modules}]" + (", ensure_weight_tying=True" if _is_tied(checkpoint) else "")
 

@@ -45,7 +45,7 @@ def tokenizer_origin(model: "PreTrainedModel", revision: str | None, *, with_cod
 
 
 def _likely_folders(model: "PreTrainedModel", revision: str | None) -> list[ModelFiles]:
-    """Those that nothing tells apart, and never none. The first is the one that transformers takes by default."""
+    """List the folders that a model may have come from, at least one. The first is transformers' default."""
     config = model.config
     name = config.name_or_path
     try:

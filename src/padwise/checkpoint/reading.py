@@ -109,7 +109,7 @@ def read_available(
     trust_remote_code: bool = False,
     base: Name | ModelFiles | None = None,
 ) -> Checkpoint:
-    """The same, for an audit: an adapter may lack its base, and a tokenizer may be code that is not run."""
+    """Read a model for an audit, in which an adapter may lack its base, and a tokenizer may be code that is not run."""
     if isinstance(model, Checkpoint):
         return model
     unreadable: dict[str, str] = {}

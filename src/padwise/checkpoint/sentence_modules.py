@@ -83,7 +83,7 @@ class SentenceModules:
 
     @property
     def without_config(self) -> list[Module]:
-        """Those that cannot be loaded for it."""
+        """List the modules that cannot be loaded, because they have no config."""
         return [module for module in self.modules if module.kind in ("Pooling", "Dense") and not module.config]
 
     @property

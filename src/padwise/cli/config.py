@@ -43,7 +43,10 @@ class Config:
         return PadwiseError(f"{self.name}: {message}")
 
     def settings(self, command: str, keys: Mapping[str, Collection[str]]) -> dict[str, Any]:
-        """Those that apply to this command. `keys` has the keys of every command, and the whole table must fit them."""
+        """Return the settings for this command.
+
+        `keys` has the keys of every command, and the whole table must fit them.
+        """
         table = _with_hyphens(self.table)
         own = {name: _with_hyphens(table.pop(name)) for name in keys if isinstance(table.get(name), dict)}
         self._require_known(table, {key for each in keys.values() for key in each}, "tool.padwise", keys)
@@ -63,7 +66,7 @@ class Config:
         return f"./{path}" if path.startswith("-") else path  # which would be read as a flag
 
     def ignored(self, rules: Iterable[str], per_file: Mapping[str, Iterable[str]]) -> Iterator[str]:
-        """As the entries that `--ignore` takes."""
+        """Yield the config's ignored rules, in the form that `--ignore` takes."""
         for entry in [*rules, *(f"{rule}:{files}" for files, names in per_file.items() for rule in names)]:
             rule, _, files = entry.partition(":")
             is_path = "/" in files and not is_uri(files)

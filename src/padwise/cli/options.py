@@ -144,6 +144,6 @@ def say(message: str) -> None:
 
 
 def console(*, stderr: bool = False) -> Console:
-    """As wide as the terminal, or of one fixed width in a pipe."""
+    """Make a console that is as wide as the terminal, or of one fixed width in a pipe."""
     stream = sys.stderr if stderr else sys.stdout
     return Console(stderr=stderr, width=None if stream.isatty() else 110, highlight=False)

@@ -23,7 +23,7 @@ def require_kept_in_files(source: Source) -> None:
 
 
 def with_kept_required(rows: Iterator[Row], columns: Sequence[str]) -> Iterator[Row]:
-    """The same for a pipe, whose rows can be read only once."""
+    """Pass on a pipe's rows, and raise if the first of them lack a column to keep. A pipe can be read only once."""
     first = list(islice(rows, _ROWS_OF_A_PIPE if columns else 0))
     _require_kept(first, columns, "row" if len(first) < _ROWS_OF_A_PIPE else f"row of its first {len(first):,}")
     return chain(first, rows)
@@ -43,7 +43,7 @@ def _require_kept(rows: Iterable[Row], columns: Sequence[str], searched: str) ->
 
 
 def stored(value: Any) -> dict[str, Any]:
-    """As it is, if JSON has its type. A date, a decimal or bytes go as an Arrow array of one value."""
+    """Store a value as it is, if JSON has its type. A date, a decimal or bytes become an Arrow array of one value."""
     try:
         json.dumps(value)
     except TypeError:

@@ -37,7 +37,7 @@ def is_data(name: str) -> bool:
 def choose_files(
     folder: str, names: Sequence[str], read: Callable[[str], str], options: FileChoice
 ) -> tuple[list[str], str]:
-    """Those of a folder's files that are to be read, and a sentence about them. `read` gives one's text."""
+    """Return the files to read from a folder, and a sentence about the choice. `read` gives a file's text."""
     names = [name for name in names if not re.search(r"(^|/)(\.|__)", name)]
     try:
         known = _readable(_without_caches(names, read), options)

@@ -30,7 +30,7 @@ def require_no_copies(files: Sequence[str], options: ReadOptions) -> None:
 
 
 def _extensions_of(file: str) -> frozenset[str]:
-    """Those that tell a file's format and its compression."""
+    """Return the extensions that tell a file's format and its compression."""
     return frozenset(PurePosixPath(file).suffixes).difference(PurePosixPath(without_format(file)).suffixes)
 
 

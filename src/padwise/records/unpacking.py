@@ -75,7 +75,7 @@ def sequence_starts(
     cu_seqlens: NDArray[Any] | None = None,
     numberings: Iterable[NDArray[Any] | None] = (),
 ) -> Flags:
-    """Which of a batch's `real` tokens, [rows, width], start a sequence. `numberings` are its mask and `seq_idx`."""
+    """Flag the `real` tokens, [rows, width], that start a sequence. `numberings` are the batch's mask and `seq_idx`."""
     row_of_token = np.arange(len(real))[:, None]
     by_cu_seqlens = None if cu_seqlens is None else _numbers_by_cu_seqlens(cu_seqlens, real)
     starts = np.zeros(real.shape, bool)
@@ -123,7 +123,7 @@ def _numbers_by_lengths(
 
 
 def _numbers_by_cu_seqlens(cu_seqlens: NDArray[Any], real: Flags) -> NDArray[np.int64]:
-    """The same from `cu_seq_lens_q`, which counts over the whole batch."""
+    """Number each token's sequence from `cu_seq_lens_q`, which counts over the whole batch."""
     total = cu_seqlens.max(initial=0)
     if total not in (real.size, np.count_nonzero(real)):
         raise PadwiseError(

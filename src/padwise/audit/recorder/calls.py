@@ -43,7 +43,7 @@ def is_adapter(model: Any) -> bool:
 
 
 def is_training_call(model: Any) -> bool:
-    """Not one to a reference model, and not one for evaluation."""
+    """Say whether this call trains the model. A call to a reference model does not, nor one for evaluation."""
     import torch
 
     return torch.is_grad_enabled() and any(weight.requires_grad for weight in model.parameters())
@@ -59,7 +59,7 @@ def has_labels(batch: Mapping[str, Any]) -> bool:
 
 
 def plain_batch(inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """As lists. Of images, it only says that they are there."""
+    """Copy a batch's arrays into lists. Of images, it records only that they are there."""
     batch: dict[str, Any] = {key: True for key in MEDIA_INPUTS if inputs.get(key) is not None}
     for key in _ARRAYS:
         value = inputs.get(key)

@@ -29,7 +29,10 @@ def loss_from_logits(gradient: Any, inputs: Mapping[str, Any], *, is_causal: boo
 def loss_from_hidden_states(
     gradient: Any, inputs: Mapping[str, Any], hidden: Any, head: Any, *, feeds_head: bool
 ) -> dict[str, Any]:
-    """The same, for a causal model's last layer. Unless `feeds_head`, it may feed a head of the script's own."""
+    """Read the labels from the gradient of a causal model's last layer.
+
+    Unless `feeds_head`, another head may read it.
+    """
     shown = _targets_behind_head(gradient, hidden, head, inputs["input_ids"])
     if shown is None and not feeds_head:
         return NOT_ON_TOKENS

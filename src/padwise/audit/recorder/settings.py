@@ -27,7 +27,7 @@ def trainer_on_stack() -> Any:
 
 
 def is_padwise_calling() -> bool:
-    """As when `unpad` tests a model."""
+    """Say whether padwise itself is running the model, as it does in `unpad`'s self-test."""
     return any(frame.f_globals.get("__name__", "").startswith("padwise.") for frame, _ in traceback.walk_stack(None))
 
 

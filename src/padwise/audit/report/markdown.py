@@ -80,7 +80,7 @@ def _skipped(report: Results) -> Iterator[str]:
 
 
 def _list(items: Iterable[str]) -> list[str]:
-    """As one block, or none. An item such as "1. a" would start a list of its own."""
+    """Write the items as one block, or as none if there are none. An item such as "1. a" is escaped."""
     lines = ["- " + re.sub(r"^(\d+)([.)] )", r"\1\\\2", item) for item in _fitting(items, _ROOM_FOR_A_LIST, "line")]
     return ["\n".join(lines)] if lines else []
 

@@ -37,7 +37,7 @@ def with_owner(finding: Finding, checkpoint: Checkpoint, against: Checkpoint | N
 
 
 def _edits_model(edit: Edit) -> bool:
-    """And not only its tokenizer."""
+    """Say whether an edit changes the model's configs or weights, and not only its tokenizer."""
     return (
         edit.file in _CONFIGS
         if isinstance(edit, SetKey)

@@ -65,7 +65,7 @@ class Gguf:
 
     @cached_property
     def tokens(self) -> list[str]:
-        """As llama.cpp reads them: each up to its first NUL, and with a name for one that is empty."""
+        """List the tokens as llama.cpp reads them: each up to its first NUL, and with a name for one that is empty."""
         return [text.partition("\0")[0] or f"[EMPTY_{index}]" for index, text in enumerate(self.metadata[TOKENS])]
 
     @cached_property

@@ -77,7 +77,7 @@ class Vocabulary:
 
     @property
     def template(self) -> str | dict[str, str] | None:
-        """As transformers keeps it: by name, where there is one for chats with tools."""
+        """Return the template as transformers keeps it: by name, where there is one for chats with tools."""
         default, tool_use = (self.gguf.metadata.get(key) for key in (TEMPLATE, f"{TEMPLATE}.tool_use"))
         return {"default": default or tool_use, "tool_use": tool_use} if tool_use else default
 
@@ -95,7 +95,7 @@ class Vocabulary:
 
     @cached_property
     def merges(self) -> list[tuple[str, str]]:
-        """Those that text can reach. Of a merge that is listed twice, the first counts."""
+        """List the merges that text can reach. Of a merge that is listed twice, the first counts."""
         ids, added = self.gguf.ids, any_of(self.added_tokens.values())
         listed = dict.fromkeys(self.gguf.metadata.get(MERGES, ()))
         pairs = ((merge[:cut], merge[cut + 1 :]) for merge in listed if (cut := merge.find(" ", 1)) > 0)

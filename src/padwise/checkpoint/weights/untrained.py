@@ -46,7 +46,7 @@ class Sign(Enum):
 def untrained_rows(
     table: Table, ids: Collection[int], tokens: int | None, initial_std: float | None
 ) -> dict[int, Sign]:
-    """Those of `ids` whose rows look untrained, each with the sign of it.
+    """Return each of `ids` whose row looks untrained, with the sign that shows it.
 
     `tokens` rows have a token, and the rest are spare. `initial_std` is the standard deviation of a fresh row.
     """

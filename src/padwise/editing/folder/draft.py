@@ -71,7 +71,7 @@ class FolderDraft:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        """As transformers will read the copy, except that its weights are still the old ones."""
+        """Read the copy as transformers will, except that its weights are still the old ones."""
         stage = Path(tempfile.mkdtemp(dir=self.scratch))
         self._put(stage, {name: p for name, p in self.paths.items() if name.endswith(SMALL_FILE_SUFFIXES)})
         files = find_files(stage)
@@ -146,7 +146,7 @@ class FolderDraft:
                 raise CannotEdit(f"{file} belongs to the base model, {self.source.files.name}. Edit that.")
 
     def _other_files(self) -> dict[str, Path]:
-        """Those in subfolders, and of a hub model those that were not yet downloaded."""
+        """Find the files in subfolders, and a hub model's files that were not yet downloaded."""
         own = self._own
         if own.folder is None:
             return {}
@@ -193,7 +193,7 @@ class FolderDraft:
 
 
 def _small_files_below(files: ModelFiles) -> dict[str, Path]:
-    """Those in subfolders that the rules read: named templates, and the configs of sentence-transformers' modules."""
+    """Find the files in subfolders that the rules read: named templates, and sentence-transformers' configs."""
     patterns = ("additional_chat_templates/*.jinja", "[0-9]*_*/config.json")
     found = [path for pattern in patterns for path in files.folder.glob(pattern)] if files.folder else []
     return {path.relative_to(path.parents[1]).as_posix(): path for path in found}

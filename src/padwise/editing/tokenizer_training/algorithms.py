@@ -100,7 +100,7 @@ def _settings(options: TrainingOptions) -> dict[str, Any]:
 
 
 def renumbered(tokenizer: Tokenizer, preset: Preset) -> Tokenizer:
-    """The same pipeline with the special tokens at their ids, and no added tokens."""
+    """Return the pipeline with the special tokens at their ids, and with no added tokens."""
     description = json.loads(tokenizer.to_str()) | {"added_tokens": []}
     model = description["model"]
     if isinstance(model["vocab"], list):

@@ -79,7 +79,7 @@ def _kind_of(value: Any) -> Hashable:
 
 
 def _scalar_type(value: Any) -> Any:
-    """The same for each value of one Arrow column, where Arrow would choose by the value."""
+    """Give one type to all values of a kind, where Arrow would choose a type for each value."""
     try:
         found = pyarrow.scalar(value).type
     except (pyarrow.ArrowException, OverflowError):

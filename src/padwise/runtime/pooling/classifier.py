@@ -185,7 +185,7 @@ def _labels(config: PreTrainedConfig, width: int) -> list[str]:
 
 
 def _activation(saved: SentenceConfig, config: PreTrainedConfig, labels: int) -> Activation:
-    """As `CrossEncoder` chooses it for a model that it saved, and as transformers' pipeline does for any other."""
+    """Choose the activation as `CrossEncoder` does for a model it saved, or else as transformers' pipeline does."""
     named = (
         saved.activation
         or (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")

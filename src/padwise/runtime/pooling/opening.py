@@ -49,7 +49,10 @@ def open_runner(
 
 
 def _feeds_its_own_decoder(checkpoint: Checkpoint) -> bool:
-    """As BART does. sentence-transformers runs all of such a model, and of the others only the encoder."""
+    """Say whether the model feeds its own decoder, as BART does.
+
+    sentence-transformers then runs more than the encoder.
+    """
     if not getattr(checkpoint.config, "is_encoder_decoder", False):
         return False
     backbone = transformers.MODEL_MAPPING.get(type(checkpoint.config), None)

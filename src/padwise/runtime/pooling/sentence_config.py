@@ -43,7 +43,10 @@ class SentenceConfig:
 
 
 def read_sentence_config(checkpoint: Checkpoint, wanted: ModelType) -> SentenceConfig:
-    """As sentence-transformers does, it passes over the files of an embedder for a reranker, and the other way."""
+    """Read sentence-transformers' files.
+
+    Like that library, it passes over an embedder's for a reranker, and the reverse.
+    """
     if is_sentence_model(checkpoint.model):
         files, found = checkpoint.files, read_loaded_modules(checkpoint.model)
     else:

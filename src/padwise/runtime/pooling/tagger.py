@@ -53,7 +53,7 @@ class Tagger:
         return outputs
 
     def _windowed(self, given: Any) -> _Windowed | str:
-        """Or why it cannot be run."""
+        """Split a text into windows, or return the reason why it cannot be run."""
         try:
             record = as_record(given)
             if not isinstance(record, Text) or record.pair is not None:

@@ -50,7 +50,7 @@ def find_mixers(text_model: nn.Module, *, generously: bool = False) -> list[nn.M
 
 
 def find_stateful_mixers(text_model: nn.Module) -> list[nn.Module]:
-    """Those that keep all that they need of earlier tokens in a cache, and are no attention."""
+    """Find the mixers that are no attention, and that keep all they need of earlier tokens in a cache."""
     return [each for each in find_mixers(text_model) if _takes_cache(each) and not is_attention(type(each))]
 
 

@@ -120,7 +120,10 @@ class Planner:
         return positions
 
     def _can_drop_pads(self, inputs: Mapping[str, Any]) -> bool:
-        """Not with an image or another input whose layout is unknown, nor where attention maps are asked for."""
+        """Say whether the call can run without pads.
+
+        It cannot with an input of unknown layout, or for attention maps.
+        """
         wants_maps = inputs.get("output_attentions")
         if self.model.config.output_attentions if wants_maps is None else wants_maps:
             return False

@@ -32,7 +32,7 @@ def takes(kind: type[Body]) -> dict[str, Any]:
 
 
 def schemas() -> dict[str, Any]:
-    """Those that `takes` refers to."""
+    """Return the schemas of the request bodies that `takes` refers to."""
     found: dict[str, Any] = models_json_schema([(kind, "validation") for kind in _BODIES], ref_template=_REFERENCE)[1]
     return {"schemas": found["$defs"]}
 

@@ -130,7 +130,7 @@ def _own_loss(trainer: Any, collated: Mapping[str, Any], given: Mapping[str, Any
 
 
 def _prompts(trainer: Any, rows: list[Mapping[str, Any]]) -> dict[str, Any]:
-    """As a trainer that samples will give them to `generate`. They are not sampled from, which would take long."""
+    """Build the batch of prompts that a trainer will give to `generate`. Sampling from them would take long."""
     tokenizer, encoded = tokenizer_of(trainer), []
     for prompt in (row["prompt"] for row in rows):
         if isinstance(prompt, str):

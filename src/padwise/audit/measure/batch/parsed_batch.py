@@ -162,7 +162,7 @@ class ParsedBatch:
 
     @cached_property
     def answers(self) -> list[tuple[int, NDArray[np.intp]]]:
-        """The same for an encoder-decoder's labels."""
+        """Return the row and the columns of each answer in an encoder-decoder's labels."""
         if self.task != "seq2seq" or self.labels is None:
             return []
         is_filler = (self.labels == IGNORE_INDEX) | among(self.labels, self.roles.pads)

@@ -70,7 +70,7 @@ def shown_token(checkpoint: Checkpoint, given: int | np.int64) -> str:
 
 
 def aligned(names: Sequence[str], columns: list[tuple[str, ...]], marked: int) -> tuple[str, ...]:
-    """As many of the columns around the marked one as fit."""
+    """Draw as many of the columns around the marked one as fit on a line."""
     while sum(max(map(cell_len, each)) + 1 for each in (names, *columns)) > _WIDTH and len(columns) > 1:
         if marked >= len(columns) - marked:
             columns, marked = columns[1:], marked - 1

@@ -96,7 +96,10 @@ def training_task(spec: TokenSpec) -> Task:
 
 
 def _read_pairwise(mask: Any, shape: tuple[int, ...]) -> tuple[NDArray[np.int64] | None, Flags | None]:
-    """As a mask that numbers the sequences, unless they branch from a shared start; and which tokens see the next."""
+    """Turn a 4D mask into one that numbers the sequences, unless they share a start.
+
+    Also flag the tokens that see the next.
+    """
     flags = pairwise_flags(mask)
     if not flags or np.shape(flags[FLAGS[0]]) not in (shape, (1, shape[1])):
         return None, None

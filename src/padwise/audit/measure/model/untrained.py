@@ -17,7 +17,7 @@ def untrained_tokens(checkpoint: Checkpoint, ids: Collection[int]) -> dict[int, 
 
 
 def untrained_outputs(checkpoint: Checkpoint, ids: Collection[int]) -> dict[int, Sign]:
-    """The same for the rows of an output head that is not tied."""
+    """Find the tokens whose rows look untrained in an output head that is not tied."""
     head = checkpoint.head_rows if ids else None
     return untrained_rows(head, ids, checkpoint.token_count, None) if head else {}
 

@@ -166,7 +166,7 @@ class ChatReference:
     def _renamed(
         self, edit: Difference, steps: Sequence[Step], spelled: Spelled, sequence: FoundSequence
     ) -> Difference:
-        """The same difference by a more telling cause, where there is one."""
+        """Give the difference a more telling cause, where there is one."""
         if edit.cause in (Cause.MISSING, Cause.NO_ENDING, Cause.REPLACED):
             near = spelled.text[max(spelled.start_of(edit.at) - 80, 0) : int(spelled.ends[edit.at]) + 80]
             wanted = edit.tokens[-1].split()[0]

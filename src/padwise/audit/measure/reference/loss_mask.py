@@ -99,7 +99,7 @@ def _start(passage: Passage, boundary: Boundary, spelled: Spelled) -> range:
 def compare_loss_mask(
     trained: Flags, turns: Sequence[Turn], hidden_by_id: Flags
 ) -> tuple[LossScope | None, list[Difference]]:
-    """Which of the usual choices the sequence is nearest to, and where it differs from that.
+    """Return the usual loss mask that is nearest to the sequence's, and the places where the two differ.
 
     `hidden_by_id` are the tokens that a collator may leave out wherever they stand, such as a pad's or an image's.
     """

@@ -86,7 +86,7 @@ def _around_special_tokens(base: Checkpoint, kept: Mapping[str, int]) -> list[st
 
 
 def _around_reflagged(model: Checkpoint, base: Checkpoint) -> list[str]:
-    """The same for any added token whose flags have changed. A GGUF file has none."""
+    """Return sample texts around each added token whose flags have changed. A GGUF file has no flags."""
     if model.gguf or base.gguf:
         return []
     old, new = (

@@ -75,7 +75,7 @@ class Release:
 
     @cached_property
     def moved_tokens(self) -> list[str]:
-        """Those that both have, under different ids. The special ones come first."""
+        """List the tokens that the two models have under different ids, the special ones first."""
         before, after = self.vocabularies
         moved = [text for text, token_id in before.items() if after.get(text, token_id) != token_id]
         return sorted(moved, key=lambda text: (text not in self.base.added_tokens, before[text]))

@@ -42,7 +42,7 @@ class RowDrift:
 
     @property
     def lost_ids(self) -> NDArray[np.intp]:
-        """Those whose rows have little left of the base's, while most have much."""
+        """Return the ids whose rows have little left of the base's, while most rows have much."""
         is_low = [each < _OF_THE_USUAL * _usual(each) for each in (self.cosines, self.kept)]
         return np.flatnonzero(is_low[0] & is_low[1])
 

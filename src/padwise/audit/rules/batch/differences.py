@@ -31,7 +31,7 @@ def require_differences(subject: Subject) -> Sequence[Placed]:
 
 
 def flags_of(subject: Subject, cause: Cause, key: str = "input_ids") -> Flags:
-    """Nowhere, if the batch could not be compared."""
+    """Flag the tokens that differ for this cause. None is flagged if the batch could not be compared."""
     differences = subject.examined.differences
     found = () if isinstance(differences, str) else differences
     return _flags(subject, [each for each in found if each.cause is cause and each.key == key], key)

@@ -12,7 +12,7 @@ from padwise.wording import character, count, listed, share
 
 
 def _losses(subject: Subject, evidence: Evidence) -> str:
-    """Which scripts and characters are concerned."""
+    """Name the scripts and the characters that are lost."""
     scripts = subject.scan.coverage.by_script(evidence.counts)
     by_script = (f"{each.script} {each.lost_chars:,} ({share(each.lost_chars, each.chars)})" for each in scripts)
     commonest = " ".join(character(each) for each, _ in evidence.counts.most_common(6))

@@ -164,7 +164,7 @@ def _is_folder(subject: Subject) -> bool:
 
 
 def _runtimes(subject: Subject, ending: Ending) -> tuple[list[str], list[str]]:
-    """Those that stop at this ending, and those that run on."""
+    """Return the runtimes that stop at this ending, and the runtimes that run on."""
     ids = set(map(subject.checkpoint.id_of, ending.closing))
     stops = {name: not ids.isdisjoint(found) for name, found in stop_ids_by_runtime(subject.checkpoint).items()}
     return [name for name in stops if stops[name]], [name for name in stops if not stops[name]]

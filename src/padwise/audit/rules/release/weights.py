@@ -71,7 +71,7 @@ def rows_damaged(subject: Subject) -> Iterator[Problem]:
 
 
 def _has_lost_head(release: Release) -> bool:
-    """And the base's was no mere copy of its embeddings."""
+    """Say whether the model has lost its base's own head, one that was no mere copy of the embeddings."""
     base, found = release.base, release.model.embeddings
     if found is None or found.quantised or base.head_rows is None or base.input_rows is None:
         return False

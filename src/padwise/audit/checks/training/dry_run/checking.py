@@ -40,7 +40,7 @@ def check_records(
 
 
 def _batches(records: Iterable[dict[str, Any]], reference: Reference, has_failed: bool) -> Iterator[ParsedBatch]:
-    """Those that were trained on, and after a failure any later ones, which may be its cause."""
+    """Yield the batches that were trained on. After a failure, yield any later ones too, which may be its cause."""
     given = [
         batch
         for record in records

@@ -127,7 +127,10 @@ class _Run:
         return ""
 
     def _may_train_in_background(self) -> bool:
-        """As after `nohup python train.py &`. If the training has failed, what is left is only a helper of it."""
+        """Say whether a training may still run, as after `nohup python train.py &`.
+
+        After a failure, only its helpers do.
+        """
         is_busy = time.monotonic() < self._last_busy + _FOR_PYTHON_TO_START
         return bool(self._sandbox.tracer.processes) and is_busy and not self._has_python_failed
 
