@@ -11,9 +11,10 @@ demo: .venv/installed
 	$(BIN)/padwise check HuggingFaceTB/SmolLM2-135M-Instruct examples/chats.jsonl --run
 
 test: .venv/installed
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not thorough"
 
 test-all: test
+	$(PYTEST) -m "thorough and not slow"
 	$(PYTEST) -m slow --no-fork
 	$(MAKE) test-oldest
 

@@ -22,11 +22,13 @@ def with_examples(paths):
     return [slow(path) if needs_weights.search(text) else path for path, text in texts.items() if ">>> " in text]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("path", with_examples(PAGES), ids=lambda path: path.name)
 def test_examples_in_pages(path):
     assert doctest.testfile(str(path), module_relative=False, encoding="utf-8").failed == 0
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("path", with_examples(sorted(ROOT.glob("src/padwise/*/**/*.py"))), ids=lambda path: path.stem)
 def test_examples_in_docstrings(path):
     assert doctest.testmod(import_module(".".join(path.relative_to(ROOT / "src").with_suffix("").parts))).failed == 0

@@ -63,7 +63,7 @@ def test_every_example_is_tested():
     }
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["loop", "trainer", "sft_packed"])
 def test_each_reply_is_trained_once_with_its_end_and_nothing_else(name, run_example, padwise):
     if name == "sft_packed":
@@ -84,6 +84,7 @@ def test_each_reply_is_trained_once_with_its_end_and_nothing_else(name, run_exam
     assert sorted(found) == sorted(expected)
 
 
+@pytest.mark.thorough
 def test_the_masked_lm_learns_the_tokens_that_it_hides(run_example):
     tokenizer = reference(BERT)
     sequences = [each for each in run_example("masked_lm", tokenizer, "bert", AutoModelForMaskedLM) if each[0].any()]

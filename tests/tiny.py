@@ -25,8 +25,13 @@ DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)]
 
 
 def slow(*values, **options):
-    """A case of a parametrized test that is left to `make test-all`."""
+    """A slow case of a parametrized test."""
     return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
+def thorough(*values, **options):
+    """A thorough case of a parametrized test."""
+    return pytest.param(*values, marks=pytest.mark.thorough, **options)
 
 
 @cache

@@ -85,7 +85,7 @@ def test_each_way_in_which_a_tensor_differs(change, state, is_error, base):
     assert (("weights-damaged", "error") in verdicts(report)) == is_error
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("setting", "key", "is_harmful"),
     [
@@ -254,6 +254,7 @@ def test_tensors_under_other_names_are_no_pass(base):
     assert verdicts(check(copy_of(base, quantised), against=base)) == [("release-not-compared", "error")]
 
 
+@pytest.mark.thorough
 def test_a_hub_models_weights_are_fetched_only_to_be_compared(base, hub):
     hub.publish("owner/base", base)
     model = copy_of(base, anew(UP))
@@ -307,7 +308,7 @@ def trained(folder, texts, steps=30):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_copy_with_a_lost_setting_has_a_higher_loss(base):
     expected, rows = trained(base, TEXTS), [{"text": text} for text in TEXTS]
     config(hidden_act="sigmoid")(copy := copy_of(base))
@@ -372,6 +373,7 @@ def in_last_call_only(text):
     return text + "{% if messages[-1].tool_calls is defined %}!{% endif %}"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("names", [["qwen3_5_think"], slow(TEMPLATES[1::12])], ids=["one", "many"])
 def test_a_changed_call_format_fails_a_merge_under_real_templates(names, tmp_path):
     for name in (name for name in names if name in TEMPLATES or pytest.fail(name)):
@@ -394,6 +396,7 @@ def with_calls(arguments):
     return template(CHATML.replace("{{ m.content }}", "{{ m.content }}" + CALLS.replace("ARGUMENTS", arguments)))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("old", "new"),
     [

@@ -138,6 +138,7 @@ def test_every_rule_has_a_fault_and_a_near_miss():
     assert all({case[0] for case in cases} >= {True, False} for cases in CASES.values())
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", [*CHAT_MODELS, GPT2])
 def test_right_batches_raise_nothing(name, model_named):
     model, tok = checkpoint(model_named(name)), safe(model_named(name))
@@ -156,7 +157,7 @@ def test_right_batches_raise_nothing(name, model_named):
     assert check_batch(flat | {"use_cache": False}, model).findings == []
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(("name", "task"), [(BERT, "mlm"), (ROBERTA, "mlm"), (T5, "seq2seq")])
 def test_right_batches_of_other_tasks_raise_nothing(name, task):
     examples = [safe(name).encode_record({"question": "Why not? " * n, "answer": "So. " * (9 - n)}) for n in (1, 8)]
@@ -166,7 +167,7 @@ def test_right_batches_of_other_tasks_raise_nothing(name, task):
         assert check_batch(collate(list(map(dict, examples))), checkpoint(name)).findings == []
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "model_type",
     ["gpt2", "llama", "mistral", "opt", "biogpt", "gpt_neox", "lfm2", "bert", "roberta", "distilbert", "modernbert"],

@@ -99,6 +99,7 @@ def test_a_collator_that_replaces_the_rows_labels(trainer_of):
     assert serious(check_trainer(trainer)) == ["labels-overwritten"]
 
 
+@pytest.mark.thorough
 def test_another_models_tokenizer(trainer_of):
     trainer = trainer_of("Trainer", {"input_ids": [[7, 8, 9, 10, EOS]], "labels": [[7, 8, 9, 10, EOS]]})
     assert "wrong-tokenizer" in serious(check_trainer(trainer, tokenizer=reference(BERT)))
@@ -114,6 +115,7 @@ def add_tool_token(model, tokenizer):
     model.resize_token_embeddings(len(tokenizer))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("trained", "found"),
     [
@@ -130,7 +132,7 @@ def test_a_new_token_that_a_lora_leaves_frozen(trainer_of, trained, found):
     assert not found or found in report.findings[0].message
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("eos", "is_adapter", "found"),
     [("</s>", False, ["turn-end-not-stop"]), ("<|im_end|>", False, []), ("<|im_end|>", True, ["turn-end-not-stop"])],

@@ -9,7 +9,7 @@ from batch_faults import ASK, CHOICES, END, FAULTS, SYSTEM, X, marked
 from hub_models import SMOL
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import chat, random_model, slow, write_chat_model, write_rows
+from tiny import chat, random_model, slow, thorough, write_chat_model, write_rows
 from trl_templates import write_llama
 
 from padwise import Collator, SafeTokenizer, check, check_batch, unpad
@@ -25,13 +25,14 @@ def checked(batch, model, *task):
     return check_batch(batch, model, *task, ignore=["unchecked-batch"] * isinstance(model, hf.PreTrainedModel))
 
 
-@pytest.mark.parametrize("name", [slow(name) if "placeholder" in name else name for name in FAULTS])
+@pytest.mark.parametrize("name", [thorough(name) if "placeholder" in name else name for name in FAULTS])
 def test_a_fault_is_named(name):
     rule, severity, make = FAULTS[name]
     assert set(serious(checked(*make()))) == {(rule, severity)}
 
 
-@pytest.mark.parametrize("name", [slow(name) if "image" in name else name for name in CHOICES])
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", [thorough(name) if "image" in name else name for name in CHOICES])
 def test_a_choice_is_no_warning(name):
     assert serious(checked(*CHOICES[name]())) == []
 
@@ -56,7 +57,7 @@ def chat_model(tmp_path_factory):
 _TEXTS = st.lists(st.sampled_from(["user", "assistant", "\n", " ", "<|im_end|>", "é", "12"]), max_size=4).map("".join)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @settings(max_examples=40)
 @given(st.lists(st.lists(st.tuples(_TEXTS, _TEXTS), min_size=1, max_size=2), min_size=1, max_size=3), st.booleans())
 def test_what_padwise_builds_has_no_difference(chat_model, chats, on_left):
@@ -77,7 +78,7 @@ def test_a_call_with_no_text_has_no_difference(more, tmp_path):
     assert serious(check_batch(batch, model, tokenizer=tokenizer)) == []
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["labels shifted twice", "only the prompt", "no ending in a chat", "joined chats"])
 def test_a_tokenized_file_gets_the_same_checks(name, tmp_path):
     rule, severity, make = FAULTS[name]
@@ -96,6 +97,7 @@ PACKED = {"input_ids": [[0, 7, 2, 0, 9, 2]], "position_ids": [[0, 1, 2, 0, 1, 2]
 CAUSAL, SCORER = hf.AutoModelForCausalLM, hf.AutoModelForSequenceClassification
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", [torch.float32, slow(torch.bfloat16)])
 @pytest.mark.parametrize(
     ("model_type", "auto_class", "batch", "task", "rows"),

@@ -204,7 +204,7 @@ def test_one_unk_counts_for_all_that_it_swallows():
     assert (data.unk_tokens, data.lost_chars, data.chars) == (1, 4, 8)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(("name", "kept"), [(BERT, "Cyrillic"), (T5, None), (GPT2, None)])
 def test_scripts_lost_in_the_declaration_of_human_rights(name, kept, shared):
     path = shared / "data/udhr/udhr.jsonl"
@@ -237,6 +237,7 @@ def test_published_data_raises_no_alarm(file, shared):
     assert {finding.severity for finding in report.findings} == {"note"}
 
 
+@pytest.mark.thorough
 def test_a_template_that_hangs_on_some_rows_does_not_hang_the_scan(folder, monkeypatch):
     monkeypatch.setattr("padwise.checkpoint.chat.template.MAX_SECONDS", 0.3)
     loops = "{% for a in range(99999) %}" * 3 + "{% endfor %}" * 3
@@ -246,7 +247,7 @@ def test_a_template_that_hangs_on_some_rows_does_not_hang_the_scan(folder, monke
         check(folder, [CHAT] * 1000, chat_template=template)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_length_past_the_context_does_not_hide_rows_that_pass_it():
     for words, expected in ((1500, True), (1000, False)):
         findings = check(GPT2, [{"text": "a " * words}], max_length=4096).findings
@@ -308,7 +309,7 @@ REMEDIES = [
 ]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(("rule", "number", "told", "change"), REMEDIES, ids=[each[0] for each in REMEDIES])
 def test_a_remedy_followed_to_the_letter_ends_its_finding(rule, number, told, change, folder, tmp_path):
     _, model, rows, options = CASES[rule][number]

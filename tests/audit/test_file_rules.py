@@ -41,7 +41,7 @@ def test_the_healthy_model_has_no_findings(folder):
     assert check(folder).findings == []
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", HEALTHY)
 def test_published_models_have_no_errors_and_only_their_known_warnings(name, model_named):
     report = check(model_named(name))
@@ -52,7 +52,7 @@ def test_published_models_have_no_errors_and_only_their_known_warnings(name, mod
     assert report.ok
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_real_faults_are_named():
     assert "Digits" in next(f.message for f in check(SMOL).findings if f.rule == "loaders-disagree")
     assert "pads to 128" in check(MINILM).findings[0].message

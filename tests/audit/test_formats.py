@@ -52,7 +52,7 @@ def test_markup_shows_as_text_and_the_page_fits(page, padwise, folder, tmp_path)
         assert page.evaluate("document.documentElement.scrollWidth") == width
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_html_shows_loss_by_script(page):
     page.set_content(check(BERT, [{"text": "ሰላም there"}]).to_html())
     assert page.get_by_role("row", name="Ethiopic").inner_text().split() == ["Ethiopic", "3", "(100%)"]
@@ -101,10 +101,12 @@ def test_sarif_points_at_the_tokenizer_that_was_given(folder, tmp_path, monkeypa
     assert {uri for uri, _ in places(check("model", tokenizer="other").to_sarif())} == {"other/tokenizer_config.json"}
 
 
+@pytest.mark.thorough
 def test_sarif_of_a_hub_model():
     assert places(check(GPT2).to_sarif())[0][0].startswith(f"external/{GPT2}/")
 
 
+@pytest.mark.thorough
 def test_sarif_has_what_github_requires_for_every_rule_and_kind_of_place(report, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     files = [

@@ -210,7 +210,7 @@ def test_every_rule_has_cases():
     assert {*CASES, *elsewhere} == {rule.name for rule in RULES if rule.stage is Stage.RELEASE}
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(("rule", "number"), WITH_COMMANDS)
 def test_the_printed_command_restores_what_was_lost(rule, number, folder):
     model = released(rule, number, folder)

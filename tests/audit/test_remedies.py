@@ -114,7 +114,7 @@ def test_every_rule_on_files_or_weights_is_here():
     assert {name for name in names if not name.startswith("gguf-")} == {rule for rule, *_ in REMEDIES} | ELSEWHERE
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(("rule", "fault", "told", "by_hand"), REMEDIES, ids=ids(REMEDIES))
 def test_on_a_model(rule, fault, told, by_hand, folder, tmp_path):
     fault(folder)

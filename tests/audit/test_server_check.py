@@ -170,7 +170,7 @@ ONE_FOR_EACH_RULE = (
 )
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("fault", "kind"),
     [
@@ -248,6 +248,7 @@ def test_a_server_that_does_not_generate_is_no_pass(model):
     assert ("whether the server stops", "error") in [(each.unchecked, each.severity) for each in report.findings]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("listed", [[], ["other"], ["model", "other"]])
 def test_no_model_is_named_to_a_server_that_would_load_it(listed, model):
     """MLX's server lists the hub's cache, with no owners, and keeps its model only for "default_model"."""
@@ -347,7 +348,7 @@ def test_an_encoder_is_compared_by_its_embeddings_count(model, copy):
     assert verdicts(checked(model, StandIn(copy, "gateway")))[0] == ("server-count-differs", "error")
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_content_that_spells_a_marker_may_be_parsed_or_kept(model, monkeypatch):
     save_weights(model, vocab_size=END + 1)
     checkpoint = read_checkpoint(model)
@@ -433,6 +434,7 @@ def drip(request, _):
 MODELS = {"data": [{"id": "m"}]}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("respond", "words"),
     [

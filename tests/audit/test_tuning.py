@@ -62,7 +62,7 @@ def with_new_markers(folder, *, tied):
     return follow(finding, folder, FILE=path)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("tied", [True, False])
 def test_the_whole_way_by_the_printed_advice(tied, folder, tmp_path):
     base = with_new_markers(folder, tied=tied)
@@ -155,6 +155,7 @@ def test_an_adapter_that_was_saved_inside_a_wrapper(start, folder, tmp_path):
     assert "PEFT will load none" in found(check(path.parent), "adapter-does-not-fit")[0].message
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", [torch.bfloat16, slow(torch.float32)])
 def test_a_merge_gives_its_adapters_logits(dtype, folder, tmp_path):
     save_weights(folder)
@@ -166,6 +167,7 @@ def test_a_merge_gives_its_adapters_logits(dtype, folder, tmp_path):
     assert [each.severity for each in found(check(right, against=adapter, run=True), "merge-differs")] == ["error"]
 
 
+@pytest.mark.thorough
 def test_a_model_that_gives_its_turn_end_no_chance(folder):
     model = save_weights(folder, tie_word_embeddings=False)
     assert not found(check(folder, run=True), "does-not-stop")

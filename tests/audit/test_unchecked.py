@@ -78,6 +78,7 @@ def test_a_tokenizer_that_once_split_special_tokens_is_still_compared_with(train
     assert (report.ok, report.compared.references) == (True, {"the chat template": 4})
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("shift", "found"), [(1, None), (0, "labels-misaligned")])
 def test_the_callback_reads_labels_that_the_model_is_not_given(trainer_of, shift, found):
     def loss(outputs, labels, **_):
@@ -128,7 +129,7 @@ def assert_both_find(rules, trainer):
     assert errors(guard.reports[0]) == rules
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("loss", "rules"),
     [
@@ -143,6 +144,7 @@ def test_a_loss_that_replaces_the_model_s_is_the_one_checked(loss, rules, traine
     assert_both_find(rules, trainer)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("shift", "rules"), [(1, []), (0, ["labels-misaligned"])])
 def test_a_model_inside_a_module_of_the_user_s_is_checked(shift, rules, folder, tmp_path):
     class Wrapper(torch.nn.Module):

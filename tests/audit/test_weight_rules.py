@@ -23,6 +23,7 @@ def with_row(folder, token_id, value, **options):
     return model
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("value", [lambda table: 0, lambda table: table.mean(0), lambda table: table[310]])
 def test_an_untrained_marker(value, dtype, folder):
@@ -97,7 +98,7 @@ def test_an_adapter_that_freezes_a_row_that_it_needs(settings, is_raised, folder
     assert (bool(found(report, "adapter-freezes-token")), report.spec.stop_ids) == (is_raised, (END,))
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_an_adapter_folder_runs_with_its_adapter(folder, tmp_path):
     save_weights(folder)
     ids = torch.tensor([[5, 6, 7]])
@@ -118,6 +119,7 @@ def test_an_adapter_folder_runs_with_its_adapter(folder, tmp_path):
     assert check(tmp_path / "CAUSAL_LM", run=True).probe["right"].ok
 
 
+@pytest.mark.thorough
 def test_a_tokenizer_that_is_far_smaller_than_the_trained_rows(folder, tmp_path):
     model = save_weights(folder, vocab_size=2000)
     (finding,) = found(check(folder), "tokenizer-mismatch")

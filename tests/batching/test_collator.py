@@ -61,7 +61,7 @@ def test_real_models_give_the_results_and_the_loss_of_running_alone(name):
             assert model(**collate(examples)).loss.item() == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("model_type", "settings"),
     [
@@ -125,6 +125,7 @@ def test_a_decoder_classifier_is_padded_with_the_id_that_it_pools_by(side, folde
     )
 
 
+@pytest.mark.thorough
 def test_eos_is_trained_when_it_is_also_the_pad():
     batch = Collator(GPT2)([safe(GPT2).encode_record({"text": text}) for text in TEXTS])
     assert (batch["labels"] == 50256).sum(1).tolist() == [1, 1, 1]
@@ -218,6 +219,7 @@ def test_a_classifier_is_padded_on_the_side_that_its_head_does_not_read(config, 
         Collator(model, "classify", unsafe)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("weights", ["random", slow("real")])
 def test_seq2seq_gives_the_loss_of_running_alone(weights):
     if weights == "real":

@@ -10,7 +10,7 @@ from padwise import Collator, PadwiseError
 TEXT = "The harbour was quiet 🙂 and the boats lay still under the fog. "
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", [BERT, ROBERTA])
 def test_the_shares_are_berts_and_special_tokens_stay(name):
     examples = [safe(name).encode(TEXT * (1 + n % 20), "Yes.") for n in range(600)]

@@ -51,6 +51,7 @@ def test_each_sequence_is_placed_once_and_no_row_is_too_long(problem, seed):
     assert plan.row_of.tolist() == plan_packing(lengths, max_length, seed=seed).row_of.tolist()
 
 
+@pytest.mark.thorough
 @given(problems(8), st.integers(1, 30))
 def test_each_method_is_sound_and_no_bound_passes_the_optimum(problem, times):
     lengths, max_length = problem
@@ -113,6 +114,7 @@ def test_no_sequences_need_no_rows():
     assert plan_packing([], 8).num_rows == 0
 
 
+@pytest.mark.thorough
 @given(st.lists(st.lists(st.integers(0, 99), min_size=1, max_size=9), min_size=1, max_size=30))
 def test_pack_dataset_keeps_each_sequence_with_its_columns(sequences):
     rows = [{"input_ids": ids, "labels": [i + 1 for i in ids], "text": "left out"} for ids in sequences]

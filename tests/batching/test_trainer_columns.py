@@ -49,6 +49,7 @@ def trainer_of(model, tmp_path, collate, rows, kind=Trainer, arguments=TrainingA
     return kind(model, settings, data_collator=collate, train_dataset=rows)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("column", "kind"),
     [

@@ -99,6 +99,7 @@ def test_the_label_shift_is_measured(folder):
         assert ("labels-misaligned" in rules_of(report)) == is_wrong
 
 
+@pytest.mark.thorough
 def test_with_only_a_tokenizer_the_model_counts_for_itself():
     model = tiny_model("roberta", AutoModelForMaskedLM)
     assert error_in(model, Collator(reference(ROBERTA), "classify")) < 1e-4

@@ -50,7 +50,7 @@ def test_an_unknown_class_generates_if_its_files_say_so(folder):
     assert described(folder)[0] is Head.LANGUAGE_MODEL
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_subclass_and_a_compiled_model_have_the_head_of_their_class():
     class Judge(transformers.LlamaForSequenceClassification):
         pass
@@ -73,6 +73,7 @@ def test_an_adapter_has_its_own_head_saved_or_loaded(auto_class, task, expected,
     assert described(adapter) == described(model) == expected
 
 
+@pytest.mark.thorough
 def test_a_classifiers_adapter_is_treated_as_a_classifier_everywhere(folder, padwise, tmp_path):
     edit(folder / "generation_config.json", eos_token_id=EOS)
     _, adapter = save_adapter(folder, transformers.AutoModelForSequenceClassification, "SEQ_CLS")
@@ -91,6 +92,7 @@ def test_a_token_classifiers_adapter_gives_entities(folder):
     assert [vars(each) for each in saved] == [pytest.approx(vars(each), abs=1e-4) for each in loaded]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("base_labels", "labels"), [(2, 1), (2, 3)])
 def test_an_adapters_head_has_its_own_size(base_labels, labels, folder, tmp_path):
     auto_class = transformers.AutoModelForSequenceClassification

@@ -26,6 +26,7 @@ def rename_shards(folder, pattern):
     return set(names.values())
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "pattern", ["model.safetensors-{:05}-of-00009.safetensors", "part[{}].safetensors", "weights/{}.safetensors"]
 )

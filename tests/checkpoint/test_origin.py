@@ -42,6 +42,7 @@ def nested(tmp_path):
     return root
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("is_published", [False, True])
 def test_each_subfolder_has_its_own(hub, nested, is_published):
     hub.publish(NAME, nested)

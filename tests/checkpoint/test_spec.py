@@ -26,6 +26,7 @@ def test_roles_are_those_of_transformers(name, model_named):
     assert spec.padding_side == theirs.padding_side
 
 
+@pytest.mark.thorough
 def test_each_value_says_where_it_came_from():
     smol, gpt2 = TokenSpec.load(SMOL), TokenSpec.load(GPT2)
     assert smol.pad.sources == ("tokenizer_config.json", "special_tokens_map.json")
@@ -34,6 +35,7 @@ def test_each_value_says_where_it_came_from():
     assert (smol.embedding_rows, smol.sources["embedding_rows"]) == (49152, ("config.json",))
 
 
+@pytest.mark.thorough
 def test_positions_rows_and_decoder_start():
     roberta, bert, t5 = map(TokenSpec.load, (ROBERTA, BERT, T5))
     assert (roberta.position_offset, roberta.context_length) == (2, 512)
@@ -46,7 +48,7 @@ def test_markers_include_those_that_are_text(model_named):
     assert markers == {"<s>": 1, "[INST]": None, "[/INST]": None, "</s>": 2}
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(("file", "inst"), [("mistral-v1.model", None), ("mistral-v3.model", 3)])
 def test_sentencepiece_file(file, inst, shared):
     template = "{% for m in messages %}[INST]{{ m.content }}</s>{% endfor %}"

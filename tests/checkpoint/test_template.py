@@ -7,6 +7,7 @@ from padwise.checkpoint.chat.template import ChatTemplate
 LOOP = "{% for a in range(99999) %}"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

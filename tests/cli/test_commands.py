@@ -48,6 +48,7 @@ def test_json_from_compressed_standard_input(padwise, folder):
     assert data["fill"] == {"fixed": 0.5, "dynamic": 4 / 6, "bucketed": 4 / 6, "packed": 1.0}
 
 
+@pytest.mark.thorough
 def test_strict_and_silencing(padwise, folder, tmp_path):
     edit(folder / "tokenizer_config.json", pad_token=None)
     assert padwise("check", folder)[0] == 0
@@ -57,6 +58,7 @@ def test_strict_and_silencing(padwise, folder, tmp_path):
     assert padwise("check", folder, "--strict")[0] == 0
 
 
+@pytest.mark.thorough
 def test_an_output_replaces_nothing_unasked(padwise, folder, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"text": "a"}])
     assert padwise("check", folder, "-o", "report.txt")[:2] == (0, "")
@@ -67,6 +69,7 @@ def test_an_output_replaces_nothing_unasked(padwise, folder, tmp_path):
     assert "one of the inputs" in padwise("check", folder, rows, "-o", rows, "--overwrite")[2]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -101,6 +104,7 @@ def test_a_template_that_never_ends(padwise, folder):
     assert "template-fails" in out
 
 
+@pytest.mark.thorough
 def test_users_text_stays_text_in_a_terminal(padwise, folder, tmp_path):
     rows = write_rows(tmp_path / "[red].jsonl", [{"text": "\x1b[2J[/bold] :cat: é </s>"}])
     for environment in ({}, {"PYTHONIOENCODING": "ascii"}):
@@ -121,6 +125,7 @@ def test_show_draws_what_is_trained(padwise, folder, tmp_path):
     assert [token for token, trained in drawn if trained == "yes"] == ["z", "<|im_end|>"]
 
 
+@pytest.mark.thorough
 def test_uris_with_odd_names_are_read_and_never_overwritten(padwise, folder, tmp_path):
     (tmp_path / "data").mkdir()
     for name in ("a #1.txt", "b%20c.txt"):
@@ -146,6 +151,7 @@ def test_rules(padwise):
     assert "DataCollatorForLanguageModeling" in padwise("rules", "pad-is-eos")[1]
 
 
+@pytest.mark.thorough
 def test_the_libraries_are_set_up_before_they_are_imported():
     """The hub's client reads its settings once, and else draws progress bars into a log."""
     code = "import sys, padwise.cli; print({'huggingface_hub', 'transformers'} & sys.modules.keys())"

@@ -37,6 +37,7 @@ def test_a_commands_table_and_the_opposite_of_a_switch(run):
     assert (taken("check", "m")["no_template"], taken("check", "m", "--template")["no_template"]) == (True, False)
 
 
+@pytest.mark.thorough
 def test_every_option_of_every_command_can_stand_in_the_config(run):
     required = {"show": ["m"], "serve": ["m"], "check": ["m"], "fix": ["m"], "dry-run": ["x"], "train-tokenizer": ["d"]}
     commands = {name: each for name, each in get_command(app).commands.items() if isinstance(each, ConfiguredCommand)}
@@ -105,6 +106,7 @@ def test_a_mistake_in_it_gets_one_line(line, message, run):
     assert message in err
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("start", [".", "model"])
 @pytest.mark.parametrize(
     "line",

@@ -42,6 +42,7 @@ def test_tokenized_rows(folder, tmp_path):
     assert (finding.rows, {place.file for place in finding.locations}) == (2, {str(files[1])})
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("files", "is_ignored"),
     [("model/tokenizer_config.json", True), ("model/", True), ("tok*.json", True), ("other/*", False), ("mod", False)],

@@ -12,6 +12,7 @@ from padwise import check, fix
 from padwise.cli.reporting import Format
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("form", [each.value for each in Format])
 def test_the_log_has_the_findings_and_a_report_beside_the_model_is_replaced(form, run, folder):
     edit(folder / "tokenizer_config.json", pad_token=None)

@@ -76,6 +76,7 @@ def test_journal_of_generate(resume, tmp_path):
     assert [line["token_ids"] for line in lines] == [each.token_ids for each in expected]
 
 
+@pytest.mark.thorough
 def test_journal_of_embed(resume, tmp_path):
     kept = resume("embed", "model", "texts.txt", "--pooling", "mean", output="vectors.npy")
     vectors = np.load(tmp_path / "vectors.npy")
@@ -84,6 +85,7 @@ def test_journal_of_embed(resume, tmp_path):
     assert np.allclose(vectors, Embedder(MODEL, "mean").embed(texts), atol=1e-5)
 
 
+@pytest.mark.thorough
 def test_journal_in_which_a_blank_line_has_no_entry(padwise, tmp_path):
     """The release would have written the same entries for the file with a blank line after its first."""
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)

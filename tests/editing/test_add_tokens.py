@@ -89,6 +89,7 @@ def test_only_the_shards_concerned_are_rewritten(dtype, folder, tmp_path):
     assert check(tmp_path / "out").findings == []
 
 
+@pytest.mark.thorough
 def test_memory_does_not_grow_with_the_model(folder, tmp_path):
     save_weights(folder, vocab_size=305)
     weights = load_file(folder / "model.safetensors") | {"model.layers.0.big": torch.zeros(2**25)}
@@ -131,6 +132,7 @@ def test_a_bias_stored_as_one_row(folder, tmp_path):
     assert torch.allclose(model(ids, labels=ids).loss, saved(ids, labels=ids).loss)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("model_type", ["gpt_neox", "biogpt"])
 def test_other_names_for_the_head(model_type, folder, tmp_path):
     random_model(model_type, AutoModelForCausalLM, vocab_size=305, tie_word_embeddings=False).save_pretrained(folder)
@@ -178,7 +180,7 @@ def test_reinit_restarts_only_untrained_rows(folder, tmp_path):
         add_tokens(folder, None, "<s>", reinit=True, output=tmp_path / "other")
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", [QWEN, f"{MISTRAL}/tokenizer.json", "sentencepiece/mistral-v1.model"])
 @pytest.mark.filterwarnings("ignore:.*spare rows")
 def test_tokenizers_without_weights(name, shared, tmp_path):
@@ -196,6 +198,7 @@ def test_a_role_token_that_no_file_has_can_be_added(folder, tmp_path):
     assert check(tmp_path / "out").findings == []
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("tokens", "options", "cause"),
     [
@@ -222,6 +225,7 @@ def test_on_failure_nothing_changes(tokens, options, cause, folder, tmp_path):
     assert (len(tokenizer), len(tables(model)[0]), [path.name for path in tmp_path.iterdir()]) == (305, 305, ["model"])
 
 
+@pytest.mark.thorough
 def test_the_command_needs_no_torch(padwise, folder):
     save_weights(folder, torch.bfloat16, tie_word_embeddings=True)
     status, out, _ = padwise("add-tokens", folder, *NEW, "-o", "out", "--role", "eos")

@@ -46,6 +46,7 @@ def logits(folder, ids):
     return AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([ids])).logits
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("rule", "number", "unsafe"),
     [(rule, n, cases is UNSAFE) for cases in (SAFE, UNSAFE) for rule in cases for n in cases[rule]],
@@ -160,7 +161,7 @@ def test_a_model_whose_stop_id_was_broken_stops_again(tmp_path):
     assert lengths == [10, 8]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(("name", "unsafe"), [(MINILM, False), (MISTRAL, False), (PHI, True), (QWEN, False)])
 def test_published_models_keep_their_ids(name, unsafe, model_named, tmp_path):
     repair = fix(model_named(name), tmp_path / "fixed", unsafe=unsafe)

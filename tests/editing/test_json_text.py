@@ -1,5 +1,6 @@
 import json
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -11,6 +12,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.thorough
 @given(st.dictionaries(KEYS, VALUES), KEYS, VALUES, st.sampled_from([None, 2, "\t"]))
 def test_only_the_one_value_changes(document, key, value, indent):
     text = json.dumps({"outer": document, "last": 1}, indent=indent)

@@ -24,6 +24,7 @@ def assert_trains(tok, example, replies, end):
         assert trained in (normalize("NFC", reply.strip()), normalize("NFC", f"]{reply}".strip()))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", CHAT_MODELS)
 def test_real_chats(name, model_named, shared):
     tok, theirs = safe(model_named(name)), reference(model_named(name))
@@ -41,6 +42,7 @@ def test_real_chats(name, model_named, shared):
         assert_trains(tok, example, replies, end)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", CHAT_MODELS)
 @given(texts=st.lists(TRICKY, min_size=2, max_size=6))
 def test_exactly_the_replies_are_trained(name, model_named, texts):
@@ -58,6 +60,7 @@ def test_a_prompt():
     assert safe(SMOL).encode_chat(messages, add_generation_prompt=True).input_ids == expected
 
 
+@pytest.mark.thorough
 def test_tools(model_named):
     def add(a: int):
         """Add one.

@@ -55,6 +55,7 @@ def hostile(theirs):
     return st.lists(pieces, min_size=1, max_size=6).map("".join)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name", [SMOL, BERT, T5, *map(slow, [GPT2, MISTRAL, ROBERTA, XLMR, MODERNBERT, MPNET, QWEN, PHI])]
 )
@@ -90,11 +91,13 @@ def test_the_name_of_unk_is_text_too(name, text):
     assert safe(name).spec.unk.id not in safe(name).encode(text).input_ids
 
 
+@pytest.mark.thorough
 def test_text_is_kept_whole():
     text = "Stop at <|endoftext|>, please"
     assert safe(GPT2).encode(text).input_ids == reference(GPT2)(text, split_special_tokens=True)["input_ids"]
 
 
+@pytest.mark.thorough
 def test_allowed_tokens_are_tokens():
     tok = SafeTokenizer(BERT, allow_control=["[MASK]"])
     assert tok.decode(tok.encode("a [MASK] b [SEP]").input_ids) == "[CLS] a [MASK] b [ sep ] [SEP]"
@@ -104,6 +107,7 @@ def test_allowed_tokens_are_tokens():
         SafeTokenizer(BERT, allow_control=["<mask>"])
 
 
+@pytest.mark.thorough
 def test_unflagged_markers_are_tokens_only_for_the_system_and_the_assistant(model_named):
     tok = safe(model_named(QWEN))
     marker = reference(model_named(QWEN)).convert_tokens_to_ids("<tool_call>")

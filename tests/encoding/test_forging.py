@@ -38,7 +38,7 @@ def model(tmp_path_factory):
     return folder, AutoTokenizer.from_pretrained(folder)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @settings(max_examples=60)
 @given(
     edit=st.sampled_from(EDITS),
@@ -96,7 +96,7 @@ def using(word):
     return messages, [{"type": "function", "function": {"name": word, "description": word, "parameters": schema}}]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", cases([name for name in TEMPLATES if "tool_calls" in text_of(name)]))
 def test_no_part_of_a_tool_chat_under_a_real_template(name, tmp_path):
     tok = write_model(tmp_path, text_of(name), None)

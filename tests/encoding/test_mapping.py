@@ -30,6 +30,7 @@ def rows():
     return Dataset.from_dict({"messages": [reasoned(1), reasoned(3), reasoned(2)], "score": [0.1, 0.2, 0.3]})
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("removed", [[], ["messages"]])
 @pytest.mark.parametrize("form", [None, "numpy", "torch"])
 @pytest.mark.parametrize("is_stream", [False, True])

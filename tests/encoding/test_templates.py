@@ -83,6 +83,7 @@ def test_trains_the_replies_and_their_ends(name, stop_ids, tmp_path):
         assert example.input_ids == expected + [theirs.convert_tokens_to_ids(found[1])] * lacks_an_end
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", cases([name for name in TEMPLATES if not name.endswith("_training")]))
 def test_reasoning_tools_and_forged_markers(name, tmp_path):
     template = text_of(name)

@@ -34,7 +34,7 @@ def test_many_scripts_in_batches(name, model_named, shared):
     assert tok({"text": texts})["input_ids"] == [ids + ending for ids in theirs(texts)["input_ids"]]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", [BERT, ROBERTA, T5, MINILM])
 @given(first=st.integers(1, 30), second=st.integers(0, 30), max_length=st.integers(6, 40))
 def test_truncation_keeps_the_frame_as_transformers_does(name, first, second, max_length):
@@ -46,6 +46,7 @@ def test_truncation_keeps_the_frame_as_transformers_does(name, first, second, ma
     assert len(example.input_ids) + example.truncated == len(safe(name).encode(text, pair).input_ids)
 
 
+@pytest.mark.thorough
 def test_a_cut_answer_gets_no_ending():
     long = "one two three " * 30
     for name, row in [
@@ -60,6 +61,7 @@ def test_a_cut_answer_gets_no_ending():
     assert example.input_ids[-1] == tok.spec.eos.id  # T5's input keeps its frame
 
 
+@pytest.mark.thorough
 def test_overflow_is_an_error_unless_truncation_is_asked_for():
     with pytest.raises(RecordError, match="2 tokens longer than the max_length of 4"):
         SafeTokenizer(BERT, max_length=4).encode("a b c d")
@@ -68,6 +70,7 @@ def test_overflow_is_an_error_unless_truncation_is_asked_for():
         SafeTokenizer(BERT, 2, "truncate").encode("a")
 
 
+@pytest.mark.thorough
 def test_bos_is_never_doubled_or_lost(model_named):
     name = model_named(MISTRAL)
     forgetful = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
@@ -131,6 +134,7 @@ def test_bad_input(shared):
         SafeTokenizer(shared / "models/qwen3-no-vocabulary")
 
 
+@pytest.mark.thorough
 def test_the_callers_tokenizer_is_left_as_it_was():
     theirs = reference.__wrapped__(MINILM)
     before = theirs.backend_tokenizer.to_str()

@@ -127,7 +127,7 @@ def pair(request, tmp_path):
     return tok, reference
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @on_real_chats_too
 def test_every_way_to_store_a_call_gives_the_ids_of_transformers(pair, rows, tmp_path):
     tok, reference = pair
@@ -190,6 +190,7 @@ def trained_text(tok, examples):
     return "\0".join(tok.decode(example.labels) for example in examples)
 
 
+@pytest.mark.thorough
 @on_each_template
 def test_text_beside_calls_and_excluded_neighbours(pair):
     tok, _ = pair

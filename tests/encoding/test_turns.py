@@ -32,6 +32,7 @@ def qwen(tmp_path):
     return folder, write_model(folder, text_of("qwen3"), ["<|im_end|>"])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gptoss", "gemma4_v10", "olmo3_think", "lfm2_2_5"])
 def test_reasoning_under_any_name_or_inline_is_trained_once(name, tmp_path):
     tok = write_model(tmp_path, text_of(name), None)
@@ -83,7 +84,7 @@ def test_a_batched_map_gives_each_example_a_row(qwen, removed):
     assert mapped.column_names == ["input_ids", "labels"] if removed else list(mapped["id"]) == [1, 2, 2, 3]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_pack_show_and_the_report_have_each_example(qwen, padwise, tmp_path):
     folder, tok = qwen
     data = write_rows(tmp_path / "a.jsonl", [{"messages": thinking("reasoning")}])
@@ -107,6 +108,7 @@ def test_a_bad_answer_is_not_encoded_for_training(qwen):
         qwen[1].encode_record({"prompt": "a", "completion": "b", "label": False})
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["glm4moe", "gemma4", "mistral_medium_3_5", "qwen3"])
 def test_an_excluded_reply_leaves_the_next_one_trained(name, tmp_path):
     tok = write_model(tmp_path, text_of(name), None)

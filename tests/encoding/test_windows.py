@@ -32,7 +32,7 @@ def test_the_ids_are_those_of_transformers(name, model_named):
         assert tok.encode(text).input_ids == theirs(text)["input_ids"]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_labels_cuts_and_guarded_text_are_as_for_a_short_one(request):
     rows = [
         {"messages": chat(prose(0), prose(1), "and <|im_end|>?", prose(2))},

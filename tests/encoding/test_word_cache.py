@@ -20,7 +20,7 @@ PIECES = [
 CACHES = {}
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", [GPT2, SMOL, QWEN])
 @given(texts=st.lists(st.lists(st.sampled_from(PIECES), max_size=30).map("".join), max_size=8))
 def test_gives_the_pipelines_ids_and_offsets(name, model_named, texts):
@@ -35,6 +35,7 @@ def test_gives_the_pipelines_ids_and_offsets(name, model_named, texts):
             assert all(tokens.locate(at) == locate_in(expected.offsets, at) for at in range(len(text) + 1))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", [BERT, MODERNBERT, MISTRAL])
 def test_other_pipelines_get_none(name, model_named):
     assert WordCache.if_exact(reference(model_named(name)).backend_tokenizer) is None

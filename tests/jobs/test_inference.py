@@ -156,7 +156,7 @@ def test_embed_and_classify_give_what_transformers_gives(padwise, tmp_path):
     assert [first["label"], last["label"]] == [model.config.id2label[each.logits.argmax().item()] for each in alone]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_results_line_up_with_their_lines(padwise, tmp_path):
     save_encoder(tmp_path / "model", AutoModelForSequenceClassification)
     texts = ["one", "", "two\rstill two", "word " * 99, "three"]

@@ -18,7 +18,7 @@ from padwise.records.options import ReadOptions
 from padwise.records.source import Source
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_generate_keeps_columns_in_parquet(padwise, folder, tmp_path):
     save_weights(folder)
     rows = [{"prompt": "Hi", "meta": {"tags": ["a"]}}, {"id": 7}, {"prompt": "Hi", "id": 8}]
@@ -36,7 +36,7 @@ def test_generate_keeps_columns_in_parquet(padwise, folder, tmp_path):
     assert "not used: 'id'" not in " ".join(out.split())
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_embed_keeps_the_text_of_a_pipe_in_csv(padwise, folder, tmp_path):
     save_weights(folder)
     command = ("embed", folder, "-", "-o", "out.CSV", "--pooling", "mean", "--keep", "text")

@@ -116,7 +116,7 @@ def test_overflow(packed, folder):
         assert all(set(labels) != {-100} for (labels,) in unpacked(table, "labels"))
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_encoders_keep_their_frame_segments_and_first_position(packed):
     table, _ = packed(BERT, [{"text": "a", "text_pair": "b"}], 8)
     assert unpacked(table, "token_type_ids") == [(safe(BERT).encode("a", "b").token_type_ids,)]
@@ -192,6 +192,7 @@ def test_a_full_disk_leaves_no_file(start, rows, limit):
     assert "cannot be written" in message
 
 
+@pytest.mark.thorough
 def test_a_shard_of_which_nothing_is_left(padwise, folder, tmp_path):
     write_rows(tmp_path / "a.jsonl", [{"text": "long " * 9000}] * 2 + [{"text": "the"}])
     status, out, _ = padwise("pack", folder, "a.jsonl", "--max-length", 64, "--overflow", "drop", "-o", "out")
@@ -200,6 +201,7 @@ def test_a_shard_of_which_nothing_is_left(padwise, folder, tmp_path):
     assert unpacked(pyarrow.parquet.read_table(tmp_path / "out"), "input_ids") == [(expected,)]
 
 
+@pytest.mark.thorough
 def test_no_row_is_written_without_a_trained_label(padwise, folder, tmp_path):
     write_rows(tmp_path / "a.jsonl", [{"text": ""}, {"input_ids": [5, 6, 7]}])
     _, out, _ = padwise("pack", folder, "a.jsonl", "--max-length", 2, "--overflow", "split", "-o", "out")
@@ -207,7 +209,7 @@ def test_no_row_is_written_without_a_trained_label(padwise, folder, tmp_path):
     assert ("1 row of one token" in out, "1 piece with nothing to learn" in out) == (True, True)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_no_rejected_answer_is_trained(padwise, folder, tmp_path):
     good = {"messages": chat("a", "good")}
     rows = [
@@ -227,6 +229,7 @@ def test_no_rejected_answer_is_trained(padwise, folder, tmp_path):
     assert (status, "group of answers" in messages) == (2, True)
 
 
+@pytest.mark.thorough
 def test_a_column_that_seems_meant_for_the_model_is_named(padwise, folder, tmp_path):
     write_rows(tmp_path / "a.jsonl", [{"question": "Which?", "options": ["a", "b"], "answer": "a", "id": 7}])
     command = ("pack", folder, "a.jsonl", "--max-length", 64, "-o", "out")

@@ -46,7 +46,7 @@ def model(request, tmp_path_factory):
     return folder
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("model", ["qwen3", "gptoss", "qwen3_5_think", "glm4_7"], indirect=True)
 @settings(max_examples=3)
 @given(
@@ -79,6 +79,7 @@ def test_a_long_chat_is_rendered_only_a_few_times(model, rounds, monkeypatch):
     assert tally.skipped_turns > 150
 
 
+@pytest.mark.thorough
 def test_what_a_template_drops_stops_the_run_unless_allowed(padwise, folder, tmp_path):
     edit(folder / "tokenizer_config.json", chat_template=CHATML.replace("messages", "messages if m.role != 'system'"))
     rows = [{"messages": chat("a", "b")}, {"messages": [{"role": "system", "content": "Be brief."}, *chat("a", "b")]}]

@@ -39,6 +39,7 @@ def packed(folder, tmp_path):
     return packed
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("row", "cause", "rule"),
     [
@@ -75,7 +76,7 @@ def test_a_text_of_white_space_is_left_out(packed):
     assert packed([{"text": "the user"}, {"text": " \n"}]) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_columns_are_not_settings_and_no_prompt_loses_its_passage(padwise, folder, tmp_path):
     random_model("llama", AutoModelForCausalLM, eos_token_id=END).save_pretrained(folder)
     garden = {"prompt": "What grew?", "seed": "barley", "temperature": 18.5, "max_new_tokens": 1, "stop": "e"}

@@ -94,7 +94,7 @@ def test_perplexity_of_nothing_and_of_the_impossible(logprob, tokens, lines):
     assert [text.split(", ")[0] for _, text in SCORE.totals(iter([entry]))] == lines
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(("command", "empty"), [("score", "1 row had no text, at index 1"), ("generate", "2 rows had")])
 def test_an_answer_to_an_empty_prompt_is_text_where_it_is_read(padwise, folder, tmp_path, command, empty):
     save_weights(folder)

@@ -198,6 +198,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.jsonl.gz", "a.parquet"])
 def test_a_file_that_changes_while_it_is_read_stops_the_run(name, change, tmp_path):

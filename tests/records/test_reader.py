@@ -203,6 +203,7 @@ WRITERS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", WRITERS)
 @settings(max_examples=25)
 @given(pairs=st.lists(st.tuples(CELLS, CELLS).filter(any), min_size=1, max_size=4))

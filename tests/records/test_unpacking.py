@@ -51,7 +51,7 @@ def packed_row(sequences, marking, left, right):
     return row
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("marking", MARKINGS)
 @given(
     rows=st.lists(
@@ -86,7 +86,7 @@ def test_lengths_that_do_not_fit_are_refused_by_each_reader(seq_lengths):
             read()
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("model_type", ["gpt2", "llama"])
 @pytest.mark.parametrize("marking", ["numbered mask", "seq_idx", "seq_idx and no mask"])
 def test_an_unpadded_model_and_check_batch_read_numbered_rows(marking, model_type):

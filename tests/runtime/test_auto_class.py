@@ -41,6 +41,7 @@ def greedy(model):
     return model.generate(torch.tensor([IDS]), max_new_tokens=4, eos_token_id=[EOS, END])[0, len(IDS) :].tolist()
 
 
+@pytest.mark.thorough
 def test_a_multimodal_model_runs_as_a_language_model(mistral3, folder, tmp_path):
     assert Generator(folder, tuned=False).generate([IDS], 4)[0].token_ids == greedy(mistral3)
     from_files, loaded = (check(model, run=True, tokenizer=folder).probe for model in (folder, mistral3))

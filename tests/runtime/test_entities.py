@@ -42,6 +42,7 @@ def test_entities_are_the_pipelines(name, side, ways):
         assert_as_in_the_pipeline(ours.classify(TEXTS), expected, TEXTS)
 
 
+@pytest.mark.thorough
 def test_a_long_text_loses_no_entity():
     tokenizer = AutoTokenizer.from_pretrained(BERT, model_max_length=24)
     model = random_model("bert", AutoModelForTokenClassification, vocab_size=len(tokenizer), id2label=LABELS)
@@ -58,7 +59,7 @@ def test_a_published_model():
     assert_as_in_the_pipeline(Classifier("dslim/bert-base-NER").classify(texts), expected, texts)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_command_writes_entities(padwise, tmp_path):
     save_encoder(tmp_path / "model", AutoModelForTokenClassification, id2label=LABELS)
     texts = ["Ada [SEP] Oban", "Kiel " * 99]

@@ -24,6 +24,7 @@ def own_tokens(model, ids):
 SOON_STOPPING = {"sequence_bias": [[[STOP], 30.0]]}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "settings",
     [

@@ -97,7 +97,7 @@ def test_flan_t5_equals_transformers_and_says_that_it_pads():
         assert_equal_in_any_batch(model, TEXTS, expected, 10, 96)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("model_type", PAGED)
 def test_past_windows_on_the_kernel_and_the_portable_path(model_type):
     model = tiny(model_type)
@@ -109,7 +109,7 @@ def test_past_windows_on_the_kernel_and_the_portable_path(model_type):
         assert engine.scheduler.block_manager.num_free_blocks == engine.scheduler.block_manager.num_blocks
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("model_type", "settings", "is_fused"),
     [
@@ -127,6 +127,7 @@ def test_a_plain_decoder_runs_without_its_own_code(model_type, settings, is_fuse
         assert done.logprobs == pytest.approx(expected.amax(1).tolist(), abs=1e-4)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("model_type", PADDED)
 def test_other_models_run_on_padded_batches(model_type):
     model = tiny(model_type)
@@ -135,7 +136,7 @@ def test_other_models_run_on_padded_batches(model_type):
     assert ids_of(generator.generate(PROMPTS[::3], 6)) == [alone(model, ids, 6) for ids in PROMPTS[::3]]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_lora_an_unpadded_model_and_half_precision_leave_the_model_as_it_was():
     model = unpad(peft.get_peft_model(tiny(), peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))).train()
     generator, half = Generator(model), Generator(model, dtype="bfloat16")
@@ -150,6 +151,7 @@ def model():
     return tiny(eos_token_id=None, max_position_embeddings=128)
 
 
+@pytest.mark.thorough
 def test_a_seeded_request_does_not_depend_on_its_batch_mates(model):
     settings = {"max_new_tokens": 20, "temperature": 1.0, "top_p": 0.9}
     together = ids_of(Generator(model, cache_tokens=128).generate(PROMPTS, seed=1, **settings))
@@ -184,6 +186,7 @@ def test_defaults_come_from_the_generation_config(folder):
     assert ["<|im_end|>" in str(each.message) for each in ours(warned)] == [True]
 
 
+@pytest.mark.thorough
 def test_spare_rows_are_never_drawn_and_text_streams(folder):
     generator = Generator(tiny(eos_token_id=END), tokenizer=folder)
     settings = {"max_new_tokens": 60, "temperature": 50.0, "top_k": 0, "seed": 0, "stop_ids": []}
@@ -262,7 +265,7 @@ def test_an_encoder_with_sparse_attention_gets_no_pads():
         assert each.logprobs == pytest.approx([logits.log_softmax(-1).max().item()], abs=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_pads_do_not_count_towards_a_models_own_column_limit():
     model = tiny("llama4_text", floor_scale=24, attn_scale=5.0, no_rope_layer_interval=1)
     with pytest.warns(PadwiseWarning, match="runs on"):
@@ -284,6 +287,7 @@ def test_an_interrupted_step_leaves_no_stale_cache(model):
     assert generator.generate([PROMPTS[13]], 3)[0].token_ids == alone(model, PROMPTS[13], 3)
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:.*runs on padded")
 @pytest.mark.parametrize("model_type", ["llama", "bloom"])
 def test_a_failed_step_fails_only_the_requests_that_cause_it(model_type):
@@ -338,6 +342,7 @@ def model_that_says(token, **settings):
     return model
 
 
+@pytest.mark.thorough
 def test_a_completion_keeps_its_first_space_and_a_reply_gets_none(model_named):
     tokenizer = reference(model_named(MISTRAL))
     model = model_that_says(tokenizer.convert_tokens_to_ids("▁two"), vocab_size=32000, bos_token_id=1)
@@ -377,6 +382,7 @@ def test_a_bad_row_fails_alone(model, folder):
     assert (len(full.token_ids), full.finish_reason) == (5, "length")
 
 
+@pytest.mark.thorough
 def test_what_cannot_generate(model):
     with pytest.raises(ModelError, match="does not generate"):
         Generator(random_model("bert", AutoModel))

@@ -36,6 +36,7 @@ def largest_error(model, generator):
     return max(errors)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("model_type", [name if name == "lfm2" else slow(name) for name in HYBRIDS])
 def test_hybrid_models_are_batched_continuously(model_type, device):

@@ -8,7 +8,7 @@ import torch
 from hub_models import GPT2, MINILM, RERANKER, SMOL
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import slow
+from tiny import slow, thorough
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 from zoo import tiny_model
 
@@ -86,7 +86,7 @@ def assert_same_bits(build, examples):
     ("engine", "model_type", "auto_class"),
     [
         (generator, "llama", AutoModelForCausalLM),
-        slow(generator, "qwen3_5_text", AutoModelForCausalLM),
+        thorough(generator, "qwen3_5_text", AutoModelForCausalLM),
         (scorer, "llama", AutoModelForCausalLM),
         (embedder, "bert", AutoModel),
         (classifier, "bert", AutoModelForSequenceClassification),
@@ -108,6 +108,7 @@ def test_real_models(engine, name):
     assert_same_bits(partial(engine, name), 5)
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:.*runs on")
 def test_the_shortest_texts_keep_their_bits_where_experts_share_one_product():
     engine, run = embedder(tiny("llama4_text", AutoModel), 512)
@@ -115,7 +116,7 @@ def test_the_shortest_texts_keep_their_bits_where_experts_share_one_product():
     assert (engine.is_batch_invariant, run(rows)) == (True, [run([each])[0] for each in rows])
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:.*runs on")
 def test_an_engine_says_where_it_cannot_promise_that():
     llama, bert = tiny("llama", AutoModelForCausalLM), tiny("bert", AutoModel)

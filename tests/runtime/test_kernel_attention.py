@@ -23,6 +23,7 @@ def own_logprobs(model):
     return model(torch.tensor([IDS])).logits[0, :-1].log_softmax(-1)[range(len(IDS) - 1), IDS[1:]].tolist()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("model_type", "attention", "changes"),
     [

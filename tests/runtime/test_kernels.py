@@ -34,6 +34,7 @@ def test_matmul(rows, inputs, outputs, stored):
     )
 
 
+@pytest.mark.thorough
 @given(st.lists(st.integers(1, 70), min_size=1, max_size=4), st.sampled_from([5, 32, 72]))
 def test_flat_attention(lengths, size):
     torch.manual_seed(0)

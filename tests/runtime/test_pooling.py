@@ -35,7 +35,7 @@ def test_equals_sentence_transformers(name):
     assert ("runs on batches of one text" in messages) == (name == MPNET)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("mode", ["cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken", ("cls", "mean")])
 def test_pooling_prompts_and_dense_layers(mode, tmp_path):
     for part in (reference(BERT), random_model("bert", AutoModel, vocab_size=30522)):
@@ -107,7 +107,7 @@ def test_scores_equal_transformers(name):
         assert found.label == model.config.id2label[logits.argmax().item()]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("model_type", "settings", "is_flat"),
     [
@@ -133,11 +133,13 @@ def test_other_heads(model_type, settings, is_flat):
     assert (classifier.fallback is None) == is_flat
 
 
+@pytest.mark.thorough
 def test_a_token_without_an_embedding_fails_alone():
     bad, good = Embedder(random_model("bert", AutoModel), "mean", tokenizer=GPT2).run(["hello", "a"])
     assert ("embeddings end at 319" in bad.error, good.error) == (True, None)
 
 
+@pytest.mark.thorough
 def test_a_short_text_does_not_change_the_model_for_a_long_one():
     """On a short input, BigBird swaps its sparse attention for the full one."""
     model = random_model("big_bird", AutoModel, block_size=2, num_random_blocks=1)

@@ -44,7 +44,7 @@ def operations_of_a_step(model, sequences, **settings):
     return seen.names
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # its successor is not in older versions
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("model_type", ["llama", "lfm2"])
@@ -133,6 +133,7 @@ def assert_right(model, generator, tolerance, prompts=PROMPTS):
         assert done.logprobs == pytest.approx(expected.tolist(), abs=tolerance)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("model_type", "window"), [("llama", (-1, 0)), ("mistral", (SPAN - 1, 0))])
 def test_a_layer_makes_one_paged_call(model_type, window, monkeypatch):
     def recorded(*args, seqused_k, block_table, **options):
@@ -150,6 +151,7 @@ def test_a_layer_makes_one_paged_call(model_type, window, monkeypatch):
     assert windows == [window] * model.config.num_hidden_layers
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kernel", [as_in_2_13, slow(as_in_2_12)])
 def test_small_batches_of_long_sequences_are_right_on_the_kernel(kernel, monkeypatch, recwarn):
     model = long_model("llama", num_key_value_heads=2)

@@ -41,6 +41,7 @@ def test_a_model_whose_logits_depend_on_the_length_scores_nothing(folder):
         Scorer(tiny_model("prophetnet"), tokenizer=folder)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("kind", "error"),
     [

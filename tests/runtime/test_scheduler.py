@@ -2,6 +2,7 @@ import subprocess
 import sys
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -36,6 +37,7 @@ def compute(chunks, memory, size):
             )
 
 
+@pytest.mark.thorough
 @settings(max_examples=400)
 @given(
     st.lists(REQUESTS, min_size=1, max_size=12),

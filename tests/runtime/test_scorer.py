@@ -134,6 +134,7 @@ def test_a_model_that_sees_later_tokens_scores_nothing(folder):
     assert "sees the tokens" in generator.generate([STEM[:5]], 0, prompt_logprobs=0)[0].error
 
 
+@pytest.mark.thorough
 def test_an_encoder_decoder_scores_an_answer():
     sizes = {"d_kv": 8, "d_ff": 16, "num_decoder_layers": 1, "vocab_size": 32128}
     model = random_model("t5", AutoModelForSeq2SeqLM, pad_token_id=0, eos_token_id=1, decoder_start_token_id=0, **sizes)
@@ -172,6 +173,7 @@ def test_a_bad_item_fails_alone(folder):
     assert (good.error, scorer.score([])) == (None, [])
 
 
+@pytest.mark.thorough
 def test_a_token_without_an_embedding_fails_alone():
     bad, good = Scorer(decoder(), tokenizer=GPT2).score(["hello world", "a a"])
     assert ("embeddings end at 319" in bad.error, good.error) == (True, None)

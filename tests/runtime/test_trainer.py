@@ -38,6 +38,7 @@ def packed(tmp_path_factory):
     return folder, datasets.Dataset.from_parquet(str(home / "out.parquet"), cache_dir=str(home))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer"])
 def test_packed_parquet_gives_the_loss_of_one_at_a_time(kind, packed, tmp_path):
     folder, dataset = packed
@@ -59,6 +60,7 @@ def test_packed_parquet_gives_the_loss_of_one_at_a_time(kind, packed, tmp_path):
     assert [report.skipped for report in guard.reports] == [[]] * one_step["gradient_accumulation_steps"]
 
 
+@pytest.mark.thorough
 def test_the_callback_stops_a_collator_that_drops_the_boundaries_of_packed_rows(packed, tmp_path):
     folder, dataset = packed
     tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -89,7 +91,7 @@ def test_two_processes_see_each_example_once(tmp_path):
     assert first["weights"] == second["weights"]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_trainer_resumes_on_the_same_batches(tmp_path):
     dataset = datasets.Dataset.from_list([{"input_ids": [n] * (2 + n % 5), "text": "unused"} for n in range(30)])
     lengths = [len(ids) for ids in dataset["input_ids"]]
@@ -120,7 +122,7 @@ def pad_is_eos(folder):
 COUNTING = [{"input_ids": [*range(start, 20), EOS]} for start in range(10, 18)]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_with_pad_equal_to_eos_only_our_collator_teaches_stopping(pad_is_eos):
     def stops(collate):
         model = tiny_model().train()

@@ -119,6 +119,7 @@ BAD_BODIES = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", BAD_BODIES)
 def test_an_error_names_its_cause(name, server):
     route, body, cause = BAD_BODIES[name]
@@ -142,6 +143,7 @@ def test_a_body_gets_the_same_answer_at_any_size(server):
     assert server.metric("control_text_total") == before + 2
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(sys.platform == "win32", reason="stops a process")
 def test_large_bodies_hold_up_no_small_one(server):
     """The process that reads large bodies is stopped, which stands for a body that takes very long."""
@@ -254,7 +256,7 @@ def test_a_full_queue_refuses_and_leaving_frees_the_cache(stream, server):
     server.wait_until(lambda: server.metric("finished_total", "cancelled") == before + QUEUE)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_ten_times_the_queue_limit(server):
     expected = server.client.chat.completions.create(**HELLO).choices[0].message.content
 
@@ -293,7 +295,7 @@ def test_schemathesis_finds_no_server_error(server, tmp_path):
     assert (done.returncode, "Tested: 11" in done.stdout) == (0, True), done.stdout + done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_requests_are_told_when_draining_runs_out(model):
     with serving(model, "--drain-seconds", 1, "--max-batch-size", 1) as server, ThreadPoolExecutor(1) as pool:
         stream = server.client.completions.create(model="m", **ENDLESS, n=128)

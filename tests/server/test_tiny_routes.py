@@ -137,6 +137,7 @@ def test_a_client_can_look_up_the_special_tokens(served):
     assert EOS not in ids("a</s>", add_special_tokens=False) + ids("</s>")
 
 
+@pytest.mark.thorough
 def test_embeddings(tmp_path):
     save_encoder(tmp_path / "bert", AutoModel)
     layers = [Transformer(str(tmp_path / "bert")), Pooling(32)]
@@ -156,6 +157,7 @@ def test_embeddings(tmp_path):
     assert np.allclose([each.embedding for each in large[-4:]], theirs.encode(many[-4:]), atol=1e-4)
 
 
+@pytest.mark.thorough
 def test_rerank(tmp_path):
     model, query = save_encoder(tmp_path, AutoModelForSequenceClassification, num_labels=1), "Where is Paris?"
     scores = [model(**reference(BERT)(query, text, return_tensors="pt")).logits.sigmoid().item() for text in TEXTS]
@@ -202,7 +204,7 @@ def test_options_reach_an_embedder_or_are_refused(tmp_path, padwise):
     assert (status, "--pooling is for embeddings" in error) == (2, True)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_token_classifier_is_refused(tmp_path, padwise):
     save_encoder(tmp_path, AutoModelForTokenClassification)
     status, _, error = padwise("serve", tmp_path, "--port", 0)

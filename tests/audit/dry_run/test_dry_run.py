@@ -113,7 +113,7 @@ def test_trls_command_line(project, dry_run, tmp_path_factory):
     assert report["compared"]["references"] == {"the chat template": 24}
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("script", "cause"),
     [
@@ -147,7 +147,7 @@ def test_a_command_that_is_not_there(dry_run):
     assert "such as `python train.py`" in messages
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_ends_all_that_was_started(tmp_path, tmp_path_factory, number):
     script = """

@@ -176,12 +176,14 @@ def test_a_training_in_the_background_is_checked(dry_run):
     assert (status, report["compared"]["batches"], report["held_back"]["creating"]) == (0, 4, ["train.log"])
 
 
+@pytest.mark.thorough
 def test_a_failure_shows_the_end_of_its_discarded_log(dry_run):
     line = f"{sys.executable} train.py > train.log 2>&1"
     status, _, messages = dry_run("raise SystemExit(f'{6 * 7} rows are missing')", command=["sh", "-c", line])
     assert (status, "train.log, which is discarded:\n42 rows are missing" in messages) == (2, True)
 
 
+@pytest.mark.thorough
 def test_a_script_that_was_made_executable_keeps_its_name(project, dry_run):
     (project / "bin").mkdir()
     (project / "bin/run.sh").write_text('#!/bin/sh -e\necho "$(dirname "$0") has $#: $2"\n')
@@ -189,6 +191,7 @@ def test_a_script_that_was_made_executable_keeps_its_name(project, dry_run):
     assert "bin has 2: two words\n" in messages
 
 
+@pytest.mark.thorough
 def test_an_output_folder_that_is_named_like_the_hub_s_is_discarded(dry_run):
     script = "import os; os.makedirs('out/models--me--model'); open('out/models--me--model/last.pt', 'w')"
     assert "creating out/" in dry_run(script)[2]
@@ -287,11 +290,13 @@ def test_a_file_is_not_sent_on_a_socket(dry_run):
             assert connection.recv(100) == b""
 
 
+@pytest.mark.thorough
 def test_an_allowed_host_is_sent_to(dry_run, server):
     dry_run(f"URL = {server.url!r}\n{SENDERS['urllib']}", "--allow-host", "127.0.0.1")
     assert server.requests == ["GET /data", "POST /run"]
 
 
+@pytest.mark.thorough
 def test_a_program_that_padwise_cannot_read_reaches_no_server(dry_run):
     with socket.create_server(("127.0.0.1", 0)) as store:
         _, _, messages = dry_run("", command=["bash", "-c", f"echo SET > /dev/tcp/127.0.0.1/{store.getsockname()[1]}"])
@@ -315,6 +320,7 @@ def test_a_download_stays_in_the_cache(project, dry_run, hub, tmp_path_factory):
     assert contents(snapshot).items() <= contents(project / "model").items()
 
 
+@pytest.mark.thorough
 def test_a_library_that_cannot_be_guarded_is_not_run(project, dry_run):
     (package := project / "torch/optim").mkdir(parents=True)
     for folder in (package, package.parent):

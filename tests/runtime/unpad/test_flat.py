@@ -81,6 +81,7 @@ def test_real_models(name):
     assert_neighbour_is_unchanged(model, examples, task)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "model_type", [slow(name) if name in ("qwen3", "gemma3_text", "phi3") else name for name in DECODERS]
 )
@@ -144,6 +145,7 @@ def test_dropout_applies_in_training_only_and_leaks_nothing():
     assert not gradient[0, :20].any()
 
 
+@pytest.mark.thorough
 def test_the_cost_grows_with_the_sequences_and_not_with_the_row():
     model = unpad(tiny("gemma2"))  # whose attention is matrix products, which can be counted
 
@@ -156,6 +158,7 @@ def test_the_cost_grows_with_the_sequences_and_not_with_the_row():
     assert operations(8) == 8 * operations(1)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("model_type", ["gpt2", "mistral", "gemma2"])
 def test_generating_and_saving_are_as_before(model_type, tmp_path):
     model = tiny(model_type)
@@ -204,6 +207,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("reason", REFUSED)
 def test_refuses_a_model_that_it_cannot_isolate_and_leaves_it_as_it_was(reason):
     model = REFUSED[reason]()

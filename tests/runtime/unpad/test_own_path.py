@@ -82,6 +82,7 @@ def gemma3_with_image():
     return plain, [10, *[config.image_token_id] * 4, 11, 12], torch.rand(1, 3, side, side)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "boundaries",
     [

@@ -60,6 +60,7 @@ def test_a_rank_that_fsdp_leaves_on_the_meta_device(monkeypatch, tmp_path):
     assert_right(model, plain)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("attention", ["flash_attention_2", slow("flex_attention")])
 @pytest.mark.parametrize("model_type", ["gemma2", "gpt_oss", slow("llama")])
 def test_a_model_that_was_loaded_for_a_gpus_attention(model_type, attention):

@@ -148,6 +148,7 @@ def test_dpo_with_lora(tokenizer, tmp_path):
     assert losses(padwise.unpad(for_chats("lfm2"))) == pytest.approx(losses(for_chats("lfm2")), rel=1e-3)
 
 
+@pytest.mark.thorough
 def test_a_bert_classifier_in_trainer_and_the_savings_in_its_logs(tokenizer, tmp_path):
     rows = [{"input_ids": list(range(10, 14 + 3 * n)), "label": n % 2} for n in range(8)]
     no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}

@@ -50,6 +50,7 @@ def record_windows(monkeypatch, kernel):
     return windows
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", MODELS)
 def test_the_call_describes_the_models_own_attention(name, monkeypatch):
     build, expected_windows = MODELS[name]
