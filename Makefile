@@ -1,6 +1,7 @@
 PYTHON ?= python3
-# The torch that the tests and the docs' figures were run with.
+# The versions that the tests and the docs' figures were run with.
 TORCH ?= torch==2.13.0
+TRANSFORMERS ?= transformers==5.27.1; python_version >= '3.11'
 OLDEST_TRANSFORMERS := transformers==5.5.4
 BIN := .venv/bin
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
@@ -40,9 +41,10 @@ format: .venv/installed
 docs: .venv/installed
 	$(BIN)/python -m padwise.audit.report.manual > docs/rules.md
 
-.venv-oldest/installed: PINS := $(OLDEST_TRANSFORMERS)
+.venv/installed: PIN := $(TRANSFORMERS)
+.venv-oldest/installed: PIN := $(OLDEST_TRANSFORMERS)
 .venv/installed .venv-oldest/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet "$(TORCH)"
-	$(@D)/bin/pip install --quiet --editable ".[dev]" $(PINS)
+	$(@D)/bin/pip install --quiet --editable ".[dev]" "$(PIN)"
 	touch $@

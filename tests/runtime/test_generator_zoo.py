@@ -2,6 +2,7 @@
 
 import warnings
 
+import model_types
 import pytest
 import torch
 from tiny import DEVICES, slow
@@ -50,23 +51,28 @@ def test_hybrid_models_are_batched_continuously(model_type, device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("part", range(PARTS))
-def test_no_type_generates_wrongly(part):
-    paged, wrong = [], []
+def test_no_type_generates_wrongly_or_drops_out(part):
+    unexpected = {}
     for model_type in list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)[part::PARTS]:
+        outcome, allowed = outcome_of(model_type)
+        if outcome and model_type not in allowed:
+            unexpected[model_type] = outcome
+    assert unexpected == {}
+
+
+def outcome_of(model_type):
+    """What keeps it from being paged and right, and the types that this may happen to."""
+    try:
+        if not is_causal(model := tiny_model(model_type)):
+            return "it is not causal", model_types.NOT_CAUSAL
+    except Exception as error:
+        return repr(error), model_types.NO_TINY_MODEL
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         try:
-            model = tiny_model(model_type)
-            if not is_causal(model):
-                continue
-        except Exception:  # its settings do not scale down by rule
-            continue
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            try:
-                generator = Generator(model, max_step_tokens=32, cache_tokens=512)
-            except PadwiseError:
-                continue
-            if not largest_error(model, generator) < 3e-3:
-                wrong.append((model_type, generator.fallback))
-        paged += [model_type] * (generator.fallback is None)
-    assert wrong == []
-    assert len(paged) >= 25  # of about 50
+            generator = Generator(model, max_step_tokens=32, cache_tokens=512)
+        except PadwiseError as error:
+            return str(error), model_types.GENERATOR_REFUSES
+        if not largest_error(model, generator) < 3e-3:
+            return "it generates wrongly", ()
+    return generator.fallback, model_types.GENERATOR_PADS

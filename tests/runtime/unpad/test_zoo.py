@@ -2,6 +2,7 @@
 
 import copy
 
+import model_types
 import pytest
 import torch
 from alone import difference, logits_alone, padded
@@ -38,12 +39,9 @@ def collate(model, **options):
 
 
 @torch.no_grad()
-def is_silently_wrong(model, side, expected):
-    try:
-        batch = collate(model, padding_side=side)
-    except PadwiseError:
-        return False
-    return not difference(model(**batch).logits[batch["attention_mask"] == 1], expected) < 1e-3
+def difference_under_pads(model, side, expected):
+    batch = collate(model, padding_side=side)
+    return difference(model(**batch).logits[batch["attention_mask"] == 1], expected)
 
 
 @pytest.mark.parametrize(
@@ -68,22 +66,33 @@ def test_the_text_side_of_a_multimodal_model_is_right(model_type):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("part", range(PARTS))
-def test_no_type_is_silently_wrong(part):
-    right, wrong = [], []
+def test_no_type_is_silently_wrong_or_drops_out(part):
+    unexpected = []
     for auto_class, model_type in ALL[part::PARTS]:
+        name = model_type if auto_class is AutoModelForCausalLM else f"{model_type}:masked"
+        unexpected += [(name, fault) for fault, allowed in faults_of(model_type, auto_class) if name not in allowed]
+    assert unexpected == []
+
+
+def faults_of(model_type, auto_class):
+    """Each way in which it is untested, refused or wrong, with the types that this may happen to."""
+    try:
+        model = tiny_model(model_type, auto_class)
+        with torch.no_grad():
+            expected = logits_alone(model, ROWS)
+            assert len(expected) == sum(map(len, ROWS))
+            assert difference(logits_alone(model, ROWS), expected) < 1e-4
+    except Exception as error:
+        yield repr(error), model_types.NO_TINY_MODEL
+        return
+    for side, refused in (("left", model_types.COLLATOR_REFUSES_LEFT), ("right", model_types.COLLATOR_REFUSES_RIGHT)):
         try:
-            model = tiny_model(model_type, auto_class)
-            with torch.no_grad():
-                expected = logits_alone(model, ROWS)
-                if len(expected) != sum(map(len, ROWS)) or not difference(logits_alone(model, ROWS), expected) < 1e-4:
-                    continue
-        except Exception:  # its settings do not scale down by rule
-            continue
-        wrong += [(model_type, side) for side in ("left", "right") if is_silently_wrong(model, side, expected)]
-        try:
-            (right if difference_after_unpad(model, expected) < 1e-3 else wrong).append((model_type, "unpad"))
-        except ModelError as error:
-            if "cannot keep packed sequences apart" not in str(error):
-                raise
-    assert wrong == []
-    assert len(right) >= 35  # of about 65
+            if not difference_under_pads(model, side, expected) < 1e-3:
+                yield f"wrong under pads on the {side}", ()
+        except PadwiseError as error:
+            yield str(error), refused
+    try:
+        if not difference_after_unpad(model, expected) < 1e-3:
+            yield "wrong after unpad", ()
+    except ModelError as error:
+        yield str(error), model_types.UNPAD_REFUSES if "cannot keep packed sequences apart" in str(error) else ()
