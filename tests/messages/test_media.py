@@ -6,7 +6,7 @@ import pytest
 import torch
 from tiny import CHATML, chat
 
-from padwise import Collator, PadwiseError, SafeTokenizer, pack_dataset
+from padwise import Collator, Example, PadwiseError, SafeTokenizer, pack_dataset
 
 TEXT = {"type": "text", "text": "What is this?"}
 PARTS = CHATML.replace(
@@ -51,7 +51,6 @@ def test_media_beside_a_chat_are_refused_and_empty_ones_are_none(folder):
         ("image_grid_thw", [[1, 2, 2]]),
         ("input_features", np.zeros((2, 4))),
         ("images", [object()]),
-        ("mm_token_type_ids", [0, 1]),
         ("token_weights", np.array([0.5, 1.0])),
         ("bbox", [np.zeros(4), np.zeros(4)]),
         ("processed", {"patches": torch.zeros(2, 2)}),
@@ -61,6 +60,17 @@ def test_media_beside_a_chat_are_refused_and_empty_ones_are_none(folder):
 def test_a_collator_refuses_an_array_that_it_would_drop(folder, name, value):
     with pytest.raises(PadwiseError, match=f"Example 1 has.*'{name}'"):
         Collator(folder)([{"input_ids": [5]}, {"input_ids": [5, 6], name: value}])
+
+
+def test_a_collator_pads_a_processors_token_types(folder):
+    examples = [{"input_ids": [5]}, Example([5, 6], extras={"mm_token_type_ids": [0, 1]})]
+    assert Collator(folder)(examples)["mm_token_type_ids"].tolist() == [[0, 0], [0, 1]]
+
+
+def test_an_examples_extras_are_keys_like_any_other(folder):
+    example = Example([5, 6, 7], extras={"completion_mask": [0, 0, 1]})
+    assert dict(example) == {"input_ids": [5, 6, 7], "completion_mask": [0, 0, 1]}
+    assert Collator(folder)([example])["labels"].tolist() == [[-100, -100, 7]]
 
 
 def test_a_collator_ignores_what_no_model_takes(folder):

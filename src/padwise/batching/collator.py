@@ -6,6 +6,12 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from padwise.batch_keys import (
+    IGNORE_INDEX,
+    LOSS_MASKS,
+    TOKEN_TYPES,
+    filler_of,
+)
 from padwise.batching.flat import boundary_inputs, is_unpadded
 from padwise.batching.lengths import require_count
 from padwise.batching.masking import Masker
@@ -19,7 +25,6 @@ from padwise.checkpoint.heads import Head
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.errors import PadwiseError, missing_extra, require_one_of
-from padwise.records.record import IGNORE_INDEX, LOSS_MASKS
 from padwise.sources import TokenizerSource
 
 Task = Literal["causal", "generate", "mlm", "seq2seq", "classify"]
@@ -228,8 +233,10 @@ class Collator(KeepsItsColumns):
 
 def _beside_ids(layout: Layout, sequences: Sequence[PerToken]) -> dict[str, NDArray[np.int64]]:
     return {
-        key: layout.pad([each.get(key, np.full_like(each["input_ids"], filler)) for each in sequences], filler)
-        for key, filler in (("token_type_ids", 0), ("labels", IGNORE_INDEX))
+        key: layout.pad(
+            [each.get(key, np.full_like(each["input_ids"], filler_of(key))) for each in sequences], filler_of(key)
+        )
+        for key in (*TOKEN_TYPES, "labels")
         if any(key in sequence for sequence in sequences)
     }
 

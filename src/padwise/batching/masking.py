@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from padwise.batch_keys import (
+    IGNORE_INDEX,
+)
 from padwise.batching.ranks import rank_and_world_size, worker_seed
 from padwise.batching.sequences import MASKABLE, PerToken
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import PadwiseError
-from padwise.records.record import IGNORE_INDEX
 
 
 class Masker:

@@ -5,7 +5,7 @@ keeps its top k keys: among keys with equal scores, `torch.topk` chooses by the 
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
+from padwise.batching.alone import Alone, Batch, on_device, sample_sequences
 from padwise.batching.blank_weights import without_blank_weights
 from padwise.batching.pad_limits import PadLimits, Place
 from padwise.batching.padding import Side
-from padwise.batching.samples import require_close, sample_sequences
 from padwise.batching.spans import SHORT_SPAN, short_spans, span_sizes
 from padwise.checkpoint.loaded.stand_in import CopyingBeforeWrites, stand_in, without_dropout
 from padwise.checkpoint.loading import quiet_transformers
@@ -113,7 +113,7 @@ class _PadTest:
         if not places:
             return []
         sequences = sample_sequences(self._spec, (_SHORT, max(width - _FEW_PADS, _SHORT + 1)))
-        alone = torch.cat([self._outputs({"input_ids": ids[None]})[0] for ids in sequences])
+        alone = Alone(self._outputs, sequences, self._precision)
         found = []
         for place in places:
             real = np.stack([_real_columns(place, len(ids), width) for ids in sequences])
@@ -121,9 +121,7 @@ class _PadTest:
             batch["input_ids"][real] = np.concatenate(sequences)
             if self._spec.architecture.takes_positions:
                 batch["position_ids"] = np.maximum(real.cumsum(1) - 1, 0) + self._spec.position_offset
-            try:
-                require_close(self._outputs(batch)[torch.from_numpy(real)], alone, "", precision=self._precision)
-            except ModelError:
+            if not alone.gap(batch).is_rounding:
                 found.append(place)
         return found
 
@@ -140,11 +138,11 @@ class _PadTest:
             self._outputs({"input_ids": ids[None, : length // 2]})
         return [k for k, candidates in whole.tied if (k, candidates) not in half.calls]
 
-    def _outputs(self, batch: Mapping[str, NDArray[Any]]) -> Tensor:
+    def _outputs(self, batch: Batch) -> Tensor:
         model = self._model
         forward = model.forward if model.can_generate() else model.base_model.forward
-        inputs = {name: torch.from_numpy(array).to(model.device) for name, array in batch.items()}
-        return torch.as_tensor(forward(**inputs)[0]).clamp(min=-1e4)  # a banned token's logit is infinite
+        outputs: Tensor = forward(**on_device(batch, model.device))[0]
+        return outputs.clamp(min=-1e4)  # a banned token's logit is infinite
 
 
 def _real_columns(place: Place, length: int, width: int) -> NDArray[np.bool_]:

@@ -7,21 +7,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from padwise.batch_keys import (
+    LOSS_MASKS,
+    MEDIA_COLUMNS,
+    OTHER_MASKS,
+    SEQUENCE_LENGTHS,
+    TOKEN_LAYOUT,
+    TOKEN_NOTES,
+    TOKEN_TYPES,
+)
 from padwise.errors import PadwiseError
 from padwise.messages.media import TEXT_ONLY, media_key
-from padwise.records.other_masks import HOW_TO_APPLY, OTHER_MASKS, unapplied_mask
-from padwise.records.record import LOSS_MASKS
-from padwise.records.unpacking import LAYOUT_COLUMNS, UnpackingError, unpack_row
+from padwise.records.other_masks import HOW_TO_APPLY, unapplied_mask
+from padwise.records.unpacking import UnpackingError, unpack_row
 
-PerToken = dict[str, NDArray[Any]]  # one sequence's `input_ids`, and perhaps `token_type_ids`, `labels` and `MASKABLE`
+PerToken = dict[str, NDArray[Any]]  # one sequence's `input_ids`, and perhaps its token types, `labels` and `MASKABLE`
 
 MASKABLE = "maskable"  # whether a token may become a target of masked language modelling
-_DESCRIBING_TOKENS = ("seq_lengths", "special_tokens_mask", *LAYOUT_COLUMNS, *LOSS_MASKS)
-_READ = {"input_ids", "token_type_ids", "labels", "label", *_DESCRIBING_TOKENS, *OTHER_MASKS}
-_MEDIA = ("image", "images", "video", "videos", "audio")
+_DESCRIBING_TOKENS = ("seq_lengths", "special_tokens_mask", *TOKEN_LAYOUT, *LOSS_MASKS, *OTHER_MASKS)
+_KNOWN = {"input_ids", *TOKEN_TYPES, "labels", "label", *_DESCRIBING_TOKENS, *TOKEN_NOTES, *SEQUENCE_LENGTHS}
 # What a collator must see, in order to read or to refuse it, even if the model's `forward` does not name it.
-COLUMNS_FOR_COLLATOR = (*_DESCRIBING_TOKENS, *OTHER_MASKS, "shift_labels", *_MEDIA)
-_TOKENIZER_NOTES = {"offset_mapping", "length"}  # which no model takes
+COLUMNS_FOR_COLLATOR = (*_DESCRIBING_TOKENS, "shift_labels", *MEDIA_COLUMNS)
 
 
 def sequences_in(example: Mapping[str, Any], index: int, *, with_labels: bool, to_mask: bool = False) -> list[PerToken]:
@@ -31,7 +37,7 @@ def sequences_in(example: Mapping[str, Any], index: int, *, with_labels: bool, t
     _require_no_other_arrays(example, index)
     size = len(integers(example, "input_ids", index))
     _require_uncut(example, index, size)
-    keys = ["input_ids", "token_type_ids", *LAYOUT_COLUMNS]
+    keys = ["input_ids", *TOKEN_TYPES, *TOKEN_LAYOUT]
     if with_labels:
         if name := unapplied_mask(example):
             raise PadwiseError(f"Example {index} has {name!r}, {HOW_TO_APPLY}.")
@@ -63,7 +69,7 @@ def _require_uncut(example: Mapping[str, Any], index: int, size: int) -> None:
 
 def _require_no_other_arrays(example: Mapping[str, Any], index: int) -> None:
     """Refuse an array that the batch would lack, since the model may need it. Texts and single numbers are notes."""
-    others = {key: example[key] for key in example if key not in _READ and key not in _TOKENIZER_NOTES}
+    others = {key: example[key] for key in example if key not in _KNOWN}
     if key := media_key(others):
         raise PadwiseError(f"Example {index} has {key!r}, and {TEXT_ONLY}.")
     if key := next((key for key, value in others.items() if _is_array(value)), None):

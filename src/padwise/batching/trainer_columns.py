@@ -13,12 +13,12 @@ from functools import partial, wraps
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
+from padwise.batch_keys import BATCH_LAYOUT
 from padwise.batching.sequences import COLUMNS_FOR_COLLATOR
 from padwise.batching.trainer_import import change_trainer
 from padwise.errors import PadwiseError
 
 _REMOVING_METHODS = ("_remove_unused_columns", "_get_collator_with_removed_columns")
-_WHOLE_BATCH_INPUTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 _MOST_WRAPPERS = 3
 _MOST_LOOKUPS = 3
 _MOST_ITEMS = 32  # a longer list or dict holds data, and not collators
@@ -81,7 +81,7 @@ def _with_only_rows(collate: Callable[[Any], Any], examples: Any) -> Any:
     batch = collate(examples)
     if not isinstance(batch, dict) or "position_ids" not in batch:
         return batch
-    return {name: value for name, value in batch.items() if name not in _WHOLE_BATCH_INPUTS}
+    return {name: value for name, value in batch.items() if name not in BATCH_LAYOUT}
 
 
 def _reaches_collator(collate: object, depth: int) -> bool:

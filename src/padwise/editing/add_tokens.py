@@ -15,7 +15,6 @@ from padwise.editing.folder.draft import FolderDraft
 from padwise.editing.folder.edits import declare, give_role, with_rows
 from padwise.editing.source import inputs_of, read_source
 from padwise.editing.token_plan import TokenPlan, plan_tokens
-from padwise.editing.verification import verify_copy
 from padwise.errors import PadwiseError, require_torch
 from padwise.records.outputs.folder import atomic_folder, check_folder_target
 from padwise.sources import TokenizerSource
@@ -96,6 +95,7 @@ def add_tokens(
 
     if verify:
         require_torch()
+        from padwise.editing.verification import verify_copy
     source = read_source(
         model, tokenizer=tokenizer, chat_template=chat_template, revision=revision, trust_remote_code=trust_remote_code
     )

@@ -6,6 +6,9 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
 
+from padwise.batch_keys import (
+    IGNORE_INDEX,
+)
 from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
@@ -20,7 +23,7 @@ from padwise.errors import PadwiseError, RecordError, TemplateError
 from padwise.messages.message import require_unscaled
 from padwise.messages.values import TOO_DEEP
 from padwise.records.formats.streams import TOO_LONG
-from padwise.records.record import IGNORE_INDEX, MAX_ROW_CHARACTERS, Chat, Exchange, Single, Text, Tokenized
+from padwise.records.record import MAX_ROW_CHARACTERS, Chat, Exchange, Single, Text, Tokenized
 
 _NO_ROOM = "A max_length of {} leaves no room for text inside its frame. Raise it."
 _DRAWN_LIMIT = 1024  # tokens, past which the turns of a long chat need not each get a drawing

@@ -7,6 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any, Literal
 
+from padwise.batch_keys import (
+    IGNORE_INDEX,
+)
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.encoding.chat.losses import EARLIER_REASONING
@@ -20,17 +23,7 @@ from padwise.messages.media import require_no_media
 from padwise.messages.message import require_unscaled
 from padwise.messages.normaliser import Normaliser
 from padwise.records.columns import Fields, is_header
-from padwise.records.record import (
-    IGNORE_INDEX,
-    Chat,
-    Exchange,
-    Group,
-    Packed,
-    Single,
-    Text,
-    sequences_of,
-    without_other_answers,
-)
+from padwise.records.record import Chat, Exchange, Group, Packed, Single, Text, sequences_of, without_other_answers
 from padwise.records.training import training_record
 from padwise.sources import TokenizerSource
 

@@ -9,6 +9,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from padwise.batch_keys import (
+    IGNORE_INDEX,
+)
 from padwise.batching.packing.rows import Overflow
 from padwise.encoding.example import Example
 from padwise.encoding.record_encoder import Form, Plan, RecordEncoder, count_skipped_turns
@@ -17,16 +20,7 @@ from padwise.errors import DataError, RecordError
 from padwise.messages.values import plain_name
 from padwise.records.read_log import ReadLog, reading_of
 from padwise.records.reader import Row
-from padwise.records.record import (
-    IGNORE_INDEX,
-    Chat,
-    Exchange,
-    Group,
-    Preference,
-    Text,
-    sequences_of,
-    without_other_answers,
-)
+from padwise.records.record import Chat, Exchange, Group, Preference, Text, sequences_of, without_other_answers
 from padwise.records.training import has_answer, require_trainable
 
 

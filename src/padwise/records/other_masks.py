@@ -5,14 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from padwise.records.record import IGNORE_INDEX
-
-# These are not applied, since tools disagree on whether 1 means trained, and on whether the mask is shifted.
-OTHER_MASKS = (
-    *("action_mask", "answer_mask", "assistant_mask", "assistant_tokens_mask", "completion_masks", "label_mask"),
-    *("labels_mask", "loss_masks", "loss_scale", "loss_weight", "loss_weights", "prompt_mask", "response_mask"),
-    *("target_mask", "train_mask"),
+from padwise.batch_keys import (
+    IGNORE_INDEX,
+    OTHER_MASKS,
 )
+
 HOW_TO_APPLY = (
     "which seems to say what is trained, and would be ignored. If it is 1 for each token that is trained, "
     "rename it to 'completion_mask'. Otherwise put -100 in 'labels', or remove the column"

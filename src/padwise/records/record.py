@@ -7,9 +7,7 @@ from typing import Any
 from padwise.messages.message import Message, Repair, texts_of
 
 MAX_ROW_CHARACTERS = 16 * 2**20
-IGNORE_INDEX = -100  # the label that the loss leaves out
 StoredColumns = dict[str, list[int]]  # a tokenized row as its file has it, pads and all
-LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")  # other tools' columns, 1 where a token is trained
 
 
 class Cell(str):

@@ -9,6 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from padwise.batch_keys import (
+    IGNORE_INDEX,
+    LOSS_MASKS,
+    PER_TOKEN,
+)
 from padwise.errors import RecordError
 from padwise.messages.media import require_no_media
 from padwise.messages.normaliser import Normaliser
@@ -18,8 +23,6 @@ from padwise.records.columns import PROMPTS, Fields, Shape, group_among, recogni
 from padwise.records.other_masks import unapplied_mask
 from padwise.records.printed import from_text, require_not_printed, spells_messages, unreadable_messages
 from padwise.records.record import (
-    IGNORE_INDEX,
-    LOSS_MASKS,
     Cell,
     Chat,
     Exchange,
@@ -31,7 +34,7 @@ from padwise.records.record import (
     Tokenized,
     sequences_of,
 )
-from padwise.records.unpacking import LAYOUT_COLUMNS, unpack_row
+from padwise.records.unpacking import unpack_row
 from padwise.records.unread import ColumnUse, Content, content_among, require_whole_prompt
 
 _TURNS = ("user", "assistant")
@@ -252,9 +255,8 @@ def _as_ids(value: object, column: str) -> list[int]:
 
 
 def _tokenized(cells: Cells) -> Tokenized | Packed:
-    names = ("input_ids", "labels", "shift_labels", "token_type_ids", "seq_lengths", *LAYOUT_COLUMNS, *LOSS_MASKS)
     label = cells.get("label")
-    given = {name: value for name in names if (value := cells.get(name)) is not None}
+    given = {name: value for name in (*PER_TOKEN, "seq_lengths") if (value := cells.get(name)) is not None}
     if isinstance(given.get("labels"), int | float):  # a classifier's label, under the name that models take
         label = given.pop("labels")
     columns = {name: _as_ids(value, name) for name, value in given.items()}

@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from padwise.batch_keys import (
+    IGNORE_INDEX,
+    LOSS_MASKS,
+    TOKEN_LAYOUT,
+)
 from padwise.errors import PadwiseError, RecordError
-from padwise.records.record import IGNORE_INDEX, LOSS_MASKS
 
 Flags = NDArray[np.bool_]
 Columns = Mapping[str, NDArray[Any]]  # each has a value for each token
-
-LAYOUT_COLUMNS = ("attention_mask", "position_ids", "seq_idx")
 
 
 class UnpackingError(RecordError):
@@ -46,7 +48,7 @@ def unpack_row(columns: Columns, seq_lengths: NDArray[np.int64] | None = None) -
     sizes = np.array([len(columns["input_ids"])])
     if seq_lengths is not None:
         return unpack_rows(columns, sizes, (seq_lengths, np.array([len(seq_lengths)])))
-    if sizes[0] and columns.keys().isdisjoint(LAYOUT_COLUMNS):  # the usual row, which needs none of that work
+    if sizes[0] and columns.keys().isdisjoint(TOKEN_LAYOUT):  # the usual row, which needs none of that work
         return Unpacked(_with_loss_masks_in_labels(columns), sizes, np.zeros(1, np.int64))
     return unpack_rows(columns, sizes)
 
@@ -65,7 +67,7 @@ def unpack_rows(
         real &= seq_idx >= 0
     by_lengths = None if seq_lengths is None else _numbers_by_lengths(*seq_lengths, sizes, row_of_token, real)
     is_start = _starts_among(real, columns.get("position_ids"), [row_of_token, mask, seq_idx, by_lengths])
-    kept = {name: values[real] for name, values in columns.items() if name not in LAYOUT_COLUMNS}
+    kept = {name: values[real] for name, values in columns.items() if name not in TOKEN_LAYOUT}
     return Unpacked(_with_loss_masks_in_labels(kept), lengths_between(is_start), row_of_token[real][is_start])
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from padwise.batching.samples import require_close, sample_sequences
+from padwise.batching.alone import Gap, sample_sequences
 from padwise.checkpoint.spec import TokenSpec
-from padwise.errors import ModelError, raise_if_out_of_memory
+from padwise.errors import raise_if_out_of_memory
 from padwise.runtime.loading import keeping_layers
 
 NOT_A_NUMBER = "the model's output is not a number. Run it in float32 or bfloat16, and check its weights"
@@ -51,8 +51,4 @@ def looks_ahead(model: PreTrainedModel, spec: TokenSpec) -> bool:
     except Exception as error:  # the model's own, which scoring will meet and report too
         raise_if_out_of_memory(error)
         return False
-    try:
-        require_close(first, second, "they differ", precision=model.dtype)
-    except ModelError:
-        return bool(first.isfinite().all())
-    return False
+    return bool(first.isfinite().all()) and not Gap.between(first, second, model.dtype).is_rounding

@@ -1,7 +1,7 @@
 """Load a model's weights, or borrow a loaded model, to run it in float32."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
+from padwise.batching.alone import Batch, on_device
 from padwise.checkpoint.architecture import Architecture
 from padwise.checkpoint.checkpoint import Checkpoint, inside_wrappers
 from padwise.checkpoint.files import CONFIG
@@ -74,17 +75,14 @@ def _head_to_run(checkpoint: Checkpoint, architecture: Architecture) -> Head:
     return Head.LANGUAGE_MODEL if has_logits else Head.UNSTATED
 
 
-def per_token_outputs(
-    model: PreTrainedModel, architecture: Architecture, batch: Mapping[str, Any]
-) -> NDArray[np.float32]:
+def per_token_outputs(model: PreTrainedModel, architecture: Architecture, batch: Batch) -> NDArray[np.float32]:
     """A language model's logits; for any other, its encoder's last hidden states."""
     model = inside_wrappers(model)  # PEFT puts its adapters inside the model that it wraps
-    inputs = {k: torch.from_numpy(v).to(model.device) if isinstance(v, np.ndarray) else v for k, v in batch.items()}
     if not _gives_logits(architecture):
         is_two_part = architecture.kind != "decoder" and hasattr(model.base_model, "decoder")
         model = model.get_encoder() if is_two_part else model.base_model
     with torch.no_grad():
-        outputs: NDArray[np.float32] = model(**inputs)[0].cpu().numpy()
+        outputs: NDArray[np.float32] = model(**on_device(batch, model.device))[0].cpu().numpy()
     return outputs
 
 

@@ -16,8 +16,11 @@ from padwise.audit.measure.data.scan import ShardScan
 from padwise.audit.measure.data.scanner import Scanner
 from padwise.audit.measure.reference.reference import Reference
 from padwise.audit.rules.batch_runner import BatchAudit, audit_batches
+from padwise.batch_keys import (
+    filler_of,
+)
 from padwise.records.reader import Row
-from padwise.records.record import IGNORE_INDEX, Packed, StoredColumns, Tokenized
+from padwise.records.record import Packed, StoredColumns, Tokenized
 
 Arrays = dict[str, NDArray[np.int64]]
 
@@ -80,9 +83,8 @@ class AuditingScanner:
 
     def _batch(self, rows: Sequence[Arrays]) -> ParsedBatch:
         spec = self.reference.spec
-        fillers = {"input_ids": min(self.reference.roles.pads, default=0)}
-        fillers |= dict.fromkeys(("labels", "shift_labels"), IGNORE_INDEX)
-        batch = {name: _padded([row[name] for row in rows], fillers.get(name, 0)) for name in rows[0]}
+        fillers = {name: filler_of(name) for name in rows[0]} | {"input_ids": min(self.reference.roles.pads, default=0)}
+        batch = {name: _padded([row[name] for row in rows], filler) for name, filler in fillers.items()}
         present = _padded([np.ones_like(row["input_ids"]) for row in rows], 0)
         batch.setdefault("attention_mask", present)
         task = training_task(spec) if spec.architecture.kind == "decoder" else None

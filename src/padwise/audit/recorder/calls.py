@@ -8,16 +8,17 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from ...batch_keys import (
+    ANSWER_SPAN,
+    DECODER_INPUTS,
+    MEDIA_FEATURES,
+    MEDIA_SHAPES,
+    PER_TOKEN,
+    TOKEN_TARGETS,
+)
 from .masks import is_pairwise, pairwise_flags
 
-IGNORE_INDEX = -100
-TARGETS = ("labels", "shift_labels", "completion_mask", "assistant_masks", "loss_mask")
-MEDIA_INPUTS = ("pixel_values", "pixel_values_videos", "input_features", "input_values", "image_patches")
-OTHER_ARRAYS = (
-    *("token_type_ids", "decoder_input_ids", "decoder_attention_mask"),
-    *("start_positions", "end_positions", "image_grid_thw"),
-)
-_ARRAYS = ("input_ids", "attention_mask", "position_ids", "cu_seq_lens_q", "seq_idx", *TARGETS, *OTHER_ARRAYS)
+_ARRAYS = (*PER_TOKEN, *DECODER_INPUTS, *ANSWER_SPAN, *MEDIA_SHAPES, "cu_seq_lens_q")
 
 
 def core_of(model: Any) -> Any:
@@ -55,12 +56,12 @@ def named_inputs(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -
 
 
 def has_labels(batch: Mapping[str, Any]) -> bool:
-    return any(batch.get(key) is not None for key in TARGETS)
+    return any(batch.get(key) is not None for key in TOKEN_TARGETS)
 
 
 def plain_batch(inputs: Mapping[str, Any]) -> dict[str, Any]:
     """Copy a batch's arrays into lists. Of images, it records only that they are there."""
-    batch: dict[str, Any] = {key: True for key in MEDIA_INPUTS if inputs.get(key) is not None}
+    batch: dict[str, Any] = {key: True for key in MEDIA_FEATURES if inputs.get(key) is not None}
     for key in _ARRAYS:
         value = inputs.get(key)
         if key == "attention_mask" and is_pairwise(value, inputs.get("input_ids")):

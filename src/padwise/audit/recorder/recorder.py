@@ -18,8 +18,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ...batch_keys import IGNORE_INDEX
 from .calls import (
-    IGNORE_INDEX,
     core_of,
     execution_of,
     is_adapter,

@@ -9,7 +9,11 @@ from collections.abc import Iterator, Mapping
 from itertools import accumulate, groupby
 from typing import Any
 
-from .calls import IGNORE_INDEX, TARGETS
+from ...batch_keys import (
+    PER_TOKEN,
+    TOKEN_TARGETS,
+    filler_of,
+)
 
 _MOST_ROWS = 1000
 _SPLITTING = ("wrapped", "bfd_split")  # ways to pack that carry the rest of a long text over, and lose nothing
@@ -83,11 +87,7 @@ def _rows(dataset: Any) -> dict[int, Mapping[str, Any]]:
         return {}
     numbers = range(0, len(dataset), max(-(-len(dataset) // _MOST_ROWS), 1))
     if is_stored:
-        wanted = [
-            name
-            for name in dataset.column_names
-            if name.endswith("_ids") or name in (*TARGETS, "seq_lengths", "seq_idx", "attention_mask")
-        ]
+        wanted = [name for name in dataset.column_names if name.endswith("_ids") or name in (*PER_TOKEN, "seq_lengths")]
         dataset = dataset.with_format(None, columns=wanted)
     rows = {number: dataset[number] for number in numbers}
     return {
@@ -105,10 +105,9 @@ def _sides(row: Mapping[str, Any]) -> Iterator[tuple[list[int], list[bool]]]:
             yield prompt + ids, [False] * len(prompt) + [True] * len(ids)
     if ids := row.get("input_ids"):
         trained = [True] * len(ids)
-        for key in TARGETS:
+        for key in TOKEN_TARGETS:
             if isinstance(values := row.get(key), list) and len(values) == len(ids):
-                hidden = IGNORE_INDEX if "labels" in key else 0
-                trained = [was and value != hidden for was, value in zip(trained, values)]  # noqa: B905
+                trained = [was and value != filler_of(key) for was, value in zip(trained, values)]  # noqa: B905
         real = [at for at, flag in enumerate(row.get("attention_mask") or [1] * len(ids)) if flag and at < len(ids)]
         yield [ids[at] for at in real], [trained[at] for at in real]
 

@@ -4,6 +4,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from rich.text import Text
 
+from padwise.batch_keys import (
+    IGNORE_INDEX,
+)
 from padwise.batching.collator import Collator, Task
 from padwise.batching.padding import Side
 from padwise.checkpoint.checkpoint import Checkpoint
@@ -12,7 +15,7 @@ from padwise.encoding.control import AllowControl
 from padwise.encoding.example import Example
 from padwise.encoding.record_encoder import Plan, RecordEncoder
 from padwise.errors import RecordError
-from padwise.records.record import IGNORE_INDEX, Single
+from padwise.records.record import Single
 from padwise.terminal import MAX_WIDTH, cell, heading
 from padwise.wording import count
 

@@ -8,12 +8,14 @@ from padwise.audit.finding import Location
 from padwise.audit.measure.training import FrozenRows
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Subject
+from padwise.batch_keys import (
+    IGNORE_INDEX,
+)
 from padwise.checkpoint.lora_setting import whole_table_setting
 from padwise.checkpoint.settings import config_setting
 from padwise.checkpoint.stops import configured_stop_ids
 from padwise.checkpoint.weights.tensors import Table
 from padwise.checkpoint.weights.untrained import untrained_rows
-from padwise.records.record import IGNORE_INDEX
 from padwise.wording import count, listed, share
 
 _MANY_CUT = 0.1

@@ -8,6 +8,9 @@ import pyarrow
 import pyarrow.compute
 from numpy.typing import NDArray
 
+from padwise.batch_keys import (
+    PER_TOKEN,
+)
 from padwise.batching.lengths import require_count, steps_within
 from padwise.batching.packing.plan import plan_packing
 from padwise.batching.packing.rows import Overflow, packed_rows
@@ -15,8 +18,7 @@ from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.spec import build_spec
 from padwise.errors import PadwiseError, PadwiseWarning, require_one_of
 from padwise.messages.media import TEXT_ONLY, is_media_name, media_key
-from padwise.records.record import LOSS_MASKS
-from padwise.records.unpacking import LAYOUT_COLUMNS, Unpacked, UnpackingError, unpack_rows
+from padwise.records.unpacking import Unpacked, UnpackingError, unpack_rows
 from padwise.sources import ArrowRows
 
 Rows = TypeVar("Rows", bound=ArrowRows)
@@ -79,7 +81,7 @@ def _sequences(table: pyarrow.Table) -> Unpacked:
         differs = _sizes(table[name]) != sizes if _holds_number_lists(table[name]) else np.ones(len(table), bool)
         if not differs.any():
             columns[name] = _values(table, name)
-        elif name in ("labels", "token_type_ids", *LAYOUT_COLUMNS, *LOSS_MASKS) and table[name].null_count < len(table):
+        elif name in PER_TOKEN and table[name].null_count < len(table):
             raise PadwiseError(
                 f"At index {differs.argmax()}, {name!r} lacks a value for each token. "
                 "Only data for causal or masked language modelling can be packed."

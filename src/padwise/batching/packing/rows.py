@@ -8,9 +8,11 @@ import numpy as np
 import pyarrow
 from numpy.typing import NDArray
 
+from padwise.batch_keys import (
+    IGNORE_INDEX,
+)
 from padwise.batching.lengths import steps_within
 from padwise.batching.packing.plan import PackingPlan
-from padwise.records.record import IGNORE_INDEX
 
 Overflow = Literal["error", "truncate", "split", "drop"]
 # For some sequences, each per-token column's values, end to end, in new arrays.

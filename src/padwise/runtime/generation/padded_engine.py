@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
+from padwise.batching.alone import Gap, sample_sequences
 from padwise.batching.padding import Layout, choose_pad_id
-from padwise.batching.samples import require_close, sample_sequences
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import ModelError, first_line, raise_if_out_of_memory
 from padwise.runtime.generation.engine import Callbacks
@@ -144,8 +144,7 @@ class PaddedEngine:
 
         alone = logits_of_first([short])
         try:
-            require_close(logits_of_first([short, long]), alone, "", precision=self._model.dtype)
-        except Exception as error:  # ours, or the model's own at a pad
+            return Gap.between(logits_of_first([short, long]), alone, self._model.dtype).is_rounding
+        except Exception as error:  # the model's own, at a pad
             raise_if_out_of_memory(error)
             return False
-        return True

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from padwise.batching.samples import require_close, sample_sequences
+from padwise.batching.alone import Alone, Gap, on_device, sample_sequences
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import (
     ModelError,
@@ -84,8 +84,9 @@ class PagedModel:
             tune(self._model, whole=fuse_attention, of_parts=fuse_layer)
         self._samples = sample_sequences(spec, _SAMPLES)
         with torch.inference_mode():
-            rows = (torch.from_numpy(ids[None]).to(self.device) for ids in self._samples)
-            expected = torch.cat([model(input_ids=row, use_cache=False).logits[0] for row in rows])
+            expected = Alone(
+                lambda batch: model(**on_device(batch, self.device), use_cache=False).logits, self._samples, model.dtype
+            ).outputs
         self.cache: KVCache[Any]
         self.flash_failure: str | None = None
         self._decoder: FusedDecoder | None = None
@@ -176,13 +177,13 @@ class PagedModel:
         self.allocate(len(_SAMPLES), 3 * len(_SAMPLES) * kind.block_size, None)
         self._continues_prompts = True
         try:
-            require_close(self._run_samples(len(_SAMPLES), 7), expected, "its logits differ", precision=dtype)
+            Gap.between(self._run_samples(len(_SAMPLES), 7), expected, dtype).require_rounding("its logits differ")
         except Exception as error:  # ours, or a mixer's that takes only one token after it has a state
             raise_if_out_of_memory(error)
             if not self.is_hybrid:
                 raise
             self._continues_prompts = False
-            require_close(self._run_samples(len(_SAMPLES), 7), expected, "its logits differ", precision=dtype)
+            Gap.between(self._run_samples(len(_SAMPLES), 7), expected, dtype).require_rounding("its logits differ")
         if not self.cache.bytes_per_block and not self.is_hybrid:
             raise ModelError(NO_INTERFACE)
 

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from padwise.batching.alone import Gap, on_device, sample_sequences
 from padwise.batching.lengths import require_count
 from padwise.batching.padding import Layout, Side, choose_pad_id
-from padwise.batching.samples import require_close, sample_sequences
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.example import Example
 from padwise.encoding.record_encoder import Plan
@@ -98,7 +98,7 @@ class Runner:
         def proven(candidate: PreTrainedModel, *, together: bool = True) -> PreTrainedModel:
             with keeping_layers(candidate):
                 found = results(candidate, samples, together=together)
-            require_close(found, _joined(alone), "its results differ", precision=model.dtype)
+            Gap.between(found, _joined(alone), model.dtype).require_rounding("its results differ")
             return candidate
 
         def keeps_bits(candidate: PreTrainedModel) -> bool:
@@ -215,7 +215,7 @@ class Runner:
                 [each.token_type_ids or [0] * len(each.input_ids) for each in batch], 0
             )
         with without_autocast(), batch_invariant() if self.is_batch_invariant else nullcontext():
-            return head(model, {name: torch.from_numpy(array).to(self._device) for name, array in arrays.items()})
+            return head(model, on_device(arrays, self._device))
 
 
 def _unpadded_copy(model: PreTrainedModel, spec: TokenSpec, *, tuned: bool) -> PreTrainedModel:

@@ -2,10 +2,13 @@
 
 from typing import Any
 
+from padwise.batch_keys import (
+    IGNORE_INDEX,
+)
 from padwise.encoding.example import Example
 from padwise.encoding.record_encoder import Form, Plan, RecordEncoder
 from padwise.errors import RecordError
-from padwise.records.record import IGNORE_INDEX, Exchange, Record, Single, Text
+from padwise.records.record import Exchange, Record, Single, Text
 from padwise.runtime.generation.prompts import as_record
 from padwise.runtime.scoring.windows import Window, windows_of
 

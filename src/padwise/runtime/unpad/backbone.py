@@ -13,13 +13,15 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
+from padwise.batch_keys import (
+    TOKEN_TYPES,
+)
 from padwise.checkpoint.checkpoint import UNPADDED
 from padwise.errors import ModelError, PadwiseError
 from padwise.runtime.unpad.boundaries import BOUNDARY_INPUTS, has, has_cache, read_boundaries
 from padwise.runtime.unpad.current import carry_into_checkpoints, current, running
 from padwise.runtime.unpad.deferred_cache import DeferredCache, Rerun
 from padwise.runtime.unpad.flat_row import FlatRow
-from padwise.runtime.unpad.media import TYPE_INPUTS
 from padwise.runtime.unpad.own_path import inputs_as_alone, padding_of, states_as_alone
 from padwise.runtime.unpad.planner import Plan, Planner
 from padwise.runtime.unpad.unpadding import Unpadding
@@ -110,7 +112,7 @@ def _as_asked(inputs: dict[str, Any]) -> dict[str, Any]:
 def _flat_inputs(plan: Plan, inputs: Mapping[str, Any], arguments: frozenset[str]) -> dict[str, Any]:
     row, device = plan.row, plan.row.device
     flat = {name: value for name, value in inputs.items() if name not in (*BOUNDARY_INPUTS, "logits_to_keep")}
-    for name in {"input_ids", "inputs_embeds", *TYPE_INPUTS} | arguments:
+    for name in {"input_ids", "inputs_embeds", *TOKEN_TYPES} | arguments:
         if torch.is_tensor(flat.get(name)) and flat[name].shape[:2] == row.batch_shape:
             flat[name] = row.tokens.take(flat[name])
     if "position_ids" in arguments:

@@ -9,10 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from padwise.batch_keys import BATCH_LAYOUT
 from padwise.records.unpacking import lengths_between, sequence_starts
 from padwise.transformers_compat import CACHE_ARGUMENTS
 
-BOUNDARY_INPUTS = ("position_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+BOUNDARY_INPUTS = ("position_ids", "seq_idx", *BATCH_LAYOUT)
 
 
 @dataclass(frozen=True)

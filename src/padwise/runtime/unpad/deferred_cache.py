@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from padwise.batching.samples import require_close
-from padwise.errors import ModelError, PadwiseError
+from padwise.batching.alone import Gap
+from padwise.errors import PadwiseError
 
 _ASKED_OF_ANY_OUTPUT = ("dtype", "to")  # by code that looks for tensors
 
@@ -43,12 +43,10 @@ class Rerun:
             output = self._forward(**self._inputs | {"use_cache": True, "return_dict": True})
         mask, (_, dtype, is_autocast) = self._inputs.get("attention_mask"), self._autocast
         real = ... if mask is None else mask.to(self._states.device) != 0
-        try:
-            precision = dtype if is_autocast else self._states.dtype
-            require_close(output.last_hidden_state.detach()[real], self._states[real], "", precision=precision)
-        except ModelError as error:
+        precision = dtype if is_autocast else self._states.dtype
+        if not Gap.between(output.last_hidden_state[real], self._states[real], precision).is_rounding:
             raise PadwiseError(
                 "This cache would not match the results that came with it: the model has changed since, or the rows "
                 "were packed. Pass use_cache=True, and a row for each sequence, to a call whose cache you will use."
-            ) from error
+            )
         return output[self._name]

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from padwise.batch_keys import (
+    IGNORE_INDEX,
+)
 from padwise.errors import PadwiseError
-from padwise.records.record import IGNORE_INDEX
 from padwise.runtime.unpad.boundaries import has, read_boundaries
 from padwise.runtime.unpad.current import HeadCall, current
 from padwise.runtime.unpad.fused_head import put_scores_back, with_trained_labels_only

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from padwise.batch_keys import ANSWER_SPAN, IGNORE_INDEX
 from padwise.errors import PadwiseError
-from padwise.records.record import IGNORE_INDEX
 from padwise.runtime.unpad.boundaries import Boundaries, has, read_boundaries
 
 
@@ -83,7 +83,7 @@ def guard_answers(inputs: Mapping[str, Any], real: NDArray[np.bool_]) -> dict[st
     """Return a question's inputs. An answer past its row's end is put past the batch's, where the loss ignores it."""
     guarded, width = dict(inputs), real.shape[1]
     ends = width - real[:, ::-1].argmax(1)
-    for name in ("start_positions", "end_positions"):
+    for name in ANSWER_SPAN:
         if has(inputs, name):
             columns = inputs[name].flatten().clamp(min=0).cpu().numpy()
             columns = np.where(columns < ends, columns, width)

@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from padwise.batch_keys import TOKEN_TYPES
 from padwise.runtime.unpad.boundaries import BOUNDARY_INPUTS, has
 from padwise.transformers_compat import CACHE_ARGUMENTS
 
-TYPE_INPUTS = ("token_type_ids", "mm_token_type_ids")
 _TEXT_INPUTS = {
     *("input_ids", "inputs_embeds", "per_layer_inputs", "attention_mask", "cache_position"),
-    *("labels", "logits_to_keep", *BOUNDARY_INPUTS, *TYPE_INPUTS, *CACHE_ARGUMENTS),
+    *("labels", "logits_to_keep", *BOUNDARY_INPUTS, *TOKEN_TYPES, *CACHE_ARGUMENTS),
 }
 
 
@@ -35,7 +35,7 @@ def media_in(model: PreTrainedModel, inputs: Mapping[str, Any], names: frozenset
     if found or "text_config" not in model.config.sub_configs:
         return found
     # Features that the caller has already put into the embeddings show only in the token types.
-    return [name for name in TYPE_INPUTS if has(inputs, name) and inputs[name].any()]
+    return [name for name in TOKEN_TYPES if has(inputs, name) and inputs[name].any()]
 
 
 def _is_media(value: object, shape: Any) -> bool:

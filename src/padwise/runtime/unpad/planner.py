@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 from torch import nn
 from transformers import PreTrainedModel
 
+from padwise.batch_keys import (
+    TOKEN_TYPES,
+)
 from padwise.batching.lengths import steps_within
 from padwise.batching.pad_limits import PadLimits
 from padwise.batching.prefixes import PrefixTree, prefix_tree
@@ -19,7 +22,7 @@ from padwise.errors import PadwiseError
 from padwise.runtime.unpad.boundaries import Boundaries, has, has_cache, on_host, read_boundaries, tokens_in
 from padwise.runtime.unpad.current import current
 from padwise.runtime.unpad.flat_row import FlatRow
-from padwise.runtime.unpad.media import TYPE_INPUTS, media_in
+from padwise.runtime.unpad.media import media_in
 from padwise.runtime.unpad.savings import Savings
 
 _NO_CACHE = "Packed sequences cannot share a cache. Generate from padded batches."
@@ -138,7 +141,7 @@ class Planner:
         if any(torch.is_tensor(inputs.get(name)) for name in self.other_arguments):  # equal ids may differ in these
             return None
         positions = counted if boundaries.positions is None else boundaries.positions
-        features = [on_host(inputs[name]) for name in ("input_ids", *TYPE_INPUTS) if has(inputs, name)]
+        features = [on_host(inputs[name]) for name in ("input_ids", *TOKEN_TYPES) if has(inputs, name)]
         given = inputs.get("position_ids")
         features += list(given.cpu().numpy()) if given is not None and given.ndim == 3 else [positions]
         tokens = np.stack([np.broadcast_to(each, real.shape)[real] for each in features], 1)  # type: ignore[arg-type]

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from padwise.batching.alone import Alone, Batch, Gap, on_device, sample_sequences
 from padwise.batching.blank_weights import without_blank_weights
 from padwise.batching.flat import boundary_inputs
 from padwise.batching.padding import Layout, choose_pad_id, model_inputs
-from padwise.batching.samples import require_close, sample_sequences
 from padwise.batching.spans import short_spans
 from padwise.checkpoint.loaded.stand_in import without_dropout
 from padwise.checkpoint.loading import quiet_transformers
@@ -38,10 +38,12 @@ class Proof:
         self._sequences = sequences
         self._padded = model_inputs(spec, Layout.of(_LENGTHS, "left"), sequences, choose_pad_id(spec))
         with torch.no_grad():
-            alone = [self._run({"input_ids": ids[None]}) for ids in sequences]
-            self._alone = torch.cat([each[0][0] for each in alone])
-            self._pooled_alone = [each.pooler_output for each in alone if "pooler_output" in each]
-            self._padded_before = self._states(self._padded)
+            self._alone = Alone(lambda batch: self._run(batch)[0], sequences, model.dtype)
+            before = self._run(self._padded)
+            self._padded_before = before[0][self._padded["attention_mask"] == 1]
+            self._pooled_alone = None
+            if "pooler_output" in before:
+                self._pooled_alone = Alone(lambda batch: self._run(batch).pooler_output, sequences, model.dtype)
 
     def require_separation(self) -> bool:
         """Raises `ModelError` unless flat and padded batches are right. Returns whether the model is causal."""
@@ -57,10 +59,11 @@ class Proof:
             raise ModelError(
                 "a layer outside attention, such as a recurrence or a convolution, mixes neighbouring tokens"
             )
-        self._require_close(states, self._alone, "its results differ")
+        Gap.between(states, self._alone.outputs, self._model.dtype).require_rounding("its results differ")
         self._require_padded()
         with torch.no_grad(), running(None):
-            self._require_close(self._states(self._padded), self._padded_before, "its padded results change")
+            padded = self._run(self._padded)[0][self._padded["attention_mask"] == 1]
+        Gap.between(padded, self._padded_before, self._model.dtype).require_rounding("its padded results change")
         return is_causal
 
     def shares_rightly(self) -> bool:
@@ -76,23 +79,12 @@ class Proof:
     def _require_padded(self) -> None:
         """A batch with no positions, in which two rows begin alike."""
         batch = {name: self._padded[name] for name in ("input_ids", "attention_mask")}
-        self._require_close(self._states(batch), self._alone, "its results differ")
+        self._alone.gap(batch).require_rounding("its results differ")
         if self._pooled_alone:
-            self._require_close(
-                self._run(batch).pooler_output, torch.cat(self._pooled_alone), "its pooled results differ"
-            )
+            self._pooled_alone.gap(batch).require_rounding("its pooled results differ")
 
-    def _require_close(self, found: Tensor, expected: Tensor, problem: str) -> None:
-        require_close(found, expected, problem, precision=self._model.dtype)
-
-    def _run(self, batch: dict[str, NDArray[Any]]) -> Any:
-        inputs = {key: torch.from_numpy(value).to(self._model.device) for key, value in batch.items()}
-        return self._backbone(**inputs, use_cache=False, return_dict=True)
-
-    def _states(self, batch: dict[str, NDArray[Any]]) -> Tensor:
-        """The last hidden state of each real token."""
-        states: Tensor = self._run(batch)[0]
-        return states[batch["attention_mask"] == 1] if "attention_mask" in batch else states[0]
+    def _run(self, batch: Batch) -> Any:
+        return self._backbone(**on_device(batch, self._model.device), use_cache=False, return_dict=True)
 
     def _reach(self, flat: dict[str, NDArray[Any]], tokens: slice) -> tuple[Tensor, Tensor]:
         """The states, and which tokens get a gradient from these. That is exact in any precision."""
@@ -103,7 +95,7 @@ class Proof:
             return embedded[-1].clone()
 
         with self._model.get_input_embeddings().register_forward_hook(watch):
-            states = self._states(flat)
+            states = self._run(flat)[0][0]
         # Not a plain sum, which a final layer norm makes constant.
         weights = torch.linspace(-1, 1, states.shape[-1], device=states.device)
         (gradient,) = torch.autograd.grad((states[tokens] * weights).mean(), embedded[0])

@@ -13,49 +13,61 @@ from torch import Tensor
 from padwise.audit.measure.batch.examined import AloneResult
 from padwise.audit.measure.batch.execution import Execution
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch
+from padwise.batch_keys import (
+    DECODER_INPUTS,
+    IGNORE_INDEX,
+    LOSS_OPTIONS,
+    PER_TOKEN,
+    SEQUENCE_LENGTHS,
+    SEQUENCE_TARGETS,
+    TOKEN_LAYOUT,
+    TOKEN_NOTES,
+    TOKEN_TARGETS,
+)
+from padwise.batching.alone import Gap, on_device
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.loaded.stand_in import without_dropout
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import BatchError, PadwiseError, first_line
-from padwise.records.record import IGNORE_INDEX, LOSS_MASKS
 from padwise.runtime.models import load_weights
 
 _MOST_TO_COPY = 2**30  # parameters, for a float32 copy on the CPU
-_TARGETS = ("labels", "shift_labels", "label", "start_positions", "end_positions", "num_items_in_batch", *LOSS_MASKS)
-_NOT_INPUTS = (*_TARGETS, "logits_to_keep", "length", "seq_lengths", "special_tokens_mask", "offset_mapping")
-_PER_TOKEN = ("input_ids", "attention_mask", "position_ids", "token_type_ids")
+_NOT_INPUTS = (*TOKEN_TARGETS, *SEQUENCE_TARGETS, *LOSS_OPTIONS, *SEQUENCE_LENGTHS, *TOKEN_NOTES)
 
 
 def run_alone(given: Mapping[str, Any], batch: ParsedBatch, checkpoint: Checkpoint, spec: TokenSpec) -> AloneResult:
     if batch.has_media:
         raise PadwiseError("run=True cannot part a batch's images or sound by sequence. Check it without run.")
     with _model(checkpoint, spec) as model, torch.no_grad():
-        inputs = {key: _on(model.device, value) for key, value in given.items() if _is_input(key, value)}
-        inputs |= {key: value[None] for key, value in inputs.items() if key in _PER_TOKEN and np.ndim(value) == 1}
+        inputs = {key: _as_array(value) for key, value in given.items() if _is_input(key, value)}
+        inputs = on_device(inputs, model.device)
+        inputs |= {key: value[None] for key, value in inputs.items() if key in PER_TOKEN and np.ndim(value) == 1}
         if Execution.of(checkpoint.model).is_checkpointing and spec.architecture.kind == "decoder":
             inputs["use_cache"] = False
         if batch.task == "generate" and spec.architecture.kind == "decoder":
             inputs = _as_generate_would(inputs, spec)
         if is_two_part := spec.architecture.kind == "encoder-decoder" and spec.architecture.generates:
             inputs["decoder_input_ids"] = _decoder_inputs(model, batch, spec)
-        together, tolerance = _read(model, inputs), _tolerance(model)
-        differs = np.zeros(batch.ids.shape, bool)
+        # Any array with a value for each token goes with its sequence, such as LayoutLM's boxes.
+        per_token = [key for key, value in inputs.items() if getattr(value, "shape", ())[:2] == batch.ids.shape]
+        per_token = [key for key in per_token if key not in (*TOKEN_LAYOUT, *DECODER_INPUTS)]
+        together, differs, tolerance = _read(model, inputs), np.zeros(batch.ids.shape, bool), 0.0
         for row, columns in batch.sequences:
-            own = {
-                key: inputs[key][row, columns][None]
-                for key in ("input_ids", "token_type_ids")
-                if inputs.get(key) is not None
-            }
+            own = {key: inputs[key][row, columns][None] for key in per_token}
             own["attention_mask"] = torch.ones_like(own["input_ids"])
             if is_two_part:
                 own["decoder_input_ids"] = inputs["decoder_input_ids"][row, None]
             alone, found = _read(model, own)[0], together[row]
             if found.ndim == 1 or is_two_part:  # one result for the whole sequence
-                differs[row, columns[0]] = _is_far(found, alone, tolerance).any()
+                gap = Gap.between(found, alone, model.dtype)
+                differs[row, columns[0]] = gap.differs.any()
             elif batch.task == "generate":
-                differs[row, -1] = _is_far(found[-1], alone[-1], tolerance).any()
+                gap = Gap.between(found[-1], alone[-1], model.dtype)
+                differs[row, -1] = gap.differs.any()
             else:
-                differs[row, columns] = _is_far(found[columns], alone, tolerance) & _is_read(batch, row, columns)
+                gap = Gap.between(found[columns], alone, model.dtype)
+                differs[row, columns] = gap.differs & _is_read(batch, row, columns)
+            tolerance = gap.tolerance
         return AloneResult(differs, tolerance, len(batch.sequences), str(model.dtype).removeprefix("torch."))
 
 
@@ -87,10 +99,8 @@ def _is_input(key: str, value: Any) -> bool:
     return key not in _NOT_INPUTS and value is not None
 
 
-def _on(device: torch.device, value: Any) -> Any:
-    if isinstance(value, list | tuple | np.ndarray):
-        value = torch.as_tensor(np.asarray(value))
-    return value.to(device) if isinstance(value, Tensor) else value
+def _as_array(value: Any) -> Any:
+    return np.asarray(value) if isinstance(value, list | tuple) else value
 
 
 def _as_generate_would(inputs: dict[str, Any], spec: TokenSpec) -> dict[str, Any]:
@@ -132,15 +142,3 @@ def _is_read(batch: ParsedBatch, row: int, columns: NDArray[np.intp]) -> NDArray
         return np.ones(len(columns), bool)
     trained = batch.labels[row, columns] != IGNORE_INDEX
     return np.append(trained[1:], False) if batch.task == "causal" else trained
-
-
-def _tolerance(model: Any) -> float:
-    is_tf32 = model.dtype == torch.float32 and model.device.type == "cuda"  # which has the digits of float16
-    return max(2e-4, 16 * torch.finfo(torch.float16 if is_tf32 else model.dtype).eps)
-
-
-def _is_far(found: Tensor, expected: Tensor, tolerance: float) -> NDArray[np.bool_]:
-    """For each vector. One short of size 1, such as a score near zero, is held to the same absolute error."""
-    found, expected = found.float(), expected.float()
-    is_near = (found - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1).clamp(min=1)
-    return ~np.atleast_1d(is_near.cpu().numpy())

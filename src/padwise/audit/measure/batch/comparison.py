@@ -15,7 +15,9 @@ from numpy.typing import NDArray
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch, among
 from padwise.audit.measure.reference.difference import Cause, Difference, FoundSequence, LossScope, Verdict
 from padwise.audit.measure.reference.reference import Reference
-from padwise.records.record import IGNORE_INDEX
+from padwise.batch_keys import (
+    IGNORE_INDEX,
+)
 
 _ENOUGH = 4  # sequences, to take what they all have for a fault of the data's
 

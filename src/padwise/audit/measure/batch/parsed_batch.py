@@ -12,8 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from padwise.audit.measure.reference.roles import RoleIds
+from padwise.batch_keys import (
+    IGNORE_INDEX,
+)
 from padwise.batching.collator import Task
-from padwise.records.record import IGNORE_INDEX
 from padwise.records.unpacking import Flags, sequence_starts
 
 

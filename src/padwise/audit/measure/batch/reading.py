@@ -10,15 +10,24 @@ from numpy.typing import NDArray
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch, among, shifted
 from padwise.audit.measure.reference.reference import Reference
 from padwise.audit.measure.reference.roles import RoleIds
-from padwise.audit.recorder.calls import MEDIA_INPUTS, OTHER_ARRAYS
+from padwise.audit.recorder.calls import has_labels
 from padwise.audit.recorder.masks import FLAGS, is_pairwise, pairwise_flags
+from padwise.batch_keys import (
+    ANSWER_SPAN,
+    DECODER_INPUTS,
+    IGNORE_INDEX,
+    LOSS_MASKS,
+    MEDIA_FEATURES,
+    MEDIA_SHAPES,
+    TOKEN_TYPES,
+)
 from padwise.batching.collator import Task
 from padwise.checkpoint.heads import Head
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import PadwiseError
-from padwise.records.record import IGNORE_INDEX, LOSS_MASKS
 from padwise.records.unpacking import Flags
 
+_OTHER_ARRAYS = (*TOKEN_TYPES, *DECODER_INPUTS, *ANSWER_SPAN, *MEDIA_SHAPES)
 _SHORTEST_SAMPLE = 8  # tokens. Shorter answers of one length are more likely the names of classes
 
 
@@ -37,7 +46,7 @@ def read_batch(
     has_own_mask = is_pairwise(given_mask, batch["input_ids"])
     mask, sees_next = _read_pairwise(given_mask, ids.shape) if has_own_mask else (_rows(batch, "attention_mask"), None)
     loss_masks = {key: values for key in LOSS_MASKS if (values := _rows(batch, key, as_flags=True)) is not None}
-    if task is None and (loss_masks or any(batch.get(key) is not None for key in ("labels", "shift_labels"))):
+    if task is None and has_labels(batch):
         task = training_task(spec)
     has_token_labels = task in ("causal", "mlm", "seq2seq") or spec.architecture.head is Head.TOKEN_CLASSIFIER
     is_shifted = task == "causal" and batch.get("shift_labels") is not None
@@ -75,8 +84,8 @@ def read_batch(
         task,
         reference.roles,
         shifts,
-        {key: values for key in OTHER_ARRAYS if (values := _rows(batch, key)) is not None},
-        any(batch.get(key) is not None for key in MEDIA_INPUTS),
+        {key: values for key in _OTHER_ARRAYS if (values := _rows(batch, key)) is not None},
+        any(batch.get(key) is not None for key in MEDIA_FEATURES),
         absent,
         sees_next=sees_next,
         model_shifts_labels=model_shifts,

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from padwise.batch_keys import (
+    IGNORE_INDEX,
+)
 from padwise.encoding.record_encoder import Plan, RecordEncoder
 from padwise.encoding.spelling import token_bytes
 from padwise.encoding.tokenizing.tokens import MANY_TOKENS, Tokens
 from padwise.records.reader import Row
-from padwise.records.record import IGNORE_INDEX
 
 MOST_SAMPLES = 4
 _HALF = 200  # tokens, from each end of a long row

@@ -14,12 +14,15 @@ from padwise.audit.measure.data.samples import MOST_SAMPLES, Sample
 from padwise.audit.measure.data.scan import ShardScan
 from padwise.audit.measure.data.token_use import TokenUse
 from padwise.audit.measure.evidence import Evidence, excerpt
+from padwise.batch_keys import (
+    IGNORE_INDEX,
+)
 from padwise.encoding.record_encoder import Form, Plan, RecordEncoder
 from padwise.encoding.tokenizing.tokens import Tokens
 from padwise.errors import DataError, RecordError, TemplateTimeoutError
 from padwise.records.read_log import reading_of
 from padwise.records.reader import Row
-from padwise.records.record import IGNORE_INDEX, Chat, Preference, Single, Text, named_sequences
+from padwise.records.record import Chat, Preference, Single, Text, named_sequences
 from padwise.records.source import in_shards
 from padwise.records.training import has_answer
 

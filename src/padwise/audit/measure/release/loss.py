@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 
 from padwise.audit.measure.release.release import Release
 from padwise.audit.measure.samples import REPLIES
+from padwise.batch_keys import (
+    IGNORE_INDEX,
+)
 from padwise.checkpoint.checkpoint import Checkpoint, inside_wrappers
 from padwise.checkpoint.heads import Head
 from padwise.checkpoint.spec import TokenSpec
@@ -18,7 +21,7 @@ from padwise.encoding.record_encoder import RecordEncoder
 from padwise.encoding.sample_texts import SENTENCES
 from padwise.errors import ModelError, RecordError, first_line
 from padwise.messages.message import text_of
-from padwise.records.record import IGNORE_INDEX, Chat, Exchange, Group, Preference, Record, Single, Text, sequences_of
+from padwise.records.record import Chat, Exchange, Group, Preference, Record, Single, Text, sequences_of
 from padwise.wording import count
 
 if TYPE_CHECKING:

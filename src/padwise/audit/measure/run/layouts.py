@@ -1,6 +1,5 @@
 """Run the model on sequences alone and in each layout of a batch, and measure how far the results differ."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +17,7 @@ from padwise.errors import ModelError, first_line
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-TOLERANCE = 1e-3  # float32 rounding stays under 2e-4
+    from padwise.batching.alone import Batch
 
 LAYOUTS = {
     "right": "right padding, with a mask",
@@ -32,38 +31,43 @@ LAYOUTS = {
 }
 
 
-Batch = Mapping[str, Any]
-
-
 @dataclass(frozen=True)
 class LayoutResult:
     max_diff: float | None  # None if the model raised, or gave NaN
+    ok: bool = False
     error: str | None = None
-
-    @property
-    def ok(self) -> bool:
-        return self.max_diff is not None and self.max_diff <= TOLERANCE
 
 
 def run_probe(model: "PreTrainedModel", checkpoint: Checkpoint, spec: TokenSpec) -> dict[str, LayoutResult] | None:
-    """A decoder is judged by its logits, and an encoder by its last hidden states. None if those are NaN even alone."""
+    """Compare a decoder's logits, or an encoder's last hidden states. Return None if those are NaN even alone."""
+    import torch
+
+    from padwise.batching.alone import Alone
     from padwise.runtime.models import per_token_outputs
 
-    sequences = sample_sequences(checkpoint, spec)
+    def forward(batch: "Batch") -> torch.Tensor:
+        return torch.from_numpy(per_token_outputs(model, spec.architecture, batch))
 
-    def run(batch: Batch) -> NDArray[Any]:
-        return per_token_outputs(model, spec.architecture, batch)
+    def compare(batch: "Batch", real: NDArray[Any] | None = None) -> LayoutResult:
+        try:
+            gap = alone.gap(batch, real)
+        except Exception as error:  # A layout that the model rejects is a result too.
+            return LayoutResult(None, error=first_line(error))
+        if not np.isfinite(gap.largest):
+            return LayoutResult(None, error="its output is not a number")
+        return LayoutResult(gap.largest, ok=not gap.differs.any())
 
+    sequences = sample_sentences(checkpoint, spec)
     try:
-        alone = np.concatenate([run({"input_ids": np.array([ids])})[0] for ids in sequences])
+        alone = Alone(forward, sequences, torch.float32)
     except Exception as error:  # whatever the model's code raises
         raise ModelError(f"{checkpoint.name}: does not run on text ({first_line(error)}). Leave out --run.") from error
-    if np.isnan(alone).any():
+    if alone.outputs.isnan().any():
         return None
-    return {name: _compare(run, *layout, alone) for name, layout in _layouts(spec, sequences).items()}
+    return {name: compare(*layout) for name, layout in _layouts(spec, sequences).items()}
 
 
-def sample_sequences(checkpoint: Checkpoint, spec: TokenSpec) -> list[list[int]]:
+def sample_sentences(checkpoint: Checkpoint, spec: TokenSpec) -> list[list[int]]:
     rows, room = spec.embedding_rows or 2**31, min((spec.context_length or 2**31) // len(SENTENCES), 32)
     if checkpoint.backend is not None:
         frame, backend = Frame.of(checkpoint.backend.post_processor), bare_copy(checkpoint.backend)
@@ -78,39 +82,28 @@ def sample_sequences(checkpoint: Checkpoint, spec: TokenSpec) -> list[list[int]]
     return [random.choice(ids, max(room * sixths // 6, 1)).tolist() for sixths in (6, 2, 3)]
 
 
-def _layouts(spec: TokenSpec, sequences: list[list[int]]) -> dict[str, tuple[Batch, Any]]:
-    """Each layout's batch, as people commonly build it, and its mask of real tokens."""
+def _layouts(spec: TokenSpec, sequences: list[list[int]]) -> dict[str, tuple["Batch", Any]]:
+    """Build each layout's batch as people commonly do, with its real tokens if it has pads and no mask."""
     architecture = spec.architecture
     pad_id = choose_pad_id(spec)
     right, left = (Layout.of(list(map(len, sequences)), side) for side in ("right", "left"))
     on_right = {"input_ids": right.pad(sequences, pad_id), "attention_mask": right.mask()}
     on_left = {"input_ids": left.pad(sequences, pad_id), "attention_mask": left.mask()}
-    packed = {"input_ids": np.concatenate(sequences)[None]}
 
-    def with_positions(batch: Batch, positions: NDArray[Any]) -> Batch:
+    def with_positions(batch: "Batch", positions: NDArray[Any]) -> "Batch":
         return {**batch, "position_ids": positions} if architecture.takes_positions else batch
 
-    restarting = with_positions(packed, right.positions(spec.position_offset)[right.mask() == 1][None])
-    everything = np.ones_like(packed["input_ids"])
+    restarting = right.positions(spec.position_offset)[right.mask() == 1][None]
+    packed = with_positions({"input_ids": np.concatenate(sequences)[None]}, restarting)
     layouts: dict[str, tuple[Batch, Any]] = {
-        "right": (on_right, right.mask()),
+        "right": (on_right, None),
         "no-mask": ({"input_ids": on_right["input_ids"]}, right.mask()),
-        "left": (on_left, left.mask()),
-        "left+positions": (with_positions(on_left, left.positions(0)), left.mask()),
-        "packed": (restarting, everything),
-        "packed+no-cache": ({**restarting, "use_cache": False}, everything),
-        "collator-right": (model_inputs(spec, right, sequences, pad_id), right.mask()),
+        "left": (on_left, None),
+        "left+positions": (with_positions(on_left, left.positions(0)), None),
+        "packed": (packed, None),
+        "packed+no-cache": ({**packed, "use_cache": False}, None),
+        "collator-right": (model_inputs(spec, right, sequences, pad_id), None),
     }
     if architecture.can_pad_left:
-        layouts["collator-left"] = (model_inputs(spec, left, sequences, pad_id), left.mask())
+        layouts["collator-left"] = (model_inputs(spec, left, sequences, pad_id), None)
     return layouts
-
-
-def _compare(
-    run: Callable[[Batch], NDArray[Any]], batch: Batch, mask: NDArray[Any], alone: NDArray[Any]
-) -> LayoutResult:
-    try:
-        difference = float(np.abs(run(batch)[mask == 1] - alone).max())
-    except Exception as error:  # a layout that the model rejects is a result too
-        return LayoutResult(None, first_line(error))
-    return LayoutResult(difference) if np.isfinite(difference) else LayoutResult(None, "its output is not a number")

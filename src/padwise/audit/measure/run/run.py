@@ -10,7 +10,7 @@ from padwise.audit.measure.release.loss import Scores, Task, choose_task, run_ta
 from padwise.audit.measure.release.merge import MergeGap, measure_merge, outputs_on
 from padwise.audit.measure.release.release import Release
 from padwise.audit.measure.release.tensors import has_weights, lacks_adapter_weights
-from padwise.audit.measure.run.layouts import LayoutResult, run_probe, sample_sequences
+from padwise.audit.measure.run.layouts import LayoutResult, run_probe, sample_sentences
 from padwise.audit.measure.run.stopping import Reply, Stopping, choose_replies, measure_stopping
 from padwise.checkpoint.checkpoint import NO_BASE, Checkpoint
 from padwise.checkpoint.damage import damaged_model_weights
@@ -58,7 +58,7 @@ def run_model(checkpoint: Checkpoint, spec: TokenSpec, records: Sequence[Record]
     replies, is_from_data = choose_replies(checkpoint, spec, records) if can_reply else ([], False)
     adapter = release.base if release and release.base.adapter and not checkpoint.adapter else None
     rows = min(filter(None, [2**31, spec.embedding_rows, release.base_spec.embedding_rows if release else None]))
-    sequences = [ids for ids in (*sample_sequences(checkpoint, spec), *(r.ids for r in replies[:2])) if max(ids) < rows]
+    sequences = [ids for ids in (*sample_sentences(checkpoint, spec), *(r.ids for r in replies[:2])) if max(ids) < rows]
     task = (_obstacle_in_base(release.base) or choose_task(release, spec, records)) if release else NOT_APPLICABLE
 
     stopping: Stopping | str = NOT_APPLICABLE

@@ -10,12 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from padwise.audit.measure.samples import REPLIES
+from padwise.batch_keys import (
+    IGNORE_INDEX,
+)
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
 from padwise.checkpoint.stops import turn_ends
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import RecordError
-from padwise.records.record import IGNORE_INDEX, Chat, Exchange, Record, sequences_of
+from padwise.records.record import Chat, Exchange, Record, sequences_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -7,6 +7,7 @@ import numpy as np
 from padwise.audit.measure.batch.places import Places
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Subject
+from padwise.batch_keys import ANSWER_SPAN
 from padwise.checkpoint.heads import Head
 
 
@@ -19,7 +20,7 @@ def pad_pooled(subject: Subject) -> Iterator[Problem]:
     """
     batch, architecture = subject.batch, subject.spec.architecture
     rows, width = np.arange(len(batch.ids)), batch.ids.shape[1]
-    for key in ("start_positions", "end_positions"):
+    for key in ANSWER_SPAN:
         if (columns := batch.others.get(key)) is None or columns.size != len(rows):
             continue
         if (found := batch.pads & (np.arange(width) == columns.reshape(-1, 1))).any():
@@ -56,7 +57,7 @@ def differs_from_alone(subject: Subject) -> Iterator[Problem]:
     if (alone := subject.examined.alone) and alone.differs.any():
         yield Problem(
             f"A sequence gets another result in the batch than alone, by more than {alone.dtype} explains "
-            f"({alone.tolerance:.1%}).",
+            f"({alone.tolerance:.2%}).",
             "Mend the other findings first. Otherwise batch with padwise.Collator"
             + (", after padwise.unpad(model)." if subject.spec.architecture.may_unpad else ", and do not pack."),
             Places(alone.differs, "input_ids"),

@@ -10,7 +10,9 @@ from padwise.audit.measure.reference.difference import Cause
 from padwise.audit.rules.batch.differences import ECHOES_OF_A_MISREAD_ROW, Wording, problems
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Needs, Skip, Subject
-from padwise.records.record import IGNORE_INDEX
+from padwise.batch_keys import (
+    IGNORE_INDEX,
+)
 from padwise.records.unpacking import sequence_starts
 
 _DO_NOT_PACK = "Do not pack for this model. Batch by length with padwise.TokenBudgetSampler."

@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from padwise import batch_keys
 from padwise.audit import recorder
 from padwise.audit.checks.training.dry_run.sandbox.call import Call
 from padwise.audit.checks.training.dry_run.sandbox.sandbox import Sandbox
@@ -61,10 +62,11 @@ def record(command: Sequence[str], folder: Path, batches: int, allowed_hosts: Co
 
 
 def _environment(site: Path, records: Path, batches: int, allowed_hosts: Collection[str]) -> dict[str, str]:
-    shutil.copytree(Path(recorder.__file__).parent, site / "_padwise_recorder")
+    shutil.copytree(Path(recorder.__file__).parent, site / "_padwise" / "audit" / "recorder")
+    shutil.copy(batch_keys.__file__, site / "_padwise")
     (records / STARTED).mkdir()
     call = f"start({str(site)!r}, {str(records)!r}, {batches}, {list(allowed_hosts)!r})"
-    (site / "sitecustomize.py").write_text(f"from _padwise_recorder.startup import start\n\n{call}\n", "utf-8")
+    (site / "sitecustomize.py").write_text(f"from _padwise.audit.recorder.startup import start\n\n{call}\n", "utf-8")
     search_path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
     return os.environ | _SETTINGS | {"PYTHONPATH": search_path}
 
