@@ -5,6 +5,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import Unpack
 
 from padwise.batch_keys import (
     IGNORE_INDEX,
@@ -25,7 +26,7 @@ from padwise.checkpoint.heads import Head
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.errors import PadwiseError, missing_extra, require_one_of
-from padwise.sources import TokenizerSource
+from padwise.options import ModelOptions, with_options
 
 Task = Literal["causal", "generate", "mlm", "seq2seq", "classify"]
 
@@ -33,6 +34,7 @@ _PACKABLE = ("causal", "mlm")
 _NEEDS_UNPAD = "would see each other. Call padwise.unpad(model), then pass that loaded model to Collator."
 
 
+@with_options
 class Collator(KeepsItsColumns):
     """Builds batches that `model(**batch)` takes as they stand: ids, mask, positions and labels.
 
@@ -57,9 +59,6 @@ class Collator(KeepsItsColumns):
         return_tensors: "pt" for torch tensors, or "np" for numpy arrays.
         mlm_probability: For "mlm", the share of tokens that become targets.
         seed: For "mlm", the seed of their choice.
-        tokenizer: A hub id, a path or a loaded tokenizer, to use in place of the model's own.
-        revision: The branch, tag or commit of a hub model.
-        trust_remote_code: Run Python code that comes with the model. Without this, none runs.
         conventions: How the model takes positions and labels, for one that is not a transformers class.
     """
 
@@ -75,10 +74,8 @@ class Collator(KeepsItsColumns):
         *,
         mlm_probability: float = 0.15,
         seed: int = 0,
-        tokenizer: TokenizerSource | None = None,
-        revision: str | None = None,
-        trust_remote_code: bool = False,
         conventions: Conventions | None = None,
+        **options: Unpack[ModelOptions],
     ) -> None:
         super().__init__()
         require_one_of("task", task, get_args(Task))
@@ -94,10 +91,7 @@ class Collator(KeepsItsColumns):
             raise PadwiseError(
                 f"task={task!r} needs a row for each sequence, even after padwise.unpad. Leave out flat."
             )
-        checkpoint = read_checkpoint(
-            model, tokenizer=tokenizer, revision=revision, trust_remote_code=trust_remote_code, conventions=conventions
-        )
-        checkpoint.require_readable()
+        checkpoint = read_checkpoint(model, conventions=conventions, **options)
         self.spec: TokenSpec = build_spec(checkpoint)
         is_causal_decoder = task == "causal" and self.spec.architecture.kind == "decoder"
         self._shifts_for_model = is_causal_decoder and shifts_labels(checkpoint) is False

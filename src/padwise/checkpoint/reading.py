@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, TypeGuard
 
+from typing_extensions import Unpack
+
 from padwise.checkpoint.checkpoint import NO_BASE, NO_VOCABULARY, OWN_TOKENIZER, TRUST_CODE, Checkpoint
 from padwise.checkpoint.conventions import Conventions
 from padwise.checkpoint.files import (
@@ -31,6 +33,7 @@ from padwise.checkpoint.origin import tokenizer_origin
 from padwise.checkpoint.vocabulary import damaged_vocabularies
 from padwise.checkpoint.weights.adapter import Adapter
 from padwise.errors import ModelError
+from padwise.options import ModelOptions
 from padwise.sources import LoadedModel, LoadedTokenizer, Name, TokenizerSource
 
 if TYPE_CHECKING:
@@ -41,46 +44,32 @@ ModelSource: TypeAlias = Name | LoadedModel | LoadedTokenizer | Checkpoint
 
 
 def read_checkpoint(
-    model: ModelSource | ModelFiles | Gguf,
-    *,
-    tokenizer: TokenizerSource | ModelFiles | None = None,
-    chat_template: str | os.PathLike[str] | None = None,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
-    base: Name | None = None,
-    conventions: Conventions | None = None,
+    model: ModelSource | Gguf, *, conventions: Conventions | None = None, **options: Unpack[ModelOptions]
 ) -> Checkpoint:
-    """Read a hub id, a path, or a loaded model or tokenizer, in order to use it. Downloads no weights."""
-    if isinstance(model, Checkpoint):
-        return model
-    checkpoint = read_available(
-        model,
-        tokenizer=tokenizer,
-        chat_template=chat_template,
-        revision=revision,
-        trust_remote_code=trust_remote_code,
-        base=base,
-    )
-    _require_usable(checkpoint)
+    """Open a hub id, a path, or a loaded model or tokenizer, in order to use it. Downloads no weights."""
+    checkpoint = read_available(model, **options)
+    require_usable(checkpoint)
     return replace(checkpoint, declared=conventions) if conventions else checkpoint
 
 
-def read_original(model: ModelSource, *, base: Name | None, trust_remote_code: bool) -> Checkpoint:
-    """One to compare with. An adapter has its own tokens and template to offer, even without its base."""
-    original = read_available(model, base=base, trust_remote_code=trust_remote_code)
+def read_with_original(
+    model: ModelSource, against: ModelSource | None, base: Name | None, options: ModelOptions
+) -> tuple[Checkpoint, Checkpoint | None]:
+    """Read a model for an audit, and the one to compare it with. `base` is for the first of them that is an adapter."""
+    if against is None:
+        return read_available(model, base=base, **options), None
+    base_of_original = None
+    if base is not None and not _is_adapter(model, options.get("revision")):
+        base, base_of_original = None, base
+    checkpoint = read_available(model, base=base, **options)
+    # An adapter has its own tokens and template to offer, even without its base.
+    original = read_available(against, base=base_of_original, trust_remote_code=options.get("trust_remote_code", False))
     original.require_readable()
-    return original
+    return checkpoint, original
 
 
-def share_base(
-    base: Name | None, model: ModelSource, revision: str | None, against: ModelSource | None
-) -> tuple[Name | None, Name | None]:
-    """The model's, and that of the one it is compared with. It is the model's, if that is an adapter."""
-    is_for_original = base is not None and against is not None and not _is_adapter(model, revision)
-    return (None, base) if is_for_original else (base, None)
-
-
-def _require_usable(checkpoint: Checkpoint) -> None:
+def require_usable(checkpoint: Checkpoint) -> None:
+    checkpoint.require_readable()
     name = checkpoint.tokenizer_files.name
     if checkpoint.base_problem:
         raise ModelError(checkpoint.base_problem)

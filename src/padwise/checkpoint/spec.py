@@ -1,9 +1,10 @@
 """`TokenSpec`: a model's special tokens, each with where it came from."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
+
+from typing_extensions import Unpack
 
 from padwise.checkpoint.architecture import Architecture, read_architecture
 from padwise.checkpoint.chat.format import ChatFormat
@@ -13,7 +14,7 @@ from padwise.checkpoint.files import TOKEN_MAP, TOKENIZER_CONFIG, TOKENIZER_JSON
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.settings import LOADED_MODEL, Setting, class_default, config_setting, generation_setting, ids_in
 from padwise.checkpoint.stops import effective_stop_ids, stop_setting
-from padwise.sources import TokenizerSource
+from padwise.options import ModelOptions, with_options
 
 _UNSET_LENGTH = 10**9  # transformers writes about 1e30 for "no limit"
 
@@ -89,35 +90,20 @@ class TokenSpec:
     stop_tokens: tuple[str, ...] = ()
 
     @staticmethod
+    @with_options
     def load(
         model: ModelSource,
         *,
-        tokenizer: TokenizerSource | None = None,
-        chat_template: str | os.PathLike[str] | None = None,
-        revision: str | None = None,
-        trust_remote_code: bool = False,
         conventions: Conventions | None = None,
+        **options: Unpack[ModelOptions],
     ) -> "TokenSpec":
         """Read a model's files. No weights are downloaded.
 
         Args:
             model: A hub id, a folder, a GGUF or tokenizer file, or a loaded transformers model or tokenizer.
-            tokenizer: A hub id, a path or a loaded tokenizer, to use in place of the model's own.
-            chat_template: A Jinja template, as text or as a file's path, to use in place of the model's own.
-            revision: The branch, tag or commit of a hub model.
-            trust_remote_code: Run Python code that comes with the model. Without this, none runs.
             conventions: How the model takes positions and labels, for one that is not a transformers class.
         """
-        checkpoint = read_checkpoint(
-            model,
-            tokenizer=tokenizer,
-            chat_template=chat_template,
-            revision=revision,
-            trust_remote_code=trust_remote_code,
-            conventions=conventions,
-        )
-        checkpoint.require_readable()
-        return build_spec(checkpoint)
+        return build_spec(read_checkpoint(model, conventions=conventions, **options))
 
     @property
     def roles(self) -> dict[str, Token | None]:

@@ -16,12 +16,20 @@ if TYPE_CHECKING:
     from padwise.jobs.kinds import JobKind
     from padwise.jobs.summary import Summary
 
+OPTIONS = (  # that all four commands take
+    *("text_field", *options.FILES, "allow_control", "tokenizer", "revision", "trust_remote_code"),
+    *("device", "dtype", "keep", "overwrite", "restart", "ray", "workers"),
+)
 # The options that change how a run goes, and not what it gives.
 _FREE = {"data", "output", "overwrite", "restart", "max_batch_size", "max_batch_tokens", "cache_gb", "ray", "workers"}
 # Which columns were settings is compared row by row, so a journal outlasts this switch where it changes nothing.
 _FREE |= {"row_settings"}
 # A journal of the first release lacks these, which reads as null.
 _NULL_UNLESS_GIVEN = ("--documents", "--keep")
+
+
+def engine_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    return options.keywords(given, *options.DEVICE, *options.ENCODER)
 
 
 def run(
@@ -38,15 +46,12 @@ def run(
     from padwise.records.source import Source
 
     output = Output.of(given["output"], kind, given["keep"] or ())
-    parts = {key: given.get(key) for key in ("tokenizer", "chat_template", "revision")}
     if given["workers"] and not given["ray"]:
         raise PadwiseError("--workers counts a cluster's workers. Add --ray local, or leave it out.")
-    how = options.read_options(given, row_settings, keeps_empty_rows=True)
-    source = Source.of(given["data"], replace(how, kept=tuple(output.kept.values())))
-    options.check_output(
-        output.name, given["overwrite"], source.files, [given["model"], parts["tokenizer"], parts["chat_template"]]
-    )
-    checkpoint = read_checkpoint(given["model"], trust_remote_code=given["trust_remote_code"], **parts)
+    how = replace(options.read_options(given), keeps_empty_rows=True, kept=tuple(output.kept.values()))
+    source = Source.of(given["data"], replace(how, fields=replace(how.fields, extras=row_settings)))
+    options.check_output(output.name, given["overwrite"], source.files, options.model_parts(given["model"], given))
+    checkpoint = read_checkpoint(given["model"], **options.keywords(given, *options.MODEL))
 
     header = None
     if contents := fingerprint(source.files):

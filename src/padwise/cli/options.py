@@ -1,10 +1,11 @@
 """The arguments and options that several commands share."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from rich.console import Console
 from typer import Argument, Option
@@ -14,7 +15,7 @@ from padwise.errors import PadwiseError
 from padwise.locations.choice import FORMATS
 from padwise.locations.remote import local_path, remote_stamp
 from padwise.locations.reports import is_report
-from padwise.records.columns import Fields
+from padwise.options import ColumnOptions, FileOptions, ModelOptions, spell_out
 from padwise.records.options import ReadOptions
 from padwise.records.outputs.file import check_target
 from padwise.wording import printable, without_commands
@@ -33,30 +34,17 @@ Model = Annotated[
 WholeModel = Annotated[str, Argument(metavar="MODEL", help="A hub id, or the folder of a model or an adapter.")]
 Base = Annotated[str | None, Option(metavar="MODEL", help="An adapter's base, in place of the one that it names.")]
 NoWeights = Annotated[bool, Option("--no-weights", help="Leave the weights out, as in a checkout without LFS.")]
-Revision = Annotated[str | None, Option(metavar="REF", help="A branch, tag or commit of a hub model.")]
 Tokenizer = Annotated[str | None, Option(metavar="MODEL", help="Use this tokenizer in place of the model's.")]
-ChatTemplate = Annotated[str | None, Option(metavar="FILE", help="Use this Jinja template in place of the model's.")]
-TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run code that comes with the model.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
 OutputFolder = Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to write.")]
 Ignore = Annotated[
     list[str] | None, Option(metavar="RULE", help="Silence a rule, or with RULE:FILES only in those files. Repeatable.")
-]
-Restart = Annotated[bool, Option("--restart", help="Discard an unfinished run, and do not resume it.")]
-Keep = Annotated[
-    list[str] | None,
-    Option(metavar="COLUMN", help="Copy this column to the output; NAME=COLUMN renames it. Repeatable."),
 ]
 TableOutput = Annotated[
     str, Option("--output", "-o", metavar="FILE", help="The .jsonl, .parquet or .csv file to write.")
 ]
 Data = Annotated[
     list[str], Argument(metavar="DATA...", help="Files, folders, globs, URIs, hub data sets, or - for stdin.")
-]
-Device = Annotated[str | None, Option(metavar="NAME", help="Such as cpu or cuda:1; by default CUDA, if there is any.")]
-Dtype = Annotated[
-    str | None,
-    Option(metavar="NAME", help="float32, bfloat16 or float16; by default float32 on a CPU, else the model's."),
 ]
 
 Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Work on this Ray cluster; local starts one.")]
@@ -66,32 +54,86 @@ CacheGb = Annotated[float | None, Option(metavar="GB", help="The KV cache's memo
 MaxBatchTokens = Annotated[int, Option(min=1, metavar="N", help="The most tokens in an encoder's batch.")]
 Pooling = Annotated[str | None, Option(metavar="cls|mean|last", help="In place of the model's own.")]
 
-TextField = Annotated[str | None, Option(metavar="COLUMN", help="The column of texts.")]
-PairField = Annotated[str | None, Option(metavar="COLUMN", help="The column of second texts, for pairs.")]
-PromptField = Annotated[str | None, Option(metavar="COLUMN", help="The column of prompts.")]
-CompletionField = Annotated[str | None, Option(metavar="COLUMN", help="The column of answers.")]
-MessagesField = Annotated[str | None, Option(metavar="COLUMN", help="The column of chats.")]
-Encoding = Annotated[str | None, Option(metavar="NAME", help="The data's encoding, if not UTF-8 or UTF-16.")]
-DataFormat = Annotated[
-    str | None, Option(metavar="NAME", help=f"Where a file's name does not give it: {', '.join(FORMATS)}.")
-]
-Split = Annotated[str | None, Option(metavar="NAME", help="The split of a folder or hub data set; train by default.")]
-Subset = Annotated[str | None, Option(metavar="NAME", help="The subset, of a data set that has several.")]
-Documents = Annotated[bool, Option("--documents", help="Read each text file as one row, and not as a row a line.")]
-NoTemplate = Annotated[bool, Option("--no-template", help="Join prompts and answers, and make no chats of them.")]
-AllowControl = Annotated[
-    list[str] | None, Option(metavar="TOKEN", help="A control token that content may spell, or 'all'. Repeatable.")
-]
+
+# The options that a command takes by naming them in `@taking`, and the groups that it names together.
+_SHARED = {
+    "text_field": Annotated[str | None, Option(metavar="COLUMN", help="The column of texts.")],
+    "pair_field": Annotated[str | None, Option(metavar="COLUMN", help="The column of second texts, for pairs.")],
+    "prompt_field": Annotated[str | None, Option(metavar="COLUMN", help="The column of prompts.")],
+    "completion_field": Annotated[str | None, Option(metavar="COLUMN", help="The column of answers.")],
+    "messages_field": Annotated[str | None, Option(metavar="COLUMN", help="The column of chats.")],
+    "encoding": Annotated[str | None, Option(metavar="NAME", help="The data's encoding, if not UTF-8 or UTF-16.")],
+    "data_format": Annotated[
+        str | None, Option(metavar="NAME", help=f"Where a file's name does not give it: {', '.join(FORMATS)}.")
+    ],
+    "split": Annotated[
+        str | None, Option(metavar="NAME", help="The split of a folder or hub data set; train by default.")
+    ],
+    "subset": Annotated[str | None, Option(metavar="NAME", help="The subset, of a data set that has several.")],
+    "documents": Annotated[
+        bool, Option("--documents", help="Read each text file as one row, and not as a row a line.")
+    ],
+    "no_template": Annotated[
+        bool, Option("--no-template", help="Join prompts and answers, and make no chats of them.")
+    ],
+    "allow_control": Annotated[
+        list[str] | None, Option(metavar="TOKEN", help="A control token that content may spell, or 'all'. Repeatable.")
+    ],
+    "revision": Annotated[str | None, Option(metavar="REF", help="A branch, tag or commit of a hub model.")],
+    "tokenizer": Tokenizer,
+    "chat_template": Annotated[
+        str | None, Option(metavar="FILE", help="Use this Jinja template in place of the model's.")
+    ],
+    "trust_remote_code": Annotated[bool, Option("--trust-remote-code", help="Run code that comes with the model.")],
+    "device": Annotated[
+        str | None, Option(metavar="NAME", help="Such as cpu or cuda:1; by default CUDA, if there is any.")
+    ],
+    "dtype": Annotated[
+        str | None,
+        Option(metavar="NAME", help="float32, bfloat16 or float16; by default float32 on a CPU, else the model's."),
+    ],
+    "keep": Annotated[
+        list[str] | None,
+        Option(metavar="COLUMN", help="Copy this column to the output; NAME=COLUMN renames it. Repeatable."),
+    ],
+    "restart": Annotated[bool, Option("--restart", help="Discard an unfinished run, and do not resume it.")],
+    "ray": Ray,
+    "workers": Workers,
+    "overwrite": Overwrite,
+}
+COLUMNS, FILES = tuple(ColumnOptions.__annotations__), tuple(FileOptions.__annotations__)
+MODEL = tuple(ModelOptions.__annotations__)
+ENCODER = ("no_template", "allow_control")
+DEVICE = ("device", "dtype")
+
+_Command = TypeVar("_Command", bound=Callable[..., None])
 
 
-def read_options(
-    given: Mapping[str, Any], extras: tuple[str, ...] = (), *, keeps_empty_rows: bool = False
-) -> ReadOptions:
-    """From a command's arguments by name."""
-    columns = {name: given.get(f"{name}_field") for name in ("text", "pair", "prompt", "completion", "messages")}
-    how = {name: given[name] for name in ("encoding", "data_format", "split", "subset", "documents")}
-    fields = Fields(**columns, extras=extras)
-    return ReadOptions(**how, fields=fields, keeps_empty_rows=keeps_empty_rows, refuses_unread_prompts=True)
+def taking(*names: str) -> Callable[[_Command], _Command]:
+    """Give a command these shared options, which reach it in its `**shared`."""
+
+    def add(command: _Command) -> _Command:
+        spell_out(command, {name: _SHARED[name] for name in names})
+        return command
+
+    return add
+
+
+def keywords(given: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    """Pick those of the named options that a command has, as the library takes them."""
+    picked = {name: given[name] for name in names if name in given}
+    if "no_template" in picked:
+        picked["use_template"] = not picked.pop("no_template")
+    return picked
+
+
+def read_options(given: Mapping[str, Any]) -> ReadOptions:
+    return replace(ReadOptions.of(**keywords(given, *COLUMNS, *FILES)), refuses_unread_prompts=True)
+
+
+def model_parts(model: str, given: Mapping[str, Any]) -> list[str | None]:
+    """List the names that may be paths of the model's files."""
+    return [model, given["tokenizer"], given.get("chat_template")]
 
 
 def check_output(output: str, overwrite: bool, files: Sequence[str], model_parts: list[str | None]) -> None:

@@ -13,7 +13,7 @@ from padwise.checkpoint.spec import build_spec
 from padwise.editing.change import CannotEdit, Change
 from padwise.editing.folder.draft import FolderDraft
 from padwise.editing.folder.edits import declare, give_role, with_rows
-from padwise.editing.source import inputs_of, read_source
+from padwise.editing.source import inputs_of, require_files, require_whole
 from padwise.editing.token_plan import TokenPlan, plan_tokens
 from padwise.errors import PadwiseError, require_torch
 from padwise.records.outputs.folder import atomic_folder, check_folder_target
@@ -96,9 +96,11 @@ def add_tokens(
     if verify:
         require_torch()
         from padwise.editing.verification import verify_copy
-    source = read_source(
+    require_files(model, tokenizer)
+    source = read_available(
         model, tokenizer=tokenizer, chat_template=chat_template, revision=revision, trust_remote_code=trust_remote_code
     )
+    require_whole(source)
     if source.gguf:
         raise CannotEdit(
             f"{source.name}: a GGUF file's rows cannot grow. Add the tokens to the original, and convert it."

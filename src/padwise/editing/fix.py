@@ -9,6 +9,8 @@ from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import Unpack
+
 from padwise.audit.checks.model import check
 from padwise.audit.finding import Finding
 from padwise.audit.fixes import Edit, Fix
@@ -17,14 +19,15 @@ from padwise.audit.measure.release.tensors import has_weights
 from padwise.audit.report.report import Report
 from padwise.audit.rules.registry import RULES, require_known
 from padwise.checkpoint.checkpoint import Checkpoint
-from padwise.checkpoint.reading import read_original, share_base
+from padwise.checkpoint.reading import read_with_original
 from padwise.editing.change import CannotEdit, Change
 from padwise.editing.folder.draft import FolderDraft
 from padwise.editing.folder.edits import edit_folder
 from padwise.editing.gguf.draft import GgufDraft
-from padwise.editing.source import files_under, inputs_of, read_source
+from padwise.editing.source import files_under, inputs_of, require_files, require_whole
 from padwise.encoding.sample_texts import SAMPLES
 from padwise.errors import PadwiseError
+from padwise.options import ModelOptions, with_options
 from padwise.records.outputs.file import atomic_file, check_target
 from padwise.records.outputs.folder import atomic_folder, check_folder_target
 
@@ -57,6 +60,7 @@ class Repair:
     report: Report
 
 
+@with_options
 def fix(
     model: str | os.PathLike[str],
     output: str | os.PathLike[str] | None = None,
@@ -68,10 +72,7 @@ def fix(
     weights: bool = True,
     ignore: Collection[str] = (),
     overwrite: bool = False,
-    tokenizer: str | os.PathLike[str] | None = None,
-    chat_template: str | os.PathLike[str] | None = None,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
+    **options: Unpack[ModelOptions],
 ) -> Repair:
     """Write a repaired copy of a model. Its own files are never changed.
 
@@ -88,45 +89,34 @@ def fix(
         weights: Whether to read the weights. Without them, their files are copied as they are, even LFS pointers.
         ignore: Names of rules whose findings are left alone. "missing-pad:old/*" names one for some files.
         overwrite: Replace `output` if it exists, with all that is in it.
-        tokenizer: A hub id or a path, whose tokenizer replaces the model's own in the copy.
-        chat_template: A Jinja template, as text or as a file's path, which replaces the model's own in the copy.
-        revision: The branch, tag or commit of a hub model.
-        trust_remote_code: Run Python code that comes with the model. Without this, none runs.
     """
     require_known(ignore := [ignore] if isinstance(ignore, str) else ignore)
-    base, base_of_original = share_base(base, model, revision, against)
-    source = read_source(
-        model,
-        weights=weights,
-        base=base,
-        tokenizer=tokenizer,
-        chat_template=chat_template,
-        revision=revision,
-        trust_remote_code=trust_remote_code,
-    )
+    require_files(model, options.get("tokenizer"))
+    source, original = read_with_original(model, against, base, options)
+    source = source if weights else source.without_weights()
+    require_whole(source)
     ignore = for_a_copy(ignore, source.name)
-    original = None
-    if against is not None:
-        original = read_original(against, base=base_of_original, trust_remote_code=trust_remote_code)
-        if not (has_weights(original) and has_weights(source)):  # no fix needs them, so none are downloaded
-            original = original.without_weights()
+    if original and not (has_weights(original) and has_weights(source)):  # no fix needs them, so none are downloaded
+        original = original.without_weights()
     target = None if output is None or diff else Path(output).expanduser()
     if target:
         is_file = source.gguf and target.suffix == ".gguf"
         (check_target if is_file else check_folder_target)(
             target,
             overwrite=overwrite,
-            inputs=[*inputs_of(source, chat_template), *(inputs_of(original, None) if original else ())],
+            inputs=[*inputs_of(source, options.get("chat_template")), *(inputs_of(original, None) if original else ())],
         )
         source = source.with_weights()
 
     with tempfile.TemporaryDirectory(prefix="padwise-") as scratch:
         start: Draft = GgufDraft.of(source) if source.gguf else FolderDraft.of(source, Path(scratch))
-        recheck = partial(check, against=original, ignore=ignore, weights=weights, trust_remote_code=trust_remote_code)
+        recheck = partial(
+            check, against=original, ignore=ignore, weights=weights, trust_remote_code=source.trust_remote_code
+        )
         quick = partial(recheck, against=_for_each_edit(original, source, unsafe), ignore=[*ignore, *_SLOW_RULES])
         draft, fixed, refusals = _repaired(start, unsafe, quick)
         if target:
-            report = _write(draft, target, source, partial(recheck, base=base), overwrite)
+            report = _write(draft, target, source, partial(recheck, base=base if source.adapter else None), overwrite)
         else:  # the rows that it would start are not written anywhere
             is_stale = isinstance(draft, FolderDraft) and draft.fresh_ids
             report = recheck(draft.checkpoint, ignore=[*ignore, *(["weights-do-not-fit"] if is_stale else [])])

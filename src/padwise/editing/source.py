@@ -1,29 +1,29 @@
-"""Read the model that is to be edited, and check where its copy goes."""
+"""Check the model that is to be edited, and where its copy goes."""
 
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.damage import damaged_files
-from padwise.checkpoint.reading import ModelSource, read_checkpoint
+from padwise.checkpoint.reading import require_usable
 from padwise.errors import ModelError
 from padwise.locations.reports import is_report
 
 
-def read_source(model: ModelSource, *, weights: bool = True, **options: Any) -> Checkpoint:
-    """Refuses one with a broken file: an edit that was made around it could be wrong."""
-    for name in (model, options["tokenizer"] or ""):
-        if not isinstance(name, str | os.PathLike):
+def require_files(*sources: object) -> None:
+    for source in sources:
+        if not isinstance(source, str | os.PathLike | None):
             raise ModelError(
-                f"This edits files, and takes a path or a hub id, not {type(name).__name__}. Save it first."
+                f"This edits files, and takes a path or a hub id, not {type(source).__name__}. Save it first."
             )
-    source = read_checkpoint(model, **options)
-    source = source if weights else source.without_weights()
+
+
+def require_whole(source: Checkpoint) -> None:
+    """Refuse a model with a broken file, since an edit that was made around it could be wrong."""
+    require_usable(source)
     for file, reason in damaged_files(source).items():
         raise ModelError(f"{source.name}: {file} cannot be read: {reason}. Repair it, or download it again.")
-    return source
 
 
 def inputs_of(source: Checkpoint, template: str | os.PathLike[str] | None) -> list[Path]:

@@ -1,11 +1,12 @@
 """`SafeTokenizer`: transformers' ids, with control tokens that only the template can write."""
 
-import os
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any, Literal
+
+from typing_extensions import Unpack
 
 from padwise.batch_keys import (
     IGNORE_INDEX,
@@ -22,10 +23,10 @@ from padwise.errors import PadwiseError, PadwiseWarning, RecordError, TemplateEr
 from padwise.messages.media import require_no_media
 from padwise.messages.message import require_unscaled
 from padwise.messages.normaliser import Normaliser
+from padwise.options import EncodingOptions, split_options, with_options
 from padwise.records.columns import Fields, is_header
 from padwise.records.record import Chat, Exchange, Group, Packed, Single, Text, sequences_of, without_other_answers
 from padwise.records.training import training_record
-from padwise.sources import TokenizerSource
 
 _NEEDS_SPLITTING = (
     f"the chat template leaves out {EARLIER_REASONING}, or their stop token, so this chat must become several "
@@ -33,6 +34,7 @@ _NEEDS_SPLITTING = (
 )
 
 
+@with_options
 class SafeTokenizer:
     """Encodes texts, pairs, chats and rows of data as unpadded `Example`s.
 
@@ -53,16 +55,6 @@ class SafeTokenizer:
             reasoning, or garbles a call. By default that raises.
         use_template: Whether a prompt and its answer become a chat, if the model has a template. Otherwise they are
             joined as plain text.
-        text_field: The column that holds the text, where its name is not a usual one. This and the other columns may be
-            a path into a nested value, such as "instances.0.output".
-        pair_field: The column that holds the second text of a pair.
-        prompt_field: The column that holds the prompt.
-        completion_field: The column that holds the answer to the prompt.
-        messages_field: The column that holds a chat.
-        tokenizer: A hub id, a path or a loaded tokenizer, to use in place of the model's own.
-        chat_template: A Jinja template, as text or as a file's path, to use in place of the model's own.
-        revision: The branch, tag or commit of a hub model.
-        trust_remote_code: Run Python code that comes with the model. Without this, none runs.
     """
 
     def __init__(
@@ -74,31 +66,17 @@ class SafeTokenizer:
         allow_control: AllowControl = None,
         allow_dropped: bool = False,
         use_template: bool = True,
-        text_field: str | None = None,
-        pair_field: str | None = None,
-        prompt_field: str | None = None,
-        completion_field: str | None = None,
-        messages_field: str | None = None,
-        tokenizer: TokenizerSource | None = None,
-        chat_template: str | os.PathLike[str] | None = None,
-        revision: str | None = None,
-        trust_remote_code: bool = False,
+        **options: Unpack[EncodingOptions],
     ) -> None:
         require_one_of("overflow", overflow, ("error", "truncate"))
         if max_length is not None and max_length < 1:
             raise PadwiseError(f"max_length must be at least 1, not {max_length}.")
-        checkpoint = read_checkpoint(
-            model,
-            tokenizer=tokenizer,
-            chat_template=chat_template,
-            revision=revision,
-            trust_remote_code=trust_remote_code,
-        )
-        checkpoint.require_readable()
+        model_options, columns = split_options(options)
+        self._fields = Fields.of(**columns)
+        checkpoint = read_checkpoint(model, **model_options)
         self.spec: TokenSpec = build_spec(checkpoint)
         self.overflow, self._allow_dropped = overflow, allow_dropped
         self.max_length = max_length or (self.spec.context_length if overflow == "truncate" else None)
-        self._fields = Fields(text_field, pair_field, prompt_field, completion_field, messages_field)
         self._encoder = RecordEncoder(checkpoint, self.spec, allow_control=allow_control, use_template=use_template)
 
     def encode(self, text: str, pair: str | None = None) -> Example:

@@ -8,6 +8,7 @@ from typing import Literal
 
 from padwise.errors import PadwiseError, RecordError
 from padwise.messages.values import plain_name
+from padwise.options import ColumnOptions
 
 ShapeName = Literal["tokenized", "preference", "group", "chat", "exchange", "text"]
 
@@ -56,6 +57,13 @@ class Fields:
     completion: str | None = None
     messages: str | None = None
     extras: tuple[str, ...] = field(default=(), compare=False)  # columns to pass on beside the record
+
+    @staticmethod
+    def of(**columns: str | None) -> "Fields":
+        """Take `ColumnOptions`, such as `text_field`."""
+        if unknown := sorted(columns.keys() - ColumnOptions.__annotations__.keys()):
+            raise TypeError(f"got an unexpected keyword argument {unknown[0]!r}")
+        return Fields(**{name.removesuffix("_field"): column for name, column in columns.items()}, extras=())
 
     @property
     def named(self) -> list[str]:

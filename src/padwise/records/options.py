@@ -1,9 +1,11 @@
 """How the user asked for data to be read."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from padwise.errors import PadwiseError
 from padwise.locations.choice import FileChoice
+from padwise.options import FileOptions
 from padwise.records.columns import Fields
 
 
@@ -14,6 +16,12 @@ class ReadOptions(FileChoice):
     keeps_empty_rows: bool = False  # for results that must line up with their rows
     refuses_unread_prompts: bool = False  # a row is bad if a part of its prompt is in a column that is not read
     kept: tuple[str, ...] = ()  # columns whose values go with each row, also one that cannot be read
+
+    @staticmethod
+    def of(**options: Any) -> "ReadOptions":
+        """Take `FileOptions` and `ColumnOptions`."""
+        of_files = {name: options.pop(name) for name in FileOptions.__annotations__ if name in options}
+        return ReadOptions(**of_files, fields=Fields.of(**options))
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -48,7 +48,6 @@ def open_model(
     checkpoint: Checkpoint, use: Use, device: str | None, dtype: str | torch.dtype | None, *, needs_pooler: bool = False
 ) -> tuple[PreTrainedModel, TokenSpec]:
     """By default a loaded model stays on its device and another goes to CUDA, if there is any. A CPU runs float32."""
-    checkpoint.require_readable()
     given = None if checkpoint.model is None else transformers_model(checkpoint.model)
     place = _device(device or (given.device if given else "cuda" if torch.cuda.is_available() else "cpu"))
     precision = _DTYPES.get(str(dtype), dtype) or (torch.float32 if place.type == "cpu" else None)

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any, get_args
 
+from typing_extensions import Unpack
+
 from padwise.audit.measure.batch.execution import Execution
 from padwise.audit.measure.batch.reading import read_batch
 from padwise.audit.measure.reference.reference import Reference
@@ -14,9 +16,10 @@ from padwise.checkpoint.conventions import Conventions
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.spec import build_spec
 from padwise.errors import require_one_of, require_torch
-from padwise.sources import TokenizerSource
+from padwise.options import ModelOptions, with_options
 
 
+@with_options
 def check_batch(
     batch: Mapping[str, Any],
     model: ModelSource,
@@ -24,10 +27,8 @@ def check_batch(
     *,
     run: bool = False,
     ignore: Collection[str] = (),
-    tokenizer: TokenizerSource | None = None,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
     conventions: Conventions | None = None,
+    **options: Unpack[ModelOptions],
 ) -> Report:
     """Find what would go wrong, without an error, in `model(**batch)`.
 
@@ -43,18 +44,12 @@ def check_batch(
             to train the model's own task. With neither, the rules that need one are skipped.
         run: Also run the batch, and each sequence alone, and compare what the model's head reads. Needs torch.
         ignore: Names of rules to skip.
-        tokenizer: A hub id, a path or a loaded tokenizer, to use in place of the model's own.
-        revision: The branch, tag or commit of a hub model.
-        trust_remote_code: Run Python code that comes with the model. Without this, none runs.
         conventions: How the model takes positions and labels, for one that is not a transformers class.
     """
     ignore = [ignore] if isinstance(ignore, str) else ignore
     require_known(ignore)
     require_one_of("task", task, (*get_args(Task), None))
-    checkpoint = read_checkpoint(
-        model, tokenizer=tokenizer, revision=revision, trust_remote_code=trust_remote_code, conventions=conventions
-    )
-    checkpoint.require_readable()
+    checkpoint = read_checkpoint(model, conventions=conventions, **options)
     reference = Reference(checkpoint, build_spec(checkpoint))
     parsed, execution = read_batch(batch, reference, task), Execution.of(checkpoint.model)
     audit = audit_batches([parsed], reference, ignore, execution)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 
 from tqdm.auto import tqdm
+from typing_extensions import Unpack
 
 from padwise.audit.checks.tokenized_rows import AuditingScanner
 from padwise.audit.ignores import FileIgnores
@@ -31,21 +32,22 @@ from padwise.audit.rules.subject import NO_DATA, Subject
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.files import TOKENIZER_CONFIG
 from padwise.checkpoint.pooling import usual_length
-from padwise.checkpoint.reading import ModelSource, read_available, read_original, share_base
+from padwise.checkpoint.reading import ModelSource, read_with_original
 from padwise.checkpoint.spec import build_spec
 from padwise.encoding.control import AllowControl
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import DataError, PadwiseError, RecordError, require_torch
-from padwise.records.columns import Fields
+from padwise.options import CheckOptions, split_options, with_options
 from padwise.records.options import ReadOptions
 from padwise.records.source import ShardMapper, open_data, shards_by_file
-from padwise.sources import DataSource, TokenizerSource
+from padwise.sources import DataSource
 
 _SHARD = 2**20  # characters
 _FIRST_ROWS = 2000  # of the data, on which a model is run or compared with its base
 _ROWS_FOR_A_SERVER = 32
 
 
+@with_options
 def check(
     model: ModelSource,
     data: DataSource | None = None,
@@ -62,22 +64,9 @@ def check(
     max_lost: float = 0.01,
     allow_control: AllowControl = None,
     use_template: bool = True,
-    text_field: str | None = None,
-    pair_field: str | None = None,
-    prompt_field: str | None = None,
-    completion_field: str | None = None,
-    messages_field: str | None = None,
-    encoding: str | None = None,
-    data_format: str | None = None,
-    split: str | None = None,
-    subset: str | None = None,
-    documents: bool = False,
-    tokenizer: TokenizerSource | None = None,
-    chat_template: str | os.PathLike[str] | None = None,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
     progress: bool = False,
     cluster: ShardMapper | None = None,
+    **options: Unpack[CheckOptions],
 ) -> Report:
     """Audit a model's special tokens, the data as it will see it and, with `run`, its behaviour under padding.
 
@@ -109,22 +98,6 @@ def check(
             rendered. By default such text is encoded as ordinary text.
         use_template: Whether a prompt and its answer become a chat, if the model has a template. Otherwise they are
             joined as plain text.
-        text_field: The column that holds the text, where its name is not a usual one. This and the other columns may be
-            a path into a nested value, such as "instances.0.output".
-        pair_field: The column that holds the second text of a pair.
-        prompt_field: The column that holds the prompt.
-        completion_field: The column that holds the answer to the prompt.
-        messages_field: The column that holds a chat.
-        encoding: The encoding of text files, such as "cp1252". UTF-8 and UTF-16 need none.
-        data_format: The files' format, where their names do not give it: "json", "csv", "tsv", "plain-tsv", "parquet",
-            "arrow" or "text".
-        split: The split to read from a folder or a hub data set. By default "train", or the only one.
-        subset: The subset to read, for a data set that has several.
-        documents: Read each text file as one row, and not as a row for each line.
-        tokenizer: A hub id, a path or a loaded tokenizer, to use in place of the model's own.
-        chat_template: A Jinja template, as text or as a file's path, to use in place of the model's own.
-        revision: The branch, tag or commit of a hub model.
-        trust_remote_code: Run Python code that comes with the model. Without this, none runs.
         progress: Show a progress bar on standard error.
         cluster: A `Cluster`, to scan files on Ray.
     """
@@ -134,9 +107,9 @@ def check(
         raise PadwiseError("The batch size and the maximum length must be at least 1.")
     if not 0 <= max_lost <= 1:
         raise PadwiseError(f"max_lost is a share from 0 to 1, such as 0.01 for 1%, not {max_lost}.")
-    fields = Fields(text_field, pair_field, prompt_field, completion_field, messages_field)
-    options = ReadOptions(data_format, split, subset, documents, fields, encoding)
-    rows, source = (None, None) if data is None else open_data(data, options)
+    model_options, data_options = split_options(options)
+    reading = ReadOptions.of(**data_options)
+    rows, source = (None, None) if data is None else open_data(data, reading)
     if cluster and rows and not source:
         raise DataError("A cluster reads files, and these rows are in memory. Save them where it can read them.")
     if run and not weights:
@@ -144,18 +117,9 @@ def check(
     if run:
         require_torch()
 
-    base, base_of_original = share_base(base, model, revision, against)
-    checkpoint = read_available(
-        model,
-        tokenizer=tokenizer,
-        chat_template=chat_template,
-        revision=revision,
-        trust_remote_code=trust_remote_code,
-        base=base,
-    )
-    checkpoint, original = _with_or_without_weights(checkpoint, run, weights), None
-    if against is not None:
-        original = read_original(against, base=base_of_original, trust_remote_code=trust_remote_code)
+    checkpoint, original = read_with_original(model, against, base, model_options)
+    checkpoint = _with_or_without_weights(checkpoint, run, weights)
+    if original:
         original = _with_or_without_weights(original, run, weights)
         if offers_weights(checkpoint) and offers_weights(original):
             checkpoint, original = with_any_weights(checkpoint), with_any_weights(original)

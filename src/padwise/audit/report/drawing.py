@@ -38,7 +38,6 @@ def draw_batch(
     width: int,
 ) -> Iterator[Text]:
     """`records` are named, for the headings. Without a `task`, the model's kind decides."""
-    checkpoint.require_readable()
     spec = build_spec(checkpoint)
     by_kind: dict[str, Task] = {"decoder": "causal", "encoder": "classify", "encoder-decoder": "generate"}
     task = task or (by_kind[spec.architecture.kind] if spec.architecture.generates else "classify")

@@ -1,8 +1,8 @@
 """`padwise check`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
 import padwise
 from padwise.cli import options
@@ -11,8 +11,8 @@ from padwise.errors import PadwiseError
 from padwise.locations.paths import expand
 
 
+@options.taking(*options.COLUMNS, *options.FILES, *options.ENCODER, *options.MODEL)
 def check(
-    context: Context,
     model: options.Model,
     data: Annotated[
         list[str] | None,
@@ -44,22 +44,7 @@ def check(
     ] = 0.01,
     ray: options.Ray = None,
     workers: options.Workers = None,
-    text_field: options.TextField = None,
-    pair_field: options.PairField = None,
-    prompt_field: options.PromptField = None,
-    completion_field: options.CompletionField = None,
-    messages_field: options.MessagesField = None,
-    encoding: options.Encoding = None,
-    data_format: options.DataFormat = None,
-    split: options.Split = None,
-    subset: options.Subset = None,
-    documents: options.Documents = False,
-    no_template: options.NoTemplate = False,
-    allow_control: options.AllowControl = None,
-    revision: options.Revision = None,
-    tokenizer: options.Tokenizer = None,
-    chat_template: options.ChatTemplate = None,
-    trust_remote_code: options.TrustRemoteCode = False,
+    **shared: Any,
 ) -> None:
     """Audit a model's tokens, its data and its padding.
 
@@ -67,8 +52,8 @@ def check(
     and how to batch this model safely. Only --run and --against need the weights.
     """
     if output:
-        files, _ = expand(data or [], options.read_options(context.params))
-        options.check_output(output, overwrite, files, [model, tokenizer, chat_template, against, base])
+        files, _ = expand(data or [], options.read_options(shared))
+        options.check_output(output, overwrite, files, [*options.model_parts(model, shared), against, base])
     if (ray and not data) or (workers and not ray):
         raise PadwiseError("--ray shares out DATA, and --workers counts its workers. Give those, or leave it out.")
     with options.cluster(ray, workers) as cluster:
@@ -85,24 +70,9 @@ def check(
             max_length=max_length,
             batch_size=batch_size,
             max_lost=max_lost,
-            allow_control=allow_control,
-            use_template=not no_template,
-            text_field=text_field,
-            pair_field=pair_field,
-            prompt_field=prompt_field,
-            completion_field=completion_field,
-            messages_field=messages_field,
-            encoding=encoding,
-            data_format=data_format,
-            split=split,
-            subset=subset,
-            documents=documents,
-            tokenizer=tokenizer,
-            chat_template=chat_template,
-            revision=revision,
-            trust_remote_code=trust_remote_code,
             progress=True,
             cluster=cluster,
+            **options.keywords(shared, *shared),
         )
 
     finish_with(report, form, output, overwrite=overwrite, strict=strict)

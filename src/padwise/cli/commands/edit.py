@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from padwise.editing.add_tokens import AddedTokens
 
 
+@options.taking(*options.MODEL)
 def fix(
     model: options.Model,
     output: Annotated[
@@ -30,10 +31,7 @@ def fix(
     no_weights: options.NoWeights = False,
     ignore: options.Ignore = None,
     overwrite: options.Overwrite = False,
-    revision: options.Revision = None,
-    tokenizer: options.Tokenizer = None,
-    chat_template: options.ChatTemplate = None,
-    trust_remote_code: options.TrustRemoteCode = False,
+    **shared: Any,
 ) -> None:
     """Write a repaired copy of a model.
 
@@ -53,15 +51,13 @@ def fix(
         weights=not no_weights,
         ignore=ignore or (),
         overwrite=overwrite,
-        tokenizer=tokenizer,
-        chat_template=chat_template,
-        revision=revision,
-        trust_remote_code=trust_remote_code,
+        **shared,
     )
     print_trimmed(options.console(), list(repair_report(repair, is_written=not diff)))
     raise Exit(0 if repair.report.ok else 1)
 
 
+@options.taking(*options.MODEL)
 def add_tokens(
     model: options.Model,
     output: options.OutputFolder,
@@ -78,10 +74,7 @@ def add_tokens(
     ] = False,
     verify: Annotated[bool, Option("--verify", help="Load the result, and measure how far predictions moved.")] = False,
     overwrite: options.Overwrite = False,
-    revision: options.Revision = None,
-    tokenizer: options.Tokenizer = None,
-    chat_template: options.ChatTemplate = None,
-    trust_remote_code: options.TrustRemoteCode = False,
+    **shared: Any,
 ) -> None:
     """Add special tokens and their embedding rows.
 
@@ -90,17 +83,14 @@ def add_tokens(
     """
     added = padwise.add_tokens(
         model,
-        tokenizer,
-        tokens or [],
+        tokens=tokens or [],
         role=role,
         like=like,
         reinit=reinit,
         output=output,
         overwrite=overwrite,
         verify=verify,
-        chat_template=chat_template,
-        revision=revision,
-        trust_remote_code=trust_remote_code,
+        **shared,
     )
     options.print_summary(output, _lines(added, verify))
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from padwise.checkpoint.checkpoint import Checkpoint
 
 
+@options.taking("prompt_field", "messages_field", "no_template", "chat_template", *inference.OPTIONS)
 def generate(
     context: Context,
     model: options.WholeModel,
@@ -31,27 +32,7 @@ def generate(
     ] = False,
     max_batch_size: options.MaxBatchSize = 32,
     cache_gb: options.CacheGb = None,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
-    keep: options.Keep = None,
-    overwrite: options.Overwrite = False,
-    restart: options.Restart = False,
-    ray: options.Ray = None,
-    workers: options.Workers = None,
-    text_field: options.TextField = None,
-    prompt_field: options.PromptField = None,
-    messages_field: options.MessagesField = None,
-    encoding: options.Encoding = None,
-    data_format: options.DataFormat = None,
-    split: options.Split = None,
-    subset: options.Subset = None,
-    documents: options.Documents = False,
-    no_template: options.NoTemplate = False,
-    allow_control: options.AllowControl = None,
-    revision: options.Revision = None,
-    tokenizer: options.Tokenizer = None,
-    chat_template: options.ChatTemplate = None,
-    trust_remote_code: options.TrustRemoteCode = False,
+    **shared: Any,
 ) -> None:
     """Generate for each row, with continuous batching.
 
@@ -69,15 +50,7 @@ def generate(
         raise PadwiseError(f"{error}.") from error
 
     def start(checkpoint: "Checkpoint") -> Any:
-        generator = padwise.Generator(
-            checkpoint,
-            max_batch_size,
-            cache_gb=cache_gb,
-            device=device,
-            dtype=dtype,
-            allow_control=allow_control,
-            use_template=not no_template,
-        )
+        generator = padwise.Generator(checkpoint, max_batch_size, cache_gb=cache_gb, **inference.engine_options(shared))
         from padwise.jobs.generating import Generating
 
         return Generating(generator, settings)

@@ -3,9 +3,9 @@
 import warnings
 from collections.abc import Iterator
 from enum import Enum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Context, Option
+from typer import Option
 
 from padwise.cli import options
 from padwise.encoding.annotated_text import GARBLES_CALLS
@@ -24,8 +24,8 @@ class Overflow(str, Enum):
     drop = "drop"
 
 
+@options.taking(*options.COLUMNS, *options.FILES, *options.ENCODER, *options.MODEL)
 def pack(
-    context: Context,
     model: options.Model,
     data: options.Data,
     max_length: Annotated[int, Option(min=1, metavar="N", help="The most tokens in a row.")],
@@ -38,25 +38,10 @@ def pack(
     ] = None,
     ray: options.Ray = None,
     overwrite: options.Overwrite = False,
-    text_field: options.TextField = None,
-    pair_field: options.PairField = None,
-    prompt_field: options.PromptField = None,
-    completion_field: options.CompletionField = None,
-    messages_field: options.MessagesField = None,
-    encoding: options.Encoding = None,
-    data_format: options.DataFormat = None,
-    split: options.Split = None,
-    subset: options.Subset = None,
-    documents: options.Documents = False,
-    no_template: options.NoTemplate = False,
-    allow_control: options.AllowControl = None,
     allow_dropped: Annotated[
         bool, Option("--allow-dropped", help="Pack a chat even if its template drops part of it, or garbles a call.")
     ] = False,
-    revision: options.Revision = None,
-    tokenizer: options.Tokenizer = None,
-    chat_template: options.ChatTemplate = None,
-    trust_remote_code: options.TrustRemoteCode = False,
+    **shared: Any,
 ) -> None:
     """Tokenize, label and pack training data into Parquet.
 
@@ -71,14 +56,11 @@ def pack(
     from padwise.jobs.workers import Processes
     from padwise.records.source import Source
 
-    source = Source.of(data, options.read_options(context.params))
-    options.check_output(output, overwrite, source.files, [model, tokenizer, chat_template])
-    checkpoint = read_checkpoint(
-        model, tokenizer=tokenizer, chat_template=chat_template, revision=revision, trust_remote_code=trust_remote_code
-    )
-    checkpoint.require_readable()
+    source = Source.of(data, options.read_options(shared))
+    options.check_output(output, overwrite, source.files, options.model_parts(model, shared))
+    checkpoint = read_checkpoint(model, **options.keywords(shared, *options.MODEL))
     spec = build_spec(checkpoint)
-    encoder = RecordEncoder(checkpoint, spec, allow_control=allow_control, use_template=not no_template)
+    encoder = RecordEncoder(checkpoint, spec, **options.keywords(shared, *options.ENCODER))
     with options.cluster(ray, workers) as cluster:
         site = cluster or Processes(workers)
         summary = pack_rows(

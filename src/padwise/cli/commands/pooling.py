@@ -17,6 +17,7 @@ Prompt = Annotated[str | None, Option(metavar="TEXT", help="Put this before each
 PromptName = Annotated[str | None, Option(metavar="NAME", help="One of the model's prompts, such as query.")]
 
 
+@options.taking(*inference.OPTIONS)
 def embed(
     context: Context,
     model: options.WholeModel,
@@ -35,23 +36,7 @@ def embed(
     ] = None,
     max_length: MaxLength = None,
     max_batch_tokens: options.MaxBatchTokens = 1024,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
-    keep: options.Keep = None,
-    overwrite: options.Overwrite = False,
-    restart: options.Restart = False,
-    ray: options.Ray = None,
-    workers: options.Workers = None,
-    text_field: options.TextField = None,
-    encoding: options.Encoding = None,
-    data_format: options.DataFormat = None,
-    split: options.Split = None,
-    subset: options.Subset = None,
-    documents: options.Documents = False,
-    allow_control: options.AllowControl = None,
-    revision: options.Revision = None,
-    tokenizer: options.Tokenizer = None,
-    trust_remote_code: options.TrustRemoteCode = False,
+    **shared: Any,
 ) -> None:
     """Embed each row's text, with no padding.
 
@@ -60,7 +45,8 @@ def embed(
     """
     from padwise.jobs.kinds import EMBED
 
-    engine = _engine_options(context)
+    engine: dict[str, Any] = {"max_length": max_length, "max_batch_tokens": max_batch_tokens}
+    engine |= inference.engine_options(shared)
 
     def start(checkpoint: "Checkpoint") -> Any:
         embedder = padwise.Embedder(checkpoint, pooling, normalize=normalize, **engine)
@@ -71,6 +57,7 @@ def embed(
     inference.run(EMBED, context.params, start)
 
 
+@options.taking("pair_field", *inference.OPTIONS)
 def classify(
     context: Context,
     model: options.WholeModel,
@@ -87,24 +74,7 @@ def classify(
     ] = None,
     max_length: MaxLength = None,
     max_batch_tokens: options.MaxBatchTokens = 1024,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
-    keep: options.Keep = None,
-    overwrite: options.Overwrite = False,
-    restart: options.Restart = False,
-    ray: options.Ray = None,
-    workers: options.Workers = None,
-    text_field: options.TextField = None,
-    pair_field: options.PairField = None,
-    encoding: options.Encoding = None,
-    data_format: options.DataFormat = None,
-    split: options.Split = None,
-    subset: options.Subset = None,
-    documents: options.Documents = False,
-    allow_control: options.AllowControl = None,
-    revision: options.Revision = None,
-    tokenizer: options.Tokenizer = None,
-    trust_remote_code: options.TrustRemoteCode = False,
+    **shared: Any,
 ) -> None:
     """Classify each row's text, score its pair with a reranker, or find its entities.
 
@@ -112,7 +82,8 @@ def classify(
     """
     from padwise.jobs.kinds import CLASSIFY
 
-    engine = _engine_options(context)
+    engine: dict[str, Any] = {"max_length": max_length, "max_batch_tokens": max_batch_tokens}
+    engine |= inference.engine_options(shared)
 
     def start(checkpoint: "Checkpoint") -> Any:
         classifier = padwise.Classifier(checkpoint, aggregation=aggregation, stride=stride, **engine)
@@ -121,9 +92,3 @@ def classify(
         return Classifying(classifier, prompt, prompt_name)
 
     inference.run(CLASSIFY, context.params, start)
-
-
-def _engine_options(context: Context) -> dict[str, Any]:
-    return {
-        name: context.params[name] for name in ("max_length", "max_batch_tokens", "device", "dtype", "allow_control")
-    }

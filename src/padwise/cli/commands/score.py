@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from padwise.checkpoint.checkpoint import Checkpoint
 
 
+@options.taking(
+    "prompt_field", "completion_field", "messages_field", "no_template", "chat_template", *inference.OPTIONS
+)
 def score(
     context: Context,
     model: options.WholeModel,
@@ -28,31 +31,10 @@ def score(
     max_batch_tokens: Annotated[
         int, Option(min=1, metavar="N", help="The most tokens in one call of the model.")
     ] = 512,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
-    keep: options.Keep = None,
-    overwrite: options.Overwrite = False,
-    restart: options.Restart = False,
-    ray: options.Ray = None,
-    workers: options.Workers = None,
-    text_field: options.TextField = None,
     pair_field: Annotated[
         str | None, Option(metavar="COLUMN", help="The column of continuations, which are scored after the text.")
     ] = None,
-    prompt_field: options.PromptField = None,
-    completion_field: options.CompletionField = None,
-    messages_field: options.MessagesField = None,
-    encoding: options.Encoding = None,
-    data_format: options.DataFormat = None,
-    split: options.Split = None,
-    subset: options.Subset = None,
-    documents: options.Documents = False,
-    no_template: options.NoTemplate = False,
-    allow_control: options.AllowControl = None,
-    revision: options.Revision = None,
-    tokenizer: options.Tokenizer = None,
-    chat_template: options.ChatTemplate = None,
-    trust_remote_code: options.TrustRemoteCode = False,
+    **shared: Any,
 ) -> None:
     """Give each row's log-probability, and the perplexity of all.
 
@@ -67,10 +49,7 @@ def score(
             max_length=max_length,
             stride=stride,
             max_step_tokens=max_batch_tokens,
-            device=device,
-            dtype=dtype,
-            allow_control=allow_control,
-            use_template=not no_template,
+            **inference.engine_options(shared),
         )
         from padwise.jobs.scoring import Scoring
 

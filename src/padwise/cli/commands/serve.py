@@ -5,7 +5,7 @@ import sys
 import warnings
 from contextlib import closing
 from enum import Enum
-from typing import Annotated
+from typing import Annotated, Any
 
 from rich.console import Console
 from typer import Option
@@ -21,6 +21,7 @@ class ServedTask(str, Enum):
     rerank = "rerank"
 
 
+@options.taking(*options.DEVICE, "allow_control", *options.MODEL)
 def serve(
     model: options.WholeModel,
     host: Annotated[str, Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
@@ -42,14 +43,8 @@ def serve(
         float, Option(min=0, max=1000, metavar="MS", help="How long an input to embed or rerank waits for others.")
     ] = 2,
     pooling: options.Pooling = None,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
-    allow_control: options.AllowControl = None,
     ignore: options.Ignore = None,
-    revision: options.Revision = None,
-    tokenizer: options.Tokenizer = None,
-    chat_template: options.ChatTemplate = None,
-    trust_remote_code: options.TrustRemoteCode = False,
+    **shared: Any,
 ) -> None:
     """Serve a model behind OpenAI's API.
 
@@ -71,13 +66,7 @@ def serve(
         address, port = listener.getsockname()[:2]
         if not api_key and not ipaddress.ip_address(address).is_loopback:
             warnings.warn(f"Anyone who reaches {address} can use this server. Pass --api-key.", PadwiseWarning, 1)
-        checkpoint = read_checkpoint(
-            model,
-            tokenizer=tokenizer,
-            chat_template=chat_template,
-            revision=revision,
-            trust_remote_code=trust_remote_code,
-        )
+        checkpoint = read_checkpoint(model, **options.keywords(shared, *options.MODEL))
         checkpoint.require_runnable()
         checkpoint = checkpoint.with_weights()
         print_findings(padwise.check(checkpoint, ignore=ignore or ()), Console(stderr=True))
@@ -90,9 +79,7 @@ def serve(
             max_batch_tokens=max_batch_tokens,
             batch_wait=batch_wait_ms / 1000,
             cache_gb=cache_gb,
-            device=device,
-            dtype=dtype,
-            allow_control=allow_control,
+            **options.keywords(shared, *options.DEVICE, "allow_control"),
         )
         service = Service(checkpoint, name or model, engine, limits.max_body_bytes)
         listener.listen()

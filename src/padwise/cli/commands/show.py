@@ -3,9 +3,9 @@
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
 from padwise.cli import options
 from padwise.errors import DataError, PadwiseError, PadwiseWarning, RecordError
@@ -25,8 +25,8 @@ class Side(str, Enum):
     right = "right"
 
 
+@options.taking(*options.COLUMNS, *options.FILES, *options.ENCODER, *options.MODEL)
 def show(
-    context: Context,
     model: options.Model,
     texts: Annotated[list[str] | None, Argument(metavar="[TEXT]...", help="Texts, one for each row.")] = None,
     data: Annotated[str | None, Option(metavar="FILE", help="Take rows from this data.")] = None,
@@ -35,22 +35,7 @@ def show(
     task: Annotated[ShownTask | None, Option(help="What the batch is for; by default, what the model does.")] = None,
     padding_side: Annotated[Side | None, Option(help="By default, left for generate and else right.")] = None,
     max_length: Annotated[int | None, Option(min=1, metavar="N", help="Cut rows to this length.")] = None,
-    text_field: options.TextField = None,
-    pair_field: options.PairField = None,
-    prompt_field: options.PromptField = None,
-    completion_field: options.CompletionField = None,
-    messages_field: options.MessagesField = None,
-    encoding: options.Encoding = None,
-    data_format: options.DataFormat = None,
-    split: options.Split = None,
-    subset: options.Subset = None,
-    documents: options.Documents = False,
-    no_template: options.NoTemplate = False,
-    allow_control: options.AllowControl = None,
-    revision: options.Revision = None,
-    tokenizer: options.Tokenizer = None,
-    chat_template: options.ChatTemplate = None,
-    trust_remote_code: options.TrustRemoteCode = False,
+    **shared: Any,
 ) -> None:
     """Draw a batch, token by token.
 
@@ -68,11 +53,9 @@ def show(
         messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
         records = [("chat", Chat(messages, add_generation_prompt=len(texts) % 2 == 1))]
     if data:
-        records += _picked(Source.of([data], options.read_options(context.params)).rows(), row or [1])
+        records += _picked(Source.of([data], options.read_options(shared)).rows(), row or [1])
 
-    checkpoint = read_checkpoint(
-        model, tokenizer=tokenizer, chat_template=chat_template, revision=revision, trust_remote_code=trust_remote_code
-    )
+    checkpoint = read_checkpoint(model, **options.keywords(shared, *options.MODEL))
     console = options.console()
     drawing = draw_batch(
         checkpoint,
@@ -80,9 +63,8 @@ def show(
         task=task.value if task else None,
         padding_side=padding_side.value if padding_side else None,
         max_length=max_length,
-        allow_control=allow_control,
-        use_template=not no_template,
         width=console.width,
+        **options.keywords(shared, *options.ENCODER),
     )
     print_trimmed(console, list(drawing))
 

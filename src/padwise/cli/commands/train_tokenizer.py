@@ -1,7 +1,7 @@
 """`padwise train-tokenizer`."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from padwise.editing.tokenizer_training.train import TrainedTokenizer
 
 
+@options.taking("text_field", *options.FILES)
 def train_tokenizer(
     data: options.Data,
     output: options.OutputFolder,
@@ -37,12 +38,7 @@ def train_tokenizer(
     ] = None,
     lowercase: Annotated[bool, Option("--lowercase", help="Make an uncased WordPiece tokenizer.")] = False,
     overwrite: options.Overwrite = False,
-    text_field: options.TextField = None,
-    encoding: options.Encoding = None,
-    data_format: options.DataFormat = None,
-    split: options.Split = None,
-    subset: options.Subset = None,
-    documents: options.Documents = False,
+    **shared: Any,
 ) -> None:
     """Train a tokenizer with its special tokens in place.
 
@@ -61,14 +57,9 @@ def train_tokenizer(
         byte_fallback=byte_fallback,
         character_coverage=character_coverage,
         lowercase=lowercase,
-        text_field=text_field,
-        encoding=encoding,
-        data_format=data_format,
-        split=split,
-        subset=subset,
-        documents=documents,
         overwrite=overwrite,
         progress=True,
+        **shared,
     )
     options.print_summary(output, [*trained.read, *_lines(trained)])
 

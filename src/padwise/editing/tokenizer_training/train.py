@@ -10,6 +10,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, processors
 from tqdm.auto import tqdm
+from typing_extensions import Unpack
 
 from padwise.audit.measure.data.coverage import CharacterCoverage, ScriptLoss
 from padwise.batching.lengths import require_count
@@ -31,7 +32,7 @@ from padwise.encoding.annotated_text import AnnotatedText
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import PadwiseError, PadwiseWarning, require_one_of
 from padwise.locations.remote import local_path
-from padwise.records.columns import Fields
+from padwise.options import FileOptions, with_options
 from padwise.records.options import ReadOptions
 from padwise.records.outputs.folder import atomic_folder, check_folder_target
 from padwise.records.source import open_data
@@ -76,6 +77,7 @@ class TrainedTokenizer:
     read: tuple[tuple[str, str], ...] = ()
 
 
+@with_options
 def train_tokenizer(
     data: DataSource,
     output: str | os.PathLike[str],
@@ -90,13 +92,9 @@ def train_tokenizer(
     character_coverage: float | None = None,
     lowercase: bool = False,
     text_field: str | None = None,
-    encoding: str | None = None,
-    data_format: str | None = None,
-    split: str | None = None,
-    subset: str | None = None,
-    documents: bool = False,
     overwrite: bool = False,
     progress: bool = False,
+    **options: Unpack[FileOptions],
 ) -> TrainedTokenizer:
     """Train a tokenizer that `AutoTokenizer` loads, with its special tokens and chat template in place.
 
@@ -116,12 +114,6 @@ def train_tokenizer(
             0.9995.
         lowercase: For "wordpiece": lower the case of all text.
         text_field: The column that holds the text, where its name is not a usual one.
-        encoding: The encoding of text files, such as "cp1252". UTF-8 and UTF-16 need none.
-        data_format: The files' format, where their names do not give it: "json", "csv", "tsv", "plain-tsv", "parquet",
-            "arrow" or "text".
-        split: The split to read from a folder or a hub data set. By default "train", or the only one.
-        subset: The subset to read, for a data set that has several.
-        documents: Read each text file as one row, and not as a row for each line.
         overwrite: Replace `output` if it exists, with all that is in it.
         progress: Show a progress bar on standard error.
     """
@@ -137,14 +129,14 @@ def train_tokenizer(
     if vocab_size <= len(family.specials):
         raise too_small(vocab_size, None)
     family.require_room(vocab_size)
-    options = TrainingOptions(family, vocab_size, byte_fallback is not False, character_coverage or 0.9995, lowercase)
+    training = TrainingOptions(family, vocab_size, byte_fallback is not False, character_coverage or 0.9995, lowercase)
 
-    rows, source = open_data(data, ReadOptions(data_format, split, subset, documents, Fields(text_field), encoding))
+    rows, source = open_data(data, ReadOptions.of(text_field=text_field, **options))
     inputs = filter(None, map(local_path, source.files if source else ()))
     check_folder_target(output := Path(output).expanduser(), overwrite=overwrite, inputs=inputs)
     with tqdm(rows, "Reading", unit=" rows", leave=False, delay=1, disable=None if progress else True) as counted:
         corpus = Corpus(counted, family.specials)
-        tokenizer, model_file = _train(algorithm, corpus, options)
+        tokenizer, model_file = _train(algorithm, corpus, training)
     ids = _put_specials(tokenizer, family)
     with atomic_folder(output, overwrite=overwrite) as folder:
         _save(folder, tokenizer, model_file, family, ids)
@@ -219,7 +211,6 @@ def _save(folder: Path, tokenizer: Tokenizer, model_file: bytes | None, preset: 
 def _try_out(folder: Path, corpus: Corpus) -> HeldOut | None:
     """With the tokenizer that transformers loads from the files."""
     checkpoint = read_checkpoint(folder)
-    checkpoint.require_readable()
     pipeline = RecordEncoder(checkpoint, build_spec(checkpoint)).pipeline
     texts = [(row, AnnotatedText(text, content=(text,))) for row, texts in corpus.held for text in texts]
     tokenized = pipeline.tokenize([annotated for _, annotated in texts])

@@ -1,7 +1,6 @@
 """`Generator`: many prompts at once, each with the result that it gets alone."""
 
 import itertools
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -12,12 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from padwise.batching.lengths import require_count
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.encoding.control import AllowControl
 from padwise.errors import ModelError, PadwiseError, RecordError, first_line
+from padwise.options import ModelOptions, with_options
 from padwise.runtime.generation.device_sampling import choose_on_device
 from padwise.runtime.generation.engine import Callbacks, Engine
 from padwise.runtime.generation.generation_config import read_decoding
@@ -41,9 +42,9 @@ from padwise.runtime.model_watch import ModelWatch, without_autocast
 from padwise.runtime.paged.model import paged_model
 from padwise.runtime.paged.sequence import Sequence
 from padwise.runtime.self_test import reason_for
-from padwise.sources import TokenizerSource
 
 
+@with_options
 class Generator:
     """Continuous batching for a Hugging Face model. A loaded model is left as it is, and run as it is at each call.
 
@@ -69,10 +70,6 @@ class Generator:
             rendered. By default such text is encoded as ordinary text.
         use_template: Whether a prompt and its answer become a chat, if the model has a template. Otherwise they are
             joined as plain text.
-        tokenizer: A hub id, a path or a loaded tokenizer, to use in place of the model's own.
-        chat_template: A Jinja template, as text or as a file's path, to use in place of the model's own.
-        revision: The branch, tag or commit of a hub model.
-        trust_remote_code: Run Python code that comes with the model. Without this, none runs.
     """
 
     def __init__(
@@ -88,23 +85,14 @@ class Generator:
         tuned: bool = True,
         allow_control: AllowControl = None,
         use_template: bool = True,
-        tokenizer: TokenizerSource | None = None,
-        chat_template: str | os.PathLike[str] | None = None,
-        revision: str | None = None,
-        trust_remote_code: bool = False,
+        **options: Unpack[ModelOptions],
     ) -> None:
         require_count("max_batch_size", max_batch_size)
         require_count("max_step_tokens", max_step_tokens)
         require_count("cache_tokens", 1 if cache_tokens is None else cache_tokens)
         if cache_gb is not None and not 0 < cache_gb < float("inf"):
             raise PadwiseError(f"cache_gb must be above 0, not {cache_gb}.")
-        checkpoint = read_checkpoint(
-            model,
-            tokenizer=tokenizer,
-            chat_template=chat_template,
-            revision=revision,
-            trust_remote_code=trust_remote_code,
-        )
+        checkpoint = read_checkpoint(model, **options)
         self.max_batch_size, self._max_step_tokens = max_batch_size, max_step_tokens
         self._cache_gb, self._cache_tokens = cache_gb, cache_tokens
         self._device, self._dtype, self._tuned = device, dtype, tuned

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
+from typing_extensions import Unpack
 
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.heads import Head, read_head
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.encoding.control import AllowControl
 from padwise.errors import ModelError, PadwiseError, require_one_of
+from padwise.options import ModelOptions, with_options
 from padwise.runtime.model_watch import ModelWatch
 from padwise.runtime.pooling.activations import Activation, identity, named_activation, sigmoid, softmax
 from padwise.runtime.pooling.entities import AGGREGATIONS, Entity, EntityFinder
@@ -23,7 +25,6 @@ from padwise.runtime.pooling.sentence_config import SentenceConfig, read_sentenc
 from padwise.runtime.pooling.steps import SCORES, read_step
 from padwise.runtime.pooling.tagger import Tagger
 from padwise.runtime.pooling.unsupported import refusing
-from padwise.sources import TokenizerSource
 
 _WINDOW_OVERLAP = 4  # by default, a token classifier's windows share one part in so many
 
@@ -48,6 +49,7 @@ class Classification:
     entities: list[Entity] | None = None
 
 
+@with_options
 class Classifier:
     """Classifies texts, scores pairs of a query and a document, or finds entities, in flat batches.
 
@@ -73,9 +75,6 @@ class Classifier:
         tuned: On a CPU in float32, use padwise's own kernels. Their first use compiles them, in about half a minute.
         allow_control: Control tokens that content may write by spelling them, or "all" for text that is already
             rendered. By default such text is encoded as ordinary text.
-        tokenizer: A hub id, a path or a loaded tokenizer, to use in place of the model's own.
-        revision: The branch, tag or commit of a hub model.
-        trust_remote_code: Run Python code that comes with the model. Without this, none runs.
     """
 
     def __init__(
@@ -90,15 +89,14 @@ class Classifier:
         dtype: str | torch.dtype | None = None,
         tuned: bool = True,
         allow_control: AllowControl = None,
-        tokenizer: TokenizerSource | None = None,
-        revision: str | None = None,
-        trust_remote_code: bool = False,
+        **options: Unpack[ModelOptions],
     ) -> None:
         require_one_of("aggregation", aggregation, (*AGGREGATIONS, None))
         if stride is not None and (type(stride) is not int or stride < 0):
             raise PadwiseError(f"stride is a number of tokens, not {stride!r}.")
-        tokenizer = own_tokenizer(model) if tokenizer is None else tokenizer
-        checkpoint = read_checkpoint(model, tokenizer=tokenizer, revision=revision, trust_remote_code=trust_remote_code)
+        if options.get("tokenizer") is None:
+            options["tokenizer"] = own_tokenizer(model)
+        checkpoint = read_checkpoint(model, **options)
         self._options = RunnerOptions(max_length, max_batch_tokens, device, dtype, tuned, allow_control)
         self._aggregation, self._stride = aggregation, stride
         self._watch = ModelWatch(checkpoint)

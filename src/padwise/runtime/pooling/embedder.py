@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from typing_extensions import Unpack
 
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.encoding.control import AllowControl
 from padwise.errors import ModelError, require_one_of
+from padwise.options import ModelOptions, with_options
 from padwise.runtime.model_watch import ModelWatch
 from padwise.runtime.pooling.loaded_modules import own_tokenizer
 from padwise.runtime.pooling.opening import RunnerOptions, open_runner
@@ -21,9 +23,9 @@ from padwise.runtime.pooling.sentence_config import SentenceConfig, read_sentenc
 from padwise.runtime.pooling.steps import SENTENCE, TOKENS, Step, normalized, pooling_step, read_step
 from padwise.runtime.pooling.text_settings import TASKS
 from padwise.runtime.pooling.unsupported import refusing
-from padwise.sources import TokenizerSource
 
 
+@with_options
 class Embedder:
     """Embeds texts in flat batches. A loaded model is left as it is, and run as it is at each call.
 
@@ -46,9 +48,6 @@ class Embedder:
         tuned: On a CPU in float32, use padwise's own kernels. Their first use compiles them, in about half a minute.
         allow_control: Control tokens that content may write by spelling them, or "all" for text that is already
             rendered. By default such text is encoded as ordinary text.
-        tokenizer: A hub id, a path or a loaded tokenizer, to use in place of the model's own.
-        revision: The branch, tag or commit of a hub model.
-        trust_remote_code: Run Python code that comes with the model. Without this, none runs.
     """
 
     def __init__(
@@ -63,13 +62,12 @@ class Embedder:
         dtype: str | torch.dtype | None = None,
         tuned: bool = True,
         allow_control: AllowControl = None,
-        tokenizer: TokenizerSource | None = None,
-        revision: str | None = None,
-        trust_remote_code: bool = False,
+        **options: Unpack[ModelOptions],
     ) -> None:
         require_one_of("pooling", pooling, ("cls", "mean", "last", None))
-        tokenizer = own_tokenizer(model) if tokenizer is None else tokenizer
-        checkpoint = read_checkpoint(model, tokenizer=tokenizer, revision=revision, trust_remote_code=trust_remote_code)
+        if options.get("tokenizer") is None:
+            options["tokenizer"] = own_tokenizer(model)
+        checkpoint = read_checkpoint(model, **options)
         self._pooling, self._normalize = pooling, normalize
         self._options = RunnerOptions(max_length, max_batch_tokens, device, dtype, tuned, allow_control)
         self._watch = ModelWatch(checkpoint)

@@ -1,7 +1,6 @@
 """`Scorer`: how likely a model finds a text, a continuation or an assistant's turns."""
 
 import math
-import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -13,6 +12,7 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel
+from typing_extensions import Unpack
 
 from padwise.batching.lengths import require_count
 from padwise.checkpoint.checkpoint import Checkpoint
@@ -20,6 +20,7 @@ from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.encoding.control import AllowControl
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import ModelError, PadwiseError, PadwiseWarning, RecordError
+from padwise.options import ModelOptions, with_options
 from padwise.records.record import Single, sequences_of, without_other_answers
 from padwise.runtime.kernels.invariance import batch_invariant
 from padwise.runtime.kernels.layers import can_tune
@@ -31,7 +32,6 @@ from padwise.runtime.scoring.items import encode, record_of
 from padwise.runtime.scoring.prefix_tree import PrefixTree
 from padwise.runtime.scoring.windows import Window
 from padwise.runtime.self_test import reason_for
-from padwise.sources import TokenizerSource
 
 _ITEMS_AT_A_TIME = 4096  # among which common beginnings are looked for
 
@@ -53,6 +53,7 @@ class Score:
     error: str | None = None
 
 
+@with_options
 class Scorer:
     """Log-probabilities under a language model. Items that begin alike compute that beginning once.
 
@@ -75,10 +76,6 @@ class Scorer:
             rendered. By default such text is encoded as ordinary text.
         use_template: Whether a row's prompt and answer become a chat, if the model has a template. Otherwise they are
             joined as plain text, as a pair always is.
-        tokenizer: A hub id, a path or a loaded tokenizer, to use in place of the model's own.
-        chat_template: A Jinja template, as text or as a file's path, to use in place of the model's own.
-        revision: The branch, tag or commit of a hub model.
-        trust_remote_code: Run Python code that comes with the model. Without this, none runs.
     """
 
     def __init__(
@@ -93,20 +90,11 @@ class Scorer:
         tuned: bool = True,
         allow_control: AllowControl = None,
         use_template: bool = True,
-        tokenizer: TokenizerSource | None = None,
-        chat_template: str | os.PathLike[str] | None = None,
-        revision: str | None = None,
-        trust_remote_code: bool = False,
+        **options: Unpack[ModelOptions],
     ) -> None:
         for name, count in (("max_length", max_length), ("stride", stride), ("max_step_tokens", max_step_tokens)):
             require_count(name, 1 if count is None else count)
-        checkpoint = read_checkpoint(
-            model,
-            tokenizer=tokenizer,
-            chat_template=chat_template,
-            revision=revision,
-            trust_remote_code=trust_remote_code,
-        )
+        checkpoint = read_checkpoint(model, **options)
         checkpoint.require_backend()
         self._given_lengths, self._max_step_tokens = (max_length, stride), max_step_tokens
         self._device, self._dtype, self._tuned = device, dtype, tuned

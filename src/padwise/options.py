@@ -1,0 +1,93 @@
+"""The keyword arguments that several functions take alike. Each group is declared and documented once, here."""
+
+import inspect
+import os
+import textwrap
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, TypedDict, TypeVar, cast, get_args
+
+from padwise.sources import TokenizerSource
+
+
+class ModelOptions(TypedDict, total=False):
+    """How to read a model."""
+
+    tokenizer: Annotated[TokenizerSource | None, "A hub id, a path or a loaded tokenizer, in place of the model's own."]
+    chat_template: Annotated[
+        str | os.PathLike[str] | None, "A Jinja template, as text or as a file's path, in place of the model's own."
+    ]
+    revision: Annotated[str | None, "The branch, tag or commit of a hub model."]
+    trust_remote_code: Annotated[bool, "Run Python code that comes with the model. Without this, none runs."]
+
+
+class ColumnOptions(TypedDict, total=False):
+    """Which of a row's columns to read."""
+
+    text_field: Annotated[
+        str | None,
+        "The column that holds the text, where its name is not a usual one. This and the other columns may be a path "
+        'into a nested value, such as "instances.0.output".',
+    ]
+    pair_field: Annotated[str | None, "The column that holds the second text of a pair."]
+    prompt_field: Annotated[str | None, "The column that holds the prompt."]
+    completion_field: Annotated[str | None, "The column that holds the answer to the prompt."]
+    messages_field: Annotated[str | None, "The column that holds a chat."]
+
+
+class FileOptions(TypedDict, total=False):
+    """Which data files to read, and how."""
+
+    encoding: Annotated[str | None, 'The encoding of text files, such as "cp1252". UTF-8 and UTF-16 need none.']
+    data_format: Annotated[
+        str | None,
+        """The files' format, where their names do not give it: "json", "csv", "tsv", "plain-tsv", "parquet", """
+        '"arrow" or "text".',
+    ]
+    split: Annotated[
+        str | None, 'The split to read from a folder or a hub data set. By default "train", or the only one.'
+    ]
+    subset: Annotated[str | None, "The subset to read, for a data set that has several."]
+    documents: Annotated[bool, "Read each text file as one row, and not as a row for each line."]
+
+
+class EncodingOptions(ColumnOptions, ModelOptions):
+    """What `SafeTokenizer` takes."""
+
+
+class CheckOptions(ColumnOptions, FileOptions, ModelOptions):
+    """What `check` takes."""
+
+
+_Callable = TypeVar("_Callable", bound=Callable[..., Any])
+
+
+def with_options(function: _Callable) -> _Callable:
+    """Show the group in `**options: Unpack[Group]` by name, in the signature and the docstring that `help()` reads."""
+    target = function.__init__ if isinstance(function, type) else function  # type: ignore[misc]
+    (group,) = get_args(target.__annotations__["options"])
+    described = {name: get_args(hint) for name, hint in group.__annotations__.items()}
+    spell_out(target, {name: kind for name, (kind, _) in described.items()})
+    lines = (textwrap.fill(f"{name}: {text}", 112, subsequent_indent="    ") for name, (_, text) in described.items())
+    function.__doc__ = inspect.cleandoc(function.__doc__ or "") + "\n" + textwrap.indent("\n".join(lines), "    ")
+    return function
+
+
+def spell_out(function: Any, kinds: Mapping[str, Any]) -> None:
+    """Put keyword parameters in the place of a function's last, `**options`. A switch is off, and any other is None."""
+    signature = inspect.signature(function)
+    added = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=_default(kind), annotation=kind)
+        for name, kind in kinds.items()
+    ]
+    function.__signature__ = signature.replace(parameters=[*list(signature.parameters.values())[:-1], *added])
+    function.__annotations__ |= kinds
+
+
+def _default(kind: Any) -> bool | None:
+    return False if bool in (kind, *get_args(kind)[:1]) else None
+
+
+def split_options(options: Mapping[str, Any]) -> tuple[ModelOptions, dict[str, Any]]:
+    """Part the options on the model from all the others."""
+    of_model = {name: value for name, value in options.items() if name in ModelOptions.__annotations__}
+    return cast(ModelOptions, of_model), {name: value for name, value in options.items() if name not in of_model}
