@@ -1,7 +1,6 @@
-"""All that differs between the versions of transformers that padwise admits, and all that it takes from their insides.
+"""All that differs between the versions of transformers that padwise admits, and the private parts of its models.
 
-Elsewhere padwise uses only what transformers exports, and what is the same from 5.5 on. Each function here imports for
-itself, so that importing this module loads neither transformers nor torch.
+Each function here imports for itself, so that importing this module loads neither transformers nor torch.
 """
 
 import inspect

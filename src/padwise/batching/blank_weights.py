@@ -1,6 +1,7 @@
 """Lend a model random weights for a self-test, wherever its own would hide what it does once it is loaded or trained.
 
 No signal passes a weight that is still zero, so a test would take any model for causal and any pad for harmless.
+The weights are swapped in the private tables of torch's modules.
 """
 
 from collections.abc import Iterator

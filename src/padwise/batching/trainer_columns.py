@@ -1,8 +1,8 @@
 """Make transformers' Trainer keep the columns that a padwise collator reads.
 
 Trainer removes each column that the model's `forward` does not name, before its collator sees a row. A collator cannot
-tell that a loss mask or a packed row's lengths are gone, and Trainer offers it no hook. So Trainer's two methods that
-remove columns are wrapped. They behave as before for a trainer with any other collator.
+tell that a loss mask or a packed row's lengths are gone, and Trainer offers it no hook. So Trainer's two private
+methods that remove columns are wrapped. They behave as before for a trainer with any other collator.
 """
 
 import inspect

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from gguf import TokenType
 from tokenizers import Tokenizer
 
 from padwise.checkpoint.chat.form import MessageForm
@@ -21,7 +22,7 @@ from padwise.checkpoint.files import (
     with_weights,
     without_weights,
 )
-from padwise.checkpoint.gguf.file import USER_DEFINED, Gguf
+from padwise.checkpoint.gguf.file import Gguf
 from padwise.checkpoint.gguf.vocabulary import Vocabulary
 from padwise.checkpoint.origin import model_origin
 from padwise.checkpoint.sentence_modules import MODULES, SentenceModules, read_sentence_modules
@@ -187,7 +188,9 @@ class Checkpoint:
     def added_tokens(self) -> dict[str, AddedToken]:
         """The tokens that are matched in text before the vocabulary is."""
         if self.tokenizer is None and (own := self._gguf_vocabulary):
-            return {text: AddedToken(i, own.type_of(i) != USER_DEFINED) for i, text in own.added_tokens.items()}
+            return {
+                text: AddedToken(i, own.type_of(i) != TokenType.USER_DEFINED) for i, text in own.added_tokens.items()
+            }
         if self.tokenizer is None:
             declared = self.tokenizer_files.document(TOKENIZER_CONFIG).get("added_tokens_decoder", {})
             return {t["content"]: AddedToken(int(i), bool(t.get("special"))) for i, t in declared.items()}

@@ -1,4 +1,4 @@
-"""Where generation stops: the ids that a model's files configure, and those at which its output really ends."""
+"""Where a turn or a text ends: the ids that a model's files configure, and those at which its output really ends."""
 
 from padwise.checkpoint.chat.format import ChatFormat, Ending
 from padwise.checkpoint.checkpoint import Checkpoint
@@ -35,6 +35,17 @@ def turn_ends(checkpoint: Checkpoint) -> tuple[str, ...]:
     """The markers with which the template closes a reply."""
     chat = checkpoint.chat
     return chat.reply.closing if isinstance(chat, ChatFormat) and chat.reply else ()
+
+
+def ending_ids(checkpoint: Checkpoint) -> frozenset[int]:
+    """Return each id that may end the model's output: a stop id, or any marker with which a reply is closed."""
+    closing = (token_id for token_id in map(checkpoint.id_of, turn_ends(checkpoint)) if token_id is not None)
+    return frozenset([*effective_stop_ids(checkpoint), *closing])
+
+
+def output_ends(checkpoint: Checkpoint) -> set[str]:
+    """Return the texts with which the model ends its output: its turn ends, or else its EOS."""
+    return {*turn_ends(checkpoint)} or {text for text in [checkpoint.role_texts.get("eos")] if text}
 
 
 def tokenizer_eos(checkpoint: Checkpoint) -> tuple[int, ...]:

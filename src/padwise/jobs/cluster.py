@@ -1,4 +1,7 @@
-"""Apply a function to shards on a Ray cluster. One task reads each file, and all the workers share its shards."""
+"""Apply a function to shards on a Ray cluster. One task reads each file, and all the workers share its shards.
+
+A local cluster is started without one of Ray's processes, by replacing a private method.
+"""
 
 import logging
 import os

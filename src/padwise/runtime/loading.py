@@ -2,8 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from types import CellType, FunctionType, MethodType
@@ -16,8 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from padwise.checkpoint.architecture import Architecture, rope_limit
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.heads import Head
-from padwise.checkpoint.loaded.stand_in import CopyingBeforeWrites
-from padwise.checkpoint.loading import quiet_transformers
+from padwise.checkpoint.loaded.stand_in import CopyingBeforeWrites, keeping_layers
 from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.errors import (
     ModelError,
@@ -30,6 +28,7 @@ from padwise.errors import (
 from padwise.runtime.adapters import require_no_steering
 from padwise.runtime.models import load_weights, transformers_model
 from padwise.runtime.unpad.wrapping import replaced_forwards, unwrap
+from padwise.torch_compat import remove_mixed_precision
 from padwise.transformers_compat import set_plain_attention
 
 Use = Literal["generate", "embed", "classify", "tag"]
@@ -82,8 +81,7 @@ def copy_sharing_weights(model: PreTrainedModel) -> PreTrainedModel:
     left = (each for module in model.modules() for each in (*vars(module).values(), *module.buffers(recurse=False)))
     shared |= {id(each): each.detach().clone() for each in left if isinstance(each, Tensor) and not each.is_leaf}
     twin = copy.deepcopy(model, shared)
-    if own := vars(twin).pop("_original_forward", None):  # where accelerate keeps it, once it adds mixed precision
-        twin.forward = own
+    remove_mixed_precision(twin)
     shared |= {key: _calling_the_copy(each, shared) for key, each in replaced_forwards(model, twin).items()}
     unwrap(twin)
     for module in twin.modules():
@@ -125,19 +123,6 @@ def _settle_weights(model: PreTrainedModel) -> None:
     """Run the model once, and give it its own copy of each weight that it writes to, as RWKV does for inference."""
     with suppress_unless_out_of_memory(), torch.no_grad(), keeping_layers(model), CopyingBeforeWrites():
         model(input_ids=torch.ones(1, 2, dtype=torch.long, device=model.device))
-
-
-@contextmanager
-def keeping_layers(model: PreTrainedModel) -> Iterator[None]:
-    """Put back any layers that a call replaces. On a short input, BigBird gives up its sparse attention for good."""
-    before = {module: vars(module) | {"_modules": dict(module._modules)} for module in model.modules()}
-    try:
-        with quiet_transformers():  # which would say so for each input
-            yield
-    finally:
-        if list(model.modules()) != list(before):
-            for module, attributes in before.items():
-                vars(module).update(attributes)
 
 
 def context_of(config: PreTrainedConfig, spec: TokenSpec) -> int:

@@ -8,9 +8,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from padwise.batching.alone import Gap, sample_sequences
+from padwise.checkpoint.loaded.stand_in import keeping_layers
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import raise_if_out_of_memory
-from padwise.runtime.loading import keeping_layers
 
 NOT_A_NUMBER = "the model's output is not a number. Run it in float32 or bfloat16, and check its weights"
 LOOKS_AHEAD = "the model sees the tokens that it would score, or how many they are. Give a causal language model"

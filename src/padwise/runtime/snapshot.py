@@ -1,7 +1,7 @@
 """Tell whether a loaded model has changed, in far less time than it takes to run it.
 
 torch counts the writes to a tensor, but not those through `.data`, which optimizers and PEFT's merge make too. So some
-of the values themselves are compared.
+of the values themselves are compared. For speed, this reads the private tables of torch's modules.
 """
 
 import copy

@@ -27,7 +27,7 @@ from padwise.audit.rules.batch_runner import BatchAudit
 from padwise.audit.rules.model.files import is_complete
 from padwise.audit.rules.registry import require_known
 from padwise.audit.rules.rule import Stage
-from padwise.audit.rules.runner import MODEL_STAGES, apply_rules, joined
+from padwise.audit.rules.runner import MODEL_STAGES, apply_rules, without_repeats
 from padwise.audit.rules.subject import NO_DATA, Subject
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.files import TOKENIZER_CONFIG
@@ -152,7 +152,7 @@ def check(
 
     subject = Subject(checkpoint, spec, max_lost, scan, measured, server=served, compared_with=release)
     stages = [*MODEL_STAGES, *([Stage.SERVER] if served else []), *([Stage.RELEASE] if release else [])]
-    findings, skipped = joined(apply_rules(subject, ignore, stages), audit.outcome)
+    findings, skipped = without_repeats(apply_rules(subject, ignore, stages), audit.outcome)
     probe = None if isinstance(measured.probe, str) else measured.probe
     is_broken = checkpoint.tokenizer is None and (
         checkpoint.unreadable or checkpoint.tokenizer_files.document(TOKENIZER_CONFIG)

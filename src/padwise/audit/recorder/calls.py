@@ -1,4 +1,4 @@
-"""What a model is called with, and how it runs."""
+"""What a model is called with, and how it runs. transformers keeps the name of its attention private."""
 
 from __future__ import annotations
 

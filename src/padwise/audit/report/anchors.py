@@ -1,6 +1,5 @@
 """The file and line of the repository at which a finding is shown."""
 
-import json
 import os
 import re
 from collections import Counter
@@ -9,9 +8,9 @@ from pathlib import Path
 
 from padwise.audit.finding import Finding, Location
 from padwise.audit.model_paths import ModelPaths
+from padwise.checkpoint.json_text import line_of
 from padwise.locations.remote import is_uri, local_path
 
-_JSON_PART = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?|[{}\[\]]')
 _SECRETS_OF_A_URI = re.compile(r"(?<=://)[^/]*@|\?.*")
 
 
@@ -55,7 +54,7 @@ def _anchor(location: Location, paths: ModelPaths, root: Path) -> Anchor:
         return Anchor(_SECRETS_OF_A_URI.sub("", name) if is_uri(name) else name, location.line or 1, False, location)
     line = location.line or 1
     if not is_row and location.key and location.file in paths.by_name and path.suffix == ".json":
-        line = _line_of(location.key, path.read_text("utf-8", "replace"))
+        line = line_of(path.read_text("utf-8", "replace"), location.key.split("."))
     # A file may be a link into a cache, and the repository may itself be reached through a link.
     for spelling in (path.parent.resolve() / path.name, Path(os.path.normpath(path.absolute()))):
         if spelling.is_relative_to(root):
@@ -66,18 +65,3 @@ def _anchor(location: Location, paths: ModelPaths, root: Path) -> Anchor:
 def _repository() -> Path:
     here = Path.cwd()
     return next((folder for folder in (here, *here.parents) if (folder / ".git").exists()), here)
-
-
-def _line_of(key: str, text: str) -> int:
-    """Of a key such as `text_config.pad_token_id`; if it is missing, of the object that it would be in."""
-    wanted, depth, matched, offset = key.split("."), 0, 0, 0
-    for part in _JSON_PART.finditer(text):
-        if part[1] is None:
-            depth += 1 if part[0] in "{[" else -1
-            if depth <= matched:
-                break
-        elif part[2] and depth == matched + 1 and part[1] == json.dumps(wanted[matched], ensure_ascii=False):
-            matched, offset = matched + 1, part.start()
-            if matched == len(wanted):
-                break
-    return text.count("\n", 0, offset) + 1

@@ -15,7 +15,7 @@ from padwise.audit.measure.batch.places import Places
 from padwise.audit.measure.evidence import MAX_LOCATIONS, Evidence
 from padwise.audit.measure.reference.reference import Reference
 from padwise.audit.rules.rule import Rule, Stage
-from padwise.audit.rules.runner import Outcome, joined, run_rules
+from padwise.audit.rules.runner import Outcome, run_rules, without_repeats
 from padwise.audit.rules.subject import Needs, Subject
 from padwise.wording import count
 
@@ -57,7 +57,7 @@ class BatchAudit:
             if rest := len(faults[_MOST_FINDINGS:]):
                 message = f"{findings[-1].message} This rule also found {count(rest, 'rarer fault')}."
                 findings[-1] = replace(findings[-1], message=message)
-        return joined((findings, self.skipped))
+        return without_repeats((findings, self.skipped))
 
     def _finding(self, fault: Fault) -> Finding:
         found = self.faults[fault]

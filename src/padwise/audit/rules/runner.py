@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from padwise.audit.finding import SEVERITIES, Finding, Skipped
+from padwise.audit.finding import SEVERITIES, Finding, Severity, Skipped
 from padwise.audit.ignores import IGNORED_IN_SOME_FILES, FileIgnores
 from padwise.audit.model_paths import ModelPaths
 from padwise.audit.rules.ownership import with_owner
@@ -48,18 +48,7 @@ def apply_rules(subject: Subject, ignore: Collection[str], stages: Collection[St
         for finding in _outside_ignored_files(rule, subject, file_ignores):
             yield with_owner(finding, subject.checkpoint, base)
 
-    findings, skipped = run_rules(subject, ignore, stages, findings_of)
-    return joined((_told_once(findings), skipped))
-
-
-def _told_once(findings: Iterable[Finding]) -> list[Finding]:
-    """Findings that say the same become one, with the places of all."""
-    merged: dict[tuple[str, str], Finding] = {}
-    for finding in findings:
-        first = merged.setdefault(key := (finding.rule, finding.message), finding)
-        if first is not finding:
-            merged[key] = replace(first, locations=tuple(dict.fromkeys(first.locations + finding.locations)))
-    return list(merged.values())
+    return without_repeats(run_rules(subject, ignore, stages, findings_of))
 
 
 def _outside_ignored_files(rule: Rule, subject: Subject, ignores: FileIgnores) -> Iterator[Finding]:
@@ -78,18 +67,19 @@ def _outside_ignored_files(rule: Rule, subject: Subject, ignores: FileIgnores) -
         raise Skip(IGNORED_IN_SOME_FILES)
 
 
-def joined(*outcomes: Outcome) -> Outcome:
-    """With the worst finding first. A rule that found something does not count as skipped.
+def without_repeats(*outcomes: Outcome) -> Outcome:
+    """Join outcomes so that each fault is told once, with the worst first.
 
-    Where a rule has a check at two stages, a finding is left out if an earlier outcome has one as bad from that rule.
+    Findings that say the same become one, with the places of all. A finding is left out if an earlier outcome has one
+    as bad from the same rule. A rule that found something is not listed as skipped.
     """
-    findings: list[Finding] = []
+    kept: dict[tuple[str, Severity, str], Finding] = {}
     for found, _ in outcomes:
-        told = {
-            (each.rule, severity) for each in findings for severity in SEVERITIES[SEVERITIES.index(each.severity) :]
-        }
-        findings += [each for each in found if (each.rule, each.severity) not in told]
-    skipped = [each for _, left_out in outcomes for each in left_out]
-    raised = {finding.rule for finding in findings}
-    findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
-    return findings, [each for each in dict.fromkeys(skipped) if each.rule not in raised]
+        told = {(name, lesser) for name, severity, _ in kept for lesser in SEVERITIES[SEVERITIES.index(severity) :]}
+        for finding in (each for each in found if (each.rule, each.severity) not in told):
+            first = kept.setdefault(key := (finding.rule, finding.severity, finding.message), finding)
+            if first is not finding:
+                kept[key] = replace(first, locations=tuple(dict.fromkeys(first.locations + finding.locations)))
+    raised = {finding.rule for finding in kept.values()}
+    skipped = [each for _, left_out in outcomes for each in left_out if each.rule not in raised]
+    return sorted(kept.values(), key=lambda each: SEVERITIES.index(each.severity)), list(dict.fromkeys(skipped))

@@ -15,7 +15,7 @@ from padwise.checkpoint.chat.probe import (
     RESULT,
     SYSTEM,
     TOOLS,
-    Probe,
+    FittedTemplate,
     after,
     calling,
     learn_form,
@@ -73,7 +73,7 @@ class ChatFormat:
 
 def learn_format(template: ChatTemplate, added_tokens: Collection[str]) -> ChatFormat:
     """Raises `TemplateError` if the template cannot render a user and assistant exchange."""
-    probe = Probe(template, learn_form(template))
+    probe = FittedTemplate(template, learn_form(template))
     exchange = [say("user", ASK), say("assistant", REPLY)]
     two_rounds = [*exchange, say("user", ASK_AGAIN), say("assistant", REPLY_AGAIN)]
 

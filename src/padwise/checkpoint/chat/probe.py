@@ -39,12 +39,17 @@ def after(text: str, anchor: str) -> str:
 
 
 @dataclass(frozen=True)
-class Probe:
+class FittedTemplate:
+    """A template with the form of messages that it wants. It renders text to look at, and `ChatRenderer` to encode."""
+
     template: ChatTemplate
     form: MessageForm
 
-    def render_or_raise(self, messages: Sequence[Message], tools: Any = None, prompt: bool = False) -> str:
-        return self.template.render(_spelled_out(self.form.fit(messages)), self.form.fit_tools(tools), prompt)
+    def render_or_raise(
+        self, messages: Sequence[Message], tools: Any = None, prompt: bool = False, variables: Any = None
+    ) -> str:
+        fitted = _spelled_out(self.form.fit(messages))
+        return self.template.render(fitted, self.form.fit_tools(tools), prompt, variables)
 
     def render(self, messages: Sequence[Message], tools: Any = None, prompt: bool = False) -> str:
         """Empty where the template refuses this chat, as many do with system messages or tools."""
@@ -59,15 +64,15 @@ class Probe:
         """What the template writes for these messages, after a question and with a tool on offer."""
         return after(self.render([say("user", ASK), *messages], TOOLS), ASK)
 
-    def with_calls(self, **changes: Any) -> "Probe":
-        return Probe(self.template, replace(self.form, calls=replace(self.form.calls, **changes)))
+    def with_calls(self, **changes: Any) -> "FittedTemplate":
+        return FittedTemplate(self.template, replace(self.form, calls=replace(self.form.calls, **changes)))
 
 
 def learn_form(template: ChatTemplate) -> MessageForm:
     """Raises `TemplateError` if the template cannot render a user and assistant exchange."""
     takes_text, takes_parts = _content_kinds(template)
     words = frozenset(re.findall(r"""["']([\w-]+)(?=["'])""", template.whole_text))
-    probe = Probe(template, MessageForm(takes_text, takes_parts, words))
+    probe = FittedTemplate(template, MessageForm(takes_text, takes_parts, words))
     if can_call := _call_form(probe):
         probe = _with_result_form(probe.with_calls(**vars(can_call)))
     turns = {False: say("assistant", REPLY), **({True: calling()} if can_call else {})}
@@ -80,7 +85,7 @@ def learn_form(template: ChatTemplate) -> MessageForm:
 
 def takes_as_it_stands(template: ChatTemplate, form: MessageForm, repair: Repair) -> bool:
     """Whether the template writes the same without this repair, as under other tools."""
-    probe = Probe(template, form)
+    probe = FittedTemplate(template, form)
     if repair is Repair.EMPTY_TOOL_CALLS:
         return probe.answer(say("assistant", REPLY) | {"tool_calls": []}) == probe.answer(say("assistant", REPLY))
     arguments = json.dumps(ARGUMENTS) if repair is Repair.STRING_ARGUMENTS else ARGUMENTS
@@ -102,12 +107,12 @@ def _content_kinds(template: ChatTemplate) -> tuple[bool, bool]:
     problem = TemplateError("the chat template leaves the messages' text out of the chat")
     as_text = ""
     try:
-        as_text = Probe(template, MessageForm()).render_or_raise(exchange)
+        as_text = FittedTemplate(template, MessageForm()).render_or_raise(exchange)
     except TemplateTimeoutError:
         raise
     except TemplateError as error:
         problem = error
-    as_parts = Probe(template, MessageForm(takes_text=False)).render(exchange)
+    as_parts = FittedTemplate(template, MessageForm(takes_text=False)).render(exchange)
     takes_text = ASK in as_text and REPLY in as_text
     printed_the_list = re.search(f"""text["']: ["']({ASK}|{REPLY})""", as_parts)
     takes_parts = ASK in as_parts and REPLY in as_parts and not printed_the_list
@@ -116,7 +121,7 @@ def _content_kinds(template: ChatTemplate) -> tuple[bool, bool]:
     return takes_text, takes_parts
 
 
-def _call_form(probe: Probe) -> CallForm | None:
+def _call_form(probe: FittedTemplate) -> CallForm | None:
     """The form in which a call is written best. None if the template writes none."""
 
     def flaws(form: CallForm) -> tuple[bool, ...]:
@@ -147,8 +152,8 @@ def _call_form(probe: Probe) -> CallForm | None:
     )
 
 
-def _with_result_form(probe: Probe) -> Probe:
-    def used(probe: Probe, content: Any = RESULT, call_id: str | None = _CALL_ID) -> str:
+def _with_result_form(probe: FittedTemplate) -> FittedTemplate:
+    def used(probe: FittedTemplate, content: Any = RESULT, call_id: str | None = _CALL_ID) -> str:
         return probe.answer(calling(call_id=call_id), returning(content, call_id), say("assistant", REPLY))
 
     roles = ("tool", *sorted(probe.form.quoted_words & {"ipython", "observation", "function"}))
@@ -169,7 +174,7 @@ def _knows_tags(template: ChatTemplate) -> bool:
     return re.search("</?think>", template.whole_text) is not None
 
 
-def _written(probe: Probe, turn: Message) -> str:
+def _written(probe: FittedTemplate, turn: Message) -> str:
     return after(probe.render([say("user", ASK), turn], TOOLS if "tool_calls" in turn else None), ASK)
 
 
@@ -177,9 +182,9 @@ def _is_in_one_pair_of_tags(text: str) -> bool:
     return re.findall(f"</?think>|{THOUGHT}", text) == ["<think>", THOUGHT, "</think>"]
 
 
-def _reasoning_form(probe: Probe, turn: Message) -> ReasoningForm | None:
+def _reasoning_form(probe: FittedTemplate, turn: Message) -> ReasoningForm | None:
     for form in ReasoningForm:
-        trial = Probe(probe.template, replace(probe.form, reasoning=dict.fromkeys((False, True), form)))
+        trial = FittedTemplate(probe.template, replace(probe.form, reasoning=dict.fromkeys((False, True), form)))
         text = _written(trial, {**turn, REASONING: THOUGHT})
         if form in (ReasoningForm.INLINE, ReasoningForm.INLINE_UNOPENED):
             is_kept = (FUNCTION if "tool_calls" in turn else REPLY) in text  # some take either a text or calls
@@ -190,6 +195,6 @@ def _reasoning_form(probe: Probe, turn: Message) -> ReasoningForm | None:
     return None
 
 
-def _reads_inline(probe: Probe, turn: Message) -> bool:
+def _reads_inline(probe: FittedTemplate, turn: Message) -> bool:
     inline = f"<think>\n{THOUGHT}\n</think>\n\n{turn['content']}"
     return _is_in_one_pair_of_tags(_written(probe, {**turn, "content": inline}))

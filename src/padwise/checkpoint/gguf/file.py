@@ -7,24 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gguf import GGML_QUANT_SIZES, GGUFReader, Keys, TokenType, dequantize
+from gguf.gguf_reader import READER_SUPPORTED_VERSIONS
 
 from padwise.checkpoint.weights.tensors import Rows, Table
 
-TOKENS, TYPES, TEMPLATE = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type", "tokenizer.chat_template"
-KIND, PRE = "tokenizer.ggml.model", "tokenizer.ggml.pre"
-MERGES, SCORES = "tokenizer.ggml.merges", "tokenizer.ggml.scores"
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 1, 2, 3, 4, 5
-ROLE_KEYS = {
-    "pad": "tokenizer.ggml.padding_token_id",
-    "bos": "tokenizer.ggml.bos_token_id",
-    "eos": "tokenizer.ggml.eos_token_id",
-    "unk": "tokenizer.ggml.unknown_token_id",
-    "cls": "tokenizer.ggml.cls_token_id",
-    "sep": "tokenizer.ggml.seperator_token_id",  # the format's own spelling
-    "mask": "tokenizer.ggml.mask_token_id",
-}
-STOP_KEYS = (ROLE_KEYS["eos"], "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
-_TEXT_KEYS = (KIND, PRE, TEMPLATE, "general.name")
+_KEYS = Keys.Tokenizer
+TOKENS, TYPES, MERGES, SCORES = _KEYS.LIST, _KEYS.TOKEN_TYPE, _KEYS.MERGES, _KEYS.SCORES
+KIND, PRE, TEMPLATE = _KEYS.MODEL, _KEYS.PRE, _KEYS.CHAT_TEMPLATE
+ROLE_KEYS = {role: getattr(_KEYS, f"{role.upper()}_ID") for role in ("pad", "bos", "eos", "unk", "sep", "mask")}
+ROLE_KEYS["cls"] = "tokenizer.ggml.cls_token_id"  # which older converters wrote
+STOP_KEYS = (_KEYS.EOS_ID, _KEYS.EOT_ID, _KEYS.EOM_ID)
+_TEXT_KEYS = (KIND, PRE, TEMPLATE, Keys.General.NAME)
 _INTEGER_SETTINGS = ("context_length", "pooling_type", "decoder_start_token_id")  # each after an architecture's name
 _LIST_KEYS: dict[str, tuple[type | tuple[type, ...], str]] = {
     TOKENS: (str, "texts"),
@@ -45,7 +39,7 @@ class Gguf:
     def read(path: Path) -> "Gguf":
         """Raises `ValueError` if the file is no whole GGUF with a vocabulary."""
         try:
-            reader = _open(path)
+            reader = _Reader(path)
             metadata = {key: stored.contents() for key, stored in reader.fields.items() if not key.startswith("GGUF.")}
         except (ValueError, IndexError, KeyError, OverflowError) as error:
             raise ValueError(_why_unreadable(path, error)) from error
@@ -70,7 +64,7 @@ class Gguf:
 
     @cached_property
     def types(self) -> list[int]:
-        return self.metadata.get(TYPES) or [NORMAL] * len(self.tokens)
+        return self.metadata.get(TYPES) or [TokenType.NORMAL] * len(self.tokens)
 
     @cached_property
     def ids(self) -> dict[str, int]:
@@ -83,7 +77,7 @@ class Gguf:
 
     def setting(self, name: str) -> tuple[Any, str]:
         """The value that config.json would give under `name`, or None; and its key here."""
-        family = self.metadata.get("general.architecture")
+        family = self.metadata.get(Keys.General.ARCHITECTURE)
         if name == "vocab_size":
             return next(
                 (len(each) for each in self.tables if each.name == "token_embd.weight"), len(self.tokens)
@@ -121,8 +115,6 @@ def _with_readers(table: Table, tensor: Any) -> Table:
 
 
 def _why_unreadable(path: Path, error: Exception) -> str:
-    from gguf.gguf_reader import READER_SUPPORTED_VERSIONS
-
     with path.open("rb") as file:
         magic, version = file.read(4), file.read(4)
     if magic != b"GGUF":
@@ -135,25 +127,18 @@ def _why_unreadable(path: Path, error: Exception) -> str:
 
 
 def _dequantised(tensor: Any, index: Any) -> Rows:
-    from gguf import dequantize
-
     return np.array(dequantize(np.array(tensor.data[index]), tensor.tensor_type), np.float32)
 
 
-def _open(path: Path) -> Any:
-    from gguf import GGML_QUANT_SIZES, GGUFReader
+class _Reader(GGUFReader):  # type: ignore[misc]
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+        # Ten times as fast as slicing the memory map, which is done twice for each token and merge.
+        ordered = np.dtype(dtype).newbyteorder(override_order or self.byte_order)
+        return np.frombuffer(self.data, ordered, int(count), int(offset))
 
-    class Reader(GGUFReader):  # type: ignore[misc]
-        def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-            # Ten times as fast as slicing the memory map, which is done twice for each token and merge.
-            ordered = np.dtype(dtype).newbyteorder(override_order or self.byte_order)
-            return np.frombuffer(self.data, ordered, int(count), int(offset))
-
-        def _build_tensors(self, start_offs: int, fields: list[Any]) -> None:
-            # Newer builds and forks of llama.cpp add tensor types. The metadata does not depend on them.
-            self.tensor_fields = fields
-            super()._build_tensors(start_offs, [each for each in fields if each.parts[4][0] in GGML_QUANT_SIZES])
-            if any(start_offs + int(each.parts[5][0]) > len(self.data) for each in fields):
-                raise ValueError("a tensor starts past the end of the buffer")
-
-    return Reader(path)
+    def _build_tensors(self, start_offs: int, fields: list[Any]) -> None:
+        # Newer builds and forks of llama.cpp add tensor types. The metadata does not depend on them.
+        self.tensor_fields = fields
+        super()._build_tensors(start_offs, [each for each in fields if each.parts[4][0] in GGML_QUANT_SIZES])
+        if any(start_offs + int(each.parts[5][0]) > len(self.data) for each in fields):
+            raise ValueError("a tensor starts past the end of the buffer")

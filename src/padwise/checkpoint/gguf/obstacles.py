@@ -3,7 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from padwise.checkpoint.gguf.file import KIND, MERGES, NORMAL, PRE, SCORES, TOKENS
+from gguf import TokenType
+
+from padwise.checkpoint.gguf.file import KIND, MERGES, PRE, SCORES, TOKENS
 from padwise.checkpoint.gguf.pipelines import KINDS
 from padwise.checkpoint.gguf.vocabulary import Vocabulary
 
@@ -46,7 +48,7 @@ def _in_scores(vocabulary: Vocabulary) -> Obstacle | None:
     scores = gguf.metadata.get(SCORES, [0.0] * len(gguf.tokens))
     if len(scores) < len(gguf.tokens):
         return Obstacle(SCORES, "the file has fewer scores than tokens", _REFUSED)
-    if len({score for score, kind in zip(scores, gguf.types, strict=False) if kind == NORMAL}) == 1:
+    if len({score for score, kind in zip(scores, gguf.types, strict=False) if kind == TokenType.NORMAL}) == 1:
         return Obstacle(
             SCORES, "all tokens have the same score", "llama.cpp cuts words at other places than training did"
         )

@@ -5,11 +5,12 @@ transformers' own converters are not used: they give other ids, which change fro
 
 from collections.abc import Callable, Iterable
 
+from gguf import TokenType
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from padwise.checkpoint.gguf.character_map import character_map_steps
 from padwise.checkpoint.gguf.characters import ASCII_PUNCTUATION, MARK, PUNCTUATION, code_points, literally
-from padwise.checkpoint.gguf.file import NORMAL, SCORES, UNUSED, USER_DEFINED
+from padwise.checkpoint.gguf.file import SCORES
 from padwise.checkpoint.gguf.vocabulary import Vocabulary
 
 _LONGEST_WORD = 2000  # llama.cpp has no limit, but WordPiece's time grows with the cube of a word's length
@@ -82,7 +83,10 @@ def _merges_by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:
 
 def _unigram(vocabulary: Vocabulary) -> Tokenizer:
     gguf, types = vocabulary.gguf, [vocabulary.type_of(i) for i in range(len(vocabulary.gguf.tokens))]
-    scores = [0.0 if kind == USER_DEFINED else score for kind, score in zip(types, gguf.metadata[SCORES], strict=False)]
+    scores = [
+        0.0 if kind == TokenType.USER_DEFINED else score
+        for kind, score in zip(types, gguf.metadata[SCORES], strict=False)
+    ]
     model = models.Unigram(list(zip(gguf.tokens, map(float, scores), strict=True)), vocabulary.role_ids["unk"])
     normalising = [normalizers.NFC()] if vocabulary.option("normalizer.nfc", False) else []
     if character_map := vocabulary.option("precompiled_charsmap", None):
@@ -93,7 +97,11 @@ def _unigram(vocabulary: Vocabulary) -> Tokenizer:
         normalising += [normalizers.Prepend(" "), _replace(r"\A (?= *\z)", "")]
     normalising.append(normalizers.Replace(" ", "▁"))
     # Normalising can make a control token's spelling, which llama.cpp does not take for that token.
-    barred = [text for text, kind in zip(gguf.tokens, types, strict=True) if kind not in (NORMAL, USER_DEFINED, UNUSED)]
+    barred = [
+        text
+        for text, kind in zip(gguf.tokens, types, strict=True)
+        if kind not in (TokenType.NORMAL, TokenType.USER_DEFINED, TokenType.UNUSED)
+    ]
     cuts = "|".join(f"{literally(text[:-1])}(?={literally(text[-1])})" for text in barred if text[1:])
     splitting = [_split(cuts, "merged_with_previous")] if cuts else []
     return _assembled(model, normalising, splitting, decoders.Metaspace())

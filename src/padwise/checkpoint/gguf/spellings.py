@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from padwise.checkpoint.gguf.file import CONTROL, NORMAL, USER_DEFINED
+from gguf import TokenType
 
 # Those that end a turn come before those that end a text.
 STOP_SPELLINGS = (
@@ -44,8 +44,8 @@ def llama_cpp_stop_ids(ids: Mapping[str, int], key_ids: Mapping[str, int], pre: 
 
 def overridden_types(ids: Mapping[str, int], key_ids: Mapping[str, int], pre: str = "") -> dict[int, int]:
     """The type that llama.cpp gives each of these ids, whatever the file says."""
-    types = dict.fromkeys([*_fim_by_spelling(ids, key_ids).values(), *_stops_by_spelling(ids, pre)], CONTROL)
-    types |= {ids[text]: USER_DEFINED for text in _ALWAYS_PRINTED if text in ids}
+    types = dict.fromkeys([*_fim_by_spelling(ids, key_ids).values(), *_stops_by_spelling(ids, pre)], TokenType.CONTROL)
+    types |= {ids[text]: TokenType.USER_DEFINED for text in _ALWAYS_PRINTED if text in ids}
     return types | _exempt(ids, key_ids)
 
 
@@ -63,8 +63,8 @@ def _exempt(ids: Mapping[str, int], key_ids: Mapping[str, int]) -> dict[int, int
     exempt = {}
     has_calls = ids.keys() & {"<|call|>", "<|calls|>"} and ids.keys() & {"<|return|>", "<|flush|>"}
     if has_calls and "<|end|>" in ids:  # it ends one message of a reply, as in gpt-oss
-        exempt[ids["<|end|>"]] = USER_DEFINED
+        exempt[ids["<|end|>"]] = TokenType.USER_DEFINED
     is_plamo = "<|plamo:eos|>" in ids and ids["<|plamo:eos|>"] in map(key_ids.get, STOP_ROLES)
     if "</s>" in ids and (is_plamo or ids.keys() & {"<|tool_response>", '<rfl:parameter name="'}):  # it is HTML
-        exempt[ids["</s>"]] = NORMAL
+        exempt[ids["</s>"]] = TokenType.NORMAL
     return exempt

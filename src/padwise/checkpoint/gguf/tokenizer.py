@@ -2,9 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
+from gguf import TokenType
 from tokenizers import AddedToken, Tokenizer, processors
 
-from padwise.checkpoint.gguf.file import USER_DEFINED, Gguf
+from padwise.checkpoint.gguf.file import Gguf
 from padwise.checkpoint.gguf.obstacles import obstacle
 from padwise.checkpoint.gguf.pipelines import bare_pipeline
 from padwise.checkpoint.gguf.vocabulary import Vocabulary
@@ -40,7 +41,7 @@ def gguf_tokenizer(gguf: Gguf) -> "PreTrainedTokenizerBase":
 def _added_token(vocabulary: Vocabulary, token_id: int) -> AddedToken:
     text = vocabulary.gguf.tokens[token_id]
     lstrip, rstrip = vocabulary.strips(text)
-    is_special = vocabulary.type_of(token_id) != USER_DEFINED
+    is_special = vocabulary.type_of(token_id) != TokenType.USER_DEFINED
     return AddedToken(text, normalized=False, special=is_special, lstrip=lstrip, rstrip=rstrip)
 
 

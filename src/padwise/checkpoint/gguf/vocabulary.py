@@ -4,15 +4,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from gguf import Keys, TokenType
+
 from padwise.checkpoint.chat.matching import MARKER_SHAPE, any_of
-from padwise.checkpoint.gguf.file import CONTROL, MERGES, PRE, ROLE_KEYS, TEMPLATE, UNKNOWN, USER_DEFINED, Gguf
+from padwise.checkpoint.gguf.file import MERGES, PRE, ROLE_KEYS, TEMPLATE, Gguf
 from padwise.checkpoint.gguf.spellings import FIM_ROLES, llama_cpp_stop_ids, overridden_types
 from padwise.checkpoint.gguf.word_splitting import PRE_TOKENIZERS, PreTokenizer
 
 ID_KEYS = ROLE_KEYS | {role: f"tokenizer.ggml.{role}_token_id" for role in ("eot", "eom", *FIM_ROLES)}
 _OLD_ID_KEYS = {f"fim_{name[:3]}": f"tokenizer.ggml.{name}_token_id" for name in ("prefix", "suffix", "middle")}
 BPE_KINDS = ("gpt2", "gemma4", "whitespace", "hybriddna")
-SPECIAL_TYPES = (UNKNOWN, CONTROL, USER_DEFINED)
+SPECIAL_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 _DEFAULT_IDS = {
     "llama": {"bos": 1, "eos": 2, "unk": 0},
     "bert": {"bos": 101, "unk": 100, "sep": 102, "pad": 0, "mask": 103},
@@ -125,7 +127,9 @@ class Vocabulary:
 
         No key says so. llama.cpp goes by the names of the pre-tokenizer, the architecture and the model.
         """
-        pre, family, name = (str(self.gguf.metadata.get(k)) for k in (PRE, "general.architecture", "general.name"))
+        pre, family, name = (
+            str(self.gguf.metadata.get(k)) for k in (PRE, Keys.General.ARCHITECTURE, Keys.General.NAME)
+        )
         by_pre = any(each in pre for each in ("jina-v2-de", "jina-v2-es", "jina-v2-code", "mmbert"))
         if by_pre or any(each in family for each in ("nomic-bert-moe", "jina-bert-v3")):
             return text == "<mask>", False

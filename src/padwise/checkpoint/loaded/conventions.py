@@ -1,6 +1,5 @@
 """Measure a loaded model's conventions, by watching which positions it looks up and which labels it takes."""
 
-from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from padwise.checkpoint.conventions import Conventions
-from padwise.checkpoint.loaded.stand_in import CopyingBeforeWrites, stand_in, without_dropout
+from padwise.checkpoint.loaded.stand_in import CopyingBeforeWrites, stand_in_without_hooks, without_dropout
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.errors import ModelError, suppress_unless_out_of_memory
 from padwise.transformers_compat import is_sharded, plain_attention
@@ -76,9 +75,7 @@ def _first_position(model: PreTrainedModel, ids: list[int], **others: list[int])
 def _run(model: PreTrainedModel, watch: TorchFunctionMode, **inputs: list[int]) -> None:
     """The model's own code may refuse the sample. The watch then keeps what it has seen."""
     with suppress_unless_out_of_memory(), quiet_transformers(), without_dropout(model), torch.no_grad():
-        twin = stand_in(model)
-        for module in twin.modules():
-            module._forward_hooks, module._forward_pre_hooks = OrderedDict(), OrderedDict()
+        twin = stand_in_without_hooks(model)
         device = "cpu" if model.device.type == "meta" else model.device
         tensors = {name: torch.tensor([values], device=device) for name, values in inputs.items()}
         with watch:

@@ -1,6 +1,7 @@
-"""Run a user's model on a sample, and leave no trace on it."""
+"""Run a user's model on a sample, and leave no trace on it. This uses the private tables of torch's modules."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from padwise.checkpoint.checkpoint import UNPADDED
+from padwise.checkpoint.loading import quiet_transformers
 
 
 def stand_in(module: Any) -> Any:
@@ -27,6 +29,13 @@ def stand_in(module: Any) -> Any:
     return twin
 
 
+def stand_in_without_hooks(module: Any) -> Any:
+    twin = stand_in(module)
+    for each in twin.modules():
+        each._forward_hooks, each._forward_pre_hooks = OrderedDict(), OrderedDict()
+    return twin
+
+
 @contextmanager
 def without_dropout(model: PreTrainedModel) -> Iterator[None]:
     training = [module for module in model.modules() if module.training]
@@ -36,6 +45,19 @@ def without_dropout(model: PreTrainedModel) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+@contextmanager
+def keeping_layers(model: PreTrainedModel) -> Iterator[None]:
+    """Put back any layers that a call replaces. On a short input, BigBird gives up its sparse attention for good."""
+    before = {module: vars(module) | {"_modules": dict(module._modules)} for module in model.modules()}
+    try:
+        with quiet_transformers():  # which would say so for each input
+            yield
+    finally:
+        if list(model.modules()) != list(before):
+            for module, attributes in before.items():
+                vars(module).update(attributes)
 
 
 class CopyingBeforeWrites(TorchFunctionMode):

@@ -23,11 +23,11 @@ from padwise.checkpoint.files import (
     with_weights,
 )
 from padwise.checkpoint.hub import fetch_everything
+from padwise.checkpoint.json_text import with_value
 from padwise.checkpoint.loading import SMALL_FILE_SUFFIXES
 from padwise.checkpoint.reading import read_available
 from padwise.checkpoint.weights.shards import weight_files
 from padwise.editing.change import CannotEdit, Change
-from padwise.editing.folder.json_text import with_value
 from padwise.editing.folder.shards import copy_with_rows
 from padwise.editing.new_rows import Start, start_rows
 from padwise.editing.source import files_under

@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
+from gguf import GGUFValueType as Type
+
 from padwise.audit.fixes import AddStop, Edit, Retype, SetKey, SetRole, SetRoleId, SetTemplate
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.gguf.file import ROLE_KEYS, STOP_KEYS, TEMPLATE, TYPES, Gguf
@@ -99,8 +101,6 @@ class GgufDraft:
 
 
 def _encoded(key: str, value: int | str | list[int], order: str) -> bytes:
-    from gguf import GGUFValueType as Type
-
     def text(string: str) -> bytes:
         return struct.pack(f"{order}Q", len(string.encode())) + string.encode()
 

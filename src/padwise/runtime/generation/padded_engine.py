@@ -11,10 +11,11 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel,
 
 from padwise.batching.alone import Gap, sample_sequences
 from padwise.batching.padding import Layout, choose_pad_id
+from padwise.checkpoint.loaded.stand_in import keeping_layers
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import ModelError, first_line, raise_if_out_of_memory
 from padwise.runtime.generation.engine import Callbacks
-from padwise.runtime.loading import copy_sharing_weights, keeping_layers
+from padwise.runtime.loading import copy_sharing_weights
 from padwise.runtime.padded_width import widest_padded_batch
 from padwise.runtime.paged.sequence import Sequence
 

@@ -18,6 +18,7 @@ from padwise.runtime.kernels.matmul import SWIGLU, PackedWeight
 from padwise.runtime.kernels.pointwise import RmsNorm, gelu
 from padwise.runtime.kernels.threads import share_threads
 from padwise.runtime.kernels.vectors import LANES, Floats
+from padwise.torch_compat import forward_hooks
 from padwise.transformers_compat import set_plain_experts
 
 SIZES = (1e-3, 1, 10, 1e3)  # of a sample's values: tiny, ordinary and huge
@@ -93,9 +94,7 @@ def is_plain(module: Any, *kinds: type) -> bool:
 
 def has_hooks(module: nn.Module) -> bool:
     """Of the user's, on it or inside it. transformers' own only record the outputs that a call asks for."""
-    hooks = (
-        hook for each in module.modules() for hook in (*each._forward_hooks.values(), *each._forward_pre_hooks.values())
-    )
+    hooks = (hook for each in module.modules() for table in forward_hooks(each) for hook in table.values())
     return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
 
 

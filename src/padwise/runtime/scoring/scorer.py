@@ -16,6 +16,7 @@ from typing_extensions import Unpack
 
 from padwise.batching.lengths import require_count
 from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.loaded.stand_in import keeping_layers
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.encoding.control import AllowControl
 from padwise.encoding.record_encoder import RecordEncoder
@@ -24,7 +25,7 @@ from padwise.options import ModelOptions, with_options
 from padwise.records.record import Single, sequences_of, without_other_answers
 from padwise.runtime.kernels.invariance import batch_invariant
 from padwise.runtime.kernels.layers import can_tune
-from padwise.runtime.loading import context_of, keeping_layers, open_model
+from padwise.runtime.loading import context_of, open_model
 from padwise.runtime.logprobs import LOOKS_AHEAD, NOT_A_NUMBER, log_probabilities, looks_ahead
 from padwise.runtime.model_watch import ModelWatch, without_autocast
 from padwise.runtime.paged.model import paged_model

@@ -21,6 +21,7 @@ from padwise.runtime.unpad.current import HeadCall, current
 from padwise.runtime.unpad.fused_head import put_scores_back, with_trained_labels_only
 from padwise.runtime.unpad.labels import guard_answers, guard_labels, mask_of_filled_rows
 from padwise.runtime.unpad.unpadding import Unpadding, unpadding_of
+from padwise.torch_compat import forward_hooks, is_replica, write_count
 
 OUR_FORWARD = "padwise_forward"  # the attribute in which a module keeps our wrapper
 
@@ -66,14 +67,14 @@ def _would_balance_pads(model: nn.Module, inputs: Mapping[str, Any]) -> bool:
 
 def hook_head(module: nn.Module) -> None:
     """`module` is the model, or a wrapper that hands its inputs straight to the model's `forward`."""
-    if _before_head not in module._forward_pre_hooks.values():
+    if _before_head not in forward_hooks(module)[0].values():
         module.register_forward_pre_hook(_before_head, with_kwargs=True)
         module.register_forward_hook(_after_head, always_call=True)
 
 
 @torch.compiler.disable
 def _before_head(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
-    if getattr(module, "_is_replica", False):
+    if is_replica(module):
         raise PadwiseError("An unpadded model cannot run under DataParallel. Launch with torchrun or accelerate.")
     if (unpadding := unpadding_of(module)) is None:
         return None
@@ -116,7 +117,7 @@ def _rule_pads_out(_: nn.Module, __: Any, logits: Tensor) -> Tensor | None:
 
 def _hook(layer: nn.Module) -> None:
     """Ours run first and last, so that any other hook sees what the layer computes."""
-    if next(reversed(layer._forward_hooks.values()), None) is not _put_logits_back:
+    if next(reversed(forward_hooks(layer)[1].values()), None) is not _put_logits_back:
         for part in layer.modules():  # an adapter may since have wrapped the layer that had them
             unhook(part)
         layer.register_forward_pre_hook(_take_states, prepend=True)
@@ -125,7 +126,7 @@ def _hook(layer: nn.Module) -> None:
 
 def unhook(module: nn.Module, *others: Callable[..., Any]) -> None:
     ours = (_take_states, _put_logits_back, _before_head, _after_head, _rule_pads_out, *others)
-    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+    for hooks in forward_hooks(module):
         for key in [key for key, hook in hooks.items() if hook in ours]:
             del hooks[key]
 
@@ -161,7 +162,9 @@ def loss_of_trained_tokens(
         return own(logits, labels, *args, **options)
     targets = targets.to(logits.device).flatten()
     slots, (flat, put_back) = torch.nonzero(targets != ignored)[:, 0], call.logits
-    if logits is put_back and logits.requires_grad and not logits._version:  # so no gradient need pass through the pads
+    if (
+        logits is put_back and logits.requires_grad and not write_count(logits)
+    ):  # so no gradient need pass through the pads
         trained = flat.index_select(0, call.tokens.sources.flatten().to(slots.device)[slots])
     else:  # the model has scaled or capped them
         trained = logits.flatten(0, 1).index_select(0, slots)

@@ -24,6 +24,7 @@ from padwise.runtime.unpad.current import current
 from padwise.runtime.unpad.flat_row import FlatRow
 from padwise.runtime.unpad.media import media_in
 from padwise.runtime.unpad.savings import Savings
+from padwise.torch_compat import forward_hooks
 
 _NO_CACHE = "Packed sequences cannot share a cache. Generate from padded batches."
 _LEAST_SHARED = 0.02  # of the real tokens. Copying the keys for each branch costs about half of this
@@ -168,5 +169,5 @@ def _adds_noise(model: nn.Module) -> bool:
 
 
 def _has_row_adapters(model: nn.Module) -> bool:
-    hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values())
+    hooks = (hook for module in model.modules() for hook in forward_hooks(module)[0].values())
     return any(not _ROW_ADAPTERS.isdisjoint(getattr(hook, "keywords", ())) for hook in hooks)

@@ -1,4 +1,7 @@
-"""The batches that a trainer will give its model first, taken without leaving a trace."""
+"""The batches that a trainer will give its model first, taken without leaving a trace.
+
+This calls a private method of Trainer to prepare them, and copies TRL's private table of metrics.
+"""
 
 import copy
 import random
@@ -130,7 +133,7 @@ def _own_loss(trainer: Any, collated: Mapping[str, Any], given: Mapping[str, Any
 
 
 def _prompts(trainer: Any, rows: list[Mapping[str, Any]]) -> dict[str, Any]:
-    """Build the batch of prompts that a trainer will give to `generate`. Sampling from them would take long."""
+    """Render the prompts as TRL will for `generate`, faults and all. Sampling from them would take long."""
     tokenizer, encoded = tokenizer_of(trainer), []
     for prompt in (row["prompt"] for row in rows):
         if isinstance(prompt, str):

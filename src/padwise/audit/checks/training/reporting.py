@@ -8,7 +8,7 @@ from padwise.audit.measure.training import Training
 from padwise.audit.report.report import Report
 from padwise.audit.rules.batch_runner import CHAT_TEMPLATE, audit_batches
 from padwise.audit.rules.rule import Stage
-from padwise.audit.rules.runner import apply_rules, joined
+from padwise.audit.rules.runner import apply_rules, without_repeats
 from padwise.audit.rules.subject import Needs, Subject
 
 
@@ -29,5 +29,5 @@ def audit_training(
         lacks |= Needs.TEMPLATE_IN_USE
     subject = Subject(reference.checkpoint, reference.spec, recorded=training, lacks=lacks)
     of_settings, of_model = (apply_rules(subject, ignore, [stage]) for stage in (Stage.TRAINING, Stage.FILES))
-    outcome = joined(of_settings, audit.outcome, of_model)
+    outcome = without_repeats(of_settings, audit.outcome, of_model)
     return Report(name, reference.spec, *outcome, compared=audit.compared)

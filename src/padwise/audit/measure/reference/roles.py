@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.settings import config_setting, ids_in, placeholder_ids
 from padwise.checkpoint.spec import Token, TokenSpec
-from padwise.checkpoint.stops import turn_ends
+from padwise.checkpoint.stops import ending_ids
 
 MEDIA = ("image", "video", "audio")
 
@@ -28,7 +28,6 @@ class RoleIds:
             named = frozenset(token.id for token in tokens if token)
             return named or frozenset(ids_in(config_setting(checkpoint, setting)) if setting else ())
 
-        turn_end_ids = {token_id for token_id in map(checkpoint.id_of, turn_ends(checkpoint)) if token_id is not None}
         eos = ids(spec.eos, setting="eos_token_id")
         placeholders = (tokenizers_placeholder(checkpoint, kind) for kind in MEDIA)
         special = {token.id for text, token in checkpoint.added_tokens.items() if token.special and text[1:]}
@@ -38,7 +37,7 @@ class RoleIds:
             pads=ids(spec.pad) | ids(setting="pad_token_id") or eos,  # with no pad, people use EOS
             openers=ids(spec.bos, spec.cls, setting="bos_token_id"),
             closers=eos | ids(spec.sep),
-            ends=eos | set(spec.effective_stop_ids) | turn_end_ids,
+            ends=eos | ending_ids(checkpoint),
             unknown=ids(spec.unk),
             media=frozenset(placeholder_ids(checkpoint) | {each for each in placeholders if each is not None}) - others,
             special=frozenset(special - (ids(spec.unk) - others) if has_use_for_unk else special),

@@ -6,6 +6,7 @@ from datetime import datetime
 
 from padwise.audit.measure.samples import SampleChat
 from padwise.checkpoint.chat.form import MessageForm
+from padwise.checkpoint.chat.probe import FittedTemplate
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.errors import RecordError, TemplateError
 from padwise.messages.normaliser import Normaliser
@@ -41,10 +42,9 @@ def _render(checkpoint: Checkpoint, chat: SampleChat, form: MessageForm | None, 
         return None
     normaliser = Normaliser()
     try:
-        messages = form.fit(normaliser.messages(chat.messages, "messages"))
-        tools = form.fit_tools(normaliser.tools(chat.tools))
+        messages, tools = normaliser.messages(chat.messages, "messages"), normaliser.tools(chat.tools)
         is_prompt = messages[-1]["role"] != "assistant"
         variables = {"strftime_now": now.strftime, **(chat.variables or {})}
-        return checkpoint.template.render(messages, tools, is_prompt, variables)
+        return FittedTemplate(checkpoint.template, form).render_or_raise(messages, tools, is_prompt, variables)
     except (RecordError, TemplateError):
         return None

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
+from gguf import MODEL_ARCH_NAMES, MODEL_TENSORS, Keys, get_tensor_name_map
 
 from padwise.checkpoint.checkpoint import NO_BASE, Checkpoint
 from padwise.checkpoint.damage import damaged_model_weights
@@ -138,9 +139,7 @@ def _ending(name: str, parts: int) -> str | None:
 
 def under_gguf_names(tables: Sequence[Table], gguf: Gguf) -> list[Table]:
     """A folder's tensors, named as llama.cpp's converter names them. Like it, this stacks each layer's experts."""
-    from gguf import MODEL_ARCH_NAMES, MODEL_TENSORS, get_tensor_name_map
-
-    family, blocks = gguf.metadata.get("general.architecture"), gguf.setting("block_count")[0]
+    family, blocks = gguf.metadata.get(Keys.General.ARCHITECTURE), gguf.setting("block_count")[0]
     kinds = [kind for kind, name in MODEL_ARCH_NAMES.items() if name == family and kind in MODEL_TENSORS]
     if not kinds or not isinstance(blocks, int):
         return list(tables)

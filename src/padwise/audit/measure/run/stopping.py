@@ -15,7 +15,7 @@ from padwise.batch_keys import (
 )
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
-from padwise.checkpoint.stops import turn_ends
+from padwise.checkpoint.stops import ending_ids
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import RecordError
 from padwise.records.record import Chat, Exchange, Record, sequences_of
@@ -61,7 +61,7 @@ class Stopping:
 def choose_replies(checkpoint: Checkpoint, spec: TokenSpec, records: Sequence[Record]) -> tuple[list[Reply], bool]:
     """The data's first replies that fit; or, if it has none, the built-in ones. Also says which it was."""
     encoder = RecordEncoder(checkpoint, spec)
-    ends = {*spec.effective_stop_ids, *map(checkpoint.id_of, turn_ends(checkpoint))}
+    ends = ending_ids(checkpoint)
     limit, rows = min(spec.context_length or _MOST_TOKENS, _MOST_TOKENS), spec.embedding_rows or 2**31
 
     def replies(records: Iterable[Record]) -> Iterable[Reply]:
@@ -78,7 +78,7 @@ def choose_replies(checkpoint: Checkpoint, spec: TokenSpec, records: Sequence[Re
     return list(replies(Exchange(*each) for each in REPLIES if checkpoint.template)), False
 
 
-def _last_reply(ids: list[int], labels: list[int], ends: set[int | None]) -> Reply | None:
+def _last_reply(ids: list[int], labels: list[int], ends: frozenset[int]) -> Reply | None:
     """Up to the first token of its ending."""
     trained = {index for index, label in enumerate(labels) if label != IGNORE_INDEX}
     endings = [index for index in trained if ids[index] in ends and index - 1 in trained and ids[index - 1] not in ends]

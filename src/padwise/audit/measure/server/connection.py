@@ -1,13 +1,12 @@
-"""JSON over HTTP with one host. `http.client` follows no redirect and reads no proxy from the environment."""
+"""JSON over HTTP with one host. It follows no redirect, and reads no proxy from the environment."""
 
 import json
 import os
 import re
-import socket
-from contextlib import closing, suppress
+import ssl
+import time
 from dataclasses import dataclass, field
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
-from threading import Event, Timer
+from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -81,47 +80,45 @@ class Connection:
         text = text.replace(self.key, "[the key]") if self.key else text
         return printable(text[:_MOST_QUOTED]) + ("…" if text[_MOST_QUOTED:] else "")
 
+    @cached_property
+    def _certificates(self) -> ssl.SSLContext:
+        return ssl.create_default_context()  # the system's, which hold a company's own
+
     def _exchange(self, route: str, body: dict[str, Any] | None) -> tuple[int, bytes]:
-        parts = urlsplit(self.url)
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
-        kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
-        with closing(kind(parts.netloc, timeout=CONNECT_SECONDS)) as link:
-            try:
-                link.connect()
-            except (OSError, UnicodeError) as error:
-                cause = getattr(error, "strerror", None) or first_line(error)
-                raise PadwiseError(
-                    f"Cannot reach {self.url} ({cause}). Start the server, or correct the URL."
-                ) from None
-            # A socket's own timeout starts again with each byte, so a timer bounds the whole answer.
-            link.sock.settimeout(None)
-            is_late = Event()
-            timer = Timer(ANSWER_SECONDS, _cut_off, [link.sock, is_late])
-            timer.start()
-            try:
-                link.request(
-                    "POST" if body else "GET",
-                    parts.path + route,
-                    json.dumps(body, default=str) if body else None,
-                    headers,
-                )
-                with link.getresponse() as response:
-                    status, data = response.status, response.read(MAX_BYTES + 1)
-            except (OSError, HTTPException) as error:
-                if not is_late.is_set():
-                    raise PadwiseError(
-                        f"{self.url} gave no HTTP answer to {route} ({type(error).__name__}). "
-                        "See its log, and whether it takes http or https."
-                    ) from None
-            finally:
-                timer.cancel()
-        if is_late.is_set():
-            raise PadwiseError(
+        import httpx  # which a check without a server should not wait for
+
+        headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+        headers |= {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        data, deadline = bytearray(), time.monotonic() + ANSWER_SECONDS
+        try:
+            with httpx.stream(
+                "POST" if body else "GET",
+                self.url + route,
+                content=json.dumps(body, default=str) if body else None,
+                headers=headers,
+                timeout=httpx.Timeout(ANSWER_SECONDS, connect=CONNECT_SECONDS),
+                verify=self._certificates,
+                trust_env=False,
+            ) as response:
+                for chunk in response.iter_raw():
+                    data += chunk
+                    if time.monotonic() > deadline:  # httpx's own timeout starts again with each chunk
+                        raise httpx.ReadTimeout("")
+                    if len(data) > MAX_BYTES:
+                        raise PadwiseError(
+                            f"{self.url} answered {route} with over {MAX_BYTES:,} bytes. Give a model server's URL."
+                        )
+                return response.status_code, bytes(data)
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.InvalidURL, UnicodeError) as error:
+            problem = f"Cannot reach {self.url} ({first_line(error)}). Start the server, or correct the URL."
+        except httpx.TimeoutException:
+            problem = (
                 f"{self.url} did not answer {route} in {ANSWER_SECONDS:g} seconds. Try again when it is less busy."
             )
-        if len(data) > MAX_BYTES:
-            raise PadwiseError(f"{self.url} answered {route} with over {MAX_BYTES:,} bytes. Give a model server's URL.")
-        return status, data
+        except httpx.HTTPError as error:
+            problem = f"{self.url} gave no HTTP answer to {route} ({type(error).__name__}). "
+            problem += "See its log, and whether it takes http or https."
+        raise PadwiseError(problem)
 
 
 def found_at(value: Any, *path: str | int) -> Any:
@@ -147,9 +144,3 @@ def as_count(value: Any) -> int | None:
 def _complaint(answer: Any) -> str:
     said = (found_at(answer, *path) for path in (("error", "message"), ("error",), ("message",), ("detail",)))
     return next((" ".join(each.split()).rstrip(".") for each in said if isinstance(each, str)), "")
-
-
-def _cut_off(link: socket.socket, is_late: Event) -> None:
-    is_late.set()
-    with suppress(OSError):  # the answer came at the same moment
-        link.shutdown(socket.SHUT_RDWR)

@@ -12,7 +12,7 @@ from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from padwise.checkpoint.lora_setting import whole_table_setting
 from padwise.checkpoint.settings import config_setting, ids_in
-from padwise.checkpoint.stops import turn_ends
+from padwise.checkpoint.stops import ending_ids
 from padwise.checkpoint.weights.adapter import Adapter
 from padwise.checkpoint.weights.shards import damaged_weights, stored_tables, weight_files
 
@@ -42,8 +42,7 @@ def adapter_freezes_token(subject: Subject) -> Iterator[Problem]:
     used = used_tokens(subject)
     new &= used.keys() if adapter.saved_input else new  # a saved row that nothing uses, as a pad's, does no harm
     unread = sorted(each for each in new | surely(untrained_tokens(base, used)) if not adapter.trains(each))
-    endings = {*subject.spec.effective_stop_ids, *map(checkpoint.id_of, turn_ends(checkpoint))}
-    ends = {each for each in used.keys() | new if each in endings}
+    ends = (used.keys() | new) & ending_ids(checkpoint)
     needed = (new & ends) | surely(untrained_outputs(base, ends)) if base.head_rows else set()
     unwritten = sorted(each for each in needed if not adapter.trains(each, head=True))
     remedy = f"Train it again with LoraConfig(..., {whole_table_setting(checkpoint)})."

@@ -4,12 +4,14 @@ import re
 from collections.abc import Iterator
 from difflib import get_close_matches
 
+from gguf import Keys, TokenType
+
 from padwise.audit.finding import Location, Severity
 from padwise.audit.fixes import Retype, SetKey, safe
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Needs, Subject
 from padwise.checkpoint.chat.matching import MARKER_SHAPE
-from padwise.checkpoint.gguf.file import CONTROL, KIND, NORMAL, PRE, SCORES, TOKENS, TYPES, UNUSED, USER_DEFINED, Gguf
+from padwise.checkpoint.gguf.file import KIND, PRE, SCORES, TOKENS, TYPES, Gguf
 from padwise.checkpoint.gguf.obstacles import obstacle
 from padwise.checkpoint.gguf.spellings import STOP_SPELLINGS
 from padwise.checkpoint.gguf.vocabulary import ID_KEYS, SPECIAL_TYPES, Vocabulary
@@ -17,12 +19,8 @@ from padwise.checkpoint.gguf.word_splitting import PRE_TOKENIZERS
 from padwise.checkpoint.stops import turn_ends
 from padwise.wording import count, listed
 
-_ADD_BOS, _ADD_EOS = "tokenizer.ggml.add_bos_token", "tokenizer.ggml.add_eos_token"
-_FLAGS = (
-    _ADD_BOS,
-    _ADD_EOS,
-    *(f"tokenizer.ggml.{name}" for name in ("add_sep_token", "add_space_prefix", "remove_extra_whitespaces")),
-)
+_ADD_BOS, _ADD_EOS = Keys.Tokenizer.ADD_BOS, Keys.Tokenizer.ADD_EOS
+_FLAGS = (_ADD_BOS, _ADD_EOS, Keys.Tokenizer.ADD_PREFIX, Keys.Tokenizer.REMOVE_EXTRA_WS, "tokenizer.ggml.add_sep_token")
 _START_SPELLINGS = ("<|begin_of_text|>", "<｜begin▁of▁sentence｜>", "<|startoftext|>", "<bos>", "<s>", "[CLS]")
 _CONVERT_AGAIN = "Convert the model again, with a current llama.cpp."
 # Without that file, the converter writes one score for all tokens, and no token for a spare row.
@@ -272,18 +270,26 @@ def gguf_token_type(subject: Subject) -> Iterator[Problem]:
         return
     vocabulary, ids = Vocabulary(gguf), gguf.ids
     # A spare row serves well as a pad, which no prompt spells.
-    roles = {text for role, text in vocabulary.role_texts.items() if role != "pad" or gguf.types[ids[text]] != UNUSED}
+    roles = {
+        text
+        for role, text in vocabulary.role_texts.items()
+        if role != "pad" or gguf.types[ids[text]] != TokenType.UNUSED
+    }
     written = MARKER_SHAPE.findall(checkpoint.template.whole_text if checkpoint.template else "")
     texts = {*roles, *written, *(marker.token for marker in subject.spec.markers)}
     used = sorted({ids[text] for text in texts if text in ids} - vocabulary.overridden_types.keys())
 
     def right_type(text: str) -> int:
         tag = re.fullmatch(r"</?(\w+)>", text)
-        return USER_DEFINED if tag and text not in roles and {f"<{tag[1]}>", f"</{tag[1]}>"} <= ids.keys() else CONTROL
+        is_paired = tag and text not in roles and {f"<{tag[1]}>", f"</{tag[1]}>"} <= ids.keys()
+        return int(TokenType.USER_DEFINED if is_paired else TokenType.CONTROL)
 
-    for kind, name, effect in ((NORMAL, "normal text", "prints it in"), (UNUSED, "unused", "drops it from")):
+    for kind, name, effect in (
+        (TokenType.NORMAL, "normal text", "prints it in"),
+        (TokenType.UNUSED, "unused", "drops it from"),
+    ):
         if mistyped := {each: right_type(gguf.tokens[each]) for each in used if gguf.types[each] == kind}:
-            names = {CONTROL: "control", USER_DEFINED: "user-defined"}
+            names = {TokenType.CONTROL: "control", TokenType.USER_DEFINED: "user-defined"}
             yield Problem(
                 f"The type of {listed(f'{gguf.tokens[each]} ({each})' for each in mistyped)} is {name}. "
                 f"llama.cpp splits such a token in a prompt, and {effect} a reply.",

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from gguf import Keys
+
 from padwise.audit.finding import Location
 from padwise.audit.fixes import SetKey, unsafe
 from padwise.audit.rules.model.post_processor import framing_with
@@ -53,7 +55,7 @@ def pooling_lacks_token(subject: Subject) -> Iterator[Problem]:
     steps = pooling_steps(checkpoint)
     if "lasttoken pooling" in steps and not subject.frame.suffix:
         if gguf := checkpoint.gguf:
-            edit = SetKey(gguf.path.name, "tokenizer.ggml.add_eos_token", True)
+            edit = SetKey(gguf.path.name, Keys.Tokenizer.ADD_EOS, True)
         else:
             framing = eos and framing_with(subject.backend, subject.frame.prefix, [eos.id])
             edit = SetKey(TOKENIZER_JSON, "post_processor", framing)

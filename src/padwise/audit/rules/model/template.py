@@ -4,15 +4,27 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from gguf import TokenType
+
 from padwise.audit.finding import Location
 from padwise.audit.rules.model.chat import template_location
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Needs, Subject
 from padwise.checkpoint.chat.form import ReasoningForm
 from padwise.checkpoint.chat.matching import any_of, shared_length
-from padwise.checkpoint.chat.probe import ASK, ASK_AGAIN, REPLY, REPLY_AGAIN, THOUGHT, Probe, after, calling, say
+from padwise.checkpoint.chat.probe import (
+    ASK,
+    ASK_AGAIN,
+    REPLY,
+    REPLY_AGAIN,
+    THOUGHT,
+    FittedTemplate,
+    after,
+    calling,
+    say,
+)
 from padwise.checkpoint.files import TOKENIZER_CONFIG, TOKENIZER_JSON
-from padwise.checkpoint.gguf.file import TYPES, USER_DEFINED
+from padwise.checkpoint.gguf.file import TYPES
 from padwise.messages.message import REASONING
 from padwise.wording import listed
 
@@ -22,9 +34,9 @@ _EDGE = "\ue000"  # stands for each edge of a generation block
 _TAG = re.compile(r"</?[\w:]+>|\[/?[A-Z_]+\]")
 
 
-def _probe(subject: Subject) -> Probe | None:
+def _probe(subject: Subject) -> FittedTemplate | None:
     chat, template = subject.chat, subject.checkpoint.template
-    return Probe(template, chat.form) if chat and template and subject.spec.architecture.generates else None
+    return FittedTemplate(template, chat.form) if chat and template and subject.spec.architecture.generates else None
 
 
 @rule("generation-prompt-differs", Stage.FILES, "warning", "note", needs=Needs.TEMPLATE_IN_USE)
@@ -73,7 +85,7 @@ def generation_block_wrong(subject: Subject) -> Iterator[Problem]:
         return
     marked = _GENERATION_TAG.sub(rf"\1if true %}}{_EDGE}{{% endif\2", probe.template.text)
     messages = [_ASK, _REPLY, say("user", ASK_AGAIN), say("assistant", REPLY_AGAIN)]
-    text = Probe(replace(probe.template, text=marked), probe.form).render(messages)
+    text = FittedTemplate(replace(probe.template, text=marked), probe.form).render(messages)
     inside = "".join(text.split(_EDGE)[1::2])
     ending = chat.reply if chat.reply and not chat.reply.is_next_role else None
     if REPLY_AGAIN not in text:
@@ -133,7 +145,7 @@ def _making_visible(subject: Subject, tags: list[str]) -> tuple[str, list[Locati
     checkpoint, files = subject.checkpoint, subject.checkpoint.tokenizer_files
     if files.gguf:
         ids = listed(map(checkpoint.id_of, tags))
-        return f"Set the type of {ids} to {USER_DEFINED} (user-defined)", [Location(files.gguf.name, TYPES)]
+        return f"Set the type of {ids} to {TokenType.USER_DEFINED} (user-defined)", [Location(files.gguf.name, TYPES)]
     config = files.document(TOKENIZER_CONFIG)
     where = [Location(TOKENIZER_CONFIG, "added_tokens_decoder")] if "added_tokens_decoder" in config else []
     if TOKENIZER_JSON in files.paths or not where:

@@ -14,13 +14,12 @@ from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
 from padwise.checkpoint.chat.matching import shared_length
 from padwise.checkpoint.chat.template import ChatTemplate
-from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.files import CONFIG, GENERATION_CONFIG, TEMPLATE_FILE
 from padwise.checkpoint.gguf.file import TEMPLATE
 from padwise.checkpoint.pooling import GGUF_POOLINGS, gguf_pooling_key, pooling_steps
 from padwise.checkpoint.sentence_modules import MODEL_SETTINGS, MODULES, TEXT_SETTINGS, SentenceModules
 from padwise.checkpoint.settings import config_setting
-from padwise.checkpoint.stops import stop_setting, turn_ends
+from padwise.checkpoint.stops import output_ends, stop_setting, turn_ends
 from padwise.wording import listed
 
 _PUT_IN_BY_HAND = "Put in the template that it was trained with, by `padwise fix --chat-template`."
@@ -107,7 +106,7 @@ def stop_id_lost(subject: Subject) -> Iterator[Problem]:
     subject.require_base()
     if not spec.stop_ids_known or not release.base_spec.stop_ids_known:
         raise Skip("no config gives the stop ids")
-    base, still_ends = release.base, {*turn_ends(model), *([] if model.template else [model.role_texts.get("eos")])}
+    base, still_ends = release.base, output_ends(model)
     lost = {i: text for i in _stop_ids(release) if i not in spec.stop_ids and (text := base.text_of(i))}
     lost = {i: text for i, text in lost.items() if model.text_of(i) == text and text in base.added_tokens}
     if _has_new_ending(subject):
@@ -135,12 +134,8 @@ def _stop_ids(release: Release) -> list[int]:
 
 def _has_new_ending(subject: Subject) -> bool:
     """One that the base does not have, and that the model stops on."""
-
-    def endings(checkpoint: Checkpoint) -> set[str | None]:
-        return {*turn_ends(checkpoint)} or {checkpoint.role_texts.get("eos")}
-
-    new = endings(subject.checkpoint) - endings(subject.release.base)
-    return any(text and subject.checkpoint.id_of(text) in subject.spec.stop_ids for text in new)
+    new = output_ends(subject.checkpoint) - output_ends(subject.release.base)
+    return any(subject.checkpoint.id_of(text) in subject.spec.stop_ids for text in new)
 
 
 @rule("pooling-lost", Stage.RELEASE, "error", "warning")

@@ -1,8 +1,9 @@
-"""Set one key in a JSON object's text, and leave every other byte as it was."""
+"""Find or set one key in the text of a JSON config, and leave every other byte as it was."""
 
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -25,6 +26,16 @@ def with_value(text: str, path: Sequence[str], value: Any) -> str:
         return f"{text[:opening]}{{{lead}{member}\n{text[text.index('}') :]}"
     end = members[-1][2]
     return f"{text[:end]},{lead or ' '}{member}{text[end:]}"
+
+
+def line_of(text: str, path: Sequence[str]) -> int:
+    """Return the line of a key's value. For a key that is missing, return that of the object that it would be in."""
+    at = max(text.find("{"), 0)
+    with suppress(ValueError, IndexError, RecursionError, StopIteration):  # The file may be broken.
+        for wanted in path:
+            if text[at] == "{":
+                at = next(start for key, start, _ in _members(text, at) if key == wanted)
+    return text.count("\n", 0, at) + 1
 
 
 def _members(text: str, opening: int) -> Iterator[tuple[str, int, int]]:

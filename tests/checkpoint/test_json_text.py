@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from padwise.editing.folder.json_text import with_value
+from padwise.checkpoint.json_text import with_value
 
 KEYS = st.text('ab"}{,:é', max_size=3)
 VALUES = st.recursive(
