@@ -4,9 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from rich.text import Text
 
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-)
+from padwise.batch_keys import IGNORE_INDEX
 from padwise.batching.collator import Collator, Task
 from padwise.batching.padding import Side
 from padwise.checkpoint.checkpoint import Checkpoint
@@ -48,11 +46,10 @@ def draw_batch(
     plans: list[tuple[str, Plan]] = []
     for name, record in records:
         try:
-            plans += (
-                encoder.named_plans(name, record)
-                if task == "causal"
-                else [(name, encoder.plan(record, training=False))]
-            )
+            if task == "causal":
+                plans += encoder.named_plans(name, record)
+            else:
+                plans.append((name, encoder.plan(record, training=False)))
         except RecordError as error:
             raise RecordError(f"{name}: {error}.") from error
     tokenized = encoder.tokenize([plan for _, plan in plans])
@@ -101,12 +98,9 @@ def _columns(
 ) -> list[list[Text]]:
     """The lines' names, then a column for each token. A long run of pads is drawn as its start and a count."""
     keys = [key for key in _LINE_NAMES if key in row]
-    names = [
-        "token",
-        *(_LINE_NAMES[key] for key in keys),
-        *(["trained"] if trained else []),
-        *(["part"] if parts else []),
-    ]
+    names = ["token", *(_LINE_NAMES[key] for key in keys)]
+    names += ["trained"] if trained else []
+    names += ["part"] if parts else []
     columns = [[cell(name, "dim") for name in names]]
     pads = 0
     for index, is_real in enumerate(row["attention_mask"]):

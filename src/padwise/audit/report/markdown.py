@@ -37,8 +37,9 @@ def as_markdown(report: Results) -> str:
     if report.held_back:
         lines = (f"{action.capitalize()}: {_code(targets)}" for action, targets in report.held_back_lines)
         blocks += ["### Held back", "The command tried this, to no effect.", *_list(lines)]
-    if report.skipped:
-        blocks += ["### Not checked", *_list(_skipped(report))]
+    if skipped := report.skipped_by_reason:
+        lines = (f"{', '.join(map(_code, rules))}: {_prose(reason)}" for reason, rules in skipped.items())
+        blocks += ["### Not checked", *_list(lines)]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -70,13 +71,6 @@ def _finding(finding: Finding) -> str:
 
 def _row(place: Location) -> str:
     return f"Row {place.row} of {_code(place.file or '')}" + (f": {_code(place.excerpt)}" if place.excerpt else "")
-
-
-def _skipped(report: Results) -> Iterator[str]:
-    by_reason: dict[str, list[str]] = {}
-    for each in report.skipped:
-        by_reason.setdefault(each.reason, []).append(each.rule)
-    yield from (f"{', '.join(map(_code, rules))}: {_prose(reason)}" for reason, rules in by_reason.items())
 
 
 def _list(items: Iterable[str]) -> list[str]:

@@ -91,6 +91,13 @@ class Results:
         return [(action, listed(targets, most=8)) for action, targets in self.held_back.items()]
 
     @property
+    def skipped_by_reason(self) -> dict[str, list[str]]:
+        by_reason: dict[str, list[str]] = {}
+        for each in self.skipped:
+            by_reason.setdefault(each.reason, []).append(each.rule)
+        return by_reason
+
+    @property
     def ok(self) -> bool:
         """True if no finding is an error."""
         return all(finding.severity != "error" for finding in self.findings)

@@ -127,11 +127,10 @@ def _probe(probe: Mapping[str, LayoutResult]) -> Iterator[RenderableType]:
     yield heading("Padding", "the largest difference from running alone, in float32")
     rows = []
     for name, result in probe.items():
-        difference = (
-            "" if result.max_diff is None else f"{result.max_diff:.0e}" if result.ok else f"{result.max_diff:.3g}"
-        )
+        style = ".0e" if result.ok and result.max_diff else ".3g"
+        difference = "" if result.max_diff is None else format(result.max_diff, style)
         verdict = cell("ok", "green") if result.ok else cell("fails" if result.error else "differs", "yellow")
-        rows.append((LAYOUTS[name], "0" if result.max_diff == 0 else difference, verdict))
+        rows.append((LAYOUTS[name], difference, verdict))
     yield grid(rows, right=[1])
 
 
@@ -175,9 +174,7 @@ def _rows(locations: Sequence[Location], total: int, message: str) -> Iterator[T
 
 
 def _verdict(report: Results) -> Iterator[Text]:
-    by_reason: dict[str, list[str]] = {}
-    for skipped in report.skipped:
-        by_reason.setdefault(skipped.reason, []).append(skipped.rule)
+    by_reason = report.skipped_by_reason
     for reason, rules in by_reason.items():
         if reason not in (NO_DATA, NOT_RUN) and not (reason == NO_WEIGHTS and NOT_RUN in by_reason):
             yield cell(f"Skipped ({reason}): {', '.join(rules)}", "dim")

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 from padwise.audit.finding import Finding, Location, Severity, Skipped
@@ -84,6 +85,7 @@ def audit_batches(
     audit, alone = BatchAudit(compared=_compared(batches, reference, comparison)), alone or {}
     audit.has_endings = bool(comparison and comparison.has_endings)
     audit.compared.run_alone = sum(each.sequences for each in alone.values())
+    locate = locate or partial(_in_batch, is_numbered=len(batches) > 1)
     for index, batch in enumerate(batches):
         differences = comparison.differences[index] if comparison else obstacle
         examined = ExaminedBatch(batch, execution, differences, audit.has_endings, alone.get(index))
@@ -93,12 +95,8 @@ def audit_batches(
             found = audit.faults.setdefault(fault, Evidence())
             found.drawing = found.drawing or places.drawing(batch, reference.checkpoint)
             found.rows += len(firsts := places.firsts)
-            found.locations += [
-                locate(index, places.key, row, column)
-                if locate
-                else _in_batch(index + 1 if len(batches) > 1 else None, places.key, row, column)
-                for row, column in firsts[: MAX_LOCATIONS - len(found.locations)]
-            ]
+            room = MAX_LOCATIONS - len(found.locations)
+            found.locations += [locate(index, places.key, row, column) for row, column in firsts[:room]]
     return audit
 
 
@@ -121,9 +119,9 @@ def _faults(subject: Subject, ignore: Collection[str], skipped: list[Skipped]) -
             yield fault, Places(flags, places.key)
 
 
-def _in_batch(number: int | None, key: str, row: int, column: int) -> Location:
+def _in_batch(index: int, key: str, row: int, column: int, *, is_numbered: bool) -> Location:
     place = f"{key}[{row}, {column}]"
-    return Location(None, key, row + 1, None, place if number is None else f"{place} of batch {number}")
+    return Location(None, key, row + 1, None, f"{place} of batch {index + 1}" if is_numbered else place)
 
 
 def _compared(batches: Sequence[ParsedBatch], reference: Reference, comparison: BatchComparison | None) -> Compared:

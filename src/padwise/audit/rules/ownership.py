@@ -38,8 +38,6 @@ def with_owner(finding: Finding, checkpoint: Checkpoint, against: Checkpoint | N
 
 def _edits_model(edit: Edit) -> bool:
     """Say whether an edit changes the model's configs or weights, and not only its tokenizer."""
-    return (
-        edit.file in _CONFIGS
-        if isinstance(edit, SetKey)
-        else isinstance(edit, SetRoleId | AddStop | GrowRows | AddToken)
-    )
+    if isinstance(edit, SetKey):
+        return edit.file in _CONFIGS
+    return isinstance(edit, SetRoleId | AddStop | GrowRows | AddToken)

@@ -76,21 +76,15 @@ class Subject:
 
     @property
     def served(self) -> Served:
-        if self.server is None:
-            raise Skip("no server was given")
-        return self.server
+        return _present(self.server or "no server was given")
 
     @property
     def training(self) -> Training:
-        if self.recorded is None:
-            raise Skip("no trainer was given")
-        return self.recorded
+        return _present(self.recorded or "no trainer was given")
 
     @property
     def examined(self) -> ExaminedBatch:
-        if self.examined_batch is None:
-            raise Skip("no batch was given")
-        return self.examined_batch
+        return _present(self.examined_batch or "no batch was given")
 
     @property
     def batch(self) -> ParsedBatch:
@@ -104,11 +98,11 @@ class Subject:
 
     def labels(self, *tasks: Task) -> NDArray[np.int64] | None:
         """The batch's labels; None if its task is not one of these, or if the model wrote what is trained."""
-        if self.batch.is_sampled:
+        if self.batch.is_sampled or self.task not in tasks:
             return None
-        if self.task in tasks and self.batch.labels is None:
+        if self.batch.labels is None:
             raise Skip("the batch has no labels")
-        return self.batch.labels if self.task in tasks else None
+        return self.batch.labels
 
     @property
     def scan(self) -> Scan:

@@ -8,9 +8,7 @@ from padwise.audit.finding import Location
 from padwise.audit.measure.training import FrozenRows
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Subject
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-)
+from padwise.batch_keys import IGNORE_INDEX
 from padwise.checkpoint.lora_setting import whole_table_setting
 from padwise.checkpoint.settings import config_setting
 from padwise.checkpoint.stops import configured_stop_ids
@@ -23,6 +21,10 @@ _MANY_CUT = 0.1
 
 def _in_dataset(rows: Sequence[int]) -> list[Location]:
     return [Location(None, None, row + 1, None, f"train_dataset[{row}]") for row in rows]
+
+
+def _ids_in_batches(subject: Subject) -> set[int]:
+    return {each for batch in subject.training.batches for each in np.unique(batch.ids[~batch.pads]).tolist()}
 
 
 @rule("over-length", Stage.TRAINING, "warning", "note")
@@ -108,8 +110,7 @@ def adapter_freezes_token(subject: Subject) -> Iterator[Problem]:
     files lack it, or if its row looks untrained, as for `untrained-token`.
     """
     training, checkpoint = subject.training, subject.checkpoint
-    read = {each for batch in training.batches for each in np.unique(batch.ids[~batch.pads]).tolist()}
-    read |= set(training.settings.token_ids)
+    read = _ids_in_batches(subject) | set(training.settings.token_ids)
     labelled = [batch.labels[batch.labels != IGNORE_INDEX] for batch in training.batches if batch.labels is not None]
     written = {each for labels in labelled for each in np.unique(labels).tolist()}
     unread = training.batches[0].roles.media | training.batches[0].only_pads
@@ -149,8 +150,9 @@ def turn_end_not_stop(subject: Subject) -> Iterator[Problem]:
     training = subject.training
     endings = set()
     for batch in training.batches if training.is_adapter else ():
-        for row, columns in batch.sequences if batch.task == "causal" and batch.labels is not None else ():
-            assert batch.labels is not None
+        if batch.task != "causal" or batch.labels is None:
+            continue
+        for row, columns in batch.sequences:
             last = [each for each in batch.labels[row, columns[-3:]].tolist() if each in subject.spec.stop_ids]
             endings |= {tuple(last)} if last else set()
     stops = configured_stop_ids(training.origin) if endings and training.origin else None
@@ -192,7 +194,7 @@ def wrong_tokenizer(subject: Subject) -> Iterator[Problem]:
     if own is None or own.backend is None or checkpoint.backend is None:
         return
     sizes = [config_setting(each, "vocab_size") for each in (own, checkpoint)]
-    used = {each for batch in subject.training.batches for each in np.unique(batch.ids[~batch.pads]).tolist()}
+    used = _ids_in_batches(subject)
     texts = {each: (checkpoint.text_of(each), own.text_of(each)) for each in sorted(used) if each >= 0}
     differing = [each for each, (given, known) in texts.items() if given and known and given != known]
     if len({size and size.value for size in sizes}) == 1 and 2 * len(differing) > len(texts):

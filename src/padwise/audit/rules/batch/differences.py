@@ -24,12 +24,6 @@ class Wording(NamedTuple):
     key: str | None = None  # the array that is wrong, if not the one that was compared
 
 
-def require_differences(subject: Subject) -> Sequence[Placed]:
-    if isinstance(differences := subject.examined.differences, str):
-        raise Skip(differences)
-    return differences
-
-
 def flags_of(subject: Subject, cause: Cause, key: str = "input_ids") -> Flags:
     """Flag the tokens that differ for this cause. None is flagged if the batch could not be compared."""
     differences = subject.examined.differences
@@ -39,8 +33,10 @@ def flags_of(subject: Subject, cause: Cause, key: str = "input_ids") -> Flags:
 
 def problems(subject: Subject, wordings: Mapping[Cause, Wording]) -> Iterator[Problem]:
     """One for each of these causes, and each set of tokens that it is found with."""
+    if isinstance(differences := subject.examined.differences, str):
+        raise Skip(differences)
     groups: dict[tuple[Cause, tuple[str, ...], str], list[Placed]] = {}
-    for each in require_differences(subject):
+    for each in differences:
         if each.cause in wordings:
             groups.setdefault((each.cause, each.tokens, each.key), []).append(each)
     for (cause, tokens, key), placed in groups.items():

@@ -12,9 +12,7 @@ from padwise.audit.measure.reference.difference import Cause
 from padwise.audit.rules.batch.differences import Wording, flags_of, problems
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Subject
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-)
+from padwise.batch_keys import IGNORE_INDEX
 from padwise.records.unpacking import Flags
 
 

@@ -10,9 +10,7 @@ from padwise.audit.measure.reference.difference import Cause
 from padwise.audit.rules.batch.differences import ECHOES_OF_A_MISREAD_ROW, flags_of
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-)
+from padwise.batch_keys import IGNORE_INDEX
 from padwise.checkpoint.settings import placeholder_ids
 from padwise.records.unpacking import Flags
 

@@ -10,9 +10,7 @@ from padwise.audit.measure.batch.places import Places
 from padwise.audit.rules.batch.differences import ECHOES_OF_A_MISREAD_ROW
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Needs, Skip, Subject
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-)
+from padwise.batch_keys import IGNORE_INDEX
 from padwise.wording import count
 
 

@@ -10,9 +10,7 @@ from padwise.audit.measure.reference.difference import Cause
 from padwise.audit.rules.batch.differences import ECHOES_OF_A_MISREAD_ROW, Wording, problems
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Needs, Skip, Subject
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-)
+from padwise.batch_keys import IGNORE_INDEX
 from padwise.records.unpacking import sequence_starts
 
 _DO_NOT_PACK = "Do not pack for this model. Batch by length with padwise.TokenBudgetSampler."
@@ -182,10 +180,8 @@ def positions_jump(subject: Subject) -> Iterator[Problem]:
     _require_known_positions(subject)
     offset = subject.spec.position_offset
     is_alone = (batch.firsts.sum(1, keepdims=True) == 1) & ~batch.left_pads[:, :1]  # or another rule speaks
-    if (
-        subject.spec.architecture.has_absolute_positions
-        and (found := batch.firsts & is_alone & (positions != offset)).any()
-    ):
+    found = batch.firsts & is_alone & (positions != offset)
+    if subject.spec.architecture.has_absolute_positions and found.any():
         message = f"A sequence's positions do not start at {offset}, as this model's do."
         yield Problem(message, remedy, Places(found, "position_ids"), "warning")
 

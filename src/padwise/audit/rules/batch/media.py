@@ -9,9 +9,7 @@ from padwise.audit.measure.batch.places import Places
 from padwise.audit.measure.reference.roles import MEDIA, configs_placeholder, tokenizers_placeholder
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Subject
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-)
+from padwise.batch_keys import IGNORE_INDEX
 
 
 @rule("placeholder-trained", Stage.BATCH, "warning")

@@ -133,7 +133,8 @@ def _gaps_in_model(checkpoint: Checkpoint) -> Iterator[Problem]:
             [Location(CONFIG)],
             unchecked="the model's config",
         )
-    if saved := unchecked_checkpoints(checkpoint):
+    has_model = checkpoint.adapter or CONFIG in checkpoint.files.paths
+    if not has_model and (saved := checkpoint.files.trainer_checkpoints):
         yield Problem(
             f"The folder holds only a tokenizer. The model is in Trainer's {listed(saved[::-1])}.",
             f"Check one of those, such as {Path(checkpoint.name, saved[-1])}.",
@@ -166,10 +167,6 @@ def _gaps_in_base(base: Checkpoint) -> Iterator[Problem]:
 def _lacks_config(checkpoint: Checkpoint) -> bool:
     """sentence-transformers' static embeddings have weights and need none."""
     return bool(weight_files(checkpoint.files)) and checkpoint.files.paths.keys().isdisjoint([CONFIG, MODULES])
-
-
-def unchecked_checkpoints(checkpoint: Checkpoint) -> list[str]:
-    return [] if checkpoint.adapter or CONFIG in checkpoint.files.paths else checkpoint.files.trainer_checkpoints
 
 
 @rule("missing-vocabulary", Stage.FILES, "error")

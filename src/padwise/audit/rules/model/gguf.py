@@ -34,15 +34,6 @@ def _at(gguf: Gguf, key: str) -> list[Location]:
     return [Location(gguf.path.name, key)]
 
 
-def _cured_by_setting(
-    gguf: Gguf, message: str, where: str, key: str, value: int, severity: Severity | None = None
-) -> Problem:
-    remedy = f"Set {key} to {str(value).lower()}" + (
-        "." if isinstance(value, bool) else f", the id of {gguf.tokens[value]}."
-    )
-    return Problem(message, remedy, _at(gguf, where), severity, [safe(SetKey(gguf.path.name, key, value))])
-
-
 @rule("gguf-pre-tokenizer", Stage.FILES, "error", "warning")
 def gguf_pre_tokenizer(subject: Subject) -> Iterator[Problem]:
     """A GGUF file with a BPE vocabulary does not name its pre-tokenizer, or names one that padwise does not know.
@@ -225,13 +216,10 @@ def _needs_id(
         if gguf.types[each] in SPECIAL_TYPES and (role == "bos" or _can_stop(subject, vocabulary, each))
     ]
     if special:
-        return _cured_by_setting(gguf, message, key, key, special[0], severity)
-    return Problem(
-        message,
-        f"Set {key} to the id of the original model's {'BOS' if role == 'bos' else 'EOS'}.",
-        _at(gguf, key),
-        severity,
-    )
+        remedy = f"Set {key} to {special[0]}, the id of {gguf.tokens[special[0]]}."
+        return Problem(message, remedy, _at(gguf, key), severity, [safe(SetKey(gguf.path.name, key, special[0]))])
+    remedy = f"Set {key} to the id of the original model's {'BOS' if role == 'bos' else 'EOS'}."
+    return Problem(message, remedy, _at(gguf, key), severity)
 
 
 def _can_stop(subject: Subject, vocabulary: Vocabulary, token_id: int) -> bool:
@@ -253,7 +241,8 @@ def gguf_adds_eos(subject: Subject) -> Iterator[Problem]:
     is_chat = subject.checkpoint.template and subject.spec.architecture.kind == "decoder" and not embeds
     if is_chat and vocabulary.adds("eos"):
         message = "llama.cpp adds EOS to each prompt, after the assistant's header. The model sees its reply as ended."
-        yield _cured_by_setting(gguf, message, _ADD_EOS, _ADD_EOS, False)
+        fix = safe(SetKey(gguf.path.name, _ADD_EOS, False))
+        yield Problem(message, f"Set {_ADD_EOS} to false.", _at(gguf, _ADD_EOS), fixes=[fix])
 
 
 @rule("gguf-token-type", Stage.FILES, "error", needs=Needs.MODEL_AT_REST)

@@ -78,12 +78,8 @@ def id_out_of_range(subject: Subject) -> Iterator[Problem]:
             fault = f"and the model has only {rows:,} embedding rows"
         else:
             continue
-        yield Problem(
-            f"{setting.key} is {setting.value!r:.60}, {fault}. Loading, padding or generating with it will fail.",
-            _setting(fixes := _with_valid_ids(subject, setting)) or "Set it to the id of that token, or to null.",
-            [_at(setting)],
-            fixes=fixes,
-        )
+        message = f"{setting.key} is {setting.value!r:.60}, {fault}. Loading, padding or generating with it will fail."
+        yield _wrong_id(subject, setting, message, "Set it to the id of that token, or to null.")
     if rows is None:
         subject.require_base()
         raise Skip("the model's own code decides its rows" if checkpoint.is_own_code else NO_ROWS)
@@ -100,23 +96,14 @@ def id_out_of_range(subject: Subject) -> Iterator[Problem]:
 
 def _is_idle_mask(subject: Subject, ids: list[int]) -> bool:
     mask, scan = subject.spec.mask, subject.scan_or_reason
-    if (
-        mask is None
-        or ids != [mask.id]
-        or subject.spec.architecture.head in (Head.MASKED_LANGUAGE_MODEL, Head.UNSTATED)
-    ):
+    may_predict_masks = subject.spec.architecture.head in (Head.MASKED_LANGUAGE_MODEL, Head.UNSTATED)
+    if mask is None or ids != [mask.id] or may_predict_masks:
         return False
     return isinstance(scan, str) or (mask.token not in scan.control_text.counts)
 
 
-def _setting(fixes: list[Fix]) -> str | None:
-    """What the fix would write, as a remedy."""
-    edits = [edit for fix in fixes for edit in fix.edits if isinstance(edit, SetKey)]
-    return f"Set {edits[0].key} to {edits[0].value}." if edits else None
-
-
-def _with_valid_ids(subject: Subject, setting: Setting) -> list[Fix]:
-    """The setting with its sound ids, and the role's own in place of each other."""
+def _wrong_id(subject: Subject, setting: Setting, message: str, remedy_without_fix: str) -> Problem:
+    """Make a problem whose fix keeps the setting's valid ids, and puts the role's own id in place of the others."""
     checkpoint, rows = subject.checkpoint, subject.spec.embedding_rows or 2**31
     own = subject.spec.roles.get((setting.role or "").removeprefix("forced_"))
     ids = []
@@ -128,9 +115,10 @@ def _with_valid_ids(subject: Subject, setting: Setting) -> list[Fix]:
         elif own and own.id < rows:
             ids.append(own.id)
     if not ids:
-        return []
+        return Problem(message, remedy_without_fix, [_at(setting)])
     as_list = isinstance(setting.value, list) and setting.role in ("eos", "forced_eos")
-    return [safe(SetKey(setting.source, setting.key, list(dict.fromkeys(ids)) if as_list else ids[0]))]
+    edit = SetKey(setting.source, setting.key, list(dict.fromkeys(ids)) if as_list else ids[0])
+    return Problem(message, f"Set {edit.key} to {edit.value}.", [_at(setting)], fixes=[safe(edit)])
 
 
 def _id_meant(checkpoint: Checkpoint, value: object) -> int | None:
@@ -202,13 +190,9 @@ def ids_disagree(subject: Subject) -> Iterator[Problem]:
             text = checkpoint.text_of(token_id)
             own = spec.roles[role]
             if text is not None and text not in checkpoint.added_tokens and not (own and own.id == token_id):
-                yield Problem(
-                    f"{setting.key} is {token_id}, the ordinary token {text!r}. "
-                    f"Generation will {'stop at' if role == 'eos' else 'start from'} that text.",
-                    _setting(fixes := _with_valid_ids(subject, setting)) or "Set it to a special token, or to null.",
-                    [_at(setting)],
-                    fixes=fixes,
-                )
+                effect = f"Generation will {'stop at' if role == 'eos' else 'start from'} that text."
+                message = f"{setting.key} is {token_id}, the ordinary token {text!r}. {effect}"
+                yield _wrong_id(subject, setting, message, "Set it to a special token, or to null.")
 
 
 def _one_pad(subject: Subject, pads: dict[Location, int], *, breaks_model: bool) -> list[Fix]:

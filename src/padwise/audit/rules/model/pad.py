@@ -90,6 +90,5 @@ def _unused_special(subject: Subject) -> str | None:
 
 
 def _new_pad(subject: Subject) -> list[Fix]:
-    checkpoint = subject.checkpoint
-    free = [text for text in ("<|pad|>", "<|padding|>", "<|pad_token|>") if checkpoint.id_of(text) is None]
-    return [unsafe(AddToken(free[0], "pad"))] if free and not checkpoint.gguf else []
+    free = [text for text in ("<|pad|>", "<|padding|>", "<|pad_token|>") if subject.checkpoint.id_of(text) is None]
+    return [unsafe(AddToken(free[0], "pad"))] if free else []

@@ -43,18 +43,18 @@ def turn_end_not_stop(subject: Subject) -> Iterator[Problem]:
 
 
 def _unstopped(subject: Subject, what: str, ending: Ending) -> Problem:
-    spec, token_id = subject.spec, subject.checkpoint.id_of(ending.last)
-    stops, gguf = stop_setting(subject.checkpoint), subject.checkpoint.gguf
+    checkpoint, spec = subject.checkpoint, subject.spec
+    token_id, stops = checkpoint.id_of(ending.last), stop_setting(checkpoint)
     where = [Location(stops.source, stops.key) if stops else Location(GENERATION_CONFIG, "eos_token_id")]
     ends = f"A {what} ends with {ending.last}"
     if token_id is None:
-        if subject.checkpoint.backend is None:  # the vocabulary may well have it
-            raise Skip(subject.checkpoint.backend_problem)
+        if checkpoint.backend is None:  # the vocabulary may well have it
+            raise Skip(checkpoint.backend_problem)
         return Problem(
             f"{ends}, which is not one token, so generation cannot stop on it by id.",
             adding_markers(subject),
             [template_location(subject)],
-            None if spec.stop_ids_known and not subject.checkpoint.is_own_code else "warning",
+            None if spec.stop_ids_known and not checkpoint.is_own_code else "warning",
         )
     fixes = [safe(AddStop(token_id))]
     if not spec.stop_ids_known:
@@ -65,7 +65,7 @@ def _unstopped(subject: Subject, what: str, ending: Ending) -> Problem:
             "warning",
             fixes,
         )
-    checkpoint, effect, is_mild = subject.checkpoint, "The model", True
+    effect, is_mild = "The model", True
     if checkpoint.is_own_code:
         effect = "Unless its own code stops there, the model"
     elif not checkpoint.adapter and surely(untrained_tokens(checkpoint, [token_id])):
@@ -78,7 +78,7 @@ def _unstopped(subject: Subject, what: str, ending: Ending) -> Problem:
         f"{ends} ({token_id}), and generation stops on {listed(spec.stop_ids) or 'no id'}. "
         f"{effect} will run on past its turn{elsewhere if running_on else ''}.",
         f"Set tokenizer.ggml.eot_token_id to {token_id}."
-        if gguf
+        if checkpoint.gguf
         else f"Set eos_token_id to {[*spec.stop_ids, token_id]} in {GENERATION_CONFIG}.",
         where,
         "warning" if is_mild else None,

@@ -20,11 +20,18 @@ from padwise.encoding.frame import Frame
 from padwise.wording import count, listed
 
 
-def with_tokenizers(subject: Subject) -> Release:
+def _with_tokenizers(subject: Subject) -> Release:
     release = subject.release
     for checkpoint, whose in ((release.model, ""), (release.base, "in the base, ")):
         if checkpoint.backend is None:
             raise Skip(whose + checkpoint.backend_problem)
+    return release
+
+
+def _with_unmoved_ids(subject: Subject) -> Release:
+    release = _with_tokenizers(subject)
+    if release.moved_tokens:
+        raise Skip("ids have moved")
     return release
 
 
@@ -36,29 +43,27 @@ def _where(checkpoint: Checkpoint) -> list[Location]:
 
 def _other_tokenizer(release: Release, message: str, severity: Severity | None = None) -> Problem:
     """A problem that the base's tokenizer would cure."""
-    model, base = release.model, release.base
+    model, base, where = release.model, release.base, _where(release.model)
     if model.gguf:
         remedy = "Convert it again from a model that passes this check, with a current llama.cpp."
-        return Problem(message, remedy, _where(model), severity)
+        return Problem(message, remedy, where, severity)
     new = [text for text in model.added_tokens if text not in release.vocabularies[0]]
     if new or base.gguf or not base.tokenizer_files.paths:
         adding = f", with {listed(new)} added to it again" if new else ""
-        return Problem(message, f"Save the tokenizer that the model was trained with{adding}.", _where(model), severity)
+        return Problem(message, f"Save the tokenizer that the model was trained with{adding}.", where, severity)
     files, whose = base.tokenizer_files, "adapter" if base.adapter else "base"
     remedy = f"If it was trained with the {whose}'s tokenizer, put that back: `{{}}`."
     if release.moved_tokens or TOKENIZER_JSON not in files.paths:  # no fix renumbers a token
         if model.template and model.template.whole_text != (base.template and base.template.whole_text):
-            return Problem(
-                message, f"Copy the base's {listed(files.vocabularies)} over its own.", _where(model), severity
-            )
+            return Problem(message, f"Copy the base's {listed(files.vocabularies)} over its own.", where, severity)
         command = _fix_command(release, "--tokenizer", files.name, *(_given_base(release) if model.adapter else []))
-        return Problem(message, remedy.format(command), _where(model), severity)
+        return Problem(message, remedy.format(command), where, severity)
     edits: list[Edit] = [
         CopyFiles({name: files.paths[name] for name in (*files.vocabularies, "merges.txt") if name in files.paths})
     ]
     edits += _tokenizer_settings(release)
     command = f"{restoring_command(release)} --unsafe"
-    return Problem(message, remedy.format(command), _where(model), severity, [unsafe(*edits)])
+    return Problem(message, remedy.format(command), where, severity, [unsafe(*edits)])
 
 
 def _tokenizer_settings(release: Release) -> Iterator[SetKey]:
@@ -102,7 +107,7 @@ def token_id_moved(subject: Subject) -> Iterator[Problem]:
     tokens if it is saved with the tokenizer from before tuning. New tokens, and reserved ones that were renamed, are
     only listed as changes.
     """
-    release = with_tokenizers(subject)
+    release = _with_tokenizers(subject)
     (before, after), spec = release.vocabularies, release.base_spec
     if moved := release.moved_tokens:
         shown = listed((f"{text} from {before[text]} to {after[text]}" for text in moved[:4]), most=4)
@@ -142,9 +147,7 @@ def text_ids_differ(subject: Subject) -> Iterator[Problem]:
     file and its source differ only on single tokens, or on built-in texts outside ASCII. llama.cpp does not compose
     accents as a tokenizer's NFC step does: that is a note, until DATA has such text.
     """
-    release = with_tokenizers(subject)
-    if release.moved_tokens:
-        raise Skip("ids have moved")
+    release = _with_unmoved_ids(subject)
     texts = release.texts
     of_texts, of_tokens = ([e for e in found if not e.follows_file] for found in (texts.of_texts, texts.of_tokens))
     effect = "The model sees sequences that it never learned."
@@ -202,9 +205,7 @@ def decoding_differs(subject: Subject) -> Iterator[Problem]:
     where an added word has become a special token, which decoding leaves out.
     `fix --unsafe` restores the base's tokenizer.
     """
-    release = with_tokenizers(subject)
-    if release.moved_tokens:
-        raise Skip("ids have moved")
+    release = _with_unmoved_ids(subject)
     if release.model.gguf or release.base.gguf:  # llama.cpp decodes in its own way
         return
     before, after = release.base.require_backend(), subject.backend
@@ -237,9 +238,7 @@ def frame_changed(subject: Subject) -> Iterator[Problem]:
     trained with it: it is an error after a merge, a conversion or a copy, and otherwise a warning. So is a change in an
     encoder's tokens or segment ids for a pair. `fix --unsafe` restores the base's.
     """
-    release = with_tokenizers(subject)
-    if release.moved_tokens:
-        raise Skip("ids have moved")
+    release = _with_unmoved_ids(subject)
     old, new = Frame.of(release.base.require_backend().post_processor), subject.frame
     remedy = f"Unless the model was trained so, restore that: `{restoring_command(release)} --unsafe`."
     if (old.prefix, old.suffix) == (new.prefix, new.suffix):
@@ -249,9 +248,8 @@ def frame_changed(subject: Subject) -> Iterator[Problem]:
             if before != after:
                 message = f"A pair is encoded as {after}, and in the base as {before}."
                 fixes = [unsafe(*_framing(subject, old), inputs)]
-                yield Problem(
-                    message, remedy, _where(release.model), None if release.trains_nothing else "warning", fixes
-                )
+                severity: Severity | None = None if release.trains_nothing else "warning"
+                yield Problem(message, remedy, _where(release.model), severity, fixes)
         return
     before, after = (
         " ".join(map(str, [*map(each.text_of, frame.prefix), "TEXT", *map(each.text_of, frame.suffix)]))
