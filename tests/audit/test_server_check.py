@@ -246,6 +246,7 @@ def test_a_server_that_does_not_generate_is_no_pass(model):
     with stand_in.start(), listening(respond) as url:
         report = check(model, server=url)
     assert ("whether the server stops", "error") in [(each.unchecked, each.severity) for each in report.findings]
+    assert any(each.message.startswith("Stopping was not tested") for each in report.findings)
 
 
 @pytest.mark.thorough

@@ -345,7 +345,7 @@ def server_not_compared(subject: Subject) -> Iterator[Problem]:
         yield Problem(message, remedy, severity=severity, unchecked=unchecked)
     if served.stopping and served.stopping.refusal:
         yield Problem(
-            f"ServerStopping was not tested: the server refuses to generate ({served.stopping.refusal}).",
+            f"Stopping was not tested: the server refuses to generate ({served.stopping.refusal}).",
             "Serve the model for generation, with room for a short reply.",
             severity="error",
             unchecked="whether the server stops",
