@@ -46,7 +46,7 @@ class Finding:
 
     @property
     def fix(self) -> Literal["safe", "unsafe"] | None:
-        """Whether `padwise fix` has a repair for it, and whether that needs `--unsafe`."""
+        """Say whether `padwise fix` can repair this finding, and whether the repair needs `--unsafe`."""
         return "safe" if any(fix.is_safe for fix in self._fixes) else "unsafe" if self._fixes else None
 
 

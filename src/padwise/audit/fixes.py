@@ -36,7 +36,7 @@ class AddStop:
 
 @dataclass(frozen=True)
 class MatchWhole:
-    """Have a token of the vocabulary found in text before anything else is done to it."""
+    """Make the tokenizer match an existing token in the raw text, before any other step."""
 
     token: str
 
@@ -54,7 +54,7 @@ class GrowRows:
 
 @dataclass(frozen=True)
 class AddToken:
-    """A new special token, with its embedding row."""
+    """Add a special token, with its embedding row."""
 
     token: str
     role: str
@@ -68,7 +68,7 @@ class SetTemplate:
 
 @dataclass(frozen=True)
 class CopyFiles:
-    """Another model's, each by its name in the folder."""
+    """Copy in another model's files. Each key is a file's name in the repaired folder."""
 
     paths: Mapping[str, Path]
 

@@ -52,7 +52,7 @@ class FileIgnores:
         }
 
     def hides(self, finding: Finding, paths: ModelPaths, model: str) -> bool:
-        """Whether all its places are ignored files of the model. Ignored rows were left out by the scan already."""
+        """Say whether the finding lies only in ignored files of the model. The scan has left out ignored rows."""
         if any(place.row is not None for place in finding.locations):
             return False
         return all(

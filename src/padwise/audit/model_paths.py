@@ -12,7 +12,7 @@ _STANDING_FOR_THE_MODEL = (ADAPTER_CONFIG, CONFIG, TOKENIZER_CONFIG)
 
 @dataclass(frozen=True)
 class ModelPaths:
-    """A hub model's file has the path `owner/name/file`."""
+    """The path of each of a model's files. A hub model's file has the path `owner/name/file`."""
 
     by_name: Mapping[str, str]
     main: str  # takes the findings that name no file, or one that the model lacks
@@ -29,7 +29,7 @@ class ModelPaths:
 
     @staticmethod
     def in_folder(model: str) -> "ModelPaths":
-        """For a model that was not read from its files, and is known only by its name."""
+        """List the paths of a model that was not read from its files, and is known only by its name."""
         folder = Path(model).expanduser()
         by_name = {path.name: str(path) for path in sorted(folder.glob("*"))} if model else {}
         return ModelPaths(by_name, _main(by_name, model))

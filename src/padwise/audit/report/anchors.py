@@ -23,7 +23,7 @@ class Anchor:
 
 
 def anchors_of(finding: Finding, paths: ModelPaths, most: int) -> list[Anchor]:
-    """At least one, and no line twice. Each file's first comes before any file's second."""
+    """Return one or more anchors, all on different lines. Each file's first comes before any file's second."""
     seen, ranked = Counter[str | None](), []
     for location in finding.locations or (Location(),):
         ranked.append((seen[location.file], location))
@@ -36,7 +36,7 @@ def anchors_of(finding: Finding, paths: ModelPaths, most: int) -> list[Anchor]:
 
 
 def described(finding: Finding, anchor: Anchor) -> str:
-    """The finding in one paragraph, with what the anchor's file and line do not tell."""
+    """Describe the finding in one paragraph, with what the anchor's file and line do not tell."""
     place = anchor.location
     parts = [] if anchor.is_in_repository else [anchor.path]
     parts += [place.file] if place.file and place.row is None and not anchor.path.endswith(place.file) else []

@@ -14,7 +14,7 @@ _IN_A_PROPERTY = _IN_A_MESSAGE | str.maketrans({":": "%3A", ",": "%2C"})
 
 
 def as_annotations(report: Results, paths: ModelPaths) -> str:
-    """Then the text report, for the log. GitHub shows few annotations, so each finding's first comes first."""
+    """Write the annotations, then the text report. GitHub shows only a few, so each finding's first place leads."""
     ranked = [
         (rank, _command(finding, anchor))
         for finding in report.findings

@@ -35,7 +35,7 @@ def draw_batch(
     use_template: bool,
     width: int,
 ) -> Iterator[Text]:
-    """`records` are named, for the headings. Without a `task`, the model's kind decides."""
+    """Draw each record under its name. Without a `task`, the model's kind decides the task."""
     spec = build_spec(checkpoint)
     by_kind: dict[str, Task] = {"decoder": "causal", "encoder": "classify", "encoder-decoder": "generate"}
     task = task or (by_kind[spec.architecture.kind] if spec.architecture.generates else "classify")
@@ -80,7 +80,7 @@ def draw_batch(
 
 
 def _trained(row: Mapping[str, list[int]]) -> list[bool]:
-    """The loss skips the first column, which nothing predicts."""
+    """Flag the trained columns. The loss skips the first, which nothing predicts."""
     return [column > 0 and label != IGNORE_INDEX for column, label in enumerate(row["labels"])]
 
 
@@ -96,7 +96,7 @@ def _summary(example: Example, width: int, trained: list[bool] | None, side: str
 def _columns(
     row: Mapping[str, list[int]], trained: list[bool] | None, parts: Mapping[int, str], token: Callable[[int], Text]
 ) -> list[list[Text]]:
-    """The lines' names, then a column for each token. A long run of pads is drawn as its start and a count."""
+    """Make a column of line names, then one for each token. A long run of pads becomes its start and a count."""
     keys = [key for key in _LINE_NAMES if key in row]
     names = ["token", *(_LINE_NAMES[key] for key in keys)]
     names += ["trained"] if trained else []
@@ -120,7 +120,7 @@ def _columns(
 
 
 def _wrapped(columns: list[list[Text]], width: int) -> Iterator[Text]:
-    """Blocks of as many columns as fit, each behind the lines' names."""
+    """Draw the columns in blocks that fit the width, and start each block with the line names."""
     names, *rest = columns
     blocks: list[list[tuple[list[Text], int]]] = [[]]
     used = _NAME_WIDTH

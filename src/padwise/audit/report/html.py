@@ -30,5 +30,5 @@ def as_html(report: Results) -> str:
 
 
 def _visible(value: Any) -> Any:
-    """A user's control characters are spelled out, so that none can reorder a line."""
+    """Spell out a user's control characters, so that none can reorder a line."""
     return printable(value) if type(value) is str else value

@@ -15,8 +15,10 @@ _INTRODUCTION = """\
 <!-- Made from the rules' docstrings by `make docs`. -->
 
 An **error** means that results are wrong or a run will crash. A **warning** means that a common use goes wrong. A
-**note** is legitimate, but worth knowing. Where a rule has two severities, the first is the usual one.
-`padwise rules NAME` prints a rule, and [In CI](ci.md#silencing-a-rule) says how to silence one.
+**note** is legitimate, but worth knowing. Each rule starts with its usual severity.
+`padwise rules NAME` prints a rule, and [In CI](ci.md#silencing-a-rule) says how to silence a rule.
+
+`fix` is the command [`padwise fix`](editing.md#fix), and DATA is the data that you give to `padwise check`.
 """
 
 
@@ -25,7 +27,7 @@ def overview() -> Iterator[RenderableType]:
     for stage in Stage:
         yield heading(stage.value)
         rules = [rule for rule in RULES if rule.stage is stage]
-        yield grid([(cell(rule.name.ljust(width), "bold"), _severity(rule), rule.summary) for rule in rules])
+        yield grid([(cell(rule.name.ljust(width), "bold"), _usual_severity(rule), rule.summary) for rule in rules])
     yield Text("\n`padwise rules NAME` explains one.", "dim")
 
 
@@ -33,8 +35,9 @@ def explain(name: str) -> Iterator[RenderableType]:
     require_known([name])
     for rule in RULES:
         if rule.name == name:
-            yield heading(rule.name, f"{' or '.join(rule.severities)}; {rule.stage.value.lower()}")
-            yield grid([[rule.summary], *(row for paragraph in rule.explanation for row in ([""], [paragraph]))])
+            yield heading(rule.name, f"{_severities(rule)}; {rule.stage.value.lower()}")
+            for line in "\n\n".join([rule.summary, *rule.explanation]).splitlines():
+                yield grid([line.split(" ", 1) if line.startswith("- ") else [line]]) if line else Text()
 
 
 def page() -> str:
@@ -43,12 +46,18 @@ def page() -> str:
         paragraphs.append(f"## {stage.value}")
         for rule in RULES:
             if rule.stage is stage:
-                summary = f"**{' or '.join(rule.severities).capitalize()}.** {rule.summary}"
+                summary = f"**{_severities(rule).capitalize()}.** {rule.summary}"
                 paragraphs += [f"### {rule.name}", summary, *rule.explanation]
     return "\n\n".join(paragraphs) + "\n"
 
 
-def _severity(rule: Rule) -> Text:
+def _severities(rule: Rule) -> str:
+    usual, *others = rule.severities
+    rarer = " or ".join("an error" if each == "error" else f"a {each}" for each in others)
+    return f"{usual}, sometimes {rarer}" if others else usual
+
+
+def _usual_severity(rule: Rule) -> Text:
     return cell(rule.severities[0].ljust(7), SEVERITY_STYLES[rule.severities[0]])
 
 

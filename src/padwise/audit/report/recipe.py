@@ -8,7 +8,7 @@ from padwise.wording import listed
 
 
 def safe_recipe(spec: TokenSpec, probe: Mapping[str, LayoutResult] | None) -> dict[str, str]:
-    """A sentence for each use of the model."""
+    """Write a sentence on safe batching for each use of the model."""
     architecture = spec.architecture
     if probe and not probe["collator-right"].ok:
         return {"batch": "No padding is safe. Batch only sequences of equal length."}

@@ -40,19 +40,19 @@ class Report(Results):
         return self._known_paths or ModelPaths.in_folder(self.model)
 
     def to_dict(self) -> dict[str, Any]:
-        """The report as `--format json` writes it."""
+        """Return the report as `--format json` writes it."""
         return as_json_object(self)
 
     def to_sarif(self) -> dict[str, Any]:
-        """The report as a SARIF 2.1.0 log, for code-scanning services."""
+        """Return the report as a SARIF 2.1.0 log, for code-scanning services."""
         return as_sarif(self, self._paths)
 
     def to_markdown(self) -> str:
-        """The findings, the changes from the base and what was not checked, for a pull request."""
+        """Write the findings, the changes from the base and what was not checked as Markdown, for a pull request."""
         return as_markdown(self)
 
     def to_html(self) -> str:
-        """The report as one HTML page, with no script and nothing to fetch."""
+        """Return the report as one HTML page, with no script and nothing to fetch."""
         return as_html(self)
 
     def __str__(self) -> str:

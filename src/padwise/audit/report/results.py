@@ -37,7 +37,7 @@ class DataSummary:
 
     @property
     def histogram(self) -> dict[str, int]:
-        """Counts in bins that double in width, as lengths have a long tail."""
+        """Count the sequences in bins that double in width, as lengths have a long tail."""
         powers = {length: max(length - 1, 0).bit_length() for length in self.lengths}
         top = max(powers.values(), default=-1)
         bottom = max(min(powers.values(), default=0), top - _MAX_BINS + 1)

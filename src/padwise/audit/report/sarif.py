@@ -48,7 +48,7 @@ def _rule(name: str) -> dict[str, Any]:
 
 
 def _results(report: Results, paths: ModelPaths) -> Iterator[dict[str, Any]]:
-    """GitHub shows a result at its first location only, so each row is a result of its own."""
+    """Yield a result for each row, since GitHub shows a result at its first location only."""
     most = max(1, min(_MOST_ROWS, _MOST_RESULTS // max(len(report.findings), 1)))
     repeats = Counter[str]()
     for finding in report.findings:
@@ -70,7 +70,7 @@ def _results(report: Results, paths: ModelPaths) -> Iterator[dict[str, Any]]:
 
 
 def _message(text: str) -> dict[str, str]:
-    """Brackets would make a link of a user's text, and braces a placeholder."""
+    """Shorten and escape a message. In SARIF, brackets would make a link, and braces a placeholder."""
     text = printable(text if len(text) <= _LONGEST_MESSAGE else f"{text[:_LONGEST_MESSAGE]}…")
     return {"text": re.sub(r"[\\\[\]]", r"\\\g<0>", text).replace("{", "{{").replace("}", "}}")}
 
@@ -81,7 +81,7 @@ def _location(anchor: Anchor) -> dict[str, Any]:
 
 
 def _uri(anchor: Anchor) -> str:
-    """Always relative: one URI with another scheme than the checkout's has the whole upload rejected."""
+    """Make a relative URI. GitHub rejects the whole upload if one URI's scheme differs from the checkout's."""
     parts = [part.strip("<>:") for part in re.split(r"[/\\]", anchor.path) if part.strip(".")]
     path = anchor.path if anchor.is_in_repository else "/".join(["external", *parts])
     return quote(path, errors="backslashreplace")

@@ -49,7 +49,7 @@ class BatchAudit:
 
     @property
     def outcome(self) -> Outcome:
-        """Of a rule's many faults, the commonest. The last of them says how many others there are."""
+        """Make findings of each rule's commonest faults. The last finding says how many others there are."""
         findings = []
         for name, severity in dict.fromkeys(fault[:2] for fault in self.faults):
             faults = [fault for fault in self.faults if fault[:2] == (name, severity)]
@@ -79,7 +79,7 @@ def audit_batches(
     alone: Mapping[int, AloneResult] | None = None,
     locate: Locate | None = None,
 ) -> BatchAudit:
-    """`alone` has the results of the batches that were run, by index. `compare_batches` explains the others."""
+    """Apply the batch rules. `alone` has run results by batch index; see `compare_batches` for the other options."""
     obstacle = reference.problem or ("" if any(batch.sequences for batch in batches) else "the rows hold only pads")
     comparison = None if obstacle else compare_batches(batches, reference, max_length, knows_endings=knows_endings)
     audit, alone = BatchAudit(compared=_compared(batches, reference, comparison)), alone or {}

@@ -12,7 +12,7 @@ _CONFIGS = (CONFIG, GENERATION_CONFIG)
 
 
 def with_owner(finding: Finding, checkpoint: Checkpoint, against: Checkpoint | None) -> Finding:
-    """The finding, with no fix that the adapter's folder cannot take, and a remedy that names the base instead."""
+    """Drop the fixes that an adapter's folder cannot take, and point the remedy at the base instead."""
     adapter, base = checkpoint.adapter, checkpoint.files
     if adapter is None or adapter.files.folder == base.folder or checkpoint.base_problem:
         return finding

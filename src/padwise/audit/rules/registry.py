@@ -27,7 +27,7 @@ RULES = tuple(value for module in _MODULES for value in vars(module).values() if
 
 
 def require_known(entries: Collection[str]) -> None:
-    """An entry is a rule's name, or `RULE:FILES`."""
+    """Raise unless each entry is a known rule's name, alone or as `RULE:FILES`."""
     FileIgnores.of(entries)
     known = {rule.name for rule in RULES}
     for name in sorted({entry.partition(":")[0] for entry in entries} - known):

@@ -1,6 +1,7 @@
 """What a rule is: one function that checks, with its explanation as its docstring and a fix in each problem."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -60,10 +61,12 @@ class Rule:
 
     @property
     def _paragraphs(self) -> list[str]:
-        return [" ".join(paragraph.split()) for paragraph in (inspect.getdoc(self.check) or "").split("\n\n")]
+        """Unwrap the docstring's paragraphs. Each item of a list keeps a line of its own."""
+        paragraphs = (inspect.getdoc(self.check) or "").split("\n\n")
+        return [re.sub(r"\n(?!- ) *", " ", paragraph) for paragraph in paragraphs]
 
     def findings(self, subject: Subject) -> Iterator[Finding]:
-        """Raises `Skip` if the rule cannot run."""
+        """Run the rule and yield its findings. Raise `Skip` if it cannot run."""
         for problem in self.check(subject):
             where, severity = problem.where, problem.severity or self.severities[0]
             assert not isinstance(where, Places)  # those are gathered over all batches first

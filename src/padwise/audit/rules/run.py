@@ -38,7 +38,7 @@ def output_not_a_number(subject: Subject) -> Iterator[Problem]:
 
 @rule("padding-changes-output", Stage.RUN, "error")
 def padding_changes_output(subject: Subject) -> Iterator[Problem]:
-    """Even with the right mask and positions, a padded sequence gets another result than it gets alone.
+    """Even with the right mask and positions, padding changes a sequence's result.
 
     Some layer ignores the mask: a convolution, a Fourier transform, a recurrence, or attention that reads pads by
     design. Results then depend on what else is in the batch.
@@ -61,7 +61,7 @@ def positions_count_pads(subject: Subject) -> Iterator[Problem]:
     """Left padding with only a mask changes the model's results.
 
     The model has absolute positions and counts them from the first column, pads included. `generate` corrects for this;
-    a plain forward pass, as in training or scoring, does not. A batch that is padded so is the error
+    a plain forward pass, as in training or scoring, does not. A batch that is padded this way is the error
     `left-pad-needs-positions`.
     """
     probe = subject.probe
@@ -79,9 +79,9 @@ def positions_count_pads(subject: Subject) -> Iterator[Problem]:
 def packing_needs_care(subject: Subject) -> Iterator[Problem]:
     """Sequences that are packed into one row would see each other.
 
-    transformers separates them by their restarting positions only in some models, and only when there is no attention
-    mask and no cache. A decoder makes a cache unless it is told not to, and a mask of all ones makes every model leak.
-    A batch that does leak is the error `packing-leaks`.
+    In some models, transformers separates the sequences where their positions restart, but only when there is no
+    attention mask and no cache. A decoder makes a cache unless it is told not to, and a mask of all ones makes every
+    model leak. A batch that does leak is the error `packing-leaks`.
     """
     probe = subject.probe
     if probe["packed"].ok:
@@ -98,14 +98,16 @@ def packing_needs_care(subject: Subject) -> Iterator[Problem]:
 
 @rule("does-not-stop", Stage.RUN, "error", "note")
 def does_not_stop(subject: Subject) -> Iterator[Problem]:
-    """The weights give the turn end next to no chance after a whole reply.
+    """After a whole reply, the model gives the turn end almost no probability.
 
-    The files may all be right, and the model still runs on: its turn end was hidden from the loss, or its row was
-    frozen under LoRA, or the weights are a base model's. This takes the median log-probability after up to 24 replies
-    of DATA, or 8 built-in ones, and is raised below -7, a chance of one in 1,100.
+    The model runs on even if its files are right. Its turn end was hidden from the loss, its row was frozen under LoRA,
+    or it is a base model.
 
-    It is an error for an adapter, and for a model whose files stop on its own template's turn end. It is a note for a
-    base model, and where another stop id is likely in its place. A model that predicts no text at all is not judged.
+    padwise measures the turn end's log-probability after up to 24 replies of DATA, or after 8 built-in replies. It
+    reports a median below -7, which is a chance of one in 1,100.
+    - It is an error for an adapter, and for a model whose stop ids include its own template's turn end.
+    - It is a note for a base model, and for a model that is likely to write another stop id instead.
+    - A model that predicts no text at all is not judged.
     """
     if subject.run.stopping == NOT_APPLICABLE:
         return

@@ -47,7 +47,7 @@ def _stopping(subject: Subject) -> ServerStopping | None:
 
 
 def _override(**values: bool | int) -> str:
-    """llama-server's option that sets keys of a GGUF file's tokenizer."""
+    """Write llama-server's option that sets keys of a GGUF file's tokenizer."""
     settings = (f"tokenizer.ggml.{key}={type(value).__name__}:{str(value).lower()}" for key, value in values.items())
     return f"--override-kv {','.join(settings)}"
 
@@ -73,7 +73,7 @@ def _tokenizer_option(subject: Subject) -> str:
 
 
 def _frame_remedy(subject: Subject, cases: Cases, **keys: bool | int) -> str:
-    """A plain text gets its frame from the tokenizer alone, so a fault that only chats have is the template's."""
+    """Say how to correct BOS or EOS. The tokenizer frames plain texts, so a fault only in chats is the template's."""
     served, causes = subject.served, {difference.cause for _, difference in cases}
     in_texts = any(trial.group is Group.TEXTS for trial, _ in cases)
     if not in_texts:
@@ -89,8 +89,8 @@ def _frame_remedy(subject: Subject, cases: Cases, **keys: bool | int) -> str:
 def server_changes_bos(subject: Subject) -> Iterator[Problem]:
     """The server doubles, adds, drops or replaces the token that starts a prompt.
 
-    Every later token attends to the first, so answers get worse with no other sign. It is a note where the tokenizer
-    adds BOS and the template writes none: transformers trains such a chat without BOS, and padwise with it.
+    Every later token attends to the first, so answers get worse with no other sign. It is a note if the tokenizer adds
+    BOS and the template writes none. transformers trains such a chat without BOS, and padwise trains it with BOS.
     """
     cases = _by_ids(subject, IdCause.DOUBLED_BOS, IdCause.ADDED_BOS, IdCause.MISSING_BOS, IdCause.OTHER_BOS)
     prefix, bos = subject.frame.prefix, subject.spec.bos
@@ -123,10 +123,10 @@ def server_changes_bos(subject: Subject) -> Iterator[Problem]:
 
 @rule("server-changes-eos", Stage.SERVER, "error")
 def server_changes_eos(subject: Subject) -> Iterator[Problem]:
-    """The server appends EOS to a prompt, or leaves out the one that the tokenizer appends.
+    """The server appends EOS to a prompt, or leaves out the EOS that the tokenizer appends.
 
     After an added EOS, a model starts a new document instead of replying. Without its EOS, a model that pools the last
-    token gives other vectors.
+    token gives different vectors.
     """
     if cases := _by_ids(subject, IdCause.ADDED_EOS, IdCause.MISSING_EOS):
         first = cases[0][1]
@@ -140,9 +140,10 @@ def server_changes_eos(subject: Subject) -> Iterator[Problem]:
 
 @rule("server-template-differs", Stage.SERVER, "error")
 def server_template_differs(subject: Subject) -> Iterator[Problem]:
-    """The server renders a chat as other text than the model's template does.
+    """The server renders a chat differently from the model's template.
 
-    It has another template, an older one, or a fallback such as ChatML. Or it gives the same template other variables.
+    The server has a different or older template, or a fallback such as ChatML. It may also have the right template, and
+    give it different variables.
     """
     cases = _by_ids(subject, IdCause.TEMPLATE)
     if cases := [(trial, each) for trial, each in cases if trial.group is Group.CHATS]:
@@ -153,9 +154,9 @@ def server_template_differs(subject: Subject) -> Iterator[Problem]:
 
 @rule("server-tools-differ", Stage.SERVER, "error", "warning")
 def server_tools_differ(subject: Subject) -> Iterator[Problem]:
-    """The server drops a request's tools, or renders tools and calls as other text than the model's template does.
+    """The server drops a request's tools, or renders tools and calls differently from the model's template.
 
-    A model that never sees its tools cannot call them. Another order of keys or other spacing is a warning.
+    A model that never sees its tools cannot call them. A difference in key order or spacing is a warning.
     """
     served, remedy = subject.served, f"{_template_option(subject)}."
     if dropped := _by_ids(subject, IdCause.DROPPED_TOOLS):
@@ -171,8 +172,8 @@ def server_tools_differ(subject: Subject) -> Iterator[Problem]:
 def server_splits_marker(subject: Subject) -> Iterator[Problem]:
     """The server tokenizes a chat marker as ordinary text.
 
-    Its tokenizer lacks the added token, or a GGUF file gives it the type of a normal one. The model then never sees the
-    id by which it knows a turn.
+    Its tokenizer lacks the added token, or a GGUF file gives it the type of a normal token. The model then never sees
+    the id that marks a turn.
     """
     if cases := _by_ids(subject, IdCause.SPLIT_MARKER):
         message = f"The server tokenizes markers as text: {cases[0][1].expected} is one token in training."
@@ -181,12 +182,13 @@ def server_splits_marker(subject: Subject) -> Iterator[Problem]:
 
 @rule("server-tokenizer-differs", Stage.SERVER, "error", "warning", "note")
 def server_tokenizer_differs(subject: Subject) -> Iterator[Problem]:
-    """The server gives the same text other ids.
+    """The server gives different ids for the same text.
 
-    Its merges, its pre-tokenizer or its normaliser are not the model's. It is a warning where every chat agrees, and
-    over three quarters of the texts; or where the server follows tokenizer.json, and transformers does not.
-
-    A server that does not compose accents, as the tokenizer's NFC step does, gets a note until two samples show it.
+    Its merges, its pre-tokenizer or its normaliser are not the model's. These cases are not errors:
+    - All the chats and over three quarters of the texts get the right ids. This is a warning.
+    - The server follows `tokenizer.json`, and transformers does not. This is a warning.
+    - The tokenizer's NFC step composes accents, and the server does not. This is a note if one sample shows it, and a
+      warning if more do.
     """
     if cases := _by_ids(subject, IdCause.UNCOMPOSED):
         message = "The tokenizer composes accents, and the server does not."
@@ -207,7 +209,7 @@ def server_tokenizer_differs(subject: Subject) -> Iterator[Problem]:
 
 @rule("server-vocabulary-differs", Stage.SERVER, "error")
 def server_vocabulary_differs(subject: Subject) -> Iterator[Problem]:
-    """An id is another token at the server than in the model's tokenizer.
+    """The server and the model's tokenizer have different tokens for the same id.
 
     The server has another model, or the tokenizer from before tokens were added or moved.
     """
@@ -222,9 +224,9 @@ def server_vocabulary_differs(subject: Subject) -> Iterator[Problem]:
 
 @rule("server-count-differs", Stage.SERVER, "error", "warning")
 def server_count_differs(subject: Subject) -> Iterator[Problem]:
-    """The server counts another number of tokens in a prompt than training has.
+    """The server's count of a prompt's tokens differs from the count in training.
 
-    This is all that can be seen of a server that gives no ids. It is a warning where only chats with tools differ.
+    If a server gives no ids, only the count can be compared. It is a warning where only chats with tools differ.
     """
     if cases := subject.served.having(IdCause.COUNT):
         first = cases[0][1]
@@ -257,9 +259,9 @@ def _stop_remedy(subject: Subject, tokens: Sequence[str]) -> str:
 def server_does_not_stop(subject: Subject) -> Iterator[Problem]:
     """The server generates past the end of a turn, or puts the turn end into the reply's text.
 
-    The model is asked one question, and is then made to write its turn end with `logit_bias`. Ollama takes none, so
-    its settings are read. A reply that only reaches the limit is a note, since a small model rambles and a reasoning
-    model is not done so soon.
+    padwise asks the model one question, and then forces its turn end with `logit_bias`. Ollama takes no `logit_bias`,
+    so padwise reads its settings instead. A reply that merely reaches the token limit is a note, since a small model
+    rambles and a reasoning model needs more tokens.
     """
     if (stopping := _stopping(subject)) is None:
         return
@@ -285,7 +287,7 @@ def server_does_not_stop(subject: Subject) -> Iterator[Problem]:
 
 
 def _banned(subject: Subject, stopping: ServerStopping) -> list[str]:
-    """llama.cpp always takes `logit_bias`, so a token that cannot be forced there has been ruled out."""
+    """List the tokens that llama.cpp bans. It always takes `logit_bias`, so a token that is not forced is banned."""
     if stopping.stops_at or subject.served.renamed:
         return []
     return [token for token in stopping.untested if subject.checkpoint.id_of(token) is not None]
@@ -295,8 +297,8 @@ def _banned(subject: Subject, stopping: ServerStopping) -> list[str]:
 def server_wrong_eos(subject: Subject) -> Iterator[Problem]:
     """The server stops at a token that does not end the model's output.
 
-    Where that is ordinary text, replies are cut in the middle. Where it is another special token, it is a warning:
-    llama.cpp knows the usual turn ends by their spelling, and other programs that read the file do not.
+    If the token is ordinary text, replies are cut in the middle. If it is a special token, this is a warning: llama.cpp
+    knows the usual turn ends by their spelling, but other programs that read the file do not.
     """
     if (stopping := _stopping(subject)) is None or (token := stopping.wrong_stop) is None:
         return
@@ -318,9 +320,10 @@ def server_wrong_eos(subject: Subject) -> Iterator[Problem]:
 def server_not_compared(subject: Subject) -> Iterator[Problem]:
     """Part of the comparison with the server could not be made.
 
-    It is an error where a chat model had no chat compared, and where the server refuses to generate. It is a warning
-    where the server refuses only some chats that the model's template takes. It is a note where it gives counts and no
-    ids, or takes no tools. The report's last line names each of these.
+    The report's last line names each part that was left out.
+    - It is an error if none of a chat model's chats was compared, or if the server refuses to generate.
+    - It is a warning if the server refuses only some of the chats that the model's template takes.
+    - It is a note if the server gives counts and no ids, or takes no tools.
     """
     served = subject.served
     by_reason: dict[tuple[Basis, str, bool], list[Trial]] = {}

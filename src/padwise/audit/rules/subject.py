@@ -97,7 +97,7 @@ class Subject:
         return self.batch.task
 
     def labels(self, *tasks: Task) -> NDArray[np.int64] | None:
-        """The batch's labels; None if its task is not one of these, or if the model wrote what is trained."""
+        """Return the batch's labels, or None if its task is not in `tasks` or the model wrote the trained text."""
         if self.batch.is_sampled or self.task not in tasks:
             return None
         if self.batch.labels is None:
@@ -145,7 +145,7 @@ class Subject:
 
     @property
     def chat(self) -> ChatFormat | None:
-        """None for a model without a template."""
+        """Return the chat format, or None for a model without a template."""
         if self.checkpoint.tokenizer_problem == NO_BASE and self.checkpoint.template is None:
             raise Skip(NO_BASE)
         if isinstance(self.checkpoint.chat, Exception):
@@ -169,7 +169,7 @@ class Subject:
         return saved_pipeline(self.checkpoint.tokenizer_files)
 
     def role_location(self, role: str) -> Location:
-        """Where the tokenizer names this role, or would."""
+        """Return the place where the tokenizer names this role, or would name it."""
         if gguf := self.checkpoint.tokenizer_files.gguf:
             return Location(gguf.name, ROLE_KEYS[role])
         token = self.spec.roles[role]

@@ -1,4 +1,4 @@
-"""Rules that hold a trainer's settings against its model and its data."""
+"""Rules on whether a trainer's settings suit its model and its data."""
 
 from collections.abc import Iterator, Sequence
 
@@ -31,9 +31,9 @@ def _ids_in_batches(subject: Subject) -> set[int]:
 def over_length(subject: Subject) -> Iterator[Problem]:
     """The trainer's length limit cuts or drops rows, or lets them pass the model's context.
 
-    A cut row loses its ending. That is a note, unless it happens to more than a tenth of the rows, or a row loses its
-    whole answer. This goes by up to 1,000 evenly spaced rows. Where the trainer has no `max_length`, rows count as cut
-    if several have the greatest length and no ending, while others end.
+    A cut row loses its ending. This is a warning if more than a tenth of the rows are cut, or if a row loses its whole
+    answer. Otherwise it is a note. padwise looks at up to 1,000 evenly spaced rows. If the trainer has no `max_length`,
+    rows count as cut when several have the greatest length and no ending, while shorter rows do end.
     """
     settings, ends = subject.training.settings, subject.training.batches[0].roles.ends
     longest = max((length for _, length, _, _ in settings.sequences), default=0)
@@ -71,9 +71,9 @@ def over_length(subject: Subject) -> Iterator[Problem]:
 
 @rule("chosen-equals-rejected", Stage.TRAINING, "warning")
 def chosen_equals_rejected(subject: Subject) -> Iterator[Problem]:
-    """The two sides of a preference pair are the same tokens, as the trainer has tokenized and will cut them.
+    """The two sides of a preference pair have the same tokens, once the trainer has tokenized and cut them.
 
-    Such a pair has no gradient. A template that drops what the sides differ in does this, and so does a cut.
+    Such a pair has no gradient. Either the template or the cut has removed the part in which the sides differ.
     """
     if rows := subject.training.settings.same_sides:
         yield Problem(
@@ -105,9 +105,9 @@ def packing_leaks(subject: Subject) -> Iterator[Problem]:
 def adapter_freezes_token(subject: Subject) -> Iterator[Problem]:
     """The data uses a token that the model never learned, and its embedding row gets no gradient.
 
-    LoRA leaves the embeddings and the head frozen. A row also stays as it is if it is the embedding's `padding_idx`,
-    or if the optimizer was made before the embeddings were resized. A token counts as never learned if the model's own
-    files lack it, or if its row looks untrained, as for `untrained-token`.
+    LoRA leaves the embeddings and the head frozen. A row also stays as it is if it is the embedding's `padding_idx`, or
+    if the optimizer was made before the embeddings were resized. A token counts as never learned if the model's own
+    files lack it, or if its row looks untrained by the tests of `untrained-token`.
     """
     training, checkpoint = subject.training, subject.checkpoint
     read = _ids_in_batches(subject) | set(training.settings.token_ids)
@@ -145,7 +145,8 @@ def _never_learned(subject: Subject, frozen: FrozenRows, used: set[int]) -> set[
 def turn_end_not_stop(subject: Subject) -> Iterator[Problem]:
     """An adapter is trained to end with a token that its base does not stop on.
 
-    The model in memory may stop there. But an adapter is saved with no generation config, and runs with its base's.
+    The model in memory may stop there. But an adapter is saved with no generation config, so it runs with its base's
+    stop ids.
     """
     training = subject.training
     endings = set()
@@ -168,7 +169,7 @@ def turn_end_not_stop(subject: Subject) -> Iterator[Problem]:
 def labels_overwritten(subject: Subject) -> Iterator[Problem]:
     """The data set's labels mask the prompts, and the batches train them.
 
-    `DataCollatorForLanguageModeling` makes its own labels from the ids, in place of those that a row has.
+    `DataCollatorForLanguageModeling` makes its own labels from the ids, and discards the row's labels.
     """
     starts = [
         batch.labels[row, columns[1:3]]
@@ -185,10 +186,10 @@ def labels_overwritten(subject: Subject) -> Iterator[Problem]:
 
 @rule("wrong-tokenizer", Stage.TRAINING, "warning")
 def wrong_tokenizer(subject: Subject) -> Iterator[Problem]:
-    """The batches were made by another tokenizer than the one that the model's weights were trained with.
+    """The batches were not made by the tokenizer that the model was trained with.
 
     While its ids are in range, nothing fails. Each token gets another token's embedding, and the model starts from
-    noise. A model whose number of embedding rows was changed is taken to have a new vocabulary on purpose.
+    noise. If the number of embedding rows was changed, padwise assumes that the new vocabulary is deliberate.
     """
     own, checkpoint = subject.training.origin, subject.checkpoint
     if own is None or own.backend is None or checkpoint.backend is None:

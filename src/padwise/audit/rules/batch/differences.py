@@ -32,7 +32,7 @@ def flags_of(subject: Subject, cause: Cause, key: str = "input_ids") -> Flags:
 
 
 def problems(subject: Subject, wordings: Mapping[Cause, Wording]) -> Iterator[Problem]:
-    """One for each of these causes, and each set of tokens that it is found with."""
+    """Yield a problem for each cause in `wordings`, and for each set of tokens that it is found with."""
     if isinstance(differences := subject.examined.differences, str):
         raise Skip(differences)
     groups: dict[tuple[Cause, tuple[str, ...], str], list[Placed]] = {}

@@ -20,12 +20,12 @@ from padwise.records.unpacking import Flags
 def eos_not_trained(subject: Subject) -> Iterator[Problem]:
     """A trained reply or text has no EOS or turn end, or that token's label is -100.
 
-    A collator that masks labels by id hides it wherever the pad is EOS, and most tokenizers add no EOS to begin with.
-    The loss looks normal, and the model unlearns stopping. A row that was cut has no ending, and passes, unless
+    A collator that masks labels by id hides the ending whenever the pad is EOS, and most tokenizers add no EOS to begin
+    with. The loss looks normal, and the model unlearns stopping. A row that was cut has no ending, and passes, unless
     every chat or answer was cut.
 
-    A missing ending is a warning where other rows have one, and in a file with no labels, to which a trainer may still
-    add it.
+    A missing ending is only a warning if other rows have an ending. It is also a warning in a file with no labels,
+    since a trainer may still add the ending.
     """
     batch = subject.batch
     if subject.task not in ("causal", "seq2seq") or batch.is_sampled:
@@ -74,7 +74,7 @@ def eos_not_trained(subject: Subject) -> Iterator[Problem]:
 
 
 def _hidden_endings(batch: ParsedBatch, labels: NDArray[np.int64]) -> Flags:
-    """By ids alone, so that it needs no tokenizer."""
+    """Flag the endings whose label is -100. This reads only the ids, so it needs no tokenizer."""
     trained = labels != IGNORE_INDEX
     if batch.task == "seq2seq":  # only the longest answers can have been cut, so each of the others ended
         is_short = trained.sum(1, keepdims=True) < trained.sum(1).max()
@@ -87,9 +87,10 @@ def _hidden_endings(batch: ParsedBatch, labels: NDArray[np.int64]) -> Flags:
 
 @rule("turn-end-not-stop", Stage.BATCH, "error", is_mendable_later=True)
 def turn_end_not_stop(subject: Subject) -> Iterator[Problem]:
-    """The token that is trained to end a reply or a text is not one that the model stops on.
+    """The token that is trained to end a reply or a text is not a stop id.
 
-    The model will write it and go on. For a trainer, the stop ids are those that the model will be saved with.
+    The model will write the token and go on. For a trainer, padwise uses the stop ids that the model will be saved
+    with.
     """
     message = "The model is trained to end with {0}, which is not among its stop ids, so generate() will run on."
     remedy = "Add that token's id to generation_config.eos_token_id, or end the text with a token that is there."

@@ -16,9 +16,9 @@ _MASK = "Take the labels from SafeTokenizer, which finds each reply by the templ
 def special_tokens_differ(subject: Subject) -> Iterator[Problem]:
     """A special token or a turn's header is missing, extra or misplaced.
 
-    Each sequence is aligned with the nearest one that the chat template can write. Where it is no chat, the tokenizer's
-    frame is the reference, such as [CLS] text [SEP]. The model will be served in that form, so any other teaches it
-    something that it will not meet again.
+    Each sequence is compared with the nearest sequence that the chat template can write. A sequence that is not a chat
+    is compared with the tokenizer's frame, such as [CLS] text [SEP]. The model will be served in that form, so any
+    other form teaches it something that it will not see again.
     """
     wordings = {
         Cause.MISSING: Wording("warning", "{0} is missing where {reference} writes it.", _ENCODE),
@@ -60,8 +60,8 @@ def special_tokens_differ(subject: Subject) -> Iterator[Problem]:
 def wrong_format(subject: Subject) -> Iterator[Problem]:
     """The data is not in the format of the model's chat template.
 
-    Its markers were tokenized as ordinary text or dropped, or it has another model's, or headings such as
-    "### Response:". Every chat client will still use the template.
+    The template's markers were dropped or tokenized as ordinary text. Or the data uses another model's markers, or
+    headings such as "### Response:". Every chat client will still use the template.
     """
     wordings = {
         Cause.MARKERS_AS_TEXT: Wording(
@@ -90,8 +90,8 @@ def wrong_format(subject: Subject) -> Iterator[Problem]:
 def wrong_span_trained(subject: Subject) -> Iterator[Problem]:
     """The trained tokens are not the replies.
 
-    Training each reply, chosen replies, or the whole chat is a choice, and so is training the newline after a turn end.
-    A row is held against whichever of these it is nearest to.
+    You may train every reply, chosen replies or the whole chat, with or without the newline after a turn end. padwise
+    compares each row with the nearest of these choices.
     """
     wordings = {
         Cause.ONLY_PROMPT_TRAINED: Wording(

@@ -15,8 +15,8 @@ from padwise.checkpoint.heads import Head
 def pad_pooled(subject: Subject) -> Iterator[Problem]:
     """A classifier, a reward model or a span head reads a pad.
 
-    A decoder's head reads the last token that is not `config.pad_token_id`, whatever the mask says. An encoder's reads
-    the first column. An answer's `start_positions` and `end_positions` count columns, left pads included.
+    A decoder's head reads the last token that is not `config.pad_token_id`, whatever the mask says. An encoder's head
+    reads the first column. An answer's `start_positions` and `end_positions` count columns, left pads included.
     """
     batch, architecture = subject.batch, subject.spec.architecture
     rows, width = np.arange(len(batch.ids)), batch.ids.shape[1]
@@ -49,7 +49,7 @@ def pad_pooled(subject: Subject) -> Iterator[Problem]:
 
 @rule("differs-from-alone", Stage.BATCH, "error")
 def differs_from_alone(subject: Subject) -> Iterator[Problem]:
-    """What the model's head reads for a sequence in the batch is not what it reads for that sequence alone.
+    """The model's head gets different input for a sequence in the batch than for the sequence alone.
 
     Only `check_batch(..., run=True)` checks this. It needs to know nothing of the model, so it finds leaks, wrong
     positions and pooled pads that no other rule foresees.

@@ -18,7 +18,7 @@ _MANY_UNKNOWN = 0.2
 
 
 def _doubled(subject: Subject, wanted: frozenset[int]) -> Flags:
-    """The first of two like tokens in one sequence."""
+    """Flag each wanted token that the same token follows in its sequence."""
     batch = subject.batch
     is_wanted = among(batch.ids, wanted) & ~batch.pads
     is_followed = (batch.ids[:, :-1] == batch.ids[:, 1:]) & is_wanted[:, 1:] & ~batch.firsts[:, 1:]
@@ -31,7 +31,7 @@ def _doubled(subject: Subject, wanted: frozenset[int]) -> Flags:
 def double_bos(subject: Subject) -> Iterator[Problem]:
     """A sequence starts with two BOS or [CLS] tokens.
 
-    Usually the template wrote one, and the tokenizer added another.
+    Usually the template wrote one BOS, and the tokenizer added another.
     """
     found = _doubled(subject, subject.batch.roles.openers) & subject.batch.firsts
     found[~found.any(1)] = flags_of(subject, Cause.DOUBLED_START)[~found.any(1)]
@@ -47,7 +47,7 @@ def double_bos(subject: Subject) -> Iterator[Problem]:
 def double_eos(subject: Subject) -> Iterator[Problem]:
     """A sequence ends with two EOS or [SEP] tokens.
 
-    Usually one was appended to the text, and the tokenizer added another.
+    Usually one EOS was appended to the text, and the tokenizer added another.
     """
     batch = subject.batch
     found = {"input_ids": _doubled(subject, batch.roles.closers) & np.roll(batch.lasts, -1, 1)}

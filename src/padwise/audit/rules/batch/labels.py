@@ -15,7 +15,7 @@ from padwise.wording import count
 
 
 def _token_labels(subject: Subject) -> NDArray[np.int64] | None:
-    """Only a token classifier has any among the classifiers, so the others skip no rule for the lack of them."""
+    """Return the tokens' labels. Most classifiers have none, so a classifier without them skips no rule."""
     return subject.batch.labels if subject.task == "classify" else subject.labels("causal", "mlm", "seq2seq")
 
 
@@ -23,7 +23,7 @@ def _token_labels(subject: Subject) -> NDArray[np.int64] | None:
 def pad_trained(subject: Subject) -> Iterator[Problem]:
     """A pad has a label other than -100.
 
-    The model learns to write pads, and they are so easy to predict that the loss falls with their number.
+    The model learns to write pads, and they are so easy to predict that more pads give a lower loss.
     """
     batch = subject.batch
     if (labels := _token_labels(subject)) is None:
@@ -61,9 +61,10 @@ def first_label_trained(subject: Subject) -> Iterator[Problem]:
 
 @rule("no-supervised-tokens", Stage.BATCH, "error")
 def no_supervised_tokens(subject: Subject) -> Iterator[Problem]:
-    """A row has no label but -100; in masked language modelling and token classification, the whole batch has none.
+    """All of a row's labels are -100.
 
-    Usually the row was cut before its answer, or the answer was not found. A batch of such rows has a loss of NaN.
+    Usually the row was cut before its answer, or the answer was not found. A batch of such rows has a loss of NaN. In
+    masked language modelling and token classification, the rule applies only if the whole batch has no label.
     """
     if (labels := _token_labels(subject)) is None:
         return
@@ -83,12 +84,13 @@ def no_supervised_tokens(subject: Subject) -> Iterator[Problem]:
 
 @rule("labels-misaligned", Stage.BATCH, "error", "warning", explains=ECHOES_OF_A_MISREAD_ROW)
 def labels_misaligned(subject: Subject) -> Iterator[Problem]:
-    """Labels do not stand under the tokens that they are for.
+    """Labels are not aligned with their tokens.
 
-    Most causal models shift the labels themselves, so labels that were shifted by hand teach the token after next. A
-    few heads do not, such as BART's and Whisper's causal ones, and there labels that equal the ids teach copying. An
-    encoder-decoder's `decoder_input_ids` are its labels, one column to the right, after the start token. A token
-    classifier's labels must leave a place for [CLS].
+    The right alignment depends on the model:
+    - Most causal models shift the labels themselves. Labels that were already shifted teach the token after next.
+    - A few causal heads, such as BART's and Whisper's, do not shift. Labels that equal the ids teach them to copy.
+    - An encoder-decoder's `decoder_input_ids` are its labels, one column to the right, after the start token.
+    - A token classifier's labels must leave a place for [CLS].
     """
     batch = subject.batch
     if subject.task == "classify" and batch.labels is not None:
@@ -126,7 +128,7 @@ def labels_misaligned(subject: Subject) -> Iterator[Problem]:
 
 
 def _token_classes(batch: ParsedBatch, labels: NDArray[np.int64]) -> Iterator[Problem]:
-    """To give [CLS] and [SEP] a class is a choice, if both have one and it is the same in every row."""
+    """Find classes that are shifted onto [CLS]. [CLS] and [SEP] may both have a class that every row shares."""
     opening = batch.firsts & among(batch.ids, batch.roles.openers) & (labels != IGNORE_INDEX)
     closing = labels[batch.lasts & among(batch.ids, batch.roles.closers)]
     if opening.any() and (len(set(labels[opening].tolist())) > 1 or (closing.size and (closing == IGNORE_INDEX).all())):
@@ -161,7 +163,7 @@ def _decoder_inputs(subject: Subject, labels: NDArray[np.int64]) -> Iterator[Pro
 def answers_overwritten(subject: Subject) -> Iterator[Problem]:
     """Each of an encoder-decoder's answers is its input, so the model learns to copy.
 
-    `DataCollatorForLanguageModeling` makes such labels, in place of those that a row has.
+    `DataCollatorForLanguageModeling` makes such labels, and discards the row's own.
     """
     batch = subject.batch
     if (labels := subject.labels("seq2seq")) is None or labels.shape != batch.ids.shape or len(labels) < 2:
@@ -176,7 +178,7 @@ def answers_overwritten(subject: Subject) -> Iterator[Problem]:
 
 @rule("wrong-mlm-target", Stage.BATCH, "warning", "error")
 def wrong_mlm_target(subject: Subject) -> Iterator[Problem]:
-    """In masked language modelling, a mask token has no label, or a special token is the target, or nothing is masked.
+    """In masked language modelling, a mask token has no label, a special token is a target, or nothing is masked.
 
     Labels must be copied before the ids are masked, and special tokens must not be chosen for masking.
     """

@@ -23,9 +23,9 @@ def _require_plain_mask(subject: Subject) -> None:
 
 @rule("target-visible", Stage.BATCH, "error")
 def target_visible(subject: Subject) -> Iterator[Problem]:
-    """A mask for each pair of tokens lets a token see the one that it is trained to predict.
+    """A pairwise attention mask lets a token see the token that it is trained to predict.
 
-    transformers takes such a mask as it is, and adds no causal one. One of floats is added to the attention scores, so
+    transformers takes such a mask as it is, and adds no causal mask. A float mask is added to the attention scores, so
     zeros and ones hide nothing. The loss falls to zero, and the model learns to copy.
     """
     batch = subject.batch
@@ -43,8 +43,8 @@ def target_visible(subject: Subject) -> Iterator[Problem]:
 def empty_row(subject: Subject) -> Iterator[Problem]:
     """A row has only pads.
 
-    Its text was empty, or it was cut after it was padded. A row with labels for its tokens is left to
-    `no-supervised-tokens`.
+    Its text was empty, or it was cut after it was padded. If the batch has token labels, `no-supervised-tokens` reports
+    the row instead.
     """
     batch = subject.batch
     if batch.labels is not None or batch.is_sampled:
@@ -57,8 +57,8 @@ def empty_row(subject: Subject) -> Iterator[Problem]:
 def pad_attended(subject: Subject) -> Iterator[Problem]:
     """Pads are not masked.
 
-    Each sequence's result then depends on how much padding it got. Right padding needs no mask in a causal model, and
-    one pad id as a text's last token is taken to be meant.
+    Each sequence's result then depends on how much padding it got. Right padding needs no mask in a causal model. A
+    single pad id at the end of a text is assumed to be deliberate.
     """
     _require_plain_mask(subject)
     batch = subject.batch
@@ -75,10 +75,11 @@ def pad_attended(subject: Subject) -> Iterator[Problem]:
 
 @rule("real-token-masked", Stage.BATCH, "error", explains=ECHOES_OF_A_MISREAD_ROW)
 def real_token_masked(subject: Subject) -> Iterator[Problem]:
-    """The attention mask hides a token that is no pad.
+    """The attention mask hides a token that is not a pad.
 
     A mask that is built from ids does this: `ids != 0` hides RoBERTa's BOS and GPT-2's "!", and `ids != pad` hides each
-    turn end where the pad is EOS. A text's last EOS, if both its mask and its label hide it, cannot be told from a pad.
+    turn end where the pad is EOS. If both the mask and the label hide a text's last EOS, padwise cannot tell it from a
+    pad.
     """
     _require_plain_mask(subject)
     batch = subject.batch
@@ -139,8 +140,8 @@ def right_pad_generation(subject: Subject) -> Iterator[Problem]:
 def left_pad_needs_positions(subject: Subject) -> Iterator[Problem]:
     """Rows are padded on the left, and their first real tokens do not get the model's first position.
 
-    That matters only with absolute positions. `generate` works them out from the mask. A forward pass does so
-    only after `padwise.unpad`.
+    This matters only with absolute positions. `generate` computes positions from the mask. A forward pass computes them
+    from the mask only after `padwise.unpad`.
     """
     batch, architecture, offset = subject.batch, subject.spec.architecture, subject.spec.position_offset
     is_generating = subject.task == "generate" and architecture.kind == "decoder" and architecture.takes_positions
@@ -166,7 +167,7 @@ def positions_jump(subject: Subject) -> Iterator[Problem]:
     """A sequence's `position_ids` do not rise by one from each token to the next.
 
     The model takes the tokens to be further apart than they are, and where no mask is passed, transformers starts a new
-    sequence at each jump. With absolute positions, it is a warning if they start from another number than the model's.
+    sequence at each jump. With absolute positions, it is a warning if they do not start at the model's first position.
     """
     batch = subject.batch
     if (positions := batch.positions) is None:
@@ -190,13 +191,13 @@ def positions_jump(subject: Subject) -> Iterator[Problem]:
 def packing_leaks(subject: Subject) -> Iterator[Problem]:
     """Sequences share a row, and the model will not give each the result that it gets alone.
 
-    They stay apart after `padwise.unpad`, and under flash-attention with no mask. Otherwise transformers separates them
-    only in some models, and only with positions that restart, no attention mask and no cache. Pass the loaded model, as
-    its name does not say which attention it runs.
+    The sequences stay apart after `padwise.unpad`, and under flash-attention with no mask. Otherwise transformers
+    separates them only in some models, and only with positions that restart, no attention mask and no cache. Pass the
+    loaded model, as its name does not say which attention it runs.
 
     A row counts as packed if its positions restart, or if `cu_seq_lens_q`, `seq_idx` or a mask such as [1, 1, 2, 2]
-    says that it holds several sequences. Chats or documents that are joined with none of these are found by their
-    special tokens. For documents that is common practice, and a warning.
+    says that it holds several sequences. Without these signs, padwise finds joined chats or documents by their special
+    tokens. Joining documents is common practice, so it is only a warning.
     """
     _require_plain_mask(subject)
     yield from _marked_boundaries(subject)

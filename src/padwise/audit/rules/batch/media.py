@@ -16,7 +16,7 @@ from padwise.batch_keys import IGNORE_INDEX
 def placeholder_trained(subject: Subject) -> Iterator[Problem]:
     """The placeholder of an image, a video or a sound has a label.
 
-    The model never writes these. There are hundreds for each image, so they can make up most of the loss.
+    The model never writes placeholders. There are hundreds for each image, so they can make up most of the loss.
     """
     batch, checkpoint = subject.batch, subject.checkpoint
     ids = {read(checkpoint, kind) for kind in MEDIA for read in (configs_placeholder, tokenizers_placeholder)}
@@ -35,8 +35,8 @@ def placeholder_trained(subject: Subject) -> Iterator[Problem]:
 def placeholder_mismatch(subject: Subject) -> Iterator[Problem]:
     """A batch's images and its placeholders do not match.
 
-    The model puts an image's features where the ids are `config.image_token_id`. If the tokenizer writes another id, or
-    the placeholders were cut off, or the images were left out, it crashes or trains on the text alone.
+    The model puts an image's features where the ids are `config.image_token_id`. It crashes, or trains on the text
+    alone, if the tokenizer writes a different id, the placeholders were cut off or the images were left out.
     """
     batch, checkpoint = subject.batch, subject.checkpoint
     for kind in MEDIA:

@@ -14,11 +14,14 @@ _OR_IGNORE = "Ignore this rule to pass on what was checked."
 
 @rule("unchecked-batch", Stage.BATCH, "error")
 def unchecked_batch(subject: Subject) -> Iterator[Problem]:
-    """A batch's sequences could not be compared with right ones, or its mask could not be read.
+    """A batch's sequences could not be compared with correct sequences, or its mask could not be read.
 
-    Either the tokenizer is of a kind that padwise cannot look into, or the chat template fails or writes no turns that
-    can be found in ids, or the rows hold nothing but pads. A mask for each pair of tokens is read unless its sequences
-    branch from a shared start, or it is no array. `check_batch(..., run=True)` checks such a mask by its effect.
+    The cause is one of these:
+    - padwise cannot inspect this kind of tokenizer.
+    - The chat template fails, or its turns cannot be found in the ids.
+    - The rows hold only pads.
+    - A pairwise attention mask is not an array, or its sequences branch from a shared start.
+      `check_batch(..., run=True)` checks such a mask by its effect.
     """
     batch, examined = subject.batch, subject.examined
     rows = np.broadcast_to(np.arange(batch.ids.shape[1]) == 0, batch.ids.shape)
@@ -40,9 +43,9 @@ def unchecked_batch(subject: Subject) -> Iterator[Problem]:
 
 @rule("unchecked-labels", Stage.TRAINING, "error")
 def unchecked_labels(subject: Subject) -> Iterator[Problem]:
-    """A language model is trained, and padwise could not see on which tokens.
+    """padwise could not see which tokens a language model is trained on.
 
-    The labels reach neither the model nor its trainer under a known name, and the loss is no cross-entropy whose
+    The labels reach neither the model nor its trainer under a known name, and the loss is not a cross-entropy whose
     gradient would show them. A dry run sees the most, since it follows the gradient of whatever loss the script has.
     """
     if subject.spec.architecture.head not in (Head.LANGUAGE_MODEL, Head.MASKED_LANGUAGE_MODEL):

@@ -29,8 +29,8 @@ def _amount(subject: Subject, evidence: Evidence) -> str:
 def bad_record(subject: Subject) -> Iterator[Problem]:
     """A row cannot be read or rendered.
 
-    It is broken JSON, in another encoding, past a limit, or lacks a column; or the chat template rejects it. The scan
-    goes on, and each such row is listed with its reason. A training run would crash on it, or skip it.
+    The row is broken JSON, has the wrong encoding, exceeds a limit, lacks a column or is rejected by the chat template.
+    The scan goes on, and each such row is listed with its reason. A training run would crash on it, or skip it.
     """
     if bad := subject.scan.bad:
         yield Problem(
@@ -45,9 +45,9 @@ def bad_record(subject: Subject) -> Iterator[Problem]:
 def unk_in_data(subject: Subject) -> Iterator[Problem]:
     """Text becomes UNK.
 
-    The model never sees that text. The loss is counted in characters, since one UNK can swallow a word or a sentence,
-    and grouped by Unicode script, with the share of that script that is lost. It is an error past `--max-lost`, which
-    is 1% of all characters.
+    The model never sees that text. The lost text is counted in characters, since one UNK can swallow a word or a
+    sentence. The report gives the share that each Unicode script loses. It is an error above `--max-lost`, which
+    defaults to 1% of all characters.
     """
     coverage = subject.scan.coverage
     if unknown := coverage.unknown:
@@ -70,10 +70,11 @@ def unk_in_data(subject: Subject) -> Iterator[Problem]:
 def text_dropped(subject: Subject) -> Iterator[Problem]:
     """Text disappears without even an UNK.
 
-    The vocabulary lacks the characters and has no UNK (see `text-can-vanish`), or the chat template does not write
-    some piece of a row: a message or part of one, a tool, a call or the reasoning. Many templates drop the reasoning of
-    all but the last turn, so that the bare answers are trained. Characters that the normaliser removes by design,
-    beyond case, accents and spaces, are a note.
+    The cause is one of these:
+    - The vocabulary lacks the characters and has no UNK. See `text-can-vanish`.
+    - The chat template leaves out a message, part of a message, a tool, a call or the reasoning. Many templates drop
+      the reasoning of all but the last turn, so earlier answers are trained without it.
+    - The normaliser removes the characters by design. This is a note. Case, accents and spaces do not count.
     """
     scan = subject.scan
     if dropped := scan.coverage.dropped:
@@ -113,14 +114,14 @@ def text_dropped(subject: Subject) -> Iterator[Problem]:
 
 @rule("control-text-in-data", Stage.DATA, "warning", "error")
 def control_text_in_data(subject: Subject) -> Iterator[Problem]:
-    """Content spells a control token, or the chat template makes one out of it.
+    """Content spells a control token, or the chat template turns content into a control token.
 
     padwise keeps it as text. Most other tools turn it into the token, which can end a turn early or forge a system
-    message. Spellings that only the normaliser turns into the token, such as full-width `＜/s＞`, count too. So does
-    content from which the template deletes or replaces a part, and leaves the token.
+    message. Spellings that only the normaliser turns into the token, such as full-width `＜/s＞`, count too.
+    Content also counts if it spells the token after the template has deleted or replaced part of it.
 
-    A marker that is plain text to the model, as `[/INST]` is to early Mistral, is an error: no tool can keep it apart
-    from the template's own.
+    It is an error if the marker is plain text to the model, as `[/INST]` is to early Mistral. No tool can then tell the
+    content from the template's own marker.
     """
     if found := subject.scan.marker_text:
         yield Problem(
@@ -144,7 +145,7 @@ def control_text_in_data(subject: Subject) -> Iterator[Problem]:
 def double_bos(subject: Subject) -> Iterator[Problem]:
     """Rendered text starts with BOS already, and the tokenizer adds another.
 
-    The model then starts from a pair that it never saw in training. [CLS] counts as BOS.
+    The model then starts from two BOS tokens, which it never saw in training. [CLS] counts as BOS.
     """
     if found := subject.scan.double_bos:
         yield Problem(
@@ -158,8 +159,8 @@ def double_bos(subject: Subject) -> Iterator[Problem]:
 def double_eos(subject: Subject) -> Iterator[Problem]:
     """Rendered text ends with EOS already, and the tokenizer adds another.
 
-    The model then gets an ending that it never saw in training, and one that pools its last token pools the wrong one.
-    [SEP] counts as EOS.
+    The model then gets an ending that it never saw in training. A model that pools its last token then pools the extra
+    EOS. [SEP] counts as EOS.
     """
     if found := subject.scan.double_eos:
         yield Problem(
@@ -173,8 +174,8 @@ def double_eos(subject: Subject) -> Iterator[Problem]:
 def over_length(subject: Subject) -> Iterator[Problem]:
     """Rows are longer than `--max-length`, which defaults to the model's context.
 
-    A row that is cut loses its EOS, and many of them teach a model not to stop. One whose prompt fills the length loses
-    its whole answer, and a batch of those has a loss of NaN.
+    A row that is cut loses its EOS, and many cut rows teach a model not to stop. A row whose prompt fills the length
+    loses its whole answer, and a batch of such rows has a loss of NaN.
     """
     scan = subject.scan
     if scan.limit is None:
@@ -199,9 +200,9 @@ def over_length(subject: Subject) -> Iterator[Problem]:
 def no_supervised_tokens(subject: Subject) -> Iterator[Problem]:
     """In training data, a row has nothing to learn from.
 
-    It has no assistant turn, an answer is empty, or all its labels are -100. A batch of such rows has a loss of NaN,
-    and empty answers teach the model to say nothing. A file in which no row has an answer is a file of prompts, and
-    passes.
+    The row has no assistant turn, an answer is empty, or all its labels are -100. A batch of such rows has a loss of
+    NaN, and empty answers teach the model to say nothing. A file in which no row has an answer is a file of prompts,
+    and passes.
     """
     if found := subject.scan.unsupervised:
         yield Problem(
@@ -216,9 +217,11 @@ def no_supervised_tokens(subject: Subject) -> Iterator[Problem]:
 def padding_waste(subject: Subject) -> Iterator[Problem]:
     """Padding takes more than a tenth of the slots in a batch, even under dynamic batching.
 
-    The report gives the share of real tokens under four ways of batching. Fixed pads every row to the maximum length.
-    Dynamic pads each batch, in the data's order, to its longest row. Bucketed sorts by length first. Packed puts
-    several sequences in a row, and is safe only where they cannot see each other, as after `padwise.unpad`.
+    The report gives the share of real tokens under four ways of batching:
+    - Fixed pads every row to the maximum length.
+    - Dynamic pads each batch, in the data's order, to its longest row.
+    - Bucketed sorts by length first.
+    - Packed puts several sequences in a row. It is safe only if they cannot see each other, as after `padwise.unpad`.
     """
     scan = subject.scan
     fill = scan.lengths.fill

@@ -16,7 +16,7 @@ _PADWISE_MENDS = "or encode with SafeTokenizer or `padwise pack`, which do so"
 
 
 def unmended_rows(subject: Subject, repair: Repair) -> Evidence | None:
-    """The rows that padwise mends in this way, if the template would go wrong on them as they stand."""
+    """Return the rows that padwise gives this repair, if the template would go wrong on them without it."""
     found, checkpoint = subject.scan.repairs.get(repair), subject.checkpoint
     if not found or checkpoint.template is None or checkpoint.chat_form is None:
         return None
@@ -25,11 +25,11 @@ def unmended_rows(subject: Subject, repair: Repair) -> Evidence | None:
 
 @rule("tool-call-garbled", Stage.DATA, "warning", "error")
 def tool_call_garbled(subject: Subject) -> Iterator[Problem]:
-    """A tool call is written so that it does not parse back to what went in.
+    """A rendered tool call does not parse back to the original call.
 
-    OpenAI's format has arguments as a string, which most templates encode a second time, or raise on. Arrow gives each
-    call the arguments of every other, as nulls. padwise mends both, and other tools train them as they are. It is an
-    error where the template garbles the call under padwise too.
+    OpenAI's format stores the arguments as a string, which most templates encode a second time or reject. Arrow adds
+    the arguments of every other call to each call, as nulls. padwise mends both faults, but other tools train on the
+    garbled calls. It is an error if the template garbles the call under padwise too.
     """
     if found := subject.scan.garbled_calls:
         yield Problem(
@@ -62,9 +62,9 @@ def unused_column(subject: Subject) -> Iterator[Problem]:
     """A column is not read, so the model never sees it.
 
     With `choices` left out, a model learns to answer a question whose options it was not shown. Most trainers drop such
-    a column in silence, and `padwise pack` refuses it. A column that is about the row, such as an id or a source, is a
-    note. So is any column once you have named the ones to read. A `label` of 0 beside an answer is a warning, since it
-    may mark that answer as bad.
+    a column silently, and `padwise pack` refuses it. A column of metadata, such as an id or a source, is a note. If you
+    name the columns to read, every other column is a note. A `label` of 0 beside an answer is a warning, since it may
+    mark that answer as bad.
     """
     others = []
     for name, found in subject.scan.unused_columns.items():
@@ -125,7 +125,7 @@ def prompts_differ(subject: Subject) -> Iterator[Problem]:
 
 @rule("lines-as-documents", Stage.DATA, "warning")
 def lines_as_documents(subject: Subject) -> Iterator[Problem]:
-    """A file of wrapped prose is read a row a line.
+    """A file of wrapped prose is read with each line as a row.
 
     Each line then gets an EOS, and the model learns to stop in mid-sentence.
     """

@@ -27,11 +27,11 @@ def _base_rows(checkpoint: Checkpoint) -> int | None:
 
 @rule("adapter-freezes-token", Stage.WEIGHTS, "warning")
 def adapter_freezes_token(subject: Subject) -> Iterator[Problem]:
-    """A LoRA adapter needs new or untrained rows, and does not train them.
+    """A LoRA adapter needs new or untrained embedding rows, but does not train them.
 
     LoRA leaves the embeddings frozen. The model then never learns to write its new turn end, and rows that were added
-    for training are drawn afresh each time that the adapter is loaded. Where the output head is not tied, a turn end
-    needs its row trained there too.
+    for training get new random values each time that the adapter is loaded. Where the output head is not tied, a turn
+    end needs its row trained there too.
     """
     checkpoint = subject.checkpoint
     if (adapter := checkpoint.adapter) is None:
@@ -67,10 +67,13 @@ def adapter_freezes_token(subject: Subject) -> Iterator[Problem]:
 def adapter_does_not_fit(subject: Subject) -> Iterator[Problem]:
     """An adapter's weights do not fit its base, or lack what its config says was trained.
 
-    Matrices of another size were trained on another model. Weights that are empty or missing were not gathered when a
-    sharded run was saved, and PEFT loads the rest with a warning. It also passes over tensors that were saved under
-    a wrapper's name, such as DDP's `module`. Embeddings with another number of rows are a warning: the adapter loads
-    only after its base is resized, which most servers do not do.
+    The cause is one of these:
+    - Matrices have the wrong size. They were trained on another model.
+    - Weights are empty or missing, because a sharded run was saved without gathering them. PEFT loads the rest with a
+      warning.
+    - Tensors were saved under a wrapper's name, such as DDP's `module`. PEFT skips them.
+    - The embeddings have a different number of rows. This is a warning: the adapter loads only after its base is
+      resized, which most servers do not do.
     """
     checkpoint = subject.checkpoint
     if (adapter := checkpoint.adapter) is None:

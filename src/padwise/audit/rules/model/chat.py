@@ -17,8 +17,8 @@ def template_location(subject: Subject) -> Location:
 def template_fails(subject: Subject) -> Iterator[Problem]:
     """The chat template cannot render a user and assistant exchange.
 
-    It has a syntax error, raises, leaves the messages out or never ends. Templates run in Jinja's sandbox, and are
-    stopped after 5 seconds, or when they build a text of more than 64 Mi characters.
+    The template has a syntax error, raises an exception, leaves the messages out or never ends. Templates run in
+    Jinja's sandbox. They are stopped after 5 seconds, or when they build a text of more than 64 Mi characters.
     """
     subject.require_readable(TEMPLATE_FILE)
     if isinstance(error := subject.checkpoint.chat, Exception):
@@ -33,8 +33,9 @@ def template_fails(subject: Subject) -> Iterator[Problem]:
 def template_adds_bos(subject: Subject) -> Iterator[Problem]:
     """The template and the tokenizer both add BOS.
 
-    This is legitimate, and `apply_chat_template` gives one. But code that renders a chat to text and then tokenizes
-    it gets two, a start that the model never saw in training. In data or a batch, that is the error `double-bos`.
+    This is legitimate, and `apply_chat_template` gives a single BOS. But code that renders a chat to text and then
+    tokenizes it gets two, which the model never saw in training. Two in the data or in a batch are the error
+    `double-bos`.
     """
     if (chat := subject.chat) and (opening := subject.frame.opening) and chat.sample.lstrip().startswith(opening):
         yield Problem(

@@ -36,8 +36,8 @@ def unreadable_file(subject: Subject) -> Iterator[Problem]:
     """A config, tokenizer or weights file cannot be parsed.
 
     Loading fails, or falls back to defaults that belong to another model. The usual causes are a download that was cut
-    short, a clone without Git LFS, and an edit that left a comma or a byte-order mark. The other rules run without
-    the file. An LFS pointer is a note where it stands for a second copy of the vocabulary or the weights.
+    short, a clone without Git LFS, and an edit that left a comma or a byte-order mark. The other rules run without the
+    file. An LFS pointer is only a note if it replaces a second copy of the vocabulary or the weights.
     """
     checkpoint = subject.checkpoint
     for file, reason in damaged_files(checkpoint, is_json_whole=subject.saved_tokenizer is not None).items():
@@ -61,14 +61,19 @@ def unreadable_file(subject: Subject) -> Iterator[Problem]:
 
 @rule("incomplete-check", Stage.FILES, "error", "note")
 def incomplete_check(subject: Subject) -> Iterator[Problem]:
-    """A part of the model, of its base or of the data could not be read, so the rules on that part did not run.
+    """Part of the model, its base or the data could not be read, so the rules on that part did not run.
 
-    An adapter has no weights, or names a base that cannot be reached; or the tokenizer is code that comes with the
-    model, which runs only with `--trust-remote-code`, or is of a kind that padwise cannot look into; or a Trainer's
-    folder holds only the tokenizer; or weights have no config; or no row of DATA could be scanned. Where transformers
-    has a class that can stand in for the tokenizer's code, the report describes the stand-in, whose ids may not be the
-    real ones. Ignore this rule to pass on what was checked. It is a note for a model that was built in memory with no
-    tokenizer, once it is run.
+    The cause is one of these:
+    - An adapter has no weights, or its base cannot be reached.
+    - The tokenizer is custom code, which runs only with `--trust-remote-code`. If a transformers class can stand in for
+      the code, the report describes the stand-in, whose ids may not be the real ones.
+    - padwise cannot inspect this kind of tokenizer.
+    - A Trainer's folder holds only the tokenizer.
+    - The weights have no config.
+    - No row of DATA could be scanned.
+
+    Ignore this rule to pass on what was checked. It is a note when you run a model that was built in memory with no
+    tokenizer.
     """
     scan, checkpoint = subject.scan_or_reason, subject.checkpoint
     gaps = list(_gaps_in_model(checkpoint))
@@ -91,7 +96,7 @@ def incomplete_check(subject: Subject) -> Iterator[Problem]:
 
 
 def is_complete(subject: Subject) -> bool:
-    """Whether the rules had all of the model, and of the one that it is compared with, to look at."""
+    """Say whether the rules could read all of the model, and all of the base that it is compared with."""
     gaps = [*_gaps_in_model(subject.checkpoint), *(_gaps_in_base(subject.base) if subject.base else ())]
     return subject.checkpoint.backend is not None and not gaps
 
@@ -165,13 +170,13 @@ def _gaps_in_base(base: Checkpoint) -> Iterator[Problem]:
 
 
 def _lacks_config(checkpoint: Checkpoint) -> bool:
-    """sentence-transformers' static embeddings have weights and need none."""
+    """Say whether the weights lack a config. sentence-transformers' static embeddings need none."""
     return bool(weight_files(checkpoint.files)) and checkpoint.files.paths.keys().isdisjoint([CONFIG, MODULES])
 
 
 @rule("missing-vocabulary", Stage.FILES, "error")
 def missing_vocabulary(subject: Subject) -> Iterator[Problem]:
-    """There is a tokenizer config or a model config, and no vocabulary file.
+    """The folder has a tokenizer config or a model config, but no vocabulary file.
 
     transformers can load such a folder without complaint, as a tokenizer that holds only the special tokens, numbered
     from 0. Ordinary text then gives no tokens at all, and every special id is wrong.
@@ -191,9 +196,9 @@ def missing_vocabulary(subject: Subject) -> Iterator[Problem]:
 def stale_token_map(subject: Subject) -> Iterator[Problem]:
     """`special_tokens_map.json` contradicts `tokenizer_config.json`.
 
-    transformers lets the map win, unless the config has `added_tokens_decoder`; other tools read one file or the other.
-    So an edit to one of them works in some places and is ignored in the rest. `fix` writes the one that transformers
-    uses in both.
+    transformers follows the map, unless the config has `added_tokens_decoder`. Other tools read only one of the two
+    files, so an edit to one file works in some tools and not in others. `fix` writes the token that transformers uses
+    into both files.
     """
     subject.require_readable(TOKEN_MAP, TOKENIZER_CONFIG)
     config, token_map = map(subject.checkpoint.tokenizer_files.document, (TOKENIZER_CONFIG, TOKEN_MAP))

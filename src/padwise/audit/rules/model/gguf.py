@@ -39,9 +39,10 @@ def gguf_pre_tokenizer(subject: Subject) -> Iterator[Problem]:
     """A GGUF file with a BPE vocabulary does not name its pre-tokenizer, or names one that padwise does not know.
 
     `tokenizer.ggml.pre` says how text is split into words. Without it llama.cpp uses a default that few models were
-    trained with, so numbers, punctuation and code get other ids. With a name that padwise does not know, llama.cpp
-    refuses the file, unless it is newer than padwise. padwise then builds no tokenizer, and can check no text. That is
-    a warning once `--tokenizer` names the original's.
+    trained with, so numbers, punctuation and code get different ids.
+
+    If padwise does not know the name, it builds no tokenizer and can check no text. llama.cpp refuses such a file too,
+    unless it is newer than padwise. An unknown name is only a warning if `--tokenizer` gives the original tokenizer.
     """
     if (gguf := subject.checkpoint.gguf) is None:
         return
@@ -72,10 +73,12 @@ def gguf_pre_tokenizer(subject: Subject) -> Iterator[Problem]:
 def gguf_vocabulary(subject: Subject) -> Iterator[Problem]:
     """A GGUF file's vocabulary is incomplete, or of a kind that padwise cannot tokenize.
 
-    llama.cpp refuses a file that lacks its merges, has a token twice or has fewer tokens than embedding rows. It cuts
-    words at the wrong places where the scores were lost. These are errors, and so is a tokenizer model that padwise
-    does not know, since no text can be checked. A SentencePiece vocabulary without its byte tokens is a warning:
-    llama.cpp fails on any character that it lacks.
+    These cases are errors:
+    - The file lacks its merges, has a token twice or has fewer tokens than embedding rows. llama.cpp refuses it.
+    - The scores were lost. llama.cpp then cuts words at the wrong places.
+    - padwise does not know the tokenizer model, so it can check no text.
+
+    A SentencePiece vocabulary without its byte tokens is a warning: llama.cpp fails on any character that it lacks.
     """
     checkpoint = subject.checkpoint
     if (gguf := checkpoint.gguf) is None:
@@ -116,7 +119,7 @@ def _missing_bytes(gguf: Gguf) -> list[int]:
 
 @rule("gguf-value-type", Stage.FILES, "error")
 def gguf_value_type(subject: Subject) -> Iterator[Problem]:
-    """In a GGUF file, a token's id is not stored as a UINT32, or a flag not as a BOOL.
+    """In a GGUF file, a token's id is not stored as a UINT32, or a flag is not stored as a BOOL.
 
     llama.cpp refuses to load the file. A script that edits the metadata is the usual cause. `fix` stores the same value
     with the right type.
@@ -142,9 +145,10 @@ def gguf_value_type(subject: Subject) -> Iterator[Problem]:
 def gguf_missing_id(subject: Subject) -> Iterator[Problem]:
     """A GGUF file has no id for a BOS or an EOS that llama.cpp will use.
 
-    llama.cpp then takes a fixed id, which in most BPE vocabularies is the comma: every prompt starts with one, or
-    every reply ends at the first. It is a warning where that id is a special token, which may be the right one. A BOS
-    that nothing adds or writes needs no id. `fix` takes the template's turn end, or a token with a usual spelling.
+    llama.cpp then takes a default id, which in most BPE vocabularies is the comma. Every prompt then starts with a
+    comma, or every reply ends at its first comma. It is a warning if the default id is a special token, which may be
+    right. BOS needs no id if nothing adds or writes it. `fix` takes the template's turn end, or a token with a usual
+    spelling.
     """
     if (gguf := subject.checkpoint.gguf) is None:
         return
@@ -228,11 +232,11 @@ def _can_stop(subject: Subject, vocabulary: Vocabulary, token_id: int) -> bool:
 
 @rule("gguf-adds-eos", Stage.FILES, "error")
 def gguf_adds_eos(subject: Subject) -> Iterator[Problem]:
-    """A chat model's GGUF file has llama.cpp add EOS to every prompt.
+    """A chat model's GGUF file makes llama.cpp add EOS to every prompt.
 
     The token lands after the assistant's header, so the model sees a reply that has ended, and answers with nothing or
     with a new turn. A tokenizer that was saved with `add_eos_token` on for training is the usual cause. Embedding
-    models and encoder-decoders need that EOS, and are left alone. `fix` turns the flag off.
+    models and encoder-decoders need that EOS, and are not reported. `fix` turns the flag off.
     """
     if (gguf := subject.checkpoint.gguf) is None:
         return
@@ -249,10 +253,10 @@ def gguf_adds_eos(subject: Subject) -> Iterator[Problem]:
 def gguf_token_type(subject: Subject) -> Iterator[Problem]:
     """In a GGUF file, a template marker or a role's token is typed as normal text, or as unused.
 
-    llama.cpp finds only control and user-defined tokens in a prompt, so the model gets pieces of text in this one's
-    place. Spellings that llama.cpp retypes by itself, such as `<|im_end|>`, are left alone. `fix` makes it a control
-    token; or user-defined, which stays visible in the output, if it is one of a pair of tags such as `<think>` and
-    `</think>`.
+    llama.cpp finds only control and user-defined tokens in a prompt, so it splits this token into pieces of text.
+    Spellings that llama.cpp retypes by itself, such as `<|im_end|>`, are not reported. `fix` makes the token a control
+    token. Paired tags, such as `<think>` and `</think>`, become user-defined instead, so that they stay visible in the
+    output.
     """
     checkpoint = subject.checkpoint
     if (gguf := checkpoint.gguf) is None:

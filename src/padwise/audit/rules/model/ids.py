@@ -21,9 +21,9 @@ def _at(setting: Setting) -> Location:
 
 @rule("token-not-in-vocabulary", Stage.FILES, "error", needs=Needs.MODEL_AT_REST)
 def token_not_in_vocabulary(subject: Subject) -> Iterator[Problem]:
-    """A role names a token that no file gives an id.
+    """A role, such as pad or EOS, names a token that is in no vocabulary file.
 
-    transformers appends it to the vocabulary without a word. Its id then has no embedding row, or a spare one that was
+    transformers silently appends the token to the vocabulary. Its id then has no embedding row, or a spare row that was
     never trained. A typing mistake in the token is the usual cause.
     """
     for role, token in appended_roles(subject).items():
@@ -54,15 +54,16 @@ def appended_roles(subject: Subject) -> dict[str, Token]:
 
 @rule("id-out-of-range", Stage.FILES, "error", "warning")
 def id_out_of_range(subject: Subject) -> Iterator[Problem]:
-    """A configured id is negative, of the wrong type or past the embedding rows; or the tokenizer can emit such an id.
+    """A configured id is negative, of the wrong type or past the embedding rows, or the tokenizer emits such an id.
 
-    The first batch that holds it fails with an index error, or on a GPU with a device-side assert. Ids in a nested
-    `text_config` count too. Image and audio placeholders do not, as the model replaces them before the lookup. A
-    mask token that the model has no head to predict is a warning, until the data spells it. Where the model is its own
-    code, only its weights can tell how many rows it has.
+    The first batch that holds the id fails with an index error, or on a GPU with a device-side assert.
+    - Ids in a nested `text_config` count too.
+    - Image and audio placeholders do not count, as the model replaces them before the lookup.
+    - A mask token is only a warning if the model has no head to predict it and the data does not contain it.
+    - For a model with custom code, padwise can count the rows only from the weights.
 
-    `fix` writes the id of the role's token, or grows the embeddings. That needs `--unsafe` where ordinary tokens lack
-    rows, as the tokenizer is then probably another model's.
+    `fix` writes the id of the role's token, or grows the embeddings. Growing them for ordinary tokens needs `--unsafe`,
+    as the tokenizer is then probably another model's.
     """
     checkpoint, rows = subject.checkpoint, subject.spec.embedding_rows
     if checkpoint.is_own_code and checkpoint.model is None:
@@ -151,12 +152,13 @@ def _ids_beyond(checkpoint: Checkpoint, rows: int) -> list[int]:
 def ids_disagree(subject: Subject) -> Iterator[Problem]:
     """Two files give the pad different ids, or the model's BOS or EOS id is an ordinary token.
 
-    The tokenizer then pads with one token while the model expects another. That is an error where the model computes
-    positions from the pad id, as RoBERTa does, or finds the token to classify by it, as decoder classifiers do. A model
-    whose EOS id is an ordinary token stops at that word, and runs past its real ending.
+    The tokenizer then pads with one token while the model expects another. This is an error if the model computes with
+    its pad id: RoBERTa derives positions from it, and decoder classifiers use it to find the last token. A model whose
+    EOS id is an ordinary token stops at that word, and runs past its real ending.
 
-    `fix` writes the tokenizer's ids into the configs. Where the model computes with its pad id, the tokenizer gets that
-    one; if it cannot be a pad, changing it needs `--unsafe`.
+    `fix` writes the tokenizer's ids into the configs. If the model computes with its pad id, `fix` gives the model's id
+    to the tokenizer instead. If that token cannot be a pad, `fix` changes the model's id, which needs `--unsafe` when
+    positions depend on it.
     """
     checkpoint, spec = subject.checkpoint, subject.spec
     architecture = spec.architecture

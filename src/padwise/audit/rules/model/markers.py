@@ -7,7 +7,7 @@ from padwise.checkpoint.stops import turn_ends
 
 
 def missing_markers(subject: Subject) -> list[str]:
-    """A turn end comes first."""
+    """List the template's markers that should be tokens and are not in the vocabulary, turn ends first."""
     markers, ends = subject.spec.markers, turn_ends(subject.checkpoint)
     unknown = [marker.token for marker in markers if marker.id is None]
     missing = [text for text in unknown if text.startswith("<") and (text in ends or set(text) & set("|｜_"))]
@@ -18,7 +18,7 @@ def missing_markers(subject: Subject) -> list[str]:
 
 
 def adding_markers(subject: Subject) -> str:
-    """A remedy, which also makes a missing turn end the EOS unless the template writes the present one."""
+    """Say how to add the missing markers. A missing turn end becomes EOS, unless the template writes the old EOS."""
     checkpoint, missing = subject.checkpoint, missing_markers(subject)
     otherwise = "use a template made for this vocabulary"
     if not missing or checkpoint.template is None:

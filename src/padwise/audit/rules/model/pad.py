@@ -14,11 +14,11 @@ from padwise.checkpoint.settings import configured_ids, ids_in
 def missing_pad(subject: Subject) -> Iterator[Problem]:
     """There is no pad token.
 
-    transformers refuses to pad, and the two common cures both have a catch: a new token needs an embedding row, and EOS
-    as the pad is hidden from the loss by collators that mask by id. `padwise.Collator` needs no pad token.
+    transformers refuses to pad, and both common cures have a catch. A new token needs an embedding row. With EOS as the
+    pad, collators that mask by id hide EOS from the loss. `padwise.Collator` needs no pad token.
 
-    `fix` takes the special token that the model's config names, or else an unused one. Failing that it takes EOS, in
-    the tokenizer only, or with `--unsafe` adds a token and its row.
+    `fix` takes the special token that the model's config names, or else an unused special token. If there is neither,
+    it makes EOS the pad in the tokenizer only. With `--unsafe` it adds a new token and its row instead.
     """
     subject.require_readable(TOKENIZER_CONFIG)
     checkpoint = subject.checkpoint
@@ -52,7 +52,7 @@ def pad_is_eos(subject: Subject) -> Iterator[Problem]:
 
     This is common and legitimate. But a collator that masks labels by id, such as `DataCollatorForLanguageModeling`,
     hides every real EOS along with the pads, and the model never learns to stop. TRL's collator and padwise's are safe.
-    `fix --unsafe` makes an unused special token the pad, or else a new one.
+    `fix --unsafe` makes an unused special token the pad, or adds a token if none is unused.
     """
     spec = subject.spec
     if spec.pad and spec.eos and spec.pad.id == spec.eos.id and not subject.checkpoint.gguf:
@@ -70,7 +70,7 @@ def pad_is_eos(subject: Subject) -> Iterator[Problem]:
 
 
 def _unused_special(subject: Subject) -> str | None:
-    """A special token that no role, config, frame or template names. One that is called a pad, or reserved, is best."""
+    """Find a special token that no role, config, frame or template names. Prefer one called pad or reserved."""
     checkpoint, spec = subject.checkpoint, subject.spec
     if checkpoint.backend is None:
         return None

@@ -30,18 +30,18 @@ _ALPHABET = (
 
 
 def _ids(subject: Subject, text: str) -> list[int]:
-    """transformers' own ids. Its tokenizer, unlike the backend, switches saved padding and truncation off."""
+    """Encode as transformers does. Its tokenizer, unlike the backend, switches saved padding and truncation off."""
     ids: list[int] = subject.checkpoint.require_tokenizer().encode(text, add_special_tokens=False, verbose=False)
     return ids
 
 
 @rule("flag-ignored", Stage.FILES, "warning", needs=Needs.MODEL_AT_REST)
 def flag_ignored(subject: Subject) -> Iterator[Problem]:
-    """`add_bos_token` or `add_eos_token` is not what encoding does.
+    """`add_bos_token` or `add_eos_token` does not match what the tokenizer adds.
 
     Where there is a `tokenizer.json`, its post-processor decides and transformers ignores these flags. Converters still
-    read them, so the converted model gets other input than the original; and whoever set one believes that it works.
-    `fix --unsafe` rewrites the post-processor to follow the flags.
+    read the flags, so a converted model gets different input from the original. A user who sets a flag gets no sign
+    that it has no effect. `fix --unsafe` rewrites the post-processor to follow the flags.
     """
     config, frame = subject.checkpoint.tokenizer_files.document(TOKENIZER_CONFIG), subject.frame
     for role, added in (("bos", frame.prefix), ("eos", frame.suffix)):
@@ -70,11 +70,11 @@ def _following_flags(subject: Subject) -> Edit:
 
 @rule("stale-post-processor", Stage.FILES, "error")
 def stale_post_processor(subject: Subject) -> Iterator[Problem]:
-    """The post-processor's ids are not those of its tokens.
+    """The post-processor's ids for its tokens differ from the vocabulary's.
 
-    It stores the ids of BOS, EOS, [CLS] and [SEP] apart from the vocabulary, so they go stale when that is retrained or
-    renumbered. Every text is then framed with the wrong tokens, while their names still look right. `fix` writes
-    the real ids.
+    The post-processor keeps its own copy of the ids of BOS, EOS, [CLS] and [SEP]. The copy goes stale when the
+    vocabulary is retrained or renumbered. Every text is then framed with the wrong tokens, though their names still
+    look right. `fix` writes the real ids.
     """
     stale = {
         (text, token_id, pipeline.token_to_id(text))
@@ -99,13 +99,14 @@ def stale_post_processor(subject: Subject) -> Iterator[Problem]:
 
 @rule("marker-splits", Stage.FILES, "error", "warning", needs=Needs.TEMPLATE_IN_USE)
 def marker_splits(subject: Subject) -> Iterator[Problem]:
-    """A role token other than UNK, or a template marker, is not one id in every context.
+    """A template marker, or a role's token other than UNK, is not encoded as one id in every context.
 
-    If the vocabulary has the marker, this is an error: in some places the model gets pieces of text where it expects
-    its token, and may learn to spell its ending in place of stopping. `normalized: true` is the usual cause. If the
-    vocabulary lacks it, this is a warning: the template was probably written for another model. Markers that were
-    designed as text, such as `[INST]` in Llama 2 and early Mistral or Zephyr's `<|user|>`, are left alone.
-    `fix` mends those that the vocabulary has.
+    If the vocabulary has the marker, this is an error. In some places the model gets pieces of text where it expects
+    the token, and it may learn to spell out its turn end instead of stopping. `normalized: true` is the usual cause,
+    and `fix` mends such markers.
+
+    If the vocabulary lacks the marker, this is a warning: the template was probably written for another model. Markers
+    that were designed as text, such as `[INST]` in Llama 2 and early Mistral or Zephyr's `<|user|>`, are not reported.
     """
     spec, backend = subject.spec, subject.backend
     roles = {token.token: token.id for role in ROLES if role != "unk" and (token := spec.roles[role])}
@@ -157,11 +158,12 @@ def loaders_disagree(subject: Subject) -> Iterator[Problem]:
     """transformers and the tokenizer's own file give different ids.
 
     `AutoTokenizer` rebuilds the pipeline of many tokenizer classes, and can drop a step that `tokenizer.json` has.
-    Servers that read the file itself then see other ids than training did. padwise encodes as transformers does.
-    `fix --unsafe` makes transformers follow `tokenizer.json`. BPE dropout is left to the file's readers too.
+    Servers that read the file itself then see different ids from those in training. padwise encodes as transformers
+    does. `fix --unsafe` makes transformers follow `tokenizer.json`. BPE dropout is also reported, since only the
+    tools that read the file apply it.
 
-    The text next to a special token is compared as well, where SentencePiece's leading space comes and goes. That is
-    a note if only a token with a space on each side shows it.
+    Text next to a special token is compared too, since loaders differ on SentencePiece's leading space there. It is a
+    note if the ids differ only when the token has a space on each side.
     """
     subject.require_readable(TOKENIZER_JSON)
     backend, (file, encode) = subject.backend, _own_loader(subject)
@@ -196,7 +198,7 @@ def loaders_disagree(subject: Subject) -> Iterator[Problem]:
 
 
 def _beside_special_tokens(subject: Subject) -> dict[str, Severity]:
-    """SentencePiece's own library knows no special tokens in text, so these are for tokenizer.json alone."""
+    """Make texts with special tokens in them. Only tokenizer.json can match those: SentencePiece's library cannot."""
     saved, chat, end = subject.saved_tokenizer, subject.checkpoint.chat, subject.spec.eos or subject.spec.sep
     assert saved is not None
     samples: dict[str, Severity] = {}
@@ -208,7 +210,7 @@ def _beside_special_tokens(subject: Subject) -> dict[str, Severity]:
 
 
 def _following_file(subject: Subject) -> Iterator[Edit]:
-    """The plain class, and in the config all that the present class supplies by default."""
+    """Switch to the plain tokenizer class, and write the current class's defaults into the config."""
     tokenizer = subject.checkpoint.tokenizer
     saved = subject.checkpoint.tokenizer_files.document(TOKENIZER_CONFIG)
     yield SetKey(TOKENIZER_CONFIG, "tokenizer_class", "TokenizersBackend")
@@ -235,7 +237,7 @@ def _own_loader(subject: Subject) -> tuple[str, Callable[[str], list[int]] | Non
 
 
 def _steps(pipeline: Any) -> list[str]:
-    """The names of a pipeline's normalising and pre-tokenizing steps."""
+    """Name a pipeline's normalising and pre-tokenizing steps."""
     parts = (pipeline.normalizer, pipeline.pre_tokenizer) if pipeline is not None else ()
     return [step["type"] for part in parts if part is not None for step in steps_of(part)]
 
@@ -244,8 +246,8 @@ def _steps(pipeline: Any) -> list[str]:
 def saved_padding(subject: Subject) -> Iterator[Problem]:
     """`tokenizer.json` has padding or truncation saved in it.
 
-    It was saved after a call that padded or truncated. transformers switches both off again, but every tool that reads
-    the file itself pads and cuts each text to that length, without being asked. `fix` clears both.
+    The tokenizer was saved after a call that padded or truncated. transformers switches both off again, but every tool
+    that reads the file itself pads and cuts each text to that length, without being asked. `fix` clears both.
     """
     subject.require_readable(TOKENIZER_JSON)
     if (saved := subject.saved_tokenizer) is None:
@@ -273,10 +275,11 @@ def saved_padding(subject: Subject) -> Iterator[Problem]:
 
 @rule("text-can-vanish", Stage.FILES, "warning", "note")
 def text_can_vanish(subject: Subject) -> Iterator[Problem]:
-    """A character survives normalisation and pre-tokenization, yet gives neither a token nor UNK.
+    """A character survives normalisation and pre-tokenization, but gives neither a token nor UNK.
 
-    A BPE vocabulary without an UNK token deletes what it lacks, and nothing counts the loss. Only all 256 bytes make it
-    safe. `text-dropped` tells whether your data has such characters. It is a note if none of them is printable.
+    A BPE vocabulary without an UNK token deletes what it lacks, and nothing counts the loss. It is safe only if it has
+    all 256 bytes. `text-dropped` tells whether your data has such characters. It is a note if none of them is
+    printable.
     """
     fates, files = CharacterFates(subject.backend), subject.checkpoint.tokenizer_files
     if vanishing := sorted(

@@ -28,7 +28,7 @@ def modules_of(checkpoint: Checkpoint) -> SentenceModules:
 def module_missing(subject: Subject) -> Iterator[Problem]:
     """`modules.json` names a sentence-transformers module whose config is missing or broken.
 
-    The model then fails to load, or a server pools by its own default. A copy that leaves out subfolders does this.
+    The model then fails to load, or a server pools by its own default. A copy that leaves out subfolders causes this.
     """
     try:
         missing = [module.config_file for module in subject.checkpoint.sentence_modules.without_config]
@@ -48,8 +48,8 @@ def module_missing(subject: Subject) -> Iterator[Problem]:
 def pooling_lacks_token(subject: Subject) -> Iterator[Problem]:
     """The model pools its last or its first token, and the tokenizer puts no special token there.
 
-    The vector is then that of whatever word stands there, where training pooled EOS or [CLS]. A tokenizer that was
-    saved without its post-processor is the usual cause. `fix --unsafe` has it append EOS.
+    The vector then comes from whatever word is there, though training pooled EOS or [CLS]. A tokenizer that was saved
+    without its post-processor is the usual cause. `fix --unsafe` makes the tokenizer append EOS.
     """
     checkpoint, eos = subject.checkpoint, subject.spec.eos
     steps = pooling_steps(checkpoint)

@@ -10,7 +10,7 @@ from padwise.checkpoint.vocabulary import steps_of
 
 
 def with_real_ids(backend: Tokenizer) -> dict[str, Any]:
-    """The post-processor, with the vocabulary's id for each token that it names."""
+    """Return the post-processor, with the vocabulary's id for each token that it names."""
 
     def real(text: str, stale: int) -> int:
         return stale if (found := backend.token_to_id(text)) is None else int(found)
@@ -25,7 +25,7 @@ def with_real_ids(backend: Tokenizer) -> dict[str, Any]:
 
 
 def framing_with(backend: Tokenizer, prefix: Sequence[int], suffix: Sequence[int]) -> dict[str, Any]:
-    """A post-processor that puts these ids around each text, and keeps the step that trims offsets."""
+    """Build a post-processor that puts these ids around each text, and keeps the step that trims offsets."""
     texts = {token_id: backend.id_to_token(token_id) for token_id in (*prefix, *suffix)}
     described: dict[str, Any] = json.loads(processors.TemplateProcessing("$A", "$A $B").__getstate__())
 

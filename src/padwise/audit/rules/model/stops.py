@@ -21,11 +21,14 @@ from padwise.wording import listed
 def turn_end_not_stop(subject: Subject) -> Iterator[Problem]:
     """The token that ends an assistant's reply or tool call is not a stop id.
 
-    The model ends its turn, generation goes on, and it writes the user's next message too. This is a warning where no
-    config gives the stop ids, where the model is its own code, and where weights on disk show that the token is
-    untrained, as in a base model that ships a template. A GGUF file also stops on the spellings that llama.cpp knows. A
-    marker that also stands inside a turn, such as gpt-oss's `<|end|>`, need not stop anything. `fix` adds the id to the
-    others.
+    The model ends its turn, generation goes on, and it writes the user's next message too. `fix` adds the token to the
+    stop ids. It is only a warning in these cases:
+    - No config gives the stop ids.
+    - The model has custom code.
+    - The weights on disk show that the token is untrained, as in a base model that ships a template.
+
+    A GGUF file also stops on the spellings that llama.cpp knows. A marker that also appears inside a turn, such as
+    gpt-oss's `<|end|>`, need not be a stop id.
     """
     chat, spec = subject.chat, subject.spec
     if chat is None or not spec.architecture.generates:
@@ -91,7 +94,8 @@ def eos_not_stop(subject: Subject) -> Iterator[Problem]:
     """With no chat template, the tokenizer's EOS is not a stop id.
 
     A fine-tune learns to end its text with the tokenizer's EOS, and `generate` runs on past it. A generation config
-    replaces the model config's ids, so one without `eos_token_id` stops on nothing. `fix` adds the id to the others.
+    replaces the model config's ids, so if it lacks `eos_token_id`, the model stops on nothing. `fix` adds EOS to the
+    stop ids.
     """
     spec = subject.spec
     if subject.checkpoint.template or not spec.architecture.generates or spec.eos is None:
@@ -132,12 +136,17 @@ def stop_suppressed(subject: Subject) -> Iterator[Problem]:
 
 @rule("stops-in-one-runtime", Stage.FILES, "warning", "note")
 def stops_in_one_runtime(subject: Subject) -> Iterator[Problem]:
-    """The model stops in transformers, and a GGUF file made from it will not.
+    """The model stops in transformers, but a GGUF file made from it will not.
 
-    transformers stops on the generation config's ids. vLLM adds the tokenizer's EOS, and SGLang that of `config.json`
-    too. llama.cpp's converter never reads the generation config: the file stops on the tokenizer's EOS, and on the
-    spellings that llama.cpp knows. It is a note where the next role's marker ends a reply, since the converter has code
-    for such families. `fix` makes the turn end the tokenizer's EOS, with `--unsafe` if anything writes the present one.
+    Each runtime has its own stop ids:
+    - transformers stops on the generation config's ids.
+    - vLLM adds the tokenizer's EOS.
+    - SGLang adds the tokenizer's EOS and the EOS in `config.json`.
+    - llama.cpp stops on the tokenizer's EOS and on the spellings that it knows. Its converter never reads the
+      generation config.
+
+    It is a note if the next role's marker ends a reply, since the converter has code for such families. `fix` makes the
+    turn end the tokenizer's EOS. It needs `--unsafe` if the template or the tokenizer writes the current EOS.
     """
     checkpoint, chat = subject.checkpoint, subject.chat
     if chat is None or chat.reply is None or not subject.spec.architecture.generates or not _is_folder(subject):

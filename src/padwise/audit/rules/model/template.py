@@ -1,4 +1,4 @@
-"""Rules that hold a chat template against itself."""
+"""Rules on whether a chat template is consistent with itself."""
 
 import re
 from collections.abc import Iterator
@@ -41,11 +41,11 @@ def _probe(subject: Subject) -> FittedTemplate | None:
 
 @rule("generation-prompt-differs", Stage.FILES, "warning", "note", needs=Needs.TEMPLATE_IN_USE)
 def generation_prompt_differs(subject: Subject) -> Iterator[Problem]:
-    """The generation prompt does not start a reply as the template starts one that is trained.
+    """The template starts a reply one way in the generation prompt, and another way in training.
 
-    A fine-tune then learns to write from one text and is served another. Either the prompt opens no assistant turn, or
-    it writes what trained turns lack, such as `<think>`. This is a note where the template has a field for reasoning,
-    and the turns that fill it do match.
+    A fine-tune then learns to continue one text, and is served another. Either the prompt opens no assistant turn, or
+    it writes text that trained turns lack, such as `<think>`. It is a note if the template has a field for reasoning,
+    and turns with reasoning do match the prompt.
     """
     if (probe := _probe(subject)) is None or not (prompt := after(probe.render([_ASK], prompt=True), ASK)):
         return
@@ -78,7 +78,7 @@ def generation_block_wrong(subject: Subject) -> Iterator[Problem]:
     """The template's `{% generation %}` block does not hold each reply with its turn end, or holds a user's text.
 
     transformers' `return_assistant_tokens_mask` and TRL's `assistant_only_loss` train what the block holds. With the
-    turn end outside, the model never learns to stop. SafeTokenizer does not go by the block.
+    turn end outside, the model never learns to stop. SafeTokenizer does not use the block.
     """
     probe, chat = _probe(subject), subject.chat
     if probe is None or chat is None or not _GENERATION_TAG.search(probe.template.text):
@@ -110,7 +110,8 @@ def decoding_hides_marker(subject: Subject) -> Iterator[Problem]:
     """A tag around the model's reasoning or its tool calls is flagged as special.
 
     Pipelines, servers and reward functions decode with `skip_special_tokens=True`. The tag then vanishes, and nothing
-    can tell the reasoning from the answer. A tool call's tags get a note, as servers that parse calls keep them.
+    can tell the reasoning from the answer. A tool call's tags are only a note, as servers that parse calls keep those
+    tags.
     """
     if (probe := _probe(subject)) is None:
         return

@@ -25,7 +25,7 @@ _SPARE_SAMPLE = 64
 
 
 def used_tokens(subject: Subject) -> dict[int, Location]:
-    """The tokens that the template or the data uses. Pad and UNK carry no meaning to be learned."""
+    """Find the tokens that the template or the data uses, except pad and UNK, which have no meaning to learn."""
     spec, scan = subject.spec, subject.scan_or_reason
     used = {} if isinstance(scan, str) else dict(scan.use.first_places)
     used |= {marker.id: Location(marker.sources[0]) for marker in spec.markers if marker.id is not None}
@@ -44,12 +44,16 @@ def untrained_token(subject: Subject) -> Iterator[Problem]:
     """A token that the template or the data uses has a zero or untrained embedding row.
 
     The model cannot tell such tokens apart, and with frozen embeddings, as under LoRA, never learns to. Chat markers in
-    a base model are the usual case. A row counts as untrained if it is zero, is still the mean row or a random start,
-    or lies in a tight cluster, since rows with no gradient of their own drift together. Each limit is set against this
-    model's typical rows. Where the output head is not tied, a turn end's row in it counts too.
+    a base model are the usual case. A row counts as untrained in these cases:
+    - It is zero.
+    - It is still the mean row, or its random start.
+    - It lies in a tight cluster, since rows with no gradient of their own drift together.
 
-    A row is trained if it has moved from where `add-tokens` started it, or from the model that `--against` names. Any
-    other row that lies close to the mean is a note, since a short run moves a row very little.
+    Each threshold is relative to this model's typical rows. If the output head is not tied, a turn end's row in the
+    head counts too.
+
+    A row counts as trained if it has moved from where `add-tokens` started it, or from the model that `--against`
+    names. Any other row that lies close to the mean is a note, since a short run moves a row very little.
     """
     checkpoint, used = subject.checkpoint, used_tokens(subject)
     if checkpoint.input_rows is None:
@@ -75,7 +79,7 @@ def untrained_token(subject: Subject) -> Iterator[Problem]:
 
 
 def _unmoved(subject: Subject, signs: dict[int, Sign], *, head: bool = False) -> dict[int, Sign]:
-    """Without the rows that differ from those of the model that this one was made from."""
+    """Drop the signs of rows that have moved from their values in the base."""
     checkpoint = subject.checkpoint
     earlier = checkpoint.without_adapter if checkpoint.adapter else subject.base
     if not signs or earlier is None:
@@ -109,9 +113,9 @@ def _how_to_train(subject: Subject, ids: list[int], sign: Sign) -> str:
 def tokenizer_mismatch(subject: Subject) -> Iterator[Problem]:
     """The tokenizer has far fewer tokens than the model has trained rows, so it is another model's.
 
-    Every id then stands for other text than the model learned, and nothing raises. Spare rows are normal: this needs a
-    tenth of the rows, and at least 1,000, to have no token and to look trained. Without weights it is a warning, where
-    half of the rows have no token.
+    Every id then stands for the wrong text, and no exception is raised. Some spare rows are
+    normal. The rule applies only if a tenth of the rows, and at least 1,000, have no token and look trained. Without
+    the weights, it gives a warning if half of the rows have no token.
     """
     checkpoint, rows, tokens = subject.checkpoint, subject.spec.embedding_rows, subject.checkpoint.token_count
     if tokens is None or rows is None:
@@ -156,11 +160,11 @@ def weights_do_not_fit(subject: Subject) -> Iterator[Problem]:
 
 @rule("tie-mismatch", Stage.WEIGHTS, "error")
 def tie_mismatch(subject: Subject) -> Iterator[Problem]:
-    """`config.json` says that the embeddings are tied, and the checkpoint holds a different output head.
+    """`config.json` says that the embeddings are tied, but the checkpoint holds a different output head.
 
     Loaders that trust the config, and `resize_token_embeddings`, put the input rows in the head's place, and what the
-    head learned is lost. Merging an adapter that saved only one of the two is the usual cause. A T5 with
-    `scale_decoder_outputs: false` is how transformers 5 saves a separate head, and is left alone.
+    head learned is lost. The usual cause is merging an adapter that saved only the embeddings or only the head. A T5
+    with `scale_decoder_outputs: false` is not reported, since transformers 5 saves a separate head that way.
     """
     checkpoint, embeddings = subject.checkpoint, subject.require_weights()
     saved = checkpoint.files.document(CONFIG)

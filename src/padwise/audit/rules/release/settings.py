@@ -35,13 +35,14 @@ def _restore(release: Release, fixes: list[Fix], otherwise: str) -> str:
 def template_lost(subject: Subject) -> Iterator[Problem]:
     """The base has a chat template, and the model has none.
 
-    Servers then refuse chats, or fall back to a format that the model never learned. `chat_template.jinja` was not
-    copied, as a rule. It is a warning for a model that does not generate, and where only the template for tools is
-    lost. `fix` writes the base's, if its markers have kept their ids.
+    Servers then refuse chats, or fall back to a format that the model never learned. Usually `chat_template.jinja` was
+    not copied. It is a warning if the model does not generate, or if only the template for tools is lost. `fix` writes
+    the base's template, if its markers have kept their ids.
 
-    A template that renders a chat otherwise is an error where nothing was trained: after a merge or a conversion, and
-    in a copy whose weights are the base's. After training it is only listed as a change; but it is a warning where
-    only chats with tools differ, as few runs train those. `fix` restores such a template with `--unsafe`.
+    The rule also covers a template that renders a chat differently. `fix --unsafe` restores the base's.
+    - It is an error if nothing was trained: after a merge or a conversion, and in a copy of the base's weights.
+    - After training, it is a warning if only chats with tools differ, as few runs train on such chats.
+    - Any other difference after training is only listed as a change.
     """
     release, model = subject.release, subject.checkpoint
     old, new = release.base.template, model.template
@@ -97,8 +98,8 @@ def stop_id_lost(subject: Subject) -> Iterator[Problem]:
     """The base stops on a token, and the model no longer does.
 
     Wherever the model still writes that token, generation runs on. A model that was given a new ending, by a template
-    or an EOS of its own, may drop the old one. A GGUF file has room for few stop ids, so there it is a warning for one
-    that the template never ends with. `fix` adds the id to the others.
+    or an EOS of its own, may drop the old ending. A GGUF file has room for few stop ids, so losing a token that the
+    template never ends with is only a warning there. `fix` adds the token to the stop ids.
     """
     release, spec, model = subject.release, subject.spec, subject.checkpoint
     if not spec.architecture.generates or not release.base_spec.architecture.generates:
@@ -125,7 +126,7 @@ def stop_id_lost(subject: Subject) -> Iterator[Problem]:
 
 
 def _stop_ids(release: Release) -> list[int]:
-    """The base's. llama.cpp also stops on spellings that no file asked for, and a folder need not."""
+    """List the base's stop ids. A folder need not keep those that llama.cpp adds only for their spelling."""
     ids, base = release.base_spec.stop_ids, release.base
     if base.gguf and not release.model.gguf:
         return [each for each in ids if base.text_of(each) in (base.role_texts.get("eos"), *turn_ends(base))]
@@ -133,19 +134,20 @@ def _stop_ids(release: Release) -> list[int]:
 
 
 def _has_new_ending(subject: Subject) -> bool:
-    """One that the base does not have, and that the model stops on."""
+    """Say whether the model stops on an ending that the base does not have."""
     new = output_ends(subject.checkpoint) - output_ends(subject.release.base)
     return any(subject.checkpoint.id_of(text) in subject.spec.stop_ids for text in new)
 
 
 @rule("pooling-lost", Stage.RELEASE, "error", "warning")
 def pooling_lost(subject: Subject) -> Iterator[Problem]:
-    """The base is a sentence-transformers model, and this one has lost a module, its prompts or its length.
+    """The base is a sentence-transformers model, and this model has lost a module, its prompts or its length.
 
-    `save_pretrained` and a merge write none of those files. sentence-transformers then makes up mean pooling, with no
-    normalising and no prompts, and the vectors are silently others. Another way of pooling, or a lost prompt or length,
-    is a warning if the model may have been trained so. A classifier that was made from the base needs none of this.
-    `fix` copies the base's files. That needs `--unsafe` for a Dense module, whose weights may have been trained since.
+    `save_pretrained` and a merge write none of those files. sentence-transformers then falls back to mean pooling, with
+    no normalising and no prompts, and the vectors silently change. A different pooling, a lost prompt or a lost length
+    is only a warning if the model may have been trained that way. A classifier that was made from the base needs none
+    of these files. `fix` copies the base's files. It needs `--unsafe` for a Dense module, whose weights may have been
+    trained since.
     """
     release, model = subject.release, subject.checkpoint
     if subject.spec.architecture.head.classifies or not (model.gguf or CONFIG in model.files.paths):
@@ -176,7 +178,7 @@ def pooling_lost(subject: Subject) -> Iterator[Problem]:
 def _lost_settings(
     subject: Subject, old: SentenceModules, new: SentenceModules
 ) -> Iterator[tuple[str, str, list[SetKey]]]:
-    """Each with its message, its file and the edits that restore it. A setting with a new value is only a change."""
+    """Yield each lost setting's message, file and restoring edits. A setting with a new value is not lost."""
     lost = {name: text for name, text in old.prompts.items() if text and not new.prompts.get(name)}
     edits = [SetKey(MODEL_SETTINGS, "prompts", new.prompts | lost)] if lost else []
     if old.prompts.get(old.default_prompt or "") and not new.default_prompt:
@@ -214,9 +216,13 @@ def _with_base_pooling(release: Release) -> list[Fix]:
 def config_changed(subject: Subject) -> Iterator[Problem]:
     """Nothing was trained, and the config makes the same weights compute something else.
 
-    A copy or a merge has another RoPE base, activation, epsilon, attention window or count of layers, a classifier has
-    other labels, or an adapter has another scale. That happens when one version of a library saves what another wrote,
-    or when the config is taken from another model. After training, each setting is only listed as a change.
+    The rule finds these changes in a copy or a merge:
+    - The RoPE base, the activation, an epsilon, the attention window or the number of layers differs.
+    - A classifier has different labels.
+    - An adapter has a different scale.
+
+    This happens when one version of a library saves what another wrote, or when the config is taken from another model.
+    After training, each setting is only listed as a change.
     """
     release = subject.release
     if not (release.trains_nothing or release.is_merge or release.has_same_tensors):

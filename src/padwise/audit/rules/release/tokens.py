@@ -42,7 +42,7 @@ def _where(checkpoint: Checkpoint) -> list[Location]:
 
 
 def _other_tokenizer(release: Release, message: str, severity: Severity | None = None) -> Problem:
-    """A problem that the base's tokenizer would cure."""
+    """Make a problem whose remedy is to restore the base's tokenizer."""
     model, base, where = release.model, release.base, _where(release.model)
     if model.gguf:
         remedy = "Convert it again from a model that passes this check, with a current llama.cpp."
@@ -67,7 +67,7 @@ def _other_tokenizer(release: Release, message: str, severity: Severity | None =
 
 
 def _tokenizer_settings(release: Release) -> Iterator[SetKey]:
-    """The base's values for the keys of the config that transformers puts above tokenizer.json."""
+    """Restore the base's values for the config keys with which transformers overrides tokenizer.json."""
     old, new = (each.tokenizer_files.document(TOKENIZER_CONFIG) for each in (release.base, release.model))
     yield SetKey(TOKENIZER_CONFIG, "tokenizer_class", type(release.base.tokenizer).__name__)
     added = release.base.require_backend().get_added_tokens_decoder()
@@ -83,7 +83,7 @@ def restoring_command(release: Release) -> str:
 
 
 def _fix_command(release: Release, *options: str) -> str:
-    """With the options that the model was read with."""
+    """Write a `padwise fix` command, with the options that the model was read with."""
     model = release.model
     words = ["padwise", "fix", model.name, *options]
     words += ["--revision", model.revision] if model.revision else []
@@ -101,11 +101,11 @@ def _given_base(release: Release) -> list[str]:
 
 @rule("token-id-moved", Stage.RELEASE, "error")
 def token_id_moved(subject: Subject) -> Iterator[Problem]:
-    """A token has another id than in the base, or one that was added to the base is gone.
+    """A token's id differs from its id in the base, or one of the base's added tokens is gone.
 
-    The weights know tokens by id alone, so the model reads and writes other text than it learned. A merge loses its new
-    tokens if it is saved with the tokenizer from before tuning. New tokens, and reserved ones that were renamed, are
-    only listed as changes.
+    The weights know tokens by id alone, so the model reads and writes the wrong text. A merge loses its new tokens if
+    it is saved with the tokenizer from before tuning. New tokens, and reserved tokens that were renamed, are only
+    listed as changes.
     """
     release = _with_tokenizers(subject)
     (before, after), spec = release.vocabularies, release.base_spec
@@ -130,22 +130,22 @@ def token_id_moved(subject: Subject) -> Iterator[Problem]:
 
 
 def _is_spare(checkpoint: Checkpoint, token_id: int) -> bool:
-    """Whether no token has this id. llama.cpp's converter makes up a name for each spare row."""
+    """Say whether no token has this id. llama.cpp's converter makes up a name for each spare row."""
     text = checkpoint.text_of(token_id)
     return not text or (checkpoint.gguf is not None and text == f"[PAD{token_id}]")
 
 
 @rule("text-ids-differ", Stage.RELEASE, "error", "warning", "note")
 def text_ids_differ(subject: Subject) -> Iterator[Problem]:
-    """Ordinary text gets other ids than in the base.
+    """The model and its base give ordinary text different ids.
 
     Merges were lost, or a normaliser or a pre-tokenizer changed, so the model sees sequences that it never learned.
-    The texts are built-in ones, the first 2,000 rows of DATA, chats under both templates, and the text of each of the
-    base's tokens. Text that holds a newly added token is left out.
-
-    It is a warning where the model follows the base's `tokenizer.json` and transformers does not, and where a GGUF
-    file and its source differ only on single tokens, or on built-in texts outside ASCII. llama.cpp does not compose
-    accents as a tokenizer's NFC step does: that is a note, until DATA has such text.
+    padwise compares built-in texts, the first 2,000 rows of DATA, chats under both templates, and the text of each of
+    the base's tokens. Text that holds a newly added token is left out. These cases are not errors:
+    - The model follows the base's `tokenizer.json`, and transformers does not. This is a warning.
+    - A GGUF file and its source differ only on single tokens, or on built-in texts outside ASCII. This is a warning.
+    - The tokenizer's NFC step composes accents, and llama.cpp does not. This is a note, or a warning if DATA has such
+      text.
     """
     release = _with_unmoved_ids(subject)
     texts = release.texts
@@ -199,11 +199,11 @@ def _first_difference(release: Release, found: Sequence[Retokenized]) -> str:
 
 @rule("decoding-differs", Stage.RELEASE, "error", "warning")
 def decoding_differs(subject: Subject) -> Iterator[Problem]:
-    """The same ids are decoded to other text than in the base.
+    """The model and its base decode the same ids to different text.
 
     The decoder was lost or replaced, and replies come out with `Ġ` in them, or without their spaces. It is a warning
-    where an added word has become a special token, which decoding leaves out.
-    `fix --unsafe` restores the base's tokenizer.
+    where an added word has become a special token, which decoding leaves out. `fix --unsafe` restores the base's
+    tokenizer.
     """
     release = _with_unmoved_ids(subject)
     if release.model.gguf or release.base.gguf:  # llama.cpp decodes in its own way
@@ -232,11 +232,12 @@ def decoding_differs(subject: Subject) -> Iterator[Problem]:
 
 @rule("frame-changed", Stage.RELEASE, "error", "warning")
 def frame_changed(subject: Subject) -> Iterator[Problem]:
-    """The tokenizer puts other special tokens around a text than the base's does.
+    """The model and its base put different special tokens around a text.
 
-    A lost BOS, [CLS] or [SEP] is an error, since the model has always seen it. A new one is right only if the model was
-    trained with it: it is an error after a merge, a conversion or a copy, and otherwise a warning. So is a change in an
-    encoder's tokens or segment ids for a pair. `fix --unsafe` restores the base's.
+    A lost BOS, [CLS] or [SEP] is an error, since the model has always seen it. A new special token is right only if the
+    model was trained with it. It is an error after a merge, a conversion or a copy, and otherwise a warning. A change
+    in an encoder's tokens or segment ids for a pair is judged like a new token. `fix --unsafe` restores the base's
+    special tokens.
     """
     release = _with_unmoved_ids(subject)
     old, new = Frame.of(release.base.require_backend().post_processor), subject.frame

@@ -1,4 +1,4 @@
-"""Rules that hold a model's weights, and what they compute, against its base's."""
+"""Rules that compare a model's weights, and what they compute, with its base's."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 
@@ -42,12 +42,14 @@ _FAR_STATES = 0.2  # of the norm of the base's hidden states
 
 @rule("rows-damaged", Stage.RELEASE, "error", "warning", is_slow=True)
 def rows_damaged(subject: Subject) -> Iterator[Problem]:
-    """Rows of the embeddings or of the output head are no longer those that the base learned.
+    """Rows of the embeddings or of the output head have lost what the base learned.
 
-    Tuning turns a row a little. This finds rows that are not numbers, that became zero, changed places or were started
-    afresh, and an output head that was replaced by the embeddings, as `resize_token_embeddings` does to flan-t5. Rows
-    that the base never learned may change freely. It is a warning where the new rows look trained, and where no row
-    resembles the base's in a model that was trained, as it may have been made from another.
+    Tuning changes a row's direction only a little. The rule finds rows that are NaN, became zero, changed places or
+    were initialised anew. It also finds an output head that was replaced by the embeddings, as
+    `resize_token_embeddings` does to flan-t5. Rows that the base never learned may change freely.
+
+    It is a warning if the new rows look trained. It is also a warning if a trained model has no row that resembles the
+    base's, as the model may have a different base.
     """
     release, model = subject.release, subject.checkpoint
     if model.embeddings is None and release.base.embeddings is not None and not model.base_problem:
@@ -126,10 +128,10 @@ def _damage(
 def weights_damaged(subject: Subject) -> Iterator[Problem]:
     """Tensors have lost what the base had learned: they were initialised anew, are zero or NaN, or are missing.
 
-    transformers draws a tensor afresh when it finds none under the name that it expects, and the next save keeps that.
-    Training moves a matrix, and leaves it related to what it was. This finds the matrices that are no closer to the
-    base's than a random one is. It is a warning where the other matrices have moved far too, as the model may have been
-    made from another. A new head for another task, and the tensors that an adapter trains, may change freely.
+    transformers initialises a tensor at random when it finds none under the expected name, and the next save keeps the
+    random values. A trained matrix still resembles the base's. The rule finds matrices that are no closer to the base's
+    than a random matrix is. It is a warning if the other matrices have moved far too, as the model may have a different
+    base. A new head for another task, and the tensors that an adapter trains, may change freely.
     """
     release = subject.release
     if isinstance(weights := release.weights, str):
@@ -161,7 +163,7 @@ def weights_damaged(subject: Subject) -> Iterator[Problem]:
 
 
 def _must_be_kept(subject: Subject, tensor: TensorChange) -> bool:
-    """False for a tensor that training may replace, and for the embeddings, which `rows-damaged` judges."""
+    """Say whether damage to a tensor counts. Training may replace some, and `rows-damaged` judges the embeddings."""
     release, module = subject.release, module_of(tensor.name)
     is_in_a_layer = INDEX.search(tensor.name) is not None
     if not is_in_a_layer and (is_input(module) or is_head(module)) and release.model.input_rows:
@@ -186,13 +188,16 @@ def _must_be_kept(subject: Subject, tensor: TensorChange) -> bool:
 def worse_than_base(subject: Subject) -> Iterator[Problem]:
     """With `--run`: the model predicts the same text clearly worse than the model that it was made from.
 
-    The loss is taken on the first 24 rows of DATA, or on built-in samples: of the next token, of masked tokens, or of
-    an encoder-decoder's answer. A copy or a merge trains nothing, so a rise of 0.1 is an error.
+    padwise measures the loss on the first 24 rows of DATA, or on built-in samples. The loss is on the next token, on
+    masked tokens or on an encoder-decoder's answer. A copy or a merge trains nothing, so a rise of 0.1 is an error. A
+    model with no language head is judged by its hidden states, and only if it is a copy.
 
-    Training may raise the loss on other text, and a rise of 0.5 is a warning. It is an error where the text is DATA
-    with answers to imitate, where under a tenth of the matrices changed or any is damaged, where half of the base's
-    lead over chance is gone, and at a rise of 1 on the built-in samples. A model with no language head is judged by its
-    hidden states, and only if it is a copy.
+    Training may raise the loss on unrelated text, so after training a rise of 0.5 is a warning. Such a rise is an error
+    in these cases:
+    - The text is DATA with answers to imitate.
+    - Under a tenth of the matrices changed, or a matrix is damaged.
+    - Half of the base's lead over chance is gone.
+    - The loss on the built-in samples rose by 1.
     """
     if subject.run.scores == NOT_APPLICABLE:
         return
@@ -218,7 +223,7 @@ def worse_than_base(subject: Subject) -> Iterator[Problem]:
 
 
 def _looks_tuned(release: Release) -> bool:
-    """Whether many matrices have moved, and none is damaged. True if the weights could not be compared."""
+    """Say whether many matrices have moved and none is damaged. Assume so if the weights were not compared."""
     if isinstance(weights := release.weights, str) or release.model.adapter:
         return True
     moved = [each for each in weights.having("changed", "reshaped", "not compared") if each.is_matrix]
@@ -231,9 +236,13 @@ def _looks_tuned(release: Release) -> bool:
 def release_not_compared(subject: Subject) -> Iterator[Problem]:
     """A part of the comparison with the base could not be made.
 
-    Only one of the two models has weights, or their tensors have other names, as after quantising. Or `--run` cannot
-    run the base. Or the base's template renders no chat, and the model's is another. `--no-weights` compares the other
-    files alone, and so does a base that is only a tokenizer.
+    The cause is one of these:
+    - Only one of the two models has weights.
+    - Their tensors have different names, as after quantising.
+    - `--run` cannot run the base.
+    - The templates differ, and the base's template renders no chat.
+
+    With `--no-weights`, or with a base that is only a tokenizer, padwise compares just the other files.
     """
     release, scores = subject.release, subject.run.scores
     model, base = release.model, release.base
@@ -266,7 +275,7 @@ def release_not_compared(subject: Subject) -> Iterator[Problem]:
 
 
 def _why_weights_were_missed(release: Release) -> str | None:
-    """None if they were compared, if the user left them out, or if there are none to compare."""
+    """Say why the weights were not compared. Return None if they were, were left out on purpose, or do not exist."""
     sides, weights = (release.model, release.base), release.weights
     if not isinstance(weights, str):
         # Of a GGUF file, the report lists the tensors that its converter rebuilt. No run could make up for those.
@@ -280,10 +289,10 @@ def _why_weights_were_missed(release: Release) -> str | None:
 def merge_differs(subject: Subject) -> Iterator[Problem]:
     """With an adapter as the base: the merged model does not give the adapter's logits.
 
-    It was merged into another base, with another scale, or lost the rows that the adapter trained. The difference is
-    held against what a right merge leaves, in the precision that the model is stored in. It is a warning where it is
-    under a quarter of the adapter's whole effect, as after merging a QLoRA into other weights than it was trained on.
-    Without `--run`, this finds only a model whose tensors are all still those of the adapter's base.
+    The merge used the wrong base or the wrong scale, or lost the rows that the adapter trained. padwise allows for the
+    rounding that a correct merge leaves, in the precision that the model is stored in. It is a warning if the
+    difference is under a quarter of the adapter's whole effect, as when a QLoRA is merged into weights that it was not
+    trained on. Without `--run`, the rule finds only a merge that left all the base's tensors unchanged.
     """
     if isinstance(subject.run.merge, str) and _is_unmerged(subject.release):
         yield Problem("Every tensor is that of the adapter's base, so the adapter was not merged.", _MERGE_AGAIN)
