@@ -165,7 +165,7 @@ def check(
         data=None if isinstance(scan, str) else DataSummary.of(scan),
         probe=probe,
         recipe={} if is_broken or checkpoint.base_problem or checkpoint.gguf else safe_recipe(spec, probe),
-        against=compare(release, measured.scores) if release else None,
+        against=compare(release, spec, measured.scores) if release else None,
         samples=[] if isinstance(scan, str) else [sample for of_row in scan.samples for sample in of_row],
         compared=audit.compared if audit.compared.rows else None,
         server=served,

@@ -16,9 +16,8 @@ from padwise.audit.measure.data.scan import ShardScan
 from padwise.audit.measure.data.scanner import Scanner
 from padwise.audit.measure.reference.reference import Reference
 from padwise.audit.rules.batch_runner import BatchAudit, audit_batches
-from padwise.batch_keys import (
-    filler_of,
-)
+from padwise.batch_keys import filler_of
+from padwise.batching.padding import Layout
 from padwise.records.reader import Row
 from padwise.records.record import Packed, StoredColumns, Tokenized
 
@@ -66,9 +65,8 @@ class AuditingScanner:
     def _arrays(self, stored: StoredColumns) -> Arrays | None:
         """None for a row that is empty or a bad record."""
         size = len(stored.get("input_ids", ()))
-        fits = (
-            self.reference.spec.architecture.kind == "encoder-decoder" or len(stored.get("labels", range(size))) == size
-        )
+        is_seq2seq = self.reference.spec.architecture.kind == "encoder-decoder"
+        fits = is_seq2seq or len(stored.get("labels", range(size))) == size
         with suppress(OverflowError):
             arrays = {name: np.array(values, np.int64) for name, values in stored.items()}
             if (lengths := arrays.pop("seq_lengths", None)) is not None:
@@ -92,7 +90,5 @@ class AuditingScanner:
 
 
 def _padded(rows: Sequence[NDArray[np.int64]], filler: int) -> NDArray[np.int64]:
-    padded = np.full((len(rows), max(1, *map(len, rows))), filler)
-    for target, row in zip(padded, rows, strict=True):
-        target[: len(row)] = row
-    return padded
+    lengths = list(map(len, rows))
+    return Layout.of(lengths, "right", width=max(1, *lengths)).pad(rows, filler)

@@ -1,7 +1,7 @@
 """What is known of a training run, beyond each of its batches."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from padwise.errors import PadwiseError
 
 @dataclass(frozen=True)
 class TrainerSettings:
-    """As `recording.settings_of` gives them. Row numbers count from 0, and are those of a sample."""
+    """As `recorder.settings.settings_of` gives them. Row numbers count from 0, and are those of a sample."""
 
     max_length: int | None = None
     rows: int = 0
@@ -37,10 +37,10 @@ class FrozenRows(NamedTuple):
 @dataclass(frozen=True)
 class Training:
     batches: Sequence[ParsedBatch]
-    settings: TrainerSettings = field(default_factory=TrainerSettings)
-    frozen: Mapping[str, FrozenRows] = field(default_factory=dict)  # of the "input" and the "output" table
-    origin_name: str = ""
-    is_adapter: bool = False
+    settings: TrainerSettings
+    frozen: Mapping[str, FrozenRows]  # of the "input" and the "output" table
+    origin_name: str
+    is_adapter: bool
 
     @cached_property
     def origin(self) -> Checkpoint | None:

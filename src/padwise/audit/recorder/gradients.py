@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ...batch_keys import (
-    IGNORE_INDEX,
-)
+from ...batch_keys import IGNORE_INDEX
 
 NOT_ON_TOKENS = {"predicts_tokens": False}
 

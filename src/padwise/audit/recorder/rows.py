@@ -32,9 +32,8 @@ def frozen_rows(model: Any, tokenizer: Any, moves: Moves | None = None) -> dict[
             continue  # sharded or offloaded
         is_tied = any(getattr(each, "weight", None) is weight for each in tables.values() if each is not module)
         learning = _learning(module, len(weight), moves, skips_pad=not is_tied)
-        if weight.is_floating_point() and (
-            ids := [each for each in added if each < len(weight) and each not in learning]
-        ):
+        ids = [each for each in added if each < len(weight) and each not in learning]
+        if ids and weight.is_floating_point():
             ordinary = sorted(set(range(min(len(tokenizer), len(weight)))) - set(added))
             typical = random.Random(0).sample(ordinary, min(_TYPICAL, len(ordinary)))
             found[name] = {"ids": ids, "rows": weight.detach()[torch.tensor(typical + ids)].float().cpu().numpy()}

@@ -9,11 +9,7 @@ from collections.abc import Iterator, Mapping
 from itertools import accumulate, groupby
 from typing import Any
 
-from ...batch_keys import (
-    PER_TOKEN,
-    TOKEN_TARGETS,
-    filler_of,
-)
+from ...batch_keys import PER_TOKEN, TOKEN_TARGETS, filler_of
 
 _MOST_ROWS = 1000
 _SPLITTING = ("wrapped", "bfd_split")  # ways to pack that carry the rest of a long text over, and lose nothing
@@ -69,9 +65,7 @@ def settings_of(trainer: Any) -> dict[str, Any]:
         "max_length": limit,
         "rows": len(dataset) if rows else 0,
         "dropped": _dropped(dataset, rows, limit) if rows and limit else 0,
-        "sequences": []
-        if is_chunked
-        else [each for number, row in rows.items() for each in _sequences(number, row, limit)],
+        "sequences": [] if is_chunked else [each for at, row in rows.items() for each in _sequences(at, row, limit)],
         "is_packed": any(len(_lengths(row)) > 1 for row in rows.values()),
         "teaches_preferences": teaches_preferences(trainer),
         "masks_prompts": 2 * sum(map(_masks_prompt, rows.values())) > len(rows),

@@ -81,9 +81,8 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
 
         def inputs_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
             inputs = named_inputs(model, args, kwargs)
-            return (
-                inputs if model.training and inputs.get("input_ids") is not None and is_training_call(model) else None
-            )
+            is_training = model.training and inputs.get("input_ids") is not None and is_training_call(model)
+            return inputs if is_training else None
 
         def is_whole(inputs: Mapping[str, Any]) -> bool:
             return (has_labels(inputs) and not has_own_loss(trainer)) or task == "classify" or samples(trainer)
@@ -167,11 +166,8 @@ def _labelled_by_gradient(model: Any, inputs: Mapping[str, Any], outputs: Any) -
 def _lines(finding: Finding) -> list[str]:
     places = listed(dict.fromkeys(map(place_of, finding.locations)), most=3)
     drawing = [f"  {line}" for line in finding.drawing]
-    return [
-        printable(f"{finding.rule}: {finding.message}" + f" See {places}." * bool(places)),
-        *drawing,
-        f"  Fix: {finding.remedy}",
-    ]
+    where = f" See {places}." if places else ""
+    return [printable(f"{finding.rule}: {finding.message}{where}"), *drawing, f"  Fix: {finding.remedy}"]
 
 
 def _explanation(errors: Sequence[Finding], number: int) -> str:

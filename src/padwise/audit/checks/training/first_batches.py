@@ -18,14 +18,7 @@ from torch.utils.data import IterableDataset
 from transformers.modeling_outputs import CausalLMOutput
 
 from padwise.audit.checks.training.live import has_own_loss, trained_model
-from padwise.audit.recorder.calls import (
-    core_of,
-    has_labels,
-    is_causal,
-    is_training_call,
-    named_inputs,
-    plain_batch,
-)
+from padwise.audit.recorder.calls import core_of, has_labels, is_causal, is_training_call, named_inputs, plain_batch
 from padwise.audit.recorder.gradients import loss_from_logits
 from padwise.audit.recorder.settings import samples, tokenizer_of
 from padwise.errors import PadwiseError, first_line
@@ -64,9 +57,8 @@ def _random_state_kept() -> Iterator[None]:
 def _twin(trainer: Any) -> Any:
     """A copy of the trainer that shares its model, and nothing that making a batch could change."""
     twin, dataset = copy.copy(trainer), trainer.train_dataset
-    shared = {id(each): each for each in (trainer.model, trainer.processing_class, tokenizer_of(trainer))} | {
-        id(trainer): twin
-    }
+    shared = {id(each): each for each in (trainer.model, trainer.processing_class, tokenizer_of(trainer))}
+    shared[id(trainer)] = twin
     try:
         twin.data_collator = copy.deepcopy(trainer.data_collator, shared)
         if isinstance(dataset, IterableDataset):

@@ -15,9 +15,7 @@ from numpy.typing import NDArray
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch, among
 from padwise.audit.measure.reference.difference import Cause, Difference, FoundSequence, LossScope, Verdict
 from padwise.audit.measure.reference.reference import Reference
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-)
+from padwise.batch_keys import IGNORE_INDEX
 
 _ENOUGH = 4  # sequences, to take what they all have for a fault of the data's
 
@@ -101,11 +99,9 @@ def _inputs(batches: Sequence[ParsedBatch], reference: Reference, max_length: in
                 # Truncation keeps a frame. Only text that is joined and then cut into chunks of one length loses it.
                 is_chunk &= batch.task != "classify" and 2 * lengths[longest] > lengths.total()
                 sequence = FoundSequence(ids, None, is_chunk, is_chunk)
-                segments = batch.others.get("token_type_ids")
-                has_segments = segments is not None and segments.shape == batch.ids.shape
-                verdict = reference.inputs.compare(
-                    sequence, segments[row, columns] if segments is not None and has_segments else None
-                )
+                given = batch.others.get("token_type_ids")
+                type_ids = given[row, columns] if given is not None and given.shape == batch.ids.shape else None
+                verdict = reference.inputs.compare(sequence, type_ids)
             yield _Compared(number, "input_ids", row, columns, sequence, verdict)
 
 
@@ -166,11 +162,8 @@ def _foreign_tokens(compared: Sequence[_Compared], reference: Reference) -> Iter
 
 def _odd_pairs(compared: Sequence[_Compared]) -> Iterator[tuple[_Compared, Difference]]:
     """A separator more or less makes a right pair of a text, or a right text of a pair."""
-    sound = [
-        each
-        for each in compared
-        if each.key == "input_ids" and not each.verdict.differences and not each.verdict.is_cut
-    ]
+    inputs = [each for each in compared if each.key == "input_ids"]
+    sound = [each for each in inputs if not each.verdict.differences and not each.verdict.is_cut]
     pairs = [each for each in sound if each.verdict.parting is not None]
     odd = pairs if 2 * len(pairs) <= len(sound) else [each for each in sound if each.verdict.parting is None]
     if 3 * len(odd) <= len(sound):

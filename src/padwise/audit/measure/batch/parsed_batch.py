@@ -12,9 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from padwise.audit.measure.reference.roles import RoleIds
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-)
+from padwise.batch_keys import IGNORE_INDEX
 from padwise.batching.collator import Task
 from padwise.records.unpacking import Flags, sequence_starts
 
@@ -71,7 +69,7 @@ class ParsedBatch:
         roles, masked = self.roles, ~self.attended
         if self.absent is not None:
             masked &= ~self.absent
-        at_edge = masked & ~(_any_before(self.attended) & _any_before(self.attended[:, ::-1])[:, ::-1])
+        at_edge = masked & ~(_any_before(self.attended) & _any_after(self.attended))
         usual = roles.pads | roles.ends | (({0} | roles.unknown) - roles.openers)
         fillers = Counter(self.ids[at_edge & among(self.ids, usual)].tolist())
         # One masked EOS among other pads is a real token, and so is a masked turn end in the middle of a row.
@@ -107,7 +105,7 @@ class ParsedBatch:
         roles, is_text = self.roles, self.attended & ~self.spare_sequences
         is_pad = is_text & among(self.ids, roles.pads)
         other = is_text & ~is_pad
-        leading, trailing = is_pad & ~_any_before(other), is_pad & ~_any_before(other[:, ::-1])[:, ::-1]
+        leading, trailing = is_pad & ~_any_before(other), is_pad & ~_any_after(other)
         found = np.zeros_like(is_pad)
         for run, real_ids, step in ((leading, roles.openers, -1), (trailing, roles.ends | roles.closers, 1)):
             run = run & other.any(1, keepdims=True)  # noqa: PLW2901
@@ -168,7 +166,7 @@ class ParsedBatch:
         if self.task != "seq2seq" or self.labels is None:
             return []
         is_filler = (self.labels == IGNORE_INDEX) | among(self.labels, self.roles.pads)
-        is_real = (self.labels != IGNORE_INDEX) & _any_before(~is_filler[:, ::-1])[:, ::-1] | ~is_filler
+        is_real = (self.labels != IGNORE_INDEX) & _any_after(~is_filler) | ~is_filler
         if self.roles.pads & self.roles.ends:
             is_real |= shifted(is_real) & (self.labels != IGNORE_INDEX)
         return [(row, np.flatnonzero(flags)) for row, flags in enumerate(is_real) if flags.any()]
@@ -200,3 +198,7 @@ def shifted(flags: Flags, columns: int = 1) -> Flags:
 def _any_before(flags: Flags) -> Flags:
     """Whether there is a flag in an earlier column."""
     return flags.cumsum(1) > flags
+
+
+def _any_after(flags: Flags) -> Flags:
+    return _any_before(flags[:, ::-1])[:, ::-1]

@@ -7,9 +7,7 @@ import numpy as np
 from rich.cells import cell_len, set_cell_size
 
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-)
+from padwise.batch_keys import IGNORE_INDEX
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.encoding.spelling import token_bytes
 from padwise.records.unpacking import Flags

@@ -53,9 +53,8 @@ class CharacterCoverage:
             for row, annotated, tokens in texts:
                 if found := int(np.count_nonzero(tokens.array == unk_id)):
                     self.unk_tokens += found
-                    for offset, run in unknown_runs(
-                        annotated.text, tokens, unk_id, pipeline.backend.id_to_token(unk_id)
-                    ):
+                    unk_text = pipeline.backend.id_to_token(unk_id)
+                    for offset, run in unknown_runs(annotated.text, tokens, unk_id, unk_text):
                         self.unknown.add(row, excerpt(annotated.text, offset))
                         self.unknown.counts.update(run)
 

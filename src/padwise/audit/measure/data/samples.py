@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-)
+from padwise.batch_keys import IGNORE_INDEX
 from padwise.encoding.record_encoder import Plan, RecordEncoder
 from padwise.encoding.spelling import token_bytes
 from padwise.encoding.tokenizing.tokens import MANY_TOKENS, Tokens

@@ -14,9 +14,7 @@ from padwise.audit.measure.data.samples import MOST_SAMPLES, Sample
 from padwise.audit.measure.data.scan import ShardScan
 from padwise.audit.measure.data.token_use import TokenUse
 from padwise.audit.measure.evidence import Evidence, excerpt
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-)
+from padwise.batch_keys import IGNORE_INDEX
 from padwise.encoding.record_encoder import Form, Plan, RecordEncoder
 from padwise.encoding.tokenizing.tokens import Tokens
 from padwise.errors import DataError, RecordError, TemplateTimeoutError
@@ -114,12 +112,9 @@ class Scanner:
         """A chat is drawn as `pack` would split it."""
         for (row, record, whole, name), tokens in sequences:
             plans = [(name, whole)]
-            with suppress(RecordError):
-                plans = (
-                    self._encoder.named_plans(name, record)
-                    if record is row.record and whole.form is Form.CHAT
-                    else plans
-                )
+            if record is row.record and whole.form is Form.CHAT:
+                with suppress(RecordError):
+                    plans = self._encoder.named_plans(name, record)
             for which, plan in plans:
                 own_tokens = tokens if plan == whole else self._encoder.tokenize([plan])[0]
                 yield Sample.of(row, which, plan, own_tokens, self._encoder)
@@ -177,9 +172,8 @@ class Scanner:
             return
         seen.training_files.add(row.file)
         if plan.ready and plan.ready.labels is not None:
-            labels = plan.ready.labels[
-                self._encoder.spec.architecture.kind == "decoder" :
-            ]  # nothing predicts the first
+            start = 1 if self._encoder.spec.architecture.kind == "decoder" else 0  # nothing predicts the first token
+            labels = plan.ready.labels[start:]
             is_masked = labels.count(IGNORE_INDEX) == len(labels)
         else:
             is_masked = plan.texts[0].trained == ()

@@ -21,16 +21,12 @@ class TokenUse:
         self.first_places |= {key: place for key, place in later.first_places.items() if key not in self.first_places}
 
     def add(self, sequences: Sequence[tuple[Row, NDArray[Any] | list[int]]]) -> None:
-        self._add([(row, np.unique(ids) if len(ids) > MANY_TOKENS else ids) for row, ids in sequences])
-
-    def _add(self, sequences: Sequence[tuple[Row, NDArray[Any] | list[int]]]) -> None:
-        ids = np.concatenate(
-            [np.zeros(0, np.int64), *(each for _, each in sequences)], dtype=np.int64, casting="unsafe"
-        )
+        parts = [np.unique(ids) if len(ids) > MANY_TOKENS else ids for _, ids in sequences]
+        ids = np.concatenate([np.zeros(0, np.int64), *parts], dtype=np.int64, casting="unsafe")
         places = np.flatnonzero(~self._is_known.take(ids, mode="clip"))
         new, firsts = np.unique(ids[places], return_index=True)
         self._is_known[new] = True
-        owners = np.searchsorted(np.cumsum([len(each) for _, each in sequences]), places[firsts], side="right").tolist()
+        owners = np.searchsorted(np.cumsum([len(each) for each in parts]), places[firsts], side="right").tolist()
         rows = {index: sequences[index][0] for index in set(owners)}
         where = {index: Location(row.file, None, row.number, row.line) for index, row in rows.items()}
         self.first_places |= zip(new.tolist(), map(where.__getitem__, owners), strict=True)

@@ -16,7 +16,7 @@ from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.chat.matching import MARKER_SHAPE, any_of
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
-from padwise.encoding.chat.grammar.alignment import Move, Question, Step, align
+from padwise.encoding.chat.grammar.alignment import EDITS, Move, Question, Step, align
 from padwise.encoding.chat.grammar.graph import END, PROMPT_END, START, Departure, Grammar, Slot
 from padwise.encoding.chat.grammar.learning import SYSTEM_SLOT, learn_grammar, turn_openings
 from padwise.encoding.chat.grammar.lexer import Lexer, Spelled, Symbol, as_bytes
@@ -100,9 +100,7 @@ class ChatReference:
         is_cut = any(step.move in (Move.CUT_START, Move.CUT_END) for step in steps)
         if edits := name_edits(self._grammar, steps, symbols, spelled, self._roles):
             named = [self._renamed(each, steps, spelled, sequence) for each in edits]
-            has_ending = (
-                all(each.cause is not Cause.NO_ENDING for each in named) or sum(_is_ended(s) for s in steps) > 0
-            )
+            has_ending = all(each.cause is not Cause.NO_ENDING for each in named) or any(map(_is_ended, steps))
             return Verdict(named, is_chat=True, is_cut=is_cut, has_ending=has_ending)
 
         passages = passages_of(steps, symbols, len(spelled.text))
@@ -121,16 +119,12 @@ class ChatReference:
     def other_format(self, sequence: FoundSequence) -> Difference | None:
         """For a sequence that is no chat under this template: the sign that it was meant as one."""
         spelled = self._lexer.spell(sequence.ids)
-        if len(markers := list(self._spelled_marker.finditer(spelled.text))) > 1:
-            return Difference(Cause.MARKERS_AS_TEXT, spelled.token_at(markers[0].start()), (_as_text(markers[0][0]),))
-        if len(markers := list(_MARKED.finditer(spelled.text))) > 1:
-            return Difference(Cause.OTHER_FORMAT, spelled.token_at(markers[0].start()), (_as_text(markers[0][0]),))
+        for cause, pattern in ((Cause.MARKERS_AS_TEXT, self._spelled_marker), (Cause.OTHER_FORMAT, _MARKED)):
+            if len(markers := list(pattern.finditer(spelled.text))) > 1:
+                return Difference(cause, spelled.token_at(markers[0].start()), (_as_text(markers[0][0]),))
         places = [spelled.text.find(line) for line in self._role_lines]
-        if (
-            len(places) > 1
-            and min(places) >= 0
-            and re.match(r"\W*(system|developer)\n|\W*\Z", spelled.text[: min(places)])
-        ):
+        has_role_lines = len(places) > 1 and min(places) >= 0
+        if has_role_lines and re.match(r"\W*(system|developer)\n|\W*\Z", spelled.text[: min(places)]):
             return Difference(Cause.MARKERS_DROPPED, spelled.token_at(min(places)))
         if listed := _LISTED.match(spelled.text):
             return Difference(Cause.OTHER_FORMAT, spelled.token_at(listed.start("key")), (listed["key"],))
@@ -215,7 +209,7 @@ class ChatReference:
 
 
 def _has_edits(steps: Sequence[Step]) -> bool:
-    return any(step.move in (Move.MISSING, Move.EXTRA, Move.REPLACED) for step in steps)
+    return any(step.move in EDITS for step in steps)
 
 
 def _is_ended(step: Step) -> bool:

@@ -121,9 +121,8 @@ def compare_loss_mask(
     by_turn[0] = trained[0]
     expected = {LossScope.SOME_REPLIES if any(is_left_out) else LossScope.REPLIES: by_turn}
     expected[LossScope.EVERYTHING] = _all_from(0, trained, turns, hidden_by_id)
-    if len(turns) > 1 and (
-        first_trained := next((t for t, out in zip(turns, is_left_out, strict=True) if not out), None)
-    ):
+    first_trained = next((turn for turn, is_out in zip(turns, is_left_out, strict=True) if not is_out), None)
+    if len(turns) > 1 and first_trained:
         expected[LossScope.COMPLETION] = _all_from(_nearest_start(trained, first_trained), trained, turns, hidden_by_id)
     loss = min(expected, key=lambda each: np.count_nonzero(expected[each] != trained))
 

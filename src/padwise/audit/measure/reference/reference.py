@@ -74,7 +74,7 @@ class Reference:
             return verdict
         verdict = self.documents.compare(sequence)
         if sign := self.chats.other_format(sequence):
-            kept = [each for each in verdict.differences if sign.cause is not Cause.MARKERS_AS_TEXT]
+            kept = [] if sign.cause is Cause.MARKERS_AS_TEXT else verdict.differences
             return replace(verdict, differences=[sign, *kept])
         if verdict.loss is LossScope.COMPLETION:
             return replace(verdict, differences=[*verdict.differences, Difference(Cause.PLAIN_PROMPT, 0)])

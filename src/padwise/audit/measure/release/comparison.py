@@ -15,7 +15,7 @@ from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.chat.matching import shared_length
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.pooling import pooling_steps
-from padwise.checkpoint.spec import build_spec
+from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.frame import Frame
 from padwise.encoding.sample_texts import SAMPLES
 from padwise.wording import count, listed
@@ -69,13 +69,13 @@ class Comparison:
         return lines + ([self.scores.in_short] if self.scores else [])
 
 
-def compare(release: Release, scores: Scores | str) -> Comparison:
+def compare(release: Release, spec: TokenSpec, scores: Scores | str) -> Comparison:
     model, base, weights = release.model, release.base, release.weights
-    before, after = _facts(base), _facts(model)
+    before, after = _facts(base, release.base_spec), _facts(model, spec)
     pairs = [Change(what, before[what], after[what]) for what in before if what in after]
     pairs += [Change(each.key, each.base, each.model) for each in release.settings]
     pairs += _tool_chat(release)
-    pairs += _ids(base, model) if base.backend and model.backend else ()
+    pairs += _ids(release) if base.backend and model.backend else ()
     changes = [each for each in pairs if each.base != each.model]
     changes += [] if isinstance(weights, str) else _tensors(weights.tensors)
     return Comparison(
@@ -122,9 +122,9 @@ def _tensors(tensors: Sequence[TensorChange]) -> list[Change]:
     return lines[:_MOST_GROUPS] + ([Change("more tensors that differ", 0, rest)] if rest else [])
 
 
-def _facts(checkpoint: Checkpoint) -> dict[str, Any]:
+def _facts(checkpoint: Checkpoint, spec: TokenSpec) -> dict[str, Any]:
     """Without those that its files do not give, which are no change."""
-    spec, chat = build_spec(checkpoint), checkpoint.chat
+    chat = checkpoint.chat
     facts: dict[str, Any] = {role: t and {"token": t.token, "id": t.id} for role, t in spec.roles.items()}
     facts |= {"stop_ids": sorted(spec.stop_ids)} if spec.stop_ids_known else {}
     facts |= {"embedding_rows": spec.embedding_rows} if spec.embedding_rows else {}
@@ -144,8 +144,9 @@ def _facts(checkpoint: Checkpoint) -> dict[str, Any]:
     return facts
 
 
-def _ids(base: Checkpoint, model: Checkpoint) -> Iterator[Change]:
-    before, after = base.require_backend().get_vocab(), model.require_backend().get_vocab()
+def _ids(release: Release) -> Iterator[Change]:
+    base, model = release.base, release.model
+    before, after = release.vocabularies
     yield Change("tokens", len(before), len(after))
     special = base.added_tokens.keys() | model.added_tokens.keys()
     moved = [text for text in special | (before.keys() & after.keys()) if before.get(text) != after.get(text)]

@@ -11,6 +11,8 @@ from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.vocabulary import saved_pipeline
 from padwise.encoding.tokenizing.pipeline import bare_copy
 
+Vocabularies = tuple[dict[str, int], dict[str, int]]  # the base's and the model's
+
 
 class Retokenized(NamedTuple):
     text: str
@@ -27,26 +29,18 @@ class TextIds:
     of_tokens: list[Retokenized]  # whose text is one of the base's tokens. Tried only if no sample differs
 
 
-def compare_texts(
-    model: Checkpoint,
-    base: Checkpoint,
-    samples: Sequence[str],
-    vocabularies: tuple[Mapping[str, int], Mapping[str, int]],
-) -> TextIds:
+def compare_texts(model: Checkpoint, base: Checkpoint, samples: Sequence[str], vocabularies: Vocabularies) -> TextIds:
     """Text that holds a token which was added or renamed since is left out: that is meant to change it."""
     before, after = bare_copy(base.require_backend()), bare_copy(model.require_backend())
     added = {token.id for text, token in model.added_tokens.items() if text not in base.added_tokens}
     is_conversion = bool(model.gguf or base.gguf)
     gone = {token.id for text, token in base.added_tokens.items() if text not in vocabularies[1]}
-    texts = list(
-        dict.fromkeys([*samples, *_around_special_tokens(base, vocabularies[1]), *_around_reflagged(model, base)])
-    )
+    around_tokens = [*_around_special_tokens(base, vocabularies[1]), *_around_reflagged(model, base)]
+    texts = list(dict.fromkeys([*samples, *around_tokens]))
 
     def differences(texts: Sequence[str]) -> list[Retokenized]:
-        found = [
-            each for each in zip(texts, _ids(before, texts), _ids(after, texts), strict=True) if each[1] != each[2]
-        ]
-        found = [each for each in found if gone.isdisjoint(each[1]) and added.isdisjoint(each[2])]
+        encoded = zip(texts, _ids(before, texts), _ids(after, texts), strict=True)
+        found = [(text, a, b) for text, a, b in encoded if a != b and gone.isdisjoint(a) and added.isdisjoint(b)]
         if not found:
             return []
         texts, old, new = zip(*found, strict=True)
@@ -59,10 +53,8 @@ def compare_texts(
         ]
 
     of_texts = differences(texts)
-    if (
-        any(not (each.follows_file or (is_conversion and each.agrees_if_composed)) for each in of_texts)
-        or before.to_str() == after.to_str()
-    ):
+    is_explained = all(each.follows_file or (is_conversion and each.agrees_if_composed) for each in of_texts)
+    if not is_explained or before.to_str() == after.to_str():
         return TextIds(len(texts), of_texts, [])
     # A few lost merges show in no sample, and each shows in the token that it made.
     ordinary = [[token_id] for text, token_id in vocabularies[0].items() if text not in base.added_tokens]

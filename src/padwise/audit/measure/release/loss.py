@@ -10,9 +10,7 @@ from numpy.typing import NDArray
 
 from padwise.audit.measure.release.release import Release
 from padwise.audit.measure.samples import REPLIES
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-)
+from padwise.batch_keys import IGNORE_INDEX
 from padwise.checkpoint.checkpoint import Checkpoint, inside_wrappers
 from padwise.checkpoint.heads import Head
 from padwise.checkpoint.spec import TokenSpec

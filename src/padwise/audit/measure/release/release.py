@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from padwise.audit.measure.release.configs import Setting, changed_settings
-from padwise.audit.measure.release.ids import TextIds, compare_texts
+from padwise.audit.measure.release.ids import TextIds, Vocabularies, compare_texts
 from padwise.audit.measure.release.templates import Rendered, render_chats
 from padwise.audit.measure.release.weights import WeightChanges, compare_weights
 from padwise.audit.measure.samples import Samples
@@ -30,13 +30,12 @@ class Release:
     @property
     def is_export(self) -> bool:
         """Whether this is a conversion, or the merge of an adapter that has a tokenizer. Neither trains anything."""
-        has_own_tokenizer = self.base.adapter is not None and self.base.tokenizer_files is not self.base.files
-        return self.is_conversion or (has_own_tokenizer and self.model.adapter is None)
+        return self.is_conversion or (self.is_merge and self.base.tokenizer_files is not self.base.files)
 
     @cached_property
     def weights(self) -> WeightChanges | str:
         """How the weights differ, or why they could not be compared."""
-        return compare_weights(self.model, self.base)
+        return compare_weights(self.model, self.base, is_conversion=self.is_conversion)
 
     @property
     def is_copy(self) -> bool:
@@ -69,8 +68,7 @@ class Release:
         return list(render_chats(self.model, self.base, (*self.samples.chats, *self.samples.whole_chats)))
 
     @cached_property
-    def vocabularies(self) -> tuple[dict[str, int], dict[str, int]]:
-        """The base's and the model's."""
+    def vocabularies(self) -> Vocabularies:
         return self.base.require_backend().get_vocab(), self.model.require_backend().get_vocab()
 
     @cached_property

@@ -46,7 +46,7 @@ class WeightChanges:
         return [tensor for tensor in self.tensors if tensor.state in states]
 
 
-def compare_weights(model: Checkpoint, base: Checkpoint) -> WeightChanges | str:
+def compare_weights(model: Checkpoint, base: Checkpoint, *, is_conversion: bool) -> WeightChanges | str:
     """The changes, or the reason that the weights could not be compared."""
     after, before = tensors_of(model), tensors_of(base)
     if isinstance(after, str) and not (after == NOT_DOWNLOADED and isinstance(before, str)):
@@ -54,7 +54,6 @@ def compare_weights(model: Checkpoint, base: Checkpoint) -> WeightChanges | str:
     if isinstance(before, str):
         return f"in the base, {before}"
     assert not isinstance(after, str)
-    is_conversion = (model.gguf is None) != (base.gguf is None)
     if is_conversion and model.gguf:
         before = under_gguf_names(before, model.gguf)
     elif is_conversion and base.gguf:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 NOT_RUN = "the model was not run"
 NOT_A_NUMBER = "the model's output is not a number"
 NOT_APPLICABLE = "it does not apply to this model"
+_IS_GGUF = "padwise does not run GGUF files"
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Run:
 
 def not_run(checkpoint: Checkpoint) -> Run:
     """A report offers `--run` only where that is the reason."""
-    return Run.without("padwise does not run GGUF files" if checkpoint.gguf else NOT_RUN)
+    return Run.without(_IS_GGUF if checkpoint.gguf else NOT_RUN)
 
 
 def run_model(checkpoint: Checkpoint, spec: TokenSpec, records: Sequence[Record], release: Release | None) -> Run:
@@ -56,10 +57,10 @@ def run_model(checkpoint: Checkpoint, spec: TokenSpec, records: Sequence[Record]
     architecture = spec.architecture
     can_reply = architecture.kind == "decoder" and architecture.generates and checkpoint.backend is not None
     replies, is_from_data = choose_replies(checkpoint, spec, records) if can_reply else ([], False)
-    adapter = release.base if release and release.base.adapter and not checkpoint.adapter else None
+    is_merge, base_obstacle = (release.is_merge, _obstacle_in_base(release.base)) if release else (False, "")
     rows = min(filter(None, [2**31, spec.embedding_rows, release.base_spec.embedding_rows if release else None]))
     sequences = [ids for ids in (*sample_sentences(checkpoint, spec), *(r.ids for r in replies[:2])) if max(ids) < rows]
-    task = (_obstacle_in_base(release.base) or choose_task(release, spec, records)) if release else NOT_APPLICABLE
+    task = (base_obstacle or choose_task(release, spec, records)) if release else NOT_APPLICABLE
 
     stopping: Stopping | str = NOT_APPLICABLE
     with float32_model(checkpoint, architecture) as model, quiet_transformers():
@@ -67,7 +68,7 @@ def run_model(checkpoint: Checkpoint, spec: TokenSpec, records: Sequence[Record]
             return Run.without(NOT_A_NUMBER)
         if replies:
             stopping = measure_stopping(model, checkpoint, spec, replies, is_from_data)
-        found = outputs_on(model, spec, sequences) if adapter and not _obstacle_in_base(adapter) else None
+        found = outputs_on(model, spec, sequences) if is_merge and not base_obstacle else None
         scored = _scored(model, checkpoint, spec, task) if isinstance(task, Task) else None
     del model
 
@@ -76,7 +77,7 @@ def run_model(checkpoint: Checkpoint, spec: TokenSpec, records: Sequence[Record]
         of_base, base_logprob = _run_base(release, task, replies)
         scores = scores_of(task, scored, of_base, release.base_spec.embedding_rows)
         stopping = replace(stopping, base_logprob=base_logprob) if isinstance(stopping, Stopping) else stopping
-    merge: MergeGap | str = (adapter and _obstacle_in_base(adapter)) or NOT_APPLICABLE
+    merge: MergeGap | str = base_obstacle if is_merge else NOT_APPLICABLE
     if release and found is not None:
         merge = measure_merge(found, stored_dtype(checkpoint), release.base, release.base_spec, sequences)
     return Run(probe, stopping, merge, scores)
@@ -104,7 +105,7 @@ def _obstacle(checkpoint: Checkpoint) -> str:
 def _obstacle_in_base(base: Checkpoint) -> str:
     """Why the model that is compared with cannot run."""
     if base.gguf:
-        return "padwise does not run GGUF files"
+        return _IS_GGUF
     if reason := _obstacle(base):
         return f"in the base, {reason}"
     if base.config is None:

@@ -4,15 +4,12 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, takewhile
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from padwise.audit.measure.samples import REPLIES
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-)
+from padwise.batch_keys import IGNORE_INDEX
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
 from padwise.checkpoint.stops import ending_ids
@@ -47,11 +44,9 @@ class Stopping:
 
     @property
     def extent(self) -> str:
-        replies = "reply" if self.replies == 1 else "replies"
-        replies = (
-            f"{self.replies} {replies} from the data" if self.is_from_data else f"{self.replies} built-in {replies}"
-        )
-        return f"the median log-probability of {self.token} after {replies}"
+        noun = "reply" if self.replies == 1 else "replies"
+        replies = f"{noun} from the data" if self.is_from_data else f"built-in {noun}"
+        return f"the median log-probability of {self.token} after {self.replies} {replies}"
 
     @property
     def logprobs(self) -> dict[str, float]:
@@ -91,12 +86,14 @@ def _last_reply(ids: list[int], labels: list[int], ends: frozenset[int]) -> Repl
 def measure_stopping(
     model: "PreTrainedModel", checkpoint: Checkpoint, spec: TokenSpec, replies: Sequence[Reply], is_from_data: bool
 ) -> Stopping:
+    import torch
+
     from padwise.runtime.models import per_token_outputs
 
     figures = []
     for ids, start in replies:
         logits = per_token_outputs(model, spec.architecture, {"input_ids": np.array([ids[:-1]])})[0, start - 1 :]
-        logprobs = _log_softmax(logits)
+        logprobs = torch.from_numpy(logits).log_softmax(1).numpy()
         last, stops = logprobs[-1], [each for each in {ids[-1], *spec.stop_ids} if 0 <= each < logits.shape[1]]
         finite = last[np.isfinite(last)]
         of_reply = logprobs[np.arange(len(logprobs) - 1), ids[start:-1]]
@@ -105,9 +102,3 @@ def measure_stopping(
         figures.append((last[ids[-1]], np.logaddexp.reduce(last[stops]), standing, gain))
     medians = np.median(np.nan_to_num(np.array(figures, float), nan=-99, neginf=-99), axis=0).tolist()
     return Stopping(checkpoint.text_of(replies[0].ids[-1]) or "", len(replies), is_from_data, *medians)
-
-
-def _log_softmax(logits: NDArray[Any]) -> NDArray[Any]:
-    shifted: NDArray[Any] = logits - logits.max(1, keepdims=True)
-    shifted -= np.log(np.exp(shifted).sum(1, keepdims=True))
-    return shifted

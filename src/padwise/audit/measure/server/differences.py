@@ -119,15 +119,13 @@ def _start_alike(ids: list[int], others: list[int]) -> bool:
 
 
 def _within(prompt: Prompt, expected: Expected, found: list[int], view: TrainingView, client: Client) -> IdCause:
-    ids, served_text = expected.ids, view.decode(found)
-    if view.saved_ids(expected.text, is_framed=isinstance(prompt, str)) == found:
+    ids, served_text, is_text = expected.ids, view.decode(found), isinstance(prompt, str)
+    if view.saved_ids(expected.text, is_framed=is_text) == found:
         return IdCause.LOADER
     if (composed := normalize("NFC", expected.text)) != expected.text:
         with suppress(Refusal):
-            is_text = isinstance(prompt, str)
-            if (is_text or normalize("NFC", served_text) == view.decode(ids)) and ids == client.text_ids(
-                composed, is_framed=is_text
-            ):
+            is_same_if_composed = is_text or normalize("NFC", served_text) == view.decode(ids)
+            if is_same_if_composed and ids == client.text_ids(composed, is_framed=is_text):
                 return IdCause.UNCOMPOSED
     if isinstance(prompt, SampleChat) and not _is_same_text(expected, found, view, client):
         names = [str(found_at(tool, "function", "name")) for tool in prompt.tools or ()]
@@ -172,5 +170,5 @@ def _drawn(
         return name, str(side[index])
 
     columns = [(*cells(ids, i, None), *cells(found, i, served), "^" if i == at else "") for i in shown]
-    drawing = aligned(["training", "", "server", "", ""], list(columns), shown.index(at))
+    drawing = aligned(["training", "", "server", "", ""], columns, shown.index(at))
     return IdDifference(cause, cells(ids, at, None)[0], cells(found, at, served)[0], drawing)

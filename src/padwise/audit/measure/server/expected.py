@@ -9,9 +9,11 @@ from tokenizers import Tokenizer
 from padwise.audit.measure.samples import SampleChat
 from padwise.audit.measure.server.client import Prompt
 from padwise.checkpoint.chat.format import ChatFormat
+from padwise.checkpoint.chat.template import ChatTemplate
 from padwise.checkpoint.checkpoint import Checkpoint
-from padwise.checkpoint.files import TOKENIZER_JSON
+from padwise.checkpoint.copying import fresh_backend
 from padwise.checkpoint.spec import TokenSpec
+from padwise.checkpoint.vocabulary import saved_pipeline
 from padwise.encoding.annotated_text import AnnotatedText
 from padwise.encoding.chat.losses import Kind
 from padwise.encoding.chat.renderer import ChatRenderer, chat_renderer
@@ -35,12 +37,9 @@ class TrainingView:
         self._backend = self.encoder.pipeline.backend
         self._other_days: list[ChatRenderer] = []
         self._prints_time = False
-        if (
-            checkpoint.template
-            and isinstance(checkpoint.chat, ChatFormat)
-            and "strftime_now" in checkpoint.template.whole_text
-        ):
-            self._allow_for_clocks(checkpoint.chat)
+        template, chat = checkpoint.template, checkpoint.chat
+        if template and isinstance(chat, ChatFormat) and "strftime_now" in template.whole_text:
+            self._allow_for_clocks(template, chat)
 
     def readings(self, prompt: Prompt) -> list[Expected]:
         """Each that is right, transformers' first. Raises `RecordError` where training gives none to compare with."""
@@ -66,12 +65,8 @@ class TrainingView:
 
     @cached_property
     def _saved(self) -> Tokenizer | None:
-        if (path := self.checkpoint.tokenizer_files.paths.get(TOKENIZER_JSON)) is None:
-            return None
-        saved = Tokenizer.from_file(str(path))
-        saved.no_padding()
-        saved.no_truncation()
-        return saved
+        saved = saved_pipeline(self.checkpoint.tokenizer_files)
+        return fresh_backend(saved) if saved else None
 
     def is_control(self, token_id: int) -> bool:
         return token_id in self.encoder.control.ids.values()
@@ -105,10 +100,8 @@ class TrainingView:
             readings.append(tokens[0].ids if form is Form.CHAT else self.encoder.assemble(plan, tokens).input_ids)
         return [Expected(annotated.text, ids, (len(ids), self.encoder.length(plan, tokens))) for ids in readings]
 
-    def _allow_for_clocks(self, chat: ChatFormat) -> None:
+    def _allow_for_clocks(self, template: ChatTemplate, chat: ChatFormat) -> None:
         """The server may be in a time zone where it is yesterday or tomorrow."""
-        template = self.checkpoint.template
-        assert template is not None
 
         def renderer_at(moment: datetime) -> ChatRenderer:
             dated = replace(template, variables={**template.variables, "strftime_now": moment.strftime})

@@ -32,9 +32,8 @@ def check_records(
     reference = Reference(checkpoint, build_spec(checkpoint))
     batches = list(_batches(records.values(), reference, has_failed))
     frozen = {name: FrozenRows(ids, np.load(folder / f"{name}.npy")) for name, ids in first.get("frozen", {}).items()}
-    training = Training(
-        batches, TrainerSettings(**first["settings"] or {}), frozen, first["origin"], first["is_adapter"]
-    )
+    settings = TrainerSettings(**first["settings"] or {})
+    training = Training(batches, settings, frozen, first["origin"], first["is_adapter"])
     ignore = for_a_copy(ignore, first["origin"] or "")
     return audit_training(first["name"], training, reference, Execution(**first["execution"]), ignore)
 

@@ -44,9 +44,8 @@ def dry_run(
 
 def _errors_in(report: Report | None) -> str:
     errors = [each for each in (report.findings if report else ()) if each.severity == "error" and not each.unchecked]
-    return (
-        f" What it got to has errors. {' '.join(f'{each.rule}: {each.message}' for each in errors)}" if errors else ""
-    )
+    said = " ".join(f"{each.rule}: {each.message}" for each in errors)
+    return f" What it got to has errors. {said}" if errors else ""
 
 
 def _possible_causes(held_back: Mapping[str, Sequence[str]]) -> str:
