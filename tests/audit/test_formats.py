@@ -15,7 +15,7 @@ from tiny import EOS, chat, edit, write_chat_model, write_rows
 
 from padwise import check
 from padwise.audit.finding import Finding, Location, Skipped
-from padwise.audit.measure.release.comparison import Change, Comparison
+from padwise.audit.measure.release.comparison import ReleaseChange, Comparison
 from padwise.audit.measure.run.stopping import Stopping
 from padwise.audit.report.annotations import as_annotations
 from padwise.audit.rules.registry import RULES
@@ -170,7 +170,7 @@ def test_users_text_starts_no_command(report, text):
 @given(HOSTILE)
 def test_users_text_stays_text_in_markdown(report, text):
     def parsed(text):
-        against = Comparison(text, (Change(text, text, None),))
+        against = Comparison(text, (ReleaseChange(text, text, None),))
         blocks = (
             MarkdownIt()
             .enable(["table", "strikethrough"])

@@ -29,11 +29,11 @@ from .calls import (
     named_inputs,
     plain_batch,
 )
+from .generated import GeneratedRows
 from .gradients import NOT_ON_TOKENS, is_made_from, loss_from_hidden_states, loss_from_logits
 from .notes import MODEL, RECORD, STOPPED, TRAINED
 from .rows import frozen_rows, tables_of
-from .samples import Samples
-from .settings import is_padwise_calling, samples, settings_of, tokenizer_of, trainer_on_stack
+from .settings import is_padwise_calling, settings_of, tokenizer_of, trainer_on_stack, trains_on_samples
 
 _CALLS_PER_BATCH = 4
 _ENGINES = {"vllm", "sglang"}  # which write samples where the recorder cannot see it
@@ -64,7 +64,7 @@ class Recorder:
         self._optimized: set[int] = set()
         self._steps = 0
         self._may_have_sampled = False
-        self.samples = Samples()
+        self.generated = GeneratedRows()
 
     @property
     def has_started(self) -> bool:
@@ -152,7 +152,7 @@ class Recorder:
                 self._start(call)
             batches.append(batch)
             special = getattr(self._tokenizer, "all_special_ids", ())
-            if self._record["is_sampled"] or self.samples.make_up(batch, set(special)):
+            if self._record["is_sampled"] or self.generated.cover(batch, set(special)):
                 batch["is_sampled"] = True
             elif call.trainer or not (self._may_have_sampled or sys.modules.keys() & _ENGINES):
                 batch["is_sampled"] = False
@@ -191,7 +191,7 @@ class Recorder:
             name=origin or type(core).__name__,
             origin=str(Path(origin).resolve()) if origin and Path(origin).exists() else origin,
             is_adapter=is_adapter(model),
-            is_sampled=samples(trainer),
+            is_sampled=trains_on_samples(trainer),
             execution=execution_of(model),
             settings=trainer and settings_of(trainer),
         )

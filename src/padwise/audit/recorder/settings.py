@@ -41,7 +41,7 @@ def tokenizer_of(trainer: Any) -> Any:
     return None
 
 
-def samples(trainer: Any) -> bool:
+def trains_on_samples(trainer: Any) -> bool:
     """Whether the model writes what it is trained on, as in GRPO."""
     return hasattr(getattr(trainer, "args", None), "num_generations")
 

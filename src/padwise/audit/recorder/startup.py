@@ -162,7 +162,7 @@ class _Hooks:
 
         @wraps(generate)
         def generate_and_note(*args: Any, **kwargs: Any) -> Any:
-            self._recorder.samples.add(output := generate(*args, **kwargs))
+            self._recorder.generated.add(output := generate(*args, **kwargs))
             return output
 
         kind.generate = generate_and_note

@@ -18,7 +18,7 @@ from padwise.audit.measure.batch.reading import read_batch, training_task
 from padwise.audit.measure.reference.reference import Reference
 from padwise.audit.recorder.calls import core_of, has_labels, is_causal, is_training_call, named_inputs, plain_batch
 from padwise.audit.recorder.gradients import loss_from_logits
-from padwise.audit.recorder.settings import samples, teaches_preferences, tokenizer_of, trainer_on_stack
+from padwise.audit.recorder.settings import teaches_preferences, tokenizer_of, trainer_on_stack, trains_on_samples
 from padwise.audit.report.report import Report
 from padwise.audit.report.text import place_of
 from padwise.audit.rules.batch_runner import audit_batches
@@ -85,10 +85,11 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
             return inputs if is_training else None
 
         def is_whole(inputs: Mapping[str, Any]) -> bool:
-            return (has_labels(inputs) and not has_own_loss(trainer)) or task == "classify" or samples(trainer)
+            uses_labels = has_labels(inputs) and not has_own_loss(trainer)
+            return uses_labels or task == "classify" or trains_on_samples(trainer)
 
         def check(batch: Mapping[str, Any]) -> None:
-            self._check(read_batch(batch, reference, task, is_sampled=samples(trainer)), reference, trainer)
+            self._check(read_batch(batch, reference, task, is_sampled=trains_on_samples(trainer)), reference, trainer)
 
         def before(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             if (inputs := inputs_of(args, kwargs)) and is_whole(inputs):

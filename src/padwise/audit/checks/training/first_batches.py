@@ -20,7 +20,7 @@ from transformers.modeling_outputs import CausalLMOutput
 from padwise.audit.checks.training.live import has_own_loss, trained_model
 from padwise.audit.recorder.calls import core_of, has_labels, is_causal, is_training_call, named_inputs, plain_batch
 from padwise.audit.recorder.gradients import loss_from_logits
-from padwise.audit.recorder.settings import samples, tokenizer_of
+from padwise.audit.recorder.settings import tokenizer_of, trains_on_samples
 from padwise.errors import PadwiseError, first_line
 
 
@@ -37,7 +37,8 @@ def first_batches(trainer: Any, number: int) -> list[dict[str, Any]]:
         twin = _twin(trainer)
         try:
             collated = list(islice(twin.get_train_dataloader(), number))
-            return [_prompts(twin, each) if samples(twin) else _as_given_to_model(twin, each) for each in collated]
+            as_batch = _prompts if trains_on_samples(twin) else _as_given_to_model
+            return [as_batch(twin, each) for each in collated]
         except Exception as error:  # the user's data set, collator and loss have their say
             raise PadwiseError(f"The trainer fails on its first batches: {first_line(error)}") from error
 

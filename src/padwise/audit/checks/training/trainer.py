@@ -15,7 +15,7 @@ from padwise.audit.measure.batch.execution import Execution
 from padwise.audit.measure.batch.reading import read_batch, training_task
 from padwise.audit.measure.reference.reference import Reference
 from padwise.audit.recorder.calls import core_of
-from padwise.audit.recorder.settings import samples, tokenizer_of
+from padwise.audit.recorder.settings import tokenizer_of, trains_on_samples
 from padwise.audit.report.report import Report
 from padwise.audit.rules.registry import require_known
 from padwise.batching.lengths import require_count
@@ -52,7 +52,7 @@ def check_trainer(
         raise PadwiseError("The trainer's model holds no transformers model. Give one of its batches to check_batch.")
     checkpoint = read_checkpoint(model := _as_trained(trainer), tokenizer=tokenizer or tokenizer_of(trainer))
     reference = Reference(checkpoint, build_spec(checkpoint))
-    task = "generate" if samples(trainer) else training_task(reference.spec)
+    task = "generate" if trains_on_samples(trainer) else training_task(reference.spec)
     parsed = [read_batch(batch, reference, task, is_sampled=False) for batch in first_batches(trainer, batches)]
     if not parsed:
         raise PadwiseError(

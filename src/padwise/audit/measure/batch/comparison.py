@@ -32,7 +32,7 @@ class Placed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Compared:
+class _Judged:
     batch: int
     key: str
     row: int
@@ -67,7 +67,7 @@ def compare_batches(
     return BatchComparison(differences, [each.verdict for each in compared if each.key == "input_ids"], has_endings)
 
 
-def _inputs(batches: Sequence[ParsedBatch], reference: Reference, max_length: int | None) -> Iterator[_Compared]:
+def _inputs(batches: Sequence[ParsedBatch], reference: Reference, max_length: int | None) -> Iterator[_Judged]:
     lengths = Counter(len(columns) for batch in batches for _, columns in batch.sequences)
     longest = max(lengths, default=0)
     for number, batch in enumerate(batches):
@@ -102,10 +102,10 @@ def _inputs(batches: Sequence[ParsedBatch], reference: Reference, max_length: in
                 given = batch.others.get("token_type_ids")
                 type_ids = given[row, columns] if given is not None and given.shape == batch.ids.shape else None
                 verdict = reference.inputs.compare(sequence, type_ids)
-            yield _Compared(number, "input_ids", row, columns, sequence, verdict)
+            yield _Judged(number, "input_ids", row, columns, sequence, verdict)
 
 
-def _answers(batches: Sequence[ParsedBatch], reference: Reference) -> Iterator[_Compared]:
+def _answers(batches: Sequence[ParsedBatch], reference: Reference) -> Iterator[_Judged]:
     answers = [(number, *each) for number, batch in enumerate(batches) for each in batch.answers]
     longest = max((len(columns) for _, _, columns in answers), default=0)
     for number, row, columns in answers:
@@ -116,10 +116,10 @@ def _answers(batches: Sequence[ParsedBatch], reference: Reference) -> Iterator[_
         gaps = np.flatnonzero(np.diff(columns, prepend=-1) > 1).tolist()
         if gaps and not verdict.differences:
             verdict = replace(verdict, differences=[Difference(Cause.PARTLY_UNTRAINED, gaps[0])])
-        yield _Compared(number, "labels", row, columns, sequence, verdict)
+        yield _Judged(number, "labels", row, columns, sequence, verdict)
 
 
-def _own(compared: Sequence[_Compared]) -> Iterator[tuple[_Compared, Difference]]:
+def _own(compared: Sequence[_Judged]) -> Iterator[tuple[_Judged, Difference]]:
     """To start the loss elsewhere in a reply's header is a choice only if all chats that train their replies do so."""
     by_reply = [each.verdict for each in compared if each.verdict.loss in (LossScope.REPLIES, LossScope.SOME_REPLIES)]
     is_choice = all(
@@ -131,14 +131,14 @@ def _own(compared: Sequence[_Compared]) -> Iterator[tuple[_Compared, Difference]
             yield each, difference._replace(cause=Cause.UNEVEN_START) if is_slip else difference
 
 
-def _all_cut(compared: Sequence[_Compared]) -> list[tuple[_Compared, Difference]]:
+def _all_cut(compared: Sequence[_Judged]) -> list[tuple[_Judged, Difference]]:
     """For sequences of which none has an ending. Chunks of long documents need none, and answers do."""
     answers = [each for each in compared if each.verdict.is_chat or each.verdict.loss is LossScope.COMPLETION]
     cut = [each for each in answers if each.sequence.teaches_ending and each.verdict.is_cut]
     return [(each, Difference(Cause.ALL_CUT, len(each.columns) - 1)) for each in cut if len(cut) >= _ENOUGH]
 
 
-def _unanswered(compared: Sequence[_Compared]) -> Iterator[tuple[_Compared, Difference]]:
+def _unanswered(compared: Sequence[_Judged]) -> Iterator[tuple[_Judged, Difference]]:
     """Real data has a few chats with no reply, or an empty one."""
     chats = [each for each in compared if each.sequence.teaches_ending and each.verdict.loss and each.verdict.is_chat]
     unanswered = [each for each in chats if each.verdict.lacks_reply and not each.verdict.is_cut]
@@ -146,7 +146,7 @@ def _unanswered(compared: Sequence[_Compared]) -> Iterator[tuple[_Compared, Diff
         yield from ((each, Difference(Cause.NO_REPLY, len(each.columns) - 1)) for each in unanswered)
 
 
-def _foreign_tokens(compared: Sequence[_Compared], reference: Reference) -> Iterator[tuple[_Compared, Difference]]:
+def _foreign_tokens(compared: Sequence[_Judged], reference: Reference) -> Iterator[tuple[_Judged, Difference]]:
     """A token is taken as the user's own if it comes with another, as tags do, or is in most sequences."""
     judged = [each for each in compared if each.verdict.is_chat or reference.spec.architecture.kind != "decoder"]
     holders = [(each, reference.foreign.intersection(each.sequence.ids.tolist())) for each in judged]
@@ -160,7 +160,7 @@ def _foreign_tokens(compared: Sequence[_Compared], reference: Reference) -> Iter
             yield each, Difference(Cause.FOREIGN_TOKEN, index, (reference.checkpoint.text_of(token_id) or "",))
 
 
-def _odd_pairs(compared: Sequence[_Compared]) -> Iterator[tuple[_Compared, Difference]]:
+def _odd_pairs(compared: Sequence[_Judged]) -> Iterator[tuple[_Judged, Difference]]:
     """A separator more or less makes a right pair of a text, or a right text of a pair."""
     inputs = [each for each in compared if each.key == "input_ids"]
     sound = [each for each in inputs if not each.verdict.differences and not each.verdict.is_cut]

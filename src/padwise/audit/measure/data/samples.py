@@ -16,7 +16,7 @@ _HALF = 200  # tokens, from each end of a long row
 
 
 @dataclass(frozen=True)
-class Piece:
+class DrawnToken:
     text: str
     id: int
     kind: Literal["text", "control", "unknown"]
@@ -30,7 +30,7 @@ class Sample:
     row: int
     length: int
     trained: int | None  # None if the row has no labels for its own tokens, or is too long to count them
-    runs: tuple[tuple[Piece, ...], ...]  # two, if its middle is left out
+    runs: tuple[tuple[DrawnToken, ...], ...]  # two, if its middle is left out
     which: str = ""  # of the row's examples, such as "chosen"
 
     @staticmethod
@@ -40,19 +40,21 @@ class Sample:
         labels = None if encoder.spec.architecture.kind == "encoder-decoder" else example.labels
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-        def piece(index: int) -> Piece:
+        def drawn(index: int) -> DrawnToken:
             # A character of several tokens is drawn in its last.
             text = decoder.decode(token_bytes(pipeline.backend, token_id := ids[index])) or "·"
             is_trained = bool(labels and index and labels[index] != IGNORE_INDEX)
             if token_id == pipeline.unk_id:
-                return Piece(text, token_id, "unknown", is_trained)
-            return Piece(text, token_id, "control" if token_id in control else "text", is_trained, parts.get(index))
+                return DrawnToken(text, token_id, "unknown", is_trained)
+            return DrawnToken(
+                text, token_id, "control" if token_id in control else "text", is_trained, parts.get(index)
+            )
 
         every = range(len(ids))
         spans = (
             [every] if len(ids) <= 3 * _HALF else [every[:_HALF], every[len(ids) if example.truncated else -_HALF :]]
         )
-        runs = tuple(tuple(map(piece, span)) for span in spans)
+        runs = tuple(tuple(map(drawn, span)) for span in spans)
         trained = len(labels) - labels.count(IGNORE_INDEX) - (labels[0] != IGNORE_INDEX) if labels else None
         return Sample(
             row.file, row.number, len(ids) + example.truncated, None if example.truncated else trained, runs, which

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from padwise.audit.measure.reference.difference import Cause, Difference, FoundSequence, Verdict
 from padwise.audit.measure.reference.edits import name_edits
-from padwise.audit.measure.reference.loss_mask import Passage, Turn, compare_loss_mask, find_turns, passages_of
+from padwise.audit.measure.reference.loss_mask import Passage, ReplySpan, compare_loss_mask, find_turns, passages_of
 from padwise.audit.measure.reference.roles import RoleIds
 from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.chat.matching import MARKER_SHAPE, any_of
@@ -199,7 +199,7 @@ class ChatReference:
                 yield Difference(Cause[segment.departure.name], last)
             opening_system = opening_system if number else system
 
-    def _unstopped(self, turn: Turn, ids: NDArray[np.int64], trained: Flags) -> list[Difference]:
+    def _unstopped(self, turn: ReplySpan, ids: NDArray[np.int64], trained: Flags) -> list[Difference]:
         is_last = turn.ending and turn.limit >= len(ids) and trained[turn.ending]
         if self._stops is None or not turn.ending or not is_last or ids[turn.ending] not in self.control:
             return []

@@ -14,7 +14,7 @@ from padwise.records.unpacking import Flags
 
 
 @dataclass
-class Turn:
+class ReplySpan:
     """One turn of the assistant's, as indexes of tokens."""
 
     header: int
@@ -49,9 +49,9 @@ def passages_of(steps: Sequence[Step], symbols: Sequence[Symbol], size: int) -> 
     return passages
 
 
-def find_turns(passages: Sequence[Passage], spelled: Spelled, *, starts_in_turn: bool) -> list[Turn]:
+def find_turns(passages: Sequence[Passage], spelled: Spelled, *, starts_in_turn: bool) -> list[ReplySpan]:
     size = len(spelled.pieces)
-    turns = [Turn(0, [range(2)], size, size)] if starts_in_turn else []
+    turns = [ReplySpan(0, [range(2)], size, size)] if starts_in_turn else []
     text_start = None  # of the last turn
     for passage in passages:
         segment, atoms = passage.segment, passage.atoms
@@ -77,7 +77,7 @@ def find_turns(passages: Sequence[Passage], spelled: Spelled, *, starts_in_turn:
             header = spelled.token_at(atoms[first].start) if 0 <= first < len(atoms) else 0
             edges = [edge for atom in atoms[max(first, 0) :] for edge in (atom.start, atom.end)]
             joints = {*map(spelled.token_at, [*edges, passage.after]), *(at for each in starts for at in each)}
-            turns.append(Turn(header, starts or [range(2)], size, size, joints=frozenset(joints)))
+            turns.append(ReplySpan(header, starts or [range(2)], size, size, joints=frozenset(joints)))
             text_start = passage.after
     return turns
 
@@ -97,7 +97,7 @@ def _start(passage: Passage, boundary: Boundary, spelled: Spelled) -> range:
 
 
 def compare_loss_mask(
-    trained: Flags, turns: Sequence[Turn], hidden_by_id: Flags
+    trained: Flags, turns: Sequence[ReplySpan], hidden_by_id: Flags
 ) -> tuple[LossScope | None, list[Difference]]:
     """Return the usual loss mask that is nearest to the sequence's, and the places where the two differ.
 
@@ -142,13 +142,13 @@ def compare_loss_mask(
     return loss, found
 
 
-def _nearest_start(trained: Flags, turn: Turn) -> int:
+def _nearest_start(trained: Flags, turn: ReplySpan) -> int:
     first = turn.starts[0].start
     actual = first + int(trained[first : turn.end].argmax()) if first < turn.end else first
     return min((each for starts in turn.starts for each in starts), key=lambda each: abs(each - actual))
 
 
-def _all_from(start: int, trained: Flags, turns: Sequence[Turn], hidden_by_id: Flags) -> Flags:
+def _all_from(start: int, trained: Flags, turns: Sequence[ReplySpan], hidden_by_id: Flags) -> Flags:
     expected = np.arange(len(trained)) >= start
     expected &= trained | ~hidden_by_id
     if turns:

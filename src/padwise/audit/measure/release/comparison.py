@@ -26,7 +26,7 @@ _MOST_GROUPS = 40
 
 
 @dataclass(frozen=True)
-class Change:
+class ReleaseChange:
     what: str
     base: Any
     model: Any
@@ -42,7 +42,7 @@ class Change:
 @dataclass(frozen=True)
 class Comparison:
     base: str
-    changes: tuple[Change, ...]
+    changes: tuple[ReleaseChange, ...]
     texts: int = 0  # on which ids were compared
     chats: int = 0  # that the base's template renders
     weights: WeightChanges | None = None
@@ -72,8 +72,8 @@ class Comparison:
 def compare(release: Release, spec: TokenSpec, scores: Scores | str) -> Comparison:
     model, base, weights = release.model, release.base, release.weights
     before, after = _facts(base, release.base_spec), _facts(model, spec)
-    pairs = [Change(what, before[what], after[what]) for what in before if what in after]
-    pairs += [Change(each.key, each.base, each.model) for each in release.settings]
+    pairs = [ReleaseChange(what, before[what], after[what]) for what in before if what in after]
+    pairs += [ReleaseChange(each.key, each.base, each.model) for each in release.settings]
     pairs += _tool_chat(release)
     pairs += _ids(release) if base.backend and model.backend else ()
     changes = [each for each in pairs if each.base != each.model]
@@ -95,13 +95,13 @@ def _as_text(value: Any) -> str:
     return "none" if value is None else str(value)
 
 
-def _tool_chat(release: Release) -> list[Change]:
+def _tool_chat(release: Release) -> list[ReleaseChange]:
     """The first chat with tools that differs. The facts have only a plain chat."""
     differing = [each for each in release.chats if each.differs and each.chat.has_tools and release.model.template]
-    return [Change("rendered_tool_chat", each.before, each.after) for each in differing[:1]]
+    return [ReleaseChange("rendered_tool_chat", each.before, each.after) for each in differing[:1]]
 
 
-def _tensors(tensors: Sequence[TensorChange]) -> list[Change]:
+def _tensors(tensors: Sequence[TensorChange]) -> list[ReleaseChange]:
     """A line for each tensor, the damaged ones first. Where many share a state, a line for each kind of tensor."""
     states = Counter(tensor.state for tensor in tensors)
     groups: dict[tuple[str, ...], list[TensorChange]] = {}
@@ -117,9 +117,9 @@ def _tensors(tensors: Sequence[TensorChange]) -> list[Change]:
         how = f"{state} by {'up to ' if group[1:] else ''}{100 * distance:.3g}%"
         how = how if distance and state in ("changed", "rounded") else state
         what = f"{name} ({len(group):,} tensors)" if group[1:] else group[0].name
-        lines.append(Change(what, before, how if after in (before, "none") else f"{after}, {how}"))
+        lines.append(ReleaseChange(what, before, how if after in (before, "none") else f"{after}, {how}"))
     rest = sum(map(len, list(groups.values())[_MOST_GROUPS:]))
-    return lines[:_MOST_GROUPS] + ([Change("more tensors that differ", 0, rest)] if rest else [])
+    return lines[:_MOST_GROUPS] + ([ReleaseChange("more tensors that differ", 0, rest)] if rest else [])
 
 
 def _facts(checkpoint: Checkpoint, spec: TokenSpec) -> dict[str, Any]:
@@ -144,19 +144,19 @@ def _facts(checkpoint: Checkpoint, spec: TokenSpec) -> dict[str, Any]:
     return facts
 
 
-def _ids(release: Release) -> Iterator[Change]:
+def _ids(release: Release) -> Iterator[ReleaseChange]:
     base, model = release.base, release.model
     before, after = release.vocabularies
-    yield Change("tokens", len(before), len(after))
+    yield ReleaseChange("tokens", len(before), len(after))
     special = base.added_tokens.keys() | model.added_tokens.keys()
     moved = [text for text in special | (before.keys() & after.keys()) if before.get(text) != after.get(text)]
     moved.sort(key=lambda text: (text not in special, after.get(text, before.get(text))))
-    yield from (Change(f"id of {text}", before.get(text), after.get(text)) for text in moved[:_MOST_TOKENS])
-    yield Change("more tokens with another id", 0, len(moved[_MOST_TOKENS:]))
+    yield from (ReleaseChange(f"id of {text}", before.get(text), after.get(text)) for text in moved[:_MOST_TOKENS])
+    yield ReleaseChange("more tokens with another id", 0, len(moved[_MOST_TOKENS:]))
     for sample in SAMPLES:
         ids = [
             each.require_tokenizer().encode(sample, add_special_tokens=False, verbose=False) for each in (base, model)
         ]
         if ids[0] != ids[1]:
-            yield Change(f"ids of {sample!r}", *ids)
+            yield ReleaseChange(f"ids of {sample!r}", *ids)
             return

@@ -22,7 +22,7 @@ _ARITHMETIC = re.compile(
 
 
 @dataclass(frozen=True)
-class Setting:
+class SettingChange:
     file: str
     key: str  # with dots, if it is nested
     base: Any
@@ -39,7 +39,7 @@ class Setting:
         return any(map(_ARITHMETIC.search, self.key.split(".")))
 
 
-def changed_settings(model: Checkpoint, base: Checkpoint) -> list[Setting]:
+def changed_settings(model: Checkpoint, base: Checkpoint) -> list[SettingChange]:
     """Compare the configs as transformers reads them, so that a default equals the same value written out.
 
     A key that only one side has is some tool's own, and is left out.
@@ -55,14 +55,16 @@ def changed_settings(model: Checkpoint, base: Checkpoint) -> list[Setting]:
     return changes
 
 
-def _changes(file: str, before: Mapping[str, Any], after: Mapping[str, Any], prefix: str = "") -> Iterator[Setting]:
+def _changes(
+    file: str, before: Mapping[str, Any], after: Mapping[str, Any], prefix: str = ""
+) -> Iterator[SettingChange]:
     for key, old in before.items():
         if key not in after or _NOT_COMPARED.search(str(key)):
             continue
         if isinstance(old, dict) and isinstance(after[key], dict) and key != LABELS:
             yield from _changes(file, old, after[key], f"{prefix}{key}.")
         elif _plain(old) != _plain(after[key]):
-            yield Setting(file, f"{prefix}{key}", _plain(old), _plain(after[key]))
+            yield SettingChange(file, f"{prefix}{key}", _plain(old), _plain(after[key]))
 
 
 def _plain(value: Any) -> Any:

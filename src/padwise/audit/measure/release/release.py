@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from padwise.audit.measure.release.configs import Setting, changed_settings
+from padwise.audit.measure.release.configs import SettingChange, changed_settings
 from padwise.audit.measure.release.ids import TextIds, Vocabularies, compare_texts
 from padwise.audit.measure.release.templates import Rendered, render_chats
 from padwise.audit.measure.release.weights import WeightChanges, compare_weights
@@ -59,7 +59,7 @@ class Release:
         return not isinstance(self.weights, str) and self.weights.matrices > 0 and not self.weights.tensors
 
     @cached_property
-    def settings(self) -> list[Setting]:
+    def settings(self) -> list[SettingChange]:
         """The settings of the configs that differ."""
         return changed_settings(self.model, self.base)
 

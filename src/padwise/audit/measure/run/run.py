@@ -11,7 +11,7 @@ from padwise.audit.measure.release.merge import MergeGap, measure_merge, outputs
 from padwise.audit.measure.release.release import Release
 from padwise.audit.measure.release.tensors import has_weights, lacks_adapter_weights
 from padwise.audit.measure.run.layouts import LayoutResult, run_probe, sample_sentences
-from padwise.audit.measure.run.stopping import Reply, Stopping, choose_replies, measure_stopping
+from padwise.audit.measure.run.stopping import EncodedReply, Stopping, choose_replies, measure_stopping
 from padwise.checkpoint.checkpoint import NO_BASE, Checkpoint
 from padwise.checkpoint.damage import damaged_model_weights
 from padwise.checkpoint.files import CONFIG
@@ -115,7 +115,7 @@ def _obstacle_in_base(base: Checkpoint) -> str:
     return "" if has_weights(base) else "the base has no weights"
 
 
-def _run_base(release: Release, task: Task, replies: Sequence[Reply]) -> tuple[NDArray[Any], float | None]:
+def _run_base(release: Release, task: Task, replies: Sequence[EncodedReply]) -> tuple[NDArray[Any], float | None]:
     """The base's results on the task, and its log-probability of the turn end, if it has the replies' tokens."""
     from padwise.runtime.models import float32_model
 

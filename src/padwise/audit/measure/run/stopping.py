@@ -24,7 +24,7 @@ _MOST_REPLIES = 24
 _MOST_TOKENS = 512
 
 
-class Reply(NamedTuple):
+class EncodedReply(NamedTuple):
     ids: list[int]  # the prompt, the reply and then its ending
     start: int
 
@@ -53,13 +53,15 @@ class Stopping:
         return {"this model": self.logprob} | ({} if self.base_logprob is None else {"its base": self.base_logprob})
 
 
-def choose_replies(checkpoint: Checkpoint, spec: TokenSpec, records: Sequence[Record]) -> tuple[list[Reply], bool]:
+def choose_replies(
+    checkpoint: Checkpoint, spec: TokenSpec, records: Sequence[Record]
+) -> tuple[list[EncodedReply], bool]:
     """The data's first replies that fit; or, if it has none, the built-in ones. Also says which it was."""
     encoder = RecordEncoder(checkpoint, spec)
     ends = ending_ids(checkpoint)
     limit, rows = min(spec.context_length or _MOST_TOKENS, _MOST_TOKENS), spec.embedding_rows or 2**31
 
-    def replies(records: Iterable[Record]) -> Iterable[Reply]:
+    def replies(records: Iterable[Record]) -> Iterable[EncodedReply]:
         for record in (sequences_of(each)[0] for each in records):
             if isinstance(record, Chat | Exchange) and not record.is_rejected:
                 with suppress(RecordError):  # which `bad-record` reports
@@ -73,18 +75,22 @@ def choose_replies(checkpoint: Checkpoint, spec: TokenSpec, records: Sequence[Re
     return list(replies(Exchange(*each) for each in REPLIES if checkpoint.template)), False
 
 
-def _last_reply(ids: list[int], labels: list[int], ends: frozenset[int]) -> Reply | None:
+def _last_reply(ids: list[int], labels: list[int], ends: frozenset[int]) -> EncodedReply | None:
     """Up to the first token of its ending."""
     trained = {index for index, label in enumerate(labels) if label != IGNORE_INDEX}
     endings = [index for index in trained if ids[index] in ends and index - 1 in trained and ids[index - 1] not in ends]
     if not endings:
         return None
     start = min(takewhile(trained.__contains__, range(max(endings), 0, -1)))
-    return Reply(ids[: max(endings) + 1], start)
+    return EncodedReply(ids[: max(endings) + 1], start)
 
 
 def measure_stopping(
-    model: "PreTrainedModel", checkpoint: Checkpoint, spec: TokenSpec, replies: Sequence[Reply], is_from_data: bool
+    model: "PreTrainedModel",
+    checkpoint: Checkpoint,
+    spec: TokenSpec,
+    replies: Sequence[EncodedReply],
+    is_from_data: bool,
 ) -> Stopping:
     import torch
 

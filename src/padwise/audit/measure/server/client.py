@@ -32,7 +32,7 @@ Prompt = str | SampleChat
 
 
 @dataclass(frozen=True)
-class Reply:
+class ServerReply:
     """Each part is None where the server does not give it."""
 
     text: str  # with any reasoning
@@ -82,7 +82,7 @@ class Client:
                 return text
         raise Refusal("its answer has no text")
 
-    def generate(self, prompt: Prompt, max_tokens: int, forced: int | None = None) -> Reply:
+    def generate(self, prompt: Prompt, max_tokens: int, forced: int | None = None) -> ServerReply:
         """Greedily. With `forced`, the model is made to write that id."""
         if self.ollama and isinstance(prompt, str):
             return _ollama_reply(self.ollama.complete(prompt, max_tokens))
@@ -202,7 +202,7 @@ def _as_body(prompt: Prompt) -> dict[str, Any]:
     return {"messages": prompt.messages} | ({"tools": prompt.tools} if prompt.tools else {})
 
 
-def _reply(answer: dict[str, Any]) -> Reply:
+def _reply(answer: dict[str, Any]) -> ServerReply:
     if not isinstance(choice := found_at(answer, "choices", 0), dict):
         raise Refusal("its answer has no choices")
     parts = [found_at(choice, "message", key) for key in ("reasoning_content", "reasoning", "content")]
@@ -211,7 +211,7 @@ def _reply(answer: dict[str, Any]) -> Reply:
     scored_ids = [found_at(each, "id") for each in scored] if isinstance(scored, list) else None
     ids = as_ids(choice.get("token_ids") or choice.get("response_token_ids") or scored_ids)
     length, reason = as_count(found_at(answer, "usage", "completion_tokens")), choice.get("finish_reason")
-    return Reply(
+    return ServerReply(
         text,
         reason if isinstance(reason, str) else None,
         ids if ids and len(ids) == length else None,  # llama.cpp leaves out a token that is part of a character
@@ -221,9 +221,9 @@ def _reply(answer: dict[str, Any]) -> Reply:
     )
 
 
-def _ollama_reply(answer: dict[str, Any]) -> Reply:
+def _ollama_reply(answer: dict[str, Any]) -> ServerReply:
     if not isinstance(text := answer.get("response"), str):
         raise Refusal("its answer has no text")
     length, prompt_length = (as_count(answer.get(key)) for key in ("eval_count", "prompt_eval_count"))
     reason = answer.get("done_reason")
-    return Reply(text, reason if isinstance(reason, str) else None, None, length, None, prompt_length)
+    return ServerReply(text, reason if isinstance(reason, str) else None, None, length, None, prompt_length)

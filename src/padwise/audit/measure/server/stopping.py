@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from padwise.audit.measure.samples import SampleChat
-from padwise.audit.measure.server.client import Client, Prompt, Reply
+from padwise.audit.measure.server.client import Client, Prompt, ServerReply
 from padwise.audit.measure.server.connection import Refusal
 from padwise.audit.measure.server.differences import means_the_same
 from padwise.audit.measure.server.expected import TrainingView
@@ -82,7 +82,7 @@ def _endings(view: TrainingView) -> list[tuple[str, ...]]:
     return [(view.spec.eos.token,)] if view.spec.eos else []
 
 
-def _stopped_at(closing: tuple[str, ...], reply: Reply, view: TrainingView) -> bool | None:
+def _stopped_at(closing: tuple[str, ...], reply: ServerReply, view: TrainingView) -> bool | None:
     """None if the model did not write this ending, as far as the reply shows."""
     ids = [view.checkpoint.id_of(token) for token in closing]
     if reply.text.partition(closing[-1])[2].strip() or (reply.ids and ids[-1] in reply.ids[:-1]):
@@ -100,7 +100,7 @@ def _stops_by_its_settings(closing: tuple[str, ...], ollama: Ollama) -> bool | N
 
 
 def _stops_when_forced(
-    closing: tuple[str, ...], prompt: Prompt, free: Reply, view: TrainingView, client: Client
+    closing: tuple[str, ...], prompt: Prompt, free: ServerReply, view: TrainingView, client: Client
 ) -> tuple[bool | None, str]:
     """None if the server takes no `logit_bias`, or may have ignored it. With the text of a reply that stopped."""
     verdicts: list[bool | None] = []
@@ -120,7 +120,7 @@ def _stops_when_forced(
     return (None if None in verdicts else False), ""
 
 
-def _wrong_stop(endings: list[tuple[str, ...]], reply: Reply, view: TrainingView, client: Client) -> str | None:
+def _wrong_stop(endings: list[tuple[str, ...]], reply: ServerReply, view: TrainingView, client: Client) -> str | None:
     checkpoint = view.checkpoint
     right = {*map(checkpoint.text_of, view.end_ids), *(token for closing in endings for token in closing)}
     if (eos := client.eos_token()) is not None and eos not in right:

@@ -9,7 +9,7 @@ from typing import Any
 _MOST_ROWS = 4096
 
 
-class Samples:
+class GeneratedRows:
     def __init__(self) -> None:
         self._rows: deque[list[int]] = deque(maxlen=_MOST_ROWS)
 
@@ -17,7 +17,7 @@ class Samples:
         if getattr(rows := getattr(output, "sequences", output), "ndim", 0) == 2:
             self._rows.extend(rows.tolist())
 
-    def make_up(self, batch: Mapping[str, Any], special: Collection[int]) -> bool:
+    def cover(self, batch: Mapping[str, Any], special: Collection[int]) -> bool:
         """Special tokens are left out, since a script pads anew. It may also keep the last token from the model."""
 
         def text(ids: list[int]) -> tuple[int, ...]:
