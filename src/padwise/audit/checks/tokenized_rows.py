@@ -40,7 +40,7 @@ class AuditingScanner:
         return seen, self._audit([row for row in rows if (row.file, row.number) not in bad])
 
     def _audit(self, rows: Sequence[Row]) -> BatchAudit:
-        """Rows go together if they have the same columns and about the same length, so that padding costs little."""
+        """Audit the rows in batches of the same columns and about the same length, so that padding costs little."""
         groups: dict[object, list[tuple[Row, Arrays]]] = {}
         for row in rows:
             if isinstance(row.record, Tokenized | Packed) and (arrays := self._arrays(row.record.stored or {})):
@@ -63,7 +63,7 @@ class AuditingScanner:
         return audit
 
     def _arrays(self, stored: StoredColumns) -> Arrays | None:
-        """None for a row that is empty or a bad record."""
+        """Turn a row's columns into arrays. Return None if the row is empty or a bad record."""
         size = len(stored.get("input_ids", ()))
         is_seq2seq = self.reference.spec.architecture.kind == "encoder-decoder"
         fits = is_seq2seq or len(stored.get("labels", range(size))) == size

@@ -21,7 +21,7 @@ class Evidence:
         return self.rows > 0
 
     def add(self, row: Row, excerpt: str | None = None) -> bool:
-        """False if the row is counted already, for the other side of a preference pair."""
+        """Count a row. Return False if it is counted already, for the other side of a preference pair."""
         if row is self._last:
             return False
         self._last = row
@@ -41,7 +41,7 @@ class Evidence:
 
 
 def excerpt(text: str, at: int = 0) -> str:
-    """The text around an offset."""
+    """Return the text around an offset."""
     start = max(at - 20, 0)
     end = start + 60
     return ("…" if start > 0 else "") + text[start:end] + ("…" if end < len(text) else "")

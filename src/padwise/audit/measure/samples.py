@@ -119,7 +119,7 @@ REPLIES = (
 
 
 def samples_with(records: Sequence[Record]) -> Samples:
-    """The built-in ones, and then these rows of the data."""
+    """Return the built-in samples, followed by these rows of the data."""
     texts, chats, whole_chats = list(BUILT_IN.texts), list(BUILT_IN.chats), list(BUILT_IN.whole_chats)
     for number, record in enumerate(records, 1):
         for each in sequences_of(record):
@@ -151,5 +151,5 @@ def _as_openai(message: Message) -> dict[str, Any]:
 
 
 def _as_json(arguments: object) -> str:
-    """Arguments that are no JSON object are kept as their text, and must not be encoded again."""
+    """Encode a call's arguments. Those that are no JSON object are text already, and must not be encoded again."""
     return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)

@@ -16,7 +16,7 @@ from padwise.errors import PadwiseError
 
 @dataclass(frozen=True)
 class TrainerSettings:
-    """As `recorder.settings.settings_of` gives them. Row numbers count from 0, and are those of a sample."""
+    """What the recorder's `settings_of` found. Row numbers count from 0, and are those of a sample."""
 
     max_length: int | None = None
     rows: int = 0

@@ -15,7 +15,7 @@ _ARRAYS = (*PER_TOKEN, *DECODER_INPUTS, *ANSWER_SPAN, *MEDIA_SHAPES, "cu_seq_len
 
 
 def core_of(model: Any) -> Any:
-    """The transformers model inside any wrappers."""
+    """Return the transformers model inside any wrappers."""
     return next(module for module in model.modules() if hasattr(type(module), "can_generate"))
 
 
@@ -24,7 +24,7 @@ def is_causal(core: Any) -> bool:
 
 
 def language_model_around(called: Any) -> Any:
-    """The causal model whose backbone this is, for a script that applies the head itself; or else `called`."""
+    """Find the causal model whose backbone this is, for a script that applies the head itself; or return `called`."""
     if not hasattr(type(called), "can_generate") or called.base_model is not called or called.can_generate():
         return called
     kind = sys.modules["transformers.modeling_utils"].PreTrainedModel

@@ -18,7 +18,7 @@ class GeneratedRows:
             self._rows.extend(rows.tolist())
 
     def cover(self, batch: Mapping[str, Any], special: Collection[int]) -> bool:
-        """Special tokens are left out, since a script pads anew. It may also keep the last token from the model."""
+        """Say whether `generate` wrote every row, but for special tokens and a last one, which a script may change."""
 
         def text(ids: list[int]) -> tuple[int, ...]:
             return tuple(each for each in ids if each not in special)

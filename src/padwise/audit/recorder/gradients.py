@@ -44,7 +44,7 @@ def _found(key: str, labels: list[list[int]] | None, gradient: Any) -> dict[str,
 
 
 def _shift_labels(gradient: Any, inputs: Mapping[str, Any], shown: Any) -> list[list[int]] | None:
-    """For a causal model. None if the loss reads nothing but each row's last token, as a classifier's does.
+    """Read a causal model's labels. Return None if the loss reads only each row's last token, as a classifier's does.
 
     `shown` has the targets that the gradient shows. Any other trained position is taken to learn the next token.
     """
@@ -69,9 +69,9 @@ def _shift_labels(gradient: Any, inputs: Mapping[str, Any], shown: Any) -> list[
 
 
 def labels_from(gradient: Any, inputs: Mapping[str, Any]) -> list[list[int]] | None:
-    """From the logits of an encoder-decoder, a masked language model or a token classifier.
+    """Read labels from the logits' gradient, for an encoder-decoder, a masked language model or a token classifier.
 
-    None unless the loss is a cross-entropy.
+    Return None unless the loss is a cross-entropy.
     """
     import torch
 
@@ -124,7 +124,7 @@ def _targets_behind_head(gradient: Any, hidden: Any, head: Any, ids: Any) -> Any
 
 
 def is_made_from(tensor: Any, source: Any) -> bool:
-    """By a few steps, such as a slice and a cast."""
+    """Say whether a tensor is made from `source` by a few steps, such as a slice and a cast."""
     step = tensor.grad_fn
     for _ in range(_FEW_STEPS):
         if step is None or step is source.grad_fn:
@@ -140,7 +140,7 @@ def _following(ids: Any) -> Any:
 
 
 def _targets(values: Any) -> Any:
-    """Under cross-entropy, the target is the one logit that moves against all others, or nearly so with smoothing."""
+    """Find each target of a cross-entropy: the one logit that moves against all others, or nearly so with smoothing."""
     import torch
 
     targets = torch.full(values.shape[:1], IGNORE_INDEX, device=values.device)

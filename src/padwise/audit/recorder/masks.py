@@ -10,12 +10,12 @@ _HIDDEN = -1000  # in a mask of floats, which is added to the attention scores
 
 
 def is_pairwise(mask: Any, ids: Any) -> bool:
-    """Under multiple choice, the ids have a third axis too."""
+    """Say whether a mask has a value for each pair of tokens. Under multiple choice, the ids have a third axis too."""
     return isinstance(mask, Mapping) or len(getattr(mask, "shape", ())) > max(len(getattr(ids, "shape", ())), 2)
 
 
 def pairwise_flags(mask: Any) -> dict[str, list[list[bool]]]:
-    """Each of `FLAGS`, by the first head. Empty for a mask that is no square array, such as flex attention's."""
+    """Work out `FLAGS` from the first head. A mask that is no square array, such as flex attention's, gives none."""
     import numpy as np
 
     if isinstance(mask, Mapping):  # with one for each kind of layer

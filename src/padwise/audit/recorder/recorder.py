@@ -81,7 +81,7 @@ class Recorder:
         return folder
 
     def call(self, model: Any, run: Callable[[], Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        """Only the outermost model counts, since a language model calls its backbone."""
+        """Run and record a call. Only the outermost model counts, since a language model calls its backbone."""
         if getattr(self._calls, "is_inside", False):
             return run()
         inputs = named_inputs(model, args, kwargs)
@@ -107,14 +107,14 @@ class Recorder:
             self.stop()
 
     def at_exit(self) -> None:
-        """A script's own status can be lost, as in `python train.py | tee log`."""
+        """Finish the record, and note a failure. A script's status can be lost, as in `python train.py | tee log`."""
         if self.has_started:
             self.finish()
             if (error := getattr(sys, "last_value", None)) is not None:
                 _write(self._folder / STOPPED, f"it failed with {type(error).__name__}")
 
     def stop(self, failure: str = "") -> NoReturn:
-        """Never returns, so that no handler of the script's runs. padwise ends the process."""
+        """Finish the record, and wait for padwise to end the process, so that no handler of the script's runs."""
         self.finish()
         sys.stdout.flush()
         sys.stderr.flush()
@@ -165,8 +165,10 @@ class Recorder:
         return call
 
     def _follows(self, call: _Call) -> bool:
-        """The first backward pass settles whose batches these are. Before it, a script may try its model out and then
-        wrap it, or call a teacher."""
+        """Say whether a call belongs to the training that is recorded.
+
+        The first backward pass settles that. Before it, a script may try its model out and wrap it, or call a teacher.
+        """
         return self.has_started and (call.caller == self._caller or bool(self._record["trained"]))
 
     def _start(self, call: _Call) -> None:
@@ -201,7 +203,7 @@ class Recorder:
                 weight.register_hook(self._taking(id(weight), is_embedding=id(weight) in embedding))
 
     def _taking(self, key: int, *, is_embedding: bool) -> Callable[[Any], Any]:
-        """Leaves a weight a gradient of zero, so that no loop can update it, with an optimizer or without."""
+        """Make a hook that zeroes a weight's gradient, so that no loop can update it, with an optimizer or without."""
 
         def hook(gradient: Any) -> Any:
             if is_embedding and gradient.ndim == 2 and not gradient.is_sparse:
@@ -246,7 +248,7 @@ class Recorder:
             self._watch_head(call, named["last_hidden_state"], core.get_output_embeddings())
 
     def _watch_head(self, call: _Call, hidden: Any, head: Any) -> None:
-        """For a call to a backbone, whose head the script may apply next."""
+        """Watch the head, which a script that has called the backbone may apply next."""
 
         def hook(_: Any, args: tuple[Any, ...], logits: Any) -> None:
             if not args or not is_made_from(args[0], hidden):
@@ -276,7 +278,7 @@ class Recorder:
                     (self._folder / TRAINED).touch()
 
     def _targets(self, call: _Call, name: object, hidden: Any, gradient: Any) -> dict[str, Any]:
-        """Where a script works out the loss itself, the gradient shows how. `hidden` is only the last layer's."""
+        """Read from the gradient what a script's own loss trains. `hidden` is given only for the last layer."""
         core = core_of(self._model)
         if self._record["is_sampled"]:
             return NOT_ON_TOKENS
@@ -295,7 +297,7 @@ class Recorder:
 
     @contextmanager
     def _reporting_failure(self) -> Iterator[None]:
-        """A fault of the recorder's must not look like one of the script's."""
+        """Report a fault of the recorder's as such, so that it does not look like one of the script's."""
         try:
             yield
         except Exception as error:
@@ -305,7 +307,7 @@ class Recorder:
 
 
 def _tokenizer_in_memory(model: Any, highest_id: int) -> Any:
-    """Of those that know the batch's ids: one from the model's own files, and the one that was changed most."""
+    """Find the likeliest tokenizer: it knows the batch's ids, is from the model's own files, and was changed most."""
     kind = sys.modules["transformers"].PreTrainedTokenizerBase
     found = [each for each in gc.get_objects() if issubclass(type(each), kind)]
 
@@ -317,6 +319,6 @@ def _tokenizer_in_memory(model: Any, highest_id: int) -> Any:
 
 
 def _write(path: Path, text: str) -> None:
-    """Whole or not at all, since the process can be ended at any time."""
+    """Write a file whole or not at all, since the process can be ended at any time."""
     (draft := path.with_suffix(".draft")).write_text(text, "utf-8")
     draft.replace(path)

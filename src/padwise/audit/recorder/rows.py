@@ -21,7 +21,7 @@ def tables_of(model: Any) -> dict[str, Any]:
 
 
 def frozen_rows(model: Any, tokenizer: Any, moves: Moves | None = None) -> dict[str, dict[str, Any]]:
-    """For each table with such rows: their `ids`, and `rows` that holds typical ones and then those."""
+    """Find each table's added rows that cannot learn. Give their `ids`, and `rows`: typical ones and then those."""
     import torch
 
     added = sorted(getattr(tokenizer, "added_tokens_decoder", ()))[-_MOST_ADDED:]

@@ -17,7 +17,7 @@ _TAIL = 3  # tokens, which hold an ending if there is one
 
 
 def trainer_on_stack() -> Any:
-    """The Trainer that is calling, or None."""
+    """Return the Trainer that is calling, or None."""
     module, frame = sys.modules.get("transformers.trainer"), inspect.currentframe()
     while module and frame:
         if isinstance(found := frame.f_locals.get("self"), module.Trainer):
@@ -42,12 +42,12 @@ def tokenizer_of(trainer: Any) -> Any:
 
 
 def trains_on_samples(trainer: Any) -> bool:
-    """Whether the model writes what it is trained on, as in GRPO."""
+    """Say whether the model writes what it is trained on, as in GRPO."""
     return hasattr(getattr(trainer, "args", None), "num_generations")
 
 
 def teaches_preferences(trainer: Any) -> bool:
-    """Whether its rows are pairs of a chosen and a rejected answer, or answers with a verdict as in KTO."""
+    """Say whether a trainer's rows are pairs of a chosen and a rejected answer, or answers with a verdict as in KTO."""
     dataset = getattr(trainer, "train_dataset", None)
     columns = list(getattr(dataset, "column_names", None) or ())
     if not columns and isinstance(dataset, list) and dataset and isinstance(dataset[0], Mapping):
@@ -57,7 +57,7 @@ def teaches_preferences(trainer: Any) -> bool:
 
 
 def settings_of(trainer: Any) -> dict[str, Any]:
-    """With facts on evenly spaced rows of the training set. A stream is left alone, as reading could use it up."""
+    """Read the settings, and facts on evenly spaced rows. A stream is left alone, as reading could use it up."""
     dataset, limit = trainer.train_dataset, getattr(trainer.args, "max_length", None)
     is_chunked = getattr(trainer.args, "packing", False) and getattr(trainer.args, "packing_strategy", "") in _SPLITTING
     rows = _rows(dataset)
@@ -75,7 +75,7 @@ def settings_of(trainer: Any) -> dict[str, Any]:
 
 
 def _rows(dataset: Any) -> dict[int, Mapping[str, Any]]:
-    """Only of data that is stored. Reading other kinds runs the user's code, which may keep state."""
+    """Read evenly spaced rows of stored data. Reading other kinds runs the user's code, which may keep state."""
     is_stored = hasattr(dataset, "with_format") and hasattr(dataset, "data") and dataset.format["type"] != "custom"
     if not is_stored and not isinstance(dataset, list):
         return {}
@@ -92,7 +92,7 @@ def _rows(dataset: Any) -> dict[int, Mapping[str, Any]]:
 
 
 def _sides(row: Mapping[str, Any]) -> Iterator[tuple[list[int], list[bool]]]:
-    """The ids of each text that a row trains, and whether each is trained."""
+    """Yield the ids of each text that a row trains, and whether each id is trained."""
     prompt = row.get("prompt_ids") or row.get("prompt_input_ids") or []
     for side in ("chosen", "rejected", "completion"):
         if ids := row.get(f"{side}_ids") or row.get(f"{side}_input_ids"):
@@ -112,7 +112,7 @@ def _lengths(row: Mapping[str, Any]) -> list[int]:
 
 
 def _sequences(number: int, row: Mapping[str, Any], limit: int | None) -> Iterator[tuple[int, int, bool, list[int]]]:
-    """Each with its row, its length, whether anything is trained within the limit, and its last ids."""
+    """Yield each sequence's row, its length, whether anything is trained within the limit, and its last ids."""
     for ids, trained in _sides(row):
         ends = list(accumulate(_lengths(row))) or [len(ids)]
         for start, end in zip([0, *ends], ends):  # noqa: B905
@@ -120,7 +120,7 @@ def _sequences(number: int, row: Mapping[str, Any], limit: int | None) -> Iterat
 
 
 def _masks_prompt(row: Mapping[str, Any]) -> bool:
-    """By labels of its own. A trainer may be told to pass over the other masks."""
+    """Say whether a row's own labels leave its start out. A trainer may be told to pass over the other masks."""
     own = {key: row.get(key) for key in ("input_ids", "attention_mask", "labels")}
     return any(any(trained) and not any(trained[1:3]) for _, trained in _sides(own))
 
@@ -131,8 +131,10 @@ def _has_same_sides(row: Mapping[str, Any], limit: int | None) -> bool:
 
 
 def _dropped(dataset: Any, kept: Mapping[int, Mapping[str, Any]], limit: int) -> int:
-    """TRL filters out rows that do not fit. They stay in the table under the data set, and the user's own choice of
-    rows is told from them by their lengths."""
+    """Count the rows that TRL filtered out for their length.
+
+    They stay in the table under the data set. Their lengths tell them from rows that the user left out.
+    """
     if isinstance(dataset, list) or dataset.data.num_rows <= len(dataset):
         return 0
 

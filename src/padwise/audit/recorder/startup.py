@@ -30,7 +30,7 @@ _STARTS_A_PROGRAM = {"subprocess.Popen": 1, "os.system": 0, "os.exec": 1, "os.po
 
 
 def start(site: str, folder: str, batches: int, allowed_hosts: Collection[str]) -> None:
-    """`site` holds the sitecustomize module that calls this, in place of the environment's own."""
+    """Install the hooks. `site` holds the sitecustomize module that calls this, in place of the environment's own."""
 
     def sign_in() -> None:
         Path(folder, STARTED, str(os.getpid())).touch()
@@ -97,7 +97,7 @@ class _Hooks:
         }
 
     def on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """A program that the script starts after an update may be its next step, so the run ends there."""
+        """Mark new sockets. End the run if the script starts a program after an update, which may be its next step."""
         if event == "socket.connect":
             self._connections.mark(arguments[0])
         elif event in _STARTS_A_PROGRAM and self._recorder.has_updated and _is_script_calling():
@@ -111,7 +111,7 @@ class _Hooks:
         self._connections.inspect(ssl.SSLObject, "write")
 
     def _optimizer(self, kind: Any) -> None:
-        """torch passes each optimizer class's `step` through this method, when the first of the class is made."""
+        """Skip each optimizer's `step`. torch passes it through `profile_hook_step` when a class is first used."""
 
         def in_place_of(step: Callable[..., Any]) -> Callable[..., Any]:
             @wraps(step)
@@ -135,7 +135,7 @@ class _Hooks:
         kind.__call__ = call
 
     def _transformers_model(self, kind: Any) -> None:
-        """Each class's `forward` is hooked too, as its first model is made, since some scripts call it by name."""
+        """Hook calls, and each class's `forward` as its first model is made, since some scripts call that by name."""
         self._model(kind)
         init = kind.__init__
 
@@ -222,13 +222,13 @@ class _Hooks:
 
 
 def _replace(holder: Any, name: str, value: Any) -> None:
-    """Raises `AttributeError` if the name is gone, since setting it would then guard nothing."""
+    """Replace an attribute. Raise `AttributeError` if it is gone, since setting it would then guard nothing."""
     getattr(holder, name)
     setattr(holder, name, value)
 
 
 def _is_script_calling() -> bool:
-    """A library starts programs in mid-training too, as Triton does its compiler."""
+    """Say whether the script itself is calling. A library starts programs too, as Triton does its compiler."""
     plumbing = (str(Path(os.__file__).parent), str(Path(__file__).parent), "<frozen")
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
     caller = next((file for file in files if "-packages/" in file or not file.startswith(plumbing)), "")

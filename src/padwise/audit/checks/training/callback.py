@@ -132,7 +132,7 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
                 warnings.warn("\n".join(_lines(finding)), PadwiseWarning, stacklevel=2)
 
     def _report(self, batch: ParsedBatch, reference: Reference, trainer: Any) -> Report:
-        """The first one holds the findings on the settings and the model too."""
+        """Report on one batch. The first report also holds the findings on the settings and the model."""
         checkpoint = reference.checkpoint
         execution = Execution.of(checkpoint.model)
         self._longest = max([self._longest, *(len(columns) for _, columns in batch.sequences)])

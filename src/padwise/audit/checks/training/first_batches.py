@@ -56,7 +56,7 @@ def _random_state_kept() -> Iterator[None]:
 
 
 def _twin(trainer: Any) -> Any:
-    """A copy of the trainer that shares its model, and nothing that making a batch could change."""
+    """Make a copy of the trainer that shares its model, and nothing that making a batch could change."""
     twin, dataset = copy.copy(trainer), trainer.train_dataset
     shared = {id(each): each for each in (trainer.model, trainer.processing_class, tokenizer_of(trainer))}
     shared[id(trainer)] = twin
@@ -80,7 +80,7 @@ def _twin(trainer: Any) -> Any:
 
 
 def _as_given_to_model(trainer: Any, collated: Mapping[str, Any]) -> dict[str, Any]:
-    """With the collator's labels, if the trainer keeps them from the model to work out the loss itself."""
+    """Return the batch as the model gets it, with any labels that the trainer keeps back for a loss of its own."""
     given: dict[str, Any] = {}
 
     def reach(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -106,9 +106,9 @@ def _as_given_to_model(trainer: Any, collated: Mapping[str, Any]) -> dict[str, A
 
 
 def _own_loss(trainer: Any, collated: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """The trainer's loss is given flat logits in place of the model's, and its gradient shows what it trains.
+    """Find what the trainer's loss trains, from its gradient on flat logits that stand in for the model's.
 
-    Empty for a model that is not causal, for a loss that needs more than logits, and for one that uses the model's.
+    Return nothing if the model is not causal, or if the loss needs more than logits or uses the model's own loss.
     """
     core, ids = core_of(model := trained_model(trainer.model)), given["input_ids"]
     if not is_causal(core):

@@ -67,7 +67,7 @@ def check_trainer(
 
 
 def _as_trained(trainer: Trainer) -> Any:
-    """The model, with copies of its configs as `train` will leave them: it copies the tokenizer's ids into them."""
+    """Return the model with copies of its configs, which hold the tokenizer's ids as they will after `train`."""
     model = copy.copy(core_of(trained_model(trainer.model)))
     model.config = copy.deepcopy(model.config)
     model.generation_config = copy.deepcopy(getattr(model, "generation_config", None))

@@ -73,7 +73,7 @@ def run_alone(given: Mapping[str, Any], batch: ParsedBatch, checkpoint: Checkpoi
 
 @contextmanager
 def _model(checkpoint: Checkpoint, spec: TokenSpec) -> Iterator[Any]:
-    """In float32 where that is cheap, since half precision hides a small leak. The caller's own is left as it was."""
+    """Yield the model, as a float32 copy where that is cheap, since half precision hides a small leak."""
     model: Any = checkpoint.model
     if model is None:
         checkpoint.require_runnable()
@@ -90,7 +90,7 @@ def _model(checkpoint: Checkpoint, spec: TokenSpec) -> Iterator[Any]:
 
 
 def _is_input(key: str, value: Any) -> bool:
-    """A collator may pass other columns through, such as each row's text."""
+    """Say whether the model takes this value. A collator may pass other columns through, such as each row's text."""
     if isinstance(value, list | tuple | np.ndarray):
         try:
             return key not in _NOT_INPUTS and np.asarray(value).dtype.kind in "biuf"
@@ -116,14 +116,14 @@ def _as_generate_would(inputs: dict[str, Any], spec: TokenSpec) -> dict[str, Any
 
 
 def _decoder_inputs(model: Any, batch: ParsedBatch, spec: TokenSpec) -> Tensor:
-    """Any will do, since both runs get the same. The labels make the comparison cover the whole answer."""
+    """Make the decoder's inputs for both runs. They come from the labels, so that the whole answer is compared."""
     start = np.full((len(batch.ids), 1), spec.decoder_start.id if spec.decoder_start else 0)
     answers = start[:, :0] if batch.labels is None else batch.labels[:, :-1]
     return torch.from_numpy(np.hstack([start, np.where(answers < 0, start, answers)])).to(model.device)
 
 
 def _read(model: Any, inputs: Mapping[str, Any]) -> Tensor:
-    """Logits, scores or hidden states: [rows, columns, size], or [rows, size] from a head that pools."""
+    """Return logits, scores or hidden states: [rows, columns, size], or [rows, size] from a head that pools."""
     try:
         outputs = model(**inputs)
     except Exception as error:  # the model's own code has its say
@@ -137,7 +137,7 @@ def _read(model: Any, inputs: Mapping[str, Any]) -> Tensor:
 
 
 def _is_read(batch: ParsedBatch, row: int, columns: NDArray[np.intp]) -> NDArray[np.bool_]:
-    """With labels, only the places that the loss reads."""
+    """Flag the places that the loss reads, or every place if the batch has no labels."""
     if batch.labels is None:
         return np.ones(len(columns), bool)
     trained = batch.labels[row, columns] != IGNORE_INDEX

@@ -51,7 +51,7 @@ class BatchComparison:
 def compare_batches(
     batches: Sequence[ParsedBatch], reference: Reference, max_length: int | None = None, *, knows_endings: bool = False
 ) -> BatchComparison:
-    """`max_length` is the length at which rows were cut, if that is known. Otherwise it may be the longest row's.
+    """Compare every sequence. `max_length` is where rows were cut. If it is None, the longest rows may be cut.
 
     With `knows_endings`, the model learns to stop elsewhere: from earlier batches, or before it is taught preferences.
     """
@@ -120,7 +120,7 @@ def _answers(batches: Sequence[ParsedBatch], reference: Reference) -> Iterator[_
 
 
 def _own(compared: Sequence[_Judged]) -> Iterator[tuple[_Judged, Difference]]:
-    """To start the loss elsewhere in a reply's header is a choice only if all chats that train their replies do so."""
+    """Yield each sequence's own differences. A loss may start elsewhere in the header only if it does in every chat."""
     by_reply = [each.verdict for each in compared if each.verdict.loss in (LossScope.REPLIES, LossScope.SOME_REPLIES)]
     is_choice = all(
         Cause.OTHER_START in {each.cause for each in verdict.differences} for verdict in by_reply if not verdict.is_cut
@@ -132,14 +132,14 @@ def _own(compared: Sequence[_Judged]) -> Iterator[tuple[_Judged, Difference]]:
 
 
 def _all_cut(compared: Sequence[_Judged]) -> list[tuple[_Judged, Difference]]:
-    """For sequences of which none has an ending. Chunks of long documents need none, and answers do."""
+    """Flag the cut answers, given that no sequence has an ending. Chunks of long documents need none."""
     answers = [each for each in compared if each.verdict.is_chat or each.verdict.loss is LossScope.COMPLETION]
     cut = [each for each in answers if each.sequence.teaches_ending and each.verdict.is_cut]
     return [(each, Difference(Cause.ALL_CUT, len(each.columns) - 1)) for each in cut if len(cut) >= _ENOUGH]
 
 
 def _unanswered(compared: Sequence[_Judged]) -> Iterator[tuple[_Judged, Difference]]:
-    """Real data has a few chats with no reply, or an empty one."""
+    """Flag the chats with no reply or an empty one, if most are so. Real data has a few."""
     chats = [each for each in compared if each.sequence.teaches_ending and each.verdict.loss and each.verdict.is_chat]
     unanswered = [each for each in chats if each.verdict.lacks_reply and not each.verdict.is_cut]
     if len(unanswered) >= _ENOUGH and 2 * len(unanswered) > len(chats):
@@ -147,7 +147,7 @@ def _unanswered(compared: Sequence[_Judged]) -> Iterator[tuple[_Judged, Differen
 
 
 def _foreign_tokens(compared: Sequence[_Judged], reference: Reference) -> Iterator[tuple[_Judged, Difference]]:
-    """A token is taken as the user's own if it comes with another, as tags do, or is in most sequences."""
+    """Flag special tokens with no role. One that comes with another, as tags do, or in most sequences is the user's."""
     judged = [each for each in compared if each.verdict.is_chat or reference.spec.architecture.kind != "decoder"]
     holders = [(each, reference.foreign.intersection(each.sequence.ids.tolist())) for each in judged]
     uses = Counter((each.key, token_id) for each, ids in holders for token_id in ids)
@@ -161,7 +161,7 @@ def _foreign_tokens(compared: Sequence[_Judged], reference: Reference) -> Iterat
 
 
 def _odd_pairs(compared: Sequence[_Judged]) -> Iterator[tuple[_Judged, Difference]]:
-    """A separator more or less makes a right pair of a text, or a right text of a pair."""
+    """Flag the few pairs among texts, or texts among pairs: a separator more or less turns one into the other."""
     inputs = [each for each in compared if each.key == "input_ids"]
     sound = [each for each in inputs if not each.verdict.differences and not each.verdict.is_cut]
     pairs = [each for each in sound if each.verdict.parting is not None]

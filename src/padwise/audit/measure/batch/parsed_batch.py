@@ -82,7 +82,7 @@ class ParsedBatch:
         return found if self.absent is None else found | self.absent
 
     def _masked_endings(self, filler: Flags) -> Flags:
-        """Where the pad is EOS, the first masked one after a text, if its label shows that it is the text's own."""
+        """Flag the first masked token after a text, if the pad is EOS and its label shows that it is the text's own."""
         endings = filler & shifted(self.attended)
         trained = filler & self._trained
         if trained.any() and not (trained & ~endings).any() and (filler & ~trained).any():
@@ -91,7 +91,7 @@ class ParsedBatch:
 
     @cached_property
     def spare_sequences(self) -> Flags:
-        """Sequences of nothing but pads, with which packed rows are filled up."""
+        """The sequences of nothing but pads, with which packed rows are filled up."""
         number = self.starts.cumsum().reshape(self.ids.shape)
         has_text = (
             np.bincount(number[self.attended & ~among(self.ids, self.roles.pads)], minlength=number.max() + 1) > 0
@@ -101,7 +101,7 @@ class ParsedBatch:
 
     @cached_property
     def attended_pads(self) -> Flags:
-        """Runs of the pad id at a row's ends, where they are too long to be a real first or last token."""
+        """The runs of the pad id at a row's ends that are too long to be a real first or last token."""
         roles, is_text = self.roles, self.attended & ~self.spare_sequences
         is_pad = is_text & among(self.ids, roles.pads)
         other = is_text & ~is_pad
@@ -124,13 +124,13 @@ class ParsedBatch:
         return found | self._unmasked_zeros
 
     def _may_start_at_an_ending(self, firsts: Flags) -> bool:
-        """Text that is joined and cut into chunks does, and the token after it is trained."""
+        """Say whether the rows may be chunks of joined text, which can start at an ending with a trained token next."""
         is_next_trained = self.labels is None or self._trained[shifted(firsts)].all()
         return bool(self.task == "causal" and among(self.ids[firsts], self.roles.ends).all() and is_next_trained)
 
     @property
     def _unmasked_zeros(self) -> Flags:
-        """`pad_sequence` fills rows up with 0, which a causal model needs no mask for if their labels are -100."""
+        """The zeros with which `pad_sequence` fills rows. A causal model needs no mask if their labels are -100."""
         if self.mask is not None or self.task != "causal" or self.labels is None or 0 in self.roles.ends:
             return np.zeros(self.ids.shape, bool)
         is_filler = (self.ids == 0) & ~self._trained
@@ -191,12 +191,12 @@ def among(ids: NDArray[np.int64], wanted: frozenset[int]) -> Flags:
 
 
 def shifted(flags: Flags, columns: int = 1) -> Flags:
-    """Each token gets the flag of the one that stands `columns` before it."""
+    """Give each token the flag of the one that stands `columns` before it."""
     return np.pad(flags, ((0, 0), (columns, 0)))[:, : flags.shape[1]]
 
 
 def _any_before(flags: Flags) -> Flags:
-    """Whether there is a flag in an earlier column."""
+    """Say for each token whether an earlier column has a flag."""
     return flags.cumsum(1) > flags
 
 

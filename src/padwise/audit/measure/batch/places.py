@@ -27,11 +27,11 @@ class Places:
 
     @property
     def firsts(self) -> list[tuple[int, int]]:
-        """Each row that has a flag, with its first flagged column."""
+        """The rows that have a flag, each with its first flagged column."""
         return [(row, int(self.flags[row].argmax())) for row in np.flatnonzero(self.flags.any(1)).tolist()]
 
     def drawing(self, batch: ParsedBatch, checkpoint: Checkpoint) -> tuple[str, ...]:
-        """Lines that show the first place, with a mark under it."""
+        """Draw the tokens around the first place, with a mark under it."""
         batch = batch.whole or batch
         row, column = np.argwhere(self.flags)[0].tolist()
         is_answer = batch.task == "seq2seq" and self.key.startswith(("labels", "decoder_"))

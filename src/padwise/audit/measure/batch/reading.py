@@ -39,7 +39,7 @@ def read_batch(
     is_sampled: bool | None = None,
     absent: Flags | None = None,
 ) -> ParsedBatch:
-    """`is_sampled` says whether the model itself wrote what is trained, as in GRPO. By default the layout decides."""
+    """Parse a batch. `is_sampled` says if the model wrote what is trained, as in GRPO. By default the layout does."""
     if not isinstance(batch, Mapping) or (ids := _rows(batch, "input_ids")) is None or not ids.size:
         raise PadwiseError("A batch is a mapping with 'input_ids', as a collator returns it.")
     spec, given_mask = reference.spec, batch.get("attention_mask")
@@ -120,8 +120,10 @@ def _read_pairwise(mask: Any, shape: tuple[int, ...]) -> tuple[NDArray[np.int64]
 def _in_line(
     labels: NDArray[np.int64], ids: NDArray[np.int64], needed: int
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Each label under the token that it is meant for; and by how many columns each row's were further left than
-    the `needed` number."""
+    """Move each label under the token that it is meant for.
+
+    Also return how many columns further left than `needed` each row's labels were.
+    """
     tried = [needed + step for step in (0, 1, -1, 2, -2, 3, -3)]
     moved = np.stack([_moved_right(labels, columns) for columns in tried])
     agreed, trained = (moved == ids).sum(2), (moved != IGNORE_INDEX).sum(2)
@@ -137,7 +139,7 @@ def _moved_right(labels: NDArray[np.int64], columns: int) -> NDArray[np.int64]:
 
 
 def _without_stand_in_endings(labels: NDArray[np.int64], ids: NDArray[np.int64], roles: RoleIds) -> NDArray[np.int64]:
-    """Some tools, such as LLaMA-Factory, teach EOS after a reply by making it the label of the next turn's marker."""
+    """Drop or mend EOS labels that stand on the next turn's marker, which is how LLaMA-Factory teaches EOS."""
     trained = labels != IGNORE_INDEX
     is_last = trained & shifted(trained) & ~np.roll(trained, -1, 1)
     found = is_last & (labels != ids) & among(labels, roles.ends) & among(ids, roles.special - roles.pads)
@@ -145,7 +147,7 @@ def _without_stand_in_endings(labels: NDArray[np.int64], ids: NDArray[np.int64],
 
 
 def _with_last_targets(batch: ParsedBatch, targets: NDArray[np.int64]) -> ParsedBatch:
-    """Where the inputs are `ids[:-1]` and the targets `ids[1:]`, a sequence's last token is only a target."""
+    """Note each sequence's last token, which is only a target where inputs are `ids[:-1]` and targets `ids[1:]`."""
     assert batch.labels is not None
     layout = replace(batch, labels=None)
     is_next_sequence = np.roll(layout.firsts, -1, 1) & (np.roll(batch.ids, -1, 1) == targets)
@@ -159,9 +161,10 @@ def _with_last_targets(batch: ParsedBatch, targets: NDArray[np.int64]) -> Parsed
 
 
 def _looks_sampled(batch: ParsedBatch) -> bool:
-    """`generate` starts all its samples in one column, and each goes on to a stop token or to the last column.
+    """Say whether the trained tokens look like the output of `generate`.
 
-    If they all stop, nothing is lost by judging them as anyone's replies.
+    Its samples start in one column, and go on to a stop token or to the last column. If they all stop, nothing is lost
+    by judging them as anyone's replies.
     """
     if batch.task != "causal" or batch.labels is None or batch.label_shifts.any():
         return False
@@ -177,7 +180,7 @@ def _looks_sampled(batch: ParsedBatch) -> bool:
 
 
 def _prompts(batch: ParsedBatch) -> ParsedBatch:
-    """What a model samples may be anything, so only what it was given can be judged."""
+    """Cut a sampled batch down to its prompts. What a model samples may be anything, and so cannot be judged."""
     trained = np.asarray(batch.labels != IGNORE_INDEX)
     starts = trained.argmax(1)  # 0 where a sample has no weight in the loss
     if len(known := set(starts.tolist()) - {0}) == 1:
@@ -216,7 +219,7 @@ def _positions(batch: Mapping[str, Any], shape: tuple[int, ...]) -> NDArray[np.i
 
 
 def _rows(batch: Mapping[str, Any], key: str, *, as_flags: bool = False) -> NDArray[np.int64] | None:
-    """`as_flags` reads any number but 0 as 1, since a loss mask may hold weights."""
+    """Read one key as rows of integers. `as_flags` reads any number but 0 as 1, since a loss mask may hold weights."""
     if (value := batch.get(key)) is None:
         return None
     value = value.tolist() if hasattr(value, "tolist") else value

@@ -59,7 +59,7 @@ class CharacterCoverage:
                         self.unknown.counts.update(run)
 
     def by_script(self, lost: Mapping[str, int]) -> list[ScriptLoss]:
-        """`lost` grouped by Unicode script, the worst first."""
+        """Group the `lost` characters by Unicode script, the worst first."""
         if not lost:
             return []
         totals = _by_script(self.characters)

@@ -15,7 +15,7 @@ _SHORTEST_WRAPPED_LINE = 30
 
 
 def ends_in_mid_sentence(line: str, following: str) -> bool:
-    """Whether two lines are from prose that was wrapped, and not from a list with no capitals or full stops."""
+    """Say whether two lines are from prose that was wrapped, and not from a list with no capitals or full stops."""
     runs_on = len(line) >= _SHORTEST_WRAPPED_LINE and following[:1].isalpha() and not following[0].isupper()
     if not runs_on or _SENTENCE_END.search(line[-10:]):
         return False
@@ -23,7 +23,7 @@ def ends_in_mid_sentence(line: str, following: str) -> bool:
 
 
 def has_two_prompts(pair: Preference) -> bool:
-    """Whether the sides part before the assistant first says something different."""
+    """Say whether the sides part before the assistant first says something different."""
     match pair.chosen, pair.rejected:
         case Chat(chosen), Chat(rejected):
             for one, other in zip(chosen, rejected, strict=False):

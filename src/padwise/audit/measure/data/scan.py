@@ -38,7 +38,7 @@ class _Counts:
 
 
 class ShardScan(_Counts):
-    """Of one shard. It pickles, and holds no tokenizer."""
+    """The counts of one shard. It pickles, and holds no tokenizer."""
 
     def __init__(self, use: TokenUse) -> None:
         super().__init__(use)
@@ -47,7 +47,7 @@ class ShardScan(_Counts):
 
 
 class Scan(_Counts):
-    """Of all the shards, which must come in the data's order."""
+    """The counts of all the shards, which must come in the data's order."""
 
     def __init__(
         self, shards: Iterable[ShardScan], batch_size: int, limit: int | None, ignore: Collection[str] = ()
@@ -70,7 +70,7 @@ class Scan(_Counts):
             scan._finish()
 
     def seen_by(self, rule: str) -> "Scan":
-        """Without the files in which the rule is ignored."""
+        """Return the scan without the files in which the rule is ignored."""
         return self._without_ignored.get(rule, self)
 
     def _finish(self) -> None:

@@ -109,7 +109,7 @@ class Scanner:
                 seen.two_prompts.add(row)
 
     def _samples(self, sequences: Sequence[tuple[_Planned, Sequence[Tokens]]]) -> Iterator[Sample]:
-        """A chat is drawn as `pack` would split it."""
+        """Yield a drawing of each of a row's examples. A chat is split as `pack` would split it."""
         for (row, record, whole, name), tokens in sequences:
             plans = [(name, whole)]
             if record is row.record and whole.form is Form.CHAT:
@@ -184,7 +184,7 @@ class Scanner:
 
 
 def _observe_line(seen: ShardScan, planned: _Planned, last: tuple[Row, str] | None) -> tuple[Row, str] | None:
-    """Takes and gives the latest line of a text file that is trained as a document."""
+    """Count a text file's line if it is trained as a document, and return it to be the next call's `last`."""
     row, _, plan, _ = planned
     if plan.form is not Form.DOCUMENT or row.columns or row.line is None:
         return None

@@ -8,7 +8,7 @@ from padwise.checkpoint.weights.untrained import Sign, untrained_rows
 
 
 def untrained_tokens(checkpoint: Checkpoint, ids: Collection[int]) -> dict[int, Sign]:
-    """Each with the sign of it; none if no rows can be read."""
+    """Find the tokens whose input rows look untrained, each with its sign. Unreadable rows give none."""
     if not ids or (table := checkpoint.input_rows) is None:
         return {}
     std = config_setting(checkpoint, "initializer_range") or config_setting(checkpoint, "initializer_factor")
@@ -23,5 +23,5 @@ def untrained_outputs(checkpoint: Checkpoint, ids: Collection[int]) -> dict[int,
 
 
 def surely(signs: dict[int, Sign]) -> set[int]:
-    """The tokens whose sign leaves no doubt."""
+    """Return the tokens whose sign leaves no doubt."""
     return {token_id for token_id, sign in signs.items() if not sign.is_doubtful}

@@ -78,7 +78,7 @@ class ChatReference:
         return verdict is not None and not verdict.differences
 
     def compare(self, sequence: FoundSequence) -> Verdict | None:
-        """None for a sequence that is no chat."""
+        """Compare a sequence with the template. Return None if the sequence is no chat."""
         ids, trained = sequence.ids, sequence.trained
         hidden_by_id = np.isin(ids, list(self._roles.pads | self._roles.media))
         if not self._roles.media.isdisjoint(ids.tolist()):  # a processor writes tokens of its own around them
@@ -117,7 +117,7 @@ class ChatReference:
         return Verdict(found, True, is_cut, any(turn.ending for turn in turns), loss, lacks_reply=not has_reply)
 
     def other_format(self, sequence: FoundSequence) -> Difference | None:
-        """For a sequence that is no chat under this template: the sign that it was meant as one."""
+        """Find a sign that a sequence was meant as a chat, though it is none under this template."""
         spelled = self._lexer.spell(sequence.ids)
         for cause, pattern in ((Cause.MARKERS_AS_TEXT, self._spelled_marker), (Cause.OTHER_FORMAT, _MARKED)):
             if len(markers := list(pattern.finditer(spelled.text))) > 1:
@@ -177,7 +177,7 @@ class ChatReference:
     def _departures(
         self, passages: Sequence[Passage], spelled: Spelled, sequence: FoundSequence
     ) -> Iterator[Difference]:
-        """What is no edit to the grammar, and still not what the template writes."""
+        """Yield the differences that the grammar accepts without an edit, but that the template does not write."""
         opening_system = ""
         for number, passage in enumerate(passages):
             segment, last = passage.segment, len(spelled.pieces) - 1
@@ -232,7 +232,7 @@ def _parted(symbols: Sequence[Symbol], spelled: Spelled, trained: Flags) -> Iter
 
 
 def _allow_bos(grammar: Grammar, bos: int) -> None:
-    """Where only the tokenizer writes it, a chat has it or not by how it was tokenized."""
+    """Let a chat start with BOS. Where only the tokenizer writes BOS, a chat has it or not by how it was tokenized."""
     for segment in list(grammar.edges.get(START, ())):
         if bos not in segment.atoms:
             grammar.connect(START, (bos, *segment.atoms), segment.target, segment.departure)

@@ -46,7 +46,7 @@ class DocumentReference:
         return str(self._backend.id_to_token(token_id))
 
     def _last_before_space(self, ids: list[int], end: int) -> int:
-        """The index of the last token before `end` that is more than white space."""
+        """Return the index of the last token before `end` that is more than white space."""
         index = end - 1
         while index > max(end - 4, 0) and ids[index] >= 0 and token_bytes(self._backend, ids[index]).isspace():
             index -= 1
@@ -80,7 +80,7 @@ class DocumentReference:
                 yield Difference(Cause.EXTRA, index, (self._name(token_id),))
 
     def _loss_mask(self, trained: Flags, ids: list[int], last: int) -> tuple[LossScope | None, list[Difference]]:
-        """A trained stretch may start anywhere, and goes on to the end or to a special token."""
+        """Judge the loss mask. A trained stretch may start anywhere, and goes on to the end or to a special token."""
         roles, found = self._roles, []
         trained[0] = trained[1]
         if last and trained[last] and ids[last] in roles.ends and not trained[:last].any():

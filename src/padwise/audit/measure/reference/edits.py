@@ -14,7 +14,7 @@ _MOST_PLACES = 4  # in one sequence
 def name_edits(
     grammar: Grammar, steps: Sequence[Step], symbols: Sequence[Symbol], spelled: Spelled, roles: RoleIds
 ) -> list[Difference]:
-    """One difference for each place, however many edits it takes there."""
+    """Name one difference for each place, however many edits it takes there."""
     found: list[Difference] = []
     for run in _runs_of_edits(steps):
         move, at, state = run[0]

@@ -19,7 +19,7 @@ _FIRST, _SECOND = Slot("text"), Slot("second text")
 
 class FrameReference:
     def __init__(self, checkpoint: Checkpoint, roles: RoleIds, *, takes_pairs: bool, is_answer: bool = False) -> None:
-        """A token of the frame that has no role, such as a language's code, changes from text to text."""
+        """Build the frame's grammar. A token with no role, such as a language's code, varies and so is left out."""
         backend = checkpoint.require_backend()
         self.control = (roles.pads | roles.openers | roles.closers) & roles.special
         self._roles, self._is_answer = roles, is_answer
@@ -58,7 +58,7 @@ class FrameReference:
         return Verdict(found, is_cut=is_cut, has_ending=has_ending, parting=parting)
 
     def _segments(self, type_ids: NDArray[np.int64], parting: int | None) -> list[Difference]:
-        """Only the texts are compared, since some frames give their own tokens other segments."""
+        """Compare the type ids of the texts only, since some frames give their own tokens other types."""
         first, second = self._pair.text_type_ids
         opening, _, closing = map(len, self._pair.between_texts)
         expected = np.where(np.arange(len(type_ids)) <= (len(type_ids) if parting is None else parting), first, second)

@@ -37,7 +37,7 @@ class Passage:
 
 
 def passages_of(steps: Sequence[Step], symbols: Sequence[Symbol], size: int) -> list[Passage]:
-    """For an alignment without edits."""
+    """Find where each segment of the template stands, given an alignment without edits."""
     passages = []
     for number, (move, index, state) in enumerate(steps):
         if move in (Move.ENTER, Move.CUT_START) and isinstance(state, InSegment):
@@ -83,7 +83,7 @@ def find_turns(passages: Sequence[Passage], spelled: Spelled, *, starts_in_turn:
 
 
 def _start(passage: Passage, boundary: Boundary, spelled: Spelled) -> range:
-    """A token that holds both sides of the boundary may fall on either, and so may one of spaces alone."""
+    """Find where a trained part may start. A token across the boundary, or of spaces alone, may fall on either side."""
     text, at = spelled.text, passage.atoms[boundary.atoms - 1].end if boundary.atoms else passage.before
     blank_end = passage.atoms[boundary.atoms].start if boundary.atoms < len(passage.atoms) else passage.after
     for _ in range(boundary.newlines):

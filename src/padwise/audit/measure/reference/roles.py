@@ -12,7 +12,7 @@ MEDIA = ("image", "video", "audio")
 
 @dataclass(frozen=True)
 class RoleIds:
-    """From the tokenizer, or from the config where there is no such token."""
+    """The ids of each role: from the tokenizer, or from the config where the tokenizer has no such token."""
 
     pads: frozenset[int]
     openers: frozenset[int]  # BOS and [CLS]
@@ -45,12 +45,12 @@ class RoleIds:
 
 
 def tokenizers_placeholder(checkpoint: Checkpoint, kind: str) -> int | None:
-    """The id that a processor writes for one of `MEDIA`, where the tokenizer names one."""
+    """Return the id that a processor writes for one of `MEDIA`, where the tokenizer names one."""
     text = getattr(checkpoint.tokenizer, "special_tokens_map", {}).get(f"{kind}_token")
     return checkpoint.id_of(str(text)) if text else None
 
 
 def configs_placeholder(checkpoint: Checkpoint, kind: str) -> int | None:
-    """The id at which the model puts the features of one of `MEDIA`."""
+    """Return the id at which the model puts the features of one of `MEDIA`."""
     settings = (config_setting(checkpoint, f"{kind}_token_{suffix}") for suffix in ("id", "index"))
     return next((token_id for setting in settings for token_id in ids_in(setting)), None)

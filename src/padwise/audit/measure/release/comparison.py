@@ -33,7 +33,7 @@ class ReleaseChange:
 
     @property
     def in_short(self) -> list[str]:
-        """Both values; of long texts, the part where they begin to differ."""
+        """The two values as text. Long texts are cut to the part where they begin to differ."""
         texts = [_as_text(self.base), _as_text(self.model)]
         at = shared_length(*texts) if max(map(len, texts)) > 60 else 0
         return [excerpt(text, at) for text in texts]
@@ -56,7 +56,7 @@ class Comparison:
 
     @property
     def extent(self) -> list[str]:
-        """Sentences that say what was compared, and what was not."""
+        """The sentences that say what was compared, and what was not."""
         lines = [f"Ids were compared on {count(self.texts, 'text')}."] if self.texts else []
         lines += [f"Templates were compared on {count(self.chats, 'chat')}."] if self.chats else []
         if self.weights is None:
@@ -96,13 +96,13 @@ def _as_text(value: Any) -> str:
 
 
 def _tool_chat(release: Release) -> list[ReleaseChange]:
-    """The first chat with tools that differs. The facts have only a plain chat."""
+    """List the first chat with tools that differs, since `_facts` renders only a plain chat."""
     differing = [each for each in release.chats if each.differs and each.chat.has_tools and release.model.template]
     return [ReleaseChange("rendered_tool_chat", each.before, each.after) for each in differing[:1]]
 
 
 def _tensors(tensors: Sequence[TensorChange]) -> list[ReleaseChange]:
-    """A line for each tensor, the damaged ones first. Where many share a state, a line for each kind of tensor."""
+    """Give each tensor a line, the damaged ones first. Where many share a state, give each kind of tensor one."""
     states = Counter(tensor.state for tensor in tensors)
     groups: dict[tuple[str, ...], list[TensorChange]] = {}
     for tensor in sorted(tensors, key=lambda each: (each.state not in DAMAGED, states[each.state])):
@@ -123,7 +123,7 @@ def _tensors(tensors: Sequence[TensorChange]) -> list[ReleaseChange]:
 
 
 def _facts(checkpoint: Checkpoint, spec: TokenSpec) -> dict[str, Any]:
-    """Without those that its files do not give, which are no change."""
+    """Collect the facts to compare. Those that the files do not give are left out, and so are no change."""
     chat = checkpoint.chat
     facts: dict[str, Any] = {role: t and {"token": t.token, "id": t.id} for role, t in spec.roles.items()}
     facts |= {"stop_ids": sorted(spec.stop_ids)} if spec.stop_ids_known else {}

@@ -30,7 +30,7 @@ class TextIds:
 
 
 def compare_texts(model: Checkpoint, base: Checkpoint, samples: Sequence[str], vocabularies: Vocabularies) -> TextIds:
-    """Text that holds a token which was added or renamed since is left out: that is meant to change it."""
+    """Find the texts that get other ids. Those with a token that was added or renamed are meant to, and left out."""
     before, after = bare_copy(base.require_backend()), bare_copy(model.require_backend())
     added = {token.id for text, token in model.added_tokens.items() if text not in base.added_tokens}
     is_conversion = bool(model.gguf or base.gguf)
@@ -72,7 +72,7 @@ def _ids_in_file(checkpoint: Checkpoint, texts: Sequence[str]) -> list[list[int]
 
 
 def _around_special_tokens(base: Checkpoint, kept: Mapping[str, int]) -> list[str]:
-    """Where a token's flags decide whether it is found, and what becomes of the spaces beside it."""
+    """Return texts in which a token's flags decide whether it is found, and what becomes of the spaces beside it."""
     used = [text for role, text in base.role_texts.items() if role in ("eos", "sep", "mask") and text in kept]
     return [f"Yes.{text}" for text in used]
 

@@ -68,7 +68,7 @@ class Scores:
 
 
 def choose_task(release: Release, spec: TokenSpec, records: Sequence[Record]) -> Task | str:
-    """The data's first rows whose ids mean the same to both models, or else built-in samples; or why there are none."""
+    """Choose the first rows whose ids mean the same to both models, or built-in samples; or say why there are none."""
     model, base = release.model, release.base
     if model.backend is None or base.backend is None:
         return "a tokenizer cannot be read"
@@ -105,7 +105,7 @@ def choose_task(release: Release, spec: TokenSpec, records: Sequence[Record]) ->
 
 
 def _forms(record: Single) -> Iterator[Single]:
-    """The record, and then its words alone, for a base that lacks the markers of the model's template."""
+    """Yield the record, and then its words alone, for a base that lacks the markers of the model's template."""
     yield record
     if isinstance(record, Chat):
         yield Text("\n\n".join(filter(None, map(text_of, record.messages))))
@@ -124,7 +124,7 @@ def _objective(*specs: TokenSpec) -> Objective:
 
 
 def run_task(model: "PreTrainedModel", checkpoint: Checkpoint, task: Task) -> NDArray[Any]:
-    """The loss of each scored token, or each token's hidden state. For masked tokens the model must have its head."""
+    """Return each scored token's loss, or each token's hidden state. For masked tokens the model must have its head."""
     import torch
 
     core = inside_wrappers(model)  # PEFT puts its adapters inside the model that it wraps

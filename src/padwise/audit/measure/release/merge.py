@@ -18,7 +18,7 @@ Outputs = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class MergeGap:
-    """Each is a root-mean-square distance from the outputs of the adapter, run unmerged."""
+    """The root-mean-square distances of three models' outputs from those of the adapter, run unmerged."""
 
     merged: float
     base: float  # which is all that the adapter changes
@@ -26,7 +26,7 @@ class MergeGap:
 
 
 def outputs_on(model: "PreTrainedModel", spec: TokenSpec, sequences: Sequence[list[int]]) -> Outputs:
-    """A row for each token: logits, or else hidden states."""
+    """Return a row for each token: its logits, or else its hidden state."""
     from padwise.runtime.models import per_token_outputs
 
     return np.concatenate(
@@ -37,7 +37,7 @@ def outputs_on(model: "PreTrainedModel", spec: TokenSpec, sequences: Sequence[li
 def measure_merge(
     found: Outputs, dtype: Any, adapter: Checkpoint, spec: TokenSpec, sequences: Sequence[list[int]]
 ) -> MergeGap:
-    """`found` are the merged model's outputs on the sequences, and `dtype` is what its weights are stored in."""
+    """Measure a merge, given its outputs on the sequences as `found`, and the `dtype` that it is stored in."""
     from padwise.runtime.adapters import attached, merged
     from padwise.runtime.models import unmerged_model
 

@@ -15,7 +15,7 @@ _FROM_ITS_LAYER = re.compile(r"[^.]+\.\d+\..*")  # how a name begins depends on 
 
 
 def lost_from_layers(model: Checkpoint, base: Checkpoint, weights: WeightChanges) -> list[str]:
-    """Of the base's tensors that the model's files lack, return those in a layer that transformers would start anew.
+    """Return the base's tensors that the model's files lack, in a layer that transformers would start anew.
 
     The model's class says which it needs. Where the class has other names, as it has for fused experts, or cannot be
     built, a tensor is lost if other layers have kept theirs.
@@ -60,19 +60,19 @@ def lost_outside_layers(model: Checkpoint, base: Checkpoint, weights: WeightChan
 
 
 def _in_layer(name: str) -> str:
-    """The part of a name from its list of layers on, such as "layers.3.mlp.up.weight". Empty if it is in no layer."""
+    """Return a name from its list of layers on, such as "layers.3.mlp.up.weight", or "" if it is in no layer."""
     found = _FROM_ITS_LAYER.search(name)
     return found[0] if found else ""
 
 
 def _sizes(checkpoint: Checkpoint) -> dict[str, object]:
-    """The config's counts of layers, heads and experts."""
+    """Return the config's counts of layers, heads and experts."""
     settings = checkpoint.config.get_text_config().to_dict() if checkpoint.config else {}
     return {key: value for key, value in settings.items() if re.match("num?_|n_", key)}
 
 
 def _parameter_names(checkpoint: Checkpoint) -> list[str]:
-    """The parameters of the class that the config names, built without memory. There are none if it cannot be built."""
+    """Name the parameters of the config's class, built without memory. There are none if it cannot be built."""
     config = checkpoint.config
     if config is None or not config.architectures or checkpoint.is_own_code or hasattr(config, "quantization_config"):
         return []

@@ -13,14 +13,14 @@ _OF_THE_USUAL = 0.5
 
 @dataclass(frozen=True)
 class RowDrift:
-    """For each id that both tables have. A figure is NaN where the new row is not finite."""
+    """Two figures for each id that both tables have. A figure is NaN where the new row is not finite."""
 
     cosines: Rows
     kept: Rows  # how much of the old row is in the new one. Training adds to a row, so this stays near 1
 
     @staticmethod
     def between(before: Table, after: Table, tokens: int) -> "RowDrift":
-        """Rows are taken from their table's mean, which all of them share much of."""
+        """Compare two tables' rows after subtracting the base's mean, which all rows share much of."""
         count = min(len(before), len(after), tokens)
         mean, _ = before.mean_and_std(count)
         figures = []
@@ -52,7 +52,7 @@ def _usual(figures: Rows) -> float:
 
 
 def former_id(row: Rows, before: Table) -> int | None:
-    """The id under which the base has this row, if it has it."""
+    """Return the id under which the base has this row, if it has it."""
     mean, _ = before.mean_and_std()
     own = row - mean
     lengths = np.concatenate(

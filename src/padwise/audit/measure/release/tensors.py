@@ -32,7 +32,7 @@ Pair = tuple[Table | None, Table | None]  # the base's and the model's
 
 
 def has_weights(checkpoint: Checkpoint) -> bool:
-    """Whether all of a model's weights are in memory or on disk. For an adapter, those are its base's."""
+    """Say whether all of a model's weights are in memory or on disk. For an adapter, those are its base's."""
     if checkpoint.model is not None or checkpoint.gguf:
         return checkpoint.reads_weights and (checkpoint.gguf is None or bool(checkpoint.gguf.tables))
     names = checkpoint.files.shard_names or pickle_names(checkpoint.files)
@@ -40,20 +40,20 @@ def has_weights(checkpoint: Checkpoint) -> bool:
 
 
 def offers_weights(checkpoint: Checkpoint) -> bool:
-    """Whether a model's weights are at hand, or it is a hub model from which they can be downloaded."""
+    """Say whether a model's weights are at hand, or it is a hub model from which they can be downloaded."""
     is_on_the_hub = not checkpoint.files.is_local and checkpoint.config is not None
     return checkpoint.reads_weights and (has_weights(checkpoint) or is_on_the_hub)
 
 
 def lacks_adapter_weights(checkpoint: Checkpoint) -> bool:
-    """Whether this is an adapter's folder with no file of weights. A hub's may just not be downloaded."""
+    """Say whether this is an adapter's folder with no file of weights. A hub's may just not be downloaded."""
     if checkpoint.adapter is None or not checkpoint.reads_weights or not checkpoint.adapter.files.is_local:
         return False
     return checkpoint.adapter.files.paths.keys().isdisjoint([ADAPTER_WEIGHTS, "adapter_model.bin"])
 
 
 def with_any_weights(checkpoint: Checkpoint) -> Checkpoint:
-    """The checkpoint after a hub model's weights are downloaded: its safetensors, or else its PyTorch files."""
+    """Download a hub model's weights: its safetensors, or else its PyTorch files."""
     if checkpoint.config is None or checkpoint.model is not None or not checkpoint.reads_weights:
         return checkpoint
     checkpoint = checkpoint.with_weights()
@@ -65,7 +65,7 @@ def with_any_weights(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def tensors_of(checkpoint: Checkpoint) -> list[Table] | str:
-    """A model's tensors, without an adapter's and without tied copies; or the reason that they cannot be read."""
+    """Return a model's tensors, without an adapter's and without tied copies; or why they cannot be read."""
     if not checkpoint.reads_weights:
         return LEFT_OUT
     if checkpoint.base_problem:
@@ -103,7 +103,7 @@ def _pickled_tables(files: ModelFiles) -> Iterator[Table]:
 
 
 def _tied_copies(tables: Sequence[Table]) -> set[str]:
-    """The names of the tensors that only repeat the input embeddings. One way of saving stores them, and one not."""
+    """Name the tensors that only repeat the input embeddings. One way of saving stores them, and one does not."""
     if (found := find_embeddings(tables)) is None or found.quantised:
         return set()
     return {table.name for table in (*found.inputs[1:], *found.heads) if are_equal(table, found.input)}
@@ -131,14 +131,14 @@ def paired(before: Sequence[Table], after: Sequence[Table]) -> list[Pair]:
 
 
 def _ending(name: str, parts: int) -> str | None:
-    """The last parts of a name. None if they leave out the number of its layer."""
+    """Return the last parts of a name, or None if they leave out the number of its layer."""
     name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", plain_name(name)))  # as early BERT files have it
     ending = ".".join(name.split(".")[-parts:])
     return ending if len(INDEX.findall(ending)) == len(INDEX.findall(name)) else None
 
 
 def under_gguf_names(tables: Sequence[Table], gguf: Gguf) -> list[Table]:
-    """A folder's tensors, named as llama.cpp's converter names them. Like it, this stacks each layer's experts."""
+    """Name a folder's tensors as llama.cpp's converter does, and stack each layer's experts as it does."""
     family, blocks = gguf.metadata.get(Keys.General.ARCHITECTURE), gguf.setting("block_count")[0]
     kinds = [kind for kind, name in MODEL_ARCH_NAMES.items() if name == family and kind in MODEL_TENSORS]
     if not kinds or not isinstance(blocks, int):

@@ -47,7 +47,7 @@ class WeightChanges:
 
 
 def compare_weights(model: Checkpoint, base: Checkpoint, *, is_conversion: bool) -> WeightChanges | str:
-    """The changes, or the reason that the weights could not be compared."""
+    """Return the changes, or the reason that the weights could not be compared."""
     after, before = tensors_of(model), tensors_of(base)
     if isinstance(after, str) and not (after == NOT_DOWNLOADED and isinstance(before, str)):
         return after
@@ -84,7 +84,7 @@ def _summed_up(pairs: Sequence[Pair], changes: Sequence[TensorChange | None]) ->
 
 
 def _change(old: Table | None, new: Table | None, *, is_conversion: bool) -> TensorChange | None:
-    """None for a tensor that is the same."""
+    """Say how a tensor differs from the base's. Return None if it is the same."""
     table = old if new is None else new
     assert table is not None
     forms = [None if each is None else f"{each.dtype} {list(each.shape)}" for each in (old, new)]
@@ -121,7 +121,7 @@ def _have_same_bytes(old: Table, new: Table) -> bool:
 
 
 def _judged(old: Table, new: Table, *, is_conversion: bool) -> tuple[State | None, float | None]:
-    """How a tensor has changed, and how far. Of one that has gained or lost rows, the common rows are judged."""
+    """Say how a tensor has changed, and how far. If it has gained or lost rows, the common rows are judged."""
     is_transposed = is_conversion and len(old.shape) == 2 and old.shape == new.shape[::-1] != new.shape
     if (old.shape[1:] != new.shape[1:] and not is_transposed) or 0 in (*old.shape, *new.shape):
         return "reshaped", None
@@ -154,7 +154,7 @@ def _was_reset(old: Table, new: Table) -> bool:
 
 
 def _rounding(old: Table, new: Table) -> float:
-    """The furthest that the two types can lie apart for one tensor."""
+    """Return how far apart one tensor can lie when it is stored in the two types."""
     return max(_ROUNDING.get(table.dtype, 0.75) for table in (old, new))
 
 

@@ -31,7 +31,7 @@ _IS_GGUF = "padwise does not run GGUF files"
 
 @dataclass(frozen=True)
 class Run:
-    """Each part is a measurement, or the reason that there is none."""
+    """What `--run` found. Each part is a measurement, or the reason that there is none."""
 
     probe: Mapping[str, LayoutResult] | str = NOT_RUN
     stopping: Stopping | str = NOT_RUN
@@ -44,7 +44,7 @@ class Run:
 
 
 def not_run(checkpoint: Checkpoint) -> Run:
-    """A report offers `--run` only where that is the reason."""
+    """Say why the model was not run. A report offers `--run` only where the lack of that flag is the reason."""
     return Run.without(_IS_GGUF if checkpoint.gguf else NOT_RUN)
 
 
@@ -84,7 +84,7 @@ def run_model(checkpoint: Checkpoint, spec: TokenSpec, records: Sequence[Record]
 
 
 def _scored(model: "PreTrainedModel", checkpoint: Checkpoint, spec: TokenSpec, task: Task) -> NDArray[Any]:
-    """`float32_model` loads only a decoder with its head, so the head of any other model is loaded here."""
+    """Run the task. `float32_model` loads only a decoder with its head, so any other model's head is loaded here."""
     import torch
 
     from padwise.runtime.models import load_weights
@@ -96,14 +96,14 @@ def _scored(model: "PreTrainedModel", checkpoint: Checkpoint, spec: TokenSpec, t
 
 
 def _obstacle(checkpoint: Checkpoint) -> str:
-    """Why it cannot run, where a finding explains that."""
+    """Say why the model cannot run, where a finding explains that."""
     for file in (*checkpoint.unreadable.keys() & {CONFIG}, *damaged_model_weights(checkpoint)):
         return f"{file} cannot be read"
     return NO_BASE if checkpoint.base_problem else ""
 
 
 def _obstacle_in_base(base: Checkpoint) -> str:
-    """Why the model that is compared with cannot run."""
+    """Say why the base cannot run, or return "" if it can."""
     if base.gguf:
         return _IS_GGUF
     if reason := _obstacle(base):
@@ -116,7 +116,7 @@ def _obstacle_in_base(base: Checkpoint) -> str:
 
 
 def _run_base(release: Release, task: Task, replies: Sequence[EncodedReply]) -> tuple[NDArray[Any], float | None]:
-    """The base's results on the task, and its log-probability of the turn end, if it has the replies' tokens."""
+    """Return the base's results on the task, and its log-probability of the turn end if it has the replies' tokens."""
     from padwise.runtime.models import float32_model
 
     base, spec = release.base, release.base_spec

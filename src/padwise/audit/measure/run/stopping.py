@@ -31,7 +31,7 @@ class EncodedReply(NamedTuple):
 
 @dataclass(frozen=True)
 class Stopping:
-    """Each figure is the median over the replies."""
+    """How likely a model is to end its replies. Each figure is the median over the replies."""
 
     token: str
     replies: int
@@ -56,7 +56,7 @@ class Stopping:
 def choose_replies(
     checkpoint: Checkpoint, spec: TokenSpec, records: Sequence[Record]
 ) -> tuple[list[EncodedReply], bool]:
-    """The data's first replies that fit; or, if it has none, the built-in ones. Also says which it was."""
+    """Choose the data's first replies that fit, or else the built-in ones. Also say whether they are the data's."""
     encoder = RecordEncoder(checkpoint, spec)
     ends = ending_ids(checkpoint)
     limit, rows = min(spec.context_length or _MOST_TOKENS, _MOST_TOKENS), spec.embedding_rows or 2**31
@@ -76,7 +76,7 @@ def choose_replies(
 
 
 def _last_reply(ids: list[int], labels: list[int], ends: frozenset[int]) -> EncodedReply | None:
-    """Up to the first token of its ending."""
+    """Find the last trained reply, and cut the ids after the first token of its ending."""
     trained = {index for index, label in enumerate(labels) if label != IGNORE_INDEX}
     endings = [index for index in trained if ids[index] in ends and index - 1 in trained and ids[index - 1] not in ends]
     if not endings:

@@ -33,7 +33,7 @@ Prompt = str | SampleChat
 
 @dataclass(frozen=True)
 class ServerReply:
-    """Each part is None where the server does not give it."""
+    """What a server generated. Each part is None where the server does not give it."""
 
     text: str  # with any reasoning
     finish_reason: str | None
@@ -53,7 +53,7 @@ class Client:
     ollama: Ollama | None = None  # its own routes, if it is Ollama
 
     def text_ids(self, text: str, *, is_framed: bool = True) -> list[int]:
-        """With `is_framed`, what a request to continue the text makes of it."""
+        """Ask for a text's ids. With `is_framed`, they are the ids that a request to continue the text gets."""
         if self.ollama:
             return self.ollama.text_ids(text, is_framed=is_framed)
         if self.kind is Kind.LLAMA_CPP:
@@ -61,7 +61,7 @@ class Client:
         return self._tokenize(prompt=text, add_special_tokens=is_framed)
 
     def chat_ids(self, chat: SampleChat) -> list[int]:
-        """Each server's defaults are left alone, since they are those of its /v1/chat/completions."""
+        """Ask for a chat's ids. Each server's defaults are left alone, since its /v1/chat/completions uses them."""
         if self.ollama:
             return self.text_ids(self.ollama.rendered(_as_body(chat)))
         if self.kind is not Kind.LLAMA_CPP:
@@ -83,7 +83,7 @@ class Client:
         raise Refusal("its answer has no text")
 
     def generate(self, prompt: Prompt, max_tokens: int, forced: int | None = None) -> ServerReply:
-        """Greedily. With `forced`, the model is made to write that id."""
+        """Generate greedily. With `forced`, the model is made to write that id."""
         if self.ollama and isinstance(prompt, str):
             return _ollama_reply(self.ollama.complete(prompt, max_tokens))
         is_chat = not isinstance(prompt, str)
@@ -100,7 +100,7 @@ class Client:
         return as_count(found_at(self._post("/v1/embeddings", input=text), "usage", "prompt_tokens"))
 
     def eos_token(self) -> str | None:
-        """The text of the server's EOS, which only llama.cpp and Ollama tell."""
+        """Ask for the text of the server's EOS, which only llama.cpp and Ollama tell."""
         with suppress(Refusal):
             if self.ollama:
                 return self.ollama.eos_token()
@@ -155,7 +155,7 @@ def _model_cards(connection: Connection) -> list[dict[str, Any]]:
 
 
 def _default_model(connection: Connection, cards: list[dict[str, Any]], wanted: str | None) -> Client | None:
-    """A client that names no model, for a server that lists no owners and takes such a request, as MLX's does.
+    """Make a client that names no model, if the server lists no owners and takes such a request, as MLX's does.
 
     MLX's server lists the models in the hub's cache, and unloads its own for any that a request names. Even its own
     path makes it load again, without its adapter.

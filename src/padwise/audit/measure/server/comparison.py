@@ -76,7 +76,7 @@ def _described(prompt: Prompt) -> tuple[str, Group]:
 
 
 def _ask(prompt: Prompt, view: TrainingView, client: Client, *, is_real: bool, generates: bool) -> _Seen:
-    """What a real request gets counts for more than what /tokenize says."""
+    """Ask the server for one sample's ids. What a real request gets counts for more than what /tokenize says."""
     ids = None
     with suppress(Refusal):
         ids = client.text_ids(prompt) if isinstance(prompt, str) else client.chat_ids(prompt)
@@ -102,7 +102,7 @@ def _ask(prompt: Prompt, view: TrainingView, client: Client, *, is_real: bool, g
 
 
 def _is_taken_as_a_chat(prompt: Prompt, seen: _Seen, client: Client) -> bool:
-    """Whether a text has the count of a chat that holds only that text, as it has at Ollama behind a gateway."""
+    """Say whether a text has the count of a chat that holds only that text, as it has at Ollama behind a gateway."""
     if isinstance(prompt, str) and seen.ids is None and client.kind is Kind.OTHER:
         with suppress(Refusal):
             chat = SampleChat("a text", [{"role": "user", "content": prompt}])
@@ -111,7 +111,7 @@ def _is_taken_as_a_chat(prompt: Prompt, seen: _Seen, client: Client) -> bool:
 
 
 def _silencing_id(prompt: Prompt, view: TrainingView, client: Client) -> int | None:
-    """llama.cpp fails a request whose reply it cannot parse, as a tool call cut to one token. An empty reply parses."""
+    """Choose an id that forces an empty reply, since llama.cpp fails on a tool call that is cut to one token."""
     is_parsed = client.kind is Kind.LLAMA_CPP and not isinstance(prompt, str) and prompt.tools
     return view.spec.eos.id if is_parsed and view.spec.eos else None
 
@@ -135,7 +135,7 @@ def _overlap(ids: list[int], others: list[int]) -> int:
 
 
 def _first_renamed(view: TrainingView, client: Client) -> Renamed | None:
-    """The samples use few of the added tokens, and those are what a fine-tune changes. So ask for all of them."""
+    """Find the first added token that the server reads otherwise. Fine-tunes change those, and the samples use few."""
     rows = view.spec.embedding_rows
     ids = sorted(token.id for token in view.checkpoint.added_tokens.values() if rows is None or token.id < rows)
 

@@ -34,7 +34,7 @@ class Connection:
 
     @staticmethod
     def to(url: str) -> "Connection":
-        """An error never quotes `url`, which may hold a secret."""
+        """Check a URL, and read the key. An error never quotes `url`, which may hold a secret."""
         try:
             parts = urlsplit(url)
             is_sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -76,7 +76,7 @@ class Connection:
         raise Refusal("its answer is no JSON object" if status == 200 else said)
 
     def quoted(self, text: str) -> str:
-        """The server's words, fit to print. Some servers repeat the key in them."""
+        """Make the server's words fit to print, without the key, which some servers repeat."""
         text = text.replace(self.key, "[the key]") if self.key else text
         return printable(text[:_MOST_QUOTED]) + ("…" if text[_MOST_QUOTED:] else "")
 
@@ -122,7 +122,7 @@ class Connection:
 
 
 def found_at(value: Any, *path: str | int) -> Any:
-    """The part of an answer at this path. None if the answer has another shape."""
+    """Return the part of an answer at this path, or None if the answer has another shape."""
     try:
         for step in path:
             value = value[step]
@@ -137,7 +137,7 @@ def as_ids(value: Any) -> list[int] | None:
 
 
 def as_count(value: Any) -> int | None:
-    """Some servers write 0 for a count that they do not keep."""
+    """Return a positive count, or else None. Some servers write 0 for a count that they do not keep."""
     return value if type(value) is int and value > 0 else None
 
 

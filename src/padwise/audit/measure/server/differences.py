@@ -46,7 +46,7 @@ class IdDifference:
 def differences(
     prompt: Prompt, expected: Expected, found: list[int], view: TrainingView, client: Client
 ) -> Iterator[IdDifference]:
-    """A fault at either end is set right before the rest is compared, so that it hides no other."""
+    """Yield how the ids differ. A fault at either end is mended before the rest is compared, so it hides no other."""
     ids = expected.ids
     if found == ids:
         return
@@ -71,7 +71,7 @@ def differences(
 
 
 def means_the_same(ids: list[int], view: TrainingView, client: Client) -> bool:
-    """Whether the server reads these ids as the model's tokenizer does. True if it will not say."""
+    """Say whether the server reads these ids as the model's tokenizer does. Assume so if it will not say."""
     if any(view.checkpoint.text_of(each) is None for each in ids):
         return False
     try:
@@ -82,12 +82,12 @@ def means_the_same(ids: list[int], view: TrainingView, client: Client) -> bool:
 
 
 def letters(text: str) -> str:
-    """Without what decoders disagree on: spaces, the marks that stand for them, and parts of characters."""
+    """Remove what decoders disagree on: spaces, the marks that stand for them, and parts of characters."""
     return re.sub(r"[\s▁#\ufffd]|</w>", "", text)
 
 
 def _at_start(ids: list[int], found: list[int], view: TrainingView) -> tuple[IdCause, list[int]] | None:
-    """The cause, and the server's ids with training's start."""
+    """Find a fault at the start. Return its cause, and the server's ids with training's start."""
     if not ids or not found or _start_alike(ids, found):
         return None
     has_bos = ids[:1] == view.encoder.frame.prefix[:1] or (view.spec.bos is not None and ids[0] == view.spec.bos.id)
@@ -160,7 +160,7 @@ def _in_vocabulary(ids: list[int], found: list[int], view: TrainingView, client:
 def _drawn(
     cause: IdCause, ids: list[int], found: list[int], view: TrainingView, at: int, served: dict[int, str] | None = None
 ) -> IdDifference:
-    """`served` holds the server's own names for ids, where they are not the model's."""
+    """Draw a difference. `served` holds the server's own names for ids, where they are not the model's."""
     shown = range(max(at - _AROUND, 0), min(at + _AROUND + 1, max(len(ids), len(found))))
 
     def cells(side: Sequence[int], index: int, names: dict[int, str] | None) -> tuple[str, str]:
@@ -170,5 +170,5 @@ def _drawn(
         return name, str(side[index])
 
     columns = [(*cells(ids, i, None), *cells(found, i, served), "^" if i == at else "") for i in shown]
-    drawing = aligned(["training", "", "server", "", ""], columns, shown.index(at))
+    drawing = aligned(["training", "", "server", "", ""], list(columns), shown.index(at))
     return IdDifference(cause, cells(ids, at, None)[0], cells(found, at, served)[0], drawing)

@@ -42,7 +42,7 @@ class TrainingView:
             self._allow_for_clocks(template, chat)
 
     def readings(self, prompt: Prompt) -> list[Expected]:
-        """Each that is right, transformers' first. Raises `RecordError` where training gives none to compare with."""
+        """List each right encoding, transformers' first. Raise `RecordError` if training gives none."""
         if isinstance(prompt, str):
             plan = self.encoder.plan(Text(prompt), training=False)
             return self._of(plan.texts[0], Form.FRAMED)
@@ -60,7 +60,7 @@ class TrainingView:
         return text
 
     def saved_ids(self, text: str, *, is_framed: bool) -> list[int] | None:
-        """What tokenizer.json gives as it is written, where transformers may build another pipeline from it."""
+        """Encode with tokenizer.json as it is written, since transformers may build another pipeline from it."""
         return None if self._saved is None else list(self._saved.encode(text, add_special_tokens=is_framed).ids)
 
     @cached_property
@@ -91,7 +91,7 @@ class TrainingView:
         return Chat(messages, normaliser.tools(chat.tools), add_generation_prompt=True)
 
     def _of(self, annotated: AnnotatedText, form: Form) -> list[Expected]:
-        """A control token that content spells may be parsed, as transformers does, or be kept as text."""
+        """List a text's encodings: a control token that content spells may be parsed, as transformers does, or not."""
         tokenizer = self.checkpoint.require_tokenizer()
         readings = [tokenizer.encode(annotated.text, add_special_tokens=form is Form.FRAMED, verbose=False)]
         plan = Plan(form, (annotated,))
@@ -101,7 +101,7 @@ class TrainingView:
         return [Expected(annotated.text, ids, (len(ids), self.encoder.length(plan, tokens))) for ids in readings]
 
     def _allow_for_clocks(self, template: ChatTemplate, chat: ChatFormat) -> None:
-        """The server may be in a time zone where it is yesterday or tomorrow."""
+        """Also render chats as of yesterday and tomorrow, since the server may be in another time zone."""
 
         def renderer_at(moment: datetime) -> ChatRenderer:
             dated = replace(template, variables={**template.variables, "strftime_now": moment.strftime})

@@ -30,7 +30,7 @@ class Ollama:
         return self._generate(prompt=text, raw=True, options={"num_predict": max_tokens, "temperature": 0})
 
     def text_ids(self, text: str, *, is_framed: bool) -> list[int]:
-        """An answer's `context` holds the ids of the prompt and the reply, and its count includes BOS and EOS too."""
+        """Ask for a text's ids. `context` holds the prompt's and the reply's, and the count includes BOS and EOS."""
         # Any reply begins with the empty stop text, so the reply is empty.
         answer = self._generate(prompt=text, template="{{ .Prompt }}", options={"num_predict": 2, "stop": [""]})
         ids, length = as_ids(answer.get("context")), as_count(answer.get("prompt_eval_count"))
@@ -46,7 +46,7 @@ class Ollama:
         return start + ids + end
 
     def rendered(self, chat: dict[str, Any]) -> str:
-        """The prompt that its chat route makes of this request."""
+        """Ask for the prompt that Ollama's chat route makes of this request."""
         body = {"model": self.model, **chat, "max_tokens": 1, "_debug_render_only": True}
         text = found_at(self.connection.ask("/v1/chat/completions", body), "_debug_info", "rendered_template")
         if not isinstance(text, str):
@@ -65,7 +65,7 @@ class Ollama:
         return None if eos is None else self._vocabulary.gguf.tokens[eos]
 
     def stops_at(self, token: str) -> bool | None:
-        """Whether its settings end a reply at this token. None if only the engine that is llama.cpp's stops there."""
+        """Say whether Ollama's settings end a reply at this token. Return None if only its llama.cpp engine does."""
         vocabulary = self._vocabulary
         token_id = vocabulary.gguf.ids.get(token, -1)
         end_ids = [vocabulary.role_ids.get("eos"), *(as_ids(vocabulary.option("eos_token_ids", None)) or ())]
@@ -100,7 +100,7 @@ class Ollama:
 
 
 def is_ollama(connection: Connection) -> bool:
-    """Its list of models does not say so: `owned_by` there is the first part of a model's name."""
+    """Say whether the server is Ollama. Its list of models cannot tell: `owned_by` there is part of a model's name."""
     with suppress(Refusal):
         return isinstance(connection.ask("/api/version").get("version"), str)
     return False

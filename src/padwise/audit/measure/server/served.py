@@ -64,7 +64,7 @@ class Served:
     stopping: ServerStopping | None  # None for a model that does not generate
 
     def having(self, *causes: IdCause) -> list[tuple[Trial, IdDifference]]:
-        """Chats come first, since they are what most requests are."""
+        """List the differences with these causes. Chats come first, since they are what most requests are."""
         pairs = [(trial, each) for trial in self.trials for each in trial.differences if each.cause in causes]
         return sorted(pairs, key=lambda pair: pair[0].group is Group.TEXTS)
 
@@ -100,7 +100,7 @@ class Served:
         return {"url": self.url, "kind": self.kind.value, "model": self.model, "samples": samples, "stopping": stopping}
 
     def extent(self, trials: list[Trial]) -> str:
-        """How many of the compared samples these are, as in "2 of 3 chats and 1 of 17 texts"."""
+        """Say how many of the compared samples these are, as in "2 of 3 chats and 1 of 17 texts"."""
         numbers = Counter(trial.group for trial in trials)
         return listed(f"{n:,} of {group.counted(len(self.compared(group)))}" for group, n in numbers.items())
 

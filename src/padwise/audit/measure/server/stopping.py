@@ -20,7 +20,7 @@ _FORCED_TOKENS = 6
 
 @dataclass(frozen=True)
 class ServerStopping:
-    """Each token is named by its text."""
+    """Where a server stops. Each token is named by its text."""
 
     reply: str = ""
     hit_limit: bool = False
@@ -41,7 +41,7 @@ class ServerStopping:
 
 
 def observe_stopping(view: TrainingView, client: Client) -> ServerStopping:
-    """A small model may ramble and never write its turn end, so the model is also made to write it."""
+    """See where the server stops. A small model may never write its turn end, so it is also made to write it."""
     prompt = _QUESTION if view.checkpoint.template else _OPENING
     try:
         reply = client.generate(prompt, MAX_TOKENS)
@@ -75,7 +75,7 @@ def observe_stopping(view: TrainingView, client: Client) -> ServerStopping:
 
 
 def _endings(view: TrainingView) -> list[tuple[str, ...]]:
-    """For a reply and for a tool call, the tokens at any one of which generation may stop."""
+    """List, for a reply and for a tool call, the tokens at any one of which generation may stop."""
     chat = view.checkpoint.chat
     if isinstance(chat, ChatFormat) and (endings := chat.unstopped(lambda _: False)):
         return [ending.closing for ending in endings]
@@ -83,7 +83,7 @@ def _endings(view: TrainingView) -> list[tuple[str, ...]]:
 
 
 def _stopped_at(closing: tuple[str, ...], reply: ServerReply, view: TrainingView) -> bool | None:
-    """None if the model did not write this ending, as far as the reply shows."""
+    """Say whether the server stopped at this ending. Return None if the reply does not show that it was written."""
     ids = [view.checkpoint.id_of(token) for token in closing]
     if reply.text.partition(closing[-1])[2].strip() or (reply.ids and ids[-1] in reply.ids[:-1]):
         return False
@@ -102,7 +102,10 @@ def _stops_by_its_settings(closing: tuple[str, ...], ollama: Ollama) -> bool | N
 def _stops_when_forced(
     closing: tuple[str, ...], prompt: Prompt, free: ServerReply, view: TrainingView, client: Client
 ) -> tuple[bool | None, str]:
-    """None if the server takes no `logit_bias`, or may have ignored it. With the text of a reply that stopped."""
+    """Force the ending, and say whether the server stops: None if it may have ignored `logit_bias`.
+
+    Also return the text of a reply that stopped.
+    """
     verdicts: list[bool | None] = []
     for token in closing:
         verdicts.append(None)

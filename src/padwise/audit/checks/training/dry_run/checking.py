@@ -25,7 +25,7 @@ from padwise.checkpoint.spec import build_spec
 def check_records(
     records: dict[Path, dict[str, Any]], ignore: Collection[str], tokenizer: str | None, *, has_failed: bool = False
 ) -> Report:
-    """`records` has one for each process that called a model, by its folder. The first says what the model is."""
+    """Check the records: one for each process that called a model, by its folder. The first says what the model is."""
     records = {folder: record for folder, record in records.items() if record["trained"]} or records
     folder, first = next(iter(records.items()))
     checkpoint = _checkpoint(folder / MODEL, tokenizer, first["origin"])
@@ -53,7 +53,7 @@ def _batches(records: Iterable[dict[str, Any]], reference: Reference, has_failed
 
 
 def _checkpoint(folder: Path, tokenizer: str | None, origin: str) -> Checkpoint:
-    """A tokenizer is read as the script had it. Its class would rebuild it as this version of transformers sees fit."""
+    """Read the model, with its tokenizer as the script had it, and not as this transformers would rebuild it."""
     if (folder / TOKENIZER_JSON).exists():
         settings = json.loads((folder / TOKENIZER_CONFIG).read_bytes())
         settings = {key: value for key, value in settings.items() if key != "auto_map"}

@@ -24,7 +24,7 @@ def dry_run(
     tokenizer: str | None,
     allowed_hosts: Collection[str] = (),
 ) -> Report:
-    """Raises `PadwiseError` if the command fails or trains on no batch, with the errors in any batch that it got to."""
+    """Run and check a command. If it fails or trains on no batch, raise `PadwiseError` with any errors seen so far."""
     require_known(ignore)
     if tokenizer:
         read_checkpoint(tokenizer).require_backend()

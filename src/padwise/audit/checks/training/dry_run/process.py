@@ -49,7 +49,7 @@ class Outcome(NamedTuple):
 
 
 def record(command: Sequence[str], folder: Path, batches: int, allowed_hosts: Collection[str]) -> Outcome:
-    """The command's output goes to standard error, which leaves standard output to the report."""
+    """Run and record the command. Its output goes to standard error, which leaves standard output to the report."""
     with ExitStack() as cleanup:
         run = _Run(sandbox := Sandbox(folder, allowed_hosts, cleanup))
         with sandbox.running(command, _environment(folder / "site", sandbox.records, batches, allowed_hosts)):
@@ -163,7 +163,7 @@ class _Run:
                 self._log = str(errors)
 
     def _on_open(self, call: Call) -> None:
-        """Python that loads torch without the recorder would train to the end, unseen."""
+        """Hold a Python that loads torch without the recorder, since it would train to the end unseen."""
         is_torch = call.path(call.syscall.paths[0]).endswith("/libtorch_python.so")
         if is_torch and not self._is_recorded(call.process):
             self._hold(call.process, _UNRECORDED)

@@ -53,7 +53,7 @@ class Caches:
         return self.holds(path) or path.startswith(_SHARED_MEMORY) or is_bookkeeping
 
     def scratch_for(self, path: str) -> str:
-        """Downloads are large, and a GPU maps shared memory, so both stay on their own file system."""
+        """Choose a scratch folder. Large downloads, and shared memory that a GPU maps, stay on their file system."""
         if not (self.holds(path) or f"{path}/".startswith((*self._folders, _SHARED_MEMORY))):
             return self._usual
         nearest = next(folder for folder in Path(path).parents if folder.is_dir())
@@ -81,7 +81,7 @@ class Caches:
                     shutil.move(source, each)
 
     def _discards_files(self, overlay: Overlay) -> bool:
-        """The sockets that a data loader's workers leave behind do not count."""
+        """Say whether the run made files that are discarded. Sockets that a data loader left do not count."""
         return any(
             not (self.is_routine(each) or stat.S_ISSOCK(mode_of(source)))
             for path, real in overlay.differences()

@@ -109,7 +109,7 @@ class Files:
         call.replace_path(position, self._overlay.create(self._entry(call, position)))
 
     def _set_attribute(self, call: Call) -> int | None:
-        """A folder, a large file or an open file from before the run keeps its mode, owner and times."""
+        """Set a mode, an owner or times. A folder, a large file or an open file from before the run keeps its own."""
         if not call.syscall.paths or (call.syscall.is_at and not call.path(call.syscall.paths[0])):
             real = os.readlink(call.link_to(0))
             return None if self._overlay.may_change(real) else 0
@@ -185,7 +185,7 @@ class Files:
         return len(batch) or -errno.EINVAL
 
     def _forget_closed_listings(self) -> None:
-        """A listing that was left unfinished must not be taken up by the next one that gets its file descriptor."""
+        """Drop unfinished listings, so that the next listing with the same file descriptor does not take one up."""
         for (process, descriptor), (folder, _) in list(self._listings.items()):
             if os.path.realpath(f"/proc/{process}/fd/{descriptor}") != folder:
                 del self._listings[process, descriptor]

@@ -56,7 +56,7 @@ class Network:
             _replace_path(call, 1, self._overlay.create(self._files.find(call, path, follows_link=False)))
 
     def _reach(self, call: Call, pointer: int, size: int, position: int | None = None) -> None:
-        """`position` is the argument that points to the address, if one does."""
+        """Connect or send to an address, if allowed. `position` is the argument that points to it, if one does."""
         address = _read_address(call, pointer, size)
         if path := _socket_path(address):
             entry = self._files.find(call, path, follows_link=True)

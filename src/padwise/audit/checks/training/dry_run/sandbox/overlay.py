@@ -217,7 +217,7 @@ def _read_link(real: str) -> str | None:
 
 
 def _target_in_proc(real: str, thread: int, *, is_last: bool) -> str | None:
-    """A link to a pipe, to a deleted file or to one that is already open for writing is left to the kernel."""
+    """Read a link in /proc. One to a pipe, a deleted file or a file that is open for writing is left to the kernel."""
     if real in ("/proc/self", "/proc/thread-self"):
         return str(thread)
     target = _read_link(real)

@@ -51,7 +51,7 @@ class Action(Enum):
 
 
 class Syscall(NamedTuple):
-    """Arguments are given by their positions."""
+    """A system call that the sandbox stops. Its arguments are given by their positions."""
 
     numbers: tuple[int | None, int | None]  # on x86-64 and on ARM64
     action: Action
@@ -168,7 +168,7 @@ def _program(machine: Machine) -> Iterator[Instruction]:
 
 
 def _verdict(syscall: Syscall) -> list[Instruction]:
-    """Two frequent calls are let through where they name nothing: `fstat`, and `send` on a connection."""
+    """Return the filter's code for one call. `fstat`, and `send` on a connection, name nothing and so pass."""
     trace, allow = (_RETURN, 0, 0, _TRACE), (_RETURN, 0, 0, _ALLOW)
     if syscall.action is Action.READ and syscall.flags is not None:
         return [(_LOAD, 0, 0, _ARGUMENTS + 8 * syscall.flags), (_IF_ANY_BIT, 0, 1, AT_EMPTY_PATH), allow, trace]

@@ -38,7 +38,7 @@ def no_sandbox(reason: str) -> PadwiseError:
 
 
 class Tracer:
-    """Does its work in a thread of its own, since the kernel takes requests only from the thread that attached."""
+    """Follows a command from a thread of its own, since the kernel takes requests only from the attaching thread."""
 
     def __init__(self) -> None:
         if MACHINE is None:
@@ -57,7 +57,7 @@ class Tracer:
         self._work: Future[None] | None = None
 
     def start(self, command: Sequence[str], environment: Mapping[str, str], canary: Path) -> None:
-        """The command's output goes to standard error. `canary` is an empty file to try the sandbox on."""
+        """Start the command, with its output on standard error. `canary` is an empty file to try the sandbox on."""
         executor = ThreadPoolExecutor(1)
         self._work = executor.submit(self._run, command, environment, canary)
         executor.shutdown(wait=False)
@@ -67,7 +67,7 @@ class Tracer:
             self._work.result()
 
     def kill(self) -> None:
-        """No call is let through after this, so no process can act on another's end."""
+        """Kill every process. No call is let through after this, so no process can act on another's end."""
         self._is_ending = True
         for process in list(self.processes):
             with suppress(ProcessLookupError):
