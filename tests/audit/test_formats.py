@@ -15,7 +15,7 @@ from tiny import EOS, chat, edit, write_chat_model, write_rows
 
 from padwise import check
 from padwise.audit.finding import Finding, Location, Skipped
-from padwise.audit.measure.release.comparison import ReleaseChange, Comparison
+from padwise.audit.measure.release.comparison import Comparison, ReleaseChange
 from padwise.audit.measure.run.stopping import Stopping
 from padwise.audit.report.annotations import as_annotations
 from padwise.audit.rules.registry import RULES
