@@ -9,20 +9,20 @@ import inspect
 import re
 import sys
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.conventions import Conventions, first_known
 from padwise.checkpoint.heads import Head, class_name, head_named_by, read_head
-from padwise.checkpoint.settings import LOADED_MODEL, Setting, config_setting, ids_in
+from padwise.checkpoint.settings import LOADED_MODEL, Setting, config_setting, config_value, ids_in
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
 
-Kind = Literal["decoder", "encoder", "encoder-decoder"]
+ModelKind = Literal["decoder", "encoder", "encoder-decoder"]
 
 _RELATIVE_POSITIONS = re.compile("rotary|alibi", re.IGNORECASE)
 _FOLLOWS_PAD = "def create_position_ids_from_input_ids"
@@ -35,7 +35,7 @@ _MASK_BY_POSITION = re.compile(
 @dataclass(frozen=True)
 class Architecture:
     name: str | None  # the model's class
-    kind: Kind
+    kind: ModelKind
     generates: bool
     takes_positions: bool  # `forward` has a `position_ids` argument
     positions_follow_pad: bool  # positions start at the pad id + 1, as in RoBERTa
@@ -62,14 +62,11 @@ class Architecture:
 
 
 def read_architecture(checkpoint: Checkpoint) -> Architecture:
-    def setting(key: str) -> Any:
-        found = config_setting(checkpoint, key)
-        return found and found.value
-
+    setting = partial(config_value, checkpoint)
     model, name, head = checkpoint.core_model, class_name(checkpoint), read_head(checkpoint)
     source = modeling_source(checkpoint.config)
     if name.endswith("EncoderModel"):
-        kind: Kind = "encoder"
+        kind: ModelKind = "encoder"
     elif setting("is_encoder_decoder"):
         kind = "encoder-decoder"
     else:
@@ -84,19 +81,16 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
     pad_id = next(iter(ids_in(pad := config_setting(checkpoint, "pad_token_id"))), None)
     read = _positions_in_source(checkpoint, name, kind, pad_id)
     known = first_known(checkpoint.declared, measured, read)
-    offset, takes_positions, is_absolute = (
-        known.position_offset,
-        bool(known.takes_positions),
-        known.has_absolute_positions,
-    )
+    offset, is_absolute = known.position_offset, known.has_absolute_positions
+    takes_positions = bool(known.takes_positions)
     if checkpoint.declared.position_offset is not None:
         offset_source = "the declared conventions"
     elif measured.position_offset is not None:
         offset_source = LOADED_MODEL
+    elif offset and pad and _FOLLOWS_PAD in source:
+        offset_source = pad.source
     else:
-        offset_source = (
-            pad.source if offset and pad and _FOLLOWS_PAD in source else f"class default ({name or 'PreTrainedModel'})"
-        )
+        offset_source = f"class default ({name or 'PreTrainedModel'})"
     starts_after_pad = pad_id is not None and measured.position_offset == pad_id + 1
     follows_pad = _FOLLOWS_PAD in source or (starts_after_pad and measured.counts_columns is False)
     # With no position table, a model that takes no positions has relative ones or none, and left padding is harmless.
@@ -135,13 +129,13 @@ def shifts_labels(checkpoint: Checkpoint) -> bool | None:
     return class_name(checkpoint) not in _classes_with_unshifted_loss(source) if source else None
 
 
-def _positions_in_source(checkpoint: Checkpoint, name: str, kind: Kind, pad_id: int | None) -> Conventions:
+def _positions_in_source(checkpoint: Checkpoint, name: str, kind: ModelKind, pad_id: int | None) -> Conventions:
     source = modeling_source(checkpoint.config)
     takes_positions = kind != "encoder-decoder" and _takes_positions(checkpoint.core_model, name, source)
     if not source:
         return Conventions(takes_positions=takes_positions)
-    table, biased = (config_setting(checkpoint, key) for key in ("max_position_embeddings", "position_biased_input"))
-    is_relative = bool(_RELATIVE_POSITIONS.search(source)) or (biased is not None and biased.value is False)
+    has_table = (config_value(checkpoint, "max_position_embeddings") or 0) > 0
+    is_relative = bool(_RELATIVE_POSITIONS.search(source)) or config_value(checkpoint, "position_biased_input") is False
     follows_mask = "cumsum(attention_mask" in source and "position_ids = torch.arange" not in source
     if _FOLLOWS_PAD in source and pad_id is not None:
         offset = max(pad_id + 1, 0)
@@ -149,7 +143,7 @@ def _positions_in_source(checkpoint: Checkpoint, name: str, kind: Kind, pad_id: 
         offset = int(fixed[1]) if (fixed := _FIXED_OFFSET.search(source)) else 0
     return Conventions(
         takes_positions=takes_positions,
-        has_absolute_positions=table is not None and (table.value or 0) > 0 and not is_relative,
+        has_absolute_positions=has_table and not is_relative,
         position_offset=offset if takes_positions else 0,
         counts_columns=_FOLLOWS_PAD not in source and not follows_mask,
     )

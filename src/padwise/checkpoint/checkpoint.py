@@ -19,6 +19,7 @@ from padwise.checkpoint.files import (
     TOKEN_MAP,
     TOKENIZER_CONFIG,
     ModelFiles,
+    unreadable_error,
     with_weights,
     without_weights,
 )
@@ -68,7 +69,12 @@ class Checkpoint:
 
     @property
     def name(self) -> str:
-        return (self.adapter or self).files.name
+        return self.named_files.name
+
+    @property
+    def named_files(self) -> ModelFiles:
+        """The files that the user named. Those of an adapter are its own, and `files` are its base's."""
+        return (self.adapter or self).files
 
     @property
     def all_files(self) -> list[ModelFiles]:
@@ -132,7 +138,7 @@ class Checkpoint:
         return replace(self._with_files(without_weights), reads_weights=False)
 
     def _with_files(self, change: Callable[[ModelFiles], ModelFiles]) -> "Checkpoint":
-        changed = {id(each): change(each) for each in (self.files, (self.adapter or self).files)}
+        changed = {id(each): change(each) for each in (self.files, self.named_files)}
         return replace(
             self,
             files=changed[id(self.files)],
@@ -206,8 +212,13 @@ class Checkpoint:
         return None if self.backend is None else self.backend.token_to_id(text)
 
     @property
+    def chat_format(self) -> ChatFormat | None:
+        """What the template writes. It is None if there is no template, or the template cannot render a chat."""
+        return self.chat if isinstance(self.chat, ChatFormat) else None
+
+    @property
     def chat_form(self) -> MessageForm | None:
-        return self.chat.form if isinstance(self.chat, ChatFormat) else None
+        return self.chat_format.form if self.chat_format else None
 
     def text_of(self, token_id: int) -> str | None:
         if self.backend is not None:
@@ -251,7 +262,7 @@ class Checkpoint:
     def require_readable(self) -> None:
         """Raise if a file is broken: values read around it could be wrong without a sign."""
         for file, reason in self.unreadable.items():
-            raise ModelError(f"{self.name}: {file} cannot be read: {reason}. Repair it, or download it again.")
+            raise unreadable_error(self.name, file, reason)
 
     def require_runnable(self) -> None:
         if self.gguf:

@@ -122,10 +122,7 @@ class ModelFiles:
         """The files that hold the weights, on disk or not. None if the index is broken."""
         if self.weights_index is None:
             return [self.weights_entry] if self.weights_entry else []
-        try:
-            return shards_in_index(self.paths[self.weights_index])
-        except (OSError, ValueError):
-            return []
+        return _shards_unless_broken(self.paths[self.weights_index])
 
     def fetch(self, name: str) -> Path | None:
         """Any file below the folder, which is downloaded if need be. None if the model has no such file."""
@@ -239,10 +236,7 @@ def pickle_names(files: ModelFiles) -> list[str]:
     """The PyTorch files that hold the weights of a model without safetensors, on disk or not."""
     if PICKLE_INDEX not in files.paths:
         return [PICKLE] if PICKLE in files.paths else []
-    try:
-        return shards_in_index(files.paths[PICKLE_INDEX])
-    except (OSError, ValueError):
-        return []
+    return _shards_unless_broken(files.paths[PICKLE_INDEX])
 
 
 def with_pickles(files: ModelFiles) -> ModelFiles:
@@ -307,6 +301,17 @@ def describe_damage(path: Path, error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"it is not valid JSON ({error.msg}: line {error.lineno}, column {error.colno})"
     return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
+def unreadable_error(model: str, file: str, reason: str) -> ModelError:
+    return ModelError(f"{model}: {file} cannot be read: {reason}. Repair it, or download it again.")
+
+
+def _shards_unless_broken(index: Path) -> list[str]:
+    try:
+        return shards_in_index(index)
+    except (OSError, ValueError):
+        return []
 
 
 def _with_fetched(files: ModelFiles, names: Iterable[str]) -> ModelFiles:

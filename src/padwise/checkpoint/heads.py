@@ -6,7 +6,7 @@ from enum import Enum
 
 from padwise.checkpoint.checkpoint import Checkpoint, inside_wrappers
 from padwise.checkpoint.files import GENERATION_CONFIG
-from padwise.checkpoint.settings import config_setting
+from padwise.checkpoint.settings import config_value
 
 
 class Head(Enum):
@@ -70,14 +70,14 @@ def class_name(checkpoint: Checkpoint) -> str:
         return type(checkpoint.core_model).__name__
     if checkpoint.adapter and checkpoint.adapter.base_class:
         return checkpoint.adapter.base_class
-    listed = config_setting(checkpoint, "architectures")
-    return str(listed.value[0]) if listed and isinstance(listed.value, list) and listed.value else ""
+    listed = config_value(checkpoint, "architectures")
+    return str(listed[0]) if isinstance(listed, list) and listed else ""
 
 
 def own_auto_classes(checkpoint: Checkpoint) -> list[str]:
     """The Auto classes that load the model's class from the code that comes with it."""
-    setting, suffix = config_setting(checkpoint, "auto_map"), f".{class_name(checkpoint)}"
-    auto_map = setting.value if setting and isinstance(setting.value, dict) else {}
+    stored, suffix = config_value(checkpoint, "auto_map"), f".{class_name(checkpoint)}"
+    auto_map = stored if isinstance(stored, dict) else {}
     return [auto_class for auto_class, target in auto_map.items() if str(target).endswith(suffix)]
 
 

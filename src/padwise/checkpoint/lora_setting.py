@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from padwise.checkpoint.architecture import modeling_source
 from padwise.checkpoint.checkpoint import Checkpoint
-from padwise.checkpoint.settings import config_setting
+from padwise.checkpoint.settings import config_value
 from padwise.checkpoint.weights.embeddings import module_of
 
 
@@ -14,7 +14,8 @@ def whole_table_setting(checkpoint: Checkpoint) -> str:
     `trainable_token_indices` on a head crashes TRL.
     """
     modules = ", ".join(f'"{name}"' for name in _modules(checkpoint))
-    return f"modules_to_save=[{modules}]" + (", ensure_weight_tying=True" if _is_tied(checkpoint) else "")
+    is_tied = config_value(checkpoint, "tie_word_embeddings") and checkpoint.without_adapter.head_rows is None
+    return f"modules_to_save=[{modules}]" + (", ensure_weight_tying=True" if is_tied else "")
 
 
 def token_indices_setting(checkpoint: Checkpoint, ids: Sequence[int]) -> list[int] | dict[str, list[int]]:
@@ -31,8 +32,3 @@ def _modules(checkpoint: Checkpoint) -> list[str]:
         module_of(embeddings.input.name) if embeddings else "embed_tokens",
         "lm_head" if is_renamed_on_loading else head,
     ]
-
-
-def _is_tied(checkpoint: Checkpoint) -> bool:
-    setting = config_setting(checkpoint, "tie_word_embeddings")
-    return bool(setting and setting.value) and checkpoint.without_adapter.head_rows is None

@@ -6,6 +6,7 @@ and takes the one whose weights the model has.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -71,11 +72,9 @@ def _local_folders(name: str) -> list[ModelFiles]:
 def _hub_folders(config: "PreTrainedConfig", revision: str | None) -> list[ModelFiles]:
     name, revision = config.name_or_path, revision or recorded_commit(config)
     snapshots = [] if revision else cached_snapshots(name)
-    try:
+    with suppress(ModelError):  # offline, say, with another revision in the cache than main
         default = fetch_small_files(name, revision, with_code=False)
         snapshots = [default, *(snapshot for snapshot in snapshots if snapshot != default)]
-    except ModelError:
-        pass  # offline, say, with another revision in the cache than main
     return [
         read_folder(name, snapshot / each, snapshot.name, each)
         for snapshot in snapshots

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ from padwise.checkpoint.files import (
     ModelFiles,
     describe_damage,
     find_files,
+    unreadable_error,
 )
 from padwise.checkpoint.gguf.file import Gguf
 from padwise.checkpoint.gguf.tokenizer import gguf_tokenizer
@@ -174,7 +176,7 @@ def reader_of(checkpoint: Checkpoint) -> Callable[[], Checkpoint]:
     def name(files: ModelFiles) -> str:
         return str(Path(files.name).expanduser().absolute()) if files.is_local else files.name
 
-    own, tokenizer = (checkpoint.adapter or checkpoint).files, checkpoint.tokenizer_files
+    own, tokenizer = checkpoint.named_files, checkpoint.tokenizer_files
     return partial(
         read_available,  # since this process has said what is missing
         name(own),
@@ -188,8 +190,7 @@ def reader_of(checkpoint: Checkpoint) -> Callable[[], Checkpoint]:
 def _base_of(adapter: Adapter, given: Name | ModelFiles | None, with_code: bool) -> tuple[ModelFiles, str]:
     """Its files; or none, and the reason. A base that the user gave has to be there."""
     if reason := adapter.files.unreadable.get(ADAPTER_CONFIG):
-        where = f"{adapter.files.name}: {ADAPTER_CONFIG}"
-        raise ModelError(f"{where} cannot be read: {reason}. Repair it, or download it again.")
+        raise unreadable_error(adapter.files.name, ADAPTER_CONFIG, reason)
     if given is not None:
         return find_files(given, with_code=with_code), ""
     try:
@@ -264,10 +265,8 @@ def _tokenizer(
             suspect: unreadable.get(suspect, f"transformers cannot build a tokenizer from it ({error})")
         }
     if damaged and set(files.vocabularies) - damaged.keys():  # a second copy of the vocabulary may be whole
-        try:
+        with suppress(ModelError):
             return load_tokenizer(files, config, leave_out=unreadable, trust_remote_code=trust_remote_code), ""
-        except ModelError:
-            pass
     return None, "the tokenizer cannot be loaded"
 
 

@@ -47,6 +47,12 @@ def config_setting(checkpoint: Checkpoint, key: str) -> Setting | None:
     return None
 
 
+def config_value(checkpoint: Checkpoint, key: str) -> Any:
+    """Return a value of the model config without its source, or None if it is not set."""
+    setting = config_setting(checkpoint, key)
+    return setting.value if setting else None
+
+
 def generation_setting(checkpoint: Checkpoint, key: str) -> Setting | None:
     """A value that `generate` uses; None if no config says. A generation config replaces the model config whole."""
     if (loaded := getattr(checkpoint.model, "generation_config", None)) is not None:

@@ -1,13 +1,13 @@
 """`TokenSpec`: a model's special tokens, each with where it came from."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from typing_extensions import Unpack
 
 from padwise.checkpoint.architecture import Architecture, read_architecture
-from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.checkpoint import ROLES, Checkpoint, token_text
 from padwise.checkpoint.conventions import Conventions
 from padwise.checkpoint.files import TOKEN_MAP, TOKENIZER_CONFIG, TOKENIZER_JSON
@@ -171,12 +171,12 @@ def _decoder_start(checkpoint: Checkpoint) -> Token | None:
 
 
 def _markers(checkpoint: Checkpoint) -> tuple[Marker, ...]:
-    if checkpoint.template is None or not isinstance(checkpoint.chat, ChatFormat):
+    if checkpoint.template is None or checkpoint.chat_format is None:
         return ()
     added, sources = checkpoint.added_tokens, (checkpoint.template.source,)
     return tuple(
         Marker(text, checkpoint.id_of(text), text in added and added[text].special, sources)
-        for text in checkpoint.chat.markers
+        for text in checkpoint.chat_format.markers
     )
 
 
@@ -195,10 +195,8 @@ def _padding_side(checkpoint: Checkpoint) -> Setting:
 
 def _embedding_rows(checkpoint: Checkpoint) -> Setting | None:
     if checkpoint.model is not None:
-        try:
+        with suppress(AttributeError, NotImplementedError):
             return Setting(checkpoint.model.get_input_embeddings().num_embeddings, LOADED_MODEL)
-        except (AttributeError, NotImplementedError):
-            pass
     if checkpoint.adapter and (saved := checkpoint.adapter.saved_input):
         return Setting(len(saved), saved.file or "")
     setting = config_setting(checkpoint, "vocab_size")

@@ -1,6 +1,6 @@
 """Where a turn or a text ends: the ids that a model's files configure, and those at which its output really ends."""
 
-from padwise.checkpoint.chat.format import ChatFormat, Ending
+from padwise.checkpoint.chat.format import Ending
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.settings import Setting, generation_setting, ids_in
 
@@ -27,14 +27,14 @@ def effective_stop_ids(checkpoint: Checkpoint) -> tuple[int, ...]:
 
 def unstopped_endings(checkpoint: Checkpoint, stop_ids: tuple[int, ...]) -> dict[Ending, str]:
     """The template's endings that none of `stop_ids` would stop at, each with the kind of turn that it ends."""
-    chat = checkpoint.chat
-    return chat.unstopped(lambda marker: checkpoint.id_of(marker) in stop_ids) if isinstance(chat, ChatFormat) else {}
+    chat = checkpoint.chat_format
+    return chat.unstopped(lambda marker: checkpoint.id_of(marker) in stop_ids) if chat else {}
 
 
 def turn_ends(checkpoint: Checkpoint) -> tuple[str, ...]:
     """The markers with which the template closes a reply."""
-    chat = checkpoint.chat
-    return chat.reply.closing if isinstance(chat, ChatFormat) and chat.reply else ()
+    chat = checkpoint.chat_format
+    return chat.reply.closing if chat and chat.reply else ()
 
 
 def ending_ids(checkpoint: Checkpoint) -> frozenset[int]:

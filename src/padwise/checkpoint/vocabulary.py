@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from padwise.checkpoint.files import TOKENIZER_JSON, ModelFiles, describe_damage, read_json
+from padwise.checkpoint.files import TOKENIZER_JSON, ModelFiles, describe_damage, is_lfs_pointer, read_json
 
 # A tokenizer.json on its own names no roles, but these spellings leave no doubt.
 _USUAL_SPELLINGS = {
@@ -67,10 +67,8 @@ def _parse(name: str, path: Path) -> None:
             read_sentencepiece(path)
         except RuntimeError as error:
             raise ValueError("it is not a SentencePiece model") from error
-    elif name.endswith(".txt"):
-        text = path.read_text(encoding="utf-8")
-        if not text or text.startswith("version https://git-lfs"):
-            raise ValueError("it holds no tokens")
+    elif name.endswith(".txt") and (not path.read_text(encoding="utf-8") or is_lfs_pointer(path)):
+        raise ValueError("it holds no tokens")
 
 
 def _is_tiktoken(path: Path) -> bool:

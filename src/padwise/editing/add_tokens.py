@@ -10,9 +10,9 @@ from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.lora_setting import token_indices_setting, whole_table_setting
 from padwise.checkpoint.reading import ModelSource, read_available, read_checkpoint
 from padwise.checkpoint.spec import build_spec
-from padwise.editing.change import CannotEdit, Change
+from padwise.editing.change import CannotEdit, FileChange
 from padwise.editing.folder.draft import FolderDraft
-from padwise.editing.folder.edits import declare, give_role, with_rows
+from padwise.editing.folder.edits import add_in_folder
 from padwise.editing.source import inputs_of, require_files, require_whole
 from padwise.editing.token_plan import TokenPlan, plan_tokens
 from padwise.errors import PadwiseError, require_torch
@@ -40,7 +40,7 @@ class AddedTokens:
     rows_before: int | None
     rows: int | None
     trainable_token_indices: list[int] | dict[str, list[int]]
-    changes: tuple[Change, ...] = ()
+    changes: tuple[FileChange, ...] = ()
     kl_divergence: float | None = None
     lora_setting: str = ""
 
@@ -116,7 +116,7 @@ def add_tokens(
         tempfile.TemporaryDirectory(prefix="padwise-") as scratch,
         atomic_folder(target, overwrite=overwrite) as folder,
     ):
-        draft = _drafted(FolderDraft.of(source, Path(scratch)), plan)
+        draft = add_in_folder(FolderDraft.of(source, Path(scratch)), plan)
         draft.write(folder)
         written = read_available(folder, trust_remote_code=trust_remote_code)
         _require_as_planned(source, written, plan)
@@ -131,13 +131,6 @@ def _result(source: Checkpoint, plan: TokenPlan) -> AddedTokens:
     return AddedTokens(
         plan.ids, before, rows, token_indices_setting(source, ids), lora_setting=whole_table_setting(source)
     )
-
-
-def _drafted(draft: FolderDraft, plan: TokenPlan) -> FolderDraft:
-    draft = with_rows(declare(draft, plan.new) if plan.new else draft, list(plan.ids.values()), plan.starts)
-    for role, token in plan.roles.items():
-        draft = give_role(draft, role, token)
-    return draft
 
 
 def _require_as_planned(source: Checkpoint, written: Checkpoint, plan: TokenPlan) -> None:

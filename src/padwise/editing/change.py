@@ -7,7 +7,7 @@ from padwise.errors import ModelError
 
 
 @dataclass(frozen=True)
-class Change:
+class FileChange:
     file: str
     key: str
     before: Any  # None if the key is new

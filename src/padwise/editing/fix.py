@@ -20,7 +20,7 @@ from padwise.audit.report.report import Report
 from padwise.audit.rules.registry import RULES, require_known
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.reading import read_with_original
-from padwise.editing.change import CannotEdit, Change
+from padwise.editing.change import CannotEdit, FileChange
 from padwise.editing.folder.draft import FolderDraft
 from padwise.editing.folder.edits import edit_folder
 from padwise.editing.gguf.draft import GgufDraft
@@ -40,11 +40,11 @@ _SLOW_RULES = [rule.name for rule in RULES if rule.is_slow]
 class Fixed:
     finding: Finding
     is_safe: bool
-    changes: tuple[Change, ...]
+    changes: tuple[FileChange, ...]
 
 
 @dataclass(frozen=True)
-class Repair:
+class FixResult:
     """What `fix` did, or would do.
 
     Attributes:
@@ -55,7 +55,7 @@ class Repair:
     """
 
     fixed: list[Fixed]
-    changes: list[Change]
+    changes: list[FileChange]
     refusals: dict[str, str]
     report: Report
 
@@ -73,7 +73,7 @@ def fix(
     ignore: Collection[str] = (),
     overwrite: bool = False,
     **options: Unpack[ModelOptions],
-) -> Repair:
+) -> FixResult:
     """Write a repaired copy of a model. Its own files are never changed.
 
     >>> [(change.key, change.after) for change in fix("openai-community/gpt2").changes]
@@ -122,7 +122,7 @@ def fix(
             report = recheck(draft.checkpoint, ignore=[*ignore, *(["weights-do-not-fit"] if is_stale else [])])
     left = {finding.rule for finding in report.findings}
     refusals = {rule: reason for rule, reason in refusals.items() if rule in left}
-    return Repair(
+    return FixResult(
         fixed, list(draft.changes), refusals, replace(report, model=str(target or source.name), _known_paths=None)
     )
 

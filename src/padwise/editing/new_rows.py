@@ -24,7 +24,7 @@ def start_rows(embeddings: Embeddings, ids: Sequence[int], tokens: int, starts: 
     """
     inputs = [*embeddings.inputs, *(() if embeddings.own_head else embeddings.heads)]
     started = {}
-    for table in (*embeddings.inputs, *embeddings.heads, *embeddings.biases):
+    for table in embeddings.tables:
         mean, std = table.mean_and_std(tokens)
         started[table.name] = rows = np.empty((len(ids), *mean.shape), np.float32)
         for index, token_id in enumerate(ids):

@@ -14,7 +14,7 @@ from padwise.editing.change import CannotEdit
 from padwise.errors import PadwiseError, PadwiseWarning
 
 
-def require_usable(tokens: Sequence[str]) -> None:
+def require_valid_tokens(tokens: Sequence[str]) -> None:
     for token in tokens:
         if not isinstance(token, str) or not token.strip():
             raise PadwiseError(f"The token {token!r} is empty, or is no text. Give one such as '<|tool|>'.")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.damage import damaged_files
+from padwise.checkpoint.files import unreadable_error
 from padwise.checkpoint.reading import require_usable
 from padwise.errors import ModelError
 from padwise.locations.reports import is_report
@@ -23,7 +24,7 @@ def require_whole(source: Checkpoint) -> None:
     """Refuse a model with a broken file, since an edit that was made around it could be wrong."""
     require_usable(source)
     for file, reason in damaged_files(source).items():
-        raise ModelError(f"{source.name}: {file} cannot be read: {reason}. Repair it, or download it again.")
+        raise unreadable_error(source.name, file, reason)
 
 
 def inputs_of(source: Checkpoint, template: str | os.PathLike[str] | None) -> list[Path]:

@@ -7,15 +7,15 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
-from padwise.editing.change import Change
-from padwise.editing.fix import Repair
+from padwise.editing.change import FileChange
+from padwise.editing.fix import FixResult
 from padwise.terminal import SEVERITY_STYLES, cell, grid, heading
 from padwise.wording import count
 
 _LONGEST = 400
 
 
-def repair_report(repair: Repair, *, is_written: bool) -> Iterator[RenderableType]:
+def repair_report(repair: FixResult, *, is_written: bool) -> Iterator[RenderableType]:
     yield cell(repair.report.model, "bold")
     if first := repair.changes[: len(repair.changes) - sum(len(each.changes) for each in repair.fixed)]:
         yield from (heading("Tokenizer", "as it was given"), _edits(first))
@@ -38,7 +38,7 @@ def repair_report(repair: Repair, *, is_written: bool) -> Iterator[RenderableTyp
     yield cell(f"{done}; {'the copy is written' if is_written else 'nothing was written'}.", "bold")
 
 
-def _edits(changes: Sequence[Change]) -> RenderableType:
+def _edits(changes: Sequence[FileChange]) -> RenderableType:
     lines = []
     for change in changes:
         before, after = change.before, change.after

@@ -8,7 +8,7 @@ from padwise.audit.measure.model.untrained import surely, untrained_outputs, unt
 from padwise.checkpoint.checkpoint import ROLES, Checkpoint
 from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.editing.new_rows import Start
-from padwise.editing.new_tokens import next_ids, require_free_role, require_usable
+from padwise.editing.new_tokens import next_ids, require_free_role, require_valid_tokens
 from padwise.encoding.frame import Frame
 from padwise.errors import PadwiseError, PadwiseWarning, require_one_of
 
@@ -26,7 +26,7 @@ def plan_tokens(
 ) -> TokenPlan:
     checkpoint.require_backend()
     spec = build_spec(checkpoint)
-    require_usable(tokens)
+    require_valid_tokens(tokens)
     if not tokens and not reinit:
         raise PadwiseError("No token was given. Name one, such as '<|tool|>'.")
     if (reinit or likes) and checkpoint.embeddings is None:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection
 
-from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.chat.matching import any_of, is_marker
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
@@ -35,7 +34,7 @@ class ControlTokens:
         allowed = _allowed(allow, self.ids.keys() | as_text, checkpoint.added_tokens.keys() | as_text)
         self.barred_everywhere = any_of(special - allowed)
         self.barred_from_users = any_of(self.ids.keys() - allowed)
-        of_replies = checkpoint.chat.reply_markers if isinstance(checkpoint.chat, ChatFormat) else set()
+        of_replies = checkpoint.chat_format.reply_markers if checkpoint.chat_format else set()
         self._unprotected = sorted(as_text - of_replies - allowed)
 
     def unprotected_in(self, annotated: AnnotatedText) -> dict[str, str]:

@@ -6,10 +6,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
 
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-)
-from padwise.checkpoint.chat.format import ChatFormat
+from padwise.batch_keys import IGNORE_INDEX
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.annotated_text import AnnotatedText
@@ -71,8 +68,8 @@ class RecordEncoder:
         self._chat: ChatRenderer | str = (
             "it is a chat, and the model has no chat template. Give one with --chat-template"
         )
-        if checkpoint.template and isinstance(checkpoint.chat, ChatFormat):
-            self._chat = chat_renderer(checkpoint.template, checkpoint.chat, self.control, checkpoint, spec)
+        if checkpoint.template and checkpoint.chat_format:
+            self._chat = chat_renderer(checkpoint.template, checkpoint.chat_format, self.control, checkpoint, spec)
         elif checkpoint.template:
             self._chat = str(checkpoint.chat)
 
@@ -271,7 +268,7 @@ class RecordEncoder:
         last = tokens.locate(max(len(annotated.text.rstrip()) - 1, 0))[0] if annotated.text[-1:].isspace() else -1
         needs_no_ending = plan.form is Form.PASSAGE or eos in (ids[-1:], ids[last : last + 1])
         suffix = [] if needs_no_ending else self.frame.suffix or eos
-        labels = None if annotated.trained is None else self._labels(annotated, tokens, ids, len(prefix))
+        labels = self._labels(annotated, tokens, ids, len(prefix))
         ids[:0] = prefix  # in place, since the list may be long
         ids += suffix
         if labels is None:
@@ -281,7 +278,7 @@ class RecordEncoder:
 
     def _chat_example(self, plan: Plan, tokens: Tokens) -> Example:
         annotated, prefix, ids = plan.texts[0], self._forgotten_bos(tokens), tokens.ids
-        labels = None if annotated.trained is None else self._labels(annotated, tokens, ids, len(prefix))
+        labels = self._labels(annotated, tokens, ids, len(prefix))
         ids[:0] = prefix
         return Example(ids, labels=labels)
 
@@ -290,10 +287,12 @@ class RecordEncoder:
         bos = self.spec.bos
         return [bos.id] if bos and self.frame.prefix == [bos.id] and bos.id not in chat.array else []
 
-    def _labels(self, annotated: AnnotatedText, tokens: Tokens, ids: list[int], shift: int) -> list[int]:
-        """For `ids`, once `shift` tokens are put before them."""
+    def _labels(self, annotated: AnnotatedText, tokens: Tokens, ids: list[int], shift: int) -> list[int] | None:
+        """Return the labels for `ids`, once `shift` tokens are put before them. Without `trained`, return None."""
+        if annotated.trained is None:
+            return None
         labels = [IGNORE_INDEX] * (shift + len(ids))
-        for start, end in annotated.trained or ():
+        for start, end in annotated.trained:
             first, starts_before = tokens.locate(start)
             last = sum(tokens.locate(end))  # with a token that the end cuts through
             # A header such as Phi's <|assistant|> swallows the spaces after it, the reply's among them.

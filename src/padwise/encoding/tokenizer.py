@@ -8,9 +8,7 @@ from typing import Any, Literal
 
 from typing_extensions import Unpack
 
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-)
+from padwise.batch_keys import IGNORE_INDEX
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.encoding.chat.losses import EARLIER_REASONING

@@ -9,7 +9,7 @@ from typing import Any
 
 from padwise.checkpoint.chat.form import ABSENT, CallForm, InlineReasoning, MessageForm, ReasoningForm
 from padwise.checkpoint.chat.matching import MARKER_SHAPE
-from padwise.checkpoint.chat.template import ChatTemplate
+from padwise.checkpoint.chat.template import ChatTemplate, unless_refused
 from padwise.errors import TemplateError, TemplateTimeoutError
 from padwise.messages.message import REASONING, Message, Repair
 
@@ -53,12 +53,9 @@ class FittedTemplate:
 
     def render(self, messages: Sequence[Message], tools: Any = None, prompt: bool = False) -> str:
         """Empty where the template refuses this chat, as many do with system messages or tools."""
-        try:
-            return self.render_or_raise(messages, tools, prompt) if messages else ""
-        except TemplateTimeoutError:
-            raise
-        except TemplateError:
+        if not messages:
             return ""
+        return unless_refused(lambda: self.render_or_raise(messages, tools, prompt)) or ""
 
     def answer(self, *messages: Message) -> str:
         """What the template writes for these messages, after a question and with a tool on offer."""

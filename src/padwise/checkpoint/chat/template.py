@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jinja2
 from jinja2 import nodes
@@ -19,6 +19,7 @@ from padwise.transformers_compat import template_environment
 MAX_SECONDS = 5.0
 MAX_CHARACTERS = 64 * 2**20
 
+_Result = TypeVar("_Result")
 _DEADLINE = "padwise deadline"  # not an identifier, so no template can set it
 _LOOP_COUNTERS = {"first", "last", "index", "index0"}
 _DICT_ATTRIBUTES = frozenset(dir(dict))
@@ -67,6 +68,16 @@ class ChatTemplate:
             raise TemplateError("the chat template never ends: it recurses without limit") from error
         except Exception as error:  # a template can raise whatever Python can
             raise TemplateError(f"the chat template raised: {first_line(error)}") from error
+
+
+def unless_refused(render: Callable[[], _Result]) -> _Result | None:
+    """Return what `render` gives, or None if the template refuses the chat. A timeout is no refusal, and is raised."""
+    try:
+        return render()
+    except TemplateTimeoutError:
+        raise
+    except TemplateError:
+        return None
 
 
 @lru_cache(maxsize=32)

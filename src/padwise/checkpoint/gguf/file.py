@@ -79,9 +79,8 @@ class Gguf:
         """The value that config.json would give under `name`, or None; and its key here."""
         family = self.metadata.get(Keys.General.ARCHITECTURE)
         if name == "vocab_size":
-            return next(
-                (len(each) for each in self.tables if each.name == "token_embd.weight"), len(self.tokens)
-            ), TOKENS
+            rows = (len(each) for each in self.tables if each.name == "token_embd.weight")
+            return next(rows, len(self.tokens)), TOKENS
         if name == "is_encoder_decoder":
             return f"{family}.decoder_start_token_id" in self.metadata, ""
         own = {"max_position_embeddings": "context_length"}.get(name, name)

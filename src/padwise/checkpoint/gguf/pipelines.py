@@ -3,7 +3,7 @@
 transformers' own converters are not used: they give other ids, which change from one of its versions to the next.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from gguf import TokenType
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
@@ -16,11 +16,6 @@ from padwise.checkpoint.gguf.vocabulary import Vocabulary
 _LONGEST_WORD = 2000  # llama.cpp has no limit, but WordPiece's time grows with the cube of a word's length
 _CHINESE = code_points("3400-4DBF 4E00-9FFF F900-FAFF 20000-2A6DF 2A700-2B81F 2B920-2CEAF 2F800-2FA1F")
 _HANGUL_START, _HANGUL_LEADS, _SYLLABLES_TO_A_LEAD = 0xAC00, 19, 588
-
-
-def bare_pipeline(vocabulary: Vocabulary) -> Tokenizer:
-    """A pipeline with no added tokens and no post-processor, for one of `KINDS`."""
-    return KINDS[vocabulary.kind](vocabulary)
 
 
 def _bpe(vocabulary: Vocabulary) -> Tokenizer:
@@ -161,19 +156,20 @@ def _piece_decoder(has_prefix: bool) -> decoders.Decoder:
 
 def _assembled(
     model: models.Model,
-    normalising: Iterable[normalizers.Normalizer],
-    splitting: Iterable[pre_tokenizers.PreTokenizer],
+    normalising: list[normalizers.Normalizer],
+    splitting: list[pre_tokenizers.PreTokenizer],
     decoder: decoders.Decoder,
 ) -> Tokenizer:
     pipeline = Tokenizer(model)
-    if normalising := list(normalising):
+    if normalising:
         pipeline.normalizer = normalizers.Sequence(normalising)
-    if splitting := list(splitting):
+    if splitting:
         pipeline.pre_tokenizer = pre_tokenizers.Sequence(splitting)
     pipeline.decoder = decoder
     return pipeline
 
 
+# Each builds a pipeline with no added tokens and no post-processor.
 KINDS: dict[str, Callable[[Vocabulary], Tokenizer]] = {
     **dict.fromkeys(("gpt2", "gemma4", "whitespace"), _bpe),
     "llama": _sentencepiece_bpe,

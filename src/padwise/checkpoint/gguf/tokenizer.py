@@ -7,7 +7,7 @@ from tokenizers import AddedToken, Tokenizer, processors
 
 from padwise.checkpoint.gguf.file import Gguf
 from padwise.checkpoint.gguf.obstacles import obstacle
-from padwise.checkpoint.gguf.pipelines import bare_pipeline
+from padwise.checkpoint.gguf.pipelines import KINDS
 from padwise.checkpoint.gguf.vocabulary import Vocabulary
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.errors import ModelError, first_line
@@ -25,7 +25,7 @@ def gguf_tokenizer(gguf: Gguf) -> "PreTrainedTokenizerBase":
         raise ModelError(found.reason)
     try:
         with quiet_transformers():
-            backend = bare_pipeline(vocabulary)
+            backend = KINDS[vocabulary.kind](vocabulary)
             backend.add_tokens([_added_token(vocabulary, token_id) for token_id in vocabulary.added_tokens])
             backend.post_processor = _frame(vocabulary, backend)
             tokenizer = TokenizersBackend(tokenizer_object=backend)

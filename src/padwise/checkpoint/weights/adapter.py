@@ -1,7 +1,6 @@
 """A PEFT adapter: which model it changes, and which tokens' rows it trains or saves."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -51,9 +50,9 @@ class Adapter:
     def applied_to(self, of_base: Table | None, *, head: bool = False) -> Table | None:
         """The input's or the head's rows with this adapter loaded, leaving out a LoRA on them. None if unknown."""
         table = (self.saved_head if head else self.saved_input) or of_base
-        is_wanted = is_head if head else is_input
-        stored = (each for each in self.tables if each.name.endswith(_TOKEN_ROWS) and is_wanted(module_of(each.name)))
-        trained, ids = next(stored, None), self.token_indices(head=head)
+        stored = (each for each in self.tables if each.name.endswith(_TOKEN_ROWS))
+        trained = next((each for each in stored if _is_table(module_of(each.name), head)), None)
+        ids = self.token_indices(head=head)
         if table is None or table.read is None or trained is None or trained.read is None:
             return table
         rows = trained[:].reshape(-1, trained.shape[-1])
@@ -64,15 +63,15 @@ class Adapter:
         """The tokens whose own rows it trains."""
         indices = self.config.get("trainable_token_indices") or self.config.get("token_indices") or {}
         by_module = indices if isinstance(indices, dict) else {"embed_tokens": indices}
-        is_wanted = is_head if head else is_input
-        return [each for name, ids in by_module.items() if is_wanted(name.rpartition(".")[2]) for each in ids]
+        return [each for name, ids in by_module.items() if _is_table(name, head) for each in ids]
 
     def has_lora_on(self, *, head: bool = False) -> bool:
         targets = [] if "token_indices" in self.config else self.config.get("target_modules") or []
-        return _names_table(re.findall(r"\w+", targets) if isinstance(targets, str) else targets, head=head)
+        names = re.findall(r"\w+", targets) if isinstance(targets, str) else targets
+        return any(_is_table(name, head) for name in names)
 
     def trains_whole(self, *, head: bool = False) -> bool:
-        return _names_table(self.config.get("modules_to_save") or [], head=head)
+        return any(_is_table(name, head) for name in self.config.get("modules_to_save") or [])
 
     def find_base(self, *, with_code: bool) -> ModelFiles:
         if CONFIG in self.files.paths and weight_files(self.files):
@@ -92,5 +91,6 @@ class Adapter:
         return token_id in self.token_indices(head=head) or self.has_lora_on(head=head) or self.trains_whole(head=head)
 
 
-def _names_table(modules: Iterable[str], *, head: bool) -> bool:
-    return any((is_head if head else is_input)(name.rpartition(".")[2]) for name in modules)
+def _is_table(module: str, head: bool) -> bool:
+    name = module.rpartition(".")[2]
+    return is_head(name) if head else is_input(name)

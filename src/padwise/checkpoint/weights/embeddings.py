@@ -28,6 +28,11 @@ class Embeddings:
         return self.inputs[0]
 
     @property
+    def tables(self) -> tuple[Table, ...]:
+        """The tensors that get a new row for each new token."""
+        return (*self.inputs, *self.heads, *self.biases)
+
+    @property
     def own_head(self) -> Table | None:
         """The output head, if it is stored and is no copy of the input."""
         return next((head for head in self.heads if not are_equal(head, self.input)), None)

@@ -27,7 +27,7 @@ from padwise.checkpoint.json_text import with_value
 from padwise.checkpoint.loading import SMALL_FILE_SUFFIXES
 from padwise.checkpoint.reading import read_available
 from padwise.checkpoint.weights.shards import weight_files
-from padwise.editing.change import CannotEdit, Change
+from padwise.editing.change import CannotEdit, FileChange
 from padwise.editing.folder.shards import copy_with_rows
 from padwise.editing.new_rows import Start, start_rows
 from padwise.editing.source import files_under
@@ -45,18 +45,18 @@ class FolderDraft:
     texts: Mapping[str, str] = field(default_factory=dict)  # those that were edited or are new
     fresh_ids: tuple[int, ...] = ()  # the rows to start anew
     starts: Mapping[int, Start] = field(default_factory=dict)
-    changes: tuple[Change, ...] = ()
+    changes: tuple[FileChange, ...] = ()
 
     @staticmethod
     def of(source: Checkpoint, scratch: Path) -> "FolderDraft":
         """With the tokenizer and the template that the user gave in place of the model's own."""
-        own, given = (source.adapter or source).files, source.tokenizer_files
+        own, given = source.named_files, source.tokenizer_files
         is_replaced = given is not own and given is not source.files
         paths = {name: path for name, path in own.paths.items() if not (is_replaced and name in own.tokenizer_names)}
         paths |= {name: path for name, path in given.paths.items() if is_replaced and name in given.tokenizer_names}
         swapped = sorted(name for name in own.paths.keys() | paths.keys() if own.paths.get(name) != paths.get(name))
         changes = [
-            Change(n, "", *(str(each[n]) if n in each else None for each in (own.paths, paths))) for n in swapped
+            FileChange(n, "", *(str(each[n]) if n in each else None for each in (own.paths, paths))) for n in swapped
         ]
         draft = FolderDraft(source, scratch, {**_small_files_below(own), **paths}, changes=tuple(changes))
         if source.given_template is not None:
@@ -74,9 +74,9 @@ class FolderDraft:
         """Read the copy as transformers will, except that its weights are still the old ones."""
         stage = Path(tempfile.mkdtemp(dir=self.scratch))
         self._put(stage, {name: p for name, p in self.paths.items() if name.endswith(SMALL_FILE_SUFFIXES)})
-        files = find_files(stage)
-        files = replace(files, name=self._own.name, paths={**self.paths, **files.paths}, commit=self._own.commit)
-        base = self.source.files if self._own is not self.source.files else None
+        files, own = find_files(stage), self.source.named_files
+        files = replace(files, name=own.name, paths={**self.paths, **files.paths}, commit=own.commit)
+        base = self.source.files if self.has_separate_base else None
         staged = read_available(files, trust_remote_code=self.source.trust_remote_code, base=base)
         return staged if self.source.reads_weights else staged.without_weights()
 
@@ -84,6 +84,11 @@ class FolderDraft:
     def weights(self) -> Checkpoint:
         """The source, with a hub model's weights downloaded."""
         return self.source.with_weights()
+
+    @property
+    def has_separate_base(self) -> bool:
+        """Whether this is an adapter whose base is in another folder, which is not copied."""
+        return self.source.named_files is not self.source.files
 
     def has(self, file: str) -> bool:
         return file in self.texts or file in self.paths
@@ -105,18 +110,18 @@ class FolderDraft:
 
     def set_path(self, file: str, path: Sequence[str], before: Any, value: Any) -> "FolderDraft":
         texts = {**self.texts, file: with_value(self._text(file), path, value)}
-        return replace(self, texts=texts, changes=(*self.changes, Change(file, ".".join(path), before, value)))
+        return replace(self, texts=texts, changes=(*self.changes, FileChange(file, ".".join(path), before, value)))
 
     def with_template(self, text: str, tool_text: str | None = None) -> "FolderDraft":
         self._require_own(TEMPLATE_FILE)
         texts = {TEMPLATE_FILE: text} | ({_TOOL_TEMPLATE_FILE: tool_text} if tool_text else {})
-        changes = [Change(file, "", None, each) for file, each in texts.items()]
+        changes = [FileChange(file, "", None, each) for file, each in texts.items()]
         draft = replace(self, texts={**self.texts, **texts}, changes=(*self.changes, *changes))
         has_copy = "chat_template" in draft.document(TOKENIZER_CONFIG)
         return draft.set(TOKENIZER_CONFIG, "chat_template", text) if has_copy else draft
 
     def with_files(self, paths: Mapping[str, Path]) -> "FolderDraft":
-        changes = [Change(name, "", None, f"a copy of {path}") for name, path in paths.items()]
+        changes = [FileChange(name, "", None, f"a copy of {path}") for name, path in paths.items()]
         texts = {name: text for name, text in self.texts.items() if name not in paths}
         return replace(self, paths={**self.paths, **paths}, texts=texts, changes=(*self.changes, *changes))
 
@@ -128,10 +133,6 @@ class FolderDraft:
             message = f"{', '.join(stale)}: copied without the new rows. Convert the model again, or delete that."
             warnings.warn(message, PadwiseWarning, stacklevel=3)
 
-    @property
-    def _own(self) -> ModelFiles:
-        return (self.source.adapter or self.source).files
-
     def _text(self, file: str) -> str:
         if file in self.texts:
             return self.texts[file]
@@ -140,14 +141,14 @@ class FolderDraft:
         return str(self.checkpoint.require_backend().to_str(pretty=True)) if file == TOKENIZER_JSON else "{}\n"
 
     def _require_own(self, file: str) -> None:
-        if self._own is not self.source.files:
+        if self.has_separate_base:
             has_tokenizer = self.source.tokenizer_files is not self.source.files
             if file in (CONFIG, GENERATION_CONFIG) or not has_tokenizer:
                 raise CannotEdit(f"{file} belongs to the base model, {self.source.files.name}. Edit that.")
 
     def _other_files(self) -> dict[str, Path]:
         """Find the files in subfolders, and a hub model's files that were not yet downloaded."""
-        own = self._own
+        own = self.source.named_files
         if own.folder is None:
             return {}
         if own.commit is None:
@@ -178,7 +179,7 @@ class FolderDraft:
         files, embeddings = self.weights.files, self.weights.embeddings
         assert embeddings is not None
         rows = start_rows(embeddings, self.fresh_ids, self.source.token_count or len(embeddings.input), self.starts)
-        shards = {table.file for table in (*embeddings.inputs, *embeddings.heads, *embeddings.biases) if table.file}
+        shards = {table.file for table in embeddings.tables if table.file}
         for name in shards:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
         added = [copy_with_rows(files.paths[name], folder / name, self.fresh_ids, rows) for name in shards]

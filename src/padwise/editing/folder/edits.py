@@ -29,14 +29,16 @@ from padwise.checkpoint.files import (
 from padwise.checkpoint.settings import config_setting, ids_in
 from padwise.checkpoint.spec import build_spec
 from padwise.checkpoint.stops import configured_stop_ids
-from padwise.editing.change import CannotEdit, Change
+from padwise.editing.change import CannotEdit, FileChange
 from padwise.editing.folder.draft import WEIGHT_SUFFIXES, FolderDraft
 from padwise.editing.new_rows import Start, require_editable
 from padwise.editing.new_tokens import next_ids, require_free_role
+from padwise.editing.token_plan import TokenPlan
 from padwise.errors import PadwiseWarning
 
 _WHOLE = {"single_word": False, "normalized": False}
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_SPECIAL = {**dict.fromkeys(_FLAGS, False), "special": True}  # the flags of a new special token
 _EXTRA_KEYS = ("additional_special_tokens", "extra_special_tokens")
 
 
@@ -60,15 +62,23 @@ def edit_folder(draft: FolderDraft, edit: Edit) -> FolderDraft:
             return _start_afresh(draft, range(build_spec(draft.checkpoint).embedding_rows or 0, rows), {})
         case AddToken(token, role):
             ids = next_ids(draft.checkpoint, [token])
-            return give_role(with_rows(declare(draft, ids), list(ids.values()), {}), role, token)
+            return add_in_folder(draft, TokenPlan(ids, new=ids, roles={role: token}, starts={}))
     raise CannotEdit("Only a GGUF file has token types.")
 
 
-def declare(draft: FolderDraft, ids: Mapping[str, int]) -> FolderDraft:
+def add_in_folder(draft: FolderDraft, plan: TokenPlan) -> FolderDraft:
+    """Add a plan's tokens to the tokenizer's files, start their rows, and give them their roles."""
+    draft = _with_rows(_declare(draft, plan.new) if plan.new else draft, list(plan.ids.values()), plan.starts)
+    for role, token in plan.roles.items():
+        draft = _give_role(draft, role, token)
+    return draft
+
+
+def _declare(draft: FolderDraft, ids: Mapping[str, int]) -> FolderDraft:
     """Add special tokens to the tokenizer's files."""
     # Ids follow from the order in a file, so it must also list any earlier token that only another file has.
     entries = {i: _entry(token) for i, token in draft.checkpoint.require_tokenizer().added_tokens_decoder.items()}
-    entries |= {i: {"content": text, **dict.fromkeys(_FLAGS, False), "special": True} for text, i in ids.items()}
+    entries |= {i: {"content": text, **_SPECIAL} for text, i in ids.items()}
     entries = dict(sorted(entries.items()))
     if draft.has(TOKENIZER_JSON):
         saved = draft.document(TOKENIZER_JSON)
@@ -94,7 +104,7 @@ def declare(draft: FolderDraft, ids: Mapping[str, int]) -> FolderDraft:
     return draft
 
 
-def give_role(draft: FolderDraft, role: str, token: str) -> FolderDraft:
+def _give_role(draft: FolderDraft, role: str, token: str) -> FolderDraft:
     """In the tokenizer and in the model's configs. A new EOS joins the stop ids."""
     token_id = draft.checkpoint.added_tokens[token].id
     if role == "eos" and build_spec(draft.checkpoint).architecture.generates:
@@ -102,7 +112,7 @@ def give_role(draft: FolderDraft, role: str, token: str) -> FolderDraft:
     return _write_role_id(_name_role(draft, role, token), role, token_id)
 
 
-def with_rows(draft: FolderDraft, ids: Sequence[int], starts: Mapping[int, Start]) -> FolderDraft:
+def _with_rows(draft: FolderDraft, ids: Sequence[int], starts: Mapping[int, Start]) -> FolderDraft:
     """Rows for new tokens. A tokenizer without a model needs none, and a model without weights needs spare ones."""
     source = draft.weights
     rows = build_spec(source).embedding_rows
@@ -118,7 +128,7 @@ def with_rows(draft: FolderDraft, ids: Sequence[int], starts: Mapping[int, Start
 
 def _start_afresh(draft: FolderDraft, ids: Sequence[int], starts: Mapping[int, Start]) -> FolderDraft:
     """Give these ids new rows: spare ones, or else more."""
-    if draft.source.adapter and draft.source.adapter.files is not draft.source.files:
+    if draft.has_separate_base:
         raise CannotEdit(f"The rows belong to the base model, {draft.source.files.name}. Edit that, or merge the two.")
     if (embeddings := draft.weights.embeddings) is None:
         raise CannotEdit(
@@ -138,8 +148,10 @@ def _start_afresh(draft: FolderDraft, ids: Sequence[int], starts: Mapping[int, S
         draft = draft.set(CONFIG, key, rows)
     new = {*ids, *range(present, rows)}
     changes = [
-        Change(table.file or "", table.name, f"{present:,} rows", f"{rows:,} rows, {len(new):,} of them started anew")
-        for table in (*embeddings.inputs, *embeddings.heads, *embeddings.biases)
+        FileChange(
+            table.file or "", table.name, f"{present:,} rows", f"{rows:,} rows, {len(new):,} of them started anew"
+        )
+        for table in embeddings.tables
     ]
     fresh = tuple(sorted({*draft.fresh_ids, *new}))
     return replace(draft, fresh_ids=fresh, starts={**draft.starts, **starts}, changes=(*draft.changes, *changes))
@@ -190,7 +202,7 @@ def _match_whole(draft: FolderDraft, token: str) -> FolderDraft:
         return entry | _WHOLE if isinstance(entry, dict) and entry.get("content") == token else entry
 
     token_id = draft.checkpoint.id_of(token)
-    fresh = {"content": token, **dict.fromkeys(_FLAGS, False), "special": True}
+    fresh = {"content": token, **_SPECIAL}
     if (decoder := draft.document(TOKENIZER_CONFIG).get("added_tokens_decoder")) is not None:
         draft = draft.set(
             TOKENIZER_CONFIG, f"added_tokens_decoder.{token_id}", mended(decoder.get(str(token_id), fresh))

@@ -14,7 +14,7 @@ from padwise.audit.fixes import AddStop, Edit, Retype, SetKey, SetRole, SetRoleI
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.gguf.file import ROLE_KEYS, STOP_KEYS, TEMPLATE, TYPES, Gguf
 from padwise.checkpoint.reading import read_checkpoint
-from padwise.editing.change import CannotEdit, Change
+from padwise.editing.change import CannotEdit, FileChange
 
 _FIRST_PART = re.compile(r"-00001(-of-\d{5}\.gguf)$")
 _COUNT_OF_KEYS = 16  # its offset, after the magic number, the version and the count of tensors
@@ -24,7 +24,7 @@ _VALUE_TYPES = {bool: "BOOL", int: "UINT32", str: "STRING", list: "ARRAY"}
 @dataclass(frozen=True)
 class GgufDraft:
     gguf: Gguf
-    changes: tuple[Change, ...] = ()
+    changes: tuple[FileChange, ...] = ()
     keys: tuple[str, ...] = ()  # those that were set
 
     @staticmethod
@@ -67,7 +67,7 @@ class GgufDraft:
                 raise CannotEdit("A GGUF file has three keys for stop ids, and all are taken. Stop on it by its text.")
             case Retype(token_id, kind):
                 types = list(self.gguf.types)
-                change = Change(self.gguf.path.name, f"{TYPES}[{token_id}]", types[token_id], kind)
+                change = FileChange(self.gguf.path.name, f"{TYPES}[{token_id}]", types[token_id], kind)
                 types[token_id] = kind
                 return replace(self._set(TYPES, types), changes=(*self.changes, change))
         raise CannotEdit("That cannot be done in a GGUF file's metadata. Fix the original, and convert it again.")
@@ -91,7 +91,7 @@ class GgufDraft:
         before, value_type = self.gguf.metadata.get(key), _VALUE_TYPES[type(value)]
         if before == value and self.gguf.value_types.get(key) == value_type:
             return self
-        change = Change(self.gguf.path.name, key, before, value)
+        change = FileChange(self.gguf.path.name, key, before, value)
         gguf = replace(
             self.gguf,
             metadata={**self.gguf.metadata, key: value},

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from padwise.editing.new_tokens import require_usable
+from padwise.editing.new_tokens import require_valid_tokens
 from padwise.errors import PadwiseError
 
 _CHATML = """\
@@ -54,7 +54,7 @@ class Preset:
 
     def adjusted(self, special_tokens: Sequence[str], reserve: int, token_ids: Mapping[str, int]) -> "Preset":
         extra = [*special_tokens, *(f"<|reserved_{number}|>" for number in range(reserve))]
-        require_usable(extra)
+        require_valid_tokens(extra)
         for token in set(extra) & set(self.specials):
             raise PadwiseError(f"The preset has {token} already. Leave it out.")
         grown = replace(self, tokens=(*self.tokens, *extra))

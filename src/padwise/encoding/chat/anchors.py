@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from padwise.checkpoint.chat.matching import shared_length
+from padwise.checkpoint.chat.template import unless_refused
 from padwise.encoding.annotated_text import SECRET
-from padwise.errors import TemplateError, TemplateTimeoutError
+from padwise.errors import TemplateError
 from padwise.messages.message import Message, is_text_part, text_of
 
 Render = Callable[[Sequence[Message]], str]
@@ -73,6 +74,7 @@ def _find_alone(render: Render, messages: Sequence[Message], place: Place, text:
 
 
 def render_tagged(render: Render, messages: Sequence[Message], places: Sequence[Place]) -> str | None:
+    """Render the chat with a tag at each of `places`. Return None if the template refuses that."""
     tagged = list(messages)
     for place in places:
         message = tagged[place.message]
@@ -81,12 +83,7 @@ def render_tagged(render: Render, messages: Sequence[Message], places: Sequence[
             tagged[place.message] = {**message, "tool_calls": [*earlier, _tag_call(last, place.tag)]}
         else:
             tagged[place.message] = {**message, "content": _tag_content(message.get("content") or "", place.tag)}
-    try:
-        return render(tagged)
-    except TemplateTimeoutError:
-        raise
-    except TemplateError:
-        return None
+    return unless_refused(lambda: render(tagged))
 
 
 def _tag_call(call: Mapping[str, Any], tag: str) -> Mapping[str, Any]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from padwise.checkpoint.chat.form import InlineReasoning
 from padwise.checkpoint.chat.tracing import joined, traced
 from padwise.encoding.annotated_text import SECRET, Span
-from padwise.encoding.chat.losses import Kind, Piece
+from padwise.encoding.chat.losses import ContentPiece, Kind
 from padwise.encoding.control import ControlTokens
 from padwise.messages.message import REASONING_NAMES, Message, is_text_part
 
@@ -59,7 +59,7 @@ class ControlTokenEscaper:
         self._control = control
         self._escaped: list[str] = []
         self.content: list[str] = []
-        self.pieces: list[Piece] = []  # a traced character's origin is an index into these
+        self.pieces: list[ContentPiece] = []  # a traced character's origin is an index into these
 
     def escape_message(self, message: Message, index: int) -> dict[str, Any]:
         escaped, reasoning = dict(message), None
@@ -147,7 +147,7 @@ class ControlTokenEscaper:
         edges = [0, *(edge for marker in markers for edge in marker), len(text)]
         text = traced(text, [(a, b, origins) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b])
         if owner.kind is not None:
-            self.pieces.append(Piece(owner.kind, owner.message, text))
+            self.pieces.append(ContentPiece(owner.kind, owner.message, text))
         return text
 
     def _placeholder(self, match: re.Match[str]) -> str:

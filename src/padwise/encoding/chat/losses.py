@@ -30,7 +30,7 @@ _PART_OF = {Kind.ARGUMENTS: Kind.CALL, Kind.PARAMETER: Kind.TOOL, Kind.DESCRIPTI
 _DRAWN_AS = {Kind.REASONING: "reasoning", Kind.CALL: "call", Kind.ARGUMENTS: "call"}
 
 
-class Piece(NamedTuple):
+class ContentPiece(NamedTuple):
     kind: Kind
     message: int | None
     text: str  # traced
@@ -48,7 +48,7 @@ class Dropped(NamedTuple):
         return "text beside tool calls" if "tool_calls" in message else f"{message['role']} messages"
 
 
-def losses_in(rendered: str, pieces: Sequence[Piece], message_count: int) -> set[Dropped]:
+def losses_in(rendered: str, pieces: Sequence[ContentPiece], message_count: int) -> set[Dropped]:
     """`rendered` is traced, and is of the first `message_count` messages. Whitespace is no loss."""
     written: dict[int, list[Span]] = defaultdict(list)
     for start, end, origins in runs_of(rendered):
@@ -59,21 +59,21 @@ def losses_in(rendered: str, pieces: Sequence[Piece], message_count: int) -> set
     return {loss for loss in losses if (loss.kind, loss.message) not in implied}
 
 
-def parts_in(rendered: str, pieces: Sequence[Piece]) -> list[tuple[Span, str]]:
+def parts_in(rendered: str, pieces: Sequence[ContentPiece]) -> list[tuple[Span, str]]:
     kinds = (
         ((start, end), pieces[max(origins)].kind) for start, end, origins in runs_of(rendered) if max(origins) >= 0
     )
     return [(span, _DRAWN_AS[kind]) for span, kind in kinds if kind in _DRAWN_AS]
 
 
-def thoughts_in(rendered: str, pieces: Sequence[Piece]) -> dict[int, int]:
+def thoughts_in(rendered: str, pieces: Sequence[ContentPiece]) -> dict[int, int]:
     """Where each message's reasoning starts."""
     starts = ((pieces[origins[0]], start) for start, _, origins in reversed(runs_of(rendered)) if origins[0] >= 0)
     return {piece.message or 0: start for piece, start in starts if piece.kind is Kind.REASONING}
 
 
 def _losses(
-    text: str, written: dict[int, list[Span]], pieces: Sequence[Piece], message_count: int
+    text: str, written: dict[int, list[Span]], pieces: Sequence[ContentPiece], message_count: int
 ) -> Iterator[Dropped]:
     for origin, piece in enumerate(pieces):
         spans = written.get(origin, [])

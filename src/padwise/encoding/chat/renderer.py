@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from padwise.checkpoint.chat.format import ChatFormat, learn_format
-from padwise.checkpoint.chat.template import ChatTemplate
+from padwise.checkpoint.chat.template import ChatTemplate, unless_refused
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
 from padwise.checkpoint.stops import configured_stop_ids
@@ -16,8 +16,8 @@ from padwise.encoding.chat.escaper import ControlTokenEscaper, is_switch, truste
 from padwise.encoding.chat.losses import EARLIER_REASONING, Dropped, Kind
 from padwise.encoding.chat.rendering import Rendering, TracedChat
 from padwise.encoding.chat.skeleton import TemplateSkeleton
-from padwise.encoding.chat.splitting import Part, split
-from padwise.encoding.chat.turns import Turn, TurnFinder
+from padwise.encoding.chat.splitting import ChatExample, split
+from padwise.encoding.chat.turns import AssistantTurn, TurnFinder
 from padwise.encoding.control import ControlTokens
 from padwise.errors import TemplateError, TemplateTimeoutError
 from padwise.messages.message import is_excluded
@@ -51,11 +51,7 @@ class ChatRenderer:
         switches = {name: value for name, value in variables.items() if is_switch(value)}
         if (key := tuple(switches.items())) not in self._by_switches:
             template = replace(self._template, variables={**self._template.variables, **switches})
-            try:
-                learned = learn_format(template, self._format.markers)
-            except TemplateTimeoutError:
-                raise
-            except TemplateError:
+            if (learned := unless_refused(partial(learn_format, template, self._format.markers))) is None:
                 return self  # the template needs the chat's other variables too
             if len(self._by_switches) == _MAX_SKELETONS:
                 self._by_switches.clear()
@@ -75,7 +71,9 @@ class ChatRenderer:
             is_past_limit = is_too_long and (lambda text: is_too_long(traced.escaper.restore(text)[0]))
             messages = {turn.message for turn in trained}
             parts = split(traced, whole, messages, partial(self._can_be_kept, chat), is_past_limit)
-        return [self._annotated(chat, traced.escaper, part, may_split) for part in parts or [Part(whole, trained)]]
+        return [
+            self._annotated(chat, traced.escaper, part, may_split) for part in parts or [ChatExample(whole, trained)]
+        ]
 
     def _render_plain(self, chat: Chat, *, needs_real_ends: bool) -> AnnotatedText | None:
         """The quick way, for a chat of texts alone that the template writes whole into its usual skeleton."""
@@ -112,7 +110,7 @@ class ChatRenderer:
             return True
         return ("tool_calls" in chat.messages[loss.message or 0]) in self._form.reasoning
 
-    def _annotated(self, chat: Chat, escaper: ControlTokenEscaper, part: Part, is_split: bool) -> AnnotatedText:
+    def _annotated(self, chat: Chat, escaper: ControlTokenEscaper, part: ChatExample, is_split: bool) -> AnnotatedText:
         rendering, trained, skipped_turns = part
         text, spelled, moved = escaper.restore(rendering.text)
         lost: dict[bool, set[str]] = {True: set(), False: set()}  # by whether all of the piece is gone
@@ -151,7 +149,7 @@ def chat_renderer(
     return ChatRenderer(template, chat, control, TurnFinder(chat, stops, stops_known=spec.stop_ids_known))
 
 
-def _trained_turns(chat: Chat, rendering: Rendering) -> list[Turn]:
+def _trained_turns(chat: Chat, rendering: Rendering) -> list[AssistantTurn]:
     return [
         turn
         for turn in rendering.turns or ()

@@ -14,7 +14,7 @@ from padwise.encoding.annotated_text import Span
 from padwise.encoding.chat.anchors import Place, find_anchors, places_of
 from padwise.encoding.chat.escaper import ControlTokenEscaper
 from padwise.encoding.chat.losses import Dropped, Kind, losses_in, parts_in, thoughts_in
-from padwise.encoding.chat.turns import Turn, TurnFinder
+from padwise.encoding.chat.turns import AssistantTurn, TurnFinder
 from padwise.encoding.control import ControlTokens
 from padwise.errors import TemplateError
 from padwise.messages.message import Message, text_of
@@ -26,20 +26,20 @@ class Rendering:
     """Its text still has the escaper's placeholders."""
 
     text: str
-    turns: Sequence[Turn] | None  # None for a prompt in which they cannot be found
+    turns: Sequence[AssistantTurn] | None  # None for a prompt in which they cannot be found
     anchors: Mapping[Place, int]
     forged: Sequence[Span] = ()  # control tokens that have a character of content in them
     losses: Collection[Dropped] = frozenset()
     parts: Sequence[tuple[Span, str]] = ()
 
-    def turns_of(self, message: int) -> list[Turn]:
+    def turns_of(self, message: int) -> list[AssistantTurn]:
         return self._by_message[0].get(message, [])
 
     def losses_of(self, message: int) -> list[Dropped]:
         return self._by_message[1].get(message, [])
 
     @cached_property
-    def _by_message(self) -> tuple[dict[int, list[Turn]], dict[int | None, list[Dropped]]]:
+    def _by_message(self) -> tuple[dict[int, list[AssistantTurn]], dict[int | None, list[Dropped]]]:
         turns, losses = defaultdict(list), defaultdict(list)
         for turn in self.turns or ():
             turns[turn.message].append(turn)

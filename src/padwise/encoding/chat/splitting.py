@@ -10,23 +10,22 @@ example trains, most such examples are never rendered.
 
 from collections.abc import Callable, Collection
 from functools import cache, partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
+from padwise.checkpoint.chat.template import unless_refused
 from padwise.encoding.annotated_text import Span
 from padwise.encoding.chat.losses import Dropped
 from padwise.encoding.chat.rendering import Rendering, TracedChat
-from padwise.encoding.chat.turns import Turn
-from padwise.errors import TemplateError, TemplateTimeoutError
+from padwise.encoding.chat.turns import AssistantTurn
 
-_Rendered = TypeVar("_Rendered")
 _FEW_TURNS = 32  # which are all rendered, so that their lengths can be reported
 
 
-class Part(NamedTuple):
+class ChatExample(NamedTuple):
     """One example of a chat."""
 
     rendering: Rendering
-    trained: list[Turn]
+    trained: list[AssistantTurn]
     skipped_turns: int = 0  # earlier ones that start past the length limit, and got no example
 
 
@@ -36,20 +35,21 @@ def split(
     trained: Collection[int],
     can_be_kept: Callable[[Dropped], bool],
     is_too_long: Callable[[str], bool] | None = None,
-) -> list[Part] | None:
+) -> list[ChatExample] | None:
     """Split a chat for the messages in `trained`, in the chat's order. Return None if no turn would gain by it.
 
     A turn may be skipped if `is_too_long` holds for the text before it.
     """
 
+    # A template may refuse the start of a chat that it takes whole, such as a greeting before any question.
     @cache
     def ending_with(message: int) -> Rendering:
-        rendering = _unless_refused(partial(chat.render, message + 1))
+        rendering = unless_refused(partial(chat.render, message + 1))
         return rendering if rendering and rendering.turns_of(message) else whole
 
     @cache
     def served_before(message: int) -> str | None:
-        return _unless_refused(partial(chat.prompt_text, message))
+        return unless_refused(partial(chat.prompt_text, message))
 
     def flaws_of(rendering: Rendering, message: int) -> set[object]:
         flaws: set[object] = {loss for loss in rendering.losses_of(message) if can_be_kept(loss)}
@@ -81,7 +81,7 @@ def split(
 
     if all(is_whole(whole, message) for message in trained):
         return None
-    parts: list[Part] = []
+    parts: list[ChatExample] = []
     waiting = set(trained)
     while waiting:
         rendering = ending_with(last := max(waiting))
@@ -91,7 +91,9 @@ def split(
         waiting.difference_update(skipped)
         earlier = waiting.intersection(turn.message for turn in rendering.turns or ()) - {last}
         taught = {last, *(each for each in earlier if is_whole(rendering, each) and is_as_served(rendering, each))}
-        parts.append(Part(rendering, [turn for turn in rendering.turns or () if turn.message in taught], len(skipped)))
+        parts.append(
+            ChatExample(rendering, [turn for turn in rendering.turns or () if turn.message in taught], len(skipped))
+        )
         waiting -= taught
     return parts[::-1]
 
@@ -101,17 +103,7 @@ def _text_before(message: int, rendering: Rendering) -> str:
     return rendering.text[: turns[0].context_end] if turns else ""
 
 
-def _unless_refused(render: Callable[[], _Rendered]) -> _Rendered | None:
-    """A template may refuse the start of a chat that it takes whole, such as a greeting before any question."""
-    try:
-        return render()
-    except TemplateTimeoutError:
-        raise
-    except TemplateError:
-        return None
-
-
-def _spliced(prompt: Rendering, answered: Rendering, turn: Turn) -> Rendering:
+def _spliced(prompt: Rendering, answered: Rendering, turn: AssistantTurn) -> Rendering:
     """The prompt, then the turn. Some templates take away from the prompt once they are given its answer.
 
     The two are joined where the prompt's last text ends in each.

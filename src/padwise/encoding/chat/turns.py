@@ -11,7 +11,7 @@ from padwise.errors import TemplateError
 from padwise.messages.message import Message, text_of
 
 
-class Turn(NamedTuple):
+class AssistantTurn(NamedTuple):
     """One message of the assistant's. It is two turns if the template writes its text after its calls' results."""
 
     message: int
@@ -42,13 +42,13 @@ class TurnFinder:
 
     def find(
         self, text: str, messages: Sequence[Message], anchors: Mapping[Place, int], thoughts: Mapping[int, int]
-    ) -> tuple[list[Turn], str]:
+    ) -> tuple[list[AssistantTurn], str]:
         """The turns, and the marker to append if the last turn lacks its end.
 
         `thoughts` says where the reasoning of a message starts.
         """
         ordered = sorted(anchors.items(), key=lambda item: item[1])
-        turns: list[Turn] = []
+        turns: list[AssistantTurn] = []
         at, previous_role, start, has_header, appended, runs_on = 0, "user", None, True, "", False
         for number, (place, anchor) in enumerate(ordered):
             message = messages[place.message]
@@ -77,7 +77,7 @@ class TurnFinder:
                 end = len(text) + len(appended)
             end = end or anchor
             has_real_end = runs_on or bool(appended) or text.endswith(self._real_ends[is_call], start, end)
-            turns.append(Turn(place.message, (start, end), at, has_header, has_real_end))
+            turns.append(AssistantTurn(place.message, (start, end), at, has_header, has_real_end))
             at, previous_role, start = end, "assistant", None
         return turns, appended
 

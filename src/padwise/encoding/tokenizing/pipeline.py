@@ -46,9 +46,8 @@ class Pipeline:
         self.backend = bare_copy(backend)
         self.unk_id = unknown_id(backend)
         self._control = control
-        self._is_control = np.zeros(
-            max(control.ids.values(), default=0) + 2, bool
-        )  # the last stands for all higher ids
+        # The last entry stands for all higher ids.
+        self._is_control = np.zeros(max(control.ids.values(), default=0) + 2, bool)
         self._is_control[list(control.ids.values())] = True
 
     def __getstate__(self) -> dict[str, Any]:
@@ -78,9 +77,8 @@ class Pipeline:
         if found == written:
             return ()
         forged = {i: self.backend.id_to_token(i) for i in set(found) if found.count(i) > written.count(i)}
-        if (
-            self.unk_id is not None and self.unk_id in forged
-        ):  # which is right for unknown characters, and wrong for its own name
+        # UNK is right for unknown characters, and wrong for its own name.
+        if self.unk_id is not None and self.unk_id in forged:
             normalizer = self.backend.normalizer
             parts = (annotated.text[at : at + LONG_TEXT] for at in range(0, len(annotated.text), LONG_TEXT))
             normalized = "".join(map(normalizer.normalize_str, parts)) if normalizer else annotated.text

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise, takewhile
+from itertools import pairwise, product, takewhile
 from typing import Any, NamedTuple
 
 from padwise.checkpoint.chat.format import ChatFormat
@@ -55,15 +55,15 @@ def learn_grammar(
     switches = sorted(set(_SWITCH.findall(whole_text)))
     variables = [None, *({name: is_on} for name in switches for is_on in (True, False))]
     learner = _Learner(chat, control)
-    for messages, is_prompt in _plain_chats():
-        for each in variables:
-            if text := _rendered(renderer, Chat(messages, None, each, add_generation_prompt=is_prompt)):
-                learner.read(text, is_prompt=is_prompt, has_tools=False)
+
+    def learn(chats: Iterator[tuple[list[Any], bool]], tools: Sequence[Any] | None) -> None:
+        for (messages, is_prompt), each in product(chats, variables):
+            if text := _rendered(renderer, Chat(messages, tools, each, add_generation_prompt=is_prompt)):
+                learner.read(text, is_prompt=is_prompt, has_tools=tools is not None)
+
+    learn(_plain_chats(), None)
     structure = learner.markers()
-    for messages, is_prompt in _tool_chats():
-        for each in variables:
-            if text := _rendered(renderer, Chat(messages, _TOOLS, each, add_generation_prompt=is_prompt)):
-                learner.read(text, is_prompt=is_prompt, has_tools=True)
+    learn(_tool_chats(), _TOOLS)
     grammar = learner.grammar
     _let_replies_follow_prompts(grammar, learner)
     _let_system_turn_be_absent(grammar)
