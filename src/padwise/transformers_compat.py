@@ -33,36 +33,36 @@ def uses_gradient_checkpointing(model: "PreTrainedModel") -> bool:
 
 
 def is_sharded(model: "PreTrainedModel") -> bool:
-    """By FSDP or by DeepSpeed's ZeRO-3, which mark what they manage."""
+    """Tell whether FSDP or DeepSpeed's ZeRO-3 has sharded the model. Both mark what they manage."""
     is_fsdp = any(getattr(module, "_is_fsdp_managed_module", False) for module in model.modules())
     return is_fsdp or any(hasattr(weight, "ds_id") for weight in model.parameters())
 
 
 def learns_prompt(model: Any) -> bool:
-    """Whether PEFT puts learned tokens before each row, as in prompt tuning and prefix tuning."""
+    """Tell whether PEFT puts learned tokens before each row, as in prompt tuning and prefix tuning."""
     return any(getattr(each, "is_prompt_learning", False) for each in getattr(model, "peft_config", {}).values())
 
 
 def counts_image_positions(backbone: "PreTrainedModel", *, has_media: bool, has_cache: bool) -> bool:
-    """Whether a model with multimodal RoPE will work out this call's positions itself, from the mask."""
+    """Tell whether a model with multimodal RoPE will work out this call's positions itself, from the mask."""
     continues_media = has_cache and getattr(backbone, "rope_deltas", None) is not None
     return hasattr(backbone, "get_rope_index") and (has_media or continues_media)
 
 
 def has_causal_loss(model: "PreTrainedModel") -> bool:
-    """Whether the model's `loss_function` is the plain cross entropy of each next token."""
+    """Tell whether the model's `loss_function` is the plain cross entropy of each next token."""
     from transformers.loss.loss_utils import ForCausalLMLoss
 
     return model.loss_function is ForCausalLMLoss
 
 
 def attention_name(config: "PreTrainedConfig") -> str:
-    """The attention that a model runs, such as "sdpa". There is a public way to set it, and none to read it."""
+    """Return the attention that a model runs, such as "sdpa". There is a public way to set it, and none to read it."""
     return str(config._attn_implementation)
 
 
 def set_attention(model: "PreTrainedModel", name: str) -> None:
-    """Does nothing to a model whose attention does not go through transformers' attention interface."""
+    """Set a model's attention, unless that does not go through transformers' attention interface."""
     model.set_attn_implementation(name)
     # Early versions look in the model's source for one spelling of the interface, and so pass over ModernBERT's.
     if attention_name(model.config) != name and hasattr(inspect.getmodule(type(model)), "ALL_ATTENTION_FUNCTIONS"):
@@ -109,7 +109,7 @@ def plain_attention(model: "PreTrainedModel") -> Iterator[None]:
 
 
 def loads_on_first_rank_only() -> bool:
-    """Whether FSDP's RAM-efficient loading is on, under which the other ranks get their weights later."""
+    """Tell whether FSDP's RAM-efficient loading is on, under which the other ranks get their weights later."""
     from transformers.integrations import is_fsdp_enabled
 
     return bool(is_fsdp_enabled())
@@ -138,12 +138,12 @@ def initialise_buffers(model: "PreTrainedModel") -> None:
 
 
 def applies_softcap(attention: str) -> bool:
-    """SDPA ignores a soft cap on attention logits. Later versions keep such models off it, and early ones do not."""
+    """Tell whether an attention applies a soft cap. SDPA does not, yet early versions let such models onto it."""
     return attention != "sdpa"
 
 
 def generation_defaults() -> dict[str, Any]:
-    """What `generate` takes for the keys that a generation config leaves out."""
+    """Return what `generate` takes for the keys that a generation config leaves out."""
     from transformers import GenerationConfig
 
     return dict(GenerationConfig._get_default_generation_params())
@@ -157,7 +157,7 @@ def set_plain_experts(model: "PreTrainedModel") -> None:
 
 
 def attention_restorer(model: "PreTrainedModel") -> Callable[[], None]:
-    """A function that gives each part of the model the attention that it has now, without testing it again."""
+    """Return a function that gives each part of the model the attention that it has now, without testing it again."""
     from transformers import PreTrainedModel
 
     configs = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
@@ -171,12 +171,12 @@ def attention_restorer(model: "PreTrainedModel") -> Callable[[], None]:
 
 
 def recorded_commit(config: "PreTrainedConfig") -> str | None:
-    """The hub commit that a config was loaded from. Later versions no longer record it."""
+    """Return the hub commit that a config was loaded from. Later versions no longer record it."""
     return getattr(config, "_commit_hash", None)
 
 
 def template_environment() -> "SandboxedEnvironment":
-    """The sandbox in which transformers renders chat templates, with its filters and globals."""
+    """Return the sandbox in which transformers renders chat templates, with its filters and globals."""
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
     environment: SandboxedEnvironment = _compile_jinja_template("").environment
@@ -184,7 +184,7 @@ def template_environment() -> "SandboxedEnvironment":
 
 
 def merges_by_score(ids: Mapping[str, int], scores: Mapping[str, float]) -> list[tuple[str, str]]:
-    """The merges with which BPE encodes as a SentencePiece model of these pieces does."""
+    """Return the merges with which BPE encodes as a SentencePiece model of these pieces does."""
     from transformers.tokenization_utils_base import generate_merges
 
     merges: list[tuple[str, str]] = generate_merges(ids, scores)
@@ -194,7 +194,7 @@ def merges_by_score(ids: Mapping[str, int], scores: Mapping[str, float]) -> list
 def sentencepiece_pipeline(
     proto: Any, vocabulary: dict[str, int] | list[tuple[str, float]], merges: list[tuple[str, str]] | None = None
 ) -> "Tokenizer":
-    """The pipeline for a SentencePiece `ModelProto`: BPE from ids and merges, or Unigram from scored pieces."""
+    """Return the pipeline for a SentencePiece `ModelProto`: BPE from ids and merges, or Unigram from scored pieces."""
     from transformers.convert_slow_tokenizer import SpmConverter
 
     return SpmConverter.build_tokenizer_from_spm_proto(proto, vocabulary, merges)

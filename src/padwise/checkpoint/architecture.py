@@ -150,7 +150,7 @@ def _positions_in_source(checkpoint: Checkpoint, name: str, kind: ModelKind, pad
 
 
 def rope_limit(config: "PreTrainedConfig | None") -> int | None:
-    """The length past which LongRoPE or dynamic scaling moves every position in a batch. None if it has neither."""
+    """Return the length past which LongRoPE or dynamic scaling moves each position in a batch, or else None."""
     text = config.get_text_config() if config else None
     rope = getattr(text, "rope_parameters", None) or {}
     for each in (rope, *(of_layers for of_layers in rope.values() if isinstance(of_layers, dict))):
@@ -161,7 +161,7 @@ def rope_limit(config: "PreTrainedConfig | None") -> int | None:
 
 
 def _is_decoder(family: list[str], has_cls: bool) -> bool:
-    """By the heads that the model's family has. Encoders have a causal one too, which only `is_decoder` switches on."""
+    """Judge by the family's heads. Encoders have a causal one too, which only `is_decoder` switches on."""
     heads = set(map(head_named_by, family))
     return Head.MASKED_LANGUAGE_MODEL not in heads and (Head.LANGUAGE_MODEL in heads or not has_cls)
 
@@ -188,7 +188,7 @@ def _takes_positions(model: "PreTrainedModel", name: str, source: str) -> bool:
 
 @lru_cache(maxsize=16)
 def _classes_and_positions(source: str) -> dict[str, bool]:
-    """For each class with a `forward`, whether it takes `position_ids`."""
+    """Map each class that has a `forward` to whether it takes `position_ids`."""
     return {
         node.name: any(argument.arg == "position_ids" for argument in (*method.args.args, *method.args.kwonlyargs))
         for node in ast.parse(source).body

@@ -93,12 +93,12 @@ class Checkpoint:
 
     @cached_property
     def own_files(self) -> ModelFiles:
-        """Of a loaded model, those that it came from."""
+        """The model's files. For a loaded model, these are the files that it came from."""
         return self.files if self.model is None else model_origin(self.model, self.revision)
 
     @cached_property
     def sentence_modules(self) -> SentenceModules:
-        """Raises `ModelError` if their files are broken."""
+        """The model's sentence-transformers modules. Reading them raises `ModelError` if their files are broken."""
         return read_sentence_modules(self.sentence_files)
 
     @property
@@ -174,7 +174,7 @@ class Checkpoint:
 
     @cached_property
     def _gguf_vocabulary(self) -> Vocabulary | None:
-        """A GGUF file names its special tokens and its template even where no tokenizer can be built from it."""
+        """A GGUF file's vocabulary, which names its special tokens and template even if no tokenizer can be built."""
         return Vocabulary(self.gguf) if self.gguf and self.tokenizer_files is self.files else None
 
     @cached_property
@@ -297,12 +297,12 @@ _OTHER_TOKENIZER = "Name another tokenizer with --tokenizer (tokenizer= in Pytho
 
 
 def inside_wrappers(model: object) -> "PreTrainedModel | None":
-    """The transformers model inside any wrappers, such as PEFT's and torch.compile's. None if there is none."""
+    """Return the transformers model inside any wrappers, such as PEFT's and torch.compile's, or else None."""
     modules = model.modules() if hasattr(model, "modules") else ()
     return next((module for module in modules if hasattr(type(module), "can_generate")), None)
 
 
 def token_text(value: object) -> str | None:
-    """A token as configs store it: a string, or an object with a `content`."""
+    """Return the text of a token that a config stores as a string, or as an object with a `content`."""
     text = value.get("content") if isinstance(value, dict) else value
     return text if isinstance(text, str) else None

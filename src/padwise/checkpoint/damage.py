@@ -7,7 +7,7 @@ from padwise.checkpoint.weights.shards import damaged_weights
 
 
 def damaged_files(checkpoint: Checkpoint, *, is_json_whole: bool = False) -> dict[str, str]:
-    """Each with the reason, the spare pointers left out. `is_json_whole` saves parsing tokenizer.json again."""
+    """Return the reason for each damaged file but the spare pointers. `is_json_whole` skips tokenizer.json."""
     # transformers reads only one copy of the vocabulary, and other tools read the others.
     damaged = damaged_vocabularies(checkpoint.tokenizer_files, skip=[TOKENIZER_JSON] if is_json_whole else [])
     spare = spare_pointers(checkpoint)
@@ -24,7 +24,7 @@ def damaged_model_weights(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def spare_pointers(checkpoint: Checkpoint) -> list[str]:
-    """The Git LFS pointers that stand for a second copy of the vocabulary or the weights, which loaders pass over."""
+    """List the Git LFS pointers to a second copy of the vocabulary or the weights, which loaders pass over."""
     files = checkpoint.tokenizer_files
     has_whole_json = checkpoint.tokenizer is not None and TOKENIZER_JSON in files.paths.keys() - checkpoint.unreadable
     copies = [name for name in (*files.vocabularies, "merges.txt") if name in files.paths and has_whole_json]

@@ -67,7 +67,7 @@ class ModelFiles:
 
     @property
     def tokenizer_names(self) -> list[str]:
-        """All that make up the tokenizer and its template."""
+        """The names of the files that make up the tokenizer and its template."""
         patterns = (*_VOCABULARIES, *_BESIDE_A_VOCABULARY)
         return [name for name in self.paths if any(fnmatch(name, pattern) for pattern in patterns)]
 
@@ -109,7 +109,7 @@ class ModelFiles:
 
     @property
     def weights_entry(self) -> str | None:
-        """The first of them that is on disk."""
+        """The first of `weights_entries` that is on disk."""
         return next((name for name in self.weights_entries if name in self.paths), None)
 
     @property
@@ -119,19 +119,19 @@ class ModelFiles:
 
     @property
     def shard_names(self) -> list[str]:
-        """The files that hold the weights, on disk or not. None if the index is broken."""
+        """The files that hold the weights, on disk or not. The list is empty if the index is broken."""
         if self.weights_index is None:
             return [self.weights_entry] if self.weights_entry else []
         return _shards_unless_broken(self.paths[self.weights_index])
 
     def fetch(self, name: str) -> Path | None:
-        """Any file below the folder, which is downloaded if need be. None if the model has no such file."""
+        """Return any file below the folder, downloading it if need be, or None if the model has no such file."""
         if self.folder and (self.folder / name).is_file():
             return self.folder / name
         return fetch_file(self.name, _in_repository(self, name), self.commit) if self.commit else None
 
     def document(self, name: str) -> dict[str, Any]:
-        """A parsed JSON file; empty if it is missing or broken."""
+        """Return a parsed JSON file, which is empty if the file is missing or broken."""
         return self.documents.get(name, {})
 
 
@@ -142,7 +142,7 @@ def find_files(
     with_code: bool = False,
     subfolder: str = "",
 ) -> ModelFiles:
-    """The files of a folder, a GGUF or tokenizer file, or a hub id."""
+    """Find the files of a folder, a GGUF or tokenizer file, or a hub id."""
     if isinstance(model, ModelFiles):
         return model
     name = os.fspath(model)
@@ -199,18 +199,18 @@ def _refuse_gguf_repository(files: ModelFiles) -> None:
 
 
 def _is_first_gguf(name: str) -> bool:
-    """Whether this is a GGUF file, and not a later part of a split one."""
+    """Tell whether this is a GGUF file, and not a later part of a split one."""
     return name.endswith(".gguf") and not _LATER_PART.search(name)
 
 
 def is_read_by_loaders(name: str) -> bool:
-    """Whether a file of this name, in a model's folder, would become part of the model."""
+    """Tell whether a file of this name, in a model's folder, would become part of the model."""
     patterns = (*_DOCUMENTS, *_VOCABULARIES, *_BESIDE_A_VOCABULARY, "modules.json", "*.index.json", "*.safetensors")
     return any(fnmatch(name, pattern) for pattern in (*patterns, "*.gguf"))
 
 
 def read_folder(name: str, folder: Path, commit: str | None = None, subfolder: str = "") -> ModelFiles:
-    """The files that a folder holds now, and those below it that the config and the index name as weights."""
+    """Return the files that a folder holds now, and those below it that the config and the index name as weights."""
     # The cache has no folder for a hub model of which nothing was downloaded.
     entries = [] if commit and not folder.exists() else sorted(folder.iterdir())
     paths = {entry.name: entry for entry in entries if entry.is_file() and not is_report(entry)}
@@ -233,7 +233,7 @@ def with_weights(files: ModelFiles) -> ModelFiles:
 
 
 def pickle_names(files: ModelFiles) -> list[str]:
-    """The PyTorch files that hold the weights of a model without safetensors, on disk or not."""
+    """Return the PyTorch files that hold the weights of a model without safetensors, on disk or not."""
     if PICKLE_INDEX not in files.paths:
         return [PICKLE] if PICKLE in files.paths else []
     return _shards_unless_broken(files.paths[PICKLE_INDEX])
@@ -263,7 +263,7 @@ def shards_in_index(path: Path) -> list[str]:
 
 
 def vocabulary_names(files: ModelFiles) -> list[str] | None:
-    """The files that the tokenizer's class reads. None if the config names no class that transformers has."""
+    """Return the files that the tokenizer's class reads, or None if the config names no class that transformers has."""
     import transformers
 
     name = files.document(TOKENIZER_CONFIG).get("tokenizer_class")
@@ -274,7 +274,7 @@ def vocabulary_names(files: ModelFiles) -> list[str] | None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object, read as strictly as transformers reads it."""
+    """Return a JSON object, read as strictly as transformers reads it."""
     try:
         value = json.loads(path.read_text(encoding="utf-8"))
     except RecursionError as error:
@@ -285,7 +285,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def describe_damage(path: Path, error: Exception) -> str:
-    """Why a file could not be parsed, in the user's terms."""
+    """Say why a file could not be parsed, in the user's terms."""
     if isinstance(error, OSError) and error.strerror:
         return error.strerror.lower()
     with path.open("rb") as file:
@@ -322,7 +322,7 @@ def _with_fetched(files: ModelFiles, names: Iterable[str]) -> ModelFiles:
 
 
 def _with_paths(files: ModelFiles, names: Iterable[str]) -> ModelFiles:
-    """Adds the named files that exist. A name that leads out of the folder counts as missing."""
+    """Add the named files that exist. A name that leads out of the folder counts as missing."""
     if files.folder is None:
         return files
     inside = [name for name in names if not Path(name).is_absolute() and ".." not in Path(name).parts]

@@ -46,7 +46,7 @@ _OF_CLASS_NAME = {
 
 
 def read_head(checkpoint: Checkpoint) -> Head:
-    """An adapter's own task decides, since it brings its head. Otherwise the model's class does."""
+    """Find the model's head. An adapter's task decides, since it brings its head. Otherwise the class does."""
     if checkpoint.adapter and (task := checkpoint.adapter.config.get("task_type")) in _OF_PEFT_TASK:
         return _OF_PEFT_TASK[task]
     for name in _names_of_class(checkpoint):
@@ -65,7 +65,7 @@ def head_named_by(name: str) -> Head | None:
 
 
 def class_name(checkpoint: Checkpoint) -> str:
-    """The model's class; of an adapter, the one that it was trained on, if it says. Empty if nothing does."""
+    """Name the model's class, or the one that an adapter says it was trained on. The name is empty if unknown."""
     if checkpoint.model is not None:
         return type(checkpoint.core_model).__name__
     if checkpoint.adapter and checkpoint.adapter.base_class:
@@ -75,7 +75,7 @@ def class_name(checkpoint: Checkpoint) -> str:
 
 
 def own_auto_classes(checkpoint: Checkpoint) -> list[str]:
-    """The Auto classes that load the model's class from the code that comes with it."""
+    """Return the Auto classes that load the model's class from the code that comes with it."""
     stored, suffix = config_value(checkpoint, "auto_map"), f".{class_name(checkpoint)}"
     auto_map = stored if isinstance(stored, dict) else {}
     return [auto_class for auto_class, target in auto_map.items() if str(target).endswith(suffix)]

@@ -61,7 +61,7 @@ class _NoBar(tqdm):
 
 
 def fetch_small_files(name: str, revision: str | None, *, with_code: bool, subfolder: str = "") -> Path:
-    """The snapshot in the cache, once it holds the configs, tokenizer and templates of the hub model `name`.
+    """Return the snapshot in the cache, once it holds the configs, tokenizer and templates of the hub model `name`.
 
     A snapshot is a folder that is named for its commit.
     """
@@ -86,7 +86,7 @@ def fetch_small_files(name: str, revision: str | None, *, with_code: bool, subfo
 
 
 def _with_needed_files(name: str, snapshot: Path, prefix: str) -> Path:
-    """A snapshot that lacks some files while the hub cannot be reached. Raises unless all of those are spare copies."""
+    """Accept a partial snapshot while the hub cannot be reached. Raise unless it lacks only spare copies."""
     for pattern in _NEEDED_FILES:
         try:
             snapshot_download(name, revision=snapshot.name, allow_patterns=prefix + pattern, local_files_only=True)
@@ -103,9 +103,9 @@ def _not_cached(name: str, file: str) -> ModelError:
 
 
 def _snapshot(name: str, revision: str | None, config: str, **options: Any) -> Path:
-    """A mirror can say that a branch is at a commit which it no longer lists, and serve the files of a later one.
+    """Download a snapshot, even from a mirror that puts a branch at a commit which it no longer lists.
 
-    transformers takes the commit from the config that it is served, so that is the second try.
+    Such a mirror serves a later commit. The second try takes that from the config it is served, as transformers does.
     """
     try:
         return Path(snapshot_download(name, revision=revision, **options))
@@ -120,7 +120,7 @@ def _snapshot(name: str, revision: str | None, config: str, **options: Any) -> P
 
 
 def repository_files(name: str, commit: str) -> list[str]:
-    """The names of all of a hub model's files. Offline there are none."""
+    """Return the names of all of a hub model's files. Offline there are none."""
     try:
         return [] if is_offline_mode() else sorted(list_repo_files(name, revision=commit))
     except Exception as error:
@@ -128,12 +128,12 @@ def repository_files(name: str, commit: str) -> list[str]:
 
 
 def is_small_file(file: str) -> bool:
-    """Whether `fetch_small_files` asks for a file of this name."""
+    """Tell whether `fetch_small_files` asks for a file of this name."""
     return any(fnmatch(file, pattern) for pattern in _SMALL_FILES)
 
 
 def cached_snapshots(name: str) -> list[Path]:
-    """A folder for each commit of a hub model of which the cache holds any file."""
+    """List a folder for each commit of a hub model of which the cache holds any file."""
     if not _HUB_ID.fullmatch(name):
         return []
     return sorted(Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}").glob("snapshots/*"))
@@ -146,7 +146,7 @@ def fetch_named(name: str, commit: str, files: Iterable[str]) -> None:
 
 
 def fetch_everything(name: str, commit: str, *, with_pickles: bool) -> dict[str, Path]:
-    """Each file by its path in the repository, without the copies of the weights that are in other formats."""
+    """Download a model, except its weights' copies in other formats. Return each file by its repository path."""
     left_out = _EXPORTS if with_pickles else [*_EXPORTS, _PICKLES]
     folder = _download(name, commit, ignore_patterns=left_out)
     found = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
@@ -161,7 +161,7 @@ def _download(name: str, commit: str, **patterns: Any) -> Path:
 
 
 def fetch_file(name: str, file: str, commit: str) -> Path | None:
-    """One more file of a hub model; None if it has none of that name."""
+    """Download one more file of a hub model. Return None if it has none of that name."""
     try:
         return Path(hf_hub_download(name, file, revision=commit, tqdm_class=_NoBar))
     except errors.LocalEntryNotFoundError as error:

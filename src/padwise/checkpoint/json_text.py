@@ -11,7 +11,7 @@ _DECODER = json.JSONDecoder()
 
 
 def with_value(text: str, path: Sequence[str], value: Any) -> str:
-    """`path` is the keys that lead to the value. Only the last may be new."""
+    """Return the text with a value set. `path` is the keys that lead to it, and only the last may be new."""
     opening = text.index("{")
     members = list(_members(text, opening))
     # A member is laid out as the first one is.
@@ -39,7 +39,7 @@ def line_of(text: str, path: Sequence[str]) -> int:
 
 
 def _members(text: str, opening: int) -> Iterator[tuple[str, int, int]]:
-    """Each key, and where its value starts and ends."""
+    """Yield each key of an object, and where its value starts and ends."""
     at = _skip(text, opening + 1)
     while text[at] != "}":
         key, at = _DECODER.raw_decode(text, at)

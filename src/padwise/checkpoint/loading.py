@@ -40,7 +40,7 @@ def quiet_transformers() -> Iterator[None]:
 
 
 def load_config(files: ModelFiles, *, trust_remote_code: bool) -> "PreTrainedConfig | None":
-    """config.json with its class defaults filled in; None if there is none, or transformers lacks its class."""
+    """Load config.json with its class defaults. Return None if there is none, or transformers lacks its class."""
     from transformers import CONFIG_MAPPING, AutoConfig
 
     document = _without_malformed_ids(files.document(CONFIG))
@@ -61,7 +61,7 @@ def load_config(files: ModelFiles, *, trust_remote_code: bool) -> "PreTrainedCon
 def load_tokenizer(
     files: ModelFiles, config: "PreTrainedConfig", *, leave_out: Collection[str], trust_remote_code: bool
 ) -> "PreTrainedTokenizerBase":
-    """The tokenizer that AutoTokenizer builds from the files, as if those in `leave_out` were not there."""
+    """Return the tokenizer that AutoTokenizer builds from the files, as if those in `leave_out` were not there."""
     from transformers import AutoTokenizer, PreTrainedConfig, TokenizersBackend
 
     try:
@@ -81,7 +81,7 @@ def load_tokenizer(
 
 
 def _usable(tokenizer: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase":
-    """Raises now for what transformers accepts on loading, and fails on when it encodes."""
+    """Return the tokenizer. Raise now for what transformers accepts on loading, and fails on when it encodes."""
     if not isinstance(tokenizer.model_max_length, int | float):
         raise ValueError(f"model_max_length is {tokenizer.model_max_length!r}, and should be a number")
     model = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
@@ -91,19 +91,19 @@ def _usable(tokenizer: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase":
 
 
 def lacks_vocabulary(files: ModelFiles) -> bool:
-    """A tokenizer that works on bytes or characters names no file, and so lacks none."""
+    """Tell whether the vocabulary is missing. A tokenizer of bytes or characters names no file, and lacks none."""
     names = vocabulary_names(files)
     return not files.vocabularies and (names is None or any(name not in files.paths for name in names))
 
 
 def lacks_named_vocabulary(files: ModelFiles) -> bool:
-    """Whether no file that the tokenizer's class reads is there, whatever others look like a vocabulary."""
+    """Tell whether no file that the tokenizer's class reads is there, whatever others look like a vocabulary."""
     names = vocabulary_names(files)
     return bool(names) and files.paths.keys().isdisjoint([TOKENIZER_JSON, *(names or ())])
 
 
 def may_hold_own_vocabulary(files: ModelFiles) -> bool:
-    """A tokenizer's own code can read a file of any name. Of a hub model, only the usual ones are at hand."""
+    """Tell whether any file could be a vocabulary for the tokenizer's own code. A hub model may always have one."""
     return not files.is_local or any(not _NO_VOCABULARY_FILE.search(name) for name in files.paths)
 
 
@@ -120,7 +120,7 @@ def _folder_without(files: ModelFiles, leave_out: Collection[str]) -> Iterator[P
 
 
 def _without_malformed_ids(document: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy that transformers will accept, so that a mistyped id is one finding and not the end of the check."""
+    """Blank each mistyped id in a copy of a config, so that it is one finding and not the end of the check."""
     cleaned: dict[str, Any] = {}
     for key, value in document.items():
         if isinstance(value, dict):
@@ -131,6 +131,6 @@ def _without_malformed_ids(document: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_id_value(key: str, value: object) -> bool:
-    """Whether a config's `*_token_id` has a type that transformers can use. Only EOS may be a list."""
+    """Tell whether a config's `*_token_id` has a type that transformers can use. Only EOS may be a list."""
     values = value if isinstance(value, list) and key.endswith("eos_token_id") else [value]
     return value is None or all(type(item) is int for item in values)

@@ -19,7 +19,7 @@ def whole_table_setting(checkpoint: Checkpoint) -> str:
 
 
 def token_indices_setting(checkpoint: Checkpoint, ids: Sequence[int]) -> list[int] | dict[str, list[int]]:
-    """The `trainable_token_indices` that train only these rows. A head that is not tied has to be named."""
+    """Return the `trainable_token_indices` that train only these rows. A head that is not tied has to be named."""
     return list(ids) if checkpoint.head_rows is None else {module: list(ids) for module in _modules(checkpoint)}
 
 

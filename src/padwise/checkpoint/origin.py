@@ -30,12 +30,12 @@ _UNRELATED = 0.5  # the `_distance` of two random rows is about 0.7
 
 
 def model_origin(model: "PreTrainedModel", revision: str | None) -> ModelFiles:
-    """The files that a loaded model most likely came from; none if it was built in memory, or they are gone."""
+    """Find the files that a loaded model most likely came from. One that was built in memory, or moved, has none."""
     return _complete(_likely_folders(model, revision)[0], with_code=False)
 
 
 def tokenizer_origin(model: "PreTrainedModel", revision: str | None, *, with_code: bool) -> ModelFiles:
-    """The tokenizer's files beside a loaded model's own. Raises if it could as well have come from beside others."""
+    """Find the tokenizer's files beside a loaded model's own. Raise if other files are just as likely."""
     first, *others = [_tokenizer_beside(folder, with_code) for folder in _likely_folders(model, revision)]
     if rival := next((other for other in others if _tokenizer_bytes(other) != _tokenizer_bytes(first)), None):
         raise ModelError(
@@ -83,7 +83,7 @@ def _hub_folders(config: "PreTrainedConfig", revision: str | None) -> list[Model
 
 
 def _subfolders(root: Path) -> list[str]:
-    """The root itself, as "", and each folder below it that holds a config."""
+    """List the root itself, as "", and each folder below it that holds a config."""
     patterns = ["*/" * depth + CONFIG for depth in range(1, _DEEPEST_SUBFOLDER + 1)]
     below = [path.parent.relative_to(root).as_posix() for each in patterns for path in sorted(root.glob(each))]
     return ["", *below] if root.is_dir() else []
@@ -99,7 +99,7 @@ def _has_weights(files: ModelFiles) -> bool:
 
 
 def _nearest_in_weights(folders: list[ModelFiles], loaded: Sequence[Table]) -> list[ModelFiles]:
-    """The nearest, not the equal: since it was loaded, the model may have been trained.
+    """Keep the folders with the nearest weights. They need not be equal: the model may have been trained since.
 
     Only equal weights elsewhere rule out a folder whose own cannot be compared: they may be pickled or a variant's, or
     lie in another cache.
@@ -116,7 +116,7 @@ def _nearest_in_weights(folders: list[ModelFiles], loaded: Sequence[Table]) -> l
 
 
 def _model_distance(stored: Sequence[Table], loaded: Sequence[Table]) -> float | None:
-    """The mean over a sample of the tensors that both have, those outside the layers first. None if there are none."""
+    """Average the distance over a sample of shared tensors, those outside the layers first. Without any, give None."""
     # A name may gain or lose a prefix on loading, so a tensor is known by each way in which its name ends.
     by_ending = {ending: table for table in loaded if table.read for ending in _endings(table.name)}
     pairs = [
@@ -128,13 +128,13 @@ def _model_distance(stored: Sequence[Table], loaded: Sequence[Table]) -> float |
 
 
 def _endings(name: str) -> list[str]:
-    """Longest first, down to the tensor's own name and its module's."""
+    """List the endings of a tensor's name, longest first, down to its own name and its module's."""
     parts = plain_name(name).split(".")
     return [".".join(parts[start:]) for start in range(max(len(parts) - 1, 1))]
 
 
 def _distance(first: Table, second: Table) -> float:
-    """Between the first rows of two tensors: from 0 for ones that differ only by a cast or a resize, to 1."""
+    """Measure how far two tensors' first rows lie apart: from 0, if only a cast or a resize parts them, to 1."""
     rows, other_rows = first[:8], second[:8]
     if rows.shape != other_rows.shape:
         return 1.0
@@ -145,13 +145,13 @@ def _distance(first: Table, second: Table) -> float:
 
 
 def _count_differences(stored: dict[str, Any], settings: dict[str, Any]) -> int:
-    """Of the settings that loading and resizing leave alone."""
+    """Count the settings that differ, among those that loading and resizing leave alone."""
     compared = (stored.keys() & settings.keys()) - {"transformers_version", "dtype", "_name_or_path", "vocab_size"}
     return sum(stored[key] != settings[key] for key in compared if not isinstance(stored[key], dict))
 
 
 def _complete(folder: ModelFiles, *, with_code: bool) -> ModelFiles:
-    """The cache holds only what was asked for, which need not include the tokenizer."""
+    """Fetch a hub folder's other small files, since the cache need not hold the tokenizer."""
     if folder.commit is None:
         return folder
     try:
@@ -161,7 +161,7 @@ def _complete(folder: ModelFiles, *, with_code: bool) -> ModelFiles:
 
 
 def _tokenizer_beside(folder: ModelFiles, with_code: bool) -> ModelFiles:
-    """A subfolder with no tokenizer of its own shares the root's."""
+    """Find a folder's tokenizer files. A subfolder with no tokenizer of its own shares the root's."""
     files = _complete(folder, with_code=with_code)
     if not files.subfolder or not files.folder or files.tokenizer_names:
         return files

@@ -12,7 +12,7 @@ def gguf_pooling_key(gguf: Gguf) -> str:
 
 
 def pooling_steps(checkpoint: Checkpoint) -> list[str]:
-    """Such as "mean pooling" and "Normalize". None for a model that does not say, or whose files are broken."""
+    """List steps such as "mean pooling" and "Normalize". A model with silent or broken files has none."""
     if gguf := checkpoint.gguf:
         mode = GGUF_POOLINGS.get(gguf.setting("pooling_type")[0])
         return [f"{mode} pooling"] if mode else []
@@ -23,5 +23,5 @@ def pooling_steps(checkpoint: Checkpoint) -> list[str]:
 
 
 def usual_length(checkpoint: Checkpoint) -> int | None:
-    """Where sentence-transformers cuts a text, which is often well short of the model's context."""
+    """Return the length at which sentence-transformers cuts a text, often well short of the model's context."""
     return checkpoint.sentence_modules.max_length if pooling_steps(checkpoint) and not checkpoint.gguf else None

@@ -171,7 +171,7 @@ def _is_adapter(model: ModelSource, revision: str | None) -> bool:
 
 
 def reader_of(checkpoint: Checkpoint) -> Callable[[], Checkpoint]:
-    """Reads the same model in another process, from any folder, and a hub model at the same commit."""
+    """Return a function that reads the same model in another process, from any folder, and at the same commit."""
 
     def name(files: ModelFiles) -> str:
         return str(Path(files.name).expanduser().absolute()) if files.is_local else files.name
@@ -188,7 +188,7 @@ def reader_of(checkpoint: Checkpoint) -> Callable[[], Checkpoint]:
 
 
 def _base_of(adapter: Adapter, given: Name | ModelFiles | None, with_code: bool) -> tuple[ModelFiles, str]:
-    """Its files; or none, and the reason. A base that the user gave has to be there."""
+    """Return the base's files, or empty ones and the reason. A base that the user gave has to be there."""
     if reason := adapter.files.unreadable.get(ADAPTER_CONFIG):
         raise unreadable_error(adapter.files.name, ADAPTER_CONFIG, reason)
     if given is not None:
@@ -241,7 +241,7 @@ def _gguf_tokenizer(gguf: Gguf | None) -> tuple["PreTrainedTokenizerBase | None"
 def _tokenizer(
     files: ModelFiles, config: "PreTrainedConfig", unreadable: dict[str, str], trust_remote_code: bool
 ) -> tuple["PreTrainedTokenizerBase | None", str]:
-    """The tokenizer, or None and the reason. Files that prove to be broken are added to `unreadable`."""
+    """Return the tokenizer, or None and the reason. Files that prove to be broken are added to `unreadable`."""
     if not files.paths:
         return None, "the model does not say where its tokenizer is"
     has_code = files.has_tokenizer_code
@@ -271,7 +271,7 @@ def _tokenizer(
 
 
 def _template_text(template: str | os.PathLike[str]) -> str:
-    """A template given as its text, or as the path of a file."""
+    """Read a template that is given as its text, or as the path of a file."""
     if isinstance(template, str) and ("{{" in template or "{%" in template):
         return template
     try:

@@ -9,7 +9,7 @@ AS_GGUF = "a GGUF file made from it"
 
 
 def stop_ids_by_runtime(checkpoint: Checkpoint) -> dict[str, set[int]]:
-    """For a folder. llama.cpp's converter takes the tokenizer's EOS, and never reads the generation config."""
+    """Return each runtime's stop ids for a folder. llama.cpp takes the tokenizer's EOS, not the generation config."""
     generation, eos = set(configured_stop_ids(checkpoint)), tokenizer_eos(checkpoint)
     in_config = ids_in(config_setting(checkpoint, "eos_token_id"))
     converted = eos or (in_config if len(in_config) == 1 else ())  # it passes over a list

@@ -36,17 +36,17 @@ class Module(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """Such as Pooling."""
+        """The name of the module's class, such as Pooling."""
         return self.type.rpartition(".")[2]
 
     @property
     def is_built_in(self) -> bool:
-        """Code that comes with a model may reuse a name, and do something else."""
+        """Whether the class is sentence-transformers' own. A model's code may reuse a name, and do something else."""
         return self.type.startswith("sentence_transformers.")
 
     @property
     def modes(self) -> tuple[str, ...]:
-        """Of a Pooling module."""
+        """The modes of a Pooling module, such as "mean"."""
         flagged = [mode for flag, mode in _MODE_FLAGS.items() if self.config.get(f"pooling_mode_{flag}")]
         modes = self.config.get("pooling_mode") or flagged or (["mean"] if self.config else [])
         return (modes,) if isinstance(modes, str) else tuple(modes)
@@ -97,13 +97,13 @@ class SentenceModules:
 
     @property
     def default_prompt(self) -> str | None:
-        """Its name."""
+        """The name of the default prompt."""
         name = self.model_settings.get("default_prompt_name")
         return name if isinstance(name, str) else None
 
 
 def read_sentence_modules(files: ModelFiles) -> SentenceModules:
-    """None of them, for a model that has no such files."""
+    """Read a model's sentence-transformers modules. A model without their files has none."""
 
     def document(name: str) -> Any:
         path = files.fetch(name) if "/" in name else files.paths.get(name)  # a subfolder's are fetched on demand

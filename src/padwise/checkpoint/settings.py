@@ -29,7 +29,7 @@ def class_default(instance: object) -> str:
 
 
 def config_setting(checkpoint: Checkpoint, key: str) -> Setting | None:
-    """A value of the model config. The text model's own counts where a multimodal config has none."""
+    """Return a value of the model config. The text model's own counts where a multimodal config has none."""
     if gguf := checkpoint.gguf:
         found, stored_as = gguf.setting(key)
         return None if found is None else Setting(found, gguf.path.name, stored_as)
@@ -54,7 +54,7 @@ def config_value(checkpoint: Checkpoint, key: str) -> Any:
 
 
 def generation_setting(checkpoint: Checkpoint, key: str) -> Setting | None:
-    """A value that `generate` uses; None if no config says. A generation config replaces the model config whole."""
+    """Look up a value that `generate` uses, or give None. A generation config replaces the model config whole."""
     if (loaded := getattr(checkpoint.model, "generation_config", None)) is not None:
         return Setting(getattr(loaded, key, None), LOADED_MODEL, key)
     if (gguf := checkpoint.gguf) and key == "eos_token_id":
@@ -68,7 +68,7 @@ def generation_setting(checkpoint: Checkpoint, key: str) -> Setting | None:
 
 
 def configured_ids(checkpoint: Checkpoint) -> Iterator[Setting]:
-    """Every token id that the model and generation configs spell out, nested ones included, whatever its type."""
+    """Yield every token id that the model and generation configs spell out, nested or not, whatever its type."""
     if gguf := checkpoint.gguf:
         keys = [key for key in (*ROLE_KEYS.values(), *STOP_KEYS[1:]) if key in gguf.metadata]
         yield from (Setting(gguf.metadata[key], gguf.path.name, key) for key in keys)
@@ -86,11 +86,11 @@ def configured_ids(checkpoint: Checkpoint) -> Iterator[Setting]:
 
 
 def placeholder_ids(checkpoint: Checkpoint) -> set[int]:
-    """The configured ids that have no role, such as an image's, which the model replaces before any lookup."""
+    """Return the configured ids that have no role, such as an image's, which the model replaces before any lookup."""
     return {i for each in configured_ids(checkpoint) if each.role is None for i in ids_in(each)}
 
 
 def ids_in(setting: Setting | None) -> tuple[int, ...]:
-    """The well-formed ids of a setting that holds one id or a list."""
+    """Return the well-formed ids of a setting that holds one id or a list."""
     values = [] if setting is None else setting.value if isinstance(setting.value, list | tuple) else [setting.value]
     return tuple(dict.fromkeys(value for value in values if type(value) is int))

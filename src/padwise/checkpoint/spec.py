@@ -111,7 +111,7 @@ class TokenSpec:
 
     @property
     def stop_ids_known(self) -> bool:
-        """False for a tokenizer without a model: then no config says where generation stops."""
+        """Whether a config says where generation stops. None does for a tokenizer without a model."""
         return bool(self.sources["stop_ids"])
 
 
@@ -151,7 +151,7 @@ def _role(checkpoint: Checkpoint, role: str) -> Token | None:
 
 
 def _unnamed_source(checkpoint: Checkpoint) -> str:
-    """Where a tokenizer's value came from when no config names it."""
+    """Find where a tokenizer's value came from when no config names it."""
     files = checkpoint.tokenizer_files
     if not files.paths:
         return "the loaded tokenizer"
@@ -204,7 +204,7 @@ def _embedding_rows(checkpoint: Checkpoint) -> Setting | None:
 
 
 def _context_length(checkpoint: Checkpoint, position_offset: int) -> Setting | None:
-    """The tighter of the model's limit and the tokenizer's."""
+    """Return the tighter of the model's limit and the tokenizer's."""
     limits = []
     positions = config_setting(checkpoint, "max_position_embeddings")
     if positions and ids_in(positions):

@@ -6,18 +6,18 @@ from padwise.checkpoint.settings import Setting, generation_setting, ids_in
 
 
 def stop_setting(checkpoint: Checkpoint) -> Setting | None:
-    """What transformers' `generate` stops on, and where that is written. None for a tokenizer without a model."""
+    """Return what transformers' `generate` stops on, with its source, or None for a tokenizer without a model."""
     return generation_setting(checkpoint, "eos_token_id")
 
 
 def configured_stop_ids(checkpoint: Checkpoint) -> tuple[int, ...]:
-    """A tokenizer without a model has no config, and its EOS stands in: a model for it would be given that."""
+    """Return the configs' stop ids. A tokenizer without a model has its EOS, which a model would be given."""
     setting = stop_setting(checkpoint)
     return tokenizer_eos(checkpoint) if setting is None else ids_in(setting)
 
 
 def effective_stop_ids(checkpoint: Checkpoint) -> tuple[int, ...]:
-    """The configured ids, then each other token that ends the model's output. padwise itself stops on these."""
+    """Return the configured ids, then each other token that ends the model's output. padwise itself stops on these."""
     ids = configured_stop_ids(checkpoint)
     if not ids or checkpoint.template is None:
         ids += tokenizer_eos(checkpoint)
@@ -26,13 +26,13 @@ def effective_stop_ids(checkpoint: Checkpoint) -> tuple[int, ...]:
 
 
 def unstopped_endings(checkpoint: Checkpoint, stop_ids: tuple[int, ...]) -> dict[Ending, str]:
-    """The template's endings that none of `stop_ids` would stop at, each with the kind of turn that it ends."""
+    """Return the template's endings that none of `stop_ids` would stop at, each with the kind of turn that it ends."""
     chat = checkpoint.chat_format
     return chat.unstopped(lambda marker: checkpoint.id_of(marker) in stop_ids) if chat else {}
 
 
 def turn_ends(checkpoint: Checkpoint) -> tuple[str, ...]:
-    """The markers with which the template closes a reply."""
+    """Return the markers with which the template closes a reply."""
     chat = checkpoint.chat_format
     return chat.reply.closing if chat and chat.reply else ()
 

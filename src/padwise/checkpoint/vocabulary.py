@@ -30,7 +30,7 @@ def read_sentencepiece(path: Path) -> Any:
 
 
 def roles_in_file(name: str, path: Path) -> dict[str, str]:
-    """The roles that a lone tokenizer.json or SentencePiece file implies, as transformers' arguments."""
+    """Return the roles that a lone tokenizer.json or SentencePiece file implies, as transformers' arguments."""
     if name == TOKENIZER_JSON:
         added = Tokenizer.from_file(str(path)).get_added_tokens_decoder().values()
         special = {token.content for token in added if token.special}
@@ -46,7 +46,7 @@ def roles_in_file(name: str, path: Path) -> dict[str, str]:
 
 
 def damaged_vocabularies(files: ModelFiles, skip: Collection[str] = ()) -> dict[str, str]:
-    """The vocabulary files that their own library cannot parse, each with the reason."""
+    """Return the vocabulary files that their own library cannot parse, each with the reason."""
     damaged = {}
     for name, path in files.paths.items():
         if name in (*files.vocabularies, "merges.txt") and name not in skip:
@@ -72,13 +72,13 @@ def _parse(name: str, path: Path) -> None:
 
 
 def _is_tiktoken(path: Path) -> bool:
-    """tiktoken files share SentencePiece's file name. Their lines are a base64 token and its rank."""
+    """Tell a tiktoken file from SentencePiece's of the same name. Its lines are a base64 token and its rank."""
     with path.open("rb") as file:
         return file.readline(64).split()[1:] == [b"0"]
 
 
 def steps_of(component: Any) -> list[dict[str, Any]]:
-    """A normaliser's, pre-tokenizer's or post-processor's steps, as tokenizer.json describes them."""
+    """Return a normaliser's, pre-tokenizer's or post-processor's steps, as tokenizer.json describes them."""
     described = json.loads(component.__getstate__()) if component is not None else {"processors": []}
     lists = [described[key] for key in ("normalizers", "pretokenizers", "processors") if key in described]
     steps: list[dict[str, Any]] = lists[0] if lists else [described]
@@ -86,7 +86,7 @@ def steps_of(component: Any) -> list[dict[str, Any]]:
 
 
 def saved_pipeline(files: ModelFiles) -> Tokenizer | None:
-    """tokenizer.json as the `tokenizers` library reads it; None if there is none, or it is broken."""
+    """Read tokenizer.json with the `tokenizers` library. Return None if it is missing or broken."""
     path = files.paths.get(TOKENIZER_JSON)
     try:
         return path and Tokenizer.from_file(str(path))

@@ -128,7 +128,10 @@ def fix(
 
 
 def _for_each_edit(original: Checkpoint | None, source: Checkpoint, unsafe: bool) -> Checkpoint | None:
-    """Weights are slow to compare. Only a replaced template needs them, to show that it was not trained with."""
+    """Return the original to check each edit against, if possible without its weights, which are slow to compare.
+
+    Only a replaced template needs them, to show that it was not trained with.
+    """
     if original is None:
         return None
     old, new = (each.template and each.template.whole_text for each in (original, source))
@@ -138,7 +141,7 @@ def _for_each_edit(original: Checkpoint | None, source: Checkpoint, unsafe: bool
 def _repaired(
     draft: Draft, unsafe: bool, recheck: Callable[[Checkpoint], Report]
 ) -> tuple[Draft, list[Fixed], dict[str, str]]:
-    """One fix can cause or cure another finding, so this goes on until none is left to try."""
+    """Apply fixes until none is left to try, since one fix can cause or cure another finding."""
     fixed, refusals, tried = list[Fixed](), dict[str, str](), list[tuple[str, Fix]]()
     findings = recheck(draft.checkpoint).findings
     while open_fixes := [

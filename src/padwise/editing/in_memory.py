@@ -17,7 +17,7 @@ from padwise.editing.token_plan import TokenPlan
 
 
 def add_in_memory(checkpoint: Checkpoint, plan: TokenPlan) -> None:
-    """All that can fail comes before the first change."""
+    """Add a plan's tokens to a loaded model and tokenizer. All that can fail comes before the first change."""
     model, tokenizer, embeddings = checkpoint.model, checkpoint.tokenizer, checkpoint.embeddings
     if hasattr(model, "peft_config"):
         raise CannotEdit("The model has a PEFT adapter already. Add the tokens first, and then the adapter.")
@@ -57,7 +57,7 @@ def _declare(tokenizer: PreTrainedTokenizerBase, plan: TokenPlan) -> dict[str, i
 
 
 def _replace(model: PreTrainedModel, replacements: Mapping[int, Any], present: int, rows: int) -> None:
-    """By identity, so that what was tied stays tied."""
+    """Put the new tensors into the model. They are matched by identity, so that what was tied stays tied."""
     owners = []
     for module in model.modules():
         own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]

@@ -18,7 +18,7 @@ class Start(NamedTuple):
 
 
 def start_rows(embeddings: Embeddings, ids: Sequence[int], tokens: int, starts: Mapping[int, Start]) -> dict[str, Rows]:
-    """For each tensor, a row for each of `ids`: near the mean of its first `tokens` rows.
+    """Make a row in each tensor for each of `ids`, near the mean of that tensor's first `tokens` rows.
 
     A mean row's logit is the mean logit, so it takes less than an even share of the probability.
     """

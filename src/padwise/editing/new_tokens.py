@@ -32,7 +32,7 @@ def require_valid_tokens(tokens: Sequence[str]) -> None:
 
 
 def next_ids(checkpoint: Checkpoint, tokens: Sequence[str]) -> dict[str, int]:
-    """The ids that new tokens get. One that transformers has appended by itself, for a role, keeps its id."""
+    """Return the ids that new tokens get. One that transformers has appended by itself, for a role, keeps its id."""
     checkpoint.require_backend()
     try:
         appended = {

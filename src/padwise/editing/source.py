@@ -28,13 +28,13 @@ def require_whole(source: Checkpoint) -> None:
 
 
 def inputs_of(source: Checkpoint, template: str | os.PathLike[str] | None) -> list[Path]:
-    """The folders and files that an output must keep clear of."""
+    """Return the folders and files that an output must keep clear of."""
     paths = [path for files in source.all_files for path in ([files.folder] if files.folder else files.paths.values())]
     return [*paths, Path(template)] if template and template != source.given_template else paths
 
 
 def files_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Through links too, and without git's own, or reports on the model as it was."""
+    """Yield the files under a folder, through links too. Leave out git's own, and reports on the model as it was."""
     for path in sorted(folder.iterdir()):
         if is_report(path):
             continue

@@ -64,7 +64,7 @@ def _vet_roles(checkpoint: Checkpoint, spec: TokenSpec, roles: Sequence[str]) ->
 
 
 def _restarts(checkpoint: Checkpoint, spec: TokenSpec, tokens: Sequence[str]) -> dict[int, Start]:
-    """For those of the tokens that exist, or with none given for the template's untrained markers."""
+    """Plan a restart for each of the tokens that exists. Given no tokens, take the template's untrained markers."""
     assert checkpoint.embeddings is not None
     asked, rows = tokens or [marker.token for marker in spec.markers], len(checkpoint.embeddings.input)
     present = {token: token_id for token in asked if (token_id := checkpoint.id_of(token)) is not None}

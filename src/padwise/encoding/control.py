@@ -46,7 +46,7 @@ class ControlTokens:
         return {marker: text for marker in markers for text in annotated.content if marker in text}
 
     def among(self, ids: Collection[int]) -> set[str]:
-        """The control tokens that have one of these ids."""
+        """Return the control tokens that have one of these ids."""
         return {text for text, token_id in self.ids.items() if token_id in ids}
 
     def annotate(self, text: str, trained: tuple[Span, ...] | None = None) -> AnnotatedText:
@@ -65,7 +65,7 @@ class ControlTokens:
         return annotated._replace(spelled=tuple(spelled))
 
     def written_in(self, annotated: AnnotatedText) -> list[re.Match[str]]:
-        """The control tokens that a text is meant to have: the template's, and those that the user allows."""
+        """Return the control tokens that a text is meant to have: the template's, and those that the user allows."""
         written: list[re.Match[str]] = []
         at = 0
         for start, end in (*annotated.spelled, (len(annotated.text), 0)):

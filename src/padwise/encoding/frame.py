@@ -63,7 +63,7 @@ class Frame:
         return [index for index, token_id in enumerate(self.ids) if token_id >= _SLOT]
 
     def without_own_tokens(self, texts: Sequence[list[int]]) -> list[list[int]]:
-        """The texts without a BOS or EOS that they bring along, and that the frame would double."""
+        """Return the texts without a BOS or EOS that they bring along, and that the frame would double."""
         bare = list(texts)
         if (prefix := self.prefix) and bare[0][: len(prefix)] == prefix:
             bare[0] = bare[0][len(prefix) :]
@@ -72,7 +72,7 @@ class Frame:
         return bare
 
     def around(self, texts: Sequence[list[int]]) -> tuple[list[int], list[int]]:
-        """The framed ids and their segment ids."""
+        """Return the framed ids and their segment ids."""
         ids: list[int] = []
         type_ids: list[int] = []
         for token_id, type_id in zip(self.ids, self.type_ids, strict=True):

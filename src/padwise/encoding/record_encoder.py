@@ -74,7 +74,7 @@ class RecordEncoder:
             self._chat = str(checkpoint.chat)
 
     def plan(self, record: Single, *, training: bool = True) -> Plan:
-        """Raises `RecordError` if this model cannot take the record."""
+        """Plan one example for a record. Raise `RecordError` if this model cannot take it."""
         return self._sound_plans(record, training, may_split=False)[0]
 
     def training_plans(self, record: Single, limit: int | None = None) -> list[Plan]:
@@ -99,7 +99,7 @@ class RecordEncoder:
         return [[next(tokens) for _ in plan.texts] for plan in plans]
 
     def assemble(self, plan: Plan, tokens: Sequence[Tokens], limit: int | None = None) -> Example:
-        """The example, cut to `limit` tokens. A frame survives the cut; an answer that is cut gets no ending."""
+        """Return the example, cut to `limit` tokens. A frame survives the cut; an answer that is cut gets no ending."""
         if limit is None or sum([len(each.array) for each in tokens]) <= limit:
             return self._assemble(plan, tokens, limit)
         kept = [each.shortened(limit) for each in tokens]
@@ -123,7 +123,7 @@ class RecordEncoder:
         return self._cut(build(plan, tokens[0]), limit, keep=[])
 
     def split(self, whole: Example, limit: int) -> Iterator[Example]:
-        """Pieces of at most `limit` tokens. Each gets the frame's opening and, for an encoder, its closing."""
+        """Yield pieces of at most `limit` tokens. Each gets the frame's opening and, for an encoder, its closing."""
         ids, prefix = whole.input_ids, self.frame.prefix
         suffix = [] if self.spec.architecture.kind == "decoder" else self.frame.suffix
         start = len(prefix) if ids[: len(prefix)] == prefix else 0
@@ -144,7 +144,7 @@ class RecordEncoder:
         )
 
     def parts(self, plan: Plan, tokens: Sequence[Tokens]) -> dict[int, str]:
-        """By their place in the example, the tokens that are "reasoning" or a "call", as far as one draws."""
+        """Map the place of each token that is "reasoning" or a "call" to that name, as far as one draws."""
         if plan.form is not Form.CHAT:
             return {}
         shift, locate = len(self._forgotten_bos(tokens[0])), tokens[0].locate
@@ -155,7 +155,7 @@ class RecordEncoder:
         return {index + shift: name for indexes, name in spans for index in indexes}
 
     def length(self, plan: Plan, tokens: Sequence[Tokens]) -> int:
-        """The length of the uncut example, without the work of labelling a chat."""
+        """Return the length of the uncut example, without the work of labelling a chat."""
         if plan.form is Form.CHAT:
             return len(self._forgotten_bos(tokens[0])) + len(tokens[0].array)
         if plan.ready:
@@ -166,7 +166,7 @@ class RecordEncoder:
         return len(example.input_ids) + example.truncated
 
     def trains_past(self, plan: Plan, tokens: Sequence[Tokens], limit: int) -> bool:
-        """Whether a cut to `limit` tokens takes a trained one, in a sequence that is longer."""
+        """Tell whether a cut to `limit` tokens takes a trained one, in a sequence that is longer."""
         if plan.ready:
             return any(label != IGNORE_INDEX for label in (plan.ready.labels or [])[limit:])
         if plan.form is Form.CHAT:
@@ -226,7 +226,7 @@ class RecordEncoder:
         return Plan(Form.DOCUMENT, (annotate(joined, trained=((len(prompt), len(joined)),)),))
 
     def require_embeddings(self, ids: Sequence[int]) -> None:
-        """Raises `RecordError` for a token that was added to the tokenizer, and not to the model."""
+        """Raise `RecordError` for a token that was added to the tokenizer, and not to the model."""
         if (rows := self.spec.embedding_rows) and (highest := max(ids, default=0)) >= rows:
             raise RecordError(
                 f"it has the token {self.pipeline.backend.id_to_token(highest)!r}, whose id is {highest}, and the "
@@ -283,7 +283,7 @@ class RecordEncoder:
         return Example(ids, labels=labels)
 
     def _forgotten_bos(self, chat: Tokens) -> list[int]:
-        """The template frames a chat. Only a BOS that the tokenizer gives every text, and it does not, is added."""
+        """Return the BOS to put before a chat, if the tokenizer gives every text one and the template wrote none."""
         bos = self.spec.bos
         return [bos.id] if bos and self.frame.prefix == [bos.id] and bos.id not in chat.array else []
 

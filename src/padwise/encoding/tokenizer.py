@@ -78,7 +78,7 @@ class SafeTokenizer:
         self._encoder = RecordEncoder(checkpoint, self.spec, allow_control=allow_control, use_template=use_template)
 
     def encode(self, text: str, pair: str | None = None) -> Example:
-        """A text or a pair with the special tokens that the tokenizer puts around it, and without labels.
+        """Encode a text or a pair with the special tokens that the tokenizer puts around it, and without labels.
 
         Args:
             text: The text.
@@ -97,7 +97,7 @@ class SafeTokenizer:
         add_generation_prompt: bool = False,
         **template_variables: Any,
     ) -> Example:
-        """A chat, with labels that are -100 outside the assistant's turns.
+        """Encode a chat, with labels that are -100 outside the assistant's turns.
 
         It raises if the template drops the reasoning of earlier turns that are trained. Use `encode_turns` for those.
 
@@ -116,7 +116,7 @@ class SafeTokenizer:
     def encode_turns(
         self, messages: Sequence[Any], tools: Sequence[Any] | None = None, **template_variables: Any
     ) -> list[Example]:
-        """The fewest examples in which each of the assistant's turns is trained once, with its reasoning and its end.
+        """Encode a chat as the fewest examples that train each assistant turn once, with its reasoning and its end.
 
         Many templates drop the reasoning of earlier turns, and some end them with a token that does not stop
         generation. Such a turn gets an example that starts with what a server would give the model. Where the template
@@ -133,7 +133,7 @@ class SafeTokenizer:
         return [first, *filter(_has_trained_tokens, later)]
 
     def encode_record(self, row: Any) -> Example:
-        """The training example for a row of any known shape. Of a preference pair, that is the chosen side.
+        """Return the training example for a row of any known shape. Of a preference pair, that is the chosen side.
 
         It raises for a chat that `encode_turns` would split.
 
@@ -143,7 +143,7 @@ class SafeTokenizer:
         return self._encode(self._only_plan(self._record(row)))
 
     def decode(self, ids: Any, *, skip_special_tokens: bool = False) -> str:
-        """The text of `ids`. It skips -100, so that decoding labels shows what is trained.
+        """Return the text of `ids`. It skips -100, so that decoding labels shows what is trained.
 
         Args:
             ids: A list, an array or a tensor of ids.
@@ -189,7 +189,7 @@ class SafeTokenizer:
         return kept | {key: [example.get(key) for example in encoded] for key in own}
 
     def _encode_rows(self, rows: Sequence[Any], *, may_split: bool) -> tuple[list[int], list[Example]]:
-        """The examples, and the index of the row that each is from."""
+        """Return the examples, and the index of the row that each is from."""
         origins: list[int] = []
         plans: list[Plan] = []
         examples, index = [], 0
@@ -270,12 +270,12 @@ def _marking_rows(batch: Mapping[str, Any], caller: FrameType) -> Callable[[Any]
 
 
 def _as_columns(example: Example, given: Mapping[str, Any]) -> dict[str, Any]:
-    """`map` keeps the columns that it was given, so an old mask must be replaced."""
+    """Return an example's columns. `map` keeps those that it was given, so an old mask is replaced."""
     return {**example, **({"attention_mask": [1] * len(example.input_ids)} if "attention_mask" in given else {})}
 
 
 def _is_batch(columns: Mapping[str, Any]) -> bool:
-    """False for one row, which has a value that is no list, or a list of messages or of ids."""
+    """Tell a batch from one row, which has a value that is no list, or a list of messages or of ids."""
     if not all(isinstance(values, list) for values in columns.values()):
         return False
     firsts = {name: values[0] for name, values in columns.items() if values}

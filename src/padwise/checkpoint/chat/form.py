@@ -60,14 +60,14 @@ class MessageForm:
     takes_inline: frozenset[bool] = frozenset()  # it reads <think> tags in the content, or has no better way
 
     def fit(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
-        """Raises `RecordError` at a message that the template has no form for."""
+        """Put the messages into the template's form. Raise `RecordError` at one that it has no form for."""
         fitted = [self._message(message, number) for number, message in enumerate(messages, 1)]
         if any("tool_calls" in message for message in messages):
             self._link_results(fitted)
         return fitted
 
     def takes_as_they_are(self, messages: Sequence[Message]) -> bool:
-        """Whether each is only a role and a text, which `fit` would leave alone."""
+        """Tell whether each message is only a role and a text, which `fit` would leave alone."""
         for message in messages:
             role, content = message["role"], message.get("content")
             if len(message) != 2 or type(content) is not str or role not in ("user", "assistant", "system"):

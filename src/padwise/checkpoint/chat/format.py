@@ -62,7 +62,7 @@ class ChatFormat:
         return set(any_of(self.markers).findall(opening))
 
     def unstopped(self, is_stop: Callable[[str], bool]) -> dict[Ending, str]:
-        """The endings at which generation would run on, each with the kind of turn that it ends."""
+        """Return the endings at which generation would run on, each with the kind of turn that it ends."""
         endings = {
             ending.last: (ending, kind)
             for kind, ending in (("tool call", self.call), ("reply", self.reply))
@@ -72,7 +72,7 @@ class ChatFormat:
 
 
 def learn_format(template: ChatTemplate, added_tokens: Collection[str]) -> ChatFormat:
-    """Raises `TemplateError` if the template cannot render a user and assistant exchange."""
+    """Learn what a template writes. Raise `TemplateError` if it cannot render a user and assistant exchange."""
     probe = FittedTemplate(template, learn_form(template))
     exchange = [say("user", ASK), say("assistant", REPLY)]
     two_rounds = [*exchange, say("user", ASK_AGAIN), say("assistant", REPLY_AGAIN)]
@@ -117,7 +117,7 @@ def learn_format(template: ChatTemplate, added_tokens: Collection[str]) -> ChatF
 
 
 def _markers(plain: str, everything: str, added_tokens: Collection[str]) -> tuple[str, ...]:
-    """The added tokens that the template writes, and what looks like a marker in a plain chat, in order of use."""
+    """List the added tokens that the template writes, and marker-like text in a plain chat, in order of use."""
     # Vocabularies also add runs of spaces and ordinary words, which are text wherever they stand.
     tokens = any_of(token for token in added_tokens if token in everything and re.search(r"[^\w\s]", token[:-1]))
     found = {*tokens.findall(everything), *MARKER_SHAPE.findall(tokens.sub("\0", plain))}
@@ -129,7 +129,7 @@ def _header(prompt: str, *turns: str) -> TurnHeader:
 
 
 def _reply_ending(middle: list[str], last: list[str], header: list[str]) -> Ending | None:
-    """How a reply ends, from the markers after it in mid-chat, at the chat's end, and after a user's text."""
+    """Work out how a reply ends, from the markers after it in mid-chat, at the chat's end, and after a user's text."""
     if len(last) > 1 and last == header:  # the template appends the generation prompt even when not asked
         last = last[:1]
     if closing := tuple(last[: shared_length(middle, last)]):
@@ -140,7 +140,7 @@ def _reply_ending(middle: list[str], last: list[str], header: list[str]) -> Endi
 
 
 def _call_ending(middle: list[str], last: list[str], reply: Ending) -> Ending | None:
-    """How a tool call ends, from the markers after the function's name. Most of them are the call's own syntax."""
+    """Work out how a tool call ends, from the markers after the function's name. Most are the call's own syntax."""
     shared = shared_length(middle, last)
     if reply.is_next_role and len(last) == shared < len(middle):
         return Ending(middle[shared], middle[shared], (middle[shared],), is_next_role=True)

@@ -26,7 +26,7 @@ def is_marker(token: str) -> bool:
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """A pattern for any of `texts`, preferring the longest, as a tokenizer does."""
+    """Return a pattern for any of `texts`, preferring the longest, as a tokenizer does."""
     return re.compile(_alternatives(sorted(set(texts)), 0) or "(?!)")
 
 
@@ -43,7 +43,7 @@ def _alternatives(texts: list[str], level: int) -> str:
 
 
 def shared_length(*sequences: Sequence[object]) -> int:
-    """How many items the sequences agree on, from their start."""
+    """Count the items that the sequences agree on, from their start."""
     first, shortest = sequences[0], min(map(len, sequences))
     if all(each[:shortest] == first[:shortest] for each in sequences):
         return shortest

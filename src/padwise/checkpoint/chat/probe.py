@@ -52,13 +52,13 @@ class FittedTemplate:
         return self.template.render(fitted, self.form.fit_tools(tools), prompt, variables)
 
     def render(self, messages: Sequence[Message], tools: Any = None, prompt: bool = False) -> str:
-        """Empty where the template refuses this chat, as many do with system messages or tools."""
+        """Render a chat. The text is empty if the template refuses it, as many do with system messages or tools."""
         if not messages:
             return ""
         return unless_refused(lambda: self.render_or_raise(messages, tools, prompt)) or ""
 
     def answer(self, *messages: Message) -> str:
-        """What the template writes for these messages, after a question and with a tool on offer."""
+        """Return what the template writes for these messages, after a question and with a tool on offer."""
         return after(self.render([say("user", ASK), *messages], TOOLS), ASK)
 
     def with_calls(self, **changes: Any) -> "FittedTemplate":
@@ -66,7 +66,7 @@ class FittedTemplate:
 
 
 def learn_form(template: ChatTemplate) -> MessageForm:
-    """Raises `TemplateError` if the template cannot render a user and assistant exchange."""
+    """Learn the form that a template wants. Raise `TemplateError` if it cannot render a plain exchange."""
     takes_text, takes_parts = _content_kinds(template)
     words = frozenset(re.findall(r"""["']([\w-]+)(?=["'])""", template.whole_text))
     probe = FittedTemplate(template, MessageForm(takes_text, takes_parts, words))
@@ -81,7 +81,7 @@ def learn_form(template: ChatTemplate) -> MessageForm:
 
 
 def takes_as_it_stands(template: ChatTemplate, form: MessageForm, repair: Repair) -> bool:
-    """Whether the template writes the same without this repair, as under other tools."""
+    """Tell whether the template writes the same without this repair, as under other tools."""
     probe = FittedTemplate(template, form)
     if repair is Repair.EMPTY_TOOL_CALLS:
         return probe.answer(say("assistant", REPLY) | {"tool_calls": []}) == probe.answer(say("assistant", REPLY))
@@ -99,7 +99,7 @@ def _spelled_out(value: Any) -> Any:
 
 
 def _content_kinds(template: ChatTemplate) -> tuple[bool, bool]:
-    """Whether the template renders content given as a string, and as a list of parts."""
+    """Tell whether the template renders content given as a string, and as a list of parts."""
     exchange = [say("user", ASK), say("assistant", REPLY)]
     problem = TemplateError("the chat template leaves the messages' text out of the chat")
     as_text = ""
@@ -119,7 +119,7 @@ def _content_kinds(template: ChatTemplate) -> tuple[bool, bool]:
 
 
 def _call_form(probe: FittedTemplate) -> CallForm | None:
-    """The form in which a call is written best. None if the template writes none."""
+    """Find the form in which the template writes a call best. Return None if it writes no calls."""
 
     def flaws(form: CallForm) -> tuple[bool, ...]:
         text = probe.with_calls(**vars(form)).answer(calling())

@@ -47,7 +47,7 @@ class ChatTemplate:
         *,
         trace: bool = False,
     ) -> str:
-        """With `trace`, the text says which of its characters came from `Traced` values."""
+        """Render a chat. With `trace`, the text says which of its characters came from `Traced` values."""
         context = {
             "documents": None,
             **self.variables,

@@ -98,7 +98,7 @@ def trace_in(environment: Any) -> None:
 
 
 class TildeAsFilter(NodeTransformer):
-    """Jinja has no hook for its `~`."""
+    """Replaces each `~` in a template with a filter, since Jinja has no hook for that operator."""
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
         return nodes.Filter(nodes.List(list(map(self.visit, node.nodes))), "_joined", [], [], None, None)
@@ -128,7 +128,7 @@ def _following_operator(sign: str, operate: Callable[[Any, Any], Any]) -> Callab
 
 
 def _followed(name: str, operate: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The result of an operation, traced."""
+    """Run an operation, and trace its result."""
     args = [list(each) if type(each) is GeneratorType else each for each in args]  # which can be read once
     result, value = operate(*args, **kwargs), args[0]
     if not isinstance(result, str):
@@ -160,7 +160,7 @@ def _followed(name: str, operate: Callable[..., Any], args: Sequence[Any], kwarg
 
 
 def _with_stand_ins(operate: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
-    """Where an operation only places its arguments, as `format` and `join` do, this is its result."""
+    """Trace an operation that only places its arguments, as `format` and `join` do."""
     originals: list[str] = []
 
     def stand_in(text: str) -> str:
@@ -177,7 +177,7 @@ def _with_stand_ins(operate: Callable[..., Any], args: Sequence[Any], kwargs: Ma
 
 
 def _run_by_run(operate: Callable[[str], str], text: str) -> str:
-    """Where an operation changes each character by itself, as `lower` and `escape` do, this is its result."""
+    """Trace an operation that changes each character by itself, as `lower` and `escape` do."""
     parts = [text[start:end] for start, end in pairwise(_edges(text))]
     return joined([_made_from(operate(part), part) for part in parts if part])
 
@@ -193,7 +193,7 @@ def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _made_from(result: Any, source: Any) -> Any:
-    """All the text in `result` counts as the content that is in `source`."""
+    """Mark all the text in `result` as made from the content in `source`."""
     if not isinstance(result, str | list | tuple | dict) or not (origins := _origins_in(source)):
         return result
     return _with_texts(result, lambda text: text if runs_of(text) else traced(text, [(0, len(text), origins)]))

@@ -32,7 +32,7 @@ def character_map_steps(stored: bytes) -> list[normalizers.Normalizer]:
 
 
 def _long_keys(stored: bytes) -> str:
-    """A pattern for the longest key of two or more characters. The keys are a double-array trie over UTF-8 bytes."""
+    """Build a pattern for the longest key of two or more characters, from the double-array trie over UTF-8 bytes."""
     units = np.frombuffer(stored, "<u4", count=int.from_bytes(stored[:4], "little") // 4, offset=4).tolist()
 
     def node_after(index: int) -> int:

@@ -4,7 +4,7 @@ import re
 
 
 def code_points(ranges: str) -> str:
-    """A class, from hexadecimal code points and ranges such as "41-5A 5F"."""
+    """Build a character class from hexadecimal code points and ranges such as "41-5A 5F"."""
     return "[" + re.sub(r"(\w+) ?", r"\\x{\1}", ranges) + "]"
 
 

@@ -37,7 +37,7 @@ class Gguf:
 
     @staticmethod
     def read(path: Path) -> "Gguf":
-        """Raises `ValueError` if the file is no whole GGUF with a vocabulary."""
+        """Read a GGUF file. Raise `ValueError` if it is not whole, or has no vocabulary."""
         try:
             reader = _Reader(path)
             metadata = {key: stored.contents() for key, stored in reader.fields.items() if not key.startswith("GGUF.")}
@@ -72,11 +72,11 @@ class Gguf:
 
     @property
     def vocabulary_kind(self) -> str:
-        """Such as "gpt2" for byte-level BPE, or "llama" for SentencePiece's."""
+        """The kind of vocabulary, such as "gpt2" for byte-level BPE, or "llama" for SentencePiece's."""
         return str(self.metadata.get(KIND))
 
     def setting(self, name: str) -> tuple[Any, str]:
-        """The value that config.json would give under `name`, or None; and its key here."""
+        """Return the value that config.json would give under `name`, or None, together with its GGUF key."""
         family = self.metadata.get(Keys.General.ARCHITECTURE)
         if name == "vocab_size":
             rows = (len(each) for each in self.tables if each.name == "token_embd.weight")

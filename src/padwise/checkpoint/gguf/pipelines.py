@@ -61,7 +61,7 @@ def _sentencepiece_bpe(vocabulary: Vocabulary) -> Tokenizer:
 
 
 def _merges_by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:
-    """Any two neighbours that make a piece are merged, the best score first.
+    """List the merges of any two neighbours that make a piece, the best score first.
 
     Among equal scores the leftmost pair goes first. In a run of spaces, that is the one with the longest left side.
     """
@@ -103,7 +103,7 @@ def _unigram(vocabulary: Vocabulary) -> Tokenizer:
 
 
 def _wordpiece(vocabulary: Vocabulary) -> Tokenizer:
-    """GGUF marks the pieces that start a word, where WordPiece marks those that continue one."""
+    """Build a WordPiece pipeline. GGUF marks the pieces that start a word, and WordPiece those that continue one."""
 
     def respelled(index: int, piece: str) -> str:
         if index in vocabulary.added_tokens or (piece.startswith("[") and piece.endswith("]")):
@@ -128,7 +128,7 @@ def _wordpiece(vocabulary: Vocabulary) -> Tokenizer:
 
 
 def _without_accents() -> list[normalizers.Normalizer]:
-    """llama.cpp keeps the first character of each decomposition, so of a Korean syllable only its first letter."""
+    """Strip accents as llama.cpp does: it keeps each decomposition's first character, even of a Korean syllable."""
     starts = (_HANGUL_START + lead * _SYLLABLES_TO_A_LEAD for lead in range(_HANGUL_LEADS))
     korean = [
         _replace(f"[{chr(start)}-{chr(start + _SYLLABLES_TO_A_LEAD - 1)}]", chr(0x1100 + lead))

@@ -29,7 +29,7 @@ _ALWAYS_PRINTED = ("<|channel|>", "<|message|>", "<|start|>", "<|constrain|>")
 
 
 def llama_cpp_stop_ids(ids: Mapping[str, int], key_ids: Mapping[str, int], pre: str = "") -> tuple[int, ...]:
-    """The ids at which llama.cpp ends generation, those of the keys first.
+    """Return the ids at which llama.cpp ends generation, those of the keys first.
 
     Args:
         ids: Each token's id, by its text.
@@ -43,7 +43,7 @@ def llama_cpp_stop_ids(ids: Mapping[str, int], key_ids: Mapping[str, int], pre: 
 
 
 def overridden_types(ids: Mapping[str, int], key_ids: Mapping[str, int], pre: str = "") -> dict[int, int]:
-    """The type that llama.cpp gives each of these ids, whatever the file says."""
+    """Return the type that llama.cpp gives each of these ids, whatever the file says."""
     types = dict.fromkeys([*_fim_by_spelling(ids, key_ids).values(), *_stops_by_spelling(ids, pre)], TokenType.CONTROL)
     types |= {ids[text]: TokenType.USER_DEFINED for text in _ALWAYS_PRINTED if text in ids}
     return types | _exempt(ids, key_ids)
@@ -59,7 +59,7 @@ def _fim_by_spelling(ids: Mapping[str, int], key_ids: Mapping[str, int]) -> dict
 
 
 def _exempt(ids: Mapping[str, int], key_ids: Mapping[str, int]) -> dict[int, int]:
-    """The stop spellings that mean something else in this vocabulary, with their types. Not even a key stops on one."""
+    """Return the type of each stop spelling that means something else here. Not even a key stops on such a token."""
     exempt = {}
     has_calls = ids.keys() & {"<|call|>", "<|calls|>"} and ids.keys() & {"<|return|>", "<|flush|>"}
     if has_calls and "<|end|>" in ids:  # it ends one message of a reply, as in gpt-oss

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def gguf_tokenizer(gguf: Gguf) -> "PreTrainedTokenizerBase":
-    """Raises `ModelError` where llama.cpp's ids cannot be told."""
+    """Build a GGUF file's tokenizer. Raise `ModelError` where llama.cpp's ids cannot be told."""
     from transformers import TokenizersBackend
 
     vocabulary = Vocabulary(gguf)
@@ -46,7 +46,7 @@ def _added_token(vocabulary: Vocabulary, token_id: int) -> AddedToken:
 
 
 def _frame(vocabulary: Vocabulary, backend: Tokenizer) -> Any:
-    """A pair is framed as llama.cpp's server frames a query and a document for reranking."""
+    """Build the post-processor. It frames a pair as llama.cpp's server frames a query and a document to rerank."""
     ids = {
         role: i for role, i in vocabulary.role_ids.items() if role in ("bos", "eos", "sep") and vocabulary.adds(role)
     }

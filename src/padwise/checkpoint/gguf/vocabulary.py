@@ -37,7 +37,7 @@ class Vocabulary:
 
     @property
     def pre_name(self) -> str:
-        """Empty for a kind of vocabulary that has no pre-tokenizer."""
+        """The pre-tokenizer's name. It is empty for a kind of vocabulary that has none."""
         if self.kind not in BPE_KINDS:
             return ""
         return "gemma4" if self.kind == "gemma4" else str(self.gguf.metadata.get(PRE) or "default")
@@ -48,7 +48,7 @@ class Vocabulary:
 
     @cached_property
     def role_ids(self) -> dict[str, int]:
-        """Where a role's key is missing or out of range, llama.cpp has a default for the kind of vocabulary."""
+        """Each role's id. Where a key is missing or out of range, llama.cpp has a default for the vocabulary's kind."""
         defaults = dict(_DEFAULT_IDS.get(self.kind, {}))
         if self.pre and not self.pre.has_default_bos:
             defaults.pop("bos", None)
@@ -57,7 +57,7 @@ class Vocabulary:
 
     @cached_property
     def role_texts(self) -> dict[str, str]:
-        """A key that points at an ordinary word gives it no role."""
+        """The text of each role's token. A key that points at an ordinary word gives it no role."""
         ids = {role: i for role, i in self.role_ids.items() if role in ROLE_KEYS and not self.is_ordinary(i)}
         if self.is_encoder and "bos" in ids:  # llama.cpp keeps [CLS] there, and ignores the key for it
             ids["cls"] = ids.pop("bos") if self.kind == "bert" else ids["bos"]
@@ -87,7 +87,7 @@ class Vocabulary:
         return self.overridden_types.get(token_id, self.gguf.types[token_id])
 
     def is_ordinary(self, token_id: int) -> bool:
-        """Neither typed nor spelled as a special token."""
+        """Tell whether a token is neither typed nor spelled as a special one."""
         return self.type_of(token_id) not in SPECIAL_TYPES and not MARKER_SHAPE.fullmatch(self.gguf.tokens[token_id])
 
     @cached_property
@@ -110,7 +110,7 @@ class Vocabulary:
         ]
 
     def adds(self, role: str) -> bool:
-        """Whether "bos" goes before each text, "eos" after it, or "sep" between two."""
+        """Tell whether "bos" goes before each text, "eos" after it, or "sep" between two."""
         if self.kind == "bert":
             return role != "eos"
         if role == "bos" and self.pre and self.pre.forces_bos:
@@ -123,7 +123,7 @@ class Vocabulary:
         return bool(self.option(f"add_{role}_token", defaults[role]))
 
     def strips(self, text: str) -> tuple[bool, bool]:
-        """Whether an added token takes the whitespace before it, and after it.
+        """Tell whether an added token takes the whitespace before it, and after it.
 
         No key says so. llama.cpp goes by the names of the pre-tokenizer, the architecture and the model.
         """

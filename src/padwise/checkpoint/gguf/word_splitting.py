@@ -38,7 +38,7 @@ def _either(*patterns: str) -> str:
 
 
 def _word(letter: str = LETTER) -> str:
-    """Letters, with the space or the punctuation mark before them."""
+    """Return a pattern for letters, with the space or the punctuation mark before them."""
     return rf"[^\r\n{LETTER}{NUMBER}]?{letter}+"
 
 

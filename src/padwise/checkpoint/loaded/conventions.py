@@ -52,7 +52,7 @@ def measure_label_shift(model: PreTrainedModel) -> bool | None:
 
 
 def _can_run(model: PreTrainedModel) -> bool:
-    """A model that is spread over processes would wait for the others."""
+    """Tell whether the model can run alone. One that is spread over processes would wait for the others."""
     return isinstance(model, nn.Module) and not is_sharded(model) and (getattr(model, "tp_size", None) or 1) == 1
 
 
@@ -73,7 +73,7 @@ def _first_position(model: PreTrainedModel, ids: list[int], **others: list[int])
 
 
 def _run(model: PreTrainedModel, watch: TorchFunctionMode, **inputs: list[int]) -> None:
-    """The model's own code may refuse the sample. The watch then keeps what it has seen."""
+    """Run a sample under the watch, which keeps what it has seen even if the model's code refuses the sample."""
     with suppress_unless_out_of_memory(), quiet_transformers(), without_dropout(model), torch.no_grad():
         twin = stand_in_without_hooks(model)
         device = "cpu" if model.device.type == "meta" else model.device

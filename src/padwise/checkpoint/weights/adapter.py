@@ -30,7 +30,7 @@ class Adapter:
 
     @property
     def base_class(self) -> str | None:
-        """PEFT records the class that it wrapped only where the adapter names no task."""
+        """The class that PEFT wrapped. PEFT records it only where the adapter names no task."""
         return (self.config.get("auto_mapping") or {}).get("base_model_class")
 
     @cached_property
@@ -48,7 +48,7 @@ class Adapter:
         return next((table for table in heads if len(table.shape) == 2), None)
 
     def applied_to(self, of_base: Table | None, *, head: bool = False) -> Table | None:
-        """The input's or the head's rows with this adapter loaded, leaving out a LoRA on them. None if unknown."""
+        """Return the input's or the head's rows under this adapter, without a LoRA on them, or None if unknown."""
         table = (self.saved_head if head else self.saved_input) or of_base
         stored = (each for each in self.tables if each.name.endswith(_TOKEN_ROWS))
         trained = next((each for each in stored if _is_table(module_of(each.name), head)), None)
@@ -60,7 +60,7 @@ class Adapter:
         return with_rows(table, dict(zip(ids, rows, strict=True))) if fits else table
 
     def token_indices(self, *, head: bool = False) -> list[int]:
-        """The tokens whose own rows it trains."""
+        """List the tokens whose own rows the adapter trains."""
         indices = self.config.get("trainable_token_indices") or self.config.get("token_indices") or {}
         by_module = indices if isinstance(indices, dict) else {"embed_tokens": indices}
         return [each for name, ids in by_module.items() if _is_table(name, head) for each in ids]
@@ -87,7 +87,7 @@ class Adapter:
             raise ModelError(f"{where} names a base model that cannot be read. {error}") from error
 
     def trains(self, token_id: int, *, head: bool = False) -> bool:
-        """Whether training changes this token's row: its input row, or that of a head that is not tied."""
+        """Tell whether training changes this token's row: its input row, or that of a head that is not tied."""
         return token_id in self.token_indices(head=head) or self.has_lora_on(head=head) or self.trains_whole(head=head)
 
 

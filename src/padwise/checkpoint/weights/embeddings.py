@@ -39,12 +39,12 @@ class Embeddings:
 
 
 def plain_name(name: str) -> str:
-    """A tensor's name as it was before PEFT wrapped its module."""
+    """Return a tensor's name as it was before PEFT wrapped its module."""
     return _WRAPPERS.sub("", name)
 
 
 def module_of(name: str) -> str:
-    """The last part of a tensor's module: `embed_tokens` for `model.embed_tokens.weight`."""
+    """Return the last part of a tensor's module: `embed_tokens` for `model.embed_tokens.weight`."""
     return plain_name(name).rpartition(".")[0].rpartition(".")[2]
 
 

@@ -11,20 +11,20 @@ from padwise.checkpoint.weights.tensors import Table, tables_in_file
 
 
 def weight_files(files: ModelFiles) -> list[str]:
-    """The safetensors files that transformers would load, as far as they are on disk."""
+    """Return the safetensors files that transformers would load, as far as they are on disk."""
     if files.weights_index and files.weights_index in damaged_weights(files):
         return []
     return [name for name in files.shard_names if name in files.paths]
 
 
 def stored_tables(files: ModelFiles, names: Iterable[str]) -> list[Table]:
-    """The tensors in those of the named files that are whole."""
+    """Return the tensors in those of the named files that are whole."""
     damaged = damaged_weights(files)
     return [table for name in names if name not in damaged for table in tables_in_file(name, files.paths[name])]
 
 
 def damaged_weights(files: ModelFiles) -> dict[str, str]:
-    """The weight files that are cut short, corrupt or missing from their index, each with the reason."""
+    """Return the weight files that are cut short, corrupt or missing from their index, each with the reason."""
     damaged = {}
     for name, path in files.paths.items():
         try:

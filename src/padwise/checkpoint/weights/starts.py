@@ -10,16 +10,16 @@ _ROUNDING = 2**-8  # of a row's norm: more than bfloat16 moves it
 
 
 def start_noise(token_id: int, std: Rows) -> Rows:
-    """Seeded by id, so that the copies of a tied table get the same, and a check can draw it again."""
+    """Draw a new row's noise. It is seeded by id, so that tied tables get the same, and a check can draw it again."""
     return np.asarray(_NOISE * std * np.random.default_rng(token_id).standard_normal(len(std)))
 
 
 def carries_start_noise(offset: Rows, token_id: int, std: Rows) -> bool:
-    """Whether a row's offset from where it may have started leans along this token's noise, beyond chance."""
+    """Tell whether a row's offset from where it may have started leans along this token's noise, beyond chance."""
     noise = start_noise(token_id, std)
     return bool(offset @ noise > 3 / len(std) ** 0.5 * np.linalg.norm(offset) * np.linalg.norm(noise))
 
 
 def is_same_row(row: Rows, other: Rows, slack: float = 0.0) -> bool:
-    """Up to rounding, and a distance of `slack`."""
+    """Tell whether two rows are equal, up to rounding and a distance of `slack`."""
     return bool(np.linalg.norm(row - other) <= _ROUNDING * np.linalg.norm(row) + slack)

@@ -39,12 +39,12 @@ class Table:
         return self.read(index if isinstance(index, slice) else np.array(index, np.int64))
 
     def blocks(self, rows: int | None = None) -> Iterator[tuple[int, Rows]]:
-        """The first `rows` rows, a few at a time, each block with its first index."""
+        """Yield the first `rows` rows, a few at a time, each block with its first index."""
         end, step = min(rows or len(self), len(self)), max(_BLOCK // int(np.prod(self.shape[1:])), 1)
         return ((start, self[start : min(start + step, end)]) for start in range(0, end, step))
 
     def mean_and_std(self, rows: int | None = None) -> tuple[Rows, Rows]:
-        """Of each column, over the first `rows` rows."""
+        """Return each column's mean and standard deviation over the first `rows` rows."""
         count, sums, squares = 0, np.zeros(self.shape[1:]), np.zeros(self.shape[1:])
         for _, block in self.blocks(rows):
             count, sums, squares = count + len(block), sums + block.sum(0), squares + np.square(block).sum(0)
@@ -53,7 +53,7 @@ class Table:
 
 
 def read_header(path: Path) -> tuple[dict[str, Any], int]:
-    """A safetensors file's header, and where its data starts. The library gives neither offsets nor bfloat16."""
+    """Return a safetensors file's header, and where its data starts. The library gives neither offsets nor bfloat16."""
     with path.open("rb") as file:
         size = int.from_bytes(file.read(8), "little")
         return json.loads(file.read(size)), 8 + size
@@ -87,7 +87,7 @@ def table_in_memory(name: str, tensor: Any) -> Table:
 
 
 def with_rows(table: Table, rows: Mapping[int, Rows]) -> Table:
-    """The table with some rows replaced."""
+    """Return the table with some rows replaced."""
 
     def read(index: Any) -> Rows:
         found, ids = table[index].copy(), np.arange(len(table))[index]
@@ -99,7 +99,7 @@ def with_rows(table: Table, rows: Mapping[int, Rows]) -> Table:
 
 
 def as_rows(shape: Sequence[int]) -> tuple[int, ...]:
-    """A bias that is stored as one row, as BART's is, has a row for each token like any other."""
+    """Return a tensor's shape as rows. A bias that is stored as one row, as BART's is, gets a row for each token."""
     return tuple(shape[1:] if len(shape) == 2 and shape[0] == 1 else shape)
 
 

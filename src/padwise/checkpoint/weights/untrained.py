@@ -91,7 +91,7 @@ def untrained_rows(
 
 
 def _if_at_start(row: Rows, origin: Rows, token_id: int, std: Rows) -> Sign | None:
-    """Of a row that padwise started from `origin`. None if it has moved since."""
+    """Return `AT_START` if a row that padwise started from `origin` has not moved since, and otherwise None."""
     noise = start_noise(token_id, std)
     return Sign.AT_START if is_same_row(row, origin + noise, _NOISE_SLACK * float(np.linalg.norm(noise))) else None
 
@@ -106,7 +106,7 @@ def _unit(rows: Rows) -> Rows:
 
 
 def _suspects(table: Table, asked: NDArray[np.int64], rows: Rows, is_fresh_size: NDArray[np.bool_]) -> NDArray[np.intp]:
-    """Of many rows, those nearest to where unused ones gather: the table's two ends, and any large cluster."""
+    """Pick the rows nearest to where unused ones gather: the table's two ends, and any large cluster."""
     if len(asked) <= _MOST_COMPARED:
         return np.arange(len(asked))
     edge = np.arange(min(384, len(table)))
@@ -117,7 +117,7 @@ def _suspects(table: Table, asked: NDArray[np.int64], rows: Rows, is_fresh_size:
 
 
 def _cosines(table: Table, ids: NDArray[np.int64]) -> Iterator[tuple[int, Rows]]:
-    """Of these rows with each block of the table. A row's with itself is -1."""
+    """Yield the cosines of these rows with each block of the table. A row's cosine with itself is set to -1."""
     own = _unit(table[ids])
     for start, block in table.blocks() if len(ids) else ():
         cosines = own @ _unit(block).T
@@ -139,6 +139,6 @@ def _neighbours(table: Table, ids: NDArray[np.int64]) -> NDArray[np.int64]:
 
 
 def _tightness(rows: Rows) -> float:
-    """The usual distance between these rows."""
+    """Return the usual distance between these rows."""
     unit = _unit(rows)
     return float(np.median((1 - unit @ unit.T)[np.triu_indices(len(rows), 1)]))

@@ -49,7 +49,7 @@ class FolderDraft:
 
     @staticmethod
     def of(source: Checkpoint, scratch: Path) -> "FolderDraft":
-        """With the tokenizer and the template that the user gave in place of the model's own."""
+        """Start a draft, with the tokenizer and the template that the user gave in place of the model's own."""
         own, given = source.named_files, source.tokenizer_files
         is_replaced = given is not own and given is not source.files
         paths = {name: path for name, path in own.paths.items() if not (is_replaced and name in own.tokenizer_names)}
@@ -98,7 +98,7 @@ class FolderDraft:
         return document
 
     def set(self, file: str, key: str, value: Any) -> "FolderDraft":
-        """A dot in `key` leads into an object."""
+        """Set a key in a JSON file. A dot in `key` leads into an object."""
         *parents, last = path = key.split(".")
         section = self.document(file)
         for parent in parents:
@@ -175,7 +175,7 @@ class FolderDraft:
                 shutil.copyfile(paths[name], folder / name)
 
     def _write_rows(self, folder: Path) -> frozenset[str]:
-        """Gives the names of the files that it wrote."""
+        """Write the shards that get new rows, and their index. Return the names of those files."""
         files, embeddings = self.weights.files, self.weights.embeddings
         assert embeddings is not None
         rows = start_rows(embeddings, self.fresh_ids, self.source.token_count or len(embeddings.input), self.starts)

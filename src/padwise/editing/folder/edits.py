@@ -105,7 +105,7 @@ def _declare(draft: FolderDraft, ids: Mapping[str, int]) -> FolderDraft:
 
 
 def _give_role(draft: FolderDraft, role: str, token: str) -> FolderDraft:
-    """In the tokenizer and in the model's configs. A new EOS joins the stop ids."""
+    """Give a token a role, in the tokenizer and in the model's configs. A new EOS joins the stop ids."""
     token_id = draft.checkpoint.added_tokens[token].id
     if role == "eos" and build_spec(draft.checkpoint).architecture.generates:
         draft = _add_stop(draft, token_id)
@@ -113,7 +113,7 @@ def _give_role(draft: FolderDraft, role: str, token: str) -> FolderDraft:
 
 
 def _with_rows(draft: FolderDraft, ids: Sequence[int], starts: Mapping[int, Start]) -> FolderDraft:
-    """Rows for new tokens. A tokenizer without a model needs none, and a model without weights needs spare ones."""
+    """Start rows for new tokens. A tokenizer without a model needs none, and a model without weights needs spares."""
     source = draft.weights
     rows = build_spec(source).embedding_rows
     has_weights = any(name.endswith(WEIGHT_SUFFIXES) for name in source.files.paths) or not source.files.is_local

@@ -10,7 +10,7 @@ from padwise.checkpoint.weights.tensors import Rows, as_rows, as_stored, read_he
 
 
 def copy_with_rows(source: Path, target: Path, ids: Sequence[int], rows: Mapping[str, Rows]) -> tuple[int, int]:
-    """Each tensor in `rows` grows to hold `ids`, which cover all that it gains. Gives the values and bytes added."""
+    """Copy a file, growing each tensor in `rows` to hold `ids`, which cover its gain. Return values and bytes added."""
     header, start = read_header(source)
     spans = {name: entry["data_offsets"] for name, entry in header.items() if name != "__metadata__"}
     end = added_values = added_bytes = 0

@@ -90,7 +90,7 @@ def train_unigram(parts: Iterator[str], options: TrainingOptions) -> Tokenizer:
 
 
 def with_bytes_last(pieces: list[tuple[str, float]]) -> list[tuple[str, float]]:
-    """Scores each byte under any six characters, or text that spells a byte's name would become that byte."""
+    """Score each byte under any six characters, or text that spells a byte's name would become that byte."""
     lowest, names = 7 * min(score for _, score in pieces), set(BYTES)
     return [(piece, lowest if piece in names else score) for piece, score in pieces]
 

@@ -17,7 +17,7 @@ _LONGEST_PART = 1000  # characters; SentencePiece skips sentences of over 4,192 
 
 
 class Corpus:
-    """Can be read once. Trainers garble an error that reading raises, so it waits in `error`."""
+    """A corpus that can be read once. Trainers garble an error that reading raises, so it waits in `error`."""
 
     def __init__(self, rows: Iterable[Row], specials: Iterable[str]) -> None:
         self.rows, self.log = 0, ReadLog()
@@ -51,7 +51,7 @@ class Corpus:
                 yield from _in_parts(text)
 
     def _hold(self, row: Row, texts: list[str]) -> list[str]:
-        """Keeps an even sample of the whole corpus, and gives back the texts that it has no room for."""
+        """Keep an even sample of the whole corpus, and give back the texts that it has no room for."""
         if len(self.held) < _MOST_HELD:
             self.held.append((row, texts))
             return []

@@ -78,7 +78,7 @@ class Preset:
                 raise PadwiseError(f"{token} is given the id {token_id}, outside 0 to {size - 1}. Choose another.")
 
     def in_order(self, pieces: Sequence[str]) -> list[str]:
-        """A trained vocabulary, with each special token at its id. One that loses its id takes the first free."""
+        """Put each special token at its id in a trained vocabulary. One that loses its id takes the first free."""
         self.require_room(size := len(pieces))
         usual = dict(enumerate(self.tokens)) | {size - 1 - n: token for n, token in enumerate(self.last_tokens)}
         placed = {token_id: token for token_id, token in usual.items() if token not in self.pinned}

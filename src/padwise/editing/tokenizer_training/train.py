@@ -209,7 +209,7 @@ def _save(folder: Path, tokenizer: Tokenizer, model_file: bytes | None, preset: 
 
 
 def _try_out(folder: Path, corpus: Corpus) -> HeldOut | None:
-    """With the tokenizer that transformers loads from the files."""
+    """Encode the held-out rows with the tokenizer that transformers loads from the files."""
     checkpoint = read_checkpoint(folder)
     pipeline = RecordEncoder(checkpoint, build_spec(checkpoint)).pipeline
     texts = [(row, AnnotatedText(text, content=(text,))) for row, texts in corpus.held for text in texts]

@@ -44,7 +44,7 @@ def places_of(messages: Sequence[Message]) -> list[Place]:
 
 
 def find_anchors(render: Render, messages: Sequence[Message], text: str) -> dict[Place, int]:
-    """The offset in `text` at which each place ends. A place that the template leaves out has none."""
+    """Return the offset in `text` at which each place ends. A place that the template leaves out has none."""
     places = places_of(messages)
     first, *rest = TAG.split(render_tagged(render, messages, places) or "")
     if first + "".join(rest[1::2]) == text:

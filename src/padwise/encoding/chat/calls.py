@@ -13,7 +13,7 @@ _decode = json.JSONDecoder().raw_decode
 
 
 def has_garbled_call(text: str, messages: Iterable[Message]) -> bool:
-    """For a template that writes arguments as JSON."""
+    """Tell whether a call's arguments are missing from the text, for a template that writes them as JSON."""
     calls = (call["function"]["arguments"] for message in messages for call in message.get("tool_calls", ()))
     as_json = (json.dumps(each, ensure_ascii=False, default=str) for each in calls if isinstance(each, dict) and each)
     missing = [json.loads(each) for each in as_json if each not in text]

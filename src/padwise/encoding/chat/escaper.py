@@ -46,14 +46,14 @@ def is_switch(variable: object) -> bool:
 
 
 def trusted_markers(control: ControlTokens, messages: Sequence[Message]) -> int:
-    """How many markers the texts of a plain chat spell, of those that they may."""
+    """Count the markers that a plain chat's texts spell, and are allowed to."""
     texts = [message["content"] for message in messages if message["role"] in _TRUSTED_ROLES]
     spelled = (marker for text in texts for marker in control.barred_from_users.findall(text))
     return sum(not control.barred_everywhere.search(marker) for marker in spelled)
 
 
 class ControlTokenEscaper:
-    """For one chat."""
+    """Escapes and traces the content of one chat, and restores it after rendering."""
 
     def __init__(self, control: ControlTokens) -> None:
         self._control = control
@@ -78,7 +78,7 @@ class ControlTokenEscaper:
         return self._escape(tools, _Owner(Kind.TOOL), _TOOL)
 
     def escape_variables(self, variables: Mapping[str, Any] | None) -> dict[str, Any]:
-        """They come from the developer, as a system prompt does. A switch counts as the template's own."""
+        """Escape template variables. They are trusted as a system prompt is, and a switch is the template's own."""
         developer = _Owner(is_trusted=True)
         return {
             name: value if is_switch(value) else self._escape(value, developer)
@@ -86,7 +86,7 @@ class ControlTokenEscaper:
         }
 
     def restore(self, text: str) -> tuple[str, list[Span], Callable[[Span], Span]]:
-        """The text without placeholders, where they stood in it, and a function that moves a span to match."""
+        """Return the text without placeholders, where they stood in it, and a function that moves a span to match."""
         if not self._escaped:
             return text, [], lambda span: span
         found = [(match, self._escaped[int(match[1])]) for match in _PLACEHOLDER.finditer(text)]
@@ -136,7 +136,7 @@ class ControlTokenEscaper:
         return self._key(text, owner)
 
     def _key(self, key: object, owner: _Owner) -> str:
-        """A text that is not counted among the characters of the data."""
+        """Escape and trace a text, without counting it among the characters of the data."""
         text, pattern = str(key), self._control.barred_from_users
         markers: list[Span] = []
         if pattern.search(text):

@@ -49,7 +49,7 @@ class Dropped(NamedTuple):
 
 
 def losses_in(rendered: str, pieces: Sequence[ContentPiece], message_count: int) -> set[Dropped]:
-    """`rendered` is traced, and is of the first `message_count` messages. Whitespace is no loss."""
+    """Find what a traced rendering of the first `message_count` messages lacks. Whitespace is no loss."""
     written: dict[int, list[Span]] = defaultdict(list)
     for start, end, origins in runs_of(rendered):
         for origin in origins:
@@ -67,7 +67,7 @@ def parts_in(rendered: str, pieces: Sequence[ContentPiece]) -> list[tuple[Span, 
 
 
 def thoughts_in(rendered: str, pieces: Sequence[ContentPiece]) -> dict[int, int]:
-    """Where each message's reasoning starts."""
+    """Find where each message's reasoning starts."""
     starts = ((pieces[origins[0]], start) for start, _, origins in reversed(runs_of(rendered)) if origins[0] >= 0)
     return {piece.message or 0: start for piece, start in starts if piece.kind is Kind.REASONING}
 
@@ -85,5 +85,5 @@ def _losses(
 
 
 def _visible(text: str, spans: Sequence[Span]) -> int:
-    """How many of the characters in these spans are not whitespace."""
+    """Count the characters in these spans that are not whitespace."""
     return sum(len(_SPACE.sub("", text[start:end])) for start, end in spans)

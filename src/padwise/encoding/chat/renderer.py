@@ -47,7 +47,7 @@ class ChatRenderer:
         return (self._switched(chat.variables) if chat.variables else self)._render(chat, may_split, is_too_long)
 
     def _switched(self, variables: Mapping[str, Any]) -> "ChatRenderer":
-        """A switch such as `enable_thinking` can change where a turn starts, and whether reasoning is written."""
+        """Return a renderer for switches such as `enable_thinking`, which can move a turn's start or hide reasoning."""
         switches = {name: value for name, value in variables.items() if is_switch(value)}
         if (key := tuple(switches.items())) not in self._by_switches:
             template = replace(self._template, variables={**self._template.variables, **switches})
@@ -76,7 +76,7 @@ class ChatRenderer:
         ]
 
     def _render_plain(self, chat: Chat, *, needs_real_ends: bool) -> AnnotatedText | None:
-        """The quick way, for a chat of texts alone that the template writes whole into its usual skeleton."""
+        """Quickly render a chat of texts that the template writes whole into its usual skeleton, or return None."""
         messages, is_prompt = chat.messages, chat.add_generation_prompt
         if chat.tools or chat.variables or not self._form.takes_as_they_are(messages):
             return None
@@ -105,7 +105,7 @@ class ChatRenderer:
         return AnnotatedText(text + ending, (), tuple([turn.span for turn in trained]), True, content)
 
     def _can_be_kept(self, chat: Chat, loss: Dropped) -> bool:
-        """False for reasoning that the template never writes, which spares trying each turn as the last."""
+        """Tell whether a split could keep a piece. It cannot keep reasoning that the template never writes."""
         if loss.kind is not Kind.REASONING:
             return True
         return ("tool_calls" in chat.messages[loss.message or 0]) in self._form.reasoning

@@ -23,7 +23,7 @@ from padwise.records.record import Chat
 
 @dataclass(frozen=True)
 class Rendering:
-    """Its text still has the escaper's placeholders."""
+    """A rendered chat with its turns. Its text still has the escaper's placeholders."""
 
     text: str
     turns: Sequence[AssistantTurn] | None  # None for a prompt in which they cannot be found
@@ -62,11 +62,11 @@ class TracedChat:
         self._control, self._turns = control, turns
 
     def prompt_text(self, count: int) -> str:
-        """What a server gives the model after the first `count` messages."""
+        """Return what a server gives the model after the first `count` messages."""
         return self._render(self._messages[:count], add_generation_prompt=True)
 
     def render(self, count: int, *, is_prompt: bool = False) -> Rendering:
-        """Of the first `count` messages."""
+        """Render the first `count` messages, and find their turns and losses."""
         messages, render = self._messages[:count], partial(self._render, add_generation_prompt=is_prompt)
         rendered = render(messages, trace=True)
         text, forged = str.__str__(rendered), forged_in(rendered, self._control)
@@ -89,7 +89,7 @@ class TracedChat:
 
 
 def forged_in(rendered: str, control: ControlTokens) -> list[Span]:
-    """The control tokens of a traced text that have a character of content in them."""
+    """Return the control tokens of a traced text that have a character of content in them."""
     runs = runs_of(rendered)
     ends = [end for _, end, _ in runs]
     spans = (match.span() for match in control.barred_from_users.finditer(rendered))
@@ -103,7 +103,7 @@ def _blanked(text: str, spans: Sequence[Span]) -> str:
 
 
 def _require_replies(messages: Sequence[Message], anchors: Mapping[Place, int]) -> None:
-    """An assistant's message that the template leaves out whole cannot be trained."""
+    """Raise if the template leaves out a whole message of the assistant's, which then cannot be trained."""
     for place in places_of(messages):
         message = messages[place.message]
         is_written = place in anchors or Place(place.message, not place.is_call) in anchors

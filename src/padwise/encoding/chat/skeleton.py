@@ -30,7 +30,7 @@ class TemplateSkeleton:
         return TemplateSkeleton(start, tuple(zip(places, rest[1::2], strict=True)), marker_count)
 
     def anchors(self, messages: Sequence[Message], text: str) -> dict[Place, int] | None:
-        """None unless `text` is this skeleton around the messages' texts, each whole or trimmed."""
+        """Find the anchors, or return None unless `text` is this skeleton around the texts, each whole or trimmed."""
         anchors, at = {}, len(self.start)
         for place, following in self.slots:
             content = messages[place.message]["content"]

@@ -104,7 +104,7 @@ def _text_before(message: int, rendering: Rendering) -> str:
 
 
 def _spliced(prompt: Rendering, answered: Rendering, turn: AssistantTurn) -> Rendering:
-    """The prompt, then the turn. Some templates take away from the prompt once they are given its answer.
+    """Join the prompt and the turn. Some templates take away from the prompt once they are given its answer.
 
     The two are joined where the prompt's last text ends in each.
     """

@@ -22,7 +22,7 @@ class AssistantTurn(NamedTuple):
 
 
 class TurnFinder:
-    """`stops` are the tokens that generation stops on, or the best guess at them if `stops_known` is false."""
+    """Finds the assistant's turns. Generation ends at `stops`, which are a best guess unless `stops_known`."""
 
     def __init__(self, chat: ChatFormat, stops: Collection[str], *, stops_known: bool) -> None:
         self._chat = chat
@@ -43,7 +43,7 @@ class TurnFinder:
     def find(
         self, text: str, messages: Sequence[Message], anchors: Mapping[Place, int], thoughts: Mapping[int, int]
     ) -> tuple[list[AssistantTurn], str]:
-        """The turns, and the marker to append if the last turn lacks its end.
+        """Return the turns, and the marker to append if the last turn lacks its end.
 
         `thoughts` says where the reasoning of a message starts.
         """
@@ -91,7 +91,7 @@ class TurnFinder:
         message: Message,
         thoughts: Mapping[int, int],
     ) -> tuple[int, bool]:
-        """Where a turn starts, and whether the template marks that."""
+        """Find where a turn starts, and whether the template marks that."""
         thought = thoughts.get(place.message, -1)
         has_thought = at <= thought < anchor
         found = self._start(text, at, thought if has_thought else anchor, previous_role, message)
@@ -104,11 +104,11 @@ class TurnFinder:
         )
 
     def _can_end(self, ending: Ending) -> bool:
-        """The next role's marker ends a turn only if generation stops on it."""
+        """Tell whether an ending can end a turn. The next role's marker can only if generation stops on it."""
         return not ending.is_next_role or ending.last in self._stops or not self._stops_known
 
     def _tails(self, header: TurnHeader) -> list[TurnHeader]:
-        """The header, then ever shorter tails and heads of it, for turns unlike those that it was learned from."""
+        """List the header, then ever shorter tails and heads of it, for turns unlike those it was learned from."""
         cuts = sorted({0, *(edge for marker in self._marker.finditer(header.text) for edge in marker.span())})
         tails = [
             TurnHeader(header.text[cut:], header.shared - cut)
@@ -120,7 +120,7 @@ class TurnFinder:
         return [*(tails or [header]), *reversed(heads)]
 
     def _start(self, text: str, at: int, anchor: int, previous_role: str, message: Message) -> int | None:
-        """Where the generation prompt and the rendered turn stop agreeing."""
+        """Find where the generation prompt and the rendered turn stop agreeing."""
         for role in (previous_role, "user"):
             for header in self._headers.get(role, ()):
                 found = text.find(header.text[: header.shared], at, anchor)
@@ -139,7 +139,7 @@ class TurnFinder:
         return None
 
     def _end(self, text: str, anchor: int, limit: int, *, is_call: bool, is_last: bool) -> int | None:
-        """After the first stop token; failing that, after the turn's closing marker."""
+        """Find a turn's end: after the first stop token, or failing that, after the turn's closing marker."""
         closed = None
         for marker in self._marker.finditer(text, anchor, limit):
             if marker[0] in self._stops:

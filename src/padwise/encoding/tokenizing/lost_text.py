@@ -40,7 +40,7 @@ class CharacterFates:
         return CharacterFate.DROPPED if any(map(self._vanishes, set(symbols) - set(around))) else CharacterFate.KEPT
 
     def _symbols(self, text: str) -> str:
-        """What reaches the vocabulary: for a byte-level pipeline, one symbol a byte."""
+        """Return what reaches the vocabulary: for a byte-level pipeline, one symbol a byte."""
         if self._normalizer is not None:
             text = self._normalizer.normalize_str(text)
         if self._pre_tokenizer is not None:
@@ -55,7 +55,7 @@ class CharacterFates:
 
 
 def unknown_runs(text: str, tokens: Tokens, unk_id: int | None, unk_text: str) -> Iterator[tuple[int, str]]:
-    """The stretches of `text` that became UNK, without their spaces, each with its offset."""
+    """Return the stretches of `text` that became UNK, without their spaces, each with its offset."""
     done = 0
     for index in np.flatnonzero(tokens.array == unk_id):
         start, end = tokens.span_of(int(index))

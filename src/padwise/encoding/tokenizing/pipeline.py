@@ -26,14 +26,14 @@ _WORTH_A_CACHE = 2**13  # characters at once; for fewer, setting it up costs mor
 
 
 def bare_copy(backend: Tokenizer) -> Tokenizer:
-    """A pipeline that only tokenizes: no frame, padding or truncation, and offsets that cover spaces."""
+    """Return a pipeline that only tokenizes: no frame, padding or truncation, and offsets that cover spaces."""
     bare = fresh_backend(backend)
     bare.post_processor = None
     return bare
 
 
 def unknown_id(backend: Tokenizer) -> int | None:
-    """The id that the vocabulary gives to what it lacks. Byte-level models name an UNK role and have no such id."""
+    """Return the id that the vocabulary gives to what it lacks. A byte-level model has none, despite its UNK role."""
     model = backend.model
     if hasattr(model, "unk_token"):
         return None if model.unk_token is None else model.token_to_id(model.unk_token)
@@ -69,7 +69,7 @@ class Pipeline:
         return results
 
     def _forged(self, annotated: AnnotatedText, tokens: Tokens) -> tuple[str, ...]:
-        """The control tokens that nobody wrote: the normaliser made them, or two texts did together."""
+        """Return the control tokens that nobody wrote: the normaliser made them, or two texts did together."""
         found = tokens.array[self._is_control.take(tokens.array, mode="clip")].tolist()
         if not found:
             return ()
@@ -134,7 +134,7 @@ def _secret_name(token_id: int) -> str:
 
 
 def _moved(segment: Segment, skip: int, back: Callable[[int], int]) -> Segment:
-    """Without its first tokens, and with its offsets in the text that the piece was made from."""
+    """Drop a segment's first tokens, and move its offsets to the text that the piece was made from."""
 
     def offsets() -> list[Span]:
         return [(back(start), back(end)) for start, end in segment.offsets()[skip:]]
@@ -149,7 +149,7 @@ def _back(offset: int, lead: int, marks: list[int], origins: list[int]) -> int:
 
 
 def _rename_in_vocabulary(model: dict[str, Any], names: Mapping[str, str]) -> None:
-    """Unigram and some BPE vocabularies can reach a control token from plain text, with no added token involved."""
+    """Rename control tokens in the vocabulary too, since Unigram and some BPE can reach them from plain text."""
     if isinstance(model["vocab"], list):
         model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
         return

@@ -16,7 +16,7 @@ _TAIL = 8  # tokens, enough to show how a text ends
 
 
 class Tokens:
-    """Offsets cost as much as the ids, and a scan needs neither as a list, so each is made when first asked for."""
+    """A text's tokens. A scan needs neither ids nor offsets as a list, so each list is made only when asked for."""
 
     def __init__(self, ids: ArrayLike, offsets: Callable[[], Sequence[Span]], kept_as_text: tuple[str, ...] = ()):
         self.array = np.asarray(ids, np.uint32)
@@ -40,11 +40,11 @@ class Tokens:
         return self.offsets[index]
 
     def locate(self, offset: int) -> tuple[int, bool]:
-        """The index of the first token that ends after a character offset, and whether it starts before it."""
+        """Return the index of the first token that ends after a character offset, and whether it starts before it."""
         return locate_in(self.offsets, offset)
 
     def shortened(self, length: int) -> "Tokens":
-        """For a text that will be cut to `length`: its start and its end, without a middle that is very long."""
+        """Keep the start and the end of a text that will be cut to `length`, and drop a very long middle."""
         return self if len(self.array) <= length + MANY_TOKENS else _Shortened(self, length + _TAIL)
 
 
@@ -68,7 +68,7 @@ class Segment(NamedTuple):
 
 
 class SegmentedTokens(Tokens):
-    """It holds the offsets of one segment at a time."""
+    """The tokens of a text in several segments. It holds the offsets of one segment at a time."""
 
     def __init__(self, segments: Sequence[Segment], kept_as_text: tuple[str, ...] = ()) -> None:
         super().__init__(np.concatenate([np.zeros(0, np.uint32), *(each.ids for each in segments)]), list, kept_as_text)

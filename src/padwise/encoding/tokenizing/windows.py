@@ -52,7 +52,7 @@ def segments_of(backend: Tokenizer, text: str) -> list[Segment]:
 
 
 def _joint(earlier: tuple[list[int], list[Span]], later: tuple[list[int], list[Span]], start: int) -> tuple[int, int]:
-    """The index in each window of the first token that is taken from the later one, which begins at `start`."""
+    """Return the index in each window of the first token that is taken from the later one, which begins at `start`."""
     (ids, offsets), (later_ids, later_offsets) = earlier, later
     index, later_index = locate_in(offsets, start + _MARGIN)[0], locate_in(later_offsets, start + _MARGIN)[0]
     trusted = range(index, locate_in(offsets, start + 2 * _MARGIN)[0])

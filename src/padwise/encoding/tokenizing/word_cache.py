@@ -41,7 +41,7 @@ class WordCache:
 
     @staticmethod
     def if_exact(backend: Tokenizer) -> "WordCache | None":
-        """A cache for `backend`, if its steps look no further than a word, by their kind and on a random text."""
+        """Return a cache if the backend's steps look no further than a word, by their kind and on a random text."""
         if not _has_local_steps(backend):
             return None
         cache, text = WordCache(backend), "".join(random.Random(0).choices(_PROBE_ALPHABET, k=6000))
@@ -133,7 +133,7 @@ def _has_local_steps(backend: Tokenizer) -> bool:
 
 
 def _may_overlap(later: list[str], earlier: list[str]) -> bool:
-    """The pipeline finds normalised tokens in a second pass, which matters only where the two kinds can overlap."""
+    """Tell whether normalised tokens can overlap the others. Only then does the pipeline's second pass matter."""
     if not later or not earlier:
         return False
     return not {text[0] for text in earlier}.isdisjoint("".join(text[1:] for text in later)) or any(

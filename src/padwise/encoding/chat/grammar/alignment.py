@@ -60,7 +60,7 @@ class Question:
 
 
 def align(grammar: Grammar, question: Question) -> list[Step]:
-    """Dijkstra's search over pairs of a place in the sequence and a state of the grammar."""
+    """Run Dijkstra's search over pairs of a place in the sequence and a state of the grammar."""
     size, order = len(question.atoms), count()
     came_from: dict[tuple[int, State], tuple[tuple[int, State] | None, Step | None]] = {}
     queue: list[tuple[int, int, int, State, tuple[int, State] | None, Step | None]] = []
@@ -98,7 +98,7 @@ def align(grammar: Grammar, question: Question) -> list[Step]:
 
 
 def _is_goal(state: State, goals: tuple[Slot, ...]) -> bool:
-    """A chat may also end with any turn's ending, without what the template writes after that."""
+    """Tell whether a path may end here. A chat may end with any turn's ending, without what follows that."""
     if isinstance(state, InSegment):
         return (
             END in goals and state.passed > 0 and state.passed == state.segment.ending and not state.segment.departure
@@ -109,7 +109,7 @@ def _is_goal(state: State, goals: tuple[Slot, ...]) -> bool:
 def _moves(
     grammar: Grammar, question: Question, index: int, state: State
 ) -> Iterator[tuple[int, Move | None, int, State]]:
-    """Each with its cost, the number of symbols that it takes, and the state after it."""
+    """Yield each possible move with its cost, the number of symbols that it takes, and the state after it."""
     is_left = index < len(question.atoms)
     found = question.atoms[index] if is_left else None
     if isinstance(state, InSegment):

@@ -51,7 +51,7 @@ class _Item(NamedTuple):
 def learn_grammar(
     renderer: ChatRenderer, chat: ChatFormat, control: Mapping[str, int], special: frozenset[int], whole_text: str
 ) -> Grammar:
-    """`control` holds the control tokens, of which only the `special` ones are barred from all content."""
+    """Learn a template's grammar. Of the `control` tokens, only the `special` ones are barred from all content."""
     switches = sorted(set(_SWITCH.findall(whole_text)))
     variables = [None, *({name: is_on} for name in switches for is_on in (True, False))]
     learner = _Learner(chat, control)
@@ -73,7 +73,7 @@ def learn_grammar(
 
 
 def turn_openings(grammar: Grammar) -> set[tuple[Atom, ...]]:
-    """What starts a user's turn or the assistant's, and so shows that a sequence is a chat."""
+    """Return what starts a user's turn or the assistant's, and so shows that a sequence is a chat."""
     replies = {
         segment.atoms[segment.header : max(min(segment.starts).atoms, segment.header + 1)]
         for segment in _replies(grammar)
@@ -86,7 +86,7 @@ def _replies(grammar: Grammar) -> list[TemplateSegment]:
 
 
 def _plain_chats() -> Iterator[tuple[list[Any], bool]]:
-    """Each with whether it is a prompt."""
+    """Yield small chats without tools, each with whether it is a prompt."""
     system, ask, reply = say("system", SYSTEM), say("user", ASK), say("assistant", REPLY)
     reasoned = reply | {REASONING: THOUGHT}
     for messages in ([ask, reply, ask, reply], [system, ask, reply], [ask, reasoned, ask, reasoned], [ask, ask, reply]):
@@ -125,7 +125,7 @@ def _tool_chats() -> Iterator[tuple[list[Any], bool]]:
 
 
 def _rendered(renderer: ChatRenderer, chat: Chat) -> AnnotatedText | None:
-    """None where the template refuses the chat, as many do with tools or with two turns of one role."""
+    """Render a chat, or return None if the template refuses it, as many do with tools or two turns of one role."""
     try:
         return renderer.render(chat)[0]
     except TemplateTimeoutError:
@@ -181,7 +181,7 @@ class _Learner:
             segment.starts.add(Boundary(len(atoms), newlines[-1] if atoms else 0))
 
     def _is_appended(self, text: str) -> bool:
-        """Whether padwise gave the chat an ending that the template leaves to the next turn."""
+        """Tell whether padwise gave the chat an ending that the template leaves to the next turn."""
         endings = [ending for ending in (self._chat.reply, self._chat.call) if ending and ending.is_next_role]
         return any(text.endswith(ending.last) for ending in endings)
 
@@ -207,7 +207,7 @@ class _Learner:
                 yield from self._text_items(text, start, end, TOOLS_SLOT if is_offer else RESULT_SLOT)
 
     def _text_items(self, text: str, start: int, end: int, slot: Slot) -> Iterator[_Item]:
-        """Words that stand between all turns are atoms. Other text, such as a default system prompt, may be any."""
+        """Yield words that stand between all turns as atoms, and other text, such as a system prompt, as a slot."""
         words = [
             _Item(match[0], start + match.start(), start + match.end())
             for match in re.finditer(r"\S+", text[start:end])
@@ -225,7 +225,7 @@ class _Learner:
 
 
 def _let_replies_follow_prompts(grammar: Grammar, learner: _Learner) -> None:
-    """What a model writes after a generation prompt is right too, though the template may render it otherwise."""
+    """Admit what a model writes after a generation prompt, though the template may render it otherwise."""
     opening, closing = map(learner.atom, _THINK_TAGS)
     thinks = isinstance(closing, int)
     for prompt in [segment for segment in grammar.segments if segment.target == PROMPT_END]:
@@ -249,13 +249,13 @@ def _let_replies_follow_prompts(grammar: Grammar, learner: _Learner) -> None:
 
 
 def _user_header(grammar: Grammar) -> tuple[Atom, ...]:
-    """Where the next role's marker is what ends a reply, it is that marker."""
+    """Return the atoms that open a user's turn. Where the next role's marker ends a reply, that is the header."""
     following = grammar.between(REPLY_SLOT, USER_SLOT)[:1]
     return next((segment.atoms[segment.ending or 0 :] or segment.atoms[-1:] for segment in following), ())
 
 
 def _let_system_turn_be_absent(grammar: Grammar) -> None:
-    """Tools with templates of their own leave out a system turn that the model's writes by default."""
+    """Admit a chat without the default system turn, which tools with templates of their own leave out."""
     header = _user_header(grammar)
     if header and not grammar.between(START, USER_SLOT):
         for segment in grammar.between(START, SYSTEM_SLOT):
@@ -266,7 +266,7 @@ def _let_system_turn_be_absent(grammar: Grammar) -> None:
 
 
 def _mark_headers(grammar: Grammar) -> None:
-    """A turn's header starts after what closes the message before it."""
+    """Mark where each turn's header starts: after what closes the message before it."""
     for segment in grammar.segments:
         if segment.starts:
             closings = [shared_length(segment.atoms, last.atoms) for last in grammar.between(segment.source, END)]
@@ -276,7 +276,7 @@ def _mark_headers(grammar: Grammar) -> None:
 
 
 def _free_markers(grammar: Grammar, of_tools: frozenset[int], special: frozenset[int]) -> None:
-    """Tools and calls have a syntax of their own, and any text may mention a tag such as <think>."""
+    """Let slots hold some control tokens: the syntax of tools and calls, and tags such as <think> in any text."""
     between_turns = {atom for header in turn_openings(grammar) for atom in header[:1]} | set(_user_header(grammar))
     between_turns |= {atom for segment in grammar.between(REPLY_SLOT, USER_SLOT) for atom in segment.atoms}
     tags = frozenset(grammar.control.keys() - special - between_turns)

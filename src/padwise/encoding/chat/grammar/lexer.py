@@ -36,7 +36,7 @@ class Spelled:
         return np.fromiter(map(len, self.pieces), np.int64, len(self.pieces)).cumsum()
 
     def token_at(self, offset: int) -> int:
-        """The index of the token that holds this character; past the end, the number of tokens."""
+        """Return the index of the token that holds this character; past the end, the number of tokens."""
         return int(self.ends.searchsorted(offset, "right"))
 
     def start_of(self, index: int) -> int:
