@@ -26,10 +26,9 @@ _BEYOND_SDPA = re.compile("softcap|sinks")
 
 
 def uses_gradient_checkpointing(model: "PreTrainedModel") -> bool:
-    name = (
-        "is_activation_checkpointing" if hasattr(model, "is_activation_checkpointing") else "is_gradient_checkpointing"
-    )
-    return bool(getattr(model, name))
+    if hasattr(model, "is_activation_checkpointing"):
+        return bool(model.is_activation_checkpointing)
+    return bool(model.is_gradient_checkpointing)
 
 
 def is_sharded(model: "PreTrainedModel") -> bool:

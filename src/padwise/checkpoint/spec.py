@@ -143,10 +143,8 @@ def _role(checkpoint: Checkpoint, role: str) -> Token | None:
     text = checkpoint.role_texts.get(role)
     if text is None or (token_id := checkpoint.id_of(text)) is None:
         return None
-    files = checkpoint.tokenizer_files
-    naming = tuple(
-        f for f in (TOKENIZER_CONFIG, TOKEN_MAP) if token_text(files.document(f).get(f"{role}_token")) == text
-    )
+    files, key = checkpoint.tokenizer_files, f"{role}_token"
+    naming = tuple(file for file in (TOKENIZER_CONFIG, TOKEN_MAP) if token_text(files.document(file).get(key)) == text)
     return Token(text, token_id, naming or (_unnamed_source(checkpoint),))
 
 

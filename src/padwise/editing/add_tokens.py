@@ -105,9 +105,8 @@ def add_tokens(
         raise CannotEdit(
             f"{source.name}: a GGUF file's rows cannot grow. Add the tokens to the original, and convert it."
         )
-    check_folder_target(
-        target := Path(output).expanduser(), overwrite=overwrite, inputs=inputs_of(source, chat_template)
-    )
+    target = Path(output).expanduser()
+    check_folder_target(target, overwrite=overwrite, inputs=inputs_of(source, chat_template))
     source = source.with_weights()
     if verify and source.embeddings is None:
         raise CannotEdit(f"{source.name}: has no safetensors, so there is no model to verify. Leave out --verify.")

@@ -122,9 +122,8 @@ def fix(
             report = recheck(draft.checkpoint, ignore=[*ignore, *(["weights-do-not-fit"] if is_stale else [])])
     left = {finding.rule for finding in report.findings}
     refusals = {rule: reason for rule, reason in refusals.items() if rule in left}
-    return FixResult(
-        fixed, list(draft.changes), refusals, replace(report, model=str(target or source.name), _known_paths=None)
-    )
+    report = replace(report, model=str(target or source.name), _known_paths=None)
+    return FixResult(fixed, list(draft.changes), refusals, report)
 
 
 def _for_each_edit(original: Checkpoint | None, source: Checkpoint, unsafe: bool) -> Checkpoint | None:

@@ -29,11 +29,8 @@ def repair_report(repair: FixResult, *, is_written: bool) -> Iterator[Renderable
         rows.append((cell(finding.severity, SEVERITY_STYLES[finding.severity]), Text("\n").join(lines)))
     if rows:
         yield from (heading("Left"), grid(rows))
-    done = (
-        f"{count(len(repair.fixed), 'finding')} {'fixed' if is_written else 'to fix'}"
-        if repair.fixed
-        else "Nothing to fix"
-    )
+    verb = "fixed" if is_written else "to fix"
+    done = f"{count(len(repair.fixed), 'finding')} {verb}" if repair.fixed else "Nothing to fix"
     yield Text()
     yield cell(f"{done}; {'the copy is written' if is_written else 'nothing was written'}.", "bold")
 

@@ -80,9 +80,8 @@ class Adapter:
         if not base:
             raise ModelError(f"{where} names no base model. Set base_model_name_or_path in it.")
         try:
-            return find_files(
-                Path(base) if Path(base).exists() else base, self.config.get("revision"), with_code=with_code
-            )
+            name = Path(base) if Path(base).exists() else base
+            return find_files(name, self.config.get("revision"), with_code=with_code)
         except ModelError as error:
             raise ModelError(f"{where} names a base model that cannot be read. {error}") from error
 

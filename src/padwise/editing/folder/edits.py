@@ -147,12 +147,8 @@ def _start_afresh(draft: FolderDraft, ids: Sequence[int], starts: Mapping[int, S
     for key in sizes or ["text_config.vocab_size" if nested else "vocab_size"]:
         draft = draft.set(CONFIG, key, rows)
     new = {*ids, *range(present, rows)}
-    changes = [
-        FileChange(
-            table.file or "", table.name, f"{present:,} rows", f"{rows:,} rows, {len(new):,} of them started anew"
-        )
-        for table in embeddings.tables
-    ]
+    before, after = f"{present:,} rows", f"{rows:,} rows, {len(new):,} of them started anew"
+    changes = [FileChange(table.file or "", table.name, before, after) for table in embeddings.tables]
     fresh = tuple(sorted({*draft.fresh_ids, *new}))
     return replace(draft, fresh_ids=fresh, starts={**draft.starts, **starts}, changes=(*draft.changes, *changes))
 
@@ -204,9 +200,8 @@ def _match_whole(draft: FolderDraft, token: str) -> FolderDraft:
     token_id = draft.checkpoint.id_of(token)
     fresh = {"content": token, **_SPECIAL}
     if (decoder := draft.document(TOKENIZER_CONFIG).get("added_tokens_decoder")) is not None:
-        draft = draft.set(
-            TOKENIZER_CONFIG, f"added_tokens_decoder.{token_id}", mended(decoder.get(str(token_id), fresh))
-        )
+        stored = decoder.get(str(token_id), fresh)
+        draft = draft.set(TOKENIZER_CONFIG, f"added_tokens_decoder.{token_id}", mended(stored))
     if draft.has(TOKENIZER_JSON) or decoder is None:
         listed = list(map(mended, draft.document(TOKENIZER_JSON).get("added_tokens") or []))
         if all(entry["content"] != token for entry in listed):

@@ -66,14 +66,13 @@ class ChatRenderer:
         traced = TracedChat(chat, self._template, self._form, self._control, self._turns)
         whole = traced.render(len(chat.messages), is_prompt=chat.add_generation_prompt)
         trained = _trained_turns(chat, whole)
-        parts = None
+        examples = None
         if may_split:
             is_past_limit = is_too_long and (lambda text: is_too_long(traced.escaper.restore(text)[0]))
             messages = {turn.message for turn in trained}
-            parts = split(traced, whole, messages, partial(self._can_be_kept, chat), is_past_limit)
-        return [
-            self._annotated(chat, traced.escaper, part, may_split) for part in parts or [ChatExample(whole, trained)]
-        ]
+            examples = split(traced, whole, messages, partial(self._can_be_kept, chat), is_past_limit)
+        examples = examples or [ChatExample(whole, trained)]
+        return [self._annotated(chat, traced.escaper, example, may_split) for example in examples]
 
     def _render_plain(self, chat: Chat, *, needs_real_ends: bool) -> AnnotatedText | None:
         """Quickly render a chat of texts that the template writes whole into its usual skeleton, or return None."""
@@ -110,8 +109,10 @@ class ChatRenderer:
             return True
         return ("tool_calls" in chat.messages[loss.message or 0]) in self._form.reasoning
 
-    def _annotated(self, chat: Chat, escaper: ControlTokenEscaper, part: ChatExample, is_split: bool) -> AnnotatedText:
-        rendering, trained, skipped_turns = part
+    def _annotated(
+        self, chat: Chat, escaper: ControlTokenEscaper, example: ChatExample, is_split: bool
+    ) -> AnnotatedText:
+        rendering, trained, skipped_turns = example
         text, spelled, moved = escaper.restore(rendering.text)
         lost: dict[bool, set[str]] = {True: set(), False: set()}  # by whether all of the piece is gone
         taught = set() if chat.add_generation_prompt else {turn.message for turn in trained}

@@ -81,7 +81,7 @@ def split(
 
     if all(is_whole(whole, message) for message in trained):
         return None
-    parts: list[ChatExample] = []
+    examples: list[ChatExample] = []
     waiting = set(trained)
     while waiting:
         rendering = ending_with(last := max(waiting))
@@ -91,11 +91,10 @@ def split(
         waiting.difference_update(skipped)
         earlier = waiting.intersection(turn.message for turn in rendering.turns or ()) - {last}
         taught = {last, *(each for each in earlier if is_whole(rendering, each) and is_as_served(rendering, each))}
-        parts.append(
-            ChatExample(rendering, [turn for turn in rendering.turns or () if turn.message in taught], len(skipped))
-        )
+        turns = [turn for turn in rendering.turns or () if turn.message in taught]
+        examples.append(ChatExample(rendering, turns, len(skipped)))
         waiting -= taught
-    return parts[::-1]
+    return examples[::-1]
 
 
 def _text_before(message: int, rendering: Rendering) -> str:
