@@ -26,6 +26,7 @@ from padwise.errors import (
     suppress_unless_out_of_memory,
 )
 from padwise.runtime.adapters import require_no_steering
+from padwise.runtime.arguments import EngineOptions
 from padwise.runtime.models import load_weights, transformers_model
 from padwise.runtime.unpad.wrapping import replaced_forwards, unwrap
 from padwise.torch_compat import remove_mixed_precision
@@ -44,9 +45,10 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 
 
 def open_model(
-    checkpoint: Checkpoint, use: Use, device: str | None, dtype: str | torch.dtype | None, *, needs_pooler: bool = False
+    checkpoint: Checkpoint, use: Use, options: EngineOptions, *, needs_pooler: bool = False
 ) -> tuple[PreTrainedModel, TokenSpec]:
     """By default a loaded model stays on its device and another goes to CUDA, if there is any. A CPU runs float32."""
+    device, dtype = options.get("device"), options.get("dtype")
     given = None if checkpoint.model is None else transformers_model(checkpoint.model)
     place = _device(device or (given.device if given else "cuda" if torch.cuda.is_available() else "cpu"))
     precision = _DTYPES.get(str(dtype), dtype) or (torch.float32 if place.type == "cpu" else None)

@@ -15,10 +15,10 @@ from typing_extensions import Unpack
 
 from padwise.batching.lengths import require_count
 from padwise.checkpoint.checkpoint import Checkpoint
-from padwise.checkpoint.reading import ModelSource, read_checkpoint
-from padwise.encoding.control import AllowControl
+from padwise.checkpoint.reading import ModelSource
 from padwise.errors import ModelError, PadwiseError, RecordError, first_line
-from padwise.options import ModelOptions, with_options
+from padwise.options import with_options
+from padwise.runtime.arguments import EngineOptions, read_for_engine, require_list
 from padwise.runtime.generation.device_sampling import choose_on_device
 from padwise.runtime.generation.engine import Callbacks, Engine
 from padwise.runtime.generation.generation_config import read_decoding
@@ -61,13 +61,8 @@ class Generator:
         max_step_tokens: The most tokens in one step. Lower it for more even latency.
         cache_gb: The most memory for the KV cache. By default 4 on a CPU, and 70% of a GPU's free memory.
         cache_tokens: The most tokens in the KV cache. By default a full context for each sequence.
-        device: Where to run, such as "cuda:1". By default a loaded model's own device, or else CUDA if there is any.
-        dtype: "float32", "bfloat16" or "float16", or the torch dtype. By default float32 on a CPU, and the model's own
-            on a GPU. In 16 bits, rounding depends on the batch.
         tuned: On a CPU in float32, use padwise's own kernels, which give a sequence the same bits in any batch.
             Their first use compiles them, in about half a minute.
-        allow_control: Control tokens that content may write by spelling them, or "all" for text that is already
-            rendered. By default such text is encoded as ordinary text.
         use_template: Whether a prompt and its answer become a chat, if the model has a template. Otherwise they are
             joined as plain text.
     """
@@ -80,23 +75,18 @@ class Generator:
         max_step_tokens: int = 512,
         cache_gb: float | None = None,
         cache_tokens: int | None = None,
-        device: str | None = None,
-        dtype: str | torch.dtype | None = None,
         tuned: bool = True,
-        allow_control: AllowControl = None,
         use_template: bool = True,
-        **options: Unpack[ModelOptions],
+        **options: Unpack[EngineOptions],
     ) -> None:
         require_count("max_batch_size", max_batch_size)
         require_count("max_step_tokens", max_step_tokens)
         require_count("cache_tokens", 1 if cache_tokens is None else cache_tokens)
         if cache_gb is not None and not 0 < cache_gb < float("inf"):
             raise PadwiseError(f"cache_gb must be above 0, not {cache_gb}.")
-        checkpoint = read_checkpoint(model, **options)
         self.max_batch_size, self._max_step_tokens = max_batch_size, max_step_tokens
         self._cache_gb, self._cache_tokens = cache_gb, cache_tokens
-        self._device, self._dtype, self._tuned = device, dtype, tuned
-        self._allow_control, self._use_template = allow_control, use_template
+        self._options, self._tuned, self._use_template = options, tuned, use_template
 
         self._batch: list[int] = []
         self._numbers = itertools.count()
@@ -106,7 +96,7 @@ class Generator:
         self._mailboxes: dict[int, deque[Update]] = {}  # for the requests of each open `stream`
         self._stepping = threading.RLock()
         self._has_new_requests = False  # from `add`, since the last step
-        self._watch = ModelWatch(checkpoint)
+        self._watch = ModelWatch(read_for_engine(model, options))
         self._refresh(thoroughly=False)
 
     def _refresh(self, *, thoroughly: bool) -> None:
@@ -118,10 +108,10 @@ class Generator:
 
     def _open(self, checkpoint: Checkpoint) -> None:
         """Make all that depends on the model as it is now. Running requests go on from the tokens that they have."""
-        loaded, self.spec = open_model(checkpoint, "generate", self._device, self._dtype)
+        loaded, self.spec = open_model(checkpoint, "generate", self._options)
         self._name, self._decoding = checkpoint.name, read_decoding(loaded.generation_config, checkpoint, self.spec)
         self.defaults, self.search = self._decoding.defaults, self._decoding.search
-        self.vocabulary = PromptCodec(checkpoint, self.spec, self._allow_control, self._use_template)
+        self.vocabulary = PromptCodec(checkpoint, self.spec, self._options.get("allow_control"), self._use_template)
         self._max_length, self._context = loaded.generation_config.max_length, context_of(loaded.config, self.spec)
         self._choose_tokens = choose_on_host if self._tuned and loaded.device.type == "cpu" else choose_on_device
         self._logits_device = str(loaded.device)
@@ -189,8 +179,7 @@ class Generator:
 
     def _stream(self, prompts: Iterable[Any], settings: Mapping[str, Any], *, is_watching: bool) -> Iterator[Update]:
         """`is_watching` looks at the model before each step, for a caller who may train it between two updates."""
-        if isinstance(prompts, str | Mapping):
-            raise PadwiseError("prompts is a list. Put a single prompt in one: [prompt].")
+        require_list(prompts, "prompt")
         waiting, index_of, mail = enumerate(prompts), dict[int, int](), deque[Update]()
         try:
             self._refresh(thoroughly=True)

@@ -4,21 +4,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from transformers import PreTrainedConfig
 from typing_extensions import Unpack
 
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.heads import Head, read_head
-from padwise.checkpoint.reading import ModelSource, read_checkpoint
-from padwise.encoding.control import AllowControl
+from padwise.checkpoint.reading import ModelSource
 from padwise.errors import ModelError, PadwiseError, require_one_of
-from padwise.options import ModelOptions, with_options
+from padwise.options import with_options
+from padwise.runtime.arguments import EngineOptions
 from padwise.runtime.model_watch import ModelWatch
 from padwise.runtime.pooling.activations import Activation, identity, named_activation, sigmoid, softmax
 from padwise.runtime.pooling.entities import AGGREGATIONS, Entity, EntityFinder
-from padwise.runtime.pooling.loaded_modules import own_tokenizer
-from padwise.runtime.pooling.opening import RunnerOptions, open_runner
+from padwise.runtime.pooling.opening import RunnerOptions, open_runner, read_with_own_tokenizer
 from padwise.runtime.pooling.readout import Readout
 from padwise.runtime.pooling.runner import PooledOutput, warn_of_losses
 from padwise.runtime.pooling.sentence_config import SentenceConfig, read_sentence_config
@@ -69,12 +67,7 @@ class Classifier:
         stride: How many tokens the windows share in which a token classifier reads a long text. By default a quarter
             of a window. With `max_length` and no `stride`, the text is cut.
         max_batch_tokens: The most tokens in one batch. Raise it on a GPU.
-        device: Where to run, such as "cuda:1". By default a loaded model's own device, or else CUDA if there is any.
-        dtype: "float32", "bfloat16" or "float16", or the torch dtype. By default float32 on a CPU, and the model's own
-            on a GPU. In 16 bits, rounding depends on the batch.
         tuned: On a CPU in float32, use padwise's own kernels. Their first use compiles them, in about half a minute.
-        allow_control: Control tokens that content may write by spelling them, or "all" for text that is already
-            rendered. By default such text is encoded as ordinary text.
     """
 
     def __init__(
@@ -85,21 +78,15 @@ class Classifier:
         aggregation: str | None = None,
         stride: int | None = None,
         max_batch_tokens: int = 1024,
-        device: str | None = None,
-        dtype: str | torch.dtype | None = None,
         tuned: bool = True,
-        allow_control: AllowControl = None,
-        **options: Unpack[ModelOptions],
+        **options: Unpack[EngineOptions],
     ) -> None:
         require_one_of("aggregation", aggregation, (*AGGREGATIONS, None))
         if stride is not None and (type(stride) is not int or stride < 0):
             raise PadwiseError(f"stride is a number of tokens, not {stride!r}.")
-        if options.get("tokenizer") is None:
-            options["tokenizer"] = own_tokenizer(model)
-        checkpoint = read_checkpoint(model, **options)
-        self._options = RunnerOptions(max_length, max_batch_tokens, device, dtype, tuned, allow_control)
+        self._options = RunnerOptions(max_length, max_batch_tokens, tuned, options)
         self._aggregation, self._stride = aggregation, stride
-        self._watch = ModelWatch(checkpoint)
+        self._watch = ModelWatch(read_with_own_tokenizer(model, options))
         self._watch.refresh(self._open, thoroughly=False)
 
     def _open(self, checkpoint: Checkpoint) -> None:
@@ -113,8 +100,9 @@ class Classifier:
         elif self._aggregation is not None or self._stride is not None:
             raise PadwiseError(f"{checkpoint.name}: is no token classifier. Leave aggregation and stride out.")
 
-        self._readout = Readout(checkpoint.name, saved.output, saved.feature, steps, SCORES)
-        self._runner, self.encoder, config = open_runner(checkpoint, saved, self._readout, self._options)
+        readout = Readout(checkpoint.name, saved.output, saved.feature, steps, SCORES)
+        self._runner = open_runner(checkpoint, saved, readout, self._options)
+        self.encoder, config = self._runner.encoder, self._runner.config
         if len(self._runner.shape) != 1 + self.finds_entities:
             raise ModelError(f"{checkpoint.name}: gives scores of an unexpected shape. Check the class in its config.")
         self.spec, self.max_length = self.encoder.spec, self.encoder.max_length
@@ -158,7 +146,7 @@ class Classifier:
         self._watch.refresh(self._open, thoroughly=True)
         encoder = self.encoder.for_call(prompt, prompt_name)
         if self._tagger is None:
-            return self._runner.run(texts, encoder, replace(self._readout, prompt_length=encoder.prompt_length))
+            return self._runner.run(texts, encoder)
         if prompt:
             raise PadwiseError("A token classifier takes no prompt, whose tokens would have no span. Leave it out.")
         return self._tagger.run(texts)

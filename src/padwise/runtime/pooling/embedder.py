@@ -5,18 +5,16 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from typing_extensions import Unpack
 
 from padwise.checkpoint.checkpoint import Checkpoint
-from padwise.checkpoint.reading import ModelSource, read_checkpoint
-from padwise.encoding.control import AllowControl
+from padwise.checkpoint.reading import ModelSource
 from padwise.errors import ModelError, require_one_of
-from padwise.options import ModelOptions, with_options
+from padwise.options import with_options
+from padwise.runtime.arguments import EngineOptions
 from padwise.runtime.model_watch import ModelWatch
-from padwise.runtime.pooling.loaded_modules import own_tokenizer
-from padwise.runtime.pooling.opening import RunnerOptions, open_runner
+from padwise.runtime.pooling.opening import RunnerOptions, open_runner, read_with_own_tokenizer
 from padwise.runtime.pooling.readout import Readout
 from padwise.runtime.pooling.runner import PooledOutput, warn_of_losses
 from padwise.runtime.pooling.sentence_config import SentenceConfig, read_sentence_config
@@ -42,12 +40,7 @@ class Embedder:
         normalize: Whether to scale each vector to length 1. By default as the model does.
         max_length: The most tokens in a text. A longer one is cut, with a warning. By default the model's own limit.
         max_batch_tokens: The most tokens in one batch. Raise it on a GPU.
-        device: Where to run, such as "cuda:1". By default a loaded model's own device, or else CUDA if there is any.
-        dtype: "float32", "bfloat16" or "float16", or the torch dtype. By default float32 on a CPU, and the model's own
-            on a GPU. In 16 bits, rounding depends on the batch.
         tuned: On a CPU in float32, use padwise's own kernels. Their first use compiles them, in about half a minute.
-        allow_control: Control tokens that content may write by spelling them, or "all" for text that is already
-            rendered. By default such text is encoded as ordinary text.
     """
 
     def __init__(
@@ -58,31 +51,25 @@ class Embedder:
         normalize: bool | None = None,
         max_length: int | None = None,
         max_batch_tokens: int = 1024,
-        device: str | None = None,
-        dtype: str | torch.dtype | None = None,
         tuned: bool = True,
-        allow_control: AllowControl = None,
-        **options: Unpack[ModelOptions],
+        **options: Unpack[EngineOptions],
     ) -> None:
         require_one_of("pooling", pooling, ("cls", "mean", "last", None))
-        if options.get("tokenizer") is None:
-            options["tokenizer"] = own_tokenizer(model)
-        checkpoint = read_checkpoint(model, **options)
         self._pooling, self._normalize = pooling, normalize
-        self._options = RunnerOptions(max_length, max_batch_tokens, device, dtype, tuned, allow_control)
-        self._watch = ModelWatch(checkpoint)
+        self._options = RunnerOptions(max_length, max_batch_tokens, tuned, options)
+        self._watch = ModelWatch(read_with_own_tokenizer(model, options))
         self._watch.refresh(self._open, thoroughly=False)
 
     def _open(self, checkpoint: Checkpoint) -> None:
         """Make all that depends on the model as it is now."""
         with refusing(checkpoint.name):
-            self._config = config = read_sentence_config(checkpoint, "SentenceTransformer")
+            config = read_sentence_config(checkpoint, "SentenceTransformer")
             if self._pooling and config.feature != TOKENS:  # in place of the model's own pooler
                 config = replace(config, use="embed", output=(0,), feature=TOKENS)
             steps = _steps(checkpoint, config, self._pooling, self._normalize)
-        self._readout = Readout(checkpoint.name, config.output, config.feature, steps, SENTENCE)
-        self._runner, self.encoder, _ = open_runner(checkpoint, config, self._readout, self._options)
-        self.spec = self.encoder.spec
+        readout = Readout(checkpoint.name, config.output, config.feature, steps, SENTENCE)
+        self._runner = open_runner(checkpoint, config, readout, self._options)
+        self.encoder, self.spec = self._runner.encoder, self._runner.encoder.spec
         if len(self._runner.shape) != 1:
             raise ModelError(f"{checkpoint.name}: gives a vector for each token. Pass --pooling (pooling= in Python).")
         self.dimension, self.max_length = self._runner.shape[0], self.encoder.max_length
@@ -135,8 +122,7 @@ class Embedder:
         """
         require_one_of("task", task, (*TASKS, None))
         self._watch.refresh(self._open, thoroughly=True)
-        encoder = self.encoder.for_call(prompt, prompt_name, task)
-        return self._runner.run(texts, encoder, replace(self._readout, prompt_length=encoder.prompt_length))
+        return self._runner.run(texts, self.encoder.for_call(prompt, prompt_name, task))
 
 
 def _steps(

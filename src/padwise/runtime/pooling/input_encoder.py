@@ -20,6 +20,7 @@ from padwise.messages.values import TOO_DEEP
 from padwise.records.columns import Fields
 from padwise.records.record import Chat, Exchange, Record, Single, Text, Tokenized, without_other_answers
 from padwise.records.shapes import to_record
+from padwise.runtime.arguments import is_text_pair
 from padwise.runtime.pooling.text_settings import TextSettings
 from padwise.runtime.pooling.text_template import PAIR_ROLES, TEXT_ROLES, TextTemplate, as_chat, roles_of
 
@@ -187,8 +188,7 @@ _NO_TEXT = "it is neither a text nor a pair of texts. Name its column with --tex
 
 def as_record(given: Any) -> Single:
     """Of a text, a pair of texts, a chat or a row of data."""
-    is_pair = isinstance(given, list | tuple) and len(given) == 2 and all(isinstance(each, str) for each in given)
-    record = Text(*given) if is_pair else given if isinstance(given, Record) else to_record(given, Fields())
+    record = Text(*given) if is_text_pair(given) else given if isinstance(given, Record) else to_record(given, Fields())
     if not isinstance(record := without_other_answers(record), Single):
         raise RecordError(_NO_TEXT)
     return record

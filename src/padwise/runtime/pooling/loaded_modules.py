@@ -19,11 +19,6 @@ def is_sentence_model(model: object) -> bool:
     return any(each.__module__.startswith("sentence_transformers.") for each in type(model).__mro__)
 
 
-def own_tokenizer(model: Any) -> Any:
-    """Return the tokenizer that a sentence-transformers model holds, or None for any other model."""
-    return getattr(model, "tokenizer", None) if is_sentence_model(model) else None
-
-
 def read_loaded_modules(model: Any) -> SentenceModules:
     """Return what the model would write into its files if it were saved now."""
     modules = tuple(_loaded(each, str(index) if index else "") for index, each in enumerate(model))

@@ -1,9 +1,9 @@
 """Encode texts, batch them by length under a token budget, and give one vector for each, in their own order."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -21,8 +21,9 @@ from padwise.checkpoint.loaded.stand_in import keeping_layers
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.example import Example
 from padwise.encoding.record_encoder import Plan
-from padwise.errors import PadwiseError, PadwiseWarning, RecordError, suppress_unless_out_of_memory
+from padwise.errors import PadwiseWarning, RecordError, suppress_unless_out_of_memory
 from padwise.records.source import in_lists
+from padwise.runtime.arguments import require_list
 from padwise.runtime.kernels.flat_attention import attend_flat
 from padwise.runtime.kernels.invariance import batch_invariant
 from padwise.runtime.kernels.layers import can_tune, tune
@@ -32,11 +33,9 @@ from padwise.runtime.padded_width import widest_padded_batch
 from padwise.runtime.pooling.entities import Entity
 from padwise.runtime.pooling.fused import fuse_layer
 from padwise.runtime.pooling.input_encoder import InputEncoder, as_record
+from padwise.runtime.pooling.readout import Readout
 from padwise.runtime.self_test import reason_for, tuned_or_plain
 from padwise.runtime.unpad.switch import make_ragged
-
-# From a model and a padded batch to each row's result: a vector, or one for each of its tokens.
-Head = Callable[[Any, Mapping[str, Tensor]], list[NDArray[np.float32]]]
 
 TEXTS_AT_A_TIME = 2048  # enough to find many of each length, which share their attention calls
 CHARACTERS_AT_A_TIME = 2**20  # for the tokenizer
@@ -66,18 +65,12 @@ class PooledOutput:
 
 class Runner:
     def __init__(
-        self,
-        name: str,
-        model: PreTrainedModel,
-        encoder: InputEncoder,
-        head: Head,
-        max_batch_tokens: int,
-        *,
-        tuned: bool,
+        self, model: PreTrainedModel, encoder: InputEncoder, readout: Readout, max_batch_tokens: int, *, tuned: bool
     ) -> None:
         require_count("max_batch_tokens", max_batch_tokens)
         require_count("max_length", 1 if encoder.max_length is None else encoder.max_length)
-        self._encoder, self._head, self._budget = encoder, head, max_batch_tokens
+        self.encoder, self.config = encoder, model.config
+        self._readout, self._budget = readout, max_batch_tokens
         spec, self._device = encoder.spec, model.device
         architecture = spec.architecture
         self._pad_id = architecture.config_pad_id if architecture.pools_by_pad else choose_pad_id(spec)
@@ -89,12 +82,12 @@ class Runner:
 
         samples = [Example(encoder.frame.around([ids.tolist()])[0]) for ids in sample_sequences(spec, (11, 4, 4))]
         with keeping_layers(model):
-            alone = [self._vectors(model, [example], head)[0] for example in samples]
+            alone = [self._vectors(model, [example], readout)[0] for example in samples]
         self.shape: tuple[int, ...] = alone[0].shape  # of a result
 
         def results(candidate: PreTrainedModel, examples: list[Example], *, together: bool) -> Tensor:
             batches = [examples] if together else [[each] for each in examples]
-            return _joined([each for batch in batches for each in self._vectors(candidate, batch, head)])
+            return _joined([each for batch in batches for each in self._vectors(candidate, batch, readout)])
 
         def proven(candidate: PreTrainedModel, *, together: bool = True) -> PreTrainedModel:
             with keeping_layers(candidate):
@@ -123,7 +116,7 @@ class Runner:
                 self.fallback = "its rounding would otherwise depend on the batch"
             if self.fallback:
                 self._budget = 1
-                message = f"{name} runs on batches of one text, which is slower: {self.fallback}."
+                message = f"{readout.name} runs on batches of one text, which is slower: {self.fallback}."
                 warnings.warn(message, PadwiseWarning, stacklevel=3)
         elif self.fallback:
             self._most_padded = widest_padded_batch(model, spec, self._side, self._pad_id or 0)
@@ -131,16 +124,16 @@ class Runner:
                 proven(model)
             except ValueError:  # ours, or a classifier's that has no pad id
                 self._most_padded = 0
-            warn_of_padding(name, self.fallback, can_pad=self._most_padded > 0)
+            warn_of_padding(readout.name, self.fallback, can_pad=self._most_padded > 0)
 
-    def run(
-        self, texts: Iterable[Any], encoder: InputEncoder | None = None, head: Head | None = None
-    ) -> list[PooledOutput]:
-        require_list(texts)
+    def run(self, texts: Iterable[Any], encoder: InputEncoder) -> list[PooledOutput]:
+        """Give each text's output. `encoder` is the runner's own, or one that `for_call` made of it."""
+        require_list(texts, "text")
+        readout = replace(self._readout, prompt_length=encoder.prompt_length)
         outputs: list[PooledOutput] = []
         texts = iter(texts)
         while some := list(islice(texts, TEXTS_AT_A_TIME)):
-            outputs += self._outputs(self._examples(some, encoder or self._encoder), head or self._head)
+            outputs += self._outputs(self._examples(some, encoder), readout)
         return outputs
 
     def _examples(self, texts: Sequence[Any], encoder: InputEncoder) -> list[Example | str]:
@@ -166,12 +159,12 @@ class Runner:
         return [plan if isinstance(plan, str) else assembled(plan) for plan in plans]
 
     def _fault(self, example: Example) -> str | None:
-        segments = getattr(self._model.config, "type_vocab_size", 0) if self._encoder.takes_type_ids else 0
+        segments = getattr(self._model.config, "type_vocab_size", 0) if self.encoder.takes_type_ids else 0
         if segments and (wrong := [each for each in example.token_type_ids or () if not 0 <= each < segments]):
             return f"it has the segment id {wrong[0]}, outside 0 to {segments - 1}. Encode it for this model"
         return None if example.input_ids else "it has no tokens. Give it some text"
 
-    def _outputs(self, examples: Sequence[Example | str], head: Head) -> Iterator[PooledOutput]:
+    def _outputs(self, examples: Sequence[Example | str], readout: Readout) -> Iterator[PooledOutput]:
         def key(example: Example) -> tuple[int, ...]:
             return (len(example.input_ids), *example.input_ids, *(example.token_type_ids or ()))
 
@@ -179,14 +172,14 @@ class Runner:
         vectors: dict[tuple[int, ...], NDArray[np.float32]] = {}
         for batch in self._batches(sorted(distinct.values(), key=lambda example: -len(example.input_ids))):
             with keeping_layers(self._model) if self.fallback else nullcontext():
-                vectors |= dict(zip(map(key, batch), self._vectors(self._model, batch, head), strict=True))
+                vectors |= dict(zip(map(key, batch), self._vectors(self._model, batch, readout), strict=True))
         for example in examples:
             if isinstance(example, str):
                 yield PooledOutput(None, example)
             elif not np.isfinite(vector := vectors[key(example)]).all():
                 yield PooledOutput(None, "the model's output is not a number. Run it in float32, and check its weights")
             else:
-                ids, unk_id = example.input_ids, self._encoder.pipeline.unk_id
+                ids, unk_id = example.input_ids, self.encoder.pipeline.unk_id
                 yield PooledOutput(
                     vector, None, len(ids), 0 if unk_id is None else ids.count(unk_id), example.truncated
                 )
@@ -205,18 +198,18 @@ class Runner:
             yield batch
 
     @torch.inference_mode()
-    def _vectors(self, model: PreTrainedModel, batch: Sequence[Example], head: Head) -> list[NDArray[np.float32]]:
+    def _vectors(self, model: PreTrainedModel, batch: Sequence[Example], readout: Readout) -> list[NDArray[np.float32]]:
         layout = Layout.of([len(example.input_ids) for example in batch], self._side)
         arrays = {
             "input_ids": layout.pad([each.input_ids for each in batch], self._pad_id or 0),
             "attention_mask": layout.mask(),
         }
-        if self._encoder.takes_type_ids:
+        if self.encoder.takes_type_ids:
             arrays["token_type_ids"] = layout.pad(
                 [each.token_type_ids or [0] * len(each.input_ids) for each in batch], 0
             )
         with without_autocast(), batch_invariant() if self.is_batch_invariant else nullcontext():
-            return head(model, on_device(arrays, self._device))
+            return readout(model, on_device(arrays, self._device))
 
 
 def _unpadded_copy(model: PreTrainedModel, spec: TokenSpec, *, tuned: bool) -> PreTrainedModel:
@@ -237,11 +230,6 @@ def _tuned_copy(model: PreTrainedModel) -> PreTrainedModel:
 
 def _joined(results: Sequence[NDArray[np.float32]]) -> Tensor:
     return torch.from_numpy(np.concatenate([each.ravel() for each in results]))
-
-
-def require_list(texts: Iterable[Any]) -> None:
-    if isinstance(texts, str | Mapping):
-        raise PadwiseError("texts is a list. Put a single text in one: [text].")
 
 
 def warn_of_losses(outputs: Sequence[PooledOutput], max_length: int | None) -> None:

@@ -10,9 +10,10 @@ import numpy as np
 from padwise.encoding.tokenizing.tokens import Tokens
 from padwise.errors import PadwiseError, RecordError
 from padwise.records.record import Text, Tokenized
+from padwise.runtime.arguments import require_list
 from padwise.runtime.pooling.entities import EntityFinder, without_overlaps
 from padwise.runtime.pooling.input_encoder import InputEncoder, as_record
-from padwise.runtime.pooling.runner import TEXTS_AT_A_TIME, PooledOutput, Runner, require_list
+from padwise.runtime.pooling.runner import TEXTS_AT_A_TIME, PooledOutput, Runner
 
 
 class _Windowed(NamedTuple):
@@ -40,13 +41,12 @@ class Tagger:
         return self.encoder.max_length and self.encoder.max_length - len(self.encoder.frame.tokens)
 
     def run(self, texts: Iterable[Any]) -> list[PooledOutput]:
-        require_list(texts)
+        require_list(texts, "text")
         outputs: list[PooledOutput] = []
         texts = iter(texts)
         while some := list(map(self._windowed, islice(texts, TEXTS_AT_A_TIME))):
-            results = iter(
-                self.runner.run(row for each in some if not isinstance(each, str) for row in self._rows(each))
-            )
+            rows = (row for each in some if not isinstance(each, str) for row in self._rows(each))
+            results = iter(self.runner.run(rows, self.encoder))
             outputs += [
                 PooledOutput(None, each) if isinstance(each, str) else self._output(each, results) for each in some
             ]

@@ -9,13 +9,13 @@ from padwise.encoding.example import Example
 from padwise.encoding.record_encoder import Form, Plan, RecordEncoder
 from padwise.errors import RecordError
 from padwise.records.record import Exchange, Record, Single, Text
+from padwise.runtime.arguments import is_text_pair
 from padwise.runtime.generation.prompts import as_record
 from padwise.runtime.scoring.windows import Window, windows_of
 
 
 def record_of(item: Any) -> Record:
-    is_pair = isinstance(item, list | tuple) and len(item) == 2 and all(isinstance(each, str) for each in item)
-    return Text(*item) if is_pair else as_record(item)
+    return Text(*item) if is_text_pair(item) else as_record(item)
 
 
 def encode(encoder: RecordEncoder, record: Single, length: int, stride: int) -> list[Window]:

@@ -3,7 +3,7 @@
 import math
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -17,12 +17,12 @@ from typing_extensions import Unpack
 from padwise.batching.lengths import require_count
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.loaded.stand_in import keeping_layers
-from padwise.checkpoint.reading import ModelSource, read_checkpoint
-from padwise.encoding.control import AllowControl
+from padwise.checkpoint.reading import ModelSource
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import ModelError, PadwiseError, PadwiseWarning, RecordError
-from padwise.options import ModelOptions, with_options
+from padwise.options import with_options
 from padwise.records.record import Single, sequences_of, without_other_answers
+from padwise.runtime.arguments import EngineOptions, read_for_engine, require_list
 from padwise.runtime.kernels.invariance import batch_invariant
 from padwise.runtime.kernels.layers import can_tune
 from padwise.runtime.loading import context_of, open_model
@@ -69,12 +69,7 @@ class Scorer:
             windows.
         stride: How many new tokens each later window scores; the rest of it is their context. By default half.
         max_step_tokens: The most tokens in one call of the model.
-        device: Where to run, such as "cuda:1". By default a loaded model's own device, or else CUDA if there is any.
-        dtype: "float32", "bfloat16" or "float16", or the torch dtype. By default float32 on a CPU, and the model's own
-            on a GPU. In 16 bits, rounding depends on the batch.
         tuned: On a CPU in float32, use padwise's own kernels, which give an item the same bits in any batch.
-        allow_control: Control tokens that content may write by spelling them, or "all" for text that is already
-            rendered. By default such text is encoded as ordinary text.
         use_template: Whether a row's prompt and answer become a chat, if the model has a template. Otherwise they are
             joined as plain text, as a pair always is.
     """
@@ -86,28 +81,25 @@ class Scorer:
         max_length: int | None = None,
         stride: int | None = None,
         max_step_tokens: int = 512,
-        device: str | None = None,
-        dtype: str | torch.dtype | None = None,
         tuned: bool = True,
-        allow_control: AllowControl = None,
         use_template: bool = True,
-        **options: Unpack[ModelOptions],
+        **options: Unpack[EngineOptions],
     ) -> None:
         for name, count in (("max_length", max_length), ("stride", stride), ("max_step_tokens", max_step_tokens)):
             require_count(name, 1 if count is None else count)
-        checkpoint = read_checkpoint(model, **options)
+        checkpoint = read_for_engine(model, options)
         checkpoint.require_backend()
         self._given_lengths, self._max_step_tokens = (max_length, stride), max_step_tokens
-        self._device, self._dtype, self._tuned = device, dtype, tuned
-        self._encoding: dict[str, Any] = {"allow_control": allow_control, "use_template": use_template}
+        self._options, self._tuned, self._use_template = options, tuned, use_template
         self._running, self._watch = threading.Lock(), ModelWatch(checkpoint)
         self._watch.refresh(self._open, thoroughly=False)
 
     def _open(self, checkpoint: Checkpoint) -> None:
         """Make all that depends on the model as it is now."""
         (max_length, stride), tuned = self._given_lengths, self._tuned
-        loaded, self.spec = open_model(checkpoint, "generate", self._device, self._dtype)
-        self.encoder = RecordEncoder(checkpoint, self.spec, **self._encoding)
+        loaded, self.spec = open_model(checkpoint, "generate", self._options)
+        allowed = self._options.get("allow_control")
+        self.encoder = RecordEncoder(checkpoint, self.spec, allow_control=allowed, use_template=self._use_template)
         context = context_of(loaded.config, self.spec)
         self.max_length = max_length or context
         self.stride = stride or max(self.max_length // 2, 1)
@@ -153,8 +145,7 @@ class Scorer:
         return self._score(rows, lambda row: sequences_of(record_of(row)))
 
     def _score(self, items: Iterable[Any], sequences_in: Callable[[Any], Iterable[Single]]) -> list[list[Score]]:
-        if isinstance(items, str | Mapping):
-            raise PadwiseError("items is a list. Put a single item in one: [item].")
+        require_list(items, "item")
         self._watch.refresh(self._open, thoroughly=True)
         scores, items = list[list[Score]](), iter(items)
         while some := [self._encode(item, sequences_in) for item in islice(items, _ITEMS_AT_A_TIME)]:
