@@ -12,13 +12,27 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from padwise.checkpoint.loaded.stand_in import without_dropout
+from padwise.checkpoint.loading import quiet_transformers
 from padwise.transformers_compat import initialise_buffers, loads_on_first_rank_only
 
 _LEAST, _MOST = 1e-20, 1e8  # A weight's largest value lies outside these only in memory that was never written.
 
 
 @contextmanager
-def without_blank_weights(model: PreTrainedModel) -> Iterator[None]:
+def self_testing(model: PreTrainedModel) -> Iterator[None]:
+    """Turn off the model's dropout, mixed precision and transformers' log, and replace its blank weights."""
+    with (
+        quiet_transformers(),
+        without_dropout(model),
+        _without_blank_weights(model),
+        torch.autocast(model.device.type, enabled=False),
+    ):
+        yield
+
+
+@contextmanager
+def _without_blank_weights(model: PreTrainedModel) -> Iterator[None]:
     """Replace the weights that are blank, or all of them if the model is not loaded, and then put its own back."""
     modules = list(model.modules())
     before = [(held, dict(held)) for module in modules for held in (module._parameters, module._buffers)]

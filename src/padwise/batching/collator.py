@@ -7,12 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Unpack
 
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-    LOSS_MASKS,
-    TOKEN_TYPES,
-    filler_of,
-)
+from padwise.batch_keys import IGNORE_INDEX, LOSS_MASKS, TOKEN_TYPES, filler_of
 from padwise.batching.flat import boundary_inputs, is_unpadded
 from padwise.batching.lengths import require_count
 from padwise.batching.masking import Masker

@@ -12,9 +12,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
-# The attribute that `padwise.unpad` leaves on a model's backbone, and how the names of its attentions start.
-
-
 def is_unpadded(model: "PreTrainedModel | None") -> bool:
     modules = () if model is None else model.modules()
     return any(UNPADDED in vars(module) and vars(module)[UNPADDED].is_intact for module in modules)

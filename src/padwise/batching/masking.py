@@ -4,9 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-)
+from padwise.batch_keys import IGNORE_INDEX
 from padwise.batching.ranks import rank_and_world_size, worker_seed
 from padwise.batching.sequences import MASKABLE, PerToken
 from padwise.checkpoint.checkpoint import Checkpoint

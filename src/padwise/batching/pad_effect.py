@@ -6,7 +6,6 @@ keeps its top k keys: among keys with equal scores, `torch.topk` chooses by the 
 
 from bisect import bisect_left
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -18,18 +17,19 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from padwise.batching.alone import Alone, Batch, on_device, sample_sequences
-from padwise.batching.blank_weights import without_blank_weights
+from padwise.batching.blank_weights import self_testing
 from padwise.batching.pad_limits import PadLimits, Place
 from padwise.batching.padding import Side
 from padwise.batching.spans import SHORT_SPAN, short_spans, span_sizes
-from padwise.checkpoint.loaded.stand_in import CopyingBeforeWrites, stand_in, without_dropout
-from padwise.checkpoint.loading import quiet_transformers
+from padwise.checkpoint.loaded.stand_in import CopyingBeforeWrites, stand_in
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import ModelError, suppress_unless_out_of_memory
 from padwise.transformers_compat import is_sharded, plain_attention
 
 _WIDTH, _SHORT, _FEW_PADS = 27, 3, 5  # One sample is short, and the other has few pads.
 _TIE_LENGTH = 61
+# Past these many columns a model attends differently, and it counts pads among them.
+_COLUMN_LIMITS = ("attention_chunk_size", "floor_scale")
 
 
 def measure_pad_limits(model: PreTrainedModel, spec: TokenSpec, places: Collection[Place], pad_id: int) -> PadLimits:
@@ -39,12 +39,13 @@ def measure_pad_limits(model: PreTrainedModel, spec: TokenSpec, places: Collecti
     if is_sharded(model):
         return limits
     # The model's own code may refuse the samples, which says nothing of its pads.
-    with suppress_unless_out_of_memory(), ExitStack() as stack:
-        for context in (quiet_transformers(), without_dropout(model), plain_attention(model), torch.no_grad()):
-            stack.enter_context(context)
-        stack.enter_context(without_blank_weights(model))
-        stack.enter_context(torch.autocast(model.device.type, enabled=False))
-        stack.enter_context(CopyingBeforeWrites())
+    with (
+        suppress_unless_out_of_memory(),
+        self_testing(model),
+        plain_attention(model),
+        torch.no_grad(),
+        CopyingBeforeWrites(),
+    ):
         # Longer batches run on layers that no short sample reaches.
         if swapped_up_to := _longest_on_other_layers(model, spec):
             limits = replace(limits, safe_widths=dict.fromkeys(places, swapped_up_to))
@@ -56,10 +57,12 @@ def measure_pad_limits(model: PreTrainedModel, spec: TokenSpec, places: Collecti
     return limits
 
 
-def safe_width(model: PreTrainedModel, spec: TokenSpec, side: Side, pad_id: int) -> int | None:
-    """Return the widest batch in which pads on this side change no result, or None if none is known to."""
-    limits = measure_pad_limits(model, spec, [side], pad_id)
-    return min((each for each in (limits.safe_widths.get(side), limits.top_k_budget) if each is not None), default=None)
+def widest_padded_batch(model: PreTrainedModel, spec: TokenSpec, side: Side, pad_id: int) -> float:
+    """Return the most columns in which pads on this side change no result, by the config and by a self-test."""
+    stated, measured = PadLimits.of(model.config, None), measure_pad_limits(model, spec, [side], pad_id)
+    widths = [getattr(model.config.get_text_config(), key, None) for key in _COLUMN_LIMITS]
+    widths += [stated.rope_limit, stated.top_k_budget, measured.top_k_budget, measured.safe_widths.get(side)]
+    return min((each for each in widths if isinstance(each, int)), default=float("inf"))
 
 
 class _StopAtFirstProduct(TorchFunctionMode):

@@ -8,9 +8,7 @@ import pyarrow
 import pyarrow.compute
 from numpy.typing import NDArray
 
-from padwise.batch_keys import (
-    PER_TOKEN,
-)
+from padwise.batch_keys import PER_TOKEN
 from padwise.batching.lengths import require_count, steps_within
 from padwise.batching.packing.plan import plan_packing
 from padwise.batching.packing.rows import Overflow, packed_rows

@@ -8,9 +8,7 @@ import numpy as np
 import pyarrow
 from numpy.typing import NDArray
 
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-)
+from padwise.batch_keys import IGNORE_INDEX
 from padwise.batching.lengths import steps_within
 from padwise.batching.packing.plan import PackingPlan
 

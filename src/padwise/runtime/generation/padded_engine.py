@@ -10,13 +10,13 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
 from padwise.batching.alone import Gap, sample_sequences
+from padwise.batching.pad_effect import widest_padded_batch
 from padwise.batching.padding import Layout, choose_pad_id
 from padwise.checkpoint.loaded.stand_in import keeping_layers
 from padwise.checkpoint.spec import TokenSpec
-from padwise.errors import ModelError, first_line, raise_if_out_of_memory
+from padwise.errors import ModelError, first_line, raise_if_out_of_memory, suppress_unless_out_of_memory
 from padwise.runtime.generation.engine import Callbacks
 from padwise.runtime.loading import copy_sharing_weights
-from padwise.runtime.padded_width import widest_padded_batch
 from padwise.runtime.paged.sequence import Sequence
 
 _LOOK_AHEAD = 8  # batches' worth of waiting sequences, among which batch mates are chosen
@@ -144,8 +144,6 @@ class PaddedEngine:
             return torch.stack(found)
 
         alone = logits_of_first([short])
-        try:
+        with suppress_unless_out_of_memory():  # the model's own error, at a pad
             return Gap.between(logits_of_first([short, long]), alone, self._model.dtype).is_rounding
-        except Exception as error:  # the model's own, at a pad
-            raise_if_out_of_memory(error)
-            return False
+        return False

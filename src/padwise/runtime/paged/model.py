@@ -65,10 +65,6 @@ def paged_model(name: str, model: PreTrainedModel, spec: TokenSpec, *, tuned: bo
 class PagedModel:
     def __init__(self, model: PreTrainedModel, spec: TokenSpec, *, tuned: bool) -> None:
         """Raises `ModelError` unless the model proves to give the logits that it gives one sequence at a time."""
-        if spec.architecture.kind == "encoder-decoder":
-            raise ModelError("it is an encoder-decoder")
-        if spec.architecture.cannot_restart_positions:
-            raise ModelError("it takes no position_ids, by which a new sequence could start")
         # Attention and the mixers with a state must be all that mixes tokens. This test of that is exact.
         make_ragged(copy_sharing_weights(model), spec, only=find_stateful_mixers)
         self._model, self._offset, self.device = copy_sharing_weights(model), spec.position_offset, model.device

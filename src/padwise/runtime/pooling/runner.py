@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 
 from padwise.batching.alone import Gap, on_device, sample_sequences
 from padwise.batching.lengths import require_count
+from padwise.batching.pad_effect import widest_padded_batch
 from padwise.batching.padding import Layout, Side, choose_pad_id
 from padwise.checkpoint.loaded.stand_in import keeping_layers
 from padwise.checkpoint.spec import TokenSpec
@@ -29,7 +30,6 @@ from padwise.runtime.kernels.invariance import batch_invariant
 from padwise.runtime.kernels.layers import can_tune, tune
 from padwise.runtime.loading import copy_sharing_weights, warn_of_padding
 from padwise.runtime.model_watch import without_autocast
-from padwise.runtime.padded_width import widest_padded_batch
 from padwise.runtime.pooling.entities import Entity
 from padwise.runtime.pooling.fused import fuse_layer
 from padwise.runtime.pooling.input_encoder import InputEncoder, as_record

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-)
+from padwise.batch_keys import IGNORE_INDEX
 from padwise.encoding.example import Example
 from padwise.encoding.record_encoder import Form, Plan, RecordEncoder
 from padwise.errors import RecordError

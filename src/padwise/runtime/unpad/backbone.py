@@ -13,9 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from padwise.batch_keys import (
-    TOKEN_TYPES,
-)
+from padwise.batch_keys import TOKEN_TYPES
 from padwise.checkpoint.checkpoint import UNPADDED
 from padwise.errors import ModelError, PadwiseError
 from padwise.runtime.unpad.boundaries import BOUNDARY_INPUTS, has, has_cache, read_boundaries

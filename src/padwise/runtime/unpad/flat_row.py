@@ -46,9 +46,8 @@ class FlatRow:
         self.host_cu_seqlens = [
             torch.tensor([0, *accumulate(each)], dtype=torch.int32) for each in (self.own_lengths, self.lengths)
         ]
-        self.cu_seqlens = [
-            each.to(device, non_blocking=True) for each in self.host_cu_seqlens
-        ]  # of queries, and of keys
+        # Both lists hold the boundaries of the queries, and then those of the keys.
+        self.cu_seqlens = [each.to(device, non_blocking=True) for each in self.host_cu_seqlens]
         self.was_separated = False  # whether some layer has kept the sequences apart
 
         self._paths = self._tensor(np.concatenate(tree.paths)) if tree else None

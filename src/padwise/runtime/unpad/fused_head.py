@@ -9,9 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-)
+from padwise.batch_keys import IGNORE_INDEX
 from padwise.runtime.unpad.current import HeadCall
 
 

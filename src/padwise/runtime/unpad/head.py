@@ -12,9 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-)
+from padwise.batch_keys import IGNORE_INDEX
 from padwise.errors import PadwiseError
 from padwise.runtime.unpad.boundaries import has, read_boundaries
 from padwise.runtime.unpad.current import HeadCall, current
@@ -162,9 +160,8 @@ def loss_of_trained_tokens(
         return own(logits, labels, *args, **options)
     targets = targets.to(logits.device).flatten()
     slots, (flat, put_back) = torch.nonzero(targets != ignored)[:, 0], call.logits
-    if (
-        logits is put_back and logits.requires_grad and not write_count(logits)
-    ):  # so no gradient need pass through the pads
+    if logits is put_back and logits.requires_grad and not write_count(logits):
+        # No gradient need pass through the pads.
         trained = flat.index_select(0, call.tokens.sources.flatten().to(slots.device)[slots])
     else:  # the model has scaled or capped them
         trained = logits.flatten(0, 1).index_select(0, slots)

@@ -11,9 +11,7 @@ from numpy.typing import NDArray
 from torch import nn
 from transformers import PreTrainedModel
 
-from padwise.batch_keys import (
-    TOKEN_TYPES,
-)
+from padwise.batch_keys import TOKEN_TYPES
 from padwise.batching.lengths import steps_within
 from padwise.batching.pad_limits import PadLimits
 from padwise.batching.prefixes import PrefixTree, prefix_tree
@@ -36,7 +34,6 @@ _ROW_ADAPTERS = {"adapter_names", "alora_offsets"}  # what PEFT hands its layers
 class Plan:
     row: FlatRow
     positions: NDArray[np.int64]  # [rows, width], each sequence's as it would have them alone
-    is_packed: bool
 
 
 @dataclass
@@ -78,7 +75,7 @@ class Planner:
             tree = None if is_packed else self._tree(inputs, boundaries, counted)
             has_work = is_packed or tree or self.flattens_full_batches or not real.all()
             if has_work and (is_packed or not _has_row_adapters(self.model)):
-                plan = Plan(FlatRow(real, lengths.tolist(), tree, tokens.device), counted, is_packed)
+                plan = Plan(FlatRow(real, lengths.tolist(), tree, tokens.device), counted)
         self.savings += Savings(real.size, int(lengths.sum()), plan.row.size if plan else real.size)
         return plan
 

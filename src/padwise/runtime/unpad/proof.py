@@ -11,14 +11,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from padwise.batching.alone import Alone, Batch, Gap, on_device, sample_sequences
-from padwise.batching.blank_weights import without_blank_weights
+from padwise.batching.blank_weights import self_testing
 from padwise.batching.flat import boundary_inputs
 from padwise.batching.padding import Layout, choose_pad_id, model_inputs
 from padwise.batching.spans import short_spans
-from padwise.checkpoint.loaded.stand_in import without_dropout
-from padwise.checkpoint.loading import quiet_transformers
 from padwise.checkpoint.spec import TokenSpec
-from padwise.errors import ModelError, raise_if_out_of_memory
+from padwise.errors import ModelError, raise_if_out_of_memory, suppress_unless_out_of_memory
 from padwise.runtime.unpad.current import running
 
 _LENGTHS = (5, 9, 9, 3)
@@ -68,12 +66,10 @@ class Proof:
 
     def shares_rightly(self) -> bool:
         """To be asked with sharing on."""
-        try:
+        with suppress_unless_out_of_memory():  # our error or the model's. It is right without sharing
             self._require_padded()
-        except Exception as error:  # ours or the model's. It is right without sharing
-            raise_if_out_of_memory(error)
-            return False
-        return True
+            return True
+        return False
 
     @torch.no_grad()
     def _require_padded(self) -> None:
@@ -105,14 +101,7 @@ class Proof:
 @contextmanager
 def proving(model: PreTrainedModel, spec: TokenSpec) -> Iterator[Proof]:
     """In here the model has no dropout and no blank weights, and if it can, windows that the samples reach past."""
-    with ExitStack() as stack:
-        stack.enter_context(without_dropout(model))
-        stack.enter_context(quiet_transformers())
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(without_blank_weights(model))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autocast(model.device.type, enabled=False))
-        shortened = stack.enter_context(ExitStack())
+    with torch.inference_mode(False), self_testing(model), torch.enable_grad(), ExitStack() as shortened:
         shortened.enter_context(short_spans(model))
         try:
             proof = Proof(model, spec)

@@ -12,9 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-)
+from padwise.batch_keys import IGNORE_INDEX
 from padwise.runtime.unpad.boundaries import has, read_boundaries
 from padwise.runtime.unpad.labels import mask_of_filled_rows
 from padwise.runtime.unpad.unpadding import unpadding_of
