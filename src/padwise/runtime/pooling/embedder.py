@@ -18,7 +18,7 @@ from padwise.runtime.pooling.opening import RunnerOptions, open_runner, read_wit
 from padwise.runtime.pooling.readout import Readout
 from padwise.runtime.pooling.runner import PooledOutput, warn_of_losses
 from padwise.runtime.pooling.sentence_config import SentenceConfig, read_sentence_config
-from padwise.runtime.pooling.steps import SENTENCE, TOKENS, Step, normalized, pooling_step, read_step
+from padwise.runtime.pooling.steps import SENTENCE, TOKENS, FeatureStep, normalized, pooling_step, read_step
 from padwise.runtime.pooling.text_settings import TASKS
 from padwise.runtime.pooling.unsupported import refusing
 
@@ -127,7 +127,7 @@ class Embedder:
 
 def _steps(
     checkpoint: Checkpoint, config: SentenceConfig, pooling: str | None, normalize: bool | None
-) -> tuple[Step, ...]:
+) -> tuple[FeatureStep, ...]:
     modes = ({"last": "lasttoken"}.get(pooling, pooling),) if pooling else None
     steps = [read_step(module, config.files, modes) for module in config.modules]
     if config.feature == TOKENS and not any(step.name == "Pooling" for step in steps):
@@ -141,7 +141,7 @@ def _steps(
     if normalize is False:
         steps = [step for step in steps if (step.name, step.writes) != ("Normalize", SENTENCE)]
     if config.dimension:
-        steps.append(Step("truncate_dim", SENTENCE, SENTENCE, lambda vector, _: vector[: config.dimension]))
+        steps.append(FeatureStep("truncate_dim", SENTENCE, SENTENCE, lambda vector, _: vector[: config.dimension]))
     if normalize:
-        steps.append(Step("Normalize", SENTENCE, SENTENCE, lambda vector, _: normalized(vector)))
+        steps.append(FeatureStep("Normalize", SENTENCE, SENTENCE, lambda vector, _: normalized(vector)))
     return tuple(steps)

@@ -34,7 +34,7 @@ class Entity:
     end: int
 
 
-class _Piece(NamedTuple):
+class _ScoredSpan(NamedTuple):
     """A token or a word."""
 
     start: int
@@ -58,7 +58,7 @@ class EntityFinder:
 
     def find(self, text: str, ids: Sequence[int], spans: Sequence[Span], logits: Floats) -> list[Entity]:
         """The last three have an item for each token of the text that the model saw."""
-        pieces = [_Piece(*span, scores) for span, scores in zip(spans, softmax(logits), strict=True)]
+        pieces = [_ScoredSpan(*span, scores) for span, scores in zip(spans, softmax(logits), strict=True)]
         if self._aggregation not in ("none", "simple"):
             pieces = list(map(self._word, self._words(text, ids, pieces)))
         if self._aggregation == "none":
@@ -75,11 +75,11 @@ class EntityFinder:
         start = min(start + leading, end)
         return start, max(end - trailing, start) if end >= trailing else end
 
-    def _label(self, piece: _Piece) -> str:
+    def _label(self, piece: _ScoredSpan) -> str:
         return self._labels[int(piece.scores.argmax())]
 
-    def _words(self, text: str, ids: Sequence[int], tokens: Sequence[_Piece]) -> list[list[_Piece]]:
-        words: list[list[_Piece]] = []
+    def _words(self, text: str, ids: Sequence[int], tokens: Sequence[_ScoredSpan]) -> list[list[_ScoredSpan]]:
+        words: list[list[_ScoredSpan]] = []
         for token_id, token in zip(ids, tokens, strict=True):
             if self._marks_subwords:
                 goes_on = len(self._backend.id_to_token(token_id)) != token.end - token.start
@@ -91,17 +91,17 @@ class EntityFinder:
                 words.append([token])
         return words
 
-    def _word(self, tokens: Sequence[_Piece]) -> _Piece:
+    def _word(self, tokens: Sequence[_ScoredSpan]) -> _ScoredSpan:
         scores = tokens[0].scores
         if self._aggregation == "max":
             scores = max((each.scores for each in tokens), key=np.max)
         elif self._aggregation == "average":
             scores = np.mean([each.scores for each in tokens], axis=0)
-        return _Piece(tokens[0].start, tokens[-1].end, scores)
+        return _ScoredSpan(tokens[0].start, tokens[-1].end, scores)
 
-    def _runs(self, pieces: Sequence[_Piece]) -> Iterator[list[_Piece]]:
+    def _runs(self, pieces: Sequence[_ScoredSpan]) -> Iterator[list[_ScoredSpan]]:
         """A run of one kind goes on until a label begins another."""
-        run: list[_Piece] = []
+        run: list[_ScoredSpan] = []
         for piece in pieces:
             label = self._label(piece)
             if run and (label.startswith("B-") or _kind(label) != _kind(self._label(run[-1]))):
@@ -127,6 +127,6 @@ def _kind(label: str) -> str:
     return label[2:] if label.startswith(("B-", "I-")) else label
 
 
-def _entity(text: str, label: str, run: Sequence[_Piece]) -> Entity:
+def _entity(text: str, label: str, run: Sequence[_ScoredSpan]) -> Entity:
     start, end = run[0].start, run[-1].end
     return Entity(label, text[start:end], float(np.mean([each.scores.max() for each in run])), start, end)

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from padwise.errors import ModelError, first_line
 from padwise.runtime.pooling.activations import Floats
-from padwise.runtime.pooling.steps import LAYERS, NEXT_TOKEN, Step
+from padwise.runtime.pooling.steps import LAYERS, NEXT_TOKEN, FeatureStep
 
 OutputPath = tuple[str | int, ...]  # keys and indexes into a model's output, such as ("hidden_states", -2)
 
@@ -22,7 +22,7 @@ class Readout:
     name: str  # the model's
     path: OutputPath
     feature: str  # the name by which the steps know that output
-    steps: tuple[Step, ...]
+    steps: tuple[FeatureStep, ...]
     result: str  # the feature to give
     prompt_length: int = 0
 

@@ -29,7 +29,7 @@ _WIDTH = {"embedding_dimension", "word_embedding_dimension"}
 
 
 @dataclass(frozen=True)
-class Step:
+class FeatureStep:
     """Reads one feature, and writes one."""
 
     name: str
@@ -54,7 +54,7 @@ _POOLINGS: dict[str, Callable[[Floats, int], Floats]] = {
 }
 
 
-def pooling_step(modes: tuple[str, ...], *, pools_prompt: bool = True) -> Step:
+def pooling_step(modes: tuple[str, ...], *, pools_prompt: bool = True) -> FeatureStep:
     if unknown := [mode for mode in modes if mode not in _POOLINGS]:
         raise UnsupportedError(f"the pooling {unknown[0]!r}")
 
@@ -63,14 +63,14 @@ def pooling_step(modes: tuple[str, ...], *, pools_prompt: bool = True) -> Step:
             raise ValueError("it is given one vector, and not one for each token")
         return np.concatenate([_POOLINGS[mode](states, 0 if pools_prompt else prompt_length) for mode in modes])
 
-    return Step("Pooling", TOKENS, SENTENCE, pool)
+    return FeatureStep("Pooling", TOKENS, SENTENCE, pool)
 
 
 def normalized(values: Floats) -> Floats:
     return np.asarray(values / np.maximum(np.sqrt(np.square(values).sum(-1, keepdims=True)), np.float32(1e-12)))
 
 
-def read_step(module: Module, files: ModelFiles, modes: tuple[str, ...] | None = None) -> Step:
+def read_step(module: Module, files: ModelFiles, modes: tuple[str, ...] | None = None) -> FeatureStep:
     """`modes` stand in for those of a Pooling module."""
     if not module.is_built_in or module.kind not in ("Pooling", *_READERS):
         raise UnsupportedError(f"its module {module.type} in {module.folder!r}")
@@ -83,12 +83,12 @@ def read_step(module: Module, files: ModelFiles, modes: tuple[str, ...] | None =
     return pooling_step(modes or module.modes, pools_prompt=module.config.get("include_prompt", True))
 
 
-def _normalize(module: Module, _: ModelFiles) -> Step:
+def _normalize(module: Module, _: ModelFiles) -> FeatureStep:
     require_known(module.config, _WIRING, module.config_file)
     return _wired(module, normalized)
 
 
-def _dense(module: Module, files: ModelFiles) -> Step:
+def _dense(module: Module, files: ModelFiles) -> FeatureStep:
     config, weights = module.config, _weights(module, files)
     known = {*_WIRING, "in_features", "out_features", "bias", "activation_function", "use_residual"}
     require_known(config, known, module.config_file)
@@ -108,22 +108,22 @@ def _dense(module: Module, files: ModelFiles) -> Step:
     return _wired(module, apply)
 
 
-def _layer_norm(module: Module, files: ModelFiles) -> Step:
+def _layer_norm(module: Module, files: ModelFiles) -> FeatureStep:
     require_known(module.config, {"dimension"}, module.config_file)
     weights = _weights(module, files)
     scale, bias = weights["norm.weight"].numpy(), weights["norm.bias"].numpy()
     return _wired(module, lambda values: (values - values.mean()) / np.sqrt(values.var() + 1e-5) * scale + bias)
 
 
-def _weighted_layers(module: Module, files: ModelFiles) -> Step:
+def _weighted_layers(module: Module, files: ModelFiles) -> FeatureStep:
     require_known(module.config, {*_WIDTH, "layer_start", "num_hidden_layers"}, module.config_file)
     weights, first = _weights(module, files)["layer_weights"].numpy(), module.config.get("layer_start", 4)
-    return Step(
+    return FeatureStep(
         module.kind, LAYERS, TOKENS, lambda layers, _: (layers[first:] * weights[:, None, None]).sum(0) / weights.sum()
     )
 
 
-def _logit_score(module: Module, _: ModelFiles) -> Step:
+def _logit_score(module: Module, _: ModelFiles) -> FeatureStep:
     config = module.config
     require_known(config, {"true_token_id", "false_token_id", "module_input_name"}, module.config_file)
     yes, no = config["true_token_id"], config.get("false_token_id")
@@ -131,10 +131,10 @@ def _logit_score(module: Module, _: ModelFiles) -> Step:
     def score(logits: Floats, _: int) -> Floats:
         return np.array([logits[-1, yes] - (0 if no is None else logits[-1, no])], np.float32)
 
-    return Step(module.kind, config.get("module_input_name", NEXT_TOKEN), SCORES, score)
+    return FeatureStep(module.kind, config.get("module_input_name", NEXT_TOKEN), SCORES, score)
 
 
-_READERS: dict[str, Callable[[Module, ModelFiles], Step]] = {
+_READERS: dict[str, Callable[[Module, ModelFiles], FeatureStep]] = {
     "Normalize": _normalize,
     "Dense": _dense,
     "LayerNorm": _layer_norm,
@@ -144,9 +144,9 @@ _READERS: dict[str, Callable[[Module, ModelFiles], Step]] = {
 }
 
 
-def _wired(module: Module, function: Activation) -> Step:
+def _wired(module: Module, function: Activation) -> FeatureStep:
     reads = module.config.get("module_input_name", SENTENCE)
-    return Step(
+    return FeatureStep(
         module.kind, reads, module.config.get("module_output_name") or reads, lambda values, _: function(values)
     )
 

@@ -9,14 +9,14 @@ from padwise.errors import RecordError
 from padwise.records.record import Exchange, Record, Single, Text
 from padwise.runtime.arguments import is_text_pair
 from padwise.runtime.generation.prompts import as_record
-from padwise.runtime.scoring.windows import Window, windows_of
+from padwise.runtime.scoring.windows import ScoringWindow, windows_of
 
 
 def record_of(item: Any) -> Record:
     return Text(*item) if is_text_pair(item) else as_record(item)
 
 
-def encode(encoder: RecordEncoder, record: Single, length: int, stride: int) -> list[Window]:
+def encode(encoder: RecordEncoder, record: Single, length: int, stride: int) -> list[ScoringWindow]:
     """Raises `RecordError`."""
     if isinstance(record, Exchange) and record.answer is None:
         raise RecordError("it is a prompt with no answer to score. Name the answer's column")
@@ -25,7 +25,7 @@ def encode(encoder: RecordEncoder, record: Single, length: int, stride: int) -> 
     plans = _plans(encoder, record)
     for text in (text for plan in plans for text in plan.texts):
         text.require_whole()
-    windows: list[Window] = []
+    windows: list[ScoringWindow] = []
     for plan, tokens in zip(plans, encoder.tokenize(plans), strict=True):
         example = encoder.assemble(plan, tokens)
         encoder.require_embeddings(example.input_ids)
@@ -57,7 +57,7 @@ def _targets(plan: Plan, example: Example) -> list[int]:
     return targets
 
 
-def _translation(encoder: RecordEncoder, record: Single) -> Window:
+def _translation(encoder: RecordEncoder, record: Single) -> ScoringWindow:
     plan = encoder.plan(Exchange(record.text, record.pair) if isinstance(record, Text) else record)
     example = encoder.assemble(plan, encoder.tokenize([plan])[0])
     labels = [each for each in example.labels or () if each != IGNORE_INDEX]
@@ -67,4 +67,4 @@ def _translation(encoder: RecordEncoder, record: Single) -> Window:
     longest, context = max(len(example.input_ids), len(labels)), encoder.spec.context_length
     if context and longest > context:
         raise RecordError(f"it has {longest:,} tokens, and the context is {context:,}. Shorten it")
-    return Window(labels, list(range(len(labels))), example.input_ids)
+    return ScoringWindow(labels, list(range(len(labels))), example.input_ids)

@@ -30,8 +30,8 @@ from padwise.runtime.logprobs import LOOKS_AHEAD, NOT_A_NUMBER, log_probabilitie
 from padwise.runtime.model_watch import ModelWatch, without_autocast
 from padwise.runtime.paged.model import paged_model
 from padwise.runtime.scoring.items import encode, record_of
-from padwise.runtime.scoring.prefix_tree import PrefixTree
-from padwise.runtime.scoring.windows import Window
+from padwise.runtime.scoring.prefix_scorer import PrefixScorer
+from padwise.runtime.scoring.windows import ScoringWindow
 from padwise.runtime.self_test import reason_for
 
 _ITEMS_AT_A_TIME = 4096  # among which common beginnings are looked for
@@ -111,7 +111,7 @@ class Scorer:
             raise PadwiseError(f"stride is {self.stride:,}, and a window has {self.max_length:,} tokens. Lower it.")
 
         self.fallback: str | None = None  # why the model runs one item at a time, if it does
-        self._score_windows: Callable[[list[Window]], list[list[float]]]
+        self._score_windows: Callable[[list[ScoringWindow]], list[list[float]]]
         try:
             paged = paged_model(checkpoint.name, loaded, self.spec, tuned=tuned)
         except Exception as error:  # the model's own code, given what it did not expect
@@ -123,7 +123,7 @@ class Scorer:
             message = f"{checkpoint.name} is scored one item at a time, which is slower: {self.fallback}."
             warnings.warn(message, PadwiseWarning, stacklevel=4)
         else:
-            self._score_windows = PrefixTree(paged, self._max_step_tokens).score
+            self._score_windows = PrefixScorer(paged, self._max_step_tokens).score
             self.is_batch_invariant = paged.is_batch_invariant
 
     def score(self, items: Iterable[Any]) -> list[Score]:
@@ -161,13 +161,13 @@ class Scorer:
             ]
         return scores
 
-    def _encode(self, item: Any, sequences_in: Callable[[Any], Iterable[Single]]) -> list[list[Window] | str]:
+    def _encode(self, item: Any, sequences_in: Callable[[Any], Iterable[Single]]) -> list[list[ScoringWindow] | str]:
         """Each of the item's sequences as its windows, or as why it has none."""
         try:
             sequences = sequences_in(item)
         except RecordError as error:
             return [str(error)]
-        encoded: list[list[Window] | str] = []
+        encoded: list[list[ScoringWindow] | str] = []
         for sequence in sequences:
             try:
                 encoded.append(encode(self.encoder, sequence, self.max_length, self.stride))
@@ -183,7 +183,7 @@ def _only_sequence(item: Any) -> tuple[Single, ...]:
     return sequences
 
 
-def _joined(windows: list[Window], results: list[list[float]]) -> Score:
+def _joined(windows: list[ScoringWindow], results: list[list[float]]) -> Score:
     logprobs = [each for result in results for each in result]
     if any(map(math.isnan, logprobs)):
         return _failure(NOT_A_NUMBER)
@@ -195,7 +195,7 @@ def _failure(error: str) -> Score:
 
 
 @torch.inference_mode()
-def _score_one_by_one(model: PreTrainedModel, windows: list[Window], *, keeps_bits: bool) -> list[list[float]]:
+def _score_one_by_one(model: PreTrainedModel, windows: list[ScoringWindow], *, keeps_bits: bool) -> list[list[float]]:
     results = []
     for ids, targets, source in windows:
         inputs = {"input_ids": ids[:-1]} if source is None else {"input_ids": source, "labels": ids}

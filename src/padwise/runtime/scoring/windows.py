@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 
-class Window(NamedTuple):
+class ScoringWindow(NamedTuple):
     ids: list[int]  # the last is a target, and so is not fed to the model
     targets: list[int]  # the indexes of the ids to score, in order
     source: list[int] | None = None  # what an encoder reads, where `ids` are a decoder's labels
 
 
-def windows_of(ids: list[int], targets: list[int], length: int, stride: int, prefix: list[int]) -> Iterator[Window]:
+def windows_of(
+    ids: list[int], targets: list[int], length: int, stride: int, prefix: list[int]
+) -> Iterator[ScoringWindow]:
     """Each target once. A window feeds at most `length` tokens, and after the first it scores at most `stride`.
 
     Each window opens with `prefix`, such as a BOS, if the sequence does.
@@ -22,5 +24,5 @@ def windows_of(ids: list[int], targets: list[int], length: int, stride: int, pre
         count = bisect_left(targets, max(targets[done] + min(stride, length + 1 - kept - bool(kept)), length + 1))
         end = targets[count - 1] + 1
         left_out = max(end - 1 - length, 0)
-        yield Window(ids[:kept] + ids[kept + left_out : end], [each - left_out for each in targets[done:count]])
+        yield ScoringWindow(ids[:kept] + ids[kept + left_out : end], [each - left_out for each in targets[done:count]])
         done = count

@@ -21,7 +21,7 @@ from padwise.runtime.unpad.current import carry_into_checkpoints, current, runni
 from padwise.runtime.unpad.deferred_cache import DeferredCache, Rerun
 from padwise.runtime.unpad.flat_row import FlatRow
 from padwise.runtime.unpad.own_path import inputs_as_alone, padding_of, states_as_alone
-from padwise.runtime.unpad.planner import Plan, Planner
+from padwise.runtime.unpad.planner import Planner, RowPlan
 from padwise.runtime.unpad.unpadding import Unpadding
 from padwise.transformers_compat import CACHE_ARGUMENTS
 
@@ -107,7 +107,7 @@ def _as_asked(inputs: dict[str, Any]) -> dict[str, Any]:
     return inputs | boundaries | ({"use_cache": call.inputs.get("use_cache")} if inputs.get("use_cache") else {})
 
 
-def _flat_inputs(plan: Plan, inputs: Mapping[str, Any], arguments: frozenset[str]) -> dict[str, Any]:
+def _flat_inputs(plan: RowPlan, inputs: Mapping[str, Any], arguments: frozenset[str]) -> dict[str, Any]:
     row, device = plan.row, plan.row.device
     flat = {name: value for name, value in inputs.items() if name not in (*BOUNDARY_INPUTS, "logits_to_keep")}
     for name in {"input_ids", "inputs_embeds", *TOKEN_TYPES} | arguments:

@@ -31,7 +31,7 @@ _ROW_ADAPTERS = {"adapter_names", "alora_offsets"}  # what PEFT hands its layers
 
 
 @dataclass(frozen=True)
-class Plan:
+class RowPlan:
     row: FlatRow
     positions: NDArray[np.int64]  # [rows, width], each sequence's as it would have them alone
 
@@ -53,7 +53,7 @@ class Planner:
     flattens_full_batches: bool = False  # for a kernel that needs a flat row
     savings: Savings = field(default_factory=Savings)
 
-    def plan(self, inputs: Mapping[str, Any], *, keeps_pads: bool = False) -> Plan | None:
+    def plan(self, inputs: Mapping[str, Any], *, keeps_pads: bool = False) -> RowPlan | None:
         """None for the model's own path."""
         tokens = tokens_in(inputs)
         if has_cache(inputs) and has(inputs, "cu_seq_lens_q") and len(inputs["cu_seq_lens_q"]) > 2:
@@ -75,7 +75,7 @@ class Planner:
             tree = None if is_packed else self._tree(inputs, boundaries, counted)
             has_work = is_packed or tree or self.flattens_full_batches or not real.all()
             if has_work and (is_packed or not _has_row_adapters(self.model)):
-                plan = Plan(FlatRow(real, lengths.tolist(), tree, tokens.device), counted)
+                plan = RowPlan(FlatRow(real, lengths.tolist(), tree, tokens.device), counted)
         self.savings += Savings(real.size, int(lengths.sum()), plan.row.size if plan else real.size)
         return plan
 

@@ -12,7 +12,7 @@ import torch
 
 from padwise.runtime.paged.model import PagedModel
 from padwise.runtime.paged.sequence import Chunk, Sequence, common_length
-from padwise.runtime.scoring.windows import Window
+from padwise.runtime.scoring.windows import ScoringWindow
 
 _MOST_CHUNKS = 32  # in a step
 
@@ -30,12 +30,12 @@ class _Branch:
     reads: dict[int, list[_Read]] = field(default_factory=lambda: defaultdict(list))  # by position, for any window
 
 
-class PrefixTree:
+class PrefixScorer:
     def __init__(self, model: PagedModel, max_step_tokens: int) -> None:
         self._model, self._max_tokens = model, max_step_tokens
         model.allocate_states(_MOST_CHUNKS)
 
-    def score(self, windows: list[Window]) -> list[list[float]]:
+    def score(self, windows: list[ScoringWindow]) -> list[list[float]]:
         """The log-probabilities of each window's targets."""
         results = [[0.0] * len(window.targets) for window in windows]
         branches = self._branches(windows, results)
@@ -48,7 +48,7 @@ class PrefixTree:
             self._run(step)
         return results
 
-    def _branches(self, windows: list[Window], results: list[list[float]]) -> list[_Branch]:
+    def _branches(self, windows: list[ScoringWindow], results: list[list[float]]) -> list[_Branch]:
         branches: list[_Branch] = []
         path: list[_Branch] = []  # for each position of the last window, the branch that computes it
         for window, result in sorted(zip(windows, results, strict=True), key=lambda each: each[0].ids[:-1]):
