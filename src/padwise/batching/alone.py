@@ -43,7 +43,7 @@ class Gap:
 
     @property
     def is_rounding(self) -> bool:
-        """The verdict on all the vectors together, since in half precision one token may round to another expert."""
+        """Judge all the vectors together, since in half precision one token may round to another expert."""
         return self.relative <= self.tolerance
 
     def require_rounding(self, problem: str) -> None:

@@ -153,7 +153,7 @@ class Collator(KeepsItsColumns):
             raise PadwiseError(f"Example {index} is several packed sequences, which {_NEEDS_UNPAD}")
 
     def _require_fit_for_encoder(self, example: Mapping[str, Any], sequence: PerToken) -> None:
-        """An encoder sees the token that it should predict, so task="causal" gives it no labels of its own making."""
+        """Refuse to make causal labels for an encoder, which sees the token that it should predict."""
         if example.get("label") is not None:
             raise PadwiseError("These examples have a 'label', which task='causal' ignores. Pass task='classify'.")
         if "labels" not in sequence and self.spec.architecture.head not in (Head.FEATURE_EXTRACTOR, Head.UNSTATED):
@@ -186,7 +186,7 @@ class Collator(KeepsItsColumns):
         return model_inputs(self.spec, layout, ids, self.pad_id) | _beside_ids(layout, sequences)
 
     def _packed(self, rows: Sequence[Sequence[PerToken]]) -> dict[str, Any]:
-        """There is no mask: the pads at the end of a row are sequences of their own, no longer than a real one."""
+        """Build packed rows with no mask. A row's pads are sequences of their own, no longer than a real one."""
         sizes = [[len(sequence["input_ids"]) for sequence in row] for row in rows]
         if self.flat and self.pad_to and sum(sizes[0]) > self.pad_to:
             raise PadwiseError(
@@ -205,7 +205,7 @@ class Collator(KeepsItsColumns):
         return {"input_ids": ids, **_beside_ids(layout, sequences), **boundaries, **no_cache}
 
     def _answers(self, examples: Sequence[Mapping[str, Any]]) -> NDArray[np.int64] | None:
-        """An encoder-decoder's labels, always padded on the right. The model makes its decoder's input from them."""
+        """Pad an encoder-decoder's labels, always on the right. The model makes its decoder's input from them."""
         if all(example.get("labels") is None for example in examples):
             return None
         answers = []

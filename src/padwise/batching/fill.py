@@ -17,7 +17,7 @@ class Fill:
 
 
 class LengthTally:
-    """Takes lengths in the data's order, in memory that grows with the distinct lengths alone."""
+    """A count of lengths, taken in the data's order, in memory that grows with the distinct lengths alone."""
 
     def __init__(self, batch_size: int, max_length: int | None) -> None:
         self.counts: Counter[int] = Counter()
@@ -27,7 +27,7 @@ class LengthTally:
 
     @property
     def max_length(self) -> int:
-        """The given one, or else the longest sequence."""
+        """The maximum length that was given, or else the longest sequence."""
         return self._limit or max(self.counts, default=0)
 
     @property
@@ -45,7 +45,7 @@ class LengthTally:
 
     @cached_property
     def fill(self) -> Fill | None:
-        """None if there are no tokens. Ask once all lengths are in."""
+        """Each way's share of real tokens, or None if there are no tokens. Ask once all lengths are in."""
         clipped: Counter[int] = Counter()
         for length, count in self.counts.items():
             clipped[min(length, self.max_length)] += count

@@ -18,7 +18,7 @@ def is_unpadded(model: "PreTrainedModel | None") -> bool:
 
 
 def boundary_inputs(lengths: Sequence[int], shape: tuple[int, ...], position_offset: int) -> dict[str, Any]:
-    """Positions and boundaries, under transformers' names, for sequences that fill a batch of `shape` end to end."""
+    """Build the positions and boundaries of sequences that fill `shape` end to end, under transformers' names."""
     sizes = np.asarray(lengths, np.int64)
     cu_seqlens, longest = np.concatenate([[0], sizes.cumsum()]).astype(np.int32), int(sizes.max())
     return {

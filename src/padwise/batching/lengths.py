@@ -15,7 +15,7 @@ def require_count(name: str, value: object, least: int = 1) -> None:
 
 
 def as_lengths(lengths: Iterable[int], limit: int, limit_name: str) -> NDArray[np.int64]:
-    """Raises unless each is a whole number from 1 to `limit`."""
+    """Return the lengths as an array. Raises unless each is a whole number from 1 to `limit`."""
     require_count(limit_name, limit)
     if limit >= 2**31:
         raise PadwiseError(f"{limit_name} is {limit:.0e}, as a tokenizer's is when it is unset. Give a real length.")
@@ -38,11 +38,11 @@ def as_lengths(lengths: Iterable[int], limit: int, limit_name: str) -> NDArray[n
 
 
 def stable_order(keys: NDArray[np.int64]) -> NDArray[np.int64]:
-    """`argsort`, on the smallest type that holds the keys: numpy sorts 16 bits by radix, several times as fast."""
+    """Run `argsort` on the smallest type that holds the keys. numpy sorts 16 bits by radix, several times as fast."""
     return np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")
 
 
 def steps_within(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
-    """0, 1, 2... for each length, end to end."""
+    """Count 0, 1, 2... for each length, end to end."""
     steps: NDArray[np.int64] = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
     return steps

@@ -49,7 +49,7 @@ class Masker:
             each.update(input_ids=own_ids, labels=own_labels)
 
     def _has_targets(self, sequence: PerToken) -> bool:
-        """Labels that copy the ids, as a causal model's do, hide nothing. Packing takes the first of them away."""
+        """Say whether the labels are more than a causal model's copy of the ids, whose first one packing takes away."""
         if "labels" not in sequence:
             return False
         ids, labels = sequence["input_ids"], sequence["labels"]
@@ -58,7 +58,7 @@ class Masker:
         return not is_copy.all()
 
     def _stream(self) -> np.random.Generator:
-        """Ranks and workers each hold a copy of the collator, and must not all draw the same masks."""
+        """Return this rank's and worker's random numbers, so that their copies of the collator draw different masks."""
         owner = (rank_and_world_size()[0], worker_seed())
         if owner not in self._streams:
             self._streams[owner] = np.random.default_rng([self._seed, *owner])

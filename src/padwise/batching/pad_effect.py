@@ -66,7 +66,7 @@ def widest_padded_batch(model: PreTrainedModel, spec: TokenSpec, side: Side, pad
 
 
 class _StopAtFirstProduct(TorchFunctionMode):
-    """Ends a call once it has shown which layers it would run on."""
+    """A mode that ends a call once it has shown which layers it would run on."""
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if func is nn.functional.linear:
@@ -154,7 +154,7 @@ def _real_columns(place: Place, length: int, width: int) -> NDArray[np.bool_]:
 
 
 class _TopKWatch(TorchFunctionMode):
-    """Records the k and the number of candidates of each top-k, and which of them had to choose among ties."""
+    """A record of the k and the number of candidates of each top-k, and which of them had to choose among ties."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -32,7 +32,7 @@ class Layout:
         return Layout(width - sizes if side == "left" else np.zeros_like(sizes), sizes, width)
 
     def pad(self, rows: Sequence[Any], value: int) -> NDArray[np.int64]:
-        """`rows` holds the real tokens' values in order, in any number of parts."""
+        """Build a padded array. `rows` holds the real tokens' values in order, in any number of parts."""
         padded = np.full((len(self.lengths), self.width), value, dtype=np.int64)
         padded[self._is_real()] = np.concatenate(rows)
         return padded
@@ -41,7 +41,7 @@ class Layout:
         return self._is_real().astype(np.int64)
 
     def positions(self, offset: int) -> NDArray[np.int64]:
-        """Each sequence counts from `offset`. Pads get a low position, as dynamic RoPE scales by the highest."""
+        """Count each sequence from `offset`. Pads get a low position, as dynamic RoPE scales by the highest."""
         return np.where(self._is_real(), self._steps() + offset, max(offset - 1, 0))
 
     def _steps(self) -> NDArray[np.int64]:
@@ -53,7 +53,7 @@ class Layout:
 
 
 def model_inputs(spec: TokenSpec, layout: Layout, sequences: Sequence[Any], pad_id: int) -> dict[str, NDArray[Any]]:
-    """The ids, mask and positions with which each sequence gets the result that it gets alone."""
+    """Build the ids, mask and positions with which each sequence gets the result that it gets alone."""
     inputs = {"input_ids": layout.pad(sequences, pad_id), "attention_mask": layout.mask()}
     # Under pads on the right a model's own count is right, wherever it starts.
     is_left_to_the_model = spec.architecture.position_offset is None and not layout.starts.any()
@@ -63,7 +63,7 @@ def model_inputs(spec: TokenSpec, layout: Layout, sequences: Sequence[Any], pad_
 
 
 def choose_pad_id(spec: TokenSpec) -> int:
-    """The model's own pad if it has a usable one. The mask hides it, so otherwise any id with a row will do."""
+    """Choose the model's own pad if it is usable. The mask hides it, so otherwise any id with a row will do."""
     candidates = [
         spec.pad and spec.pad.id,
         spec.architecture.config_pad_id,

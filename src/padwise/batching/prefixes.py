@@ -22,7 +22,7 @@ class PrefixTree:
 
 
 def prefix_tree(tokens: Integers, lengths: Integers) -> PrefixTree:
-    """`tokens` is [tokens, features], for sequences of these `lengths` end to end. A feature is an id or a position."""
+    """Build the tree of sequences that lie end to end. `tokens` is [tokens, features], such as ids and positions."""
     starts = (lengths.cumsum() - lengths).tolist()
     sequences = [tokens[start : start + length] for start, length in zip(starts, lengths.tolist(), strict=True)]
     node_of = np.empty(len(tokens), np.int64)

@@ -5,7 +5,7 @@ import sys
 
 
 def rank_and_world_size() -> tuple[int, int]:
-    """From torch's process group or, before there is one, from what `torchrun` puts in the environment."""
+    """Read both from torch's process group or, before there is one, from what `torchrun` puts in the environment."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
@@ -15,7 +15,7 @@ def rank_and_world_size() -> tuple[int, int]:
 
 
 def worker_seed() -> int:
-    """In a DataLoader's worker, a number that differs for each worker and epoch; else 0."""
+    """Return a number that differs for each of a DataLoader's workers and each epoch, or 0 outside a worker."""
     data = sys.modules.get("torch.utils.data")
     worker = data and data.get_worker_info()
     return int(worker.seed) if worker else 0

@@ -101,7 +101,7 @@ class TokenBudgetSampler:
             self.epoch, self._given, self._skip = int(epoch), 0, 0
 
     def state_dict(self) -> dict[str, Any]:
-        """Where it stands. A DataLoader with workers reads ahead: then set "batches" to the number that you used."""
+        """Return the sampler's place. A DataLoader with workers reads ahead: then set "batches" to the number used."""
         return {"version": STATE_VERSION, "epoch": self.epoch, "batches": self._given, **self._settings}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -129,7 +129,7 @@ class TokenBudgetSampler:
             )
 
     def _batches(self, epoch: int) -> list[NDArray[np.int64]]:
-        """The batches of all ranks."""
+        """Make an epoch's batches, for all ranks."""
         if not self._steps:
             return []
         random = np.random.default_rng([self.seed, epoch])
@@ -150,7 +150,7 @@ class TokenBudgetSampler:
 
 
 def _bucket_widths(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
-    """For each sequence, the longest length in its bucket."""
+    """Return the longest length in each sequence's bucket."""
     tops: list[int] = []
     for length in np.unique(lengths)[::-1].tolist():
         if not tops or length * _BUCKET_RATIO < tops[-1]:
@@ -160,7 +160,7 @@ def _bucket_widths(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
 
 
 def _budget_edges(widths: NDArray[np.int64], budget: int) -> list[int]:
-    """Where batches start and end, among the sequences sorted from the widest down."""
+    """Return where batches start and end, among the sequences sorted from the widest down."""
     descending, edges = np.sort(widths)[::-1], [0]
     while edges[-1] < len(widths):
         edges.append(min(edges[-1] + budget // int(descending[edges[-1]]), len(widths)))

@@ -101,7 +101,7 @@ def integers(example: Mapping[str, Any], key: str, index: int, size: int | None 
 
 
 def has_token_labels(examples: Sequence[Mapping[str, Any]]) -> bool:
-    """Whether a classifier's examples bring a class for each token, and none for the whole."""
+    """Say whether a classifier's examples bring a class for each token, and none for the whole."""
     return all(
         isinstance(each, Mapping)
         and each.get("label") is None
@@ -112,7 +112,7 @@ def has_token_labels(examples: Sequence[Mapping[str, Any]]) -> bool:
 
 
 def class_labels(examples: Sequence[Mapping[str, Any]]) -> NDArray[Any] | None:
-    """Each example's `label`, or its `labels` where that is the name under which it brings one."""
+    """Stack each example's `label`, or its `labels` where that is the name under which it brings one."""
     labels: list[Any] = [example.get("label") for example in examples]
     if all(label is None for label in labels):
         labels = [example.get("labels") for example in examples]

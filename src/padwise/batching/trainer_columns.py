@@ -37,7 +37,7 @@ class KeepsItsColumns:
 
 
 def _require_no_batch_in_progress() -> None:
-    """A collator that is made for each batch comes too late: Trainer has removed the columns by then."""
+    """Refuse a collator that is made for each batch, since Trainer has removed the columns by then."""
     frames = [frame for frame, _ in traceback.walk_stack(None)]
     is_fetching = any(frame.f_globals.get("__name__") == "torch.utils.data._utils.fetch" for frame in frames)
     callers = (frame.f_locals.get("self") for frame in frames if is_fetching)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def head_options(adapter: Adapter) -> dict[str, int]:
-    """The size of a classifier's head, which only the adapter's weights give."""
+    """Return the options that size a classifier's head, which only the adapter's weights give."""
     tables = [each for each in adapter.tables if module_of(each.name) in ("classifier", "score", "out_proj")]
     # A matrix of one row is read as a vector.
     sizes = [1 if each.name.endswith("weight") and len(each.shape) == 1 else len(each) for each in tables]
@@ -21,7 +21,7 @@ def head_options(adapter: Adapter) -> dict[str, int]:
 
 
 def attached(model: "PreTrainedModel", adapter: Adapter) -> Any:
-    """PEFT's wrapper around the model, with the adapter loaded."""
+    """Return PEFT's wrapper around the model, with the adapter loaded."""
     try:
         import peft
     except ImportError as error:
@@ -45,7 +45,7 @@ def merged(wrapped: Any, adapter: Adapter) -> "PreTrainedModel":
 
 
 def require_no_steering(checkpoint: Checkpoint) -> None:
-    """An engine runs the model inside PEFT's wrapper, where an adapter that the wrapper steers would act wrongly."""
+    """Refuse an adapter that PEFT's wrapper steers, since an engine runs only the model inside that wrapper."""
     for name, config in getattr(checkpoint.model, "peft_config", {}).items():
         if getattr(config, "alora_invocation_tokens", None) or config.peft_type in ("XLORA", "POLY"):
             raise ModelError(

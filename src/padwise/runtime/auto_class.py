@@ -23,7 +23,7 @@ _MAPPINGS = {
 
 
 def auto_class(checkpoint: Checkpoint, architecture: Architecture, head: Head) -> Any:
-    """The class that loads the model with this head, or as a backbone for `Head.UNSTATED`. None if there is none.
+    """Return the class that loads the model with this head, or as a backbone for `Head.UNSTATED`, if there is one.
 
     An adapter's weights are named after the class that it was trained on, so its base always gets that one.
     """
@@ -61,6 +61,6 @@ def _candidates(checkpoint: Checkpoint, architecture: Architecture, head: Head) 
 
 
 def _adapts_a_multimodal_model(checkpoint: Checkpoint) -> bool:
-    """AutoModelForCausalLM may give the text model alone, whose layers have other names."""
+    """Say whether an adapter names a multimodal model's layers, which AutoModelForCausalLM may load by other names."""
     tables = checkpoint.adapter.tables if checkpoint.adapter else []
     return any(".language_model." in table.name for table in tables)

@@ -14,7 +14,7 @@ from padwise.runtime.models import load_weights
 
 
 def mean_divergence(before: Checkpoint, after: Checkpoint, fresh_ids: Collection[int]) -> float | None:
-    """The KL divergence at each position of some sample texts, averaged. None if the model predicts no tokens."""
+    """Average the KL divergence over the positions of some sample texts. Returns None if no tokens are predicted."""
     limit = min(build_spec(before).context_length or 64, 64)
     texts = before.require_tokenizer()([*SENTENCES, *SAMPLES], truncation=True, max_length=limit)["input_ids"]
     old, new = _logits(before, texts), _logits(after, texts)  # one model in memory at a time

@@ -47,7 +47,7 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 def open_model(
     checkpoint: Checkpoint, use: Use, options: EngineOptions, *, needs_pooler: bool = False
 ) -> tuple[PreTrainedModel, TokenSpec]:
-    """By default a loaded model stays on its device and another goes to CUDA, if there is any. A CPU runs float32."""
+    """Load or copy the model for an engine, on the device and in the precision that the options choose."""
     device, dtype = options.get("device"), options.get("dtype")
     given = None if checkpoint.model is None else transformers_model(checkpoint.model)
     place = _device(device or (given.device if given else "cuda" if torch.cuda.is_available() else "cpu"))
@@ -77,7 +77,7 @@ def open_model(
 
 
 def copy_sharing_weights(model: PreTrainedModel) -> PreTrainedModel:
-    """A model with the same weights in memory, whose layers and config can be changed without touching the original."""
+    """Copy a model but share its weights, so that the copy's layers and config can change and leave it as it is."""
     shared: dict[int, Any] = {id(weight): _alias_of(weight) for weight in model.parameters()}
     # A training step can leave results on a layer, which torch refuses to copy.
     left = (each for module in model.modules() for each in (*vars(module).values(), *module.buffers(recurse=False)))
@@ -128,7 +128,7 @@ def _settle_weights(model: PreTrainedModel) -> None:
 
 
 def context_of(config: PreTrainedConfig, spec: TokenSpec) -> int:
-    """The most tokens in a sequence. Past a LongRoPE's limit, it would change its batch mates' positions."""
+    """Return the most tokens in a sequence. Past a LongRoPE's limit, it would change its batch mates' positions."""
     context = spec.context_length or _UNKNOWN_CONTEXT
     return min(context, rope_limit(config) or context)
 

@@ -23,7 +23,7 @@ class Logprob(NamedTuple):
 
 
 def log_probabilities(logits: Tensor, tokens: Sequence[int], alternatives: int = 0) -> list[Logprob]:
-    """Of one token in each row."""
+    """Return the log-probability of one token in each row of logits, with that many of the likeliest ids."""
     found: list[Logprob] = []
     for start in range(0, len(tokens), _ROWS_AT_A_TIME):
         rows = logits[start : start + _ROWS_AT_A_TIME].log_softmax(-1, dtype=torch.float32)
@@ -39,7 +39,7 @@ def log_probabilities(logits: Tensor, tokens: Sequence[int], alternatives: int =
 
 @torch.inference_mode()
 def looks_ahead(model: PreTrainedModel, spec: TokenSpec) -> bool:
-    """Whether a decoder's logits depend on later tokens, as XLNet's do, or on their number, as ProphetNet's do.
+    """Say whether a decoder's logits depend on later tokens, as XLNet's do, or on their number, as ProphetNet's do.
 
     Such a model can still generate, but not score.
     """

@@ -25,7 +25,7 @@ from padwise.transformers_compat import learns_prompt, plain_attention, plain_at
 
 @contextmanager
 def float32_model(checkpoint: Checkpoint, architecture: Architecture) -> Iterator[PreTrainedModel]:
-    """The model without dropout. The caller's own is left as it was, and copied if it is in another precision."""
+    """Yield the model in float32 without dropout. A loaded one is left as it was, and copied if it needs a cast."""
     model = checkpoint.model
     if model is None:
         model, _ = load_weights(checkpoint, architecture, _head_to_run(checkpoint, architecture), torch.float32)
@@ -40,7 +40,7 @@ def float32_model(checkpoint: Checkpoint, architecture: Architecture) -> Iterato
 
 @contextmanager
 def _without_tf32() -> Iterator[None]:
-    """A float32 product may otherwise be taken with the digits of float16, which passes for a leak."""
+    """Turn off TF32, which takes a float32 product with the digits of float16 and so passes for a leak."""
     backends: Any = torch.backends
     if hasattr(backends, "fp32_precision"):  # from torch 2.9, where the older switches raise if these were set
         holders: tuple[Any, ...] = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul)
@@ -58,13 +58,13 @@ def _without_tf32() -> Iterator[None]:
 
 
 def unmerged_model(checkpoint: Checkpoint, architecture: Architecture) -> PreTrainedModel:
-    """An adapter's base in float32, in the class that the adapter was trained on."""
+    """Load an adapter's base in float32, in the class that the adapter was trained on."""
     head = _head_to_run(checkpoint, architecture)
     return _from_pretrained(checkpoint.with_weights(), architecture, head, torch.float32)[0].eval()
 
 
 def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
-    """That of a model's weights, on disk or in memory."""
+    """Return the dtype of a model's weights, on disk or in memory."""
     holder = checkpoint.config if checkpoint.model is None else transformers_model(checkpoint.model)
     dtype = getattr(holder, "dtype", None)
     return dtype if isinstance(dtype, torch.dtype) else torch.float32
@@ -76,7 +76,7 @@ def _head_to_run(checkpoint: Checkpoint, architecture: Architecture) -> Head:
 
 
 def per_token_outputs(model: PreTrainedModel, architecture: Architecture, batch: Batch) -> NDArray[np.float32]:
-    """A language model's logits; for any other, its encoder's last hidden states."""
+    """Return a language model's logits, or for any other model its encoder's last hidden states."""
     model = inside_wrappers(model)  # PEFT puts its adapters inside the model that it wraps
     if not _gives_logits(architecture):
         is_two_part = architecture.kind != "decoder" and hasattr(model.base_model, "decoder")
@@ -91,7 +91,7 @@ def _gives_logits(architecture: Architecture) -> bool:
 
 
 def transformers_model(model: object) -> PreTrainedModel:
-    """The model inside any wrappers, such as PEFT's, DistributedDataParallel and torch.compile."""
+    """Return the model inside any wrappers, such as PEFT's, DistributedDataParallel and torch.compile."""
     if (core := inside_wrappers(model)) is None:
         raise ModelError(f"This takes a loaded transformers model, not {type(model).__name__}. Load it first.")
     if learns_prompt(model):
@@ -104,7 +104,7 @@ def transformers_model(model: object) -> PreTrainedModel:
 def load_weights(
     checkpoint: Checkpoint, architecture: Architecture, head: Head, dtype: torch.dtype | None
 ) -> tuple[PreTrainedModel, set[str]]:
-    """The model with this head, and the names of the weights that its files lack. No `dtype` keeps the stored one."""
+    """Load the model with this head, and name the weights that its files lack. No `dtype` keeps the stored one."""
     checkpoint = checkpoint.with_weights() if checkpoint.adapter else checkpoint
     (model, missing), adapter = _from_pretrained(checkpoint, architecture, head, dtype), checkpoint.adapter
     # transformers itself loads an adapter that lies in its model's folder.

@@ -11,7 +11,7 @@ Built = TypeVar("Built")
 
 
 def tuned_or_plain(build: Callable[[bool], Built], *, tuned: bool) -> Built:
-    """A model that reads its layers' weights itself cannot be tuned, and may still run without pads."""
+    """Build with the kernels, or else without: a model that reads its layers' weights itself cannot be tuned."""
     problem = None
     with quiet_transformers():
         if tuned:

@@ -87,7 +87,7 @@ class Snapshot:
         )
 
     def _read_marks(self) -> list[int]:
-        """The digests keep the memory of each tensor alive, so that no later tensor can get its address."""
+        """Read addresses and write counts. The digests keep the memory alive, so no later tensor gets an address."""
         return [*map(Tensor.data_ptr, self._readable), *(each._version for each in self._counted)]
 
 
@@ -137,7 +137,7 @@ def _is_leaf(value: Any) -> bool:
 
 
 def _is_readable(tensor: Tensor) -> bool:
-    """Whether its values lie in memory as they are, unlike those of a sharded, a sparse or an offloaded tensor."""
+    """Say whether a tensor's values lie in memory as they are, unlike a sharded, a sparse or an offloaded one's."""
     is_dense = type(tensor.data) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
     return is_dense and not tensor.is_meta and tensor.element_size() in _BITS and tensor.untyped_storage().nbytes() > 0
 

@@ -30,7 +30,7 @@ def use_sampler(trainer: Trainer, sampler: TokenBudgetSampler) -> None:
 
 
 class _FollowEpochs(TrainerCallback):  # type: ignore[misc]
-    """Trainer would call a loader's `set_epoch`, but early versions miss that in the epoch in which they resume."""
+    """A callback that sets the sampler's epoch, which early Trainers miss in the epoch in which they resume."""
 
     def __init__(self, sampler: TokenBudgetSampler) -> None:
         self._sampler = sampler
@@ -40,7 +40,7 @@ class _FollowEpochs(TrainerCallback):  # type: ignore[misc]
 
 
 def _loader(trainer: Trainer, sampler: TokenBudgetSampler) -> DataLoader[Any]:
-    """Trainer's own loader with our batches. It is not given to accelerate, which would share them out again."""
+    """Rebuild Trainer's loader with our batches. It is not given to accelerate, which would share them out again."""
     usual = type(trainer).get_train_dataloader(trainer)
     kept = ("collate_fn", "num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "worker_init_fn")
     return DataLoader(usual.dataset, batch_sampler=sampler, **{name: getattr(usual, name) for name in kept})

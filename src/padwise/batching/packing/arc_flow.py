@@ -27,7 +27,7 @@ class Relaxation:
 
 
 def relax(counts: Histogram, max_length: int) -> Relaxation | None:
-    """None where the program would be too large to be quick."""
+    """Solve the linear program. Returns None where it would be too large to be quick."""
     arcs = _arcs(counts, max_length) if max_length <= _MAX_LENGTH else []
     if not 0 < len(arcs) <= _MAX_ARCS or (flows := _solve(arcs, counts, max_length)) is None:
         return None
@@ -41,7 +41,7 @@ def relax(counts: Histogram, max_length: int) -> Relaxation | None:
 
 
 def _arcs(counts: Histogram, max_length: int) -> list[tuple[int, int]]:
-    """(start, length). A row takes its sequences longest first, which spares most arcs."""
+    """List the arcs as (start, length). A row takes its sequences longest first, which spares most arcs."""
     arcs: list[tuple[int, int]] = []
     reached = {0}
     for length in sorted(counts, reverse=True):
@@ -59,7 +59,10 @@ def _arcs(counts: Histogram, max_length: int) -> list[tuple[int, int]]:
 
 
 def _solve(arcs: list[tuple[int, int]], counts: Histogram, max_length: int) -> NDArray[np.float64] | None:
-    """Constraint n: no more rows go on from node n than reach it. Constraint max_length + n: length n's count."""
+    """Return the least flow on each arc, or None if the solver fails.
+
+    Constraint n says that no more rows go on from node n than reach it. Constraint max_length + n is length n's count.
+    """
     import highspy
 
     starts, lengths = np.array(arcs).T
@@ -87,7 +90,7 @@ def _solve(arcs: list[tuple[int, int]], counts: Histogram, max_length: int) -> N
 
 
 def _paths(arcs: list[tuple[int, int]], flows: NDArray[np.float64]) -> Iterator[tuple[Counter[int], float]]:
-    """The lengths on each path, and the flow along it."""
+    """Yield the lengths on each path, and the flow along it."""
     onward: defaultdict[int, dict[int, float]] = defaultdict(dict)
     for (start, length), flow in zip(arcs, flows.tolist(), strict=True):
         if flow > _NOISE:

@@ -108,7 +108,7 @@ def _first_position(table: pyarrow.Table) -> int:
 def _fitted(
     lengths: NDArray[np.int64], rows: NDArray[np.int64], max_length: int, overflow: Overflow
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Where each sequence starts among the tokens, and its length, once none is too long."""
+    """Return where each sequence starts among the tokens, and its length, once none is too long."""
     starts, too_long = lengths.cumsum() - lengths, lengths > max_length
     if not too_long.any():
         return starts, lengths

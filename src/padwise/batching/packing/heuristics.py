@@ -29,7 +29,7 @@ class Packing:
 
 
 def best_fit(counts: Histogram, max_length: int) -> Packing:
-    """Best-fit decreasing. Neighbouring rows with the same room left are filled together."""
+    """Pack by best-fit decreasing. Neighbouring rows with the same room left are filled together."""
     packing = Packing()
     spans: dict[int, list[tuple[int, int]]] = {}  # room -> (first row, number of rows)
     rooms: list[int] = []  # the keys of `spans`, sorted
@@ -88,7 +88,7 @@ def exact_fill(counts: Histogram, max_length: int) -> Packing:
 
 
 def _bundles(left: Histogram, lengths: list[int], room: int) -> Iterator[tuple[int, int]]:
-    """(length, copies), the longest first, in bundles of 1, 2, 4... that add up to any number of copies that fit."""
+    """Yield (length, copies), longest first, in bundles of 1, 2, 4... that add up to any number of copies that fit."""
     for index in reversed(range(bisect_right(lengths, room))):
         length, size = lengths[index], 1
         copies = min(left[length], room // length)
@@ -99,7 +99,7 @@ def _bundles(left: Histogram, lengths: list[int], room: int) -> Iterator[tuple[i
 
 
 def _fullest_subset(bundles: Iterator[tuple[int, int]], room: int) -> tuple[dict[int, int], int]:
-    """The bundles that come closest to `room`, preferring early ones, and how many were tried."""
+    """Return the bundles that come closest to `room`, preferring early ones, and how many were tried."""
     within, reachable = (2 << room) - 1, 1  # bit n is set if some bundles add up to n
     tried = []
     for length, copies in bundles:

@@ -30,7 +30,7 @@ class PackingPlan:
     fill: float
 
     def by_row(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """`order` and `edges`, such that row `i` holds the sequences `order[edges[i] : edges[i + 1]]`."""
+        """Return `order` and `edges`, such that row `i` holds the sequences `order[edges[i] : edges[i + 1]]`."""
         return stable_order(self.row_of), np.concatenate([[0], np.bincount(self.row_of).cumsum()])
 
 
@@ -60,7 +60,7 @@ def histogram_of(lengths: NDArray[np.int64]) -> Histogram:
 
 
 def fewest_rows(counts: Histogram, max_length: int) -> tuple[Packing, int]:
-    """The best packing found, and a lower bound on any."""
+    """Return the best packing found, and a lower bound on any."""
     lower_bound = _lower_bound(counts, max_length)
     best = _best_heuristic(counts, max_length, lower_bound)
     if best.rows - lower_bound > max(_REAL_GAP * lower_bound, 1) and (relaxed := relax(counts, max_length)):
@@ -71,7 +71,7 @@ def fewest_rows(counts: Histogram, max_length: int) -> tuple[Packing, int]:
 
 
 def deal(lengths: NDArray[np.int64], packing: Packing, random: np.random.Generator) -> NDArray[np.int64]:
-    """Each sequence's row, with the rows in random order."""
+    """Return each sequence's row, with the rows in random order."""
     placements = np.array(packing.placements, np.int64).reshape(-1, 4)
     length, first, rows, each = placements[stable_order(placements[:, 0])].T
     places = np.repeat(np.repeat(first, rows) + steps_within(rows), np.repeat(each, rows))
@@ -91,7 +91,7 @@ def _best_heuristic(counts: Histogram, max_length: int, lower_bound: int) -> Pac
 
 
 def _lower_bound(counts: Histogram, max_length: int) -> int:
-    """Martello and Toth's L2, and a count of the sequences of which only so many fit in a row."""
+    """Bound the rows by Martello and Toth's L2, and by a count of the sequences of which only so many fit in a row."""
     if not counts:
         return 0
     lengths, number = np.array(sorted(counts.items()), np.int64).T

@@ -20,7 +20,7 @@ _TOKENS_AT_A_TIME = 2**20
 
 
 def packed_rows(plan: PackingPlan, lengths: NDArray[np.int64], fetch: Fetch, position_offset: int = 0) -> Iterator[Any]:
-    """Record batches with the fetched columns, `position_ids` and `seq_lengths`."""
+    """Yield record batches with the fetched columns, `position_ids` and `seq_lengths`."""
     order, edges = plan.by_row()
     rows_at_a_time = max(_TOKENS_AT_A_TIME * plan.num_rows // int(lengths.sum()), 1)
     for first, last in pairwise([*range(0, plan.num_rows, rows_at_a_time), plan.num_rows]):

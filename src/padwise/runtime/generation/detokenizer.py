@@ -39,7 +39,7 @@ class TextStream:
         self._fresh: list[int] = []
 
     def push(self, token: int | None, *, is_last: bool = False) -> str:
-        """The text that is now certain. After the last token, that is all of it."""
+        """Add a token, and return the text that is now certain. After the last token, that is all of it."""
         self._fresh += [] if token is None else [token]
         new = self._decode(self._context + self._fresh)[len(self._decode(self._context)) :]
         pending = ""
@@ -69,7 +69,7 @@ class TextStream:
 
 
 def _last_characters(decode: Callable[[list[int]], str], tokens: Sequence[int]) -> list[int]:
-    """The fewest of the last tokens that give some whole characters."""
+    """Return the fewest of the last tokens that give some whole characters."""
     for count in range(1, min(len(tokens), _MOST_CONTEXT) + 1):
         if (text := decode(list(tokens[-count:]))) and _UNFINISHED not in text:
             return list(tokens[-count:])

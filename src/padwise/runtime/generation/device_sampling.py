@@ -36,7 +36,7 @@ def _penalised(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
 
 
 def _sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    """The largest logit of each row is 0."""
+    """Draw a token from each row of logits, whose largest must be 0."""
     size, settings = logits.shape[1], [draw.settings for draw in draws]
     dtype = torch.float32 if logits.device.type == "mps" else torch.float64
     numbers = [(each.temperature, each.top_p, each.min_p, random.random()) for _, each, random in draws]

@@ -9,7 +9,7 @@ from padwise.runtime.paged.sequence import Sequence
 
 
 class Callbacks(NamedTuple):
-    """A step's results cannot simply be returned, since a padded batch is one long call into transformers."""
+    """Where a step's results go. They cannot be returned, since a padded batch is one long call into transformers."""
 
     score: Callable[[Sequence, Tensor], None]  # takes the logits at a sequence's next unscored positions
     choose: Callable[[list[Sequence], Tensor], None]  # appends a token to each sequence, or removes it

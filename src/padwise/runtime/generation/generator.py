@@ -147,7 +147,7 @@ class Generator:
         temperature: float | None = None,
         **settings: Any,
     ) -> list[Completion]:
-        """A completion for each prompt, in order. One that cannot be run has the `finish_reason` "error".
+        """Return a completion for each prompt, in order. One that cannot be run has the `finish_reason` "error".
 
         A setting that is not given comes from the model's generation config.
 
@@ -168,7 +168,7 @@ class Generator:
         return [done[index] for index in range(len(done))]
 
     def stream(self, prompts: Iterable[Any], **settings: Any) -> Iterator[Update]:
-        """Updates as they come, in which `request` is the prompt's index. Closing this cancels what is unfinished.
+        """Yield updates as they come, whose `request` is the prompt's index. Closing this cancels what is unfinished.
 
         Args:
             prompts: Each is a text, which gets no template; a list of messages; a list of ids; or a row of data, whose
@@ -178,7 +178,7 @@ class Generator:
         return self._stream(prompts, settings, is_watching=True)
 
     def _stream(self, prompts: Iterable[Any], settings: Mapping[str, Any], *, is_watching: bool) -> Iterator[Update]:
-        """`is_watching` looks at the model before each step, for a caller who may train it between two updates."""
+        """Yield the updates. `is_watching` checks the model before each step, since the caller may be training it."""
         require_list(prompts, "prompt")
         waiting, index_of, mail = enumerate(prompts), dict[int, int](), deque[Update]()
         try:
@@ -307,7 +307,7 @@ class Generator:
                         self._record(state, state.finish("cancelled"))
 
     def _start(self, state: RequestState) -> None:
-        """The cache may have shrunk since the request came, if the model was opened again."""
+        """Hand a request to the engine, whose cache may have shrunk since it came if the model was opened again."""
         sequence = state.sequence
         if len(sequence.tokens) > self._engine.capacity:
             self._deliver(state.finish("error", "it does not fit the cache of the changed model. Enlarge the cache"))
@@ -364,7 +364,7 @@ class Generator:
             self._mailboxes.pop(update.request, None)
 
     def _room(self, prompt: int, max_new_tokens: int | None) -> int:
-        """How many tokens can follow a prompt of this length."""
+        """Return how many tokens can follow a prompt of this length."""
         is_decoder = self.spec.architecture.kind == "decoder"
         if prompt + (is_decoder and max_new_tokens != 0) > self._context:
             why = " in a batch, for this model's LongRoPE" if self._context < (self.spec.context_length or 0) else ""

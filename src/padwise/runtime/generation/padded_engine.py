@@ -23,7 +23,7 @@ _LOOK_AHEAD = 8  # batches' worth of waiting sequences, among which batch mates 
 
 
 class PaddedEngine:
-    """A step runs one batch to its end."""
+    """An engine whose step runs one padded batch to its end."""
 
     capacity, cache_use = sys.maxsize, 0.0
 
@@ -74,7 +74,7 @@ class PaddedEngine:
         vars(self).pop("_model", None)
 
     def _run(self, batch: list[Sequence], callbacks: Callbacks) -> None:
-        """Tokens that a sequence got before an interruption are fed in again."""
+        """Run a batch to its end. Tokens that a sequence got before an interruption are fed in again."""
         for sequence in batch:
             if sequence.unscored:
                 with torch.inference_mode(), keeping_layers(self._model):
@@ -97,7 +97,7 @@ class PaddedEngine:
         self._generate(prompts, max(1, *map(self._live.__getitem__, batch)), next_tokens)
 
     def _next_batch(self) -> list[Sequence]:
-        """The oldest sequence, and those nearest to it in length."""
+        """Choose the oldest sequence, and those nearest to it in length."""
         candidates = list(islice(self._live, _LOOK_AHEAD * self._max_sequences))
         length, batch = candidates[0].prompt_length, candidates[:1]
         for sequence in sorted(candidates[1:], key=lambda each: abs(each.prompt_length - length)):

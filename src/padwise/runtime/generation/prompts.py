@@ -34,7 +34,7 @@ _HEADER_TOKENS = 32  # more than any template puts before a reply
 
 
 class PromptCodec:
-    """Between prompts, ids and text. Without a tokenizer, prompts are ids and there is no text."""
+    """A converter between prompts, ids and text. Without a tokenizer, prompts are ids and there is no text."""
 
     def __init__(
         self, checkpoint: Checkpoint, spec: TokenSpec, allow_control: AllowControl, use_template: bool
@@ -63,7 +63,7 @@ class PromptCodec:
         return self._encoder.pipeline.backend.decode(ids, skip_special_tokens=True) if self._encoder else ""
 
     def text_after(self, prompt: list[int], stops: Sequence[str]) -> TextStream:
-        """A completion goes on from its prompt, and so may open with a space. A reply is a text of its own."""
+        """Start an answer's text. A completion goes on from its prompt, so it may open with a space. A reply is new."""
         is_new_text = not self._is_decoder or self._opens_reply(prompt)
         return TextStream(self.decode, stops, () if is_new_text else prompt, self._specials)
 
@@ -74,7 +74,7 @@ class PromptCodec:
         return "".join(ending.split()).endswith(self._headers)
 
     def encode(self, prompt: Any) -> list[int]:
-        """Raises `RecordError`."""
+        """Return a prompt's ids. Raises `RecordError` if it cannot be run."""
         record = _unanswered(as_record(prompt))
         if isinstance(record, Tokenized):
             ids = record.input_ids
@@ -111,7 +111,7 @@ def as_record(prompt: Any) -> Record:
 
 
 def _unanswered(record: Record) -> Text | Exchange | Chat | Tokenized:
-    """A row of training data as a prompt: without its last answer."""
+    """Make a prompt of a row of training data, by leaving out its last answer."""
     match record:
         case Packed():
             raise RecordError("it is several packed sequences. Give one prompt a row")

@@ -27,7 +27,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None  # the same for the prompt's tokens
 
     def changed(self, changes: Mapping[str, Any]) -> "SamplingParams":
-        """With each change that is not None. Raises `RecordError` for one that is unknown or out of range."""
+        """Return a copy with each change that is not None. Raises `RecordError` for one unknown or out of range."""
         given = {name: value for name, value in changes.items() if value is not None}
         if isinstance(given.get("stop"), str):
             given["stop"] = [given["stop"]]
@@ -41,7 +41,7 @@ class SamplingParams:
 
 
 def asks_for_draws(given: Mapping[str, Any]) -> bool:
-    """Whether these settings filter the tokens to draw from. Without a temperature, they sample a greedy model at 1."""
+    """Say whether the settings filter the tokens to draw. Without a temperature, they sample a greedy model at 1."""
     return bool(given.get("top_k") or given.get("min_p") or given.get("top_p") not in (None, 1))
 
 

@@ -43,14 +43,14 @@ class RequestState:
             self.sequence.unscored, self._prompt_logprobs = range(len(self._prompt) - 1), []
 
     def draw(self, decoder_start: int | None) -> Draw:
-        """An encoder-decoder's repetition penalty counts `decoder_start` in place of the prompt, as in transformers."""
+        """Describe the next draw. As in transformers, the penalty counts any `decoder_start` in the prompt's place."""
         if self.processors:  # which have applied the settings
             return Draw((), SamplingParams(temperature=float(self.settings.temperature > 0)), self._random)
         seen = self.sequence.tokens if decoder_start is None else [decoder_start, *self.generated]
         return Draw(seen, self.settings, self._random)
 
     def score_prompt(self, logits: Tensor) -> None:
-        """Takes the logits at its next unscored positions."""
+        """Score the prompt's tokens from the logits at its next unscored positions."""
         unscored = self.sequence.unscored
         tokens = self._prompt[unscored.start + 1 : unscored.start + 1 + len(logits)]
         self._prompt_logprobs += log_probabilities(logits, tokens, self.settings.prompt_logprobs or 0)

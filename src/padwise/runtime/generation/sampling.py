@@ -24,7 +24,7 @@ def choose_on_host(logits: Tensor, draws: Sequence[Draw]) -> list[int]:
 
 
 def choose(logits: Logits, seen: Sequence[int], settings: SamplingParams, random: np.random.Generator) -> int:
-    """The settings apply in transformers' order: the penalty, the temperature, top-k, top-p, then min-p."""
+    """Choose a token. The settings apply in transformers' order: penalty, temperature, top-k, top-p, then min-p."""
     if (penalty := settings.repetition_penalty) != 1:
         logits, ids = logits.copy(), [each for each in set(seen) if each < len(logits)]
         logits[ids] = np.where(logits[ids] < 0, logits[ids] * penalty, logits[ids] / penalty)
@@ -39,7 +39,7 @@ def choose(logits: Logits, seen: Sequence[int], settings: SamplingParams, random
 
 
 def weigh(logits: Logits, settings: SamplingParams) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-    """The ids that can be drawn, and their odds. They stay in order of id, so that rounding cannot reorder them."""
+    """Return the ids that can be drawn and their odds, in order of id so that rounding cannot reorder them."""
     floor = np.partition(logits, -settings.top_k)[-settings.top_k] if 0 < settings.top_k < len(logits) else -np.inf
     ids = np.flatnonzero(logits >= floor)
     with np.errstate(over="ignore"):

@@ -36,12 +36,12 @@ def attending_in(cache: Attends) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Window:
-    """Stands in for a causal mask."""
+    """A stand-in for a causal mask."""
 
     size: int  # how many tokens a query sees, itself included; 0 for all
 
     def __getitem__(self, index: Any) -> "Window":
-        """Some models slice their mask to the queries that they still need, which here are all."""
+        """Allow a slice that keeps all queries, since some models cut their mask to those that they still need."""
         if any(each not in (slice(None), slice(0, None), ...) for each in index):
             raise ModelError("it cuts its attention mask outside attention")
         return self
@@ -59,7 +59,7 @@ def _mask(mask_function: Any, local_size: int | None = None, allow_is_causal_ski
 
 
 def _has_idle_overlay(mask_function: Any, local_size: int | None, arguments: dict[str, Any]) -> bool:
-    """A multimodal model may let an image's tokens see each other, which changes nothing in a row of text."""
+    """Say whether the mask is plainly causal here. A multimodal model's may differ only among an image's tokens."""
     is_own_function = arguments.get("use_vmap", True)  # the model's, which could do anything at a later position
     if is_own_function or local_size not in (None, getattr(arguments.get("config"), "sliding_window", None)):
         return False

@@ -23,7 +23,7 @@ class BlockManager:
         return self.num_blocks - len(self._users)
 
     def allocate(self) -> int:
-        """Needs a free block."""
+        """Take a block. The caller must know that one is free."""
         touched = len(self._users) + len(self._blank) + len(self._idle)
         if self._blank:
             block = self._blank.pop()
@@ -58,5 +58,5 @@ class BlockManager:
 
 
 def longer_prefix(prefix: bytes, tokens: Sequence[int]) -> bytes:
-    """The name of a prefix with one more block of tokens."""
+    """Return the name of a prefix with one more block of tokens."""
     return hashlib.blake2b(prefix + array("q", tokens).tobytes(), digest_size=16).digest()

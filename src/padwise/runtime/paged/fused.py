@@ -106,7 +106,7 @@ class FusedLayer(_Fused):
         self._use_window(window)
 
     def compute(self, x: Floats, rotation: Rotation, kept: list[int] | None = None) -> Floats:
-        """Past attention, it computes only the `kept` rows."""
+        """Run the layer. Past attention, it computes only the `kept` rows."""
         (inputs, output, gate_and_up, down), (first_norm, second_norm) = self._weights, self._norms
         attended = self._attend(inputs.times(x, norm=first_norm), rotation)
         if kept is not None:
@@ -116,7 +116,7 @@ class FusedLayer(_Fused):
 
 
 class _Probe:
-    """Stands in for the cache. In place of attention it gives a mixture in which any fault of an input shows."""
+    """A stand-in for the cache. In place of attention it gives a mixture in which any fault of an input shows."""
 
     shape: LayerShape
     options: AttentionOptions
@@ -161,7 +161,7 @@ def fuse_attention(module: Any) -> FusedAttention | None:
 
 
 def fuse_layer(module: nn.Module) -> FusedLayer | None:
-    """For a module whose parts are tuned."""
+    """Fuse a layer whose parts are tuned. Returns None if the result would differ."""
     parts = [child for child in module.children() if not isinstance(child, nn.Dropout)]
     functions = [each.function for each in parts if isinstance(each, Kernel)]
     attentions = [each for each in parts if isinstance(each, FusedAttention)]
@@ -184,7 +184,7 @@ def _has_known_arguments(module: nn.Module) -> bool:
 
 
 def _sample_arguments(head_size: int) -> dict[str, Any]:
-    """The positions are far out, since some models scale their queries only there."""
+    """Make a layer's arguments. The positions are far out, since some models scale their queries only there."""
     cos, sin = torch.rand(2, 1, len(SIZES), head_size, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     positions = 10**7 + torch.arange(len(SIZES))[None]
     return {"position_embeddings": (cos, sin), "attention_mask": Window(3), "position_ids": positions}

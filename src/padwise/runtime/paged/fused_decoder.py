@@ -31,7 +31,7 @@ class _RotaryTable:
 
 
 class FusedDecoder:
-    """The model must have run once, to give each layer its window."""
+    """A decoder made of fused layers. The model must have run once, to give each layer its window."""
 
     def __init__(
         self, embeddings: Floats, rotary: _RotaryTable, layers: list[FusedLayer], ending: list[Kernel]
@@ -52,7 +52,7 @@ class FusedDecoder:
 
 
 def fuse_decoder(model: PreTrainedModel, context: int) -> FusedDecoder | None:
-    """For a model whose parts are tuned. The caller must compare its bits with the model's."""
+    """Fuse a model whose parts are tuned, if it can be. The caller must compare its bits with the model's."""
     match [*model.children()], [*model.base_model.children()]:
         case [_, Kernel() as head], [nn.Embedding() as embedding, nn.ModuleList() as layers, Kernel() as norm, rotary]:
             fused = [each for each in layers if isinstance(each, FusedLayer)]

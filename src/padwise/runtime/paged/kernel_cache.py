@@ -22,7 +22,7 @@ class KernelCache(KVCache[tuple[Floats, Floats]]):
         return torch.from_numpy(self.attend_rows(rows, shape, options).reshape(len(rows), query.shape[1], -1))
 
     def attend_rows(self, rows: Floats, shape: LayerShape, options: AttentionOptions) -> Floats:
-        """Each row is a token's queries, keys and values, side by side."""
+        """Attend over rows that each hold a token's queries, keys and values, side by side."""
         step, sinks = self.step, _NO_SINKS if options.sinks is None else options.sinks.detach().numpy()
         keys, values = self.next_layer(shape)
         where = (step.places, step.copies, step.block_tables, step.offsets, step.starts)

@@ -82,7 +82,7 @@ class KVCache(ABC, Generic[Layer]):
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """On a CPU, it takes memory only as it is written."""
+    """Make a tensor of zeros, which on a CPU takes memory only as it is written."""
     if device.type != "cpu":
         return torch.zeros(shape, dtype=dtype, device=device)
     memory: Any = aligned_zeros((*shape[:-1], shape[-1] * dtype.itemsize), np.uint8)

@@ -51,7 +51,7 @@ _SAMPLES, _DECODED, _SAMPLE_PIECE = (13, 6, 4), 3, 4  # the self-test's lengths,
 
 
 def paged_model(name: str, model: PreTrainedModel, spec: TokenSpec, *, tuned: bool) -> "PagedModel":
-    """The quickest that passes its self-test, with a warning of whatever it falls short in."""
+    """Build the quickest paged model that passes its self-test, and warn of whatever it falls short in."""
     paged = tuned_or_plain(lambda tuned: PagedModel(model, spec, tuned=tuned), tuned=tuned)
     if paged.flash_failure:
         message = f"torch's paged attention fails a test ({paged.flash_failure}), so attention runs slower."
@@ -64,7 +64,7 @@ def paged_model(name: str, model: PreTrainedModel, spec: TokenSpec, *, tuned: bo
 
 class PagedModel:
     def __init__(self, model: PreTrainedModel, spec: TokenSpec, *, tuned: bool) -> None:
-        """Raises `ModelError` unless the model proves to give the logits that it gives one sequence at a time."""
+        """Build on a copy of the model. Raises `ModelError` unless that gives the logits that a sequence gets alone."""
         # Attention and the mixers with a state must be all that mixes tokens. This test of that is exact.
         make_ragged(copy_sharing_weights(model), spec, only=find_stateful_mixers)
         self._model, self._offset, self.device = copy_sharing_weights(model), spec.position_offset, model.device
@@ -96,7 +96,7 @@ class PagedModel:
         return self._states is not None
 
     def piece(self, max_tokens: int) -> int | None:
-        """How many tokens of a prompt a hybrid model takes at a time. None for any other."""
+        """Return how many tokens of a prompt a hybrid model takes at a time, or None for any other model."""
         if not self.is_hybrid:
             return None
         if not self._continues_prompts:
@@ -148,7 +148,7 @@ class PagedModel:
         return (logits if "logits_to_keep" in self._arguments else logits[kept])[: len(columns)]
 
     def _try_decoder(self, decoder: FusedDecoder | None) -> None:
-        """Anything that the model's own code does besides, such as scaling its logits, changes some bit."""
+        """Keep the fused decoder only if every bit agrees. The model's code may do more, such as scale its logits."""
         if decoder is None:
             return
         expected, self._decoder = self._run_samples(len(_SAMPLES), 16), decoder
@@ -195,7 +195,7 @@ class PagedModel:
         return keeps_bits
 
     def _run_samples(self, max_sequences: int, max_tokens: int) -> Tensor:
-        """The logits at each of their tokens, which are prefilled in chunks and then fed in as if they were chosen."""
+        """Return the logits at the samples' tokens, which are prefilled in chunks and then fed in as if chosen."""
         blocks = BlockManager(self.cache.num_blocks, self.cache.block_size)
         piece = self.piece(_SAMPLE_PIECE)
         scheduler = Scheduler(blocks, max_sequences, max_tokens, _SAMPLE_PIECE if piece == _PIECE else piece)

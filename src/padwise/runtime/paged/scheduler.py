@@ -62,7 +62,7 @@ class Scheduler:
             del self._clients[sequence.client]
 
     def schedule(self) -> list[Chunk]:
-        """The next step. Its chunks count as cached from now on, so the caller must compute them or `restart`."""
+        """Plan the next step. Its chunks count as cached from now on, so the caller must compute them or `restart`."""
         self._planned = {}
         has_room = all(self._claim_slot(client) or client.running for client in self._clients.values())
         needs = {client: self._needs(client) for client in self._clients.values() if client.running}
@@ -76,7 +76,7 @@ class Scheduler:
         return list(self._planned.values())
 
     def schedule_alone(self, sequence: Sequence) -> list[Chunk]:
-        """A step of this sequence only. The others are preempted."""
+        """Plan a step of this sequence only. The others are preempted."""
         self._planned = {}
         for other in [each for each in reversed(self.running) if each is not sequence]:
             self._put_back(other)
@@ -119,7 +119,7 @@ class Scheduler:
         return used
 
     def _plan(self, sequence: Sequence, budget: int) -> int:
-        """How many tokens its chunk has. 0 if the sequence had to give way."""
+        """Plan a sequence's chunk, and return its number of tokens, or 0 if the sequence had to give way."""
         if not self._grow(sequence):
             return 0
         self.reused_tokens += self._take_prefix(sequence)
@@ -166,7 +166,7 @@ class Scheduler:
         return sequence.cached - before
 
     def _part_to_copy(self, sequence: Sequence) -> tuple[int, int | None]:
-        """How many tokens its next block has in common with a batch mate's, and that block.
+        """Return how many tokens a sequence's next block has in common with a batch mate's, and that block.
 
         A system prompt seldom ends where a block does. Only a mate that is planned is sure to keep its blocks.
         """
@@ -183,7 +183,7 @@ class Scheduler:
         return tokens, block if tokens else None
 
     def _grow(self, sequence: Sequence) -> bool:
-        """False if the sequence had to give way itself."""
+        """Give a sequence blocks for all its tokens. Returns False if it had to give way itself."""
         while self._missing_blocks(sequence):
             if self.block_manager.num_free_blocks:
                 sequence.blocks.append(self.block_manager.allocate())
@@ -194,7 +194,7 @@ class Scheduler:
         return True
 
     def _victim(self) -> Sequence:
-        """Never one with a chunk in this step, whose blocks a batch mate may already share."""
+        """Choose a sequence to preempt, but none with a chunk in this step, whose blocks a batch mate may share."""
         youngest_first = (each for each in reversed(self.running) if each not in self._planned)
         return max(youngest_first, key=lambda each: len(self._clients[each.client].running))
 

@@ -36,7 +36,7 @@ class _Layer(NamedTuple):
 
 class StateSlots:
     def __init__(self, config: PreTrainedConfig, mixers: Sequence[nn.Module], device: torch.device) -> None:
-        """Takes over the mixers' `forward`."""
+        """Take over the mixers' `forward`."""
         self.decodes_together = True
         self._blank, self._started = DynamicCache(config=config), DynamicCache(config=config)
         self._device, self._num_slots = device, 0
@@ -85,7 +85,7 @@ class StateSlots:
         return (output, *[None] * (len(result) - 1)) if isinstance(result, tuple) else output
 
     def _part(self, value: Any, call: _Call) -> Any:
-        """An argument as a batch of this call's sequences."""
+        """Cut an argument down to a batch of this call's sequences."""
         if isinstance(value, tuple):
             return tuple(self._part(each, call) for each in value)
         return value[0, call.tokens] if isinstance(value, Tensor) and value.shape[:2] == (1, self._tokens) else value
@@ -125,7 +125,7 @@ def _states_of(layer: Any) -> dict[_Name, Tensor]:
 
 
 def _with_states(layer: Any, states: dict[_Name, Tensor]) -> Any:
-    """A copy of a cache's layer, which a mixer may change."""
+    """Copy a cache's layer with these states, so that a mixer may change it."""
     twin = copy.copy(layer)
     attributes = vars(twin)
     for name, value in attributes.items():

@@ -23,13 +23,13 @@ class Step:
         self.copies = self._copies()
 
     def places_of(self, chunks: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """Where these tokens lie in the cache, if its blocks are laid end to end."""
+        """Return where these tokens lie in the cache, if its blocks are laid end to end."""
         index, place = np.divmod(positions, self.block_size)
         places: np.ndarray = self.block_tables[chunks, index] * self.block_size + place
         return places
 
     def _copies(self) -> np.ndarray:
-        """[2, tokens]: the places that are copied after a step's keys are written, and where to. None is in both."""
+        """Return [2, tokens]: the places to copy once a step's keys are written, and where to. No place is in both."""
         source_of: dict[int, int] = {}
         for chunk in self.chunks:
             if chunk.copied_block is not None:

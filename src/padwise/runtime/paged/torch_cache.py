@@ -72,7 +72,7 @@ class TorchCache(KVCache[tuple[Tensor, Tensor]]):
 
 
 def _attend_group(query: Tensor, keys: Tensor, values: Tensor, group: _Group, options: AttentionOptions) -> Tensor:
-    """Heads that share their keys count as further queries, since under a mask CUDA has no fast kernel for them."""
+    """Attend with heads that share keys folded into the queries, since CUDA has no fast masked kernel for them."""
     (chunks, _, size, _), heads = group.visible.shape, keys.shape[1]
     members = query.shape[1] // heads
     key, value = keys[group.places].transpose(1, 2), values[group.places].transpose(1, 2)

@@ -26,7 +26,7 @@ def sigmoid(values: Floats) -> Floats:
 
 
 def named_activation(path: str, weights: Mapping[str, torch.Tensor] | None = None) -> Activation:
-    """`path` is a class, such as torch.nn.modules.activation.Tanh. It is looked up, and nothing is imported for it."""
+    """Make the activation that `path` names, such as torch.nn.modules.activation.Tanh. Nothing is imported for it."""
     found = getattr(torch.nn, path.rpartition(".")[2], None) if path.startswith("torch.") else None
     if not (isinstance(found, type) and issubclass(found, torch.nn.Module)):
         raise UnsupportedError(f"the activation {path!r}")

@@ -122,7 +122,7 @@ class Classifier:
     def classify(
         self, texts: Iterable[Any], *, prompt: str | None = None, prompt_name: str | None = None
     ) -> list[Classification]:
-        """A result for each text, in order. Texts that fail or are cut give a warning.
+        """Return a result for each text, in order. Texts that fail or are cut give a warning.
 
         Args:
             texts: Each is a text, a pair of texts, a chat, or a row such as `{"text": ...}` or `{"input_ids": ...}`.
@@ -136,7 +136,7 @@ class Classifier:
     def run(
         self, texts: Iterable[Any], *, prompt: str | None = None, prompt_name: str | None = None
     ) -> list[PooledOutput]:
-        """Each text's logits or error, with its counts of tokens. Gives no warnings.
+        """Return each text's logits or error, with its counts of tokens. Gives no warnings.
 
         Args:
             texts: Each is a text, a pair of texts, a chat, or a row such as `{"text": ...}` or `{"input_ids": ...}`.
@@ -165,7 +165,7 @@ class Classifier:
 
 
 def _labels(config: PreTrainedConfig, width: int) -> list[str]:
-    """A head that stands outside the model has no names in its config."""
+    """Name the labels by the config, or by number for a head that stands outside the model."""
     names: dict[Any, str] = config.id2label if config.id2label and config.num_labels == width else {}
     return [names.get(index, f"LABEL_{index}") for index in range(width)]
 

@@ -83,7 +83,7 @@ class Embedder:
         prompt_name: str | None = None,
         task: str | None = None,
     ) -> NDArray[np.float32]:
-        """An array with a row for each text, in order.
+        """Return an array with a row for each text, in order.
 
         A text that fails gets a row of NaN. One warning counts those, and another the texts that were cut.
 
@@ -110,7 +110,7 @@ class Embedder:
         prompt_name: str | None = None,
         task: str | None = None,
     ) -> list[PooledOutput]:
-        """Each text's vector or error, with its counts of tokens. Gives no warnings.
+        """Return each text's vector or error, with its counts of tokens. Gives no warnings.
 
         Args:
             texts: Each is a text, a pair of texts, a chat, or a row such as `{"text": ...}` or `{"input_ids": ...}`.

@@ -50,14 +50,14 @@ class EntityFinder:
         self._trimmers = [each for each in processor.get("processors", [processor]) if each.get("trim_offsets")]
 
     def spans(self, ids: Sequence[int], offsets: Iterable[Span]) -> list[Span]:
-        """The tokenizer's own offsets, from ones that cover the spaces in each token."""
+        """Return the tokenizer's own offsets, given ones that cover the spaces in each token."""
         spans = list(offsets)
         for trimmer in self._trimmers:
             spans = [self._trimmed(token_id, span, trimmer) for token_id, span in zip(ids, spans, strict=True)]
         return spans
 
     def find(self, text: str, ids: Sequence[int], spans: Sequence[Span], logits: Floats) -> list[Entity]:
-        """The last three have an item for each token of the text that the model saw."""
+        """Find a text's entities. `ids`, `spans` and `logits` have an item for each token that the model saw."""
         pieces = [_ScoredSpan(*span, scores) for span, scores in zip(spans, softmax(logits), strict=True)]
         if self._aggregation not in ("none", "simple"):
             pieces = list(map(self._word, self._words(text, ids, pieces)))
@@ -100,7 +100,7 @@ class EntityFinder:
         return _ScoredSpan(tokens[0].start, tokens[-1].end, scores)
 
     def _runs(self, pieces: Sequence[_ScoredSpan]) -> Iterator[list[_ScoredSpan]]:
-        """A run of one kind goes on until a label begins another."""
+        """Yield the runs of one kind, each of which goes on until a label begins another."""
         run: list[_ScoredSpan] = []
         for piece in pieces:
             label = self._label(piece)
@@ -113,7 +113,7 @@ class EntityFinder:
 
 
 def without_overlaps(entities: Iterable[Entity]) -> list[Entity]:
-    """Of those that windows found twice, the longer, and then the likelier."""
+    """Keep the longer of two entities that overlap across windows, or the likelier if they are equally long."""
     kept: list[Entity] = []
     for entity in sorted(entities, key=lambda each: each.start):
         if kept and entity.start < kept[-1].end:

@@ -41,7 +41,7 @@ class _Forward:
 
 
 def fuse_layer(module: nn.Module, heads: int) -> nn.Module | None:
-    """The module itself without its parts, since transformers finds hidden states by its class."""
+    """Fuse a layer in place, since transformers finds hidden states by its class. Returns None if it cannot."""
     parts: list[Any] = [each for each in module.modules() if any(True for _ in each.parameters(recurse=False))]
     layers = [each for each in parts if is_plain(each, nn.Linear)]
     norms = [each for each in parts if is_plain(each, nn.LayerNorm) and each.bias is not None]

@@ -28,7 +28,7 @@ _MOST_ENDINGS = 256
 
 
 class InputEncoder(RecordEncoder):
-    """It applies the model's default prompt; `for_call` gives one that applies another. It needs no torch."""
+    """An encoder with the model's default prompt. `for_call` gives one with another prompt. It needs no torch."""
 
     def __init__(
         self,
@@ -101,7 +101,7 @@ class InputEncoder(RecordEncoder):
         return plan._replace(texts=(self.control.trusting(plan.texts[0], (0, len(self._prompt))), *plan.texts[1:]))
 
     def assemble(self, plan: Plan, tokens: Sequence[Tokens], limit: int | None = None) -> Example:
-        """Raises `RecordError` for an input that is too long, where the model's settings allow no cut that fits it."""
+        """Build the example, cut as the model's settings say. Raises `RecordError` if they allow no cut that fits."""
         if plan.form is Form.CHAT and self._template:
             example = self._cut_between([], Example(tokens[0].ids), [], limit)
             if limit and len(example.input_ids) == limit and plan.ending:
@@ -141,7 +141,7 @@ class InputEncoder(RecordEncoder):
         return Plan(Form.CHAT, (annotated,), ending=ending)
 
     def _ending(self, template: TextTemplate, chat: Chat) -> tuple[int, ...]:
-        """The last ids that two renderings with different texts share. A cut keeps them, for the last is pooled."""
+        """Return the last ids that renderings of different texts share. A cut keeps them, since the last is pooled."""
         if not template.settings.keeps_ending:
             return ()
         renderings = [template.with_filler(chat, filler) for filler in ("0", "1 2 3 4")]
@@ -168,7 +168,7 @@ class InputEncoder(RecordEncoder):
         return replace(example, truncated=len(whole.input_ids) - len(example.input_ids))
 
     def _cut_between(self, prefix: list[int], whole: Example, suffix: list[int], limit: int | None) -> Example:
-        """Takes tokens off one side, inside `prefix` and `suffix` if the example has those."""
+        """Take tokens off one side, inside `prefix` and `suffix` if the example has those."""
         ids = whole.input_ids
         if limit is None or (excess := len(ids) - limit) <= 0:
             return whole
@@ -187,7 +187,7 @@ _NO_TEXT = "it is neither a text nor a pair of texts. Name its column with --tex
 
 
 def as_record(given: Any) -> Single:
-    """Of a text, a pair of texts, a chat or a row of data."""
+    """Make a record of a text, a pair of texts, a chat or a row of data."""
     record = Text(*given) if is_text_pair(given) else given if isinstance(given, Record) else to_record(given, Fields())
     if not isinstance(record := without_other_answers(record), Single):
         raise RecordError(_NO_TEXT)
@@ -195,7 +195,7 @@ def as_record(given: Any) -> Single:
 
 
 def _positions(checkpoint: Checkpoint, spec: TokenSpec) -> int | None:
-    """The length past which the model cannot run at all."""
+    """Return the length past which the model cannot run at all, if there is one."""
     table = getattr(checkpoint.config, "max_position_embeddings", None)
     return table - spec.position_offset if table and spec.architecture.has_absolute_positions else None
 

@@ -39,7 +39,7 @@ def _loaded(module: nn.Module, folder: str) -> LoadedModule:
 
 
 def _activation_name(activation: object) -> str:
-    """An activation is made anew from its class's name, so one with other arguments keeps them here, to be refused."""
+    """Name an activation by its class, or by its `repr` if it has other arguments, so that it will be refused."""
     with suppress(TypeError):
         if repr(activation) == repr(type(activation)()):
             return _class_name(activation)

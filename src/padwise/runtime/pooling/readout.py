@@ -75,7 +75,7 @@ class Readout:
 
 
 def _last_logits(model: PreTrainedModel, batch: Mapping[str, Tensor]) -> Tensor:
-    """[rows, 1, vocabulary]. The output head is handed each row's last token alone."""
+    """Return logits of [rows, 1, vocabulary]. The output head is handed each row's last token alone."""
     last = batch["attention_mask"].cumsum(1).argmax(1)
     rows = torch.arange(len(last), device=last.device)
     # Named columns keep a flat row's own hook from taking the head's input out of the batch's shape.

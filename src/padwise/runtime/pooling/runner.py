@@ -137,7 +137,7 @@ class Runner:
         return outputs
 
     def _examples(self, texts: Sequence[Any], encoder: InputEncoder) -> list[Example | str]:
-        """Each text's example, or why it has none."""
+        """Return each text's example, or why it has none."""
         plans: list[Plan | str] = []
         for text in texts:
             try:
@@ -213,7 +213,7 @@ class Runner:
 
 
 def _unpadded_copy(model: PreTrainedModel, spec: TokenSpec, *, tuned: bool) -> PreTrainedModel:
-    """Raises `ModelError` if the model cannot keep the sequences of a flat row apart."""
+    """Copy the model for flat rows. Raises `ModelError` if it cannot keep their sequences apart."""
     twin = copy_sharing_weights(model)
     unpadding = make_ragged(twin, spec)
     if tuned:

@@ -30,7 +30,7 @@ _WIDTH = {"embedding_dimension", "word_embedding_dimension"}
 
 @dataclass(frozen=True)
 class FeatureStep:
-    """Reads one feature, and writes one."""
+    """A module as a function that reads one feature, and writes one."""
 
     name: str
     reads: str
@@ -71,7 +71,7 @@ def normalized(values: Floats) -> Floats:
 
 
 def read_step(module: Module, files: ModelFiles, modes: tuple[str, ...] | None = None) -> FeatureStep:
-    """`modes` stand in for those of a Pooling module."""
+    """Turn a module into a step. `modes` stand in for those of a Pooling module."""
     if not module.is_built_in or module.kind not in ("Pooling", *_READERS):
         raise UnsupportedError(f"its module {module.type} in {module.folder!r}")
     if not module.config and module.kind not in ("Normalize", "Dropout") and not (module.kind == "Pooling" and modes):

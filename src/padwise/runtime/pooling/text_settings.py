@@ -23,7 +23,7 @@ _NOT_VARIABLES = {"chat_template", "continue_final_message", "return_assistant_t
 
 @dataclass(frozen=True)
 class TemplateSettings:
-    """For a model whose texts go through its chat template."""
+    """The settings of a model whose texts go through its chat template."""
 
     has_parts: bool | None = None  # content is a list of typed parts, and not a text. None if the files do not say
     add_generation_prompt: bool = False

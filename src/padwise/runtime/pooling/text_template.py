@@ -37,7 +37,7 @@ class TextTemplate:
     task: str | None = None
 
     def render(self, chat: Chat) -> AnnotatedText:
-        """Content that spells a control token, or helps to make one, stays text."""
+        """Render a chat. Content that spells a control token, or helps to make one, stays text."""
         escaper, settings = ControlTokenEscaper(self.control), self.settings
         messages = [escaper.escape_message(self._shaped(each), index) for index, each in enumerate(chat.messages)]
         variables = {"task": self.task} if self.task else {}
@@ -49,7 +49,7 @@ class TextTemplate:
         return AnnotatedText(text, tuple(sorted(spelled)), is_chat=True, content=tuple(escaper.content))
 
     def with_filler(self, chat: Chat, filler: str) -> AnnotatedText:
-        """What the template writes around other texts of the same roles."""
+        """Render what the template writes around other texts of the same roles."""
         messages = [each if each["role"] == "system" else {**each, "content": filler} for each in chat.messages]
         return self.render(replace(chat, messages=messages))
 
@@ -61,7 +61,7 @@ class TextTemplate:
         return True
 
     def require_written(self, roles: Sequence[str]) -> None:
-        """Most chat templates know nothing of a query and a document, and some leave them out without a word."""
+        """Raise if the template leaves out a role's text, as some silently do with a query and a document."""
         marks = {role: f"{SECRET}3{index}" for index, role in enumerate(roles)}
         text = self.render(Chat([{"role": role, "content": mark} for role, mark in marks.items()])).text
         if lost := [role for role, mark in marks.items() if mark not in text]:

@@ -19,7 +19,7 @@ def require_known(settings: Mapping[str, Any], known: Collection[str], place: st
 
 @contextmanager
 def refusing(name: str) -> Iterator[None]:
-    """Around the reading of those files, whose values may be of any type."""
+    """Raise `ModelError` for what goes wrong in reading those files, whose values may be of any type."""
     try:
         yield
     except UnsupportedError as error:

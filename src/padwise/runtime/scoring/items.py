@@ -17,7 +17,7 @@ def record_of(item: Any) -> Record:
 
 
 def encode(encoder: RecordEncoder, record: Single, length: int, stride: int) -> list[ScoringWindow]:
-    """Raises `RecordError`."""
+    """Return the windows that score a record. Raises `RecordError` if it cannot be scored."""
     if isinstance(record, Exchange) and record.answer is None:
         raise RecordError("it is a prompt with no answer to score. Name the answer's column")
     if encoder.spec.architecture.kind != "decoder":

@@ -36,7 +36,7 @@ class PrefixScorer:
         model.allocate_states(_MOST_CHUNKS)
 
     def score(self, windows: list[ScoringWindow]) -> list[list[float]]:
-        """The log-probabilities of each window's targets."""
+        """Return the log-probabilities of each window's targets."""
         results = [[0.0] * len(window.targets) for window in windows]
         branches = self._branches(windows, results)
         cache, longest = self._model.cache, max((len(window.ids) for window in windows), default=0)
@@ -63,7 +63,7 @@ class PrefixScorer:
         return branches
 
     def _steps(self, branches: list[_Branch]) -> Iterator[dict[Chunk, _Branch]]:
-        """Each must be run before the next is asked for."""
+        """Yield the steps that compute the branches. Each must be run before the next is asked for."""
         size, piece = self._model.cache.block_size, self._model.piece(self._max_tokens)
         free = list(reversed(range(self._model.cache.num_blocks)))
         path: list[int] = []

@@ -127,7 +127,7 @@ class Scorer:
             self.is_batch_invariant = paged.is_batch_invariant
 
     def score(self, items: Iterable[Any]) -> list[Score]:
-        """A score for each item, in order. One that cannot be scored has an `error`.
+        """Return a score for each item, in order. One that cannot be scored has an `error`.
 
         Args:
             items: Each is a text or a list of ids, scored from its second token on, or its first if the tokenizer adds
@@ -137,7 +137,7 @@ class Scorer:
         return [scores[0] for scores in self._score(items, _only_sequence)]
 
     def score_answers(self, rows: Iterable[Any]) -> list[list[Score]]:
-        """For each row, a score for each of its answers: the chosen and the rejected one, or those of a group.
+        """Score the answers of each row: the chosen and the rejected one, or those of a group.
 
         Args:
             rows: As the items of `score`, where a row may also hold several answers.
@@ -162,7 +162,7 @@ class Scorer:
         return scores
 
     def _encode(self, item: Any, sequences_in: Callable[[Any], Iterable[Single]]) -> list[list[ScoringWindow] | str]:
-        """Each of the item's sequences as its windows, or as why it has none."""
+        """Return the windows of each of the item's sequences, or why it has none."""
         try:
             sequences = sequences_in(item)
         except RecordError as error:

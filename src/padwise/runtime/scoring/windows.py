@@ -14,9 +14,9 @@ class ScoringWindow(NamedTuple):
 def windows_of(
     ids: list[int], targets: list[int], length: int, stride: int, prefix: list[int]
 ) -> Iterator[ScoringWindow]:
-    """Each target once. A window feeds at most `length` tokens, and after the first it scores at most `stride`.
+    """Yield windows that score each target once, and feed at most `length` tokens.
 
-    Each window opens with `prefix`, such as a BOS, if the sequence does.
+    After the first, a window scores at most `stride`. Each opens with `prefix`, such as a BOS, if the sequence does.
     """
     kept = len(prefix) if ids[: len(prefix)] == prefix else 0
     done = 0

@@ -98,7 +98,7 @@ def _flatten(
 
 
 def _as_asked(inputs: dict[str, Any]) -> dict[str, Any]:
-    """A model with a head may not hand on the boundaries, and may ask for a cache that its caller did not ask for."""
+    """Restore the caller's boundaries and `use_cache`, which a model with a head may drop or change."""
     if (call := current.head_call) is None:
         return inputs
     boundaries = {
@@ -125,7 +125,7 @@ def _flat_inputs(plan: RowPlan, inputs: Mapping[str, Any], arguments: frozenset[
 
 @contextmanager
 def _noise_as_in_the_batch(backbone: PreTrainedModel, row: FlatRow) -> Iterator[None]:
-    """NEFTune divides its noise by the root of the row's width, which must not shrink it in a flat row."""
+    """Keep NEFTune's noise as large as in the batch, since NEFTune divides it by the root of the row's width."""
     settings = vars(backbone.get_input_embeddings())
     if (alpha := settings.get("neftune_noise_alpha")) is None:
         yield

@@ -34,7 +34,7 @@ class Boundaries:
 
 
 def read_boundaries(inputs: Mapping[str, Any]) -> Boundaries | None:
-    """Return those of the new tokens. None without rows of tokens, or under the caller's mask for each pair of them."""
+    """Return the new tokens' boundaries, or None without rows of tokens or under a mask for each pair of tokens."""
     tokens, mask = tokens_in(inputs), inputs.get("attention_mask")
     if tokens is None:
         return None
@@ -75,7 +75,7 @@ def on_host(tensor: Tensor | None) -> NDArray[np.int64] | None:
 
 
 def _text_positions(positions: Tensor | None) -> Tensor | None:
-    """Multimodal RoPE has time, height and width, and perhaps the text's own positions before them."""
+    """Reduce multimodal RoPE's time, height and width, which the text's own positions may precede, to one row."""
     if positions is None or positions.ndim != 3:
         return positions
     if len(positions) == 4:

@@ -14,7 +14,7 @@ _ASKED_OF_ANY_OUTPUT = ("dtype", "to")  # by code that looks for tensors
 
 
 class DeferredCache(Cache):  # type: ignore[misc]
-    """Most models return a cache unasked, and few callers read it. For one who does, the padded batch is run then."""
+    """A cache that runs the padded batch when it is first read. Most models return one unasked, and few are read."""
 
     def __init__(self, compute: Callable[[], Cache]) -> None:
         self._compute = compute

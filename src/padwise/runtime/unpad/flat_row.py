@@ -19,11 +19,11 @@ class Selection:
         self.slots, self.sources = slots, sources
 
     def take(self, batch: Tensor, dim: int = 0) -> Tensor:
-        """From [rows, width] at `dim` to [1, size]."""
+        """Gather the computed slots, from [rows, width] at `dim` to [1, size]."""
         return _select(batch.flatten(dim, dim + 1), dim, self.slots).unsqueeze(dim)
 
     def put_back(self, flat: Tensor, dim: int = 0) -> Tensor:
-        """From [size] at `dim` to [rows, width]."""
+        """Spread the results over the batch, from [size] at `dim` to [rows, width]."""
         return torch.unflatten(_select(flat, dim, self.sources.flatten()), dim, self.sources.shape)
 
 
@@ -36,7 +36,7 @@ class FlatRow:
     def __init__(
         self, real: NDArray[np.bool_], lengths: list[int], tree: PrefixTree | None, device: torch.device
     ) -> None:
-        """`real` marks the batch's tokens, [rows, width]. Read row by row, they are sequences of these `lengths`."""
+        """Lay out the tokens that `real` marks in [rows, width]. Row by row, they are sequences of these `lengths`."""
         self.batch_shape: tuple[int, ...] = real.shape
         self.device = device
         self.lengths = [len(path) for path in tree.paths] if tree else lengths
@@ -65,21 +65,21 @@ class FlatRow:
         return self._sizes.shape[1], self._sizes.shape[2]
 
     def last_columns(self, columns: int) -> Selection:
-        """The distinct tokens in those columns of the batch."""
+        """Select the distinct tokens in that many last columns of the batch."""
         sources = self._sources[:, -columns:]
         _, slots, places = np.unique(sources.ravel(), return_index=True, return_inverse=True)
         return Selection(self._tensor(slots), self._tensor(places.reshape(sources.shape)))
 
     def whole_sequences(self, flat: Tensor, dim: int = 0) -> Tensor:
-        """From [size] at `dim` to the sequences end to end, each with the prefix that it shares."""
+        """Expand [size] at `dim` to the sequences end to end, each with the prefix that it shares."""
         return _select(flat, dim, self._paths)
 
     def join(self, sequences: Sequence[Tensor]) -> Tensor:
-        """From [1, length] for each whole sequence to [1, size]."""
+        """Join a [1, length] for each whole sequence into [1, size]."""
         return torch.cat([each[:, -own:] for each, own in zip(sequences, self.own_lengths, strict=True)], 1)
 
     def token_dim(self, tensor: Tensor) -> int | None:
-        """Where a tensor counts the row's tokens: after a batch of one, or first, as in a router's logits."""
+        """Find the axis that counts the row's tokens: after a batch of one, or first, as in a router's logits."""
         sizes = list(tensor.shape)
         after_batch = (dim for dim in range(1, len(sizes)) if sizes[dim - 1 : dim + 1] == [1, self.size])
         return next(after_batch, 0 if len(sizes) > 1 and sizes[0] == self.size else None)
@@ -93,7 +93,7 @@ def _select(tensor: Tensor, dim: int, indexes: Tensor | None) -> Tensor:
 
 
 def nearest_token(real: NDArray[np.bool_]) -> NDArray[np.int64]:
-    """For each slot, the token whose result it gets: the last real one up to it, or for a left pad its row's first.
+    """Find the token whose result each slot gets: the last real one up to it, or for a left pad its row's first.
 
     So a head that reads the first or the last column reads what it would read alone, and no pad divides by zero.
     """

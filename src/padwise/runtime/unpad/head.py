@@ -56,7 +56,7 @@ def _start(unpadding: Unpadding, inputs: Mapping[str, Any], own: Callable[..., A
 
 
 def _would_balance_pads(model: nn.Module, inputs: Mapping[str, Any]) -> bool:
-    """Without a mask, a mixture of experts takes its auxiliary loss over the pads that fill up a packed row too."""
+    """Say whether a mixture of experts would take its auxiliary loss with no mask, and so over a packed row's pads."""
     is_asked = inputs.get("output_router_logits")
     if is_asked is None:
         is_asked = getattr(model.config.get_text_config(), "output_router_logits", False)  # type: ignore[union-attr,operator]
@@ -64,7 +64,7 @@ def _would_balance_pads(model: nn.Module, inputs: Mapping[str, Any]) -> bool:
 
 
 def hook_head(module: nn.Module) -> None:
-    """`module` is the model, or a wrapper that hands its inputs straight to the model's `forward`."""
+    """Prepare each call of `module`: the model, or a wrapper that hands its inputs straight to its `forward`."""
     if _before_head not in forward_hooks(module)[0].values():
         module.register_forward_pre_hook(_before_head, with_kwargs=True)
         module.register_forward_hook(_after_head, always_call=True)
@@ -99,7 +99,7 @@ def _after_head(module: nn.Module, _: Any, output: Any) -> None:
 
 
 def hook_answer_layers(model: Any) -> None:
-    """A question's answer is a softmax over its whole row, in which a pad must have no share."""
+    """Hook the layers that score an answer's span, so that a pad has no share in the softmax over its row."""
     of_backbone = set(model.base_model.modules())
     for layer in model.modules():
         if isinstance(layer, nn.Linear) and layer.out_features <= 2 and layer not in of_backbone:
@@ -114,7 +114,7 @@ def _rule_pads_out(_: nn.Module, __: Any, logits: Tensor) -> Tensor | None:
 
 
 def _hook(layer: nn.Module) -> None:
-    """Ours run first and last, so that any other hook sees what the layer computes."""
+    """Hook the output layer. Our hooks run first and last, so that any other hook sees what the layer computes."""
     if next(reversed(forward_hooks(layer)[1].values()), None) is not _put_logits_back:
         for part in layer.modules():  # an adapter may since have wrapped the layer that had them
             unhook(part)
@@ -149,7 +149,7 @@ def _put_logits_back(_: nn.Module, __: Any, logits: Tensor) -> Tensor | None:
 def loss_of_trained_tokens(
     own: Callable[..., Any], /, logits: Tensor, labels: Tensor | None, *args: Any, **options: Any
 ) -> Any:
-    """transformers' causal loss, which would take a softmax at every slot, on only those that predict a label."""
+    """Take transformers' causal loss over only the slots that predict a label, and spare the others' softmax."""
     call = current.head_call
     if call is None or call.tokens is None or call.logits is None or torch.compiler.is_compiling():
         return own(logits, labels, *args, **options)

@@ -52,7 +52,7 @@ def _past_first_column(like: NDArray[np.bool_]) -> NDArray[np.bool_]:
 def _recounted(
     given: Any, is_trained: NDArray[np.bool_], is_predicted: NDArray[np.bool_], is_first: NDArray[np.bool_]
 ) -> Any:
-    """A count over other batches too may hold first labels of theirs, and there is no telling how many."""
+    """Count the labels without the first ones. Raises if the count covers other batches, which may hold more."""
     left = int((is_predicted & ~is_first).sum())
     if int(given) not in (left, is_predicted.sum(), is_trained.sum()):
         raise PadwiseError(

@@ -27,7 +27,7 @@ _COLUMN_OPERATIONS = {"arange", "cumsum", "topk"}
 
 
 def find_mixers(text_model: nn.Module, *, generously: bool = False) -> list[nn.Module]:
-    """The innermost modules that keep a state or convolve. One inside an attention makes that attention the mixer.
+    """Find the innermost modules that keep a state or convolve. One inside an attention makes that the mixer.
 
     `generously` adds every attention, and any whole layer that takes a cache for no part of it.
     """
@@ -98,7 +98,7 @@ def each_sequence_forward(mixer: nn.Module) -> Callable[..., Any]:
 
 
 def forward_afresh(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Dynamic RoPE keeps the scale of the longest sequence that it has seen, until it sees a short one."""
+    """Reset dynamic RoPE and run it. It keeps the scale of the longest sequence so far, until it sees a short one."""
 
     def at_start(value: Any) -> Any:
         return value[..., :1] * 0 if isinstance(value, Tensor) and not value.is_floating_point() else value
@@ -124,7 +124,7 @@ def _forward_each_sequence(own: Callable[..., Any], /, *args: Any, **kwargs: Any
 
 
 def _split(value: Any, row: FlatRow, device: torch.device) -> Sequence[Any]:
-    """An argument as each sequence would get it alone."""
+    """Split an argument as each sequence would get it alone."""
     if isinstance(value, _Apart):
         return value.parts
     if isinstance(value, RaggedMask):

@@ -20,7 +20,7 @@ from padwise.runtime.unpad.wrapping import by_name, replace_forward
 
 
 def guard_wrappers(model: Any) -> None:
-    """Guard those that are already around an unpadded model."""
+    """Guard the wrappers that are already around an unpadded model."""
     for module in model.modules():
         for name, child in module.named_children():
             _guard(module, name, child)

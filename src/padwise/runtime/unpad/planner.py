@@ -54,7 +54,7 @@ class Planner:
     savings: Savings = field(default_factory=Savings)
 
     def plan(self, inputs: Mapping[str, Any], *, keeps_pads: bool = False) -> RowPlan | None:
-        """None for the model's own path."""
+        """Plan the call's flat row, or return None for the model's own path."""
         tokens = tokens_in(inputs)
         if has_cache(inputs) and has(inputs, "cu_seq_lens_q") and len(inputs["cu_seq_lens_q"]) > 2:
             raise PadwiseError(_NO_CACHE)
@@ -95,7 +95,7 @@ class Planner:
             )
 
     def _require_mask_to_suffice(self, inputs: Mapping[str, Any]) -> None:
-        """The caller's own mask for each pair of tokens reaches attention, and no mixer."""
+        """Refuse packed rows under the caller's mask for each pair of tokens, which reaches attention and no mixer."""
         mask = inputs.get("attention_mask")
         if not self.has_mixers or has_cache(inputs) or not torch.is_tensor(mask) or mask.ndim != 4:
             return
@@ -131,7 +131,7 @@ class Planner:
         return not has(inputs, "cache_position") and not self.media_in(inputs)
 
     def _tree(self, inputs: Mapping[str, Any], boundaries: Boundaries, counted: NDArray[np.int64]) -> PrefixTree | None:
-        """None unless sharing saves work and changes no result."""
+        """Find the prefixes to share. Returns None unless sharing saves work and changes no result."""
         config, real, lengths = self.model.config.get_text_config(), boundaries.real, boundaries.lengths
         is_causal = self.can_share and getattr(config, "is_causal", True) and inputs.get("is_causal") is not False
         if not (self.share_prefixes and is_causal and len(lengths) > 1 and has(inputs, "input_ids")):
@@ -155,7 +155,7 @@ def _without_blanks(inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _adds_noise(model: nn.Module) -> bool:
-    """Whether dropout, NEFTune or a router's jitter is on. Rows that shared a token would share its noise."""
+    """Say whether dropout, NEFTune or a router's jitter is on. Rows that shared a token would share its noise."""
     return any(
         isinstance(value, float | int) and value > 0 and (_NOISE.search(name) or (name == "p" and is_dropout))
         for module in model.modules()

@@ -25,7 +25,7 @@ _COMMON = 6  # how many tokens the third has in common with it
 
 
 class Proof:
-    """Made before the model is changed, since it takes its references then."""
+    """The self-test of one model. It is made before the model is changed, since it takes its references then."""
 
     def __init__(self, model: PreTrainedModel, spec: TokenSpec) -> None:
         self._model, self._backbone, self._offset = model, model.base_model, spec.position_offset
@@ -44,7 +44,7 @@ class Proof:
                 self._pooled_alone = Alone(lambda batch: self._run(batch).pooler_output, sequences, model.dtype)
 
     def require_separation(self) -> bool:
-        """Raises `ModelError` unless flat and padded batches are right. Returns whether the model is causal."""
+        """Raise `ModelError` unless flat and padded batches are right, and return whether the model is causal."""
         flat = {"input_ids": np.concatenate(self._sequences)[None]}
         flat["position_ids"] = boundary_inputs(_LENGTHS, (1, -1), self._offset)["position_ids"]
         middle = _WATCHED.start + _COMMON
@@ -65,7 +65,7 @@ class Proof:
         return is_causal
 
     def shares_rightly(self) -> bool:
-        """To be asked with sharing on."""
+        """Say whether shared prefixes change no result. Sharing must be on."""
         with suppress_unless_out_of_memory():  # our error or the model's. It is right without sharing
             self._require_padded()
             return True
@@ -73,7 +73,7 @@ class Proof:
 
     @torch.no_grad()
     def _require_padded(self) -> None:
-        """A batch with no positions, in which two rows begin alike."""
+        """Test a batch with no positions, in which two rows begin alike."""
         batch = {name: self._padded[name] for name in ("input_ids", "attention_mask")}
         self._alone.gap(batch).require_rounding("its results differ")
         if self._pooled_alone:
@@ -83,7 +83,7 @@ class Proof:
         return self._backbone(**on_device(batch, self._model.device), use_cache=False, return_dict=True)
 
     def _reach(self, flat: dict[str, NDArray[Any]], tokens: slice) -> tuple[Tensor, Tensor]:
-        """The states, and which tokens get a gradient from these. That is exact in any precision."""
+        """Return the states, and which tokens get a gradient from these. That is exact in any precision."""
         embedded: list[Tensor] = []
 
         def watch(_: Any, __: Sequence[Any], output: Tensor) -> Tensor:
@@ -100,7 +100,7 @@ class Proof:
 
 @contextmanager
 def proving(model: PreTrainedModel, spec: TokenSpec) -> Iterator[Proof]:
-    """In here the model has no dropout and no blank weights, and if it can, windows that the samples reach past."""
+    """Yield a proof, with the model ready for a self-test and, if it can, with windows that the samples reach past."""
     with torch.inference_mode(False), self_testing(model), torch.enable_grad(), ExitStack() as shortened:
         shortened.enter_context(short_spans(model))
         try:

@@ -24,12 +24,12 @@ NAMES = {"sdpa": UNPADDED, "eager": f"{UNPADDED}_eager"}
 
 
 def underlying_attention(name: str) -> str:
-    """The attention that one of ours builds on. Any other name stands for itself."""
+    """Name the attention that one of ours builds on. Any other name stands for itself."""
     return next((own for own, ours in NAMES.items() if ours == name), name)
 
 
 class RaggedMask:
-    """Stands in for a mask of the whole row, which would grow with the square of its width."""
+    """A stand-in for a mask of the whole row, which would grow with the square of its width."""
 
     def __init__(self, row: FlatRow, build: Callable[..., Tensor | None], arguments: dict[str, Any]) -> None:
         self.row, self.window = row, varlen.window_of(arguments)
@@ -37,7 +37,7 @@ class RaggedMask:
         self._built: dict[tuple[int, int], Tensor | None] = {}
 
     def alone(self, queries: int, length: int, device: torch.device) -> Tensor | None:
-        """The model's own mask for the last `queries` tokens of one sequence. None if SDPA needs none."""
+        """Build the model's own mask for the last `queries` tokens of one sequence, or None if SDPA needs none."""
         if (queries, length) not in self._built:
             sizes = {"batch_size": 1, "q_length": queries, "kv_length": length, "q_offset": length - queries}
             self._built[queries, length] = self._build(**self._arguments | sizes | {"attention_mask": None})
@@ -45,7 +45,7 @@ class RaggedMask:
         return None if mask is None else mask.to(device)
 
     def __getitem__(self, index: Any) -> "RaggedMask":
-        """Some models slice their mask to the queries that they still need, which here are all."""
+        """Allow a slice that keeps all queries, since some models cut their mask to those that they still need."""
         if any(each not in (slice(None), slice(0, None), ...) for each in index):
             raise ModelError("it cuts its attention mask outside attention")
         return self
@@ -101,7 +101,7 @@ def _attend_each(
     args: tuple[Any, ...],
     options: dict[str, Any],
 ) -> Tensor:
-    """Each sequence goes through the model's own attention, with its own mask."""
+    """Put each sequence through the model's own attention, with its own mask."""
     outputs = []
     for queries, keys, values in varlen.batches(query, key, value, mask.row.own_lengths, mask.row.lengths):
         own_mask = mask.alone(queries.shape[2], keys.shape[2], query.device)

@@ -82,7 +82,7 @@ def unpad(model: Model, share_prefixes: bool = True) -> Model:
 
 
 def savings(model: object) -> Savings:
-    """The slots, real tokens and computed tokens of a model's batches so far, in this process.
+    """Return the slots, real tokens and computed tokens of a model's batches so far, in this process.
 
     Args:
         model: A model that has been through `unpad`, bare or inside any wrapper.
@@ -154,7 +154,7 @@ def _require_packable(model: PreTrainedModel, spec: TokenSpec) -> None:
 
 
 def _set_ragged_attention(model: PreTrainedModel) -> None:
-    """Any other attention picks its kernel by the name that we replace, so we cannot build on it."""
+    """Build our attention on SDPA or the eager one. Any other picks its kernel by the name that we replace."""
     own = underlying_attention(attention_name(model.config.get_text_config()))
     try:
         set_attention(model, NAMES[own if own in NAMES else plain_attention_name(model)])

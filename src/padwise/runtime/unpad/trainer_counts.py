@@ -20,7 +20,7 @@ from padwise.transformers_compat import COUNTING_METHOD, learns_prompt
 
 
 def wrap_counting(trainer_class: Any) -> None:
-    """Without that method, `guard_labels` still raises on a count that it cannot mend."""
+    """Wrap Trainer's count of labels. If it has none, `guard_labels` still raises on a count that it cannot mend."""
     if count := getattr(trainer_class, COUNTING_METHOD, None):
         setattr(trainer_class, COUNTING_METHOD, _after_mending(count))
 

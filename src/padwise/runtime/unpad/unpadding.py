@@ -12,7 +12,7 @@ from padwise.transformers_compat import attention_name
 
 class Unpadding:
     def __init__(self, planner: Planner, mixers: Sequence[nn.Module], label_shift: int | None) -> None:
-        """The head holds each label against the output `label_shift` columns before it. None if not for each token."""
+        """A label is held against the output `label_shift` columns before it, which is None without token labels."""
         self.planner, self.mixers, self.label_shift = planner, mixers, label_shift
         self.attention = attention_name(planner.model.config)
         self.attention_options: dict[str, Any] = {}
@@ -28,5 +28,5 @@ class Unpadding:
 
 
 def unpadding_of(model: nn.Module) -> Unpadding | None:
-    """Return that of a model which is bare or inside any wrappers. None if it has not been through `unpad`."""
+    """Return what `unpad` keeps on a model, bare or inside any wrappers, or None if it keeps nothing."""
     return next((vars(module)[UNPADDED] for module in model.modules() if UNPADDED in vars(module)), None)

@@ -26,7 +26,7 @@ _TEST_ROWS = (((9, 3, 1), (9, 8, 6)), ((260, 130, 2), (260, 400, 300)), ((1, 1),
 
 
 def window_of(mask: Mapping[str, Any]) -> Window | None:
-    """A mask as a window, from the arguments that transformers builds it with. None if no window describes it."""
+    """Describe a mask as a window, from the arguments that transformers builds it with. Returns None if none fits."""
     is_causal, size = bool(mask.get("allow_is_causal_skip")), mask.get("local_size")
     if not is_causal and not mask.get("allow_is_bidirectional_skip"):  # something is laid over it
         return None
@@ -53,7 +53,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, row: FlatRow, window: Wind
 def batches(
     query: Tensor, key: Tensor, value: Tensor, own_lengths: Sequence[int], lengths: Sequence[int]
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Neighbours of equal sizes, which can share a call, as [sequences, heads, tokens, head size]."""
+    """Yield neighbours of equal sizes, which can share a call, as [sequences, heads, tokens, head size]."""
     runs = [(len(list(group)), *sizes) for sizes, group in groupby(zip(own_lengths, lengths, strict=True))]
     query_sizes, key_sizes = [count * own for count, own, _ in runs], [count * length for count, _, length in runs]
     # One split, since the gradient of each separate slice would be as large as the whole row.
@@ -107,7 +107,7 @@ def _as_operator(
     after: int,
     scale: float | None,
 ) -> Tensor:
-    """For torch.compile, which then sees neither the loop nor the lengths, and keeps one graph for all batches."""
+    """Attend as one operator, so that torch.compile sees neither the loop nor the lengths, and keeps one graph."""
     return _one_by_one(query, key, value, cu_queries.diff().tolist(), cu_keys.diff().tolist(), (before, after), scale)
 
 
@@ -142,7 +142,7 @@ _as_operator.register_autograd(
 
 
 def can_run(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """The kernel's own limits: half precision, and heads of a multiple of 8, up to 256."""
+    """Say whether the kernel can run these. It needs half precision, and heads of a multiple of 8, up to 256."""
     return (
         value.dtype in (torch.float16, torch.bfloat16)
         and key.shape[-1] == value.shape[-1] <= 256
@@ -164,7 +164,7 @@ def _supports_kernel(device: torch.device) -> bool:
 @cache
 @torch.no_grad()
 def _kernel_agrees(device: torch.device) -> bool:
-    """A self-test at the first use, since a model mostly comes to its GPU and its precision only after `unpad`."""
+    """Test the kernel at its first use, since a model mostly comes to its GPU and its precision only after `unpad`."""
     try:
         for own_lengths, lengths in _TEST_ROWS:
             _require_agreement(device, own_lengths, lengths)
@@ -203,7 +203,7 @@ def _in_one_call(
 
 
 def _find_kernel() -> Any:
-    """None in a torch that lacks it, or whose version of it has no grouped queries."""
+    """Return torch's `varlen_attn`, or None if torch lacks it or its version has no grouped queries."""
     try:
         from torch.nn.attention.varlen import varlen_attn
     except ImportError:

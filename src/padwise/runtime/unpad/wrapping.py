@@ -36,7 +36,7 @@ _EARLIER = "padwise_earlier_forward"  # the module's own attribute of that name,
 
 
 def backbones_of(model: PreTrainedModel) -> list[PreTrainedModel]:
-    """From the outermost to the text model. A head or a trainer may call any of them."""
+    """List the backbones, from the outermost to the text model. A head or a trainer may call any of them."""
     embedding = model.get_input_embeddings()
     holders = [
         each for each in model.base_model.modules() if isinstance(each, PreTrainedModel) and embedding in each.modules()
@@ -157,7 +157,7 @@ def _forward_of(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def by_name(wrapper: Callable[..., Any], own: Callable[..., Any]) -> Callable[..., Any]:
-    """Gives the wrapper all inputs as one dict. Partials, unlike closures, follow a model into its deep copies."""
+    """Give the wrapper all inputs as one dict. Partials, unlike closures, follow a model into its deep copies."""
     parameters = inspect.signature(own).parameters.values()
     return partial(_call, wrapper, own, [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD])
 
