@@ -9,7 +9,7 @@ class Labelling:
     def __init__(self, label_of, stops_at=None):
         self.label_of, self.stops_at = label_of, stops_at
 
-    def entries(self, rows):
+    def __call__(self, rows):
         for row in rows:
             if row.number == self.stops_at:
                 raise KeyboardInterrupt

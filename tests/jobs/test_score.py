@@ -2,6 +2,7 @@ import csv
 import json
 import math
 import re
+from functools import partial
 
 import pyarrow.parquet
 import pytest
@@ -13,7 +14,7 @@ from padwise import Scorer
 from padwise.jobs.inference import run_job
 from padwise.jobs.kinds import SCORE
 from padwise.jobs.output import Output
-from padwise.jobs.scoring import Scoring
+from padwise.jobs.scoring import score_rows
 from padwise.records.options import ReadOptions
 from padwise.records.source import Source
 
@@ -63,22 +64,19 @@ def test_every_row_and_answer_is_scored_as_in_transformers(padwise, folder, tmp_
 def test_a_resumed_run_gives_the_same_file_and_perplexity(folder, tmp_path):
     save_weights(folder)
     rows = [{"question": "Hi", "solutions": ["a", "b c"]}, {"input_ids": [5]}, {"text": "the user"}]
-    source, work = (
-        Source.of([str(write_rows(tmp_path / "in.jsonl", rows))], ReadOptions()),
-        Scoring(Scorer(folder), False),
-    )
+    source = Source.of([str(write_rows(tmp_path / "in.jsonl", rows))], ReadOptions())
+    work = partial(score_rows, Scorer(folder), gives_each_token=False)
 
-    class Interrupted:
-        def entries(self, rows):
-            yield next(work.entries(rows))
-            raise KeyboardInterrupt
+    def interrupted(rows):
+        yield next(work(rows))
+        raise KeyboardInterrupt
 
     def run(work, name):
         output = Output.of(str(tmp_path / name), SCORE, [])
         return run_job(lambda: work, source, output, {"a": 1}, restart=False, overwrite=False, cluster=None)
 
     with pytest.raises(KeyboardInterrupt):
-        run(Interrupted(), "resumed.csv")
+        run(interrupted, "resumed.csv")
     resumed, whole = run(work, "resumed.csv"), run(work, "whole.csv")
     assert (resumed.resumed, resumed.totals) == (1, whole.totals)
     assert (tmp_path / "resumed.csv").read_bytes() == (tmp_path / "whole.csv").read_bytes()

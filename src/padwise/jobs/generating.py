@@ -1,11 +1,11 @@
 """`padwise generate`'s work: keep the generator supplied, and give its completions in the input's order."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from padwise.errors import RecordError
 from padwise.jobs.entry import Entry, error_in, facts_of
+from padwise.jobs.kinds import GENERATE
 from padwise.records.reader import Row
 from padwise.runtime.generation.generator import Generator
 from padwise.runtime.generation.request import Completion
@@ -13,46 +13,38 @@ from padwise.runtime.generation.request import Completion
 _MOST_HELD = 16  # times the generator's look-ahead: finished rows that wait for an earlier, longer one
 
 
-@dataclass(frozen=True)
-class Generating:
-    generator: Generator
-    settings: Mapping[str, Any]
+def generate_rows(generator: Generator, settings: Mapping[str, Any], rows: Iterator[Row]) -> Iterator[Entry]:
+    running: dict[int, tuple[int, Row]] = {}
+    held: dict[int, Entry] = {}
+    read = given = 0
+    while True:
+        while len(running) < generator.look_ahead and len(held) < _MOST_HELD * generator.look_ahead:
+            if (row := next(rows, None)) is None:
+                break
+            if isinstance(row.record, RecordError):
+                held[read] = _entry(generator, row, Completion("", [], "error", [], str(row.record)))
+            else:
+                row_settings = row.columns.settings if row.columns else {}
+                running[generator.add(row.record, **{**settings, **row_settings})] = (read, row)
+            read += 1
+        if given == read:
+            return
+        for update in generator.step():
+            if update.completion:
+                index, row = running.pop(update.request)
+                held[index] = _entry(generator, row, update.completion)
+        while given in held:
+            yield held.pop(given)
+            given += 1
 
-    def entries(self, rows: Iterator[Row]) -> Iterator[Entry]:
-        generator = self.generator
-        running: dict[int, tuple[int, Row]] = {}
-        held: dict[int, Entry] = {}
-        read = given = 0
-        while True:
-            while len(running) < generator.look_ahead and len(held) < _MOST_HELD * generator.look_ahead:
-                if (row := next(rows, None)) is None:
-                    break
-                if isinstance(row.record, RecordError):
-                    held[read] = self._entry(row, Completion("", [], "error", [], str(row.record)))
-                else:
-                    running[generator.add(row.record, **self._settings_for(row))] = (read, row)
-                read += 1
-            if given == read:
-                return
-            for update in generator.step():
-                if update.completion:
-                    index, row = running.pop(update.request)
-                    held[index] = self._entry(row, update.completion)
-            while given in held:
-                yield held.pop(given)
-                given += 1
 
-    def _settings_for(self, row: Row) -> dict[str, Any]:
-        return {**self.settings, **(row.columns.settings if row.columns else {})}
-
-    def _entry(self, row: Row, completion: Completion) -> Entry:
-        keys = ("text", "token_ids", "finish_reason", "logprobs", "top_logprobs")
-        sides, unk_id = (completion.prompt_ids, completion.token_ids), self.generator.vocabulary.unk_id
-        return {
-            **facts_of(row, answers_are_chats=self.generator.vocabulary.answers_are_chats, reads_answer=False),
-            "result": {key: value for key in keys if (value := getattr(completion, key)) is not None},
-            "error": error_in(row, completion.error),
-            "tokens": list(map(len, sides)),
-            "unk_tokens": [0 if unk_id is None else ids.count(unk_id) for ids in sides],
-            "is_cut": completion.finish_reason == "length",
-        }
+def _entry(generator: Generator, row: Row, completion: Completion) -> Entry:
+    sides, unk_id = (completion.prompt_ids, completion.token_ids), generator.vocabulary.unk_id
+    return {
+        **facts_of(row, answers_are_chats=generator.vocabulary.answers_are_chats, reads_answer=False),
+        "result": {key: value for key in GENERATE.columns if (value := getattr(completion, key)) is not None},
+        "error": error_in(row, completion.error),
+        "tokens": list(map(len, sides)),
+        "unk_tokens": [0 if unk_id is None else ids.count(unk_id) for ids in sides],
+        "is_cut": completion.finish_reason == "length",
+    }

@@ -4,7 +4,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, tee
-from typing import Any, Protocol
+from typing import Any
 
 from tqdm.auto import tqdm
 
@@ -21,10 +21,7 @@ from padwise.records.record import Text
 from padwise.records.source import Source
 from padwise.wording import count
 
-
-class Work(Protocol):
-    def entries(self, rows: Iterator[Row]) -> Iterator[Entry]:
-        """One for each row, in order."""
+Work = Callable[[Iterator[Row]], Iterator[Entry]]  # one entry for each row, in order
 
 
 def run_job(
@@ -56,7 +53,8 @@ def run_job(
             rows = rest.rows() if header else with_kept_required(rest.rows(), source.options.kept)
             entries = _with_kept_values(start(), rows)
         began = time.perf_counter()
-        _fill(journal, entries)
+        for entry in tqdm(entries, initial=journal.rows, unit=" rows", leave=False, smoothing=0, disable=None):
+            journal.append(entry)
         summary.seconds = time.perf_counter() - began
         summary.count(journal.entries())
         summary.totals += output.kind.totals(journal.entries())
@@ -71,7 +69,7 @@ def run_job(
 
 def _with_kept_values(work: Work, rows: Iterable[Row]) -> Iterator[Entry]:
     for_work, waiting = tee(rows)
-    for entry, row in zip(work.entries(for_work), waiting, strict=True):
+    for entry, row in zip(work(for_work), waiting, strict=True):
         if row.kept:
             entry["kept"] = {column: stored(value) for column, value in row.kept.items()}
         yield entry
@@ -86,8 +84,3 @@ def _rows_read_alike(journal: Journal, source: Source) -> int:
         if is_shifted or not was_read_alike(entry, row):
             return index
     return journal.rows
-
-
-def _fill(journal: Journal, entries: Iterable[Entry]) -> None:
-    for entry in tqdm(entries, initial=journal.rows, unit=" rows", leave=False, smoothing=0, disable=None):
-        journal.append(entry)

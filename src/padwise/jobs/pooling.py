@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -19,36 +19,22 @@ from padwise.runtime.pooling.runner import TEXTS_AT_A_TIME, PooledOutput
 _USUAL_SIZE = 2**13  # characters; of longer rows, fewer are held at a time
 
 
-@dataclass(frozen=True)
-class Embedding:
-    embedder: Embedder
-    prompt: str | None
-    prompt_name: str | None
-    task: str | None
+def embed_rows(embedder: Embedder, rows: Iterator[Row], **prompting: Any) -> Iterator[Entry]:
+    def as_text(output: PooledOutput) -> str:
+        vector = np.full(embedder.dimension, np.nan) if output.vector is None else output.vector
+        return base64.b64encode(vector.astype("<f4").tobytes()).decode()
 
-    def entries(self, rows: Iterator[Row]) -> Iterator[Entry]:
-        def as_text(output: PooledOutput) -> str:
-            vector = np.full(self.embedder.dimension, np.nan) if output.vector is None else output.vector
-            return base64.b64encode(vector.astype("<f4").tobytes()).decode()
-
-        run = partial(self.embedder.run, prompt=self.prompt, prompt_name=self.prompt_name, task=self.task)
-        return _entries(rows, run, as_text)
+    return _entries(rows, partial(embedder.run, **prompting), as_text)
 
 
-@dataclass(frozen=True)
-class Classifying:
-    classifier: Classifier
-    prompt: str | None
-    prompt_name: str | None
+def classify_rows(classifier: Classifier, rows: Iterator[Row], **prompting: Any) -> Iterator[Entry]:
+    def as_line(output: PooledOutput) -> dict[str, Any]:
+        found = classifier.read(output)
+        if found.entities is not None:
+            return {"entities": list(map(asdict, found.entities))}
+        return {"label": found.label, "scores": found.scores, "logits": found.logits}
 
-    def entries(self, rows: Iterator[Row]) -> Iterator[Entry]:
-        def as_line(output: PooledOutput) -> dict[str, Any]:
-            found = self.classifier.read(output)
-            if found.entities is not None:
-                return {"entities": list(map(asdict, found.entities))}
-            return {"label": found.label, "scores": found.scores, "logits": found.logits}
-
-        return _entries(rows, partial(self.classifier.run, prompt=self.prompt, prompt_name=self.prompt_name), as_line)
+    return _entries(rows, partial(classifier.run, **prompting), as_line)
 
 
 def _entries(

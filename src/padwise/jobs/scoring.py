@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import RecordError
 from padwise.jobs.entry import Entry, error_in, facts_of
 from padwise.records.reader import Row
@@ -16,40 +16,35 @@ from padwise.runtime.scoring.scorer import Score, Scorer
 _AT_A_TIME, _LEAST_FOR_A_ROW = 2**17, 2**9
 
 
-@dataclass(frozen=True)
-class Scoring:
-    scorer: Scorer
-    gives_each_token: bool
+def score_rows(scorer: Scorer, rows: Iterator[Row], *, gives_each_token: bool) -> Iterator[Entry]:
+    for some in in_lists(rows, lambda row: max(size_of_row(row), _LEAST_FOR_A_ROW), _AT_A_TIME):
+        records = [row.record for row in some if not isinstance(row.record, RecordError)]
+        scores = iter(scorer.score_answers(records))
+        for row in some:
+            own = [Score(math.nan, [], [], str(row.record))] if isinstance(row.record, RecordError) else next(scores)
+            yield _entry(scorer.encoder, row, own, gives_each_token)
 
-    def entries(self, rows: Iterator[Row]) -> Iterator[Entry]:
-        for some in in_lists(rows, lambda row: max(size_of_row(row), _LEAST_FOR_A_ROW), _AT_A_TIME):
-            records = [row.record for row in some if not isinstance(row.record, RecordError)]
-            scores = iter(self.scorer.score_answers(records))
-            for row in some:
-                is_bad = isinstance(row.record, RecordError)
-                yield self._entry(row, [Score(math.nan, [], [], str(row.record))] if is_bad else next(scores))
 
-    def _entry(self, row: Row, scores: Sequence[Score]) -> Entry:
-        error = next((score.error for score in scores if score.error), None)
-        answers = {}
-        if not isinstance(row.record, Single | RecordError):
-            named = [(name, score) for (name, _), score in zip(named_sequences(row.record), scores, strict=True)]
-            error = next((f"{name}: {score.error}" for name, score in named if score.error), None)
-            answers["answers"] = [{"name": name, **_totals([score]), "error": score.error} for name, score in named]
-        ids = [] if error else [each for score in scores for each in score.token_ids]
-        result = _totals(scores)
-        if self.gives_each_token:
-            logprobs = [] if error else [each for score in scores for each in score.logprobs]
-            result |= {"token_ids": ids, "logprobs": logprobs}
-        encoder = self.scorer.encoder
-        return {
-            **facts_of(row, answers_are_chats=encoder.answers_are_chats),
-            "result": result | answers,
-            "error": error_in(row, error),
-            "tokens": [len(ids), 0],
-            "unk_tokens": [0 if encoder.pipeline.unk_id is None else ids.count(encoder.pipeline.unk_id), 0],
-            "is_cut": False,
-        }
+def _entry(encoder: RecordEncoder, row: Row, scores: Sequence[Score], gives_each_token: bool) -> Entry:
+    error = next((score.error for score in scores if score.error), None)
+    answers = {}
+    if not isinstance(row.record, Single | RecordError):
+        named = [(name, score) for (name, _), score in zip(named_sequences(row.record), scores, strict=True)]
+        error = next((f"{name}: {score.error}" for name, score in named if score.error), None)
+        answers["answers"] = [{"name": name, **_totals([score]), "error": score.error} for name, score in named]
+    ids = [] if error else [each for score in scores for each in score.token_ids]
+    result = _totals(scores)
+    if gives_each_token:
+        logprobs = [] if error else [each for score in scores for each in score.logprobs]
+        result |= {"token_ids": ids, "logprobs": logprobs}
+    return {
+        **facts_of(row, answers_are_chats=encoder.answers_are_chats),
+        "result": result | answers,
+        "error": error_in(row, error),
+        "tokens": [len(ids), 0],
+        "unk_tokens": [0 if encoder.pipeline.unk_id is None else ids.count(encoder.pipeline.unk_id), 0],
+        "is_cut": False,
+    }
 
 
 def _totals(scores: Sequence[Score]) -> dict[str, Any]:

@@ -9,9 +9,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-)
+from padwise.batch_keys import IGNORE_INDEX
 from padwise.batching.packing.rows import Overflow
 from padwise.encoding.example import Example
 from padwise.encoding.record_encoder import Form, Plan, RecordEncoder, count_skipped_turns
@@ -62,9 +60,13 @@ class TrainingRows:
     allow_dropped: bool = False
 
     @cached_property
+    def _has_labels(self) -> bool:
+        """Tell whether rows get labels. An encoder's get none, since the collator masks them anew in each epoch."""
+        return self.encoder.spec.architecture.kind == "decoder"
+
+    @property
     def columns(self) -> list[str]:
-        """An encoder has no labels here: the collator masks it anew in each epoch."""
-        if self.encoder.spec.architecture.kind == "decoder":
+        if self._has_labels:
             return ["input_ids", "labels"]
         return ["input_ids", "token_type_ids"] if self.encoder.takes_type_ids else ["input_ids"]
 
@@ -86,7 +88,7 @@ class TrainingRows:
             raise DataError(f"{row.file}, row {row.number}: {error}. Nothing was written.") from error
 
         table = np.stack([np.asarray(values, np.int32) for values in columns.values()], axis=1)
-        if "labels" in self.columns and lengths:
+        if self._has_labels and lengths:
             trained = table[:, 1] != IGNORE_INDEX
             tally.trained_tokens = int(trained.sum() - trained[np.cumsum(lengths, dtype=int) - lengths].sum())
         if (unk_id := self.encoder.pipeline.unk_id) is not None:
@@ -110,10 +112,10 @@ class TrainingRows:
                 "it is a group of answers, of which some may be bad. "
                 "To train on one, name it as in --completion-field completions.0"
             )
-        if isinstance(record, Exchange | Chat) and record.is_rejected and "labels" in self.columns:
+        if isinstance(record, Exchange | Chat) and record.is_rejected and self._has_labels:
             tally.labelled_bad += 1
             return []
-        if "labels" in self.columns:
+        if self._has_labels:
             require_trainable(record, row.columns)
             if isinstance(record, Text) and record.pair is None and not has_answer(record):
                 tally.too_short += 1
@@ -141,14 +143,14 @@ class TrainingRows:
         # Only a split needs the tokens past the limit.
         whole = self.encoder.assemble(plan, tokens, None if self.overflow == "split" else self.max_length)
         length = len(whole.input_ids) + whole.truncated
-        if "labels" in self.columns and length == 1:
+        if self._has_labels and length == 1:
             tally.too_short += 1
             return
         is_trained_later = whole.truncated and self.encoder.trains_past(plan, tokens, self.max_length)
-        has_no_labels = "labels" in self.columns and whole.labels is None and plan.form is not Form.READY
-        if has_no_labels or (self._is_untrained(whole) and not is_trained_later):
+        lacks_labels = self._has_labels and whole.labels is None and plan.form is not Form.READY
+        if lacks_labels or (self._is_untrained(whole) and not is_trained_later):
             raise RecordError("it has no answer to train on. Give it one, or remove it")
-        if "labels" not in self.columns and whole.labels is not None:
+        if not self._has_labels and whole.labels is not None:
             raise RecordError("it brings labels, which are not kept for an encoder. Pack it with padwise.pack_dataset")
         tally.control_text += sum([bool(each.kept_as_text) for each in tokens])
 
@@ -183,7 +185,7 @@ class TrainingRows:
     def _is_untrained(self, example: Example) -> bool:
         """Nothing predicts a sequence's first token, so its label does not count."""
         labels = _column(example, "labels")
-        return "labels" in self.columns and labels.count(IGNORE_INDEX) + (labels[0] != IGNORE_INDEX) == len(labels)
+        return self._has_labels and labels.count(IGNORE_INDEX) + (labels[0] != IGNORE_INDEX) == len(labels)
 
 
 def _column(example: Example, name: str) -> list[int]:

@@ -1,5 +1,6 @@
 """`padwise generate`."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Option
@@ -51,8 +52,8 @@ def generate(
 
     def start(checkpoint: "Checkpoint") -> Any:
         generator = padwise.Generator(checkpoint, max_batch_size, cache_gb=cache_gb, **inference.engine_options(shared))
-        from padwise.jobs.generating import Generating
+        from padwise.jobs.generating import generate_rows
 
-        return Generating(generator, settings)
+        return partial(generate_rows, generator, settings)
 
     inference.run(GENERATE, context.params, start, SAMPLING_PARAM_NAMES if row_settings else ())

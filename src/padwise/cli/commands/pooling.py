@@ -1,5 +1,6 @@
 """`padwise embed` and `padwise classify`."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Context, Option
@@ -45,14 +46,13 @@ def embed(
     """
     from padwise.jobs.kinds import EMBED
 
-    engine: dict[str, Any] = {"max_length": max_length, "max_batch_tokens": max_batch_tokens}
-    engine |= inference.engine_options(shared)
+    engine = inference.engine_options(shared) | {"max_length": max_length, "max_batch_tokens": max_batch_tokens}
 
     def start(checkpoint: "Checkpoint") -> Any:
         embedder = padwise.Embedder(checkpoint, pooling, normalize=normalize, **engine)
-        from padwise.jobs.pooling import Embedding
+        from padwise.jobs.pooling import embed_rows
 
-        return Embedding(embedder, prompt, prompt_name, task)
+        return partial(embed_rows, embedder, prompt=prompt, prompt_name=prompt_name, task=task)
 
     inference.run(EMBED, context.params, start)
 
@@ -82,13 +82,12 @@ def classify(
     """
     from padwise.jobs.kinds import CLASSIFY
 
-    engine: dict[str, Any] = {"max_length": max_length, "max_batch_tokens": max_batch_tokens}
-    engine |= inference.engine_options(shared)
+    engine = inference.engine_options(shared) | {"max_length": max_length, "max_batch_tokens": max_batch_tokens}
 
     def start(checkpoint: "Checkpoint") -> Any:
         classifier = padwise.Classifier(checkpoint, aggregation=aggregation, stride=stride, **engine)
-        from padwise.jobs.pooling import Classifying
+        from padwise.jobs.pooling import classify_rows
 
-        return Classifying(classifier, prompt, prompt_name)
+        return partial(classify_rows, classifier, prompt=prompt, prompt_name=prompt_name)
 
     inference.run(CLASSIFY, context.params, start)

@@ -1,5 +1,6 @@
 """`padwise score`."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Option
@@ -51,8 +52,8 @@ def score(
             max_step_tokens=max_batch_tokens,
             **inference.engine_options(shared),
         )
-        from padwise.jobs.scoring import Scoring
+        from padwise.jobs.scoring import score_rows
 
-        return Scoring(scorer, logprobs)
+        return partial(score_rows, scorer, gives_each_token=logprobs)
 
     inference.run(SCORE, context.params, start)
