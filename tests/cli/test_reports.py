@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from pathlib import Path
+from typing import get_args
 
 import pytest
 from tiny import EOS, edit, save_weights, write_rows
@@ -13,7 +14,7 @@ from padwise.cli.reporting import Format
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("form", [each.value for each in Format])
+@pytest.mark.parametrize("form", get_args(Format))
 def test_the_log_has_the_findings_and_a_report_beside_the_model_is_replaced(form, run, folder):
     edit(folder / "tokenizer_config.json", pad_token=None)
     arguments = ["check", "model", "--format", form, "-o", "model/report"]

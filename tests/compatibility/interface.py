@@ -5,9 +5,8 @@ import inspect
 import tempfile
 import warnings
 from collections.abc import Mapping
-from enum import EnumMeta
 from pathlib import Path
-from typing import get_args, get_type_hints
+from typing import Literal, get_args, get_origin, get_type_hints
 
 from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoModelForSequenceClassification, TrainerCallback
@@ -107,15 +106,15 @@ def flags():
                 continue
             kind = "a switch" if each.is_flag else "repeatable" if each.multiple else "one value"
             for flag in (*each.opts, *each.secondary_opts):
-                yield f"command {name} {flag}: {kind}, default {getattr(each.default, 'value', each.default)}"
+                yield f"command {name} {flag}: {kind}, default {each.default}"
             yield from (
                 f"command {name} {each.opts[0]} may be {value}" for value in choices(annotations.get(each.name))
             )
 
 
 def choices(annotation):
-    kinds = [kind for kind in (annotation, *get_args(annotation)) if isinstance(kind, EnumMeta)]
-    return [member.value for kind in kinds for member in kind]
+    kinds = [kind for kind in (annotation, *get_args(annotation)) if get_origin(kind) is Literal]
+    return [value for kind in kinds for value in get_args(kind)]
 
 
 def routes(schema, metrics):

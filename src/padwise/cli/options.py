@@ -139,11 +139,10 @@ def model_parts(model: str, given: Mapping[str, Any]) -> list[str | None]:
 def check_output(output: str, overwrite: bool, files: Sequence[str], model_parts: list[str | None]) -> None:
     """Refuse an output that exists, or that is one of the data's or the model's files."""
     if (target := local_path(output)) is None:
-        if output in files or (remote_stamp(output) and not overwrite):
-            cause = (
-                "is one of the inputs. Write elsewhere" if output in files else "exists. Pass --overwrite to replace it"
-            )
-            raise PadwiseError(f"{output}: {cause}.")
+        if output in files:
+            raise PadwiseError(f"{output}: is one of the inputs. Write elsewhere.")
+        if remote_stamp(output) and not overwrite:
+            raise PadwiseError(f"{output}: exists. Pass --overwrite to replace it.")
         return
     named = [Path(name) for name in model_parts if name]
     folders = [path for path in named if path.is_dir()]

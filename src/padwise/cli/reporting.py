@@ -1,8 +1,7 @@
 """How a command gives its report, and the exit status that goes with it."""
 
 import json
-from enum import Enum
-from typing import Annotated, NoReturn
+from typing import Annotated, Literal, NoReturn
 
 from typer import Exit, Option
 
@@ -11,16 +10,7 @@ from padwise.cli import options
 from padwise.locations.reports import TEXT_MARK
 from padwise.records.outputs.file import atomic_file
 
-
-class Format(str, Enum):
-    text = "text"
-    json = "json"
-    sarif = "sarif"
-    html = "html"
-    github = "github"
-    markdown = "markdown"
-
-
+Format = Literal["text", "json", "sarif", "html", "github", "markdown"]
 Form = Annotated[Format, Option("--format", help="The report's format.")]
 Output = Annotated[
     str | None, Option("--output", "-o", metavar="FILE", help="Write the report here, and the findings to stderr.")
@@ -35,10 +25,10 @@ def finish_with(
 
     if output:
         print_findings(report, options.console(stderr=True))
-        mark = f"{TEXT_MARK}\n" if form in (Format.text, Format.github) else ""  # the others show what they are
+        mark = f"{TEXT_MARK}\n" if form in ("text", "github") else ""  # the others show what they are
         with atomic_file(output, overwrite=overwrite) as file:
             file.write((mark + _written(report, form)).encode(errors="backslashreplace"))
-    elif form is Format.text:
+    elif form == "text":
         print_report(report, options.console())
     else:
         print(_written(report, form), end="")
@@ -50,13 +40,13 @@ def _written(report: "padwise.Report", form: Format) -> str:
     from padwise.audit.report.annotations import as_annotations
 
     match form:
-        case Format.json | Format.sarif:
-            return json.dumps(report.to_dict() if form is Format.json else report.to_sarif(), indent=2) + "\n"
-        case Format.html:
+        case "json" | "sarif":
+            return json.dumps(report.to_dict() if form == "json" else report.to_sarif(), indent=2) + "\n"
+        case "html":
             return report.to_html().encode("ascii", "xmlcharrefreplace").decode()
-        case Format.github:
+        case "github":
             return as_annotations(report, report._paths)
-        case Format.markdown:
+        case "markdown":
             return report.to_markdown()
-        case Format.text:
+        case "text":
             return str(report)

@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 import padwise
 from padwise.cli import options
-from padwise.cli.reporting import Form, Format, Output, Strict, finish_with
+from padwise.cli.reporting import Form, Output, Strict, finish_with
 from padwise.errors import PadwiseError
 from padwise.locations.paths import expand
 
@@ -19,7 +19,7 @@ def check(
         Argument(metavar="[DATA]...", help="Files, folders, globs, URIs, hub data sets, or - for stdin."),
     ] = None,
     run: Annotated[bool, Option("--run", help="Load the weights, and test padding, stopping and loss.")] = False,
-    form: Form = Format.text,
+    form: Form = "text",
     output: Output = None,
     overwrite: options.Overwrite = False,
     strict: Strict = False,

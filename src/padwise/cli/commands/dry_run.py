@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from padwise.cli import options
-from padwise.cli.reporting import Form, Format, Output, Strict, finish_with
+from padwise.cli.reporting import Form, Output, Strict, finish_with
 
 
 def dry_run(
@@ -16,7 +16,7 @@ def dry_run(
         list[str], Argument(metavar="-- COMMAND...", help="What you run to train, such as python train.py.")
     ],
     batches: Annotated[int, Option(min=1, metavar="N", help="How many batches to run, in each process.")] = 4,
-    form: Form = Format.text,
+    form: Form = "text",
     output: Output = None,
     overwrite: options.Overwrite = False,
     strict: Strict = False,

@@ -2,8 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from enum import Enum
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
@@ -17,11 +16,7 @@ if TYPE_CHECKING:
     from padwise.jobs.pack import PackSummary
 
 
-class Overflow(str, Enum):
-    error = "error"
-    truncate = "truncate"
-    split = "split"  # type: ignore[assignment]  # str has a method of this name
-    drop = "drop"
+Overflow = Literal["error", "truncate", "split", "drop"]
 
 
 @options.taking(*options.COLUMNS, *options.FILES, *options.ENCODER, *options.MODEL)
@@ -30,7 +25,7 @@ def pack(
     data: options.Data,
     max_length: Annotated[int, Option(min=1, metavar="N", help="The most tokens in a row.")],
     output: Annotated[str, Option("--output", "-o", metavar="FILE", help="The Parquet file to write.")],
-    overflow: Annotated[Overflow, Option(help="What to do with a sequence that is too long.")] = Overflow.error,
+    overflow: Annotated[Overflow, Option(help="What to do with a sequence that is too long.")] = "error",
     seed: Annotated[int, Option(min=0, metavar="N", help="Shuffles the rows.")] = 0,
     workers: Annotated[
         int | None,
@@ -62,15 +57,14 @@ def pack(
     spec = build_spec(checkpoint)
     encoder = RecordEncoder(checkpoint, spec, **options.keywords(shared, *options.ENCODER))
     with options.cluster(ray, workers) as cluster:
-        site = cluster or Processes(workers)
         summary = pack_rows(
             encoder,
             source,
             output,
             max_length,
-            overflow=overflow.value,
+            overflow=overflow,
             seed=seed,
-            site=site,
+            site=cluster or Processes(workers),
             overwrite=overwrite,
             allow_dropped=allow_dropped,
         )
@@ -108,7 +102,7 @@ def _lines(summary: "PackSummary", max_length: int, overflow: Overflow) -> Itera
     spare = plan.num_rows - plan.lower_bound
     yield "lower bound", f"{count(plan.lower_bound, 'row')}: " + (f"at most {spare:,} to spare" if spare else "optimal")
     if tally.over_length:
-        fate = {Overflow.truncate: "truncated", Overflow.split: "split", Overflow.drop: "dropped"}[overflow]
+        fate = {"truncate": "truncated", "split": "split", "drop": "dropped"}[overflow]
         lost = f", losing {count(tally.lost_tokens, 'token')}" if tally.lost_tokens else ""
         answers = f"; {count(n, 'piece')} with nothing to learn left out" if (n := tally.untrained_pieces) else ""
         yield "too long", f"{count(tally.over_length, 'row')} {fate}{lost}{answers}"

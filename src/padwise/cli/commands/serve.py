@@ -4,8 +4,7 @@ import ipaddress
 import sys
 import warnings
 from contextlib import closing
-from enum import Enum
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from rich.console import Console
 from typer import Option
@@ -14,11 +13,7 @@ import padwise
 from padwise.cli import options
 from padwise.errors import PadwiseError, PadwiseWarning, missing_extra
 
-
-class ServedTask(str, Enum):
-    generate = "generate"
-    embed = "embed"
-    rerank = "rerank"
+ServedTask = Literal["generate", "embed", "rerank"]
 
 
 @options.taking(*options.DEVICE, "allow_control", *options.MODEL)
@@ -73,7 +68,7 @@ def serve(
 
         limits = Limits(api_key, int(max_body_mb * 2**20), max_queue)
         engine = EngineOptions(
-            task=task.value if task else None,
+            task=task,
             pooling=pooling,
             max_batch_size=max_batch_size,
             max_batch_tokens=max_batch_tokens,

@@ -2,8 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from enum import Enum
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -13,16 +12,8 @@ from padwise.records.reader import Row
 from padwise.records.record import Chat, Single, Text, named_sequences
 from padwise.records.source import Source
 
-
-class ShownTask(str, Enum):
-    causal = "causal"
-    generate = "generate"
-    classify = "classify"
-
-
-class Side(str, Enum):
-    left = "left"
-    right = "right"
+ShownTask = Literal["causal", "generate", "classify"]
+Side = Literal["left", "right"]
 
 
 @options.taking(*options.COLUMNS, *options.FILES, *options.ENCODER, *options.MODEL)
@@ -60,8 +51,8 @@ def show(
     drawing = draw_batch(
         checkpoint,
         records,
-        task=task.value if task else None,
-        padding_side=padding_side.value if padding_side else None,
+        task=task,
+        padding_side=padding_side,
         max_length=max_length,
         width=console.width,
         **options.keywords(shared, *options.ENCODER),
