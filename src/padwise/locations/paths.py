@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from padwise.errors import DataError
@@ -52,7 +52,7 @@ def expand(
         skipped = set(named) - {shared + name for name in choose_split(listed(named), splits, options.split)[1]}
         files = [file for file in files if file not in skipped]
         notes += [f"Skipped {listed(sorted(skipped))}: not in the split {options.split!r}."] if skipped else []
-    return list(_each_once(files)), notes
+    return _each_once(files), notes
 
 
 def _matches(source: str) -> list[str]:
@@ -81,8 +81,8 @@ def _text_of(name: str) -> str:
         return file.read().decode("utf-8-sig", "replace")
 
 
-def _each_once(files: Iterable[str]) -> Iterator[str]:
+def _each_once(files: Iterable[str]) -> list[str]:
     by_identity: dict[str, str] = {}
     for file in files:
         by_identity.setdefault(file if is_uri(file) else os.path.realpath(file), file)
-    return iter(by_identity.values())
+    return list(by_identity.values())

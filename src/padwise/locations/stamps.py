@@ -3,7 +3,8 @@
 import io
 import os
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from padwise.errors import DataError
@@ -11,7 +12,7 @@ from padwise.locations.choice import STDIN
 from padwise.locations.remote import local_path, remote_stamp
 
 
-class FileChangedError(Exception):
+class _FileChangedError(Exception):
     """A file is not as it was. This is no `ValueError` or `OSError`, which a parser would take for a bad row."""
 
 
@@ -30,8 +31,25 @@ def stamp_of(name: str) -> str | None:
     return None
 
 
+@contextmanager
+def watching(name: str, shown: str, stamp: str | None) -> Iterator[None]:
+    """Raise `DataError`, in place of any other, if the file changes while the block reads it."""
+    # A remote file cannot be watched at each read, so it is compared once it has been read, or has failed.
+    is_remote = stamp is not None and local_path(name) is None
+    try:
+        yield
+    except _FileChangedError as error:
+        raise changed_during_the_run(shown) from error
+    except DataError as error:
+        if stamp is not None and stamp_of(name) != stamp:
+            raise changed_during_the_run(shown) from error
+        raise
+    if is_remote and stamp_of(name) != stamp:
+        raise changed_during_the_run(shown)
+
+
 def open_unchanging(file: str | os.PathLike[str] | int, stamp: str | None = None) -> IO[bytes]:
-    """A path or a descriptor, whose reads raise `FileChangedError` unless it has `stamp`, or else its first one."""
+    """A path or a descriptor, whose reads raise `_FileChangedError` unless it has `stamp`, or else its first one."""
     return io.BufferedReader(_Unchanging(file, stamp), 2**16)
 
 
@@ -54,7 +72,7 @@ class _Unchanging(io.FileIO):
 
     def _require_unchanged(self) -> None:
         if _stamp(os.fstat(self.fileno())) != self._expected:
-            raise FileChangedError
+            raise _FileChangedError
 
 
 def _stamp(status: os.stat_result) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from padwise.errors import RecordError
 from padwise.messages.media import TEXT_ONLY, is_media_name, require_no_media
-from padwise.messages.message import REASONING, REASONING_NAMES, Repair, is_text_part
+from padwise.messages.message import REASONING, REASONING_NAMES, Repair
 from padwise.messages.tools import ToolNormaliser
 from padwise.messages.values import as_flag, as_nested, as_text, described, parsed, plain_name
 
@@ -197,7 +197,7 @@ def _text_in(value: Any, what: str) -> str:
 
 
 def _collapsed(parts: list[dict[str, Any]]) -> Any:
-    if len(parts) == 1 and is_text_part(parts[0]):
+    if len(parts) == 1:
         return parts[0]["text"]
     return parts or ""
 

@@ -5,10 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-    OTHER_MASKS,
-)
+from padwise.batch_keys import IGNORE_INDEX, OTHER_MASKS
 
 HOW_TO_APPLY = (
     "which seems to say what is trained, and would be ignored. If it is 1 for each token that is trained, "

@@ -9,11 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-    LOSS_MASKS,
-    PER_TOKEN,
-)
+from padwise.batch_keys import IGNORE_INDEX, LOSS_MASKS, PER_TOKEN
 from padwise.errors import RecordError
 from padwise.messages.media import require_no_media
 from padwise.messages.normaliser import Normaliser

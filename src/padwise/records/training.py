@@ -8,8 +8,8 @@ from padwise.messages.message import REASONING, is_excluded, text_of
 from padwise.records.columns import Fields, is_answer
 from padwise.records.other_masks import HOW_TO_APPLY
 from padwise.records.record import Chat, Exchange, Record, Single, Text, sequences_of
-from padwise.records.shapes import read_row
-from padwise.records.unread import ColumnUse, Content, require_whole_prompt, unread_column
+from padwise.records.shapes import read_row, to_record
+from padwise.records.unread import ColumnUse, Content, unread_column
 
 TWO_READINGS_OF_A_LABEL = (
     "If it holds classes, rename it. If it marks bad answers, as for KTO, which are not to be trained, "
@@ -51,10 +51,9 @@ def require_trainable(record: Record, columns: ColumnUse | None) -> None:
 
 def training_record(row: Any, fields: Fields, *, generates: bool) -> Record:
     """The record of a row in memory. Raises `RecordError` if it cannot be trained on as it was read."""
-    record, columns = read_row(row, fields)
     if not generates:
-        require_whole_prompt(record, columns)
-        return record
+        return to_record(row, fields)
+    record, columns = read_row(row, fields)
     require_trainable(record, columns)
     # `datasets` and pandas load an empty cell as null, which would make the row a mere prompt.
     is_prompt = isinstance(record, Exchange | Chat) and has_answer(record) is None and not fields.prompt

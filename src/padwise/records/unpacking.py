@@ -11,11 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from padwise.batch_keys import (
-    IGNORE_INDEX,
-    LOSS_MASKS,
-    TOKEN_LAYOUT,
-)
+from padwise.batch_keys import IGNORE_INDEX, LOSS_MASKS, TOKEN_LAYOUT
 from padwise.errors import PadwiseError, RecordError
 
 Flags = NDArray[np.bool_]

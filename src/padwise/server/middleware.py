@@ -32,12 +32,12 @@ class LimitsMiddleware:
     """A POST request's state has its `body`, when it `arrived`, and `cleanup`, which runs however it ends."""
 
     def __init__(self, app: ASGIApp, limits: Limits, metrics: Metrics) -> None:
-        self._app, self._limits, self._metrics, self._inside = app, limits, metrics, 0
+        self._app, self._limits, self._metrics = app, limits, metrics
         self._large = 0  # of the requests inside, those with a large body
         self._large_read_until = 0.0
         self._last_words: ApiError | None = None
         self._alarms: set[asyncio.Event] = set()  # one for each request inside
-        metrics.requests.set_function(lambda: self._inside)
+        metrics.requests.set_function(lambda: len(self._alarms))
 
     def give_up(self, cause: str) -> None:
         """End every request, and tell its client why."""
@@ -68,9 +68,8 @@ class LimitsMiddleware:
             raise ApiError(message, status=401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._inside >= self._limits.max_requests:
-            raise _too_many(f"{self._inside} requests")
-        self._inside += 1
+        if len(self._alarms) >= self._limits.max_requests:
+            raise _too_many(f"{len(self._alarms)} requests")
         alarm, reply = asyncio.Event(), _Reply(send)
         self._alarms.add(alarm)
         try:
@@ -84,7 +83,6 @@ class LimitsMiddleware:
                     await reply.break_off(self._last_words)
         finally:
             self._alarms.remove(alarm)
-            self._inside -= 1
 
     async def _read_and_run(self, scope: Scope, receive: Receive, reply: "_Reply") -> None:
         state = scope["state"]

@@ -14,6 +14,7 @@ from fastapi import Request
 
 from padwise.checkpoint.checkpoint import ROLES, Checkpoint
 from padwise.checkpoint.heads import Head
+from padwise.checkpoint.sentence_modules import MODULES
 from padwise.checkpoint.settings import generation_setting
 from padwise.checkpoint.spec import build_spec
 from padwise.encoding.control import AllowControl
@@ -125,7 +126,7 @@ def _usual_task(checkpoint: Checkpoint) -> ServedTask:
     is_cross_encoder = checkpoint.sentence_modules.model_type == "CrossEncoder"
     if architecture.head is Head.SEQUENCE_CLASSIFIER or is_cross_encoder:
         return "rerank"
-    return "generate" if architecture.generates and "modules.json" not in files.paths else "embed"
+    return "generate" if architecture.generates and MODULES not in files.paths else "embed"
 
 
 def _no_route_for_entities(checkpoint: Checkpoint) -> ModelError:

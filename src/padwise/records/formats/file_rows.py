@@ -12,8 +12,7 @@ from typing import IO, Any
 
 from padwise.errors import DataError, RecordError, first_line
 from padwise.locations.choice import format_by_name
-from padwise.locations.remote import local_path
-from padwise.locations.stamps import FileChangedError, changed_during_the_run, stamp_of
+from padwise.locations.stamps import watching
 from padwise.records.columns import is_header
 from padwise.records.formats import streams
 from padwise.records.formats.json_rows import json_rows, starts_with_rows
@@ -31,25 +30,8 @@ def file_rows(
 
     Raises `DataError` if the file changes while it is read, or has lost the `stamp` that it had when the run began.
     """
-    # A remote file cannot be watched at each read, so it is compared once it has been read, or has failed.
-    is_remote = stamp is not None and local_path(name) is None
-    try:
-        yield from _rows(name, shown, stamp, options, notes)
-    except FileChangedError as error:
-        raise changed_during_the_run(shown) from error
-    except DataError as error:
-        if stamp is not None and stamp_of(name) != stamp:
-            raise changed_during_the_run(shown) from error
-        raise
-    if is_remote and stamp_of(name) != stamp:
-        raise changed_during_the_run(shown)
-
-
-def _rows(
-    name: str, shown: str, stamp: str | None, options: ReadOptions, notes: Counter[str]
-) -> Iterator[tuple[int | None, Any]]:
     encoding = options.encoding
-    with ExitStack() as stack:
+    with watching(name, shown, stamp), ExitStack() as stack:
         try:
             head, stream = streams.open_bytes(name, stamp, stack)
             if head.startswith(_ARROW_MAGIC):

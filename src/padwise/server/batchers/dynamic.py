@@ -15,6 +15,7 @@ from padwise.runtime.pooling.runner import PooledOutput
 from padwise.server.api_error import ApiError, cause_of
 from padwise.server.fair_queue import FairQueue
 from padwise.server.metrics import Metrics
+from padwise.server.wire.encoding import input_name
 from padwise.server.wire.pooling import Input
 
 
@@ -108,7 +109,7 @@ class DynamicBatcher:
             return
         for index, output in outputs.items():
             if output.error:
-                name = f"{request.param}[{index}]" if len(request.inputs) > 1 else request.param
+                name = input_name(request.param, index, len(request.inputs))
                 request.done.set_exception(ApiError(f"{name} failed: {output.error}.", status=500, param=request.param))
                 return
             request.vectors[index] = output.vector

@@ -42,7 +42,8 @@ class Tally:
 def encode(encoder: RecordEncoder, records: Sequence[Single], param: str, fit: Fit) -> tuple[list[Example], Tally]:
     """Refuses the whole request at its first bad record."""
     examples, tally = [], Tally()
-    for name, record in zip(names_of(records, param), records, strict=True):
+    for index, record in enumerate(records):
+        name = input_name(param, index, len(records))
         if not size_of(record):
             raise _empty(name, param)
         if isinstance(record, Tokenized):
@@ -66,8 +67,8 @@ def encode(encoder: RecordEncoder, records: Sequence[Single], param: str, fit: F
     return examples, tally
 
 
-def names_of(records: Sequence[Single], param: str) -> list[str]:
-    return [f"{param}[{index}]" for index in range(len(records))] if len(records) > 1 else [param]
+def input_name(param: str, index: int, inputs: int) -> str:
+    return f"{param}[{index}]" if inputs > 1 else param
 
 
 def plan_of(encoder: RecordEncoder, record: Single, name: str, param: str) -> Plan:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from padwise.records.record import Single, Text, Tokenized
 from padwise.server.api_error import ApiError, as_json
 from padwise.server.protocol import EmbeddingBody, RerankBody
-from padwise.server.wire.encoding import Fit, Ids, Tally, encode, names_of, require_known
+from padwise.server.wire.encoding import Fit, Ids, Tally, encode, input_name, require_known
 from padwise.server.wire.inputs import as_records
 from padwise.server.wire.parsing import parse
 from padwise.server.wire.served_model import ServedModel
@@ -50,9 +50,9 @@ def read_embedding(model: ServedModel, raw: bytes) -> Embedding:
         message = f"This model's vectors have {model.dimension} dimensions. Leave dimensions out."
         raise ApiError(message, param="dimensions", code="unsupported_parameter")
     records = as_records(body.input)
-    for name, record in zip(names_of(records, "input"), records, strict=True):
+    for index, record in enumerate(records):
         if isinstance(record, Tokenized) and record.input_ids:
-            _require_own_ids(model, record.input_ids, name)
+            _require_own_ids(model, record.input_ids, input_name("input", index, len(records)))
     return Embedding(*_inputs(model, records, "input", may_cut=body.truncate), body.encoding_format == "float")
 
 
