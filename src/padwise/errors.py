@@ -15,7 +15,7 @@ class PadwiseError(ValueError):
     """padwise cannot do what was asked."""
 
     def __str__(self) -> str:
-        """A message quotes users' names and texts, and a traceback prints it on a terminal."""
+        """Make the message printable, since it quotes users' texts and a traceback shows it on a terminal."""
         return printable_lines(super().__str__())
 
 
@@ -48,7 +48,7 @@ class PadwiseWarning(UserWarning):
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, short enough to quote in one of ours."""
+    """Shorten another library's error, so that one of ours can quote it."""
     lines = str(error).strip().splitlines()
     return lines[0][:300].rstrip(". ") if lines else type(error).__name__
 

@@ -14,7 +14,7 @@ SEVERITY_STYLES = {"error": "bold red", "warning": "yellow", "note": "cyan"}
 
 
 def cell(text: object, style: str = "") -> Text:
-    """Text that is never read as markup, and holds nothing that a terminal would obey."""
+    """Make text that is never read as markup, and holds nothing that a terminal would obey."""
     return Text(printable(str(text)), style=style)
 
 
@@ -23,7 +23,7 @@ def heading(title: str, detail: str = "") -> Text:
 
 
 def grid(rows: Sequence[Sequence[Text | str]], right: Sequence[int] = ()) -> Padding:
-    """Indented columns, of which those in `right` are aligned right."""
+    """Make indented columns, of which those in `right` are aligned right."""
     table = Table.grid(padding=(0, 2))
     for column in range(max(map(len, rows), default=0)):
         table.add_column(justify="right" if column in right else "left", overflow="fold")

@@ -10,7 +10,7 @@ def count(number: int, noun: str) -> str:
 
 
 def share(part: float, whole: float = 1.0) -> str:
-    """A percentage that never rounds something to nothing."""
+    """Write a percentage that never rounds something to nothing."""
     percent = 100 * part / whole if whole else 0.0
     if 0 < percent < 0.1:
         return "under 0.1%"
@@ -25,12 +25,12 @@ def listed(items: Iterable[object], most: int = 5) -> str:
 
 
 def character(text: str) -> str:
-    """A character as it is, or its code point if it would be invisible alone."""
+    """Show a character as it is, or its code point if it would be invisible alone."""
     return text if unicodedata.category(text)[0] not in "CMZ" else f"U+{ord(text):04X}"
 
 
 def printable(text: str) -> str:
-    """Text that cannot move a terminal's cursor, change its colours or reorder a line."""
+    """Escape what could move a terminal's cursor, change its colours or reorder a line."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
@@ -42,5 +42,5 @@ def printable_lines(text: str) -> str:
 
 
 def without_commands(line: str) -> str:
-    """A line that a CI runner, which reads the log, does not take for a command."""
+    """Escape a line so that a CI runner, which reads the log, does not take it for a command."""
     return re.sub(r"^(\s*:)(?=:)|(##)(?=\[)", r"\g<0>\\", line)

@@ -57,7 +57,7 @@ class Config:
         return {key: value for key, value in table.items() if key in keys[command]} | own.get(command, {})
 
     def located(self, value: str, *, may_be_hub_id: bool) -> str:
-        """A path of this config, as it is written from the current folder."""
+        """Rewrite a path in this config so that it starts from the current folder."""
         first = value.partition("/")[0]
         is_on_disk = any(os.path.lexists(folder / first) for folder in (self.path.parent, Path.cwd()))
         if is_uri(value) or (may_be_hub_id and _HUB_ID.fullmatch(value) and not is_on_disk):
@@ -93,7 +93,7 @@ def named_config(name: str) -> Config:
 
 
 def found_configs(model: str | None) -> list[Config]:
-    """The nearest one above the model, then the nearest above the current folder. The later one wins."""
+    """Find the nearest config above the model, then the nearest above the current folder. The later one wins."""
     on_disk = [os.path.expanduser(model)] if model else []  # noqa: PTH111 - Path's raises on an unknown user
     starts = [*(Path(name).resolve() for name in on_disk if os.path.lexists(name)), Path.cwd()]
     return list({config.path: config for config in map(_nearest, starts) if config}.values())

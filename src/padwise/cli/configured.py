@@ -45,7 +45,7 @@ def _choose_config(
     ] = None,
     no_config: Annotated[bool, Option("--no-config", help="Take no options from a pyproject.toml.")] = False,
 ) -> None:
-    """Declares the options that every configured command has."""
+    """Declare the options that every configured command has."""
 
 
 def _config_options() -> list[Parameter]:
@@ -72,7 +72,7 @@ class ConfiguredCommand(TyperCommand):
         self.params += _config_options()
 
     def given(self, ctx: Context, args: list[str]) -> dict[str, Any]:
-        """What the command line alone says, by each parameter's name."""
+        """Return what the command line alone says, by each parameter's name."""
         values = self.make_parser(ctx).parse_args(list(args))[0]
         return {
             name: value
@@ -81,7 +81,7 @@ class ConfiguredCommand(TyperCommand):
         }
 
     def _settings(self, ctx: Context, given: Mapping[str, Any]) -> Iterator[tuple[Config, dict[str, Any]]]:
-        """Each config with its settings for this command. A later one wins."""
+        """Yield each config with its settings for this command. A later one wins."""
         if "config" in given and "no_config" in given:
             raise PadwiseError("--config and --no-config contradict each other. Give one of them.")
         if "no_config" in given or "help" in given:
@@ -92,7 +92,7 @@ class ConfiguredCommand(TyperCommand):
             yield config, config.settings(str(self.name), keys)
 
     def configured_model(self, ctx: Context, given: Mapping[str, Any]) -> str | None:
-        """The one that the current folder's config names, or the named config."""
+        """Return the model that the named config gives, or else the current folder's config."""
         for config, settings in self._settings(ctx, {**given, "model": None}):
             if "model" in settings:
                 return self._words(ctx, config, "model", settings["model"])[0]
@@ -129,7 +129,7 @@ class ConfiguredCommand(TyperCommand):
         return rest
 
     def _values(self, ctx: Context, config: Config, key: str, value: Any) -> list[str]:
-        """A setting that is no switch, checked and with its paths made to start from the current folder."""
+        """Check a setting that is no switch, and make its paths start from the current folder."""
         parameter = self.by_key[key]
         is_list = parameter.multiple or parameter.nargs != 1
         items = value if is_list and isinstance(value, list) else [value]
@@ -163,7 +163,7 @@ class ConfiguredCommand(TyperCommand):
         return [f"--{key}={each}" for each in values] if _is_option(parameter) else values
 
     def _power(self, config: Config, key: str, values: list[str]) -> str | None:
-        """What a setting does that a stranger must not choose."""
+        """Say what a setting does, if a stranger must not choose it."""
         kind, folder = _kind(self.by_key[key]), config.path.parent.resolve()
         if self.name in _ONLY_REPORT and not config.is_in_a_model and _is_harmless(key, values, folder):
             return None
@@ -179,7 +179,7 @@ class ConfiguredCommand(TyperCommand):
 
 
 def _is_harmless(key: str, values: list[str], folder: Path) -> bool:
-    """For a command that writes only a report, which it never puts in the place of a model's file or of its data."""
+    """Tell whether a setting is safe for a command that writes only a report, never over a model or its data."""
     if key == "output":
         return all(not is_uri(each) and Path(each).resolve().is_relative_to(folder) for each in values)
     if key == "server":

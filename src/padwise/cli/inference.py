@@ -38,7 +38,7 @@ def run(
     start: Callable[["Checkpoint"], "Work"],
     row_settings: tuple[str, ...] = (),
 ) -> None:
-    """`given` is the command's arguments by name, and `row_settings` are those that a column may set for its row."""
+    """Run a command, whose arguments are `given` by name. A column may set any of `row_settings` for its row."""
     from padwise.checkpoint.reading import read_checkpoint, reader_of
     from padwise.jobs.inference import run_job
     from padwise.jobs.journal import fingerprint

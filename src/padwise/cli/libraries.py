@@ -26,6 +26,6 @@ def prepare_libraries(arguments: Iterable[str]) -> None:
 
 
 def allow_torch_for(arguments: Iterable[str]) -> None:
-    """For arguments that come from a config, and so were not known when torch was hidden."""
+    """Stop hiding torch if a config's arguments need it. They were not known when it was hidden."""
     if needs_torch(arguments) and sys.modules.get("torch", True) is None:
         del sys.modules["torch"]

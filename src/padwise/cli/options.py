@@ -163,7 +163,7 @@ def _refuse_a_models_name(target: Path) -> None:
 
 @contextmanager
 def cluster(address: str | None, workers: int | None) -> Iterator["Cluster | None"]:
-    """Ray prints its news, such as a worker's death, on standard output, which is for results."""
+    """Connect to Ray if there is an address. Ray prints its news on standard output, so that goes to stderr."""
     if address is None:
         yield None
         return
@@ -172,7 +172,7 @@ def cluster(address: str | None, workers: int | None) -> Iterator["Cluster | Non
 
 
 def print_summary(output: str | Path, lines: Iterable[tuple[str, str]]) -> None:
-    """On standard error, if the output is itself a stream."""
+    """Print a job's summary. It goes to standard error if the output is itself a stream."""
     from padwise.terminal import cell, grid, print_trimmed
 
     is_stream = Path(output).is_char_device() or Path(output).is_fifo()

@@ -66,7 +66,7 @@ class Cluster:
     def map(
         self, start: Callable[[], Callable[[list[Row]], Result]], source: Source, size: int, *, runs_model: bool = False
     ) -> Iterator[Result]:
-        """Each shard's result, in order. The shards of a worker that dies are done again.
+        """Yield each shard's result, in order. The shards of a worker that dies are done again.
 
         Args:
             start: Each worker calls this once, for the function that it applies to its shards.
@@ -132,7 +132,7 @@ class Cluster:
             ray.kill(job)
 
     def _placement(self, runs_model: bool) -> tuple[int, dict[str, int]]:
-        """How many workers there are, and what each takes."""
+        """Decide how many workers there are, and which resources each takes."""
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
         cores, gpus = [int(node["CPU"]) for node in nodes], int(sum(node.get("GPU", 0) for node in nodes)) * runs_model
         usual = sum(max(each // _CORES_A_MODEL, min(each, 2)) for each in cores) if runs_model else sum(cores)
@@ -160,7 +160,7 @@ class _Job:
 
 
 class _Worker:
-    """Errors and warnings travel as results, and so reach the user as they do from one process."""
+    """Runs shards. Errors and warnings travel as results, and so reach the user as they do from one process."""
 
     def __init__(self, job: str) -> None:
         import ray
@@ -171,7 +171,7 @@ class _Worker:
         return {"result": [pickle.dumps(self._result(pickle.loads(shard))) for shard in batch["shard"]]}
 
     def _result(self, shard: list[Row] | PadwiseError) -> tuple[str | None, Any, list[str]]:
-        """The shard's file if it could be read, its result or error, and its warnings."""
+        """Return the shard's file if it could be read, its result or error, and its warnings."""
         import ray
 
         if isinstance(shard, PadwiseError):
@@ -191,7 +191,7 @@ class _Worker:
 
 
 def _as_ours(error: Exception, place: str) -> PadwiseError:
-    """Ray would report any other error as a failure of its own."""
+    """Wrap an error in `PadwiseError`, since Ray would report any other as a failure of its own."""
     if isinstance(error, PadwiseError):
         return error
     frame = traceback.extract_tb(error.__traceback__)[-1]
@@ -208,7 +208,7 @@ def _configure(context: Any) -> None:
 
 @contextmanager
 def _without_api_server() -> Iterator[None]:
-    """With the dashboard and usage reports both off, that process still asks clouds' metadata addresses who it is."""
+    """Keep Ray from starting its API server, which asks clouds' metadata addresses even with the dashboard off."""
 
     def skip(node: Any, **_: Any) -> None:
         node._webui_url = ""

@@ -35,7 +35,7 @@ def facts_of(row: Row, *, answers_are_chats: bool, reads_answer: bool = True) ->
 
 
 def was_read_alike(entry: Entry, row: Row) -> bool:
-    """Whether an entry was made from the columns that are read of its row in this run."""
+    """Tell whether an entry was made from the columns that are read of its row in this run."""
     if "reading" in entry:
         return entry["reading"] in (reading_of(row, answers_are_chats=each) for each in (True, False))
     if entry.get("is_empty"):

@@ -34,7 +34,7 @@ def run_job(
     overwrite: bool,
     cluster: Cluster | None,
 ) -> Summary:
-    """`start` loads the model, where the work is done. `header` is all that results depend on; a pipe has none."""
+    """Write each row's result. Each worker calls `start`. `header` is all that results depend on; a pipe has none."""
 
     def start_worker() -> Callable[[list[Row]], list[Entry]]:
         work = start()
@@ -76,7 +76,7 @@ def _with_kept_values(work: Work, rows: Iterable[Row]) -> Iterator[Entry]:
 
 
 def _rows_read_alike(journal: Journal, source: Source) -> int:
-    """How many of the journal's entries are of rows as this run reads them. The rest must be done again."""
+    """Count the journal's first entries whose rows this run reads the same way. The rest must be done again."""
     for index, (entry, row) in enumerate(zip(journal.entries(), source.rows(), strict=False)):
         # A journal without empty rows passed over those, and ended a line at a lone CR.
         has_lone_cr = isinstance(row.record, Text) and "\r" in row.record.text

@@ -25,7 +25,7 @@ _KEEPS_EMPTY_ROWS = "keeps_empty_rows"  # a journal without this key gave an emp
 
 class Journal:
     def __init__(self, file: IO[bytes], header: Mapping[str, Any]) -> None:
-        """Raises if the file holds the rows of a run with another header."""
+        """Take up the rows in the file, and raise if they are from a run with another header."""
         self._file, self._synced = file, time.monotonic()
         header = json.loads(json.dumps({"format_version": FORMAT_VERSION, **header}))
         file.seek(0)
@@ -47,7 +47,7 @@ class Journal:
             self._write(header | {_KEEPS_EMPTY_ROWS: True})
 
     def keep_first(self, rows: int) -> None:
-        """Discard the entries after these."""
+        """Discard all but the first `rows` entries."""
         self.rows = rows
         self._file.seek(0)
         self._file.truncate(sum(len(self._file.readline()) for _ in range(1 + rows)))
@@ -72,7 +72,7 @@ class Journal:
 
 @contextmanager
 def open_journal(name: str | Path, header: Mapping[str, Any] | None, *, restart: bool) -> Iterator[Journal]:
-    """It is deleted when the block ends well, or has no rows. Without a header it is nameless, and for one run."""
+    """Open an output's journal, and delete it after success or if it has no rows. With no header it is temporary."""
     output = Path(name)
     if header is None or (output.exists() and not output.is_file()):
         with tempfile.TemporaryFile() as nameless:
@@ -101,7 +101,7 @@ def open_journal(name: str | Path, header: Mapping[str, Any] | None, *, restart:
 
 
 def fingerprint(files: Sequence[str]) -> list[str] | None:
-    """Of each file's content, or a remote one's size and time. None if one is a pipe, which cannot be read twice."""
+    """Hash each file, or stamp a remote one. Return None if one is a pipe, which cannot be read twice."""
     if not all(is_uri(file) or Path(file).is_file() for file in files):
         return None
     return [str(remote_stamp(file)) if is_uri(file) else _digest(file) for file in files]
@@ -119,7 +119,7 @@ def _digest(name: str) -> str:
 
 
 def _differ(stored: Any, given: Any) -> bool:
-    """A repeatable option that was not given is an empty list or null, by the version of typer."""
+    """Compare two settings. A repeatable option that was not given is [] or null, by the version of typer."""
     return stored != given and not (stored in (None, []) and given in (None, []))
 
 

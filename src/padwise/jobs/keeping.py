@@ -17,7 +17,7 @@ _MOST_NAMED = 20
 
 
 def require_kept_in_files(source: Source) -> None:
-    """Some row of each file must have each column. The search usually ends at the first."""
+    """Raise unless some row of each file has each column to keep. The search usually ends at the first row."""
     for part in source.by_file() if source.options.kept else ():
         _require_kept(part.rows(), source.options.kept, "row")
 

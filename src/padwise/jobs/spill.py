@@ -10,19 +10,19 @@ from numpy.typing import NDArray
 
 
 class Spill:
-    """Each token's columns stand side by side, so that a sequence takes one read. Memory holds only the lengths."""
+    """Sequences in a file, with each token's columns side by side, for one read each. Memory holds only lengths."""
 
     def __init__(self, file: IO[bytes], columns: Sequence[str]) -> None:
         self._file, self._columns, self._lengths = file, columns, array("q")
 
     def add(self, tokens: NDArray[np.int32], lengths: Sequence[int]) -> None:
-        """`tokens` is [tokens, columns], for sequences of these lengths."""
+        """Append sequences of these lengths. `tokens` is [tokens, columns]."""
         self._file.write(tokens.tobytes())
         self._lengths.extend(lengths)
 
     @cached_property
     def lengths(self) -> NDArray[np.int64]:
-        """Nothing can be added once this is read."""
+        """Return each sequence's length. Nothing can be added afterwards."""
         return np.frombuffer(self._lengths, np.int64)
 
     @cached_property

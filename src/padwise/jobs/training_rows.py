@@ -71,7 +71,7 @@ class TrainingRows:
         return ["input_ids", "token_type_ids"] if self.encoder.takes_type_ids else ["input_ids"]
 
     def __call__(self, rows: Sequence[Row]) -> EncodedShard:
-        """Raises `DataError` at the first row that cannot be trained on."""
+        """Encode a shard, and raise `DataError` at the first row that cannot be trained on."""
         tally, log, planned, row = Tally(rows=len(rows)), ReadLog(), [], rows[0]
         columns, lengths = {name: array("i") for name in self.columns}, []
         try:
@@ -183,7 +183,7 @@ class TrainingRows:
                 yield piece
 
     def _is_untrained(self, example: Example) -> bool:
-        """Nothing predicts a sequence's first token, so its label does not count."""
+        """Tell whether an example has no target. Nothing predicts its first token, so that label does not count."""
         labels = _column(example, "labels")
         return self._has_labels and labels.count(IGNORE_INDEX) + (labels[0] != IGNORE_INDEX) == len(labels)
 

@@ -33,7 +33,7 @@ class FileChoice:
 
 
 def without_format(name: str) -> str:
-    """A file's path without the extensions that tell its format and its compression."""
+    """Return a file's path without the extensions that tell its format and its compression."""
     folder, slash, file = name.rpartition("/")
     stem, *extensions = file.split(".")
     kept = [each for each in extensions if each.lower() not in (*_BY_EXTENSION, *_COMPRESSED)]
@@ -41,6 +41,6 @@ def without_format(name: str) -> str:
 
 
 def format_by_name(name: str) -> str | None:
-    """Only a compression or a part's number may follow the extension: a.jsonl.bak is no data file."""
+    """Tell a file's format by its extension. Only a compression or a number may follow it, so a.jsonl.bak has none."""
     _, *extensions = PurePath(name.lower()).name.split(".")
     return _BY_EXTENSION.get(next((e for e in reversed(extensions) if e not in _COMPRESSED and not e.isdigit()), ""))

@@ -30,7 +30,7 @@ _SHARD = re.compile(r"data/([\w.]+)-\d{5}-of-\d{5}.*")
 
 
 def is_data(name: str) -> bool:
-    """False for what `datasets` and publishers keep beside the data."""
+    """Tell a data file from what `datasets` and publishers keep beside the data."""
     return not _NOT_DATA.fullmatch(PurePosixPath(name).name)
 
 
@@ -71,7 +71,7 @@ def choose_files(
 
 
 def _require_clear_choice(folder: str, files: Sequence[str], splits: Splits, split: str) -> None:
-    """Raises `DataError` if a file is left out of `split` for a reason that its name does not make clear.
+    """Raise `DataError` if a file is left out of `split` for a reason that its name does not make clear.
 
     `test.csv` is clearly a split, and so is `faq_test.csv` beside `faq_train.csv`. `blood_test_faq.csv` is not.
     A folder with two clear splits, or with the hub's shards, is laid out on purpose, and its other files are no part.
@@ -95,7 +95,7 @@ def _require_clear_choice(folder: str, files: Sequence[str], splits: Splits, spl
 
 
 def _topics(file: str) -> list[str]:
-    """For each part of a path that has a split's word, the other words in that part."""
+    """For each part of a path that has a split's word, return the other words in that part."""
     parts = (f"/{part}/" for part in without_format(file).split("/"))
     return [re.sub(_EDGE, "", _SPLIT_WORD.sub("", p).replace("-of-", "")) for p in parts if _SPLIT_WORD.search(p)]
 
@@ -108,7 +108,7 @@ def choose_split(place: str, splits: Splits, wanted: str | None) -> tuple[str, l
 
 
 def splits_by_name(files: Sequence[str]) -> Splits:
-    """By the hub's names for shards; else by a word in a folder's name; else in a file's. The rest are for training."""
+    """Split files by the hub's shard names, else by a word in a folder's name, else in a file's. The rest train."""
     splits: dict[str, list[str]] = {}
     for file in files:
         if shard := _SHARD.fullmatch(file):
@@ -125,7 +125,7 @@ def splits_by_name(files: Sequence[str]) -> Splits:
 
 
 def _without_caches(names: Sequence[str], read: Callable[[str], str]) -> list[str]:
-    """`map` leaves its results beside a saved data set, whose own files are those that its state.json lists."""
+    """Leave out what `map` cached beside a saved data set, whose own files are those that its state.json lists."""
     data = list(filter(is_data, names))
     for folder in (name.removesuffix("state.json") for name in names if PurePosixPath(name).name == "state.json"):
         if f"{folder}dataset_info.json" in names:
@@ -145,7 +145,7 @@ def _without_text_beside_tables(names: Sequence[str]) -> list[str]:
 
 
 def _declared(files: Sequence[str], card: str, wanted: str | None) -> tuple[str | None, Splits]:
-    """The subset and its splits, from the `configs` at the head of a README.md. Without those, no splits."""
+    """Read the subset and its splits from the `configs` at the head of a README.md, if it has any."""
     from huggingface_hub import RepoCard
 
     configs = RepoCard(card).data.get("configs") if card.startswith("---") else None

@@ -16,7 +16,7 @@ from padwise.wording import count, listed
 def expand(
     sources: Iterable[str], options: FileChoice, check_found: Callable[[list[str]], None] = lambda _: None
 ) -> tuple[list[str], list[str]]:
-    """Each file once, in a stable order; and sentences on what was read and what was skipped.
+    """Return each file once, in a stable order, and sentences on what was read and what was skipped.
 
     `check_found` is called with the files that each of the sources stands for.
     """
@@ -66,7 +66,7 @@ def _matches(source: str) -> list[str]:
 
 
 def _names_in(folder: str) -> list[str] | None:
-    """None if it is a file."""
+    """List the files in a folder, or return None if it is itself a file."""
     if is_uri(folder):
         return files_at(folder)
     if folder == STDIN or not (path := Path(folder)).is_dir():

@@ -20,7 +20,7 @@ def is_uri(name: object) -> bool:
 
 
 def hub_uri(name: str) -> str:
-    """For a name that is no file: the hub's data set of that id, at its present commit."""
+    """Return the URI of the hub's data set with this id, at its present commit. The name is known to be no file."""
     owner, _, rest = name.partition("/")
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or format_by_name(rest) or Path(owner).exists():
         raise DataError(f"{name}: no such file or folder. Check the path, or give a hub data set as owner/name.")
@@ -44,7 +44,7 @@ def file_in(folder: str, name: str) -> str:
 
 
 def local_path(name: str) -> Path | None:
-    """The file on this machine that a path or a file:// URI names."""
+    """Return the file on this machine that a path or a file:// URI names."""
     if not name.startswith("file:") or not is_uri(name):
         return None if is_uri(name) else Path(name)
     with _reaching(name) as (_, path):
@@ -52,7 +52,7 @@ def local_path(name: str) -> Path | None:
 
 
 def files_at(uri: str) -> list[str] | None:
-    """The paths, within it, of the files in a folder; None if it is one file."""
+    """List the files in a folder by their paths within it, or return None if the URI names one file."""
     from pyarrow.fs import FileSelector, FileType
 
     with _reaching(uri, is_cached=False) as (system, path):
@@ -74,7 +74,7 @@ def open_file(name: str) -> IO[bytes]:
 
 
 def remote_stamp(uri: str) -> str | None:
-    """Its size, and its time or its commit; None if there is no such file."""
+    """Return a remote file's size with its time or commit, or None if there is no such file."""
     with _reaching(uri) as (system, path):
         info = system.get_file_info(path)
         return f"{info.size} {uri if uri.startswith(_HUB) else info.mtime_ns}" if info.is_file else None

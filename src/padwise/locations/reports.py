@@ -21,7 +21,7 @@ _START = re.compile(
 
 
 def is_report(file: str | Path) -> bool:
-    """False for a URI, and for a pipe, which reading would empty."""
+    """Tell whether padwise wrote a file as a report. A URI is not read, nor is a pipe, which that would empty."""
     if os.path.isfile(file):  # noqa: PTH113 - Path's raises on a name that is too long
         with suppress(OSError), Path(file).open("rb") as opened:
             return _START.match(opened.read(4096).decode("latin-1")) is not None

@@ -21,7 +21,7 @@ def changed_during_the_run(name: str) -> DataError:
 
 
 def stamp_of(name: str) -> str | None:
-    """A file's size and its time or commit. None for a pipe, and for a file that is not there."""
+    """Return a file's size with its time or commit, or None for a pipe or a missing file."""
     if name == STDIN:
         return None
     if (path := local_path(name)) is None:
@@ -49,12 +49,12 @@ def watching(name: str, shown: str, stamp: str | None) -> Iterator[None]:
 
 
 def open_unchanging(file: str | os.PathLike[str] | int, stamp: str | None = None) -> IO[bytes]:
-    """A path or a descriptor, whose reads raise `_FileChangedError` unless it has `stamp`, or else its first one."""
+    """Open a path or a descriptor so that a read fails once the file loses `stamp`, or else its first stamp."""
     return io.BufferedReader(_Unchanging(file, stamp), 2**16)
 
 
 class _Unchanging(io.FileIO):
-    """It looks after each read, so that no byte of a later version reaches a parser."""
+    """A file that is checked after each read, so that no byte of a later version reaches a parser."""
 
     def __init__(self, file: str | os.PathLike[str] | int, stamp: str | None) -> None:
         super().__init__(file, closefd=not isinstance(file, int))

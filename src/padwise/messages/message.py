@@ -39,7 +39,7 @@ def text_of(message: Message) -> str:
 
 
 def texts_of(message: Message) -> list[str]:
-    """All that a message says: its reasoning, its text or a tool's result, and its calls."""
+    """List all that a message says: its reasoning, its text or a tool's result, and its calls."""
     calls = (call["function"] for call in message.get("tool_calls", ()))
     content = message.get("content")
     said = text_of(message) or (str(content) if content and message["role"] == "tool" else "")

@@ -42,7 +42,7 @@ class _Content:
 
 
 class Normaliser(ToolNormaliser):
-    """For one chat. It changes nothing that it is given, and raises `RecordError` at what it cannot read."""
+    """Normalises one chat. It changes nothing that it is given, and raises `RecordError` at what it cannot read."""
 
     def messages(self, value: object, column: str) -> list[dict[str, Any]]:
         given = as_nested(value, column)
@@ -59,7 +59,7 @@ class Normaliser(ToolNormaliser):
         return messages
 
     def _keys_of(self, given: Any, number: int) -> Iterator[dict[str, Any]]:
-        """The values that are not null, by the usual keys: of one message, or of each in a pair of turns."""
+        """Yield a message's values under the usual keys, without nulls. A pair of turns gives two messages."""
         given = parsed(given) if isinstance(given, str) else given
         if hasattr(given, "model_dump"):  # as the clients of the APIs return them
             given = given.model_dump()
@@ -106,7 +106,7 @@ class Normaliser(ToolNormaliser):
             messages.append(whole)
 
     def _content(self, role: str, keys: dict[str, Any], number: int) -> _Content:
-        """Takes from `keys` what it reads."""
+        """Read a message's content, and remove from `keys` what was read."""
         content, said = _Content(), keys.pop("content") if "content" in keys else keys.pop("refusal", None)
         said = said.tolist() if hasattr(said, "tolist") else said
         content.reasoning = [_text_in(keys.pop(name), name) for name in REASONING_NAMES if name in keys]
@@ -157,7 +157,7 @@ class Normaliser(ToolNormaliser):
             content.said = _collapsed(said)
 
     def _result(self, value: Any, number: int) -> Any:
-        """A tool may return any JSON. Only a list of nothing but text parts is read as parts."""
+        """Read a tool's result, which may be any JSON. Only a list of nothing but text parts is read as parts."""
         value = self.plain(value)
         is_parts = isinstance(value, list) and value and all(isinstance(each, Mapping) for each in value)
         for kind in (each.get("type") for each in value) if is_parts else ():
@@ -186,7 +186,7 @@ def _as_part(given: Any, number: int) -> dict[str, Any]:
 
 
 def _text_in(value: Any, what: str) -> str:
-    """The text of a part, under any of its names; or of several parts, as Mistral nests its thinking."""
+    """Return a part's text, under any of its names. Several parts are joined, as Mistral nests its thinking."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list):
         return "".join(_text_in(part, what) for part in value)
@@ -228,7 +228,7 @@ def _weight(keys: dict[str, Any], content: _Content, number: int) -> float:
 
 
 def _flags_in_ranges(ranges: Any, text: str, name: str) -> set[bool]:
-    """axolotl trains the characters in the ranges that say so, and no others."""
+    """Return True if some text is trained and False if some is not. axolotl trains only the ranges that say so."""
     try:
         trained = sorted((each["begin_offset"], each["end_offset"] + 1) for each in ranges if _weight_in(each))
         edges = [0, *(edge for span in trained for edge in span), len(text)]
@@ -239,6 +239,6 @@ def _flags_in_ranges(ranges: Any, text: str, name: str) -> set[bool]:
 
 
 def _continues(last: Mapping[str, Any], calls: Mapping[str, Any]) -> bool:
-    """ms-swift writes one turn as several messages: its text, then each of its calls."""
+    """Tell whether calls belong to the last turn. ms-swift writes a turn's text and each call as its own message."""
     is_only_calls = calls.keys() <= {"role", "tool_calls", "weight"}
     return last["role"] == "assistant" and is_only_calls and last.get("weight") == calls.get("weight")

@@ -14,19 +14,19 @@ _ARGUMENTS = ("arguments", "input", "parameters", "args", "kwargs")
 
 
 class ToolNormaliser:
-    """For one chat. What it had to put right gathers in `repairs`."""
+    """Normalises the tools and calls of one chat, and notes in `repairs` what it had to put right."""
 
     def __init__(self) -> None:
         self.repairs: set[Repair] = set()
         self.was_in_arrow = False  # though it no longer says which of its objects were structs
 
     def calls(self, value: Any, number: int) -> list[dict[str, Any]]:
-        """The calls of message `number`: one or a list, each an object or its JSON."""
+        """Read the calls of message `number`: one or a list, each an object or its JSON."""
         calls = parsed(value) if isinstance(value, str) else as_nested(value, "tool_calls")
         return [self._call(call, number) for call in (calls if isinstance(calls, list | tuple) else [calls])]
 
     def calls_in_text(self, text: str, number: int) -> tuple[str, list[dict[str, Any]]]:
-        """ShareGPT's call is JSON, perhaps in tags, and perhaps after the assistant's thoughts. Gives both."""
+        """Part ShareGPT's text into the assistant's thoughts and its calls, which are JSON, perhaps in tags."""
         if parsed(text) is text and (tagged := _TAGGED_CALL.findall(text)):
             return _TAGGED_CALL.sub("", text).strip(), [call for each in tagged for call in self.calls(each, number)]
         thoughts, end, rest = text.partition("</think>")
@@ -35,7 +35,7 @@ class ToolNormaliser:
         return "", self.calls(text, number)
 
     def tools(self, value: Any) -> list[Any] | None:
-        """None if there are none."""
+        """Read a chat's tool definitions, or return None if it has none."""
         if value is None or (isinstance(value, str) and not value.strip()):
             return None
         tools = as_nested(value, "tools")
@@ -46,7 +46,7 @@ class ToolNormaliser:
         return [self._tool(tool) for tool in tools or ()] or None
 
     def plain(self, value: Any) -> Any:
-        """A copy in dicts and lists, without the keys that Arrow added."""
+        """Copy a value into dicts and lists, without the keys that Arrow added."""
         if isinstance(value, str | int | float | None):
             return value
         if isinstance(value, Mapping):
@@ -86,7 +86,7 @@ class ToolNormaliser:
         return {**others, "type": "function", "function": function}
 
     def _parsed(self, text: str, number: int) -> Any:
-        """The object that `text` spells, even if it was encoded twice. Other text, such as code to run, stays text."""
+        """Parse the object that `text` spells, even if it was encoded twice. Other text, such as code, stays text."""
         value = parsed(text) if text.strip() else {}
         if isinstance(value, str):
             value = parsed(value)
@@ -118,7 +118,7 @@ class ToolNormaliser:
         return {**tool, "function": function}
 
     def _without_null_properties(self, schema: Any) -> Any:
-        """A property is described by an object, so a null there is Arrow's, even in a file of JSON."""
+        """Drop a schema's null properties. A property is described by an object, so a null is Arrow's, even in JSON."""
         if not isinstance(schema, Mapping):
             return schema
         cleaned = {key: self._without_null_properties(item) for key, item in schema.items()}

@@ -21,7 +21,7 @@ class ArrowStruct(dict[str, Any]):
 
 @lru_cache(maxsize=1024)
 def plain_name(name: Hashable) -> str:
-    """A column or role name without the differences that typing and spreadsheets bring."""
+    """Rid a column's or a role's name of the differences that typing and spreadsheets bring."""
     return unicodedata.normalize("NFKC", str(name)).strip(" \t\ufeff").casefold()
 
 
@@ -34,7 +34,7 @@ def as_text(value: object, column: str) -> str:
 
 
 def as_nested(value: Any, column: str) -> Any:
-    """A list or an object, which CSV files and some exports hold as JSON or as Python's repr."""
+    """Read a list or an object, which CSV files and some exports hold as JSON or as Python's repr."""
     if not isinstance(value, str):
         return value.tolist() if hasattr(value, "tolist") else value
     if (nested := parsed(value)) is value:
@@ -43,7 +43,7 @@ def as_nested(value: Any, column: str) -> Any:
 
 
 def parsed(text: str) -> Any:
-    """What `text` spells in JSON or as a Python literal; `text` itself if it is neither."""
+    """Parse `text` as JSON or as a Python literal. Return `text` itself if it is neither."""
     for parse in (json.loads, ast.literal_eval):
         try:
             value = parse(text)
@@ -54,7 +54,7 @@ def parsed(text: str) -> Any:
 
 
 def as_flag(value: object) -> bool | None:
-    """True, false, 1 or 0, also as a CSV file spells them. None for any other value."""
+    """Read true, false, 1 or 0, also as a CSV file spells them. Return None for any other value."""
     return {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}.get(str(value).lower())
 
 

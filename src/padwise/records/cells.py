@@ -14,7 +14,7 @@ _OPTIONAL = ("input", "context", "history", "system", "system_prompt", "tools", 
 
 
 class Cells:
-    """Names match in any letter case, and a dotted one reaches into a nested value."""
+    """One row's values. Names match in any letter case, and a dotted one reaches into a nested value."""
 
     def __init__(self, row: Mapping[str, Any]) -> None:
         self.row = {key: value for key, value in row.items() if value is not None and not _is_gap(key, value)}
@@ -52,7 +52,7 @@ class Cells:
         return as_text(value, name)
 
     def nested(self, name: str, kind: type) -> Any:
-        """An optional list or object; an empty cell means none."""
+        """Read an optional list or object. An empty cell gives None."""
         value = self.get(name)
         if value is None or (isinstance(value, str) and not value.strip()):
             return None
@@ -62,7 +62,7 @@ class Cells:
         return value or None
 
     def settings(self, names: Collection[str]) -> dict[str, Any]:
-        """The values in these columns. What a CSV file holds as text is read as JSON, where it is that."""
+        """Read the values in these columns. What a CSV file holds as text is read as JSON, where it is that."""
         found = {name: value for name in names if (value := self.get(name)) not in (None, "")}
         for name, value in found.items():
             with suppress(ValueError, TypeError, RecursionError):
@@ -71,18 +71,18 @@ class Cells:
         return {name: int(v) if isinstance(v, float) and v.is_integer() else v for name, v in found.items()}
 
     def peek(self, name: str) -> Any:
-        """A column's value, without counting it as read."""
+        """Return a column's value, without counting it as read."""
         found = self.by_name.get(name)
         return self.row[found[0]] if found else None
 
     def unused(self) -> dict[str, Any]:
-        """The columns that have a value and were not read."""
+        """Return the columns that have a value and were not read."""
         others = ((name, value) for name, value in self.row.items() if name not in self.used)
         return {str(name): value for name, value in others if not isinstance(value, str | list) or value}
 
 
 def _is_gap(name: str, value: Any) -> bool:
-    """pandas gives an empty cell as NaN, and `json.dumps` writes that."""
+    """Tell whether an optional cell is empty. pandas gives such a cell as NaN, and `json.dumps` writes that."""
     return isinstance(value, float) and value != value and plain_name(name) in _OPTIONAL
 
 

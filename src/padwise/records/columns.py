@@ -83,7 +83,7 @@ class Shape:
 
 @lru_cache(maxsize=256)
 def recognise(columns: tuple[str, ...], fields: Fields) -> Shape:
-    """The one shape that these columns have. Raises `RecordError` if they have none, or several."""
+    """Return the one shape that these columns have. Raise `RecordError` if they have none, or several."""
     names = {plain_name(column) for column in columns}
     if fields.named:
         return _named_shape(columns, names, fields)
@@ -103,7 +103,7 @@ def group_among(columns: tuple[str, ...]) -> Shape | None:
 
 
 def is_header(cells: Iterable[str], fields: Fields) -> bool:
-    """Whether a table's row could be its header."""
+    """Tell whether a table's row could be its header."""
     names = {plain_name(cell) for cell in cells}
     if fields.named:
         return any(_is_present(name, names) for name in fields.named)
@@ -111,12 +111,12 @@ def is_header(cells: Iterable[str], fields: Fields) -> bool:
 
 
 def is_answer(column: str) -> bool:
-    """Whether a column of this name would be read as the answer to a `prompt`."""
+    """Tell whether a column of this name would be read as the answer to a `prompt`."""
     return plain_name(column) in ("completion", "response", *_OTHER_ANSWERS)
 
 
 def known_columns(cells: Iterable[str]) -> int:
-    """One cell of data may happen to say "text". Two do not happen to say "question" and "answer"."""
+    """Count the cells that name a known column. Data may happen to say "text", but not "question" and "answer"."""
     known = {*chain(*_EXCHANGES, *_PREFERENCES, *_PAIRS), *PROMPTS, *_OTHER_ANSWERS, "label", "id", "tools", "system"}
     return len(known.intersection(plain_name(cell.strip(' "')) for cell in cells))
 

@@ -13,7 +13,7 @@ from padwise.records.reader import read_file
 
 
 def require_no_copies(files: Sequence[str], options: ReadOptions) -> None:
-    """Raises `DataError` if two files of different formats have the same name, or the same first row."""
+    """Raise `DataError` if two files of different formats have the same name, or the same first row."""
     by_format: dict[frozenset[str], list[str]] = {}
     for file in files:
         by_format.setdefault(_extensions_of(file), []).append(file)
@@ -35,7 +35,7 @@ def _extensions_of(file: str) -> frozenset[str]:
 
 
 def _first_row(file: str, options: ReadOptions) -> object:
-    """Its record. A pipe, which can be read only once, and a broken file give a value that equals no other."""
+    """Read a file's first record. A pipe, which can be read only once, or a broken file gives a unique value."""
     with suppress(DataError):  # which is reported when the file is read
         if stamp := stamp_of(file):
             return next(read_file(file, options, Path.cwd(), stamp)).record

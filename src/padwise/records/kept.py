@@ -10,7 +10,7 @@ from padwise.records.cells import Cells
 
 
 def kept_columns(given: Iterable[str], output_keys: Collection[str]) -> dict[str, str]:
-    """The data's column for each name in the output. Each of `given` is COLUMN, or NAME=COLUMN."""
+    """Return the data's column for each name in the output. Each of `given` is COLUMN, or NAME=COLUMN."""
     columns: dict[str, str] = {}
     for each in dict.fromkeys(given):
         name, column = each.split("=", 1) if "=" in each else (each, each)
@@ -27,7 +27,7 @@ def kept_columns(given: Iterable[str], output_keys: Collection[str]) -> dict[str
 
 
 def values_in(row: Any, columns: Sequence[str]) -> dict[str, Any]:
-    """Of those columns that the row has. A row that is only a text has `text`, and one that is a list `messages`."""
+    """Return a row's values in those of `columns` that it has. A bare text is `text`, and a bare list `messages`."""
     if isinstance(row, str | list) and row:
         row = {"text" if isinstance(row, str) else "messages": row}
     if not isinstance(row, Mapping):

@@ -23,7 +23,7 @@ _REMEDY = "Export the data as JSONL or Parquet, or write each list with json.dum
 
 
 def from_text(value: Any, column: str) -> Any:
-    """The value that a text spells in JSON, or else `value` itself. Raises `RecordError` for numpy's printing.
+    """Parse a text that spells JSON, or else return `value` itself. Raise `RecordError` for numpy's printing.
 
     Python would read numpy's `['a' 'b']` as `['ab']`, and a long array is printed with its middle left out.
     """
@@ -39,7 +39,7 @@ def from_text(value: Any, column: str) -> Any:
 
 
 def spells_messages(text: str) -> bool:
-    """Whether a text is, from its start to its end, some printing of messages, which may be cut short."""
+    """Tell whether a text is, from its start to its end, some printing of messages, which may be cut short."""
     if not _OPENS_OBJECTS.match(text):
         return False
     keys = ({key.lower() for key in pattern.findall(text)} for pattern in (_ROLE, _CONTENT))
@@ -49,7 +49,7 @@ def spells_messages(text: str) -> bool:
 
 
 def require_not_printed(text: object, column: str) -> None:
-    """Raises `RecordError` for a cell that is numpy's printing of several texts.
+    """Raise `RecordError` for a cell that is numpy's printing of several texts.
 
     In a file that can hold lists, such a text is meant, as the answer to a question on numpy is.
     """

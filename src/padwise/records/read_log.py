@@ -25,7 +25,7 @@ _KINDS = {
 
 @dataclass
 class ReadLog:
-    """It keeps the first lines of each kind, and counts the rest."""
+    """Notes on reading. It keeps the first lines of each kind, and counts the rest."""
 
     notes: list[str] = field(default_factory=list)
     readings: Counter[str] = field(default_factory=Counter)
@@ -49,14 +49,14 @@ class ReadLog:
 
     @property
     def lines(self) -> list[tuple[str, str]]:
-        """Each with its heading."""
+        """Return the log's lines, each with its heading."""
         notes = [*self.notes, f"And {count(self.more_notes, 'more such line')}."] if self.more_notes else self.notes
         readings = (f"{count(rows, 'row')}: {reading}" for reading, rows in self.readings.items())
         return [*(("files", note) for note in notes), *(("columns", reading) for reading in readings)]
 
 
 def reading_of(row: Row, *, answers_are_chats: bool) -> str | None:
-    """How a row's columns were read, in words. None if they could not be."""
+    """Say in words how a row's columns were read, or return None if they could not be."""
     if isinstance(row.record, RecordError):
         return None
     first = sequences_of(row.record)[0]

@@ -32,14 +32,14 @@ class Row(NamedTuple):
 
 
 def read_file(name: str, options: ReadOptions, folder: Path, stamp: str | None) -> Iterator[Row]:
-    """A relative name starts from `folder`. `stamp` is the one that the file must keep."""
+    """Read a file's rows. A relative name starts from `folder`, and the file must keep its `stamp`."""
     shown, place = "<stdin>" if name == STDIN else name, name if name == STDIN or is_uri(name) else str(folder / name)
     notes = Counter[str]()
     return _numbered(shown, file_rows(place, shown, stamp, options, notes), options, notes)
 
 
 def read_memory(data: Any, options: ReadOptions) -> Iterator[Row]:
-    """Rows such as a list of dicts, a `datasets.Dataset`, an Arrow table or a DataFrame."""
+    """Read rows such as a list of dicts, a `datasets.Dataset`, an Arrow table or a DataFrame."""
     from padwise.records.formats.arrow_rows import marking_structs
 
     if hasattr(data, "to_batches"):  # an Arrow table, which iterates over its columns
@@ -88,7 +88,7 @@ def _numbered(
 def _with_empty_rows(
     values: Iterable[tuple[int | None, Any]], options: ReadOptions, notes: Counter[str]
 ) -> Iterator[tuple[int | None, Any]]:
-    """Where results must line up, an empty row is an empty text. Those at the end shift nothing, and are skipped."""
+    """Give an empty row as an empty text where results must line up. Skip those at the end, which shift nothing."""
     waiting = 0
     for line, value in values:
         if value is EMPTY_ROW:

@@ -80,7 +80,7 @@ Record = Single | Preference | Group | Packed
 
 
 def size_of(record: Record) -> int:
-    """About how many characters or ids a record holds."""
+    """Estimate how many characters or ids a record holds."""
     match record:
         case Chat(messages):
             return sum([len(str(m.get("content"))) if len(m) == 2 else sum(map(len, texts_of(m))) for m in messages])
@@ -92,14 +92,14 @@ def size_of(record: Record) -> int:
 
 
 def sequences_of(record: Record) -> tuple[Single, ...]:
-    """The sequences that a model would see for one row."""
+    """Return the sequences that a model would see for one row."""
     if isinstance(record, Preference):
         return (record.chosen, record.rejected)
     return record.sequences if isinstance(record, Group | Packed) else (record,)
 
 
 def without_other_answers(record: Record) -> Record:
-    """A row's own answer, if it has one beside rejected or sampled ones."""
+    """Return a row's own answer, if it has one beside rejected or sampled ones."""
     has_own = (
         record.has_reference if isinstance(record, Group) else isinstance(record, Preference) and record.is_also_chat
     )
@@ -107,7 +107,7 @@ def without_other_answers(record: Record) -> Record:
 
 
 def named_sequences(record: Record) -> list[tuple[str, Single]]:
-    """Each with the words that tell it from the row's others."""
+    """List a row's sequences, each with the words that tell it from the others."""
     if isinstance(record, Group | Packed):
         noun = "answer" if isinstance(record, Group) else "sequence"
         return [(f"{noun} {number}", each) for number, each in enumerate(record.sequences, 1)]

@@ -41,7 +41,7 @@ _GOOD = frozenset({"true", "1", "1.0", "good", "chosen", "desirable", ""})  # an
 
 
 def to_record(row: Any, fields: Fields) -> Record:
-    """Raises `RecordError` if the row has no known shape, a value of the wrong type, or an unread part of a prompt."""
+    """Read a row. Raise `RecordError` for an unknown shape, a value of the wrong type or an unread part of a prompt."""
     record, columns = read_row(row, fields)
     require_whole_prompt(record, columns)
     return record
@@ -93,7 +93,7 @@ def _word_in(value: Any) -> str:
 
 
 def _is_marked_bad(cells: Cells) -> bool:
-    """Reads KTO's verdict. A `label` is one only if it is true or false, since a number or a word may be a class."""
+    """Read KTO's verdict. A `label` is one only if it is true or false, since a number or a word may be a class."""
     if (tag := cells.get("kto_tag")) is not None:
         if (word := _word_in(tag)) not in ("false", *_BAD_OR_A_CLASS, *_GOOD):
             raise RecordError(f"its 'kto_tag' is {tag!r:.40}, and should be true or false")
@@ -171,7 +171,7 @@ def _exchange(cells: Cells, asked: str, answered: str | None) -> Exchange | Chat
 
 
 def _history(cells: Cells, normaliser: Normaliser) -> list[dict[str, Any]]:
-    """The earlier turns, given as messages or as pairs of a prompt and its answer. Prose is left unread."""
+    """Read the earlier turns, given as messages or as pairs of a prompt and its answer. Prose is left unread."""
     given = cells.peek("history")
     if isinstance(given, int | float) or (isinstance(given, str) and not given.lstrip().startswith(("[", "array("))):
         return []
@@ -187,7 +187,7 @@ def _history(cells: Cells, normaliser: Normaliser) -> list[dict[str, Any]]:
 def _messages_in(
     cells: Cells, column: str, normaliser: Normaliser, *, may_be_json: bool = False
 ) -> list[dict[str, Any]] | None:
-    """The messages in a column that takes either those or a text. None if it holds a text.
+    """Read the messages in a column that takes either messages or a text. Return None if it holds a text.
 
     With `may_be_json`, messages in JSON are a text that the model is to write, unless the file can hold no lists.
     """
@@ -209,7 +209,7 @@ def _messages_in(
 
 
 def _place_of_answer(place: str, answer: Any) -> str:
-    """In a group, an answer may be an object that also has its score."""
+    """Return the dotted name of an answer in a group, where it may be in an object that also has its score."""
     keys = answer.keys() if isinstance(answer, Mapping) and "role" not in answer else ()
     return next((f"{place}.{key}" for key in ("response", "completion", "text", "content") if key in keys), place)
 
@@ -234,7 +234,7 @@ def _side(cells: Cells, side: str) -> Text | Exchange | Chat:
 
 
 def _as_label(value: Any) -> Any:
-    """A class label. A number that a CSV file holds as text is that number."""
+    """Read a class label. A number that a CSV file holds as text is that number."""
     for number in (int, float, str) if isinstance(value, str) else ():
         with suppress(ValueError):
             return number(value)
@@ -283,7 +283,7 @@ def _tokenized(cells: Cells) -> Tokenized | Packed:
 
 
 def _sequences(columns: dict[str, list[int]], seq_lengths: list[int] | None) -> list[dict[str, list[int]]]:
-    """At least one, which is empty for a row of pads."""
+    """Part a row into its sequences. A row of pads gives one that is empty."""
     has_plain_mask = set(columns.get("attention_mask", ())) <= {1}
     if has_plain_mask and seq_lengths is None and columns.keys().isdisjoint(("position_ids", "seq_idx", *LOSS_MASKS)):
         return [columns]  # the usual row, which making arrays would slow down

@@ -52,7 +52,7 @@ class Source:
         ]
 
     def after(self, rows: int) -> "Source":
-        """Without its first rows, which have to be read to be counted."""
+        """Return this source without its first rows, which have to be read to be counted."""
         for index, part in enumerate(self.by_file()):
             if (found := sum(1 for _ in islice(part.rows(), rows + 1))) > rows:
                 return replace(self, files=self.files[index:], skipped=part.skipped + rows)
@@ -60,7 +60,7 @@ class Source:
         return replace(self, files=())
 
     def require_unchanged(self, only: str | None = None) -> None:
-        """Raises `DataError` if a file, or `only` that one, is not as it was when it was chosen."""
+        """Raise `DataError` if a file, or `only` that one, is not as it was when it was chosen."""
         for file in self.stamps if only is None else self.stamps.keys() & {only}:
             if stamp_of(file) != self.stamps[file]:
                 raise changed_during_the_run(file)
@@ -72,7 +72,7 @@ class Source:
 
 
 def open_data(data: DataSource, options: ReadOptions) -> tuple[Iterator[Row], Source | None]:
-    """The rows, and their source unless they are in memory. A missing file is reported at once."""
+    """Return the rows, and their source unless they are in memory. A missing file is reported at once."""
     given = data if isinstance(data, list | tuple) else [data]
     if given and all(isinstance(name, str | os.PathLike) for name in given):
         source = Source.of(map(os.fspath, given), options)  # type: ignore[arg-type]
@@ -86,11 +86,11 @@ def open_data(data: DataSource, options: ReadOptions) -> tuple[Iterator[Row], So
 
 class ShardMapper(Protocol):
     def map(self, start: Callable[[], Callable[[list[Row]], Result]], source: Source, size: int) -> Iterator[Result]:
-        """Each shard's result, in order. A worker calls `start` once, for the function that it applies."""
+        """Yield each shard's result, in order. A worker calls `start` once, for the function that it applies."""
 
 
 def in_shards(rows: Iterable[Row], size: int = 2**15) -> Iterator[list[Row]]:
-    """Rows in lists of about `size` characters. The default keeps a list's tokens in the processor's cache."""
+    """Put rows in lists of about `size` characters. The default keeps a list's tokens in the processor's cache."""
     return in_lists(rows, size_of_row, size)
 
 
@@ -111,6 +111,6 @@ def in_lists(items: Iterable[Item], size_of_item: Callable[[Item], int], size: i
 
 
 def shards_by_file(rows: Iterable[Row], size: int) -> Iterator[list[Row]]:
-    """The shards that a cluster would make of these rows."""
+    """Yield the shards that a cluster would make of these rows."""
     for _, of_one_file in groupby(rows, lambda row: row.file):
         yield from in_shards(of_one_file, size)

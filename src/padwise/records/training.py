@@ -19,7 +19,7 @@ _EMPTY_ANSWER = "its answer is empty, which would teach the model to say nothing
 
 
 def has_answer(record: Single) -> bool | None:
-    """Whether each part that is to be learned holds something. None if the row is only a prompt."""
+    """Tell whether each part that is to be learned holds something. Return None if the row is only a prompt."""
     match record:
         case Chat(messages, _, _, trained_from):
             replies = [message for message in messages[trained_from:] if message["role"] == "assistant"]
@@ -33,7 +33,7 @@ def has_answer(record: Single) -> bool | None:
 
 
 def require_trainable(record: Record, columns: ColumnUse | None) -> None:
-    """Raises `RecordError` if a model that generates would learn something else from the row than it means."""
+    """Raise `RecordError` if a model that generates would learn something else from the row than it means."""
     first = sequences_of(record)[0]
     if isinstance(first, Exchange | Chat) and first.is_rejected:
         return  # it is not trained at all
@@ -50,7 +50,7 @@ def require_trainable(record: Record, columns: ColumnUse | None) -> None:
 
 
 def training_record(row: Any, fields: Fields, *, generates: bool) -> Record:
-    """The record of a row in memory. Raises `RecordError` if it cannot be trained on as it was read."""
+    """Read a row in memory. Raise `RecordError` if it cannot be trained on as it was read."""
     if not generates:
         return to_record(row, fields)
     record, columns = read_row(row, fields)

@@ -52,7 +52,7 @@ def unpack_row(columns: Columns, seq_lengths: NDArray[np.int64] | None = None) -
 def unpack_rows(
     columns: Columns, sizes: NDArray[np.int64], seq_lengths: tuple[NDArray[Any], NDArray[np.int64]] | None = None
 ) -> Unpacked:
-    """`columns` hold rows of these `sizes`, end to end. So does `seq_lengths`, which comes with its count in each row.
+    """Part rows of these `sizes`, which `columns` hold end to end. `seq_lengths` comes with its count in each row.
 
     A row that has only pads gives no sequence.
     """
@@ -86,7 +86,7 @@ def lengths_between(is_start: Flags) -> NDArray[np.int64]:
 
 
 def _starts_among(real: Flags, positions: NDArray[Any] | None, numberings: Iterable[NDArray[Any] | None]) -> Flags:
-    """For each real token, whether a numbering changes at it, or its position does not rise."""
+    """Flag each real token at which a numbering changes, or the position does not rise."""
     is_start = np.zeros(np.count_nonzero(real), bool)
     is_start[:1] = True
     for numbering in numberings:
@@ -106,7 +106,7 @@ def _numbers_by_lengths(
     row_of_token: NDArray[np.int64],
     real: Flags,
 ) -> NDArray[np.int64]:
-    """A number for each token's sequence. A row's lengths may count its pads, or leave them out."""
+    """Number each token's sequence. A row's lengths may count its pads, or leave them out."""
     row_of_length = np.repeat(np.arange(len(sizes)), counts)
     totals = np.bincount(row_of_length, lengths, minlength=len(sizes))
     counts_pads = totals == sizes
@@ -133,7 +133,7 @@ def _numbers_by_cu_seqlens(cu_seqlens: NDArray[Any], real: Flags) -> NDArray[np.
 
 
 def _with_loss_masks_in_labels(columns: Columns) -> Columns:
-    """Trainer drops a column that the model does not take, so only `labels` is sure to reach the loss."""
+    """Fold loss masks into `labels`, since Trainer drops a column that the model does not take."""
     kept = dict(columns)
     for name in LOSS_MASKS:
         if name in kept:

@@ -68,7 +68,7 @@ _COMPARED = 200  # characters of a value, by which a copy is known
 
 
 def content_among(unread: Mapping[str, Any], record: Record) -> dict[str, Content]:
-    """The columns that seem meant for the model, and whose text is not in the record already."""
+    """Find the columns that seem meant for the model, and whose text is not in the record already."""
     found = {}
     for column, value in unread.items():
         kind = _content_by_name(column)
@@ -85,7 +85,7 @@ def content_among(unread: Mapping[str, Any], record: Record) -> dict[str, Conten
 
 
 def require_whole_prompt(record: Record, columns: ColumnUse | None) -> None:
-    """Raises `RecordError` if the model would be asked without a part of the prompt. A text stands by itself."""
+    """Raise `RecordError` if the model would be asked without a part of the prompt. A text stands by itself."""
     if columns and columns.content and not isinstance(record, Text):
         for column, kind in columns.content.items():
             if kind is Content.PROMPT:
@@ -101,7 +101,7 @@ def unread_column(column: str) -> RecordError:
 
 @lru_cache(maxsize=1024)
 def _content_by_name(column: object) -> Content | None:
-    """None for a column that is about the row, such as its id or its source."""
+    """Guess a column's content from its name. Return None for one that is about the row, such as its id."""
     name = re.sub(r"[\W_]+", "_", plain_name(re.sub("(?<=[a-z])(?=[A-Z])", "_", str(column)))).strip("_")
     if _ONLY_NAMES_A_PART.fullmatch(name):
         return None
@@ -128,7 +128,7 @@ def _is_prose(value: Any) -> bool:
 
 
 def _parts_of(value: Any) -> Iterator[str]:
-    """The start of each text in a value. A count or a flag is none, even as a CSV file spells it."""
+    """Yield the start of each text in a value. A count or a flag is none, even as a CSV file spells it."""
     waiting = [value]
     while waiting:
         each = waiting.pop()

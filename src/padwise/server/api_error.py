@@ -32,7 +32,7 @@ class ApiError(Exception):
         return json_response(self.body, self.status, self.headers)
 
     def last_events(self) -> bytes:
-        """For a stream that has begun, where it is too late for a status."""
+        """Return the events that end a stream with this error, where it is too late for a status."""
         return event(as_json(self.body)) + END_OF_STREAM
 
 
@@ -54,5 +54,5 @@ def event(data: bytes) -> bytes:
 
 
 def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """Bytes are taken to be JSON already."""
+    """Respond with JSON. Bytes are taken to be JSON already."""
     return Response(body if isinstance(body, bytes) else as_json(body), status, headers, "application/json")

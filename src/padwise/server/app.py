@@ -61,7 +61,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def serve(app: LimitsMiddleware, listener: socket.socket, drain_seconds: int) -> None:
-    """On SIGTERM or Ctrl-C it takes no more requests, finishes those that it has, and returns."""
+    """Serve until SIGTERM or Ctrl-C, then take no more requests and finish those that have begun."""
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again when it is done
         signal.signal(number, lambda *_: None)
     sys.setswitchinterval(0.0005)  # the model's thread needs the interpreter after each kernel, and must not wait long
@@ -79,7 +79,7 @@ def serve(app: LimitsMiddleware, listener: socket.socket, drain_seconds: int) ->
 
 
 class _DrainingServer(uvicorn.Server):
-    """uvicorn would cancel the requests that are left, which tells their clients nothing."""
+    """Tells the clients that are left why it stops. uvicorn would only cancel their requests."""
 
     def __init__(self, config: uvicorn.Config, app: LimitsMiddleware, drain_seconds: int) -> None:
         super().__init__(config)

@@ -29,7 +29,7 @@ class Limits:
 
 
 class LimitsMiddleware:
-    """A POST request's state has its `body`, when it `arrived`, and `cleanup`, which runs however it ends."""
+    """Admits requests. A POST's state has its `body`, when it `arrived`, and `cleanup`, which always runs."""
 
     def __init__(self, app: ASGIApp, limits: Limits, metrics: Metrics) -> None:
         self._app, self._limits, self._metrics = app, limits, metrics
@@ -98,7 +98,7 @@ class LimitsMiddleware:
             work.result()
 
     async def _read_body(self, receive: Receive, cleanup: ExitStack) -> bytes | None:
-        """None if the client has left."""
+        """Read the whole body, or return None if the client has left."""
         chunks, size, most = [], 0, self._limits.max_body_bytes
         while (message := await receive())["type"] == "http.request":
             chunks.append(message.get("body", b""))
@@ -120,7 +120,7 @@ class LimitsMiddleware:
 
     @contextmanager
     def _place_for_large(self) -> Iterator[None]:
-        """Large bodies wait for each other, and so could fill the queue. They get half of it."""
+        """Hold a place for a large body. Those wait for each other and could fill the queue, so they get half."""
         if self._large >= max(self._limits.max_requests // 2, 1):
             raise _too_many(f"{self._large} bodies of over {LARGE:,} bytes")
         self._large += 1
@@ -148,7 +148,7 @@ class _Reply:
         self._sending_since = math.inf
 
     async def stalled(self) -> None:
-        """Returns once the client has stopped reading."""
+        """Return once the client has stopped reading."""
         while time.monotonic() - self._sending_since <= _PATIENCE:
             await asyncio.sleep(_PATIENCE / 4)
 
@@ -160,7 +160,7 @@ class _Reply:
 
 
 async def _first_of(*tasks: asyncio.Future[Any]) -> None:
-    """Wait for one, and for the others to be cancelled."""
+    """Wait for the first task to end, then cancel the others and wait for them too."""
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:

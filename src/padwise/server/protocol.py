@@ -66,7 +66,7 @@ def _few_keys(given: Any) -> Any:
 
 
 def _one_of(choose: Callable[[Any], str | None], expected: str) -> Discriminator:
-    """Only the chosen member of a union is tried, and so only it can be blamed."""
+    """Choose one member of a union to try, so that only that one can be blamed."""
     return Discriminator(
         lambda given: (tag := choose(given)) and TAG + tag,
         custom_error_type="type",
@@ -138,7 +138,7 @@ class Body(_Strict):
 
     @classmethod
     def _is_idle(cls, key: str, value: Any) -> bool:
-        """A text gets the tokenizer's frame. A chat gets the template's, and the generation prompt."""
+        """Also accept what is done anyway: a text gets the tokenizer's frame, and a chat its generation prompt."""
         is_chat = "messages" in cls.model_fields
         done_anyway = {"add_special_tokens": not is_chat, "add_generation_prompt": is_chat}
         return value is done_anyway.get(key) or super()._is_idle(key, value)

@@ -85,7 +85,7 @@ def service_of(request: Request) -> Service:
 
 
 def _tokenizer_info(checkpoint: Checkpoint) -> dict[str, str | None]:
-    """With vLLM's keys."""
+    """Describe the tokenizer with vLLM's keys."""
     return {
         "tokenizer_class": type(checkpoint.tokenizer).__name__,
         **{f"{role}_token": checkpoint.role_texts.get(role) for role in ROLES},
@@ -106,13 +106,13 @@ def _for_task(checkpoint: Checkpoint, engine: Any) -> dict[str, Any]:
 
 
 def _warm_up(encoder: RecordEncoder) -> None:
-    """The first text that spells a control token has the vocabulary copied, which would stall every request."""
+    """Have the vocabulary copied now. Left to the first text that spells a control token, that stalls all requests."""
     with suppress(Exception):  # a request that needs the copy is told why there is none
         encoder.tokenize([encoder.plan(Text(" ".join(encoder.control.ids)), training=False)])
 
 
 def _scores(classifier: Classifier, records: list[Any]) -> list[PooledOutput]:
-    """With scores in place of logits."""
+    """Run the classifier, and give scores in place of logits."""
     return [
         each if each.error else replace(each, vector=np.array(classifier.read(each).scores, np.float32))
         for each in classifier.run(records)

@@ -40,7 +40,7 @@ def pre_commit(
 
 
 def _models(files: list[str], configured: str | None) -> list[str]:
-    """A file of no model may be the data of the configured one."""
+    """List the models that these files belong to. A file of no model may be the data of the configured one."""
     is_everything = not files or any(Path(file).name == FILE_NAME for file in files)
     owners = [_model_of(Path(file)) if Path(file).is_file() else file for file in files]
     tracked = list(map(_model_of, _tracked_files())) if is_everything else []
@@ -66,7 +66,7 @@ def _model_of(file: Path) -> str | None:
 
 
 def _holds_a_model(folder: Path) -> bool:
-    """Many other programs have a config.json."""
+    """Tell whether a folder holds a model. A config.json is not enough, since many other programs have one."""
     from padwise.checkpoint.files import ADAPTER_CONFIG, CONFIG, TOKENIZER_CONFIG, TOKENIZER_JSON
 
     if any((folder / name).is_file() for name in (TOKENIZER_CONFIG, TOKENIZER_JSON, ADAPTER_CONFIG)):
@@ -75,7 +75,7 @@ def _holds_a_model(folder: Path) -> bool:
 
 
 def _status(check: Any, root: Context, arguments: list[str]) -> int:
-    """One model that cannot be read does not keep the others from being checked."""
+    """Check one model, and return the exit status. An unreadable model must not stop the others' checks."""
     try:
         with check.make_context("check", arguments, parent=root) as context:
             check.invoke(context)

@@ -61,7 +61,7 @@ def show(
 
 
 def _picked(rows: Iterable[Row], numbers: Sequence[int]) -> Iterator[tuple[str, Single]]:
-    """The sequences of the rows with these numbers, each with a name. Reads no further than it must."""
+    """Yield the named sequences of the rows with these numbers, and read no further than the last of them."""
     found: dict[int, Row] = {}
     last = 0
     for row in rows:

@@ -19,7 +19,7 @@ _ROWS_AT_A_TIME = 128
 
 
 def arrow_rows(stream: IO[bytes], head: bytes) -> Iterator[tuple[None, Any]]:
-    """Each row's values by column. These formats have no lines."""
+    """Yield each row's values by column, with None for its line, since these formats have no lines."""
     with ExitStack() as stack:
         is_parquet, is_arrow_file = head.startswith(b"PAR1"), head.startswith(b"ARROW1")
         if (is_parquet or is_arrow_file) and not stream.seekable():  # both keep their index at the end
@@ -45,7 +45,7 @@ def arrow_rows(stream: IO[bytes], head: bytes) -> Iterator[tuple[None, Any]]:
 
 
 def marking_structs(schema: Any, *, is_json_parsed: bool = False) -> Callable[[Any], Any]:
-    """A function that makes each struct of a row an `ArrowStruct`, each map a dict, and each JSON value its value."""
+    """Make a converter of rows: a struct becomes an `ArrowStruct`, a map a dict, and a JSON value is parsed."""
 
     def converter(kind: Any) -> Callable[[Any], Any] | None:
         if pyarrow.types.is_struct(kind):

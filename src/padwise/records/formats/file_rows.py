@@ -26,7 +26,7 @@ _ARROW_MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 def file_rows(
     name: str, shown: str, stamp: str | None, options: ReadOptions, notes: Counter[str]
 ) -> Iterator[tuple[int | None, Any]]:
-    """Each row's line and value, or a `RecordError` in the value's place. `notes` counts what is assumed or skipped.
+    """Yield each row's line, and its value or a `RecordError`. `notes` counts what is assumed or skipped.
 
     Raises `DataError` if the file changes while it is read, or has lost the `stamp` that it had when the run began.
     """
@@ -62,7 +62,7 @@ def file_rows(
 
 
 def _text_format(name: str, start: str, options: ReadOptions, notes: Counter[str]) -> str:
-    """The format that was given, or that the name gives. Only what would else be plain text is looked into."""
+    """Take the format that was given, or that the name gives. Only what would else be plain text is looked into."""
     named = options.data_format or format_by_name(name)
     if start.startswith("version https://git-lfs"):
         raise DataError("is a Git LFS pointer, not the data. Run `git lfs pull`")

@@ -30,7 +30,7 @@ _decode = json.JSONDecoder().raw_decode
 
 
 def starts_with_rows(head: str, fields: Fields, *, must_be_known: bool) -> bool:
-    """Whether text of no stated format is JSON. `must_be_known` asks for a first row of a known shape too."""
+    """Tell whether text of no stated format is JSON. `must_be_known` asks for a first row of a known shape too."""
     if not must_be_known:
         return "".join(head[:200].split()).startswith(('{"', "[{", "[[", '["'))
     try:
@@ -41,7 +41,7 @@ def starts_with_rows(head: str, fields: Fields, *, must_be_known: bool) -> bool:
 
 
 def json_rows(text: IO[str], head: str, fields: Fields, notes: Counter[str]) -> Iterator[tuple[int, Any]]:
-    """`head` is how the text begins."""
+    """Return each row's line and value. `head` is how the text begins."""
     may_be_table = head.lstrip(_BLANK).startswith("{")  # which is known only once the first object has been read
     longest_first = _MAX_TABLE_CHARACTERS if may_be_table else MAX_ROW_CHARACTERS
     rows = _Document(text, longest_first).rows() if _is_one_document(head) else _one_a_line(text, longest_first)
@@ -58,7 +58,7 @@ def _is_too_long(row: dict[str, Any]) -> bool:
 
 
 def _rows_by_index(whole: dict[str, dict[str, Any]], fields: Fields) -> list[Any] | None:
-    """The rows of a table that pandas wrote with its index as keys: within each column, or one for each row."""
+    """Read the rows of a table that pandas wrote with its index as keys: within each column, or one for each row."""
     first = next(iter(whole.values()))
     has_one_index = all(each.keys() == first.keys() for each in whole.values())
     is_one_row = not first.keys().isdisjoint(("role", "from")) or any("." in name for name in fields.named)
@@ -74,7 +74,7 @@ def _are_numbers(keys: Iterable[str]) -> bool:
 
 
 def _rows_within(whole: dict[str, Any], fields: Fields, notes: Counter[str]) -> list[Any] | None:
-    """The rows of a file that is one object: the table that pandas wrote, or the list that the object wraps."""
+    """Read the rows of a file that is one object: the table that pandas wrote, or the list that the object wraps."""
     if whole and all(isinstance(each, dict) for each in whole.values()):
         return _rows_by_index(whole, fields)
     if is_header(whole, fields):
@@ -94,7 +94,7 @@ def _rows_within(whole: dict[str, Any], fields: Fields, notes: Counter[str]) -> 
 
 
 def _is_one_document(head: str) -> bool:
-    """True for an array and for indented values. The content decides, as .json and .jsonl are often mixed up."""
+    """Tell an array or indented values from a row a line. The content decides, as .json and .jsonl get mixed up."""
     first, _, rest = head.replace("\r\n", "\n").replace("\r", "\n").lstrip(_BLANK).partition("\n")
     if not first.startswith("["):
         return first.strip() == "{" or (first.startswith("{") and rest.startswith((" ", "\t")) and not _parses(first))
@@ -164,7 +164,7 @@ class _Document:
             self._at += 1
 
     def _next_character(self) -> str:
-        """Skip blanks and look at what follows; empty at the end."""
+        """Skip blanks, and return the next character without taking it. At the end, return an empty text."""
         while True:
             self._advance(_SKIP_BLANK.match(self._buffer, self._at).end())  # type: ignore[union-attr]
             if self._at < len(self._buffer) or not self._read_more():

@@ -33,7 +33,7 @@ _UNDECODED = re.compile("[\udc00-\udcff]")
 
 
 def _keep_bad_bytes(error: UnicodeError) -> tuple[str, int]:
-    """Like "surrogateescape", for every encoding: the row with the bad bytes is reported, and the rest is read."""
+    """Act as "surrogateescape" in every encoding, so that a row with bad bytes is reported and the rest is read."""
     assert isinstance(error, UnicodeDecodeError)
     return chr(0xDC00 + error.object[error.start]), error.end
 
@@ -57,7 +57,7 @@ class _Replayed(io.RawIOBase):
 
 
 def open_bytes(name: str, stamp: str | None, stack: ExitStack) -> tuple[bytes, IO[bytes]]:
-    """A file's first bytes and a stream of all of them, decompressed. `stack` closes what is opened."""
+    """Return a file's first bytes and a stream of all of them, decompressed. `stack` closes what is opened."""
     stream: Any = sys.stdin.buffer
     if name != STDIN:
         path = local_path(name)
@@ -103,7 +103,7 @@ def _only_member(stream: IO[bytes], stack: ExitStack) -> IO[bytes]:
 
 
 def detect_encoding(head: bytes, given: str | None) -> str:
-    """A byte-order mark decides; else the user; else it is UTF-8, or UTF-16 where every other byte is zero."""
+    """Choose by a byte-order mark, else by `given`. Otherwise take UTF-8, or UTF-16 if every other byte is zero."""
     for mark, encoding in _BYTE_ORDER_MARKS:
         if head.startswith(mark):
             return encoding
@@ -116,13 +116,13 @@ def detect_encoding(head: bytes, given: str | None) -> str:
 
 
 def open_text(stream: IO[bytes], encoding: str, head: str, *, is_prose: bool) -> IO[str]:
-    """Text whose lines keep their ends. A lone CR ends one only in a file that is saved so."""
+    """Open a stream as text whose lines keep their ends. A lone CR ends a line only in a file that is saved so."""
     has_cr_ends = "\n" not in head if is_prose else re.match("[^\r\n]*\r+[^\r\n]", head)
     return io.TextIOWrapper(stream, encoding, errors="padwise.keep", newline=None if has_cr_ends else "\n")
 
 
 def lines_of(text: IO[str]) -> Iterator[str | RecordError]:
-    """Each line with its end, or an error in the place of one that is too long to hold."""
+    """Yield each line with its end, or an error in the place of one that is too long to hold."""
     while line := text.readline(MAX_ROW_CHARACTERS + 1):
         if len(line) <= MAX_ROW_CHARACTERS or line.endswith("\n"):
             yield line
@@ -133,7 +133,7 @@ def lines_of(text: IO[str]) -> Iterator[str | RecordError]:
 
 
 def encoding_problem(text: str) -> RecordError | None:
-    """An error if `text` holds bytes that its file's encoding could not decode."""
+    """Return an error if `text` holds bytes that its file's encoding could not decode."""
     if text.isascii() or not (bad := _UNDECODED.search(text)):
         return None
     return RecordError(

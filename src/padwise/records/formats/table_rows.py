@@ -34,7 +34,7 @@ class _Header(NamedTuple):
 
 
 def is_table(head: str, fields: Fields, *, is_named_text: bool) -> bool:
-    """Whether text of no stated format has a header. Prose can say "Sorry,text", but not go on in two columns."""
+    """Tell whether text of no stated format has a header. Prose can say "Sorry,text", but not go on in columns."""
     header = _find_header(head, ",", fields)
     if header is None or fields.named:
         return header is not None
@@ -58,7 +58,7 @@ def is_table(head: str, fields: Fields, *, is_named_text: bool) -> bool:
 def table_rows(
     text: IO[str], head: str, name: str, fields: Fields, notes: Counter[str], *, is_given: bool
 ) -> Iterator[tuple[int, Any]]:
-    """`head` is how the text begins. `name` is the format's, and `is_given` says that the user chose it."""
+    """Yield each row's line and values. `head` begins the text, and `is_given` says the user chose format `name`."""
     usual = "," if name == "csv" else "\t"
     header = _find_header(head, usual, fields) or _first_line_as_header(head, usual)
     if header.is_below_rows:
@@ -97,13 +97,13 @@ def table_rows(
 
 
 def _could_be_rows(lines: list[str], width: int) -> bool:
-    """Whether each line of a TSV record is as wide as a row. Lines that are indented with a tab are a cell's text."""
+    """Tell whether each line of a TSV record is as wide as a row. Lines indented with a tab are a cell's text."""
     is_indented = all(line.startswith("\t") for line in lines[1:])
     return width > 1 and not is_indented and all(line.count("\t") == width - 1 for line in lines if line.strip("\r"))
 
 
 def _find_header(head: str, usual_separator: str, fields: Fields) -> _Header | None:
-    """The first record that names known columns, unless it is one word among the rows of another header."""
+    """Find the first record that names known columns, unless it is one word among the rows of another header."""
     lines = [f"{line}\n" for line in _lines_in(head)[: _MAX_LINES_ABOVE_HEADER + 1]]
     records = [each for separator in dict.fromkeys(usual_separator + _SEPARATORS) for each in _parsed(lines, separator)]
     # A table inside a cell is only text.
@@ -130,7 +130,7 @@ def _parsed(lines: list[str], separator: str) -> Iterator[_Header]:
 
 
 def _first_line_as_header(head: str, usual_separator: str) -> _Header:
-    """For a table with no known columns, so that the error can list the ones that it has."""
+    """Take the first line as the header of a table with no known columns, so that the error can list its own."""
     lines = enumerate(_lines_in(head), 1)
     number, line = next(((n, line) for n, line in lines if re.sub(r"^sep=|[\s,;|]", "", line)), (1, ""))
     separator = max(usual_separator + _SEPARATORS, key=line.count)
@@ -142,7 +142,7 @@ def _lines_in(head: str) -> list[str]:
 
 
 def _records(text: IO[str], header: _Header, *, is_quoted: bool) -> Iterator[tuple[int, list[str] | RecordError, str]]:
-    """Each one's line, cells and source. After a stray quote, the lines that it swallowed are read again."""
+    """Yield each record's line, cells and source. After a stray quote, the lines that it swallowed are read again."""
     fresh = islice(enumerate(lines_of(text), 1), header.line, None)
     taken: list[tuple[int, str | RecordError]] = []
     returned: deque[tuple[int, str | RecordError]] = deque()

@@ -12,7 +12,7 @@ _DECIMAL_DIGITS = 38
 
 
 class ColumnType:
-    """Is shown the values one at a time, so that none need stay in memory."""
+    """A column's type. It is shown the values one at a time, so that none need stay in memory."""
 
     def __init__(self) -> None:
         self._kinds: set[Hashable] = set()
@@ -34,7 +34,7 @@ class ColumnType:
                 self._inner[key].add(item)
 
     def arrow_type(self) -> Any:
-        """None for values of mixed types, and for objects whose keys differ."""
+        """Return the type, or None for values of mixed types and for objects whose keys differ."""
         if not self._kinds:
             return pyarrow.null()
         if _NO_TYPE in self._kinds:
@@ -92,5 +92,5 @@ def _scalar_type(value: Any) -> Any:
 
 
 def _is_text(value: object) -> bool:
-    """JSON can hold half of a character, and UTF-8 cannot."""
+    """Tell whether a value is a text that UTF-8 can hold. JSON can also hold half of a character."""
     return isinstance(value, str) and (value.isascii() or value.encode(errors="replace").decode() == value)

@@ -27,7 +27,7 @@ def check_target(path: Path, *, overwrite: bool, inputs: Iterable[Path] = ()) ->
 
 
 def atomic_file(name: str | Path, *, overwrite: bool) -> AbstractContextManager[IO[bytes]]:
-    """A file that takes this name, a path or a URI, only once it is complete."""
+    """Open a file that takes this name, a path or a URI, only once it is complete."""
     if is_uri(name):
         return atomic_remote_file(str(name), overwrite=overwrite)
     return _atomic_local_file(Path(name), overwrite=overwrite)
@@ -61,7 +61,7 @@ def _atomic_local_file(path: Path, *, overwrite: bool) -> Iterator[IO[bytes]]:
 
 
 def _nameless_file(folder: Path) -> IO[bytes] | None:
-    """A file that vanishes with the process, even if that is killed. Linux has them, on most file systems."""
+    """Open a file that vanishes with the process, even if that is killed. Linux has them, on most file systems."""
     if not hasattr(os, "O_TMPFILE") or not _OPEN_FILES.is_dir():
         return None
     try:

@@ -28,7 +28,7 @@ def check_folder_target(path: Path, *, overwrite: bool, inputs: Iterable[Path] =
 
 @contextmanager
 def atomic_folder(path: Path, *, overwrite: bool) -> Iterator[Path]:
-    """A folder that takes the name `path` only once it is complete."""
+    """Make a folder that takes the name `path` only once it is complete."""
     target = path.resolve()
     scratch = target.with_name(f".padwise-{secrets.token_hex(6)}.partial")
     new, old = scratch / "new", scratch / "old"

@@ -15,14 +15,14 @@ def as_json(value: Any, *, ensure_ascii: bool = True) -> str:
 
 
 def as_plain_text(value: Any) -> str:
-    """A date or a time in ISO 8601, bytes in base64, and anything else, such as a decimal, as it prints."""
+    """Write a date or a time in ISO 8601, bytes in base64, and anything else, such as a decimal, as it prints."""
     if isinstance(value, date | time):
         return value.isoformat()
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
 def _within_json(value: Any) -> Any:
-    """JSON has no NaN and no infinity, and its keys are texts, where those of an Arrow map may be dates or bytes."""
+    """Replace what JSON lacks: NaN, infinity, and keys that are no texts, such as an Arrow map's dates or bytes."""
     if isinstance(value, dict):
         return {as_plain_text(key): _within_json(item) for key, item in value.items()}
     if isinstance(value, float) and not math.isfinite(value):

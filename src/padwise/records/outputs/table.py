@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Table:
-    """It is read twice where a format needs the columns before the first row."""
+    """Rows and their types. The rows are read twice where a format needs the columns before the first row."""
 
     rows: Callable[[], Iterator[dict[str, Any]]]
     # Each column's type, in order: Arrow's name, [item], (key, value) or {field: type}. None if its values decide.

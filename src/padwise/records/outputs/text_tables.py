@@ -23,14 +23,14 @@ def write_jsonl(file: IO[bytes], table: Table) -> None:
 
 
 def write_csv(file: IO[bytes], table: Table, separator: str = ",") -> None:
-    """Every text is quoted, which tells it from a number and an empty one from null."""
+    """Write a table with every text quoted, which tells a text from a number and an empty one from null."""
     unseen = set(table.optional)
     for row in table.rows():
         unseen -= row.keys()
     names = [name for name in table.types if name not in unseen]
 
     def write(values: Iterable[Any]) -> int:
-        """Returns how many of them looked like formulas."""
+        """Write one line, and return how many of its values looked like formulas."""
         cells = [(value, _is_formula(value)) for value in values]
         line = separator.join(_cell(f"'{value}" if is_formula else value) for value, is_formula in cells)
         file.write(f"{line}\r\n".encode(errors="backslashreplace"))

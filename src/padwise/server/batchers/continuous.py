@@ -30,7 +30,7 @@ class _Request:
 
 
 class ContinuousBatcher:
-    """All but the model's step runs on the event loop, and so needs no lock."""
+    """Feeds a `Generator`. All but the model's step runs on the event loop, and so needs no lock."""
 
     def __init__(self, generator: Generator, thread: Executor, metrics: Metrics) -> None:
         self._generator, self._thread, self._metrics = generator, thread, metrics
@@ -43,7 +43,7 @@ class ContinuousBatcher:
         metrics.cache_use.set_function(lambda: generator.load.cache_use)
 
     def submit(self, choices: Sequence[tuple[Ids, Mapping[str, Any]]], state: Any) -> AsyncIterator[Update]:
-        """Updates in which `request` is an index into `choices`. What is unfinished ends with the HTTP request."""
+        """Start the choices, which end with the HTTP request. Each update's `request` is an index into them."""
         request = _Request(asyncio.Queue(), deque((n, *choice) for n, choice in enumerate(choices)), state.arrived)
         state.cleanup.callback(self._cancel, request)
         self._with_unsent.append(request)

@@ -49,7 +49,7 @@ class DynamicBatcher:
         metrics.queue_depth.set_function(lambda: sum(len(turn) for each in self._requests for turn in each.turns))
 
     async def vectors(self, inputs: Sequence[Input], param: str) -> list[Any]:
-        """If this is cancelled, its inputs that still wait are never run."""
+        """Return each input's vector. If this is cancelled, the inputs that still wait are never run."""
         done = asyncio.get_running_loop().create_future()
         request = _Request(inputs, param, self._turns(inputs), [None] * len(inputs), time.monotonic(), done)
         self._requests[request] = None
@@ -119,7 +119,7 @@ class DynamicBatcher:
             request.done.set_result(None)
 
     def _outputs(self, inputs: Sequence[Input]) -> list[PooledOutput]:
-        """A batch that fails is run again one by one, so that only the input at fault does."""
+        """Run a batch. If it fails, run its inputs one by one, so that only the input at fault fails."""
         try:
             return self._run(list(map(_as_record, inputs)))
         except Exception as error:

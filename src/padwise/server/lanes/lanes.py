@@ -25,7 +25,7 @@ _NOTICEABLE = 0.005  # seconds
 
 
 class Lanes:
-    """Work is a module's function, which gets the `ServedModel` and then its own arguments."""
+    """Runs work by its size. Work is a module's function, which gets the `ServedModel` and then its own arguments."""
 
     def __init__(self, model: ServedModel) -> None:
         self._model, self._rest = model, 0.0
@@ -46,7 +46,7 @@ class Lanes:
         return result
 
     async def write(self, size: int, function: Callable[..., Result], *arguments: Any) -> Result:
-        """For work whose size is certain, and which can therefore be done on the spot if it is tiny."""
+        """Run work whose size is certain, and which can therefore be done on the spot if it is tiny."""
         return function(self._model, *arguments) if size <= TINY else await self.run(size, function, *arguments)
 
     def close(self) -> None:
@@ -58,7 +58,7 @@ class Lanes:
         return function(self._model, *arguments)
 
     def _run_and_rest(self, job: Job) -> Any:
-        """The model's thread gets the interpreter for at least half of the time, whatever is sent."""
+        """Run a job, and rest as long before the next, so that the model's thread gets half of the time or more."""
         if (left := self._rest - time.monotonic()) > 0:
             time.sleep(left)
         start = time.thread_time()
@@ -70,7 +70,7 @@ class Lanes:
 
 
 class _Lane:
-    """One job at a time, in a fair order. One that is cancelled while it waits is dropped."""
+    """Runs one job at a time, in a fair order. A job that is cancelled while it waits is dropped."""
 
     def __init__(self, run: Callable[[Job], Any]) -> None:
         self._run, self._thread = run, ThreadPoolExecutor(1)

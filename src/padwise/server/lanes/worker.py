@@ -26,7 +26,7 @@ class Worker:
         self._is_closed = False
 
     def run(self, job: Job) -> Any:
-        """Blocks, and is for one thread."""
+        """Send a job to the process, and wait for its result. Only one thread may call this."""
         try:
             process = self._process if self._process and self._process.poll() is None else self._start()
             assert process.stdin is not None
@@ -44,7 +44,7 @@ class Worker:
         return result
 
     def close(self) -> None:
-        """From any thread."""
+        """End the process for good. Any thread may call this."""
         self._is_closed = True
         if process := self._process:
             process.kill()
@@ -74,7 +74,7 @@ class Worker:
 
 
 def work() -> None:
-    """The worker's own side. It ends when the server closes the pipe, as it does by dying."""
+    """Run jobs in the worker's process until the server closes the pipe, as it does by dying."""
     for number in (signal.SIGINT, signal.SIGTERM):  # they are for the server, which needs this while it drains
         signal.signal(number, signal.SIG_IGN)
     if hasattr(os, "nice"):

@@ -25,7 +25,7 @@ class Answer:
         self._identity = {"id": name, "object": kind, "created": int(time.time()), "model": model}
 
     async def whole(self, updates: AsyncIterator[Update]) -> bytes:
-        """Each choice is written as it ends, so that the work is spread out."""
+        """Return the whole answer. Each choice is written as it ends, so that the work is spread out."""
         choices = [b""] * len(self._asked.choices)
         async for update in updates:
             if done := update.completion:

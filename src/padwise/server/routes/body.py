@@ -26,7 +26,7 @@ _BODIES = (ChatBody, CompletionBody, EmbeddingBody, RerankBody, TokenizeBody, De
 
 
 def takes(kind: type[Body]) -> dict[str, Any]:
-    """For a route's entry in /openapi.json."""
+    """Describe a route's body for its entry in /openapi.json."""
     schema = {"$ref": _REFERENCE.format(model=kind.__name__)}
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 

@@ -31,7 +31,7 @@ class Style(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """For each of some tokens, if they were asked for."""
+    """The log-probabilities of some tokens and of their best alternatives, if they were asked for."""
 
     own: Sequence[float | None] | None
     best: Sequence[Mapping[int, float] | None] | None
@@ -52,7 +52,7 @@ class Part:
     is_delta: bool = False
 
     def size(self, style: Style) -> int:
-        """The work of writing it, as the bytes of a body that would take as long to read."""
+        """Measure the work of writing it, as the bytes of a body that would take as long to read."""
         is_shown = style.echoes or (style.has_ids and not style.is_chat)
         tokens = len(self.token_ids) + (len(self.prompt.ids) if self.prompt and is_shown else 0)
         return tokens * (1 if style.logprobs is None else 4 * (1 + style.logprobs))
@@ -65,7 +65,7 @@ class _Token(NamedTuple):
 
 
 def write_choice(model: ServedModel, style: Style, part: Part) -> tuple[bytes, int]:
-    """Its JSON, and the offset for the part after it."""
+    """Return a part's JSON, and the offset for the part after it."""
     choice: dict[str, Any] = {"index": part.index}
     # Clients that score a prompt count on max_tokens tokens after it, so with an echo a stop token is listed too.
     tokens = [each for each in _scored(part.token_ids, part.scores) if style.echoes or each.id not in style.stop_ids]
@@ -132,7 +132,7 @@ def _text_choice(model: ServedModel, style: Style, part: Part, tokens: Sequence[
 
 
 def _alternatives(model: ServedModel, token: _Token) -> dict[str, float] | None:
-    """The best first. Of two tokens with one spelling the likelier is kept, since clients look for the maximum."""
+    """Name a token's alternatives, best first. Of two spelled alike keep the likelier: clients seek the maximum."""
     if token.logprob is None:
         return None
     named: dict[str, float] = {}
@@ -142,7 +142,7 @@ def _alternatives(model: ServedModel, token: _Token) -> dict[str, float] | None:
 
 
 def _offsets_in(model: ServedModel, text: str, ids: Sequence[int]) -> Iterator[int]:
-    """Where each token starts. A BOS, and the space that SentencePiece puts first, are not in the text."""
+    """Yield where each token starts. A BOS, and the space that SentencePiece puts first, are not in the text."""
     whole, at, offset = text.encode(), 0, 0
     for token_id in ids:
         yield offset
@@ -160,5 +160,5 @@ def _is_control(model: ServedModel, token_id: int) -> bool:
 
 
 def _characters(spelled: bytes) -> int:
-    """How many begin in these bytes."""
+    """Count the characters that begin in these bytes."""
     return sum(byte & 0xC0 != 0x80 for byte in spelled)

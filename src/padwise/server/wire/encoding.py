@@ -40,7 +40,7 @@ class Tally:
 
 
 def encode(encoder: RecordEncoder, records: Sequence[Single], param: str, fit: Fit) -> tuple[list[Example], Tally]:
-    """Refuses the whole request at its first bad record."""
+    """Encode a request's records, and refuse the whole request at its first bad one."""
     examples, tally = [], Tally()
     for index, record in enumerate(records):
         name = input_name(param, index, len(records))
@@ -92,14 +92,14 @@ def require_known(encoder: RecordEncoder, ids: Sequence[int], name: str, param: 
 
 
 def _surely_rendered(chat: Chat) -> list[str]:
-    """A template may trim a message, and drop an earlier turn's reasoning."""
+    """List the texts that any template writes. One may trim a message, and drop an earlier turn's reasoning."""
     said = (each.get("content") for each in chat.messages if each["role"] != "assistant")
     parts = (part for each in said for part in (each if isinstance(each, list) else [{"text": each}]))
     return [part["text"].strip() for part in parts if isinstance(part["text"], str)]
 
 
 def _refuse_if_far_too_long(encoder: RecordEncoder, texts: Iterable[str], name: str, param: str, fit: Fit) -> None:
-    """Counts a piece at a time, so that the work is in proportion to the limit, and not to what was sent."""
+    """Refuse a text far past the limit. It is counted in pieces, so that the limit bounds the work."""
     whole = "".join(texts)
     if fit.tokens is None or not fit.remedy or len(whole) <= max(_PIECE, fit.tokens):
         return

@@ -89,7 +89,7 @@ def _generation(
 
 
 def _fit(model: ServedModel, most: int | None) -> Fit:
-    """A decoder's prompt shares the context with its answer."""
+    """Work out how long a prompt may be. A decoder's prompt shares the context with its answer."""
     total, answer = model.max_length or 0, 1 if most is None else most
     if answer >= total:
         message = f"The context and the cache allow {total:,} tokens in all. Ask for fewer than {answer:,}."
@@ -103,7 +103,7 @@ def _stop_ids(model: ServedModel, body: GenerationBody) -> list[int]:
 
 
 def _sampling(model: ServedModel, body: GenerationBody) -> dict[str, Any]:
-    """A model that is greedy by default gets OpenAI's temperature of 1 from a request that asks for draws."""
+    """Choose the sampling settings. A greedy model gets OpenAI's temperature of 1 if the request asks for draws."""
     top_k = None if body.top_k is None else max(body.top_k, 0)
     filters = {"top_k": top_k, "top_p": body.top_p, "min_p": body.min_p}
     default = model.sampling.temperature or float(body.n > 1 or asks_for_draws(filters))

@@ -57,7 +57,7 @@ def read_embedding(model: ServedModel, raw: bytes) -> Embedding:
 
 
 def read_reranking(model: ServedModel, raw: bytes, most_work: int | None = None) -> Reranking:
-    """Raises `Larger` for more work than `most_work`: a small body can repeat its query for many documents."""
+    """Read a body. Raise `Larger` past `most_work`, since a small body can repeat its query for many documents."""
     body = parse(model, raw, RerankBody, "rerank")
     if (repeated := len(body.query) * len(body.documents)) > model.most_characters:
         message = f"The query, once for each document, has {repeated:,} characters, which is over the limit of a body."
@@ -88,7 +88,7 @@ def write_reranking(
 
 
 def _require_own_ids(model: ServedModel, ids: list[int], name: str) -> None:
-    """Another tokenizer's ids would give a vector that looks like any other, and means nothing."""
+    """Refuse another tokenizer's ids, which would give a vector that looks like any other and means nothing."""
     frame, backend = model.encoder.frame, model.backend
     if ids[: len(frame.prefix)] != frame.prefix or ids[len(ids) - len(frame.suffix) :] != frame.suffix:
         message = f"{name} is ids without this model's frame, {frame.opening} ... {frame.closing}".rstrip()

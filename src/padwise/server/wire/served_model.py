@@ -18,7 +18,7 @@ _ROUTES = {"generate": "/v1/chat/completions and /v1/completions", "embed": "/v1
 
 @dataclass(frozen=True)
 class ServedModel:
-    """It is pickled for the worker processes."""
+    """The model's tokenizer and limits, which are pickled for the worker processes."""
 
     name: str
     task: ServedTask
