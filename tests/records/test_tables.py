@@ -15,7 +15,7 @@ from padwise import PadwiseWarning
 from padwise.jobs.keeping import restored, stored
 from padwise.records.formats.arrow_rows import marking_structs
 from padwise.records.outputs.parquet_table import write_parquet
-from padwise.records.outputs.table import Table
+from padwise.records.outputs.table import OutputTable
 from padwise.records.outputs.text_tables import write_csv, write_jsonl
 
 SCALARS = (
@@ -29,7 +29,7 @@ VALUES = st.recursive(
 def written(write, values):
     """As a job writes a kept column, after its way through the journal."""
     journal, file = json.loads(json.dumps(list(map(stored, values)))), io.BytesIO()
-    write(file, Table(lambda: ({"x": restored(each)} for each in journal), {"x": None}))
+    write(file, OutputTable(lambda: ({"x": restored(each)} for each in journal), {"x": None}))
     return file.getvalue()
 
 

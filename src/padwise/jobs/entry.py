@@ -17,7 +17,7 @@ class RowFacts(TypedDict, total=False):
     kept: dict[str, Any]  # by the data's column, as `keeping.stored` gives them
 
 
-class Entry(RowFacts):
+class JournalEntry(RowFacts):
     result: Any
     error: str | None
     tokens: list[int]  # in and out
@@ -34,7 +34,7 @@ def facts_of(row: Row, *, answers_are_chats: bool, reads_answer: bool = True) ->
     return facts
 
 
-def was_read_alike(entry: Entry, row: Row) -> bool:
+def was_read_alike(entry: JournalEntry, row: Row) -> bool:
     """Tell whether an entry was made from the columns that are read of its row in this run."""
     if "reading" in entry:
         return entry["reading"] in (reading_of(row, answers_are_chats=each) for each in (True, False))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from padwise.errors import RecordError
-from padwise.jobs.entry import Entry, error_in, facts_of
+from padwise.jobs.entry import JournalEntry, error_in, facts_of
 from padwise.jobs.kinds import GENERATE
 from padwise.records.reader import Row
 from padwise.runtime.generation.generator import Generator
@@ -13,9 +13,9 @@ from padwise.runtime.generation.request import Completion
 _MOST_HELD = 16  # times the generator's look-ahead: finished rows that wait for an earlier, longer one
 
 
-def generate_rows(generator: Generator, settings: Mapping[str, Any], rows: Iterator[Row]) -> Iterator[Entry]:
+def generate_rows(generator: Generator, settings: Mapping[str, Any], rows: Iterator[Row]) -> Iterator[JournalEntry]:
     running: dict[int, tuple[int, Row]] = {}
-    held: dict[int, Entry] = {}
+    held: dict[int, JournalEntry] = {}
     read = given = 0
     while True:
         while len(running) < generator.look_ahead and len(held) < _MOST_HELD * generator.look_ahead:
@@ -38,7 +38,7 @@ def generate_rows(generator: Generator, settings: Mapping[str, Any], rows: Itera
             given += 1
 
 
-def _entry(generator: Generator, row: Row, completion: Completion) -> Entry:
+def _entry(generator: Generator, row: Row, completion: Completion) -> JournalEntry:
     sides, unk_id = (completion.prompt_ids, completion.token_ids), generator.vocabulary.unk_id
     return {
         **facts_of(row, answers_are_chats=generator.vocabulary.answers_are_chats, reads_answer=False),

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from padwise.errors import PadwiseWarning
 from padwise.jobs.cluster import Cluster
-from padwise.jobs.entry import Entry, is_empty, was_read_alike
+from padwise.jobs.entry import JournalEntry, is_empty, was_read_alike
 from padwise.jobs.journal import Journal, open_journal
 from padwise.jobs.keeping import require_kept_in_files, stored, with_kept_required
 from padwise.jobs.output import Output
@@ -21,7 +21,7 @@ from padwise.records.record import Text
 from padwise.records.source import Source
 from padwise.wording import count
 
-Work = Callable[[Iterator[Row]], Iterator[Entry]]  # one entry for each row, in order
+Work = Callable[[Iterator[Row]], Iterator[JournalEntry]]  # one entry for each row, in order
 
 
 def run_job(
@@ -36,7 +36,7 @@ def run_job(
 ) -> Summary:
     """Write each row's result. Each worker calls `start`. `header` is all that results depend on; a pipe has none."""
 
-    def start_worker() -> Callable[[list[Row]], list[Entry]]:
+    def start_worker() -> Callable[[list[Row]], list[JournalEntry]]:
         work = start()
         return lambda shard: list(_with_kept_values(work, shard))
 
@@ -48,7 +48,7 @@ def run_job(
         summary, rest = Summary(resumed=journal.rows), source.after(journal.rows) if journal.rows else source
         if cluster:
             shards = cluster.map(start_worker, rest, output.kind.shard, runs_model=True)
-            entries: Iterator[Entry] = chain.from_iterable(shards)
+            entries: Iterator[JournalEntry] = chain.from_iterable(shards)
         else:
             rows = rest.rows() if header else with_kept_required(rest.rows(), source.options.kept)
             entries = _with_kept_values(start(), rows)
@@ -67,7 +67,7 @@ def run_job(
     return summary
 
 
-def _with_kept_values(work: Work, rows: Iterable[Row]) -> Iterator[Entry]:
+def _with_kept_values(work: Work, rows: Iterable[Row]) -> Iterator[JournalEntry]:
     for_work, waiting = tee(rows)
     for entry, row in zip(work(for_work), waiting, strict=True):
         if row.kept:

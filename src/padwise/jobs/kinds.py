@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from padwise.jobs.entry import Entry
+from padwise.jobs.entry import JournalEntry
 
 
 @dataclass(frozen=True)
 class JobKind:
     command: str
-    columns: Mapping[str, Any]  # the type of each key that a result may have, as a `Table` takes it
+    columns: Mapping[str, Any]  # the type of each key that a result may have, as a `OutputTable` takes it
     shard: int  # characters for a cluster's worker at a time: enough for full batches, and little to lose
-    values: Callable[[Entry], Mapping[str, Any]] = lambda entry: entry["result"]
-    totals: Callable[[Iterator[Entry]], Iterable[tuple[str, str]]] = lambda _: ()  # its own lines of the summary
+    values: Callable[[JournalEntry], Mapping[str, Any]] = lambda entry: entry["result"]
+    totals: Callable[[Iterator[JournalEntry]], Iterable[tuple[str, str]]] = lambda _: ()  # its own lines of the summary
     writes_tokens: bool = False
     scores_tokens: bool = False  # its counts of tokens leave out the context
     gives_vectors: bool = False  # each result is float32 in base64, and the usual output is an array
@@ -26,11 +26,11 @@ class JobKind:
         return ["index", *self.columns, "error"]
 
 
-def _embedding(entry: Entry) -> dict[str, Any]:
+def _embedding(entry: JournalEntry) -> dict[str, Any]:
     return {"embedding": None if entry["error"] else np.frombuffer(base64.b64decode(entry["result"]), "<f4").tolist()}
 
 
-def _perplexity(entries: Iterator[Entry]) -> Iterator[tuple[str, str]]:
+def _perplexity(entries: Iterator[JournalEntry]) -> Iterator[tuple[str, str]]:
     logprob, tokens = 0.0, 0
     for entry in entries:
         logprob += entry["result"]["logprob"] or 0.0

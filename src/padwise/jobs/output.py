@@ -10,21 +10,21 @@ from typing import IO, Any
 import numpy as np
 
 from padwise.errors import PadwiseError
-from padwise.jobs.entry import Entry
+from padwise.jobs.entry import JournalEntry
 from padwise.jobs.keeping import restored
 from padwise.jobs.kinds import JobKind
 from padwise.records.kept import kept_columns
-from padwise.records.outputs.table import Table
+from padwise.records.outputs.table import OutputTable
 from padwise.records.outputs.text_tables import write_csv, write_jsonl
 
 
-def _write_parquet(file: IO[bytes], table: Table) -> None:
+def _write_parquet(file: IO[bytes], table: OutputTable) -> None:
     from padwise.records.outputs.parquet_table import write_parquet  # pyarrow takes 30 MB
 
     write_parquet(file, table)
 
 
-_WRITERS: dict[str, Callable[[IO[bytes], Table], None]] = {
+_WRITERS: dict[str, Callable[[IO[bytes], OutputTable], None]] = {
     ".jsonl": write_jsonl,
     ".parquet": _write_parquet,
     ".csv": write_csv,
@@ -64,15 +64,15 @@ class Output:
     def _is_array(self) -> bool:
         return self.kind.gives_vectors and self._suffix not in _WRITERS
 
-    def write(self, file: IO[bytes], entries: Callable[[], Iterator[Entry]], rows: int) -> None:
+    def write(self, file: IO[bytes], entries: Callable[[], Iterator[JournalEntry]], rows: int) -> None:
         if self._is_array:
             _write_array(file, entries(), rows)
             return
         types = {"index": "int64", **dict.fromkeys(self.kept), **self.kind.columns, "error": "string"}
-        table = Table(lambda: self._rows(entries()), types, optional=frozenset(self.kind.columns))
+        table = OutputTable(lambda: self._rows(entries()), types, optional=frozenset(self.kind.columns))
         _WRITERS.get(self._suffix, write_jsonl)(file, table)
 
-    def _rows(self, entries: Iterator[Entry]) -> Iterator[dict[str, Any]]:
+    def _rows(self, entries: Iterator[JournalEntry]) -> Iterator[dict[str, Any]]:
         for index, entry in enumerate(entries):
             values = {column: restored(value) for column, value in entry.get("kept", {}).items()}
             kept = {name: values.get(column) for name, column in self.kept.items()}
@@ -80,7 +80,7 @@ class Output:
             yield {"index": index, **kept, **self.kind.values(entry), **error}
 
 
-def _write_array(file: IO[bytes], entries: Iterator[Entry], rows: int) -> None:
+def _write_array(file: IO[bytes], entries: Iterator[JournalEntry], rows: int) -> None:
     for index, entry in enumerate(entries):
         vector = base64.b64decode(entry["result"])
         if index == 0:

@@ -16,7 +16,7 @@ from padwise.batching.packing.rows import Overflow, packed_rows
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import PadwiseError
 from padwise.jobs.spill import Spill
-from padwise.jobs.training_rows import Tally, TrainingRows
+from padwise.jobs.training_rows import PackTally, TrainingRows
 from padwise.locations.remote import is_uri
 from padwise.records.formats import packed_file
 from padwise.records.outputs.file import atomic_file
@@ -30,7 +30,7 @@ _PARQUET = {"compression": "zstd", "use_dictionary": False, "write_statistics": 
 
 @dataclass(frozen=True)
 class PackSummary:
-    tally: Tally
+    tally: PackTally
     log: ReadLog
     tokens: int
     longest: int
@@ -58,7 +58,7 @@ def pack(
             f"{architecture.name} cannot keep packed sequences apart, even after padwise.unpad. "
             "Batch it with TokenBudgetSampler."
         )
-    encode, tally, log = TrainingRows(encoder, max_length, overflow, allow_dropped), Tally(), ReadLog()
+    encode, tally, log = TrainingRows(encoder, max_length, overflow, allow_dropped), PackTally(), ReadLog()
     # Beside the output, since the usual temporary folder is often small, or in memory.
     path = Path(output)
     folder = path.resolve().parent if not is_uri(output) and (path.is_file() or not path.exists()) else None

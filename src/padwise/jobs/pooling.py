@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from padwise.errors import RecordError
-from padwise.jobs.entry import Entry, error_in, facts_of
+from padwise.jobs.entry import JournalEntry, error_in, facts_of
 from padwise.records.reader import Row
 from padwise.records.source import in_lists, size_of_row
 from padwise.runtime.pooling.classifier import Classifier
@@ -19,7 +19,7 @@ from padwise.runtime.pooling.runner import TEXTS_AT_A_TIME, PooledOutput
 _USUAL_SIZE = 2**13  # characters; of longer rows, fewer are held at a time
 
 
-def embed_rows(embedder: Embedder, rows: Iterator[Row], **prompting: Any) -> Iterator[Entry]:
+def embed_rows(embedder: Embedder, rows: Iterator[Row], **prompting: Any) -> Iterator[JournalEntry]:
     def as_text(output: PooledOutput) -> str:
         vector = np.full(embedder.dimension, np.nan) if output.vector is None else output.vector
         return base64.b64encode(vector.astype("<f4").tobytes()).decode()
@@ -27,7 +27,7 @@ def embed_rows(embedder: Embedder, rows: Iterator[Row], **prompting: Any) -> Ite
     return _entries(rows, partial(embedder.run, **prompting), as_text)
 
 
-def classify_rows(classifier: Classifier, rows: Iterator[Row], **prompting: Any) -> Iterator[Entry]:
+def classify_rows(classifier: Classifier, rows: Iterator[Row], **prompting: Any) -> Iterator[JournalEntry]:
     def as_line(output: PooledOutput) -> dict[str, Any]:
         found = classifier.read(output)
         if found.entities is not None:
@@ -39,7 +39,7 @@ def classify_rows(classifier: Classifier, rows: Iterator[Row], **prompting: Any)
 
 def _entries(
     rows: Iterator[Row], run: Callable[[list[Any]], list[PooledOutput]], result: Callable[[PooledOutput], Any]
-) -> Iterator[Entry]:
+) -> Iterator[JournalEntry]:
     for some in in_lists(rows, lambda row: max(size_of_row(row), _USUAL_SIZE), TEXTS_AT_A_TIME * _USUAL_SIZE):
         outputs = iter(run([row.record for row in some if not isinstance(row.record, RecordError)]))
         for row in some:

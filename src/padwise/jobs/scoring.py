@@ -6,7 +6,7 @@ from typing import Any
 
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import RecordError
-from padwise.jobs.entry import Entry, error_in, facts_of
+from padwise.jobs.entry import JournalEntry, error_in, facts_of
 from padwise.records.reader import Row
 from padwise.records.record import Single, named_sequences
 from padwise.records.source import in_lists, size_of_row
@@ -16,7 +16,7 @@ from padwise.runtime.scoring.scorer import Score, Scorer
 _AT_A_TIME, _LEAST_FOR_A_ROW = 2**17, 2**9
 
 
-def score_rows(scorer: Scorer, rows: Iterator[Row], *, gives_each_token: bool) -> Iterator[Entry]:
+def score_rows(scorer: Scorer, rows: Iterator[Row], *, gives_each_token: bool) -> Iterator[JournalEntry]:
     for some in in_lists(rows, lambda row: max(size_of_row(row), _LEAST_FOR_A_ROW), _AT_A_TIME):
         records = [row.record for row in some if not isinstance(row.record, RecordError)]
         scores = iter(scorer.score_answers(records))
@@ -25,7 +25,7 @@ def score_rows(scorer: Scorer, rows: Iterator[Row], *, gives_each_token: bool) -
             yield _entry(scorer.encoder, row, own, gives_each_token)
 
 
-def _entry(encoder: RecordEncoder, row: Row, scores: Sequence[Score], gives_each_token: bool) -> Entry:
+def _entry(encoder: RecordEncoder, row: Row, scores: Sequence[Score], gives_each_token: bool) -> JournalEntry:
     error = next((score.error for score in scores if score.error), None)
     answers = {}
     if not isinstance(row.record, Single | RecordError):

@@ -23,7 +23,7 @@ from padwise.records.training import has_answer, require_trainable
 
 
 @dataclass
-class Tally:
+class PackTally:
     rows: int = 0
     over_length: int = 0
     lost_tokens: int = 0  # cut or dropped
@@ -40,15 +40,15 @@ class Tally:
     split_examples: int = 0  # that those became
     faults: Counter[str] = field(default_factory=Counter)  # of the template, by rows
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+    def __add__(self, other: "PackTally") -> "PackTally":
+        return PackTally(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
 
 @dataclass(frozen=True)
 class EncodedShard:
     tokens: NDArray[np.int32]  # [tokens, columns]
     lengths: list[int]
-    tally: Tally
+    tally: PackTally
     log: ReadLog
 
 
@@ -72,7 +72,7 @@ class TrainingRows:
 
     def __call__(self, rows: Sequence[Row]) -> EncodedShard:
         """Encode a shard, and raise `DataError` at the first row that cannot be trained on."""
-        tally, log, planned, row = Tally(rows=len(rows)), ReadLog(), [], rows[0]
+        tally, log, planned, row = PackTally(rows=len(rows)), ReadLog(), [], rows[0]
         columns, lengths = {name: array("i") for name in self.columns}, []
         try:
             for row in rows:
@@ -95,7 +95,7 @@ class TrainingRows:
             tally.unk_tokens = int((table[:, 0] == unk_id).sum())
         return EncodedShard(table, lengths, tally, log)
 
-    def _plans(self, row: Row, tally: Tally) -> list[Plan]:
+    def _plans(self, row: Row, tally: PackTally) -> list[Plan]:
         record = row.record
         if isinstance(record, RecordError):
             raise RecordError(f"{record}. `padwise check` lists every such row")
@@ -139,7 +139,7 @@ class TrainingRows:
             tally.other_labels += "label" in map(plain_name, row.columns.unused)
         return plans
 
-    def _examples(self, plan: Plan, tokens: Sequence[Tokens], tally: Tally) -> Iterator[Example]:
+    def _examples(self, plan: Plan, tokens: Sequence[Tokens], tally: PackTally) -> Iterator[Example]:
         # Only a split needs the tokens past the limit.
         whole = self.encoder.assemble(plan, tokens, None if self.overflow == "split" else self.max_length)
         length = len(whole.input_ids) + whole.truncated

@@ -33,7 +33,7 @@ class ApiError(Exception):
 
     def last_events(self) -> bytes:
         """Return the events that end a stream with this error, where it is too late for a status."""
-        return event(as_json(self.body)) + END_OF_STREAM
+        return event(json_bytes(self.body)) + END_OF_STREAM
 
 
 def cause_of(error: BaseException) -> str:
@@ -45,7 +45,7 @@ def unexpected(error: BaseException) -> ApiError:
     return ApiError(f"padwise failed on this request ({cause_of(error)}). The server's log has more.", status=500)
 
 
-def as_json(value: Any) -> bytes:
+def json_bytes(value: Any) -> bytes:
     return json.dumps(value).encode()
 
 
@@ -55,4 +55,4 @@ def event(data: bytes) -> bytes:
 
 def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     """Respond with JSON. Bytes are taken to be JSON already."""
-    return Response(body if isinstance(body, bytes) else as_json(body), status, headers, "application/json")
+    return Response(body if isinstance(body, bytes) else json_bytes(body), status, headers, "application/json")

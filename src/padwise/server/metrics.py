@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from padwise.server.wire.encoding import Tally
+from padwise.server.wire.encoding import InputTally
 
 
 class Metrics:
@@ -44,7 +44,7 @@ class Metrics:
         self.queue_depth = gauge("queue_depth", "Sequences that wait for a place in a batch.")
         self.cache_use = gauge("cache_use_ratio", "The share of the KV cache that is in use.")
 
-    def count_inputs(self, tally: Tally) -> None:
+    def count_inputs(self, tally: InputTally) -> None:
         self.tokens.labels("in").inc(tally.tokens)
         self.unk_tokens.labels("in").inc(tally.unk_tokens)
         self.inputs_cut.inc(tally.inputs_cut)

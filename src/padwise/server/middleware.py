@@ -70,7 +70,7 @@ class LimitsMiddleware:
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         if len(self._alarms) >= self._limits.max_requests:
             raise _too_many(f"{len(self._alarms)} requests")
-        alarm, reply = asyncio.Event(), _Reply(send)
+        alarm, reply = asyncio.Event(), _ResponseState(send)
         self._alarms.add(alarm)
         try:
             with ExitStack() as cleanup:
@@ -84,7 +84,7 @@ class LimitsMiddleware:
         finally:
             self._alarms.remove(alarm)
 
-    async def _read_and_run(self, scope: Scope, receive: Receive, reply: "_Reply") -> None:
+    async def _read_and_run(self, scope: Scope, receive: Receive, reply: "_ResponseState") -> None:
         state = scope["state"]
         try:
             state["body"] = await asyncio.wait_for(self._read_body(receive, state["cleanup"]), _PATIENCE)
@@ -130,7 +130,7 @@ class LimitsMiddleware:
             self._large -= 1
 
 
-class _Reply:
+class _ResponseState:
     """How far the answer to one request has come."""
 
     def __init__(self, send: Send) -> None:

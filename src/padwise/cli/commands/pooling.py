@@ -46,7 +46,8 @@ def embed(
     """
     from padwise.jobs.kinds import EMBED
 
-    engine = inference.engine_options(shared) | {"max_length": max_length, "max_batch_tokens": max_batch_tokens}
+    engine: dict[str, Any] = {"max_length": max_length, "max_batch_tokens": max_batch_tokens}
+    engine |= inference.engine_options(shared)
 
     def start(checkpoint: "Checkpoint") -> Any:
         embedder = padwise.Embedder(checkpoint, pooling, normalize=normalize, **engine)
@@ -82,7 +83,8 @@ def classify(
     """
     from padwise.jobs.kinds import CLASSIFY
 
-    engine = inference.engine_options(shared) | {"max_length": max_length, "max_batch_tokens": max_batch_tokens}
+    engine: dict[str, Any] = {"max_length": max_length, "max_batch_tokens": max_batch_tokens}
+    engine |= inference.engine_options(shared)
 
     def start(checkpoint: "Checkpoint") -> Any:
         classifier = padwise.Classifier(checkpoint, aggregation=aggregation, stride=stride, **engine)

@@ -10,14 +10,14 @@ import pyarrow.parquet
 from padwise.errors import PadwiseWarning
 from padwise.records.outputs.column_type import ColumnType
 from padwise.records.outputs.json_values import as_json
-from padwise.records.outputs.table import Table
+from padwise.records.outputs.table import OutputTable
 from padwise.records.source import in_lists
 
 _ROWS_AT_A_TIME = 128
 _GROUP_BYTES = 2**25
 
 
-def write_parquet(file: IO[bytes], table: Table) -> None:
+def write_parquet(file: IO[bytes], table: OutputTable) -> None:
     types = _types(table)
     mixed = [name for name, kind in types.items() if kind is None]
     for name in mixed:
@@ -29,7 +29,7 @@ def write_parquet(file: IO[bytes], table: Table) -> None:
             writer.write_table(pyarrow.Table.from_batches(group))
 
 
-def _types(table: Table) -> dict[str, Any]:
+def _types(table: OutputTable) -> dict[str, Any]:
     found = {name: ColumnType() for name, kind in table.types.items() if kind is None}
     unseen = set(table.optional)
     for row in table.rows():
@@ -52,7 +52,7 @@ def _json_type() -> Any:
     return pyarrow.json_() if hasattr(pyarrow, "json_") else pyarrow.string()  # from pyarrow 19
 
 
-def _batches(table: Table, schema: Any, mixed: list[str]) -> Iterator[Any]:
+def _batches(table: OutputTable, schema: Any, mixed: list[str]) -> Iterator[Any]:
     for rows in in_lists(table.rows(), lambda _: 1, _ROWS_AT_A_TIME):
         as_text = [row | {name: as_json(row[name]) for name in mixed if row.get(name) is not None} for row in rows]
         yield pyarrow.RecordBatch.from_pylist(as_text, schema)

@@ -6,7 +6,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Table:
+class OutputTable:
     """Rows and their types. The rows are read twice where a format needs the columns before the first row."""
 
     rows: Callable[[], Iterator[dict[str, Any]]]

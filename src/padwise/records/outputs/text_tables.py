@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from padwise.errors import PadwiseWarning
 from padwise.records.outputs.json_values import as_json, as_plain_text
-from padwise.records.outputs.table import Table
+from padwise.records.outputs.table import OutputTable
 from padwise.wording import count
 
 # What a spreadsheet would run. It also matches after apostrophes, so that taking one off always gives the text back.
@@ -17,12 +17,12 @@ _FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+\-@＝＋－＠])")
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 
 
-def write_jsonl(file: IO[bytes], table: Table) -> None:
+def write_jsonl(file: IO[bytes], table: OutputTable) -> None:
     for row in table.rows():
         file.write(as_json(row).encode() + b"\n")
 
 
-def write_csv(file: IO[bytes], table: Table, separator: str = ",") -> None:
+def write_csv(file: IO[bytes], table: OutputTable, separator: str = ",") -> None:
     """Write a table with every text quoted, which tells a text from a number and an empty one from null."""
     unseen = set(table.optional)
     for row in table.rows():

@@ -8,14 +8,14 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from padwise.runtime.generation.request import Update
-from padwise.server.api_error import END_OF_STREAM, ApiError, as_json, event, unexpected
+from padwise.server.api_error import END_OF_STREAM, ApiError, event, json_bytes, unexpected
 from padwise.server.lanes.lanes import Lanes
-from padwise.server.wire.choices import Part, Scores, write_choice
-from padwise.server.wire.generation import Generation
+from padwise.server.wire.choices import ChoicePart, Logprobs, write_choice
+from padwise.server.wire.generation import GenerationRequest
 
 
 class Answer:
-    def __init__(self, asked: Generation, model: str, lanes: Lanes) -> None:
+    def __init__(self, asked: GenerationRequest, model: str, lanes: Lanes) -> None:
         self._asked, self._style, self._lanes, self._tokens = asked, asked.style, lanes, 0
         if asked.style.is_chat:
             prefix, kind = "chatcmpl", "chat.completion.chunk" if asked.streams else "chat.completion"
@@ -29,14 +29,14 @@ class Answer:
         choices = [b""] * len(self._asked.choices)
         async for update in updates:
             if done := update.completion:
-                part = Part(
+                part = ChoicePart(
                     update.request,
                     done.text,
                     done.token_ids,
-                    Scores(done.logprobs, done.top_logprobs),
+                    Logprobs(done.logprobs, done.top_logprobs),
                     done.finish_reason,
                     self._asked.choices[update.request][0],
-                    Scores(done.prompt_logprobs, done.prompt_top_logprobs),
+                    Logprobs(done.prompt_logprobs, done.prompt_top_logprobs),
                 )
                 choices[update.request], _ = await self._write(part)
         rest: dict[str, Any] = {"usage": self._usage()}
@@ -54,14 +54,14 @@ class Answer:
                     self._tokens += len(update.token_ids)
                     continue
                 has_score = self._style.logprobs is not None and bool(update.token_ids)
-                part = Part(
+                part = ChoicePart(
                     update.request,
                     update.text,
                     update.token_ids,
-                    Scores([update.logprob], [update.top_logprobs]) if has_score else Scores(None, None),
+                    Logprobs([update.logprob], [update.top_logprobs]) if has_score else Logprobs(None, None),
                     update.completion.finish_reason if update.completion else None,
                     self._asked.choices[update.request][0] if is_first else None,
-                    Scores(update.prompt_logprobs, update.prompt_top_logprobs),
+                    Logprobs(update.prompt_logprobs, update.prompt_top_logprobs),
                     offsets.get(update.request, 0),
                     is_delta=True,
                 )
@@ -76,13 +76,13 @@ class Answer:
             logging.getLogger("padwise").exception("A stream failed.")
             yield unexpected(error).last_events()
 
-    async def _write(self, part: Part) -> tuple[bytes, int]:
+    async def _write(self, part: ChoicePart) -> tuple[bytes, int]:
         self._tokens += len(part.token_ids)
         await asyncio.sleep(0)  # updates that have piled up would otherwise keep the event loop
         return await self._lanes.write(part.size(self._style), write_choice, self._style, part)
 
     def _object(self, choices: Sequence[bytes], rest: dict[str, Any]) -> bytes:
-        opening = as_json(self._identity | rest).removesuffix(b"}")
+        opening = json_bytes(self._identity | rest).removesuffix(b"}")
         return b"".join([opening, b', "choices": [', b", ".join(choices), b"]}"])
 
     def _usage(self) -> dict[str, int]:

@@ -8,7 +8,7 @@ from padwise.server.protocol import ChatBody, CompletionBody
 from padwise.server.routes.answers import Answer
 from padwise.server.routes.body import read, takes
 from padwise.server.service import service_of
-from padwise.server.wire.generation import Generation, read_chat, read_completion
+from padwise.server.wire.generation import GenerationRequest, read_chat, read_completion
 
 router = APIRouter()
 
@@ -23,7 +23,7 @@ async def complete(request: Request) -> Response:
     return await _answer(await read(request, read_completion), request)
 
 
-async def _answer(asked: Generation, request: Request) -> Response:
+async def _answer(asked: GenerationRequest, request: Request) -> Response:
     service = service_of(request)
     assert service.continuous is not None
     service.metrics.count_inputs(asked.tally)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from padwise.server.api_error import as_json
+from padwise.server.api_error import json_bytes
 from padwise.server.wire.encoding import Ids
 from padwise.server.wire.served_model import ServedModel
 
@@ -30,7 +30,7 @@ class Style(NamedTuple):
         return self.echoes and self.logprobs is not None
 
 
-class Scores(NamedTuple):
+class Logprobs(NamedTuple):
     """The log-probabilities of some tokens and of their best alternatives, if they were asked for."""
 
     own: Sequence[float | None] | None
@@ -38,16 +38,16 @@ class Scores(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Part:
+class ChoicePart:
     """A choice, or what one step added to it."""
 
     index: int
     text: str
     token_ids: list[int]
-    scores: Scores
+    logprobs: Logprobs
     finish_reason: str | None
     prompt: Prompt | None  # only in a choice's first part
-    prompt_scores: Scores
+    prompt_logprobs: Logprobs
     offset: int = 0  # of its first token in the choice's text
     is_delta: bool = False
 
@@ -64,11 +64,11 @@ class _Token(NamedTuple):
     best: Mapping[int, float]
 
 
-def write_choice(model: ServedModel, style: Style, part: Part) -> tuple[bytes, int]:
+def write_choice(model: ServedModel, style: Style, part: ChoicePart) -> tuple[bytes, int]:
     """Return a part's JSON, and the offset for the part after it."""
     choice: dict[str, Any] = {"index": part.index}
     # Clients that score a prompt count on max_tokens tokens after it, so with an echo a stop token is listed too.
-    tokens = [each for each in _scored(part.token_ids, part.scores) if style.echoes or each.id not in style.stop_ids]
+    tokens = [each for each in _scored(part.token_ids, part.logprobs) if style.echoes or each.id not in style.stop_ids]
     offset = part.offset
     if style.is_chat:
         choice |= _chat_choice(model, style, part, tokens)
@@ -80,13 +80,13 @@ def write_choice(model: ServedModel, style: Style, part: Part) -> tuple[bytes, i
         choice["token_ids"] = part.token_ids
         if part.prompt and not style.is_chat:  # as in vLLM: a chat has one prompt, and each completion its own
             choice["prompt_token_ids"] = part.prompt.ids.tolist()
-    return as_json(choice), offset
+    return json_bytes(choice), offset
 
 
-def _scored(ids: Sequence[int], scores: Scores) -> list[_Token]:
-    if scores.own is None:
+def _scored(ids: Sequence[int], logprobs: Logprobs) -> list[_Token]:
+    if logprobs.own is None:
         return []
-    rows = zip(ids, scores.own, scores.best or [None] * len(ids), strict=True)
+    rows = zip(ids, logprobs.own, logprobs.best or [None] * len(ids), strict=True)
     return [_Token(each, None if own is None else max(own, _LEAST_LOGPROB), best or {}) for each, own, best in rows]
 
 
@@ -94,7 +94,7 @@ def _name(model: ServedModel, token_id: int) -> str:
     return model.spell(token_id).decode(errors="backslashreplace")
 
 
-def _chat_choice(model: ServedModel, style: Style, part: Part, tokens: Sequence[_Token]) -> dict[str, Any]:
+def _chat_choice(model: ServedModel, style: Style, part: ChoicePart, tokens: Sequence[_Token]) -> dict[str, Any]:
     def entry(token_id: int, logprob: float | None) -> dict[str, Any]:
         logprob = max(logprob or 0.0, _LEAST_LOGPROB)
         return {"token": _name(model, token_id), "logprob": logprob, "bytes": list(model.spell(token_id))}
@@ -107,12 +107,14 @@ def _chat_choice(model: ServedModel, style: Style, part: Part, tokens: Sequence[
     return {"delta" if part.is_delta else "message": message, "logprobs": logprobs}
 
 
-def _text_choice(model: ServedModel, style: Style, part: Part, tokens: Sequence[_Token]) -> tuple[dict[str, Any], int]:
+def _text_choice(
+    model: ServedModel, style: Style, part: ChoicePart, tokens: Sequence[_Token]
+) -> tuple[dict[str, Any], int]:
     echo, echoed, offsets = "", [], []
     if style.echoes and part.prompt:
         ids = part.prompt.ids.tolist()
         echo = part.prompt.text or model.backend.decode(ids, skip_special_tokens=False)
-        echoed = _scored(ids, part.prompt_scores)
+        echoed = _scored(ids, part.prompt_logprobs)
         offsets = list(_offsets_in(model, echo, ids)) if echoed else []
     if style.logprobs is None:
         return {"text": echo + part.text, "logprobs": None}, 0

@@ -28,7 +28,7 @@ class Fit(NamedTuple):
 
 
 @dataclass
-class Tally:
+class InputTally:
     """What a request's inputs add to the metrics."""
 
     tokens: int = 0
@@ -39,9 +39,9 @@ class Tally:
     control_text: int = 0
 
 
-def encode(encoder: RecordEncoder, records: Sequence[Single], param: str, fit: Fit) -> tuple[list[Example], Tally]:
+def encode(encoder: RecordEncoder, records: Sequence[Single], param: str, fit: Fit) -> tuple[list[Example], InputTally]:
     """Encode a request's records, and refuse the whole request at its first bad one."""
-    examples, tally = [], Tally()
+    examples, tally = [], InputTally()
     for index, record in enumerate(records):
         name = input_name(param, index, len(records))
         if not size_of(record):
@@ -120,7 +120,9 @@ def _empty(name: str, param: str) -> ApiError:
     return ApiError(f"There is no text in {name}. Give it some.", param=param)
 
 
-def _count(encoder: RecordEncoder, plan: Plan, tokenized: Sequence[Tokens], example: Example, tally: Tally) -> None:
+def _count(
+    encoder: RecordEncoder, plan: Plan, tokenized: Sequence[Tokens], example: Example, tally: InputTally
+) -> None:
     pipeline = encoder.pipeline
     unknown = 0 if pipeline.unk_id is None else example.input_ids.count(pipeline.unk_id)
     tally.tokens += len(example.input_ids)

@@ -11,7 +11,7 @@ from padwise.runtime.generation.request import asks_for_draws
 from padwise.server.api_error import ApiError
 from padwise.server.protocol import MOST_CHOICES, ChatBody, CompletionBody, GenerationBody
 from padwise.server.wire.choices import Prompt, Style
-from padwise.server.wire.encoding import Fit, Tally, encode
+from padwise.server.wire.encoding import Fit, InputTally, encode
 from padwise.server.wire.inputs import as_chat, as_records
 from padwise.server.wire.parsing import parse
 from padwise.server.wire.served_model import ServedModel
@@ -21,17 +21,17 @@ _MOST_ECHOED = 2**22  # tokens and their alternatives, each of which takes about
 
 
 @dataclass(frozen=True)
-class Generation:
+class GenerationRequest:
     """A request that the model can run."""
 
     choices: list[tuple[Prompt, dict[str, Any]]]  # each with its settings for `Generator.add`
     style: Style
     streams: bool
     streams_usage: bool
-    tally: Tally
+    tally: InputTally
 
 
-def read_chat(model: ServedModel, raw: bytes) -> Generation:
+def read_chat(model: ServedModel, raw: bytes) -> GenerationRequest:
     body = parse(model, raw, ChatBody, "generate")
     if body.top_logprobs and not body.logprobs:
         raise ApiError("top_logprobs needs logprobs. Set that to true.", param="top_logprobs")
@@ -43,7 +43,7 @@ def read_chat(model: ServedModel, raw: bytes) -> Generation:
     return _generation(model, body, [chat], body.max_completion_tokens or body.max_tokens, style)
 
 
-def read_completion(model: ServedModel, raw: bytes) -> Generation:
+def read_completion(model: ServedModel, raw: bytes) -> GenerationRequest:
     body = parse(model, raw, CompletionBody, "generate")
     style = Style(False, body.logprobs, body.echo, body.return_token_ids, _stop_ids(model, body))
     if style.scores_prompt and not model.is_decoder:
@@ -53,7 +53,7 @@ def read_completion(model: ServedModel, raw: bytes) -> Generation:
 
 def _generation(
     model: ServedModel, body: GenerationBody, records: Sequence[Single], most: int | None, style: Style
-) -> Generation:
+) -> GenerationRequest:
     param = "messages" if style.is_chat else "prompt"
     if len(records) * body.n > MOST_CHOICES:
         message = f"n times the prompts is {len(records) * body.n:,}, and a request has at most {MOST_CHOICES} choices."
@@ -85,7 +85,7 @@ def _generation(
     seeds = [None if body.seed is None else body.seed % 2**64 + (choice << 64) for choice in range(body.n)]
     choices = [(prompt, settings | {"seed": seed}) for prompt in prompts for seed in seeds]
     streams_usage = bool(body.stream_options and body.stream_options.include_usage)
-    return Generation(choices, style, body.stream, streams_usage, tally)
+    return GenerationRequest(choices, style, body.stream, streams_usage, tally)
 
 
 def _fit(model: ServedModel, most: int | None) -> Fit:

@@ -11,12 +11,12 @@ from padwise.server.api_error import ApiError
 from padwise.server.protocol import TAG, Body
 from padwise.server.wire.served_model import ServedModel, ServedTask
 
-Kind = TypeVar("Kind", bound=Body)
+AnyBody = TypeVar("AnyBody", bound=Body)
 
 _LONGEST_NAME = 80  # a key can be as long as the body
 
 
-def parse(model: ServedModel, raw: bytes, kind: type[Kind], task: ServedTask | None = None) -> Kind:
+def parse(model: ServedModel, raw: bytes, kind: type[AnyBody], task: ServedTask | None = None) -> AnyBody:
     try:
         body = kind.model_validate(_json_object(raw))
     except ValidationError as error:

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from padwise.records.record import Single, Text, Tokenized
-from padwise.server.api_error import ApiError, as_json
+from padwise.server.api_error import ApiError, json_bytes
 from padwise.server.protocol import EmbeddingBody, RerankBody
-from padwise.server.wire.encoding import Fit, Ids, Tally, encode, input_name, require_known
+from padwise.server.wire.encoding import Fit, Ids, InputTally, encode, input_name, require_known
 from padwise.server.wire.inputs import as_records
 from padwise.server.wire.parsing import parse
 from padwise.server.wire.served_model import ServedModel
@@ -30,21 +30,21 @@ class Input(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Embedding:
+class EmbeddingRequest:
     inputs: list[Input]
-    tally: Tally
+    tally: InputTally
     as_floats: bool
 
 
 @dataclass(frozen=True)
-class Reranking:
+class RerankRequest:
     inputs: list[Input]
-    tally: Tally
+    tally: InputTally
     top_n: int | None
     documents: list[str] | None  # if the answer repeats them
 
 
-def read_embedding(model: ServedModel, raw: bytes) -> Embedding:
+def read_embedding(model: ServedModel, raw: bytes) -> EmbeddingRequest:
     body = parse(model, raw, EmbeddingBody, "embed")
     if body.dimensions not in (None, model.dimension):
         message = f"This model's vectors have {model.dimension} dimensions. Leave dimensions out."
@@ -53,10 +53,10 @@ def read_embedding(model: ServedModel, raw: bytes) -> Embedding:
     for index, record in enumerate(records):
         if isinstance(record, Tokenized) and record.input_ids:
             _require_own_ids(model, record.input_ids, input_name("input", index, len(records)))
-    return Embedding(*_inputs(model, records, "input", may_cut=body.truncate), body.encoding_format == "float")
+    return EmbeddingRequest(*_inputs(model, records, "input", may_cut=body.truncate), body.encoding_format == "float")
 
 
-def read_reranking(model: ServedModel, raw: bytes, most_work: int | None = None) -> Reranking:
+def read_reranking(model: ServedModel, raw: bytes, most_work: int | None = None) -> RerankRequest:
     """Read a body. Raise `Larger` past `most_work`, since a small body can repeat its query for many documents."""
     body = parse(model, raw, RerankBody, "rerank")
     if (repeated := len(body.query) * len(body.documents)) > model.most_characters:
@@ -66,13 +66,13 @@ def read_reranking(model: ServedModel, raw: bytes, most_work: int | None = None)
         raise Larger(len(raw) + repeated)
     pairs = [Text(body.query, document) for document in body.documents]
     inputs, tally = _inputs(model, pairs, "documents", may_cut=body.truncate)
-    return Reranking(inputs, tally, body.top_n or None, body.documents if body.return_documents else None)
+    return RerankRequest(inputs, tally, body.top_n or None, body.documents if body.return_documents else None)
 
 
 def write_embedding(model: ServedModel, vectors: NDArray[np.float32], tokens: int, as_floats: bool) -> bytes:
     written = vectors.tolist() if as_floats else [base64.b64encode(each).decode() for each in vectors.astype("<f4")]
     data = [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(written)]
-    return as_json({"object": "list", "data": data, "model": model.name, "usage": _usage(tokens)})
+    return json_bytes({"object": "list", "data": data, "model": model.name, "usage": _usage(tokens)})
 
 
 def write_reranking(
@@ -84,7 +84,7 @@ def write_reranking(
         for index in sorted(range(len(scores)), key=lambda index: -scores[index])[:top_n]
     ]
     identity = {"id": f"rerank-{secrets.token_hex(12)}", "model": model.name}
-    return as_json(identity | {"results": results, "usage": _usage(tokens)})
+    return json_bytes(identity | {"results": results, "usage": _usage(tokens)})
 
 
 def _require_own_ids(model: ServedModel, ids: list[int], name: str) -> None:
@@ -102,7 +102,9 @@ def _require_own_ids(model: ServedModel, ids: list[int], name: str) -> None:
             raise ApiError(f"{name} is ids that this model's tokenizer gives for no text. {_SEND_TEXT}", param="input")
 
 
-def _inputs(model: ServedModel, records: Sequence[Single], param: str, *, may_cut: bool) -> tuple[list[Input], Tally]:
+def _inputs(
+    model: ServedModel, records: Sequence[Single], param: str, *, may_cut: bool
+) -> tuple[list[Input], InputTally]:
     fit = Fit(model.max_length, None if may_cut else "Shorten it, or set truncate.")
     examples, tally = encode(model.input_encoder or model.encoder, records, param, fit)
     inputs = [

@@ -1,7 +1,7 @@
 """Answer `/tokenize` and `/detokenize`, which need no model."""
 
 from padwise.records.record import Chat, Text
-from padwise.server.api_error import ApiError, as_json
+from padwise.server.api_error import ApiError, json_bytes
 from padwise.server.protocol import DetokenizeBody, TokenizeBody
 from padwise.server.wire.encoding import plan_of
 from padwise.server.wire.inputs import as_chat
@@ -16,14 +16,14 @@ def tokenize(model: ServedModel, raw: bytes) -> bytes:
     ids = _chat_ids(model, body) if body.messages else _prompt_ids(model, body)
     name_of = {each: model.backend.id_to_token(each) for each in set(ids)}
     names = list(map(name_of.__getitem__, ids))
-    return as_json({"count": len(ids), "max_model_len": model.max_length, "tokens": ids, "token_strs": names})
+    return json_bytes({"count": len(ids), "max_model_len": model.max_length, "tokens": ids, "token_strs": names})
 
 
 def detokenize(model: ServedModel, raw: bytes) -> bytes:
     ids = parse(model, raw, DetokenizeBody).tokens
     for token_id in (each for each in set(ids) if model.backend.id_to_token(each) is None):
         raise ApiError(f"No token has the id {token_id}. Send ids of this model's vocabulary.", param="tokens")
-    return as_json({"prompt": model.backend.decode(ids, skip_special_tokens=False)})
+    return json_bytes({"prompt": model.backend.decode(ids, skip_special_tokens=False)})
 
 
 def _chat_ids(model: ServedModel, body: TokenizeBody) -> list[int]:
