@@ -45,8 +45,9 @@ def test_every_option_of_every_command_can_stand_in_the_config(run):
     for name, command in commands.items():
         flags, lines = [], []
         choices = {"task": "query" if name == "embed" else "generate", "padding_side": "left", "aggregation": "max"}
+        choices |= {"form": "json", "overflow": "split"}
         for option in (each for each in command.params if each.param_type_name == "option" and each.expose_value):
-            value = getattr(option.default, "value", choices.get(option.name, 1))
+            value = choices.get(option.name, 1)
             if option.name != "ignore":
                 flags += [option.opts[0]] if option.is_flag else [option.opts[0], str(value)]
                 lines.append(f"{option.opts[0][2:]} = {json.dumps(option.is_flag or value)}")
