@@ -37,6 +37,15 @@ MEDIA_FEATURES = ("pixel_values", "pixel_values_videos", "image_patches", "input
 MEDIA_SHAPES = ("image_grid_thw",)
 MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio")  # before a processor has read them
 
+# What only a loss or a data set reads.
+NOT_FOR_THE_MODEL = (*TOKEN_TARGETS, *SEQUENCE_TARGETS, *LOSS_OPTIONS, *SEQUENCE_LENGTHS, *TOKEN_NOTES)
+# The arrays that a check of a batch keeps as they are, beside those that it interprets.
+OTHER_ARRAYS = (*TOKEN_TYPES, *DECODER_INPUTS, *ANSWER_SPAN, *MEDIA_SHAPES)
+# What a collator must see, in order to read or to refuse it, even if the model's `forward` does not name it.
+FOR_COLLATOR = (*TOKEN_LAYOUT, *TOKEN_TARGETS, *OTHER_MASKS, *MEDIA_COLUMNS, "seq_lengths", "special_tokens_mask")
+# The arrays of an example that `Collator` reads, or may safely leave out.
+KNOWN_TO_COLLATOR = {*PER_TOKEN, *OTHER_MASKS, *TOKEN_NOTES, *SEQUENCE_LENGTHS, "label"} - {"shift_labels"}
+
 
 def filler_of(key: str) -> int:
     """Return what stands at a pad, in any array for each token but `input_ids`."""

@@ -87,6 +87,12 @@ def _default(kind: Any) -> bool | None:
     return False if bool in (kind, *get_args(kind)[:1]) else None
 
 
+def require_among(options: Mapping[str, Any], group: type) -> None:
+    """Raise as Python would for an unknown keyword, which `**options` lets through."""
+    for name in sorted(options.keys() - group.__annotations__.keys()):
+        raise TypeError(f"got an unexpected keyword argument {name!r}")
+
+
 def split_options(options: Mapping[str, Any]) -> tuple[ModelOptions, dict[str, Any]]:
     """Part the options on the model from all the others."""
     of_model = {name: value for name, value in options.items() if name in ModelOptions.__annotations__}

@@ -17,7 +17,6 @@ from padwise.audit.measure.batch.reading import read_batch
 from padwise.audit.measure.reference.reference import Reference
 from padwise.audit.rules.batch_runner import audit_batches
 from padwise.checkpoint.reading import read_checkpoint
-from padwise.checkpoint.spec import build_spec
 
 NEAR = 2  # columns from the damage
 CHATS = [
@@ -50,7 +49,7 @@ def is_at_the_damage(found, mutant):
 def outcomes(model, tokenizer, rows, task, rounds, name):
     """For each mutant that changes the loss: its kind, and whether it was found."""
     checkpoint, pad_id = read_checkpoint(model, tokenizer=tokenizer), tokenizer.pad_token_id
-    learned = Reference(checkpoint, build_spec(checkpoint))  # once, where check_batch would for each mutant
+    learned = Reference(checkpoint)  # once, where check_batch would for each mutant
     used = {each for row in rows for each in row["input_ids"]} | {
         pad_id,
         tokenizer.eos_token_id,

@@ -68,10 +68,11 @@ class Alone:
 
 def on_device(batch: Batch, device: torch.device) -> dict[str, Any]:
     """Turn a batch's arrays into tensors on the device, and leave its other values as they are."""
-    return {
-        key: torch.as_tensor(value, device=device) if isinstance(value, np.ndarray | Tensor) else value
-        for key, value in batch.items()
-    }
+    tensors = dict(batch)
+    for key, value in batch.items():
+        if isinstance(value, list | tuple | np.ndarray | Tensor):
+            tensors[key] = torch.as_tensor(value if isinstance(value, Tensor) else np.asarray(value), device=device)
+    return tensors
 
 
 def sample_sequences(spec: TokenSpec, lengths: Sequence[int]) -> list[NDArray[np.int64]]:

@@ -7,15 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from padwise.batch_keys import (
-    LOSS_MASKS,
-    MEDIA_COLUMNS,
-    OTHER_MASKS,
-    SEQUENCE_LENGTHS,
-    TOKEN_LAYOUT,
-    TOKEN_NOTES,
-    TOKEN_TYPES,
-)
+from padwise.batch_keys import KNOWN_TO_COLLATOR, LOSS_MASKS, TOKEN_LAYOUT, TOKEN_TYPES
 from padwise.errors import PadwiseError
 from padwise.messages.media import TEXT_ONLY, media_key
 from padwise.records.other_masks import HOW_TO_APPLY, unapplied_mask
@@ -24,10 +16,6 @@ from padwise.records.unpacking import UnpackingError, unpack_row
 PerToken = dict[str, NDArray[Any]]  # one sequence's `input_ids`, and perhaps its token types, `labels` and `MASKABLE`
 
 MASKABLE = "maskable"  # whether a token may become a target of masked language modelling
-_DESCRIBING_TOKENS = ("seq_lengths", "special_tokens_mask", *TOKEN_LAYOUT, *LOSS_MASKS, *OTHER_MASKS)
-_KNOWN = {"input_ids", *TOKEN_TYPES, "labels", "label", *_DESCRIBING_TOKENS, *TOKEN_NOTES, *SEQUENCE_LENGTHS}
-# What a collator must see, in order to read or to refuse it, even if the model's `forward` does not name it.
-COLUMNS_FOR_COLLATOR = (*_DESCRIBING_TOKENS, "shift_labels", *MEDIA_COLUMNS)
 
 
 def sequences_in(example: Mapping[str, Any], index: int, *, with_labels: bool, to_mask: bool = False) -> list[PerToken]:
@@ -69,7 +57,7 @@ def _require_uncut(example: Mapping[str, Any], index: int, size: int) -> None:
 
 def _require_no_other_arrays(example: Mapping[str, Any], index: int) -> None:
     """Refuse an array that the batch would lack, since the model may need it. Texts and single numbers are notes."""
-    others = {key: example[key] for key in example if key not in _KNOWN}
+    others = {key: example[key] for key in example if key not in KNOWN_TO_COLLATOR}
     if key := media_key(others):
         raise PadwiseError(f"Example {index} has {key!r}, and {TEXT_ONLY}.")
     if key := next((key for key, value in others.items() if _is_array(value)), None):

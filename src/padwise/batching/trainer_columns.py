@@ -13,8 +13,7 @@ from functools import partial, wraps
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
-from padwise.batch_keys import BATCH_LAYOUT
-from padwise.batching.sequences import COLUMNS_FOR_COLLATOR
+from padwise.batch_keys import BATCH_LAYOUT, FOR_COLLATOR
 from padwise.batching.trainer_import import change_trainer
 from padwise.errors import PadwiseError
 
@@ -65,7 +64,7 @@ def _keeping_columns(remove: Callable[..., Any]) -> Callable[..., Any]:
             return remove(trainer, *args, **kwargs)
         trainer._set_signature_columns_if_needed()
         usual = trainer._signature_columns
-        trainer._signature_columns = list(dict.fromkeys([*usual, *COLUMNS_FOR_COLLATOR]))
+        trainer._signature_columns = list(dict.fromkeys([*usual, *FOR_COLLATOR]))
         try:
             kept = remove(trainer, *args, **kwargs)
         finally:

@@ -56,6 +56,10 @@ class Architecture:
         return self.has_absolute_positions and not self.takes_positions
 
     @property
+    def is_causal_lm(self) -> bool:
+        return self.kind == "decoder" and self.generates
+
+    @property
     def may_unpad(self) -> bool:
         """Whether its files give `unpad` no reason to refuse it."""
         return self.kind != "encoder-decoder" and not self.cannot_restart_positions and not self.has_own_attention

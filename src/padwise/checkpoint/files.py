@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from padwise.checkpoint.hub import fetch_file, fetch_named, fetch_small_files, is_small_file, repository_files
-from padwise.errors import ModelError
+from padwise.errors import ModelError, first_line
 from padwise.locations.reports import is_report
 from padwise.wording import listed
 
@@ -300,7 +300,7 @@ def describe_damage(path: Path, error: Exception) -> str:
         return "it is not UTF-8"
     if isinstance(error, json.JSONDecodeError):
         return f"it is not valid JSON ({error.msg}: line {error.lineno}, column {error.colno})"
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+    return first_line(error)
 
 
 def unreadable_error(model: str, file: str, reason: str) -> ModelError:

@@ -35,7 +35,7 @@ from padwise.checkpoint.origin import tokenizer_origin
 from padwise.checkpoint.vocabulary import damaged_vocabularies
 from padwise.checkpoint.weights.adapter import Adapter
 from padwise.errors import ModelError
-from padwise.options import ModelOptions
+from padwise.options import ModelOptions, require_among
 from padwise.sources import LoadedModel, LoadedTokenizer, Name, TokenizerSource
 
 if TYPE_CHECKING:
@@ -49,6 +49,7 @@ def read_checkpoint(
     model: ModelSource | Gguf, *, conventions: Conventions | None = None, **options: Unpack[ModelOptions]
 ) -> Checkpoint:
     """Open a hub id, a path, or a loaded model or tokenizer, in order to use it. Downloads no weights."""
+    require_among(options, ModelOptions)
     checkpoint = read_available(model, **options)
     require_usable(checkpoint)
     return replace(checkpoint, declared=conventions) if conventions else checkpoint

@@ -194,10 +194,10 @@ def _ignored(config: Config, settings: Mapping[str, Any]) -> list[str]:
     if not isinstance(per_file, dict) or not all(map(_is_names, per_file.values())):
         raise config.error(f'{PER_FILE_IGNORES} takes a table, with lines such as "old.jsonl" = ["over-length"].')
     if entries := list(config.ignored(rules, per_file)):
-        from padwise.audit.rules.registry import require_known
+        from padwise.audit.rules.registry import known_rules
 
         try:
-            require_known(entries)
+            known_rules(entries)
         except PadwiseError as error:
             raise config.error(str(error)) from error
     return entries

@@ -17,7 +17,7 @@ from padwise.audit.fixes import Edit, Fix
 from padwise.audit.ignores import for_a_copy
 from padwise.audit.measure.release.tensors import has_weights
 from padwise.audit.report.report import Report
-from padwise.audit.rules.registry import RULES, require_known
+from padwise.audit.rules.registry import RULES, known_rules
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.reading import read_with_original
 from padwise.editing.change import CannotEdit, FileChange
@@ -90,7 +90,7 @@ def fix(
         ignore: Names of rules whose findings are left alone. "missing-pad:old/*" names one for some files.
         overwrite: Replace `output` if it exists, with all that is in it.
     """
-    require_known(ignore := [ignore] if isinstance(ignore, str) else ignore)
+    ignore = known_rules(ignore)
     require_files(model, options.get("tokenizer"))
     source, original = read_with_original(model, against, base, options)
     source = source if weights else source.without_weights()

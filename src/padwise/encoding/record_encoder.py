@@ -203,7 +203,7 @@ class RecordEncoder:
 
     def _plan(self, record: Text | Exchange | Tokenized, training: bool) -> Plan:
         architecture, annotate = self.spec.architecture, self.control.annotate
-        learns_text = training and architecture.kind == "decoder" and architecture.generates
+        learns_text = training and architecture.is_causal_lm
         match record:
             case Tokenized():
                 self._require_valid(record)

@@ -8,7 +8,7 @@ from typing import Literal
 
 from padwise.errors import PadwiseError, RecordError
 from padwise.messages.values import plain_name
-from padwise.options import ColumnOptions
+from padwise.options import ColumnOptions, require_among
 
 ShapeName = Literal["tokenized", "preference", "group", "chat", "exchange", "text"]
 
@@ -61,8 +61,7 @@ class Fields:
     @staticmethod
     def of(**columns: str | None) -> "Fields":
         """Take `ColumnOptions`, such as `text_field`."""
-        if unknown := sorted(columns.keys() - ColumnOptions.__annotations__.keys()):
-            raise TypeError(f"got an unexpected keyword argument {unknown[0]!r}")
+        require_among(columns, ColumnOptions)
         return Fields(**{name.removesuffix("_field"): column for name, column in columns.items()}, extras=())
 
     @property

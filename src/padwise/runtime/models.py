@@ -71,23 +71,19 @@ def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
 
 
 def _head_to_run(checkpoint: Checkpoint, architecture: Architecture) -> Head:
-    has_logits = _gives_logits(architecture) and auto_class(checkpoint, architecture, Head.LANGUAGE_MODEL)
+    has_logits = architecture.is_causal_lm and auto_class(checkpoint, architecture, Head.LANGUAGE_MODEL)
     return Head.LANGUAGE_MODEL if has_logits else Head.UNSTATED
 
 
 def per_token_outputs(model: PreTrainedModel, architecture: Architecture, batch: Batch) -> NDArray[np.float32]:
     """Return a language model's logits, or for any other model its encoder's last hidden states."""
     model = inside_wrappers(model)  # PEFT puts its adapters inside the model that it wraps
-    if not _gives_logits(architecture):
+    if not architecture.is_causal_lm:
         is_two_part = architecture.kind != "decoder" and hasattr(model.base_model, "decoder")
         model = model.get_encoder() if is_two_part else model.base_model
     with torch.no_grad():
         outputs: NDArray[np.float32] = model(**on_device(batch, model.device))[0].cpu().numpy()
     return outputs
-
-
-def _gives_logits(architecture: Architecture) -> bool:
-    return architecture.kind == "decoder" and architecture.generates
 
 
 def transformers_model(model: object) -> PreTrainedModel:

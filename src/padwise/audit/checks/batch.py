@@ -10,11 +10,10 @@ from padwise.audit.measure.batch.reading import read_batch
 from padwise.audit.measure.reference.reference import Reference
 from padwise.audit.report.report import Report
 from padwise.audit.rules.batch_runner import audit_batches
-from padwise.audit.rules.registry import require_known
+from padwise.audit.rules.registry import known_rules
 from padwise.batching.collator import Task
 from padwise.checkpoint.conventions import Conventions
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
-from padwise.checkpoint.spec import build_spec
 from padwise.errors import require_one_of, require_torch
 from padwise.options import ModelOptions, with_options
 
@@ -46,11 +45,10 @@ def check_batch(
         ignore: Names of rules to skip.
         conventions: How the model takes positions and labels, for one that is not a transformers class.
     """
-    ignore = [ignore] if isinstance(ignore, str) else ignore
-    require_known(ignore)
+    ignore = known_rules(ignore)
     require_one_of("task", task, (*get_args(Task), None))
     checkpoint = read_checkpoint(model, conventions=conventions, **options)
-    reference = Reference(checkpoint, build_spec(checkpoint))
+    reference = Reference(checkpoint)
     parsed, execution = read_batch(batch, reference, task), Execution.of(checkpoint.model)
     audit = audit_batches([parsed], reference, ignore, execution)
     if run and all(fault.rule != "id-out-of-range" for fault in audit.faults):  # on a GPU, that ends the process

@@ -25,7 +25,7 @@ from padwise.audit.report.report import Report
 from padwise.audit.report.results import DataSummary
 from padwise.audit.rules.batch_runner import BatchAudit
 from padwise.audit.rules.model.files import is_complete
-from padwise.audit.rules.registry import require_known
+from padwise.audit.rules.registry import known_rules
 from padwise.audit.rules.rule import Stage
 from padwise.audit.rules.runner import MODEL_STAGES, apply_rules, without_repeats
 from padwise.audit.rules.subject import NO_DATA, Subject
@@ -101,8 +101,7 @@ def check(
         progress: Show a progress bar on standard error.
         cluster: A `Cluster`, to scan files on Ray.
     """
-    ignore = [ignore] if isinstance(ignore, str) else ignore
-    require_known(ignore)
+    ignore = known_rules(ignore)
     if batch_size < 1 or (max_length is not None and max_length < 1):
         raise PadwiseError("The batch size and the maximum length must be at least 1.")
     if not 0 <= max_lost <= 1:

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from ...batch_keys import ANSWER_SPAN, DECODER_INPUTS, MEDIA_FEATURES, MEDIA_SHAPES, PER_TOKEN, TOKEN_TARGETS
+from ...batch_keys import MEDIA_FEATURES, OTHER_ARRAYS, PER_TOKEN, TOKEN_TARGETS
 from .masks import is_pairwise, pairwise_flags
 
-_ARRAYS = (*PER_TOKEN, *DECODER_INPUTS, *ANSWER_SPAN, *MEDIA_SHAPES, "cu_seq_lens_q")
+_ARRAYS = (*PER_TOKEN, *OTHER_ARRAYS, "cu_seq_lens_q")
 
 
 def core_of(model: Any) -> Any:

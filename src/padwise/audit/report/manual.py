@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
-from padwise.audit.rules.registry import RULES, require_known
+from padwise.audit.rules.registry import RULES, known_rules
 from padwise.audit.rules.rule import Rule, Stage
 from padwise.terminal import SEVERITY_STYLES, cell, grid, heading
 
@@ -32,7 +32,7 @@ def overview() -> Iterator[RenderableType]:
 
 
 def explain(name: str) -> Iterator[RenderableType]:
-    require_known([name])
+    known_rules([name])
     for rule in RULES:
         if rule.name == name:
             yield heading(rule.name, f"{_severities(rule)}; {rule.stage.value.lower()}")

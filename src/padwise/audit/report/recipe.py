@@ -14,7 +14,7 @@ def safe_recipe(spec: TokenSpec, probe: Mapping[str, LayoutResult] | None) -> di
         return {"batch": "No padding is safe. Batch only sequences of equal length."}
 
     recipe = {"encode": "SafeTokenizer(model): control tokens come only from the template, and BOS only once."}
-    if architecture.kind == "decoder" and architecture.generates:
+    if architecture.is_causal_lm:
         recipe["train"] = "Collator(model): right padding, with the mask and the labels taken from lengths."
     elif architecture.generates:
         recipe["train"] = 'Collator(model, task="seq2seq"): right padding, the mask, and -100 on the labels\' pads.'

@@ -26,10 +26,11 @@ _MODULES = (
 RULES = tuple(value for module in _MODULES for value in vars(module).values() if isinstance(value, Rule))
 
 
-def require_known(entries: Collection[str]) -> None:
-    """Raise unless each entry is a known rule's name, alone or as `RULE:FILES`."""
-    FileIgnores.of(entries)
+def known_rules(given: Collection[str]) -> list[str]:
+    """List what a caller ignores. Raise unless each entry is a known rule's name, alone or as `RULE:FILES`."""
+    FileIgnores.of(entries := [given] if isinstance(given, str) else list(given))
     known = {rule.name for rule in RULES}
     for name in sorted({entry.partition(":")[0] for entry in entries} - known):
         guess = "".join(f" Did you mean {match}?" for match in get_close_matches(name, known, n=1))
         raise PadwiseError(f"There is no rule {name!r}.{guess} `padwise rules` lists them.")
+    return entries

@@ -6,15 +6,7 @@ case only in ASCII, for one.
 
 from dataclasses import dataclass
 
-from padwise.checkpoint.gguf.characters import (
-    ASCII_PUNCTUATION,
-    LETTER,
-    MARK,
-    NUMBER,
-    PUNCTUATION,
-    SYMBOL,
-    code_points,
-)
+from padwise.checkpoint.gguf.characters import ASCII_PUNCTUATION, LETTER, MARK, NUMBER, PUNCTUATION, SYMBOL, code_points
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.control import AllowControl
@@ -46,8 +45,8 @@ class PromptCodec:
         self._headers: tuple[str, ...] = ()  # after which a reply begins, without their spaces
         if checkpoint.backend is not None:
             self._specials = {text: token.id for text, token in checkpoint.added_tokens.items() if token.special}
-            if checkpoint.template and isinstance(checkpoint.chat, ChatFormat):
-                headers = ("".join(each.text.split()) for each in checkpoint.chat.headers.values())
+            if checkpoint.chat_format:
+                headers = ("".join(each.text.split()) for each in checkpoint.chat_format.headers.values())
                 self._headers = tuple(filter(None, headers))
             self._encoder = RecordEncoder(checkpoint, spec, allow_control=allow_control, use_template=use_template)
             self.unk_id = self._encoder.pipeline.unk_id

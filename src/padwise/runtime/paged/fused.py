@@ -12,16 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from padwise.errors import raise_if_out_of_memory
-from padwise.runtime.kernels.layers import (
-    SIZES,
-    GatedMlp,
-    Kernel,
-    computes_the_same,
-    is_plain,
-    norm,
-    packed,
-    rows_of,
-)
+from padwise.runtime.kernels.layers import SIZES, GatedMlp, Kernel, computes_the_same, is_plain, norm, packed, rows_of
 from padwise.runtime.kernels.matmul import SWIGLU
 from padwise.runtime.kernels.pointwise import RmsNorm, rms_norm_heads, rotate_heads
 from padwise.runtime.kernels.vectors import Floats

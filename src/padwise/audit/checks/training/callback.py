@@ -22,12 +22,11 @@ from padwise.audit.recorder.settings import teaches_preferences, tokenizer_of, t
 from padwise.audit.report.report import Report
 from padwise.audit.report.text import place_of
 from padwise.audit.rules.batch_runner import audit_batches
-from padwise.audit.rules.registry import RULES, require_known
+from padwise.audit.rules.registry import RULES, known_rules
 from padwise.audit.rules.rule import Stage
 from padwise.batching.collator import Task
 from padwise.batching.lengths import require_count
 from padwise.checkpoint.reading import read_checkpoint
-from padwise.checkpoint.spec import build_spec
 from padwise.errors import BatchError, PadwiseWarning
 from padwise.sources import TokenizerSource
 from padwise.wording import listed, printable
@@ -62,8 +61,7 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
         tokenizer: TokenizerSource | None = None,
     ) -> None:
         require_count("batches", batches)
-        self.batches, self.task, self.ignore = batches, task, [ignore] if isinstance(ignore, str) else list(ignore)
-        require_known(self.ignore)
+        self.batches, self.task, self.ignore = batches, task, known_rules(ignore)
         self.reports: list[Report] = []
         self._tokenizer = tokenizer
         self._hooks = ExitStack()
@@ -76,7 +74,7 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
         trainer, model = trainer_on_stack(), trained_model(model)
         tokenizer = self._tokenizer or tokenizer_of(trainer) or getattr(processing_class, "tokenizer", processing_class)
         checkpoint = read_checkpoint(model, tokenizer=tokenizer)
-        reference = Reference(checkpoint, build_spec(checkpoint))
+        reference = Reference(checkpoint)
         task = self.task or training_task(reference.spec)
 
         def inputs_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:

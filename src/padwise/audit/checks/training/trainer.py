@@ -17,11 +17,10 @@ from padwise.audit.measure.reference.reference import Reference
 from padwise.audit.recorder.calls import core_of
 from padwise.audit.recorder.settings import tokenizer_of, trains_on_samples
 from padwise.audit.report.report import Report
-from padwise.audit.rules.registry import require_known
+from padwise.audit.rules.registry import known_rules
 from padwise.batching.lengths import require_count
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.checkpoint.reading import read_checkpoint
-from padwise.checkpoint.spec import build_spec
 from padwise.errors import PadwiseError
 from padwise.sources import TokenizerSource
 from padwise.transformers_compat import uses_gradient_checkpointing
@@ -41,8 +40,7 @@ def check_trainer(
         tokenizer: A hub id, a path or a loaded tokenizer. By default the trainer's, or its collator's, or else the one
             beside the model's files.
     """
-    ignore = [ignore] if isinstance(ignore, str) else ignore
-    require_known(ignore)
+    ignore = known_rules(ignore)
     require_count("batches", batches)
     if not isinstance(trainer, Trainer):
         raise PadwiseError(
@@ -51,7 +49,7 @@ def check_trainer(
     if not any(isinstance(module, PreTrainedModel) for module in trainer.model.modules()):
         raise PadwiseError("The trainer's model holds no transformers model. Give one of its batches to check_batch.")
     checkpoint = read_checkpoint(model := _as_trained(trainer), tokenizer=tokenizer or tokenizer_of(trainer))
-    reference = Reference(checkpoint, build_spec(checkpoint))
+    reference = Reference(checkpoint)
     task = "generate" if trains_on_samples(trainer) else training_task(reference.spec)
     parsed = [read_batch(batch, reference, task, is_sampled=False) for batch in first_batches(trainer, batches)]
     if not parsed:

@@ -13,17 +13,7 @@ from torch import Tensor
 from padwise.audit.measure.batch.examined import AloneResult
 from padwise.audit.measure.batch.execution import Execution
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch
-from padwise.batch_keys import (
-    DECODER_INPUTS,
-    IGNORE_INDEX,
-    LOSS_OPTIONS,
-    PER_TOKEN,
-    SEQUENCE_LENGTHS,
-    SEQUENCE_TARGETS,
-    TOKEN_LAYOUT,
-    TOKEN_NOTES,
-    TOKEN_TARGETS,
-)
+from padwise.batch_keys import DECODER_INPUTS, IGNORE_INDEX, NOT_FOR_THE_MODEL, PER_TOKEN, TOKEN_LAYOUT
 from padwise.batching.alone import Gap, on_device
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.loaded.stand_in import without_dropout
@@ -32,15 +22,13 @@ from padwise.errors import BatchError, PadwiseError, first_line
 from padwise.runtime.models import load_weights
 
 _MOST_TO_COPY = 2**30  # parameters, for a float32 copy on the CPU
-_NOT_INPUTS = (*TOKEN_TARGETS, *SEQUENCE_TARGETS, *LOSS_OPTIONS, *SEQUENCE_LENGTHS, *TOKEN_NOTES)
 
 
 def run_alone(given: Mapping[str, Any], batch: ParsedBatch, checkpoint: Checkpoint, spec: TokenSpec) -> AloneResult:
     if batch.has_media:
         raise PadwiseError("run=True cannot part a batch's images or sound by sequence. Check it without run.")
     with _model(checkpoint, spec) as model, torch.no_grad():
-        inputs = {key: _as_array(value) for key, value in given.items() if _is_input(key, value)}
-        inputs = on_device(inputs, model.device)
+        inputs = on_device({key: value for key, value in given.items() if _is_input(key, value)}, model.device)
         inputs |= {key: value[None] for key, value in inputs.items() if key in PER_TOKEN and np.ndim(value) == 1}
         if Execution.of(checkpoint.model).is_checkpointing and spec.architecture.kind == "decoder":
             inputs["use_cache"] = False
@@ -93,14 +81,10 @@ def _is_input(key: str, value: Any) -> bool:
     """Say whether the model takes this value. A collator may pass other columns through, such as each row's text."""
     if isinstance(value, list | tuple | np.ndarray):
         try:
-            return key not in _NOT_INPUTS and np.asarray(value).dtype.kind in "biuf"
+            return key not in NOT_FOR_THE_MODEL and np.asarray(value).dtype.kind in "biuf"
         except ValueError:  # rows of unequal lengths
             return False
-    return key not in _NOT_INPUTS and value is not None
-
-
-def _as_array(value: Any) -> Any:
-    return np.asarray(value) if isinstance(value, list | tuple) else value
+    return key not in NOT_FOR_THE_MODEL and value is not None
 
 
 def _as_generate_would(inputs: dict[str, Any], spec: TokenSpec) -> dict[str, Any]:

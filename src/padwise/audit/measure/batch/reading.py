@@ -12,22 +12,13 @@ from padwise.audit.measure.reference.reference import Reference
 from padwise.audit.measure.reference.roles import RoleIds
 from padwise.audit.recorder.calls import has_labels
 from padwise.audit.recorder.masks import FLAGS, is_pairwise, pairwise_flags
-from padwise.batch_keys import (
-    ANSWER_SPAN,
-    DECODER_INPUTS,
-    IGNORE_INDEX,
-    LOSS_MASKS,
-    MEDIA_FEATURES,
-    MEDIA_SHAPES,
-    TOKEN_TYPES,
-)
+from padwise.batch_keys import IGNORE_INDEX, LOSS_MASKS, MEDIA_FEATURES, OTHER_ARRAYS
 from padwise.batching.collator import Task
 from padwise.checkpoint.heads import Head
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import PadwiseError
 from padwise.records.unpacking import Flags
 
-_OTHER_ARRAYS = (*TOKEN_TYPES, *DECODER_INPUTS, *ANSWER_SPAN, *MEDIA_SHAPES)
 _SHORTEST_SAMPLE = 8  # tokens. Shorter answers of one length are more likely the names of classes
 
 
@@ -84,7 +75,7 @@ def read_batch(
         task,
         reference.roles,
         shifts,
-        {key: values for key in _OTHER_ARRAYS if (values := _rows(batch, key)) is not None},
+        {key: values for key in OTHER_ARRAYS if (values := _rows(batch, key)) is not None},
         any(batch.get(key) is not None for key in MEDIA_FEATURES),
         absent,
         sees_next=sees_next,

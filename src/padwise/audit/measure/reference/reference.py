@@ -9,17 +9,17 @@ from padwise.audit.measure.reference.documents import DocumentReference
 from padwise.audit.measure.reference.frames import FrameReference
 from padwise.audit.measure.reference.roles import RoleIds
 from padwise.checkpoint.architecture import shifts_labels
-from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.checkpoint import Checkpoint
-from padwise.checkpoint.spec import TokenSpec
+from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.errors import TemplateError
 
 
 class Reference:
     """All that is learned of one model, for any number of batches."""
 
-    def __init__(self, checkpoint: Checkpoint, spec: TokenSpec) -> None:
-        self.checkpoint, self.spec, self.roles = checkpoint, spec, RoleIds.of(checkpoint, spec)
+    def __init__(self, checkpoint: Checkpoint, spec: TokenSpec | None = None) -> None:
+        self.checkpoint, self.spec = checkpoint, spec or build_spec(checkpoint)
+        self.roles = RoleIds.of(checkpoint, self.spec)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Reference, (self.checkpoint, self.spec)
@@ -43,8 +43,8 @@ class Reference:
 
     @cached_property
     def chats(self) -> ChatReference | None:
-        chat = self.checkpoint.chat
-        return ChatReference(self.checkpoint, self.spec, chat, self.roles) if isinstance(chat, ChatFormat) else None
+        chat = self.checkpoint.chat_format
+        return ChatReference(self.checkpoint, self.spec, chat, self.roles) if chat else None
 
     @cached_property
     def documents(self) -> DocumentReference:

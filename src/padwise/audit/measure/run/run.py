@@ -55,7 +55,7 @@ def run_model(checkpoint: Checkpoint, spec: TokenSpec, records: Sequence[Record]
         return Run.without(reason)
     checkpoint.require_runnable()
     architecture = spec.architecture
-    can_reply = architecture.kind == "decoder" and architecture.generates and checkpoint.backend is not None
+    can_reply = architecture.is_causal_lm and checkpoint.backend is not None
     replies, is_from_data = choose_replies(checkpoint, spec, records) if can_reply else ([], False)
     is_merge, base_obstacle = (release.is_merge, _obstacle_in_base(release.base)) if release else (False, "")
     rows = min(filter(None, [2**31, spec.embedding_rows, release.base_spec.embedding_rows if release else None]))
@@ -122,7 +122,7 @@ def _run_base(release: Release, task: Task, replies: Sequence[EncodedReply]) -> 
     base, spec = release.base, release.base_spec
     ids = {each for reply in replies for each in reply.ids}
     has_tokens = all(i < (spec.embedding_rows or 0) and base.text_of(i) == release.model.text_of(i) for i in ids)
-    can_reply = replies and has_tokens and spec.architecture.kind == "decoder" and spec.architecture.generates
+    can_reply = replies and has_tokens and spec.architecture.is_causal_lm
     with float32_model(base, spec.architecture) as model, quiet_transformers():
         logprob = measure_stopping(model, base, spec, replies, is_from_data=False).logprob if can_reply else None
         return _scored(model, base, spec, task), logprob

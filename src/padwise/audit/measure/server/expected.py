@@ -37,8 +37,8 @@ class TrainingView:
         self._backend = self.encoder.pipeline.backend
         self._other_days: list[ChatRenderer] = []
         self._prints_time = False
-        template, chat = checkpoint.template, checkpoint.chat
-        if template and isinstance(chat, ChatFormat) and "strftime_now" in template.whole_text:
+        template, chat = checkpoint.template, checkpoint.chat_format
+        if template and chat and "strftime_now" in template.whole_text:
             self._allow_for_clocks(template, chat)
 
     def readings(self, prompt: Prompt) -> list[Expected]:

@@ -9,7 +9,6 @@ from padwise.audit.measure.server.connection import Refusal
 from padwise.audit.measure.server.differences import means_the_same
 from padwise.audit.measure.server.expected import TrainingView
 from padwise.audit.measure.server.ollama import Ollama
-from padwise.checkpoint.chat.format import ChatFormat
 
 MAX_TOKENS = 48
 
@@ -76,8 +75,8 @@ def observe_stopping(view: TrainingView, client: Client) -> ServerStopping:
 
 def _endings(view: TrainingView) -> list[tuple[str, ...]]:
     """List, for a reply and for a tool call, the tokens at any one of which generation may stop."""
-    chat = view.checkpoint.chat
-    if isinstance(chat, ChatFormat) and (endings := chat.unstopped(lambda _: False)):
+    chat = view.checkpoint.chat_format
+    if chat and (endings := chat.unstopped(lambda _: False)):
         return [ending.closing for ending in endings]
     return [(view.spec.eos.token,)] if view.spec.eos else []
 

@@ -10,7 +10,6 @@ from padwise.audit.measure.release.tensors import lacks_adapter_weights
 from padwise.audit.measure.run.run import NOT_APPLICABLE
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import NO_DATA, Needs, Subject
-from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.checkpoint import (
     NO_BASE,
     NO_VOCABULARY,
@@ -86,8 +85,8 @@ def incomplete_check(subject: Subject) -> Iterator[Problem]:
     elif not isinstance(scan, str) and 0 < scan.rows == scan.bad.rows:  # reading refuses data with no rows
         message = "The data was not scanned: none of its rows can be read and rendered."
         yield Problem(message, "Give rows that this model takes.", unchecked="the data")
-    can_reply = subject.spec.architecture.kind == "decoder" and subject.spec.architecture.generates
-    if subject.run.stopping == NOT_APPLICABLE and can_reply and isinstance(checkpoint.chat, ChatFormat):
+    can_reply = subject.spec.architecture.is_causal_lm
+    if subject.run.stopping == NOT_APPLICABLE and can_reply and checkpoint.chat_format:
         yield Problem(
             "Stopping was not measured: no reply ends in a stop token that has an embedding row, within the context.",
             "Mend the findings on the template and the stop ids, or give DATA with short replies.",

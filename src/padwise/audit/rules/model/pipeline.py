@@ -10,7 +10,6 @@ from padwise.audit.rules.model.markers import adding_markers, missing_markers
 from padwise.audit.rules.model.post_processor import framing_with, with_real_ids
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Needs, Subject
-from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.checkpoint import ROLES
 from padwise.checkpoint.files import TOKENIZER_CONFIG, TOKENIZER_JSON
 from padwise.checkpoint.vocabulary import read_sentencepiece, steps_of
@@ -199,10 +198,10 @@ def loaders_disagree(subject: Subject) -> Iterator[Problem]:
 
 def _beside_special_tokens(subject: Subject) -> dict[str, Severity]:
     """Make texts with special tokens in them. Only tokenizer.json can match those: SentencePiece's library cannot."""
-    saved, chat, end = subject.saved_tokenizer, subject.checkpoint.chat, subject.spec.eos or subject.spec.sep
+    saved, chat, end = subject.saved_tokenizer, subject.checkpoint.chat_format, subject.spec.eos or subject.spec.sep
     assert saved is not None
     samples: dict[str, Severity] = {}
-    if isinstance(chat, ChatFormat) and all(saved.token_to_id(each.token) == each.id for each in subject.spec.markers):
+    if chat and all(saved.token_to_id(each.token) == each.id for each in subject.spec.markers):
         samples[re.sub(r"probe\dtext", "Hi.", chat.sample)] = "warning"
     if end and saved.token_to_id(end.token) == end.id:
         samples |= {f"Yes{end.token}No": "warning", f"Hi.{end.token}": "warning", f"Yes {end.token} No": "note"}

@@ -19,7 +19,6 @@ from padwise.audit.report.report import Report
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.files import TOKENIZER_CONFIG, TOKENIZER_JSON
 from padwise.checkpoint.reading import read_checkpoint
-from padwise.checkpoint.spec import build_spec
 
 
 def check_records(
@@ -29,7 +28,7 @@ def check_records(
     records = {folder: record for folder, record in records.items() if record["trained"]} or records
     folder, first = next(iter(records.items()))
     checkpoint = _checkpoint(folder / MODEL, tokenizer, first["origin"])
-    reference = Reference(checkpoint, build_spec(checkpoint))
+    reference = Reference(checkpoint)
     batches = list(_batches(records.values(), reference, has_failed))
     frozen = {name: FrozenRows(ids, np.load(folder / f"{name}.npy")) for name, ids in first.get("frozen", {}).items()}
     settings = TrainerSettings(**first["settings"] or {})

@@ -11,7 +11,7 @@ from padwise.audit.checks.training.dry_run.checking import check_records
 from padwise.audit.checks.training.dry_run.process import record
 from padwise.audit.recorder.notes import RECORD
 from padwise.audit.report.report import Report
-from padwise.audit.rules.registry import require_known
+from padwise.audit.rules.registry import known_rules
 from padwise.checkpoint.reading import read_checkpoint
 from padwise.errors import PadwiseError
 from padwise.wording import listed
@@ -25,7 +25,7 @@ def dry_run(
     allowed_hosts: Collection[str] = (),
 ) -> Report:
     """Run and check a command. If it fails or trains on no batch, raise `PadwiseError` with any errors seen so far."""
-    require_known(ignore)
+    known_rules(ignore)
     if tokenizer:
         read_checkpoint(tokenizer).require_backend()
     with TemporaryDirectory(prefix="padwise-") as name:
