@@ -1,7 +1,7 @@
 """The errors that a user can cause. Each message gives the cause, the place and the remedy."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 
@@ -90,3 +90,9 @@ def require_torch() -> None:
         import_module("torch")
     except ImportError as error:
         raise missing_extra("torch", "Running the model") from error
+
+
+def require_list(given: object, noun: str) -> None:
+    """Refuse a single text or row, whose characters or keys would otherwise be taken for the inputs."""
+    if isinstance(given, str | Mapping):
+        raise PadwiseError(f"{noun}s is a list. Put a single {noun} in one: [{noun}].")

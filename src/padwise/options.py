@@ -3,10 +3,12 @@
 import inspect
 import os
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, TypedDict, TypeVar, cast, get_args
 
 from padwise.sources import TokenizerSource
+
+AllowControl = Collection[str] | str | bool | None
 
 
 class ModelOptions(TypedDict, total=False):
@@ -18,6 +20,16 @@ class ModelOptions(TypedDict, total=False):
     ]
     revision: Annotated[str | None, "The branch, tag or commit of a hub model."]
     trust_remote_code: Annotated[bool, "Run Python code that comes with the model. Without this, none runs."]
+
+
+class TextOptions(ModelOptions, total=False):
+    """How to read a model, and what text for it may spell."""
+
+    allow_control: Annotated[
+        AllowControl,
+        'Control tokens that content may write by spelling them, or "all" for text that is already rendered. '
+        "By default such text is encoded as ordinary text.",
+    ]
 
 
 class ColumnOptions(TypedDict, total=False):
@@ -50,14 +62,15 @@ class FileOptions(TypedDict, total=False):
     documents: Annotated[bool, "Read each text file as one row, and not as a row for each line."]
 
 
-class EncodingOptions(ColumnOptions, ModelOptions):
+class EncodingOptions(ColumnOptions, TextOptions):
     """What `SafeTokenizer` takes."""
 
 
-class CheckOptions(ColumnOptions, FileOptions, ModelOptions):
+class CheckOptions(ColumnOptions, FileOptions, TextOptions):
     """What `check` takes."""
 
 
+_Group = TypeVar("_Group")
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
 
 
@@ -75,16 +88,12 @@ def with_options(function: _Callable) -> _Callable:
 def spell_out(function: Any, kinds: Mapping[str, Any]) -> None:
     """Put keyword parameters in the place of a function's last, `**options`. A switch is off, and any other is None."""
     signature = inspect.signature(function)
-    added = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=_default(kind), annotation=kind)
-        for name, kind in kinds.items()
-    ]
+    added = []
+    for name, kind in kinds.items():
+        default = False if getattr(kind, "__origin__", kind) is bool else None  # `Annotated` keeps its type there
+        added.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind))
     function.__signature__ = signature.replace(parameters=[*list(signature.parameters.values())[:-1], *added])
     function.__annotations__ |= kinds
-
-
-def _default(kind: Any) -> bool | None:
-    return False if bool in (kind, *get_args(kind)[:1]) else None
 
 
 def require_among(options: Mapping[str, Any], group: type) -> None:
@@ -93,7 +102,6 @@ def require_among(options: Mapping[str, Any], group: type) -> None:
         raise TypeError(f"got an unexpected keyword argument {name!r}")
 
 
-def split_options(options: Mapping[str, Any]) -> tuple[ModelOptions, dict[str, Any]]:
-    """Part the options on the model from all the others."""
-    of_model = {name: value for name, value in options.items() if name in ModelOptions.__annotations__}
-    return cast(ModelOptions, of_model), {name: value for name, value in options.items() if name not in of_model}
+def select(options: Mapping[str, Any], group: type[_Group]) -> _Group:
+    """Pick the options that belong to one group."""
+    return cast(_Group, {name: value for name, value in options.items() if name in group.__annotations__})

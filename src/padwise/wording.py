@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from difflib import get_close_matches
 
 
 def count(number: int, noun: str) -> str:
@@ -44,3 +45,7 @@ def printable_lines(text: str) -> str:
 def without_commands(line: str) -> str:
     """Escape a line so that a CI runner, which reads the log, does not take it for a command."""
     return re.sub(r"^(\s*:)(?=:)|(##)(?=\[)", r"\g<0>\\", line)
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    return "".join(f" Did you mean {match}?" for match in get_close_matches(word, sorted(known), n=1))

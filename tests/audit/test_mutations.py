@@ -12,7 +12,7 @@ from tiny import chat, random_model
 from trl_templates import SYSTEM, TEMPLATES, write_llama
 
 from padwise import Collator, SafeTokenizer, check_batch
-from padwise.audit.measure.batch.execution import Execution
+from padwise.audit.measure.batch.examined import Execution
 from padwise.audit.measure.batch.reading import read_batch
 from padwise.audit.measure.reference.reference import Reference
 from padwise.audit.rules.batch_runner import audit_batches

@@ -1,7 +1,6 @@
 """Fetch a model's files from the Hugging Face Hub: the small ones, and its weights only when they are asked for."""
 
 import glob
-import re
 from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
@@ -19,8 +18,8 @@ from huggingface_hub import (
 from huggingface_hub.utils.tqdm import tqdm
 
 from padwise.errors import ModelError, first_line
+from padwise.locations.remote import HUB_ID
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _CONFIGS = ["config.json", "adapter_config.json"]
 # No other file stands in for one of these, as tokenizer.json does for vocab.json and merges.txt.
 _NEEDED_FILES = [
@@ -65,7 +64,7 @@ def fetch_small_files(name: str, revision: str | None, *, with_code: bool, subfo
 
     A snapshot is a folder that is named for its commit.
     """
-    if not _HUB_ID.fullmatch(name) or name.endswith((".json", ".model", ".gguf")):
+    if not HUB_ID.fullmatch(name) or name.endswith((".json", ".model", ".gguf")):
         raise ModelError(f"{name}: no such file or folder. Give a model's folder, or a hub id such as owner/name.")
     prefix = f"{glob.escape(subfolder)}/" if subfolder else ""
     wanted = [*_SMALL_FILES, "*.py"] if with_code else _SMALL_FILES
@@ -134,7 +133,7 @@ def is_small_file(file: str) -> bool:
 
 def cached_snapshots(name: str) -> list[Path]:
     """List a folder for each commit of a hub model of which the cache holds any file."""
-    if not _HUB_ID.fullmatch(name):
+    if not HUB_ID.fullmatch(name):
         return []
     return sorted(Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}").glob("snapshots/*"))
 

@@ -2,7 +2,10 @@
 
 from padwise.checkpoint.chat.format import Ending
 from padwise.checkpoint.checkpoint import Checkpoint
-from padwise.checkpoint.settings import Setting, generation_setting, ids_in
+from padwise.checkpoint.gguf.spellings import llama_cpp_stop_ids
+from padwise.checkpoint.settings import Setting, config_setting, generation_setting, ids_in
+
+AS_GGUF = "a GGUF file made from it"
 
 
 def stop_setting(checkpoint: Checkpoint) -> Setting | None:
@@ -52,3 +55,18 @@ def tokenizer_eos(checkpoint: Checkpoint) -> tuple[int, ...]:
     text = checkpoint.role_texts.get("eos")
     token_id = None if text is None else checkpoint.id_of(text)
     return () if token_id is None else (token_id,)
+
+
+def stop_ids_by_runtime(checkpoint: Checkpoint) -> dict[str, set[int]]:
+    """Return each runtime's stop ids for a folder. llama.cpp takes the tokenizer's EOS, not the generation config."""
+    generation, eos = set(configured_stop_ids(checkpoint)), tokenizer_eos(checkpoint)
+    in_config = ids_in(config_setting(checkpoint, "eos_token_id"))
+    converted = eos or (in_config if len(in_config) == 1 else ())  # it passes over a list
+    keys = {"eos": converted[0]} if converted else {}
+    spelled = {text: token.id for text, token in checkpoint.added_tokens.items()}
+    return {
+        "transformers": generation,
+        "vLLM": generation | set(eos),
+        "SGLang": generation | {*eos, *in_config},
+        AS_GGUF: set(llama_cpp_stop_ids(spelled, keys, "")),
+    }

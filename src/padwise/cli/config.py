@@ -2,16 +2,15 @@
 
 import glob
 import os
-import re
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from padwise.errors import PadwiseError
-from padwise.locations.remote import is_uri
+from padwise.locations.remote import HUB_ID, is_uri
+from padwise.wording import did_you_mean
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -21,7 +20,6 @@ else:
 FILE_NAME = "pyproject.toml"
 PER_FILE_IGNORES = "per-file-ignores"
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _OF_A_MODEL = ("config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json")
 
 
@@ -60,7 +58,7 @@ class Config:
         """Rewrite a path in this config so that it starts from the current folder."""
         first = value.partition("/")[0]
         is_on_disk = any(os.path.lexists(folder / first) for folder in (self.path.parent, Path.cwd()))
-        if is_uri(value) or (may_be_hub_id and _HUB_ID.fullmatch(value) and not is_on_disk):
+        if is_uri(value) or (may_be_hub_id and HUB_ID.fullmatch(value) and not is_on_disk):
             return value
         path = _shown(self.path.parent / Path(value).expanduser())
         return f"./{path}" if path.startswith("-") else path  # which would be read as a flag
@@ -79,10 +77,6 @@ class Config:
             if key not in known:
                 guess = did_you_mean(key, {*known, *more} - {key})
                 raise self.error(f"[{table}] has no setting {key!r}.{guess} Its keys are the options in --help.")
-
-
-def did_you_mean(word: str, known: Iterable[str]) -> str:
-    return "".join(f" Did you mean {match}?" for match in get_close_matches(word, sorted(known), n=1))
 
 
 def named_config(name: str) -> Config:

@@ -11,11 +11,12 @@ from typer import BadParameter, Option, Typer
 from typer.core import TyperCommand
 from typer.main import get_command
 
-from padwise.cli.config import PER_FILE_IGNORES, Config, did_you_mean, found_configs, named_config
+from padwise.cli.config import PER_FILE_IGNORES, Config, found_configs, named_config
 from padwise.cli.libraries import allow_torch_for
 from padwise.cli.options import say
 from padwise.errors import PadwiseError
 from padwise.locations.remote import is_uri
+from padwise.wording import did_you_mean
 
 # typer took these classes from click, and now has private ones.
 Parameter: TypeAlias = Any

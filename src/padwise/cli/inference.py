@@ -28,10 +28,6 @@ _FREE |= {"row_settings"}
 _NULL_UNLESS_GIVEN = ("--documents", "--keep")
 
 
-def engine_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    return options.keywords(given, *options.DEVICE, *options.ENCODER)
-
-
 def run(
     kind: "JobKind",
     given: Mapping[str, Any],

@@ -1,5 +1,6 @@
 """The arguments and options that several commands share."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from rich.console import Console
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import padwise
 from padwise.errors import PadwiseError
@@ -32,8 +33,6 @@ Model = Annotated[
     ),
 ]
 WholeModel = Annotated[str, Argument(metavar="MODEL", help="A hub id, or the folder of a model or an adapter.")]
-Base = Annotated[str | None, Option(metavar="MODEL", help="An adapter's base, in place of the one that it names.")]
-NoWeights = Annotated[bool, Option("--no-weights", help="Leave the weights out, as in a checkout without LFS.")]
 Tokenizer = Annotated[str | None, Option(metavar="MODEL", help="Use this tokenizer in place of the model's.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
 OutputFolder = Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to write.")]
@@ -79,6 +78,10 @@ _SHARED = {
     "allow_control": Annotated[
         list[str] | None, Option(metavar="TOKEN", help="A control token that content may spell, or 'all'. Repeatable.")
     ],
+    "base": Annotated[
+        str | None, Option(metavar="MODEL", help="An adapter's base, in place of the one that it names.")
+    ],
+    "no_weights": Annotated[bool, Option("--no-weights", help="Leave the weights out, as in a checkout without LFS.")],
     "revision": Annotated[str | None, Option(metavar="REF", help="A branch, tag or commit of a hub model.")],
     "tokenizer": Tokenizer,
     "chat_template": Annotated[
@@ -100,12 +103,16 @@ _SHARED = {
     "ray": Ray,
     "workers": Workers,
     "overwrite": Overwrite,
+    "ignore": Ignore,
 }
 COLUMNS, FILES = tuple(ColumnOptions.__annotations__), tuple(FileOptions.__annotations__)
 MODEL = tuple(ModelOptions.__annotations__)
 ENCODER = ("no_template", "allow_control")
-DEVICE = ("device", "dtype")
+_NEGATED = {"use_template": "no_template", "weights": "no_weights"}  # each keyword, and the flag that turns it off
+AUDIT = ("base", "no_weights", "ignore")
+ENGINE = ("device", "dtype", "use_template", "allow_control")  # as the library names them
 
+_Result = TypeVar("_Result")
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
 
@@ -120,15 +127,18 @@ def taking(*names: str) -> Callable[[_Command], _Command]:
 
 
 def keywords(given: Mapping[str, Any], *names: str) -> dict[str, Any]:
-    """Pick those of the named options that a command has, as the library takes them."""
-    picked = {name: given[name] for name in names if name in given}
-    if "no_template" in picked:
-        picked["use_template"] = not picked.pop("no_template")
-    return picked
+    """Pick the named options that a command was given, as the library takes them. A list that is empty is left out."""
+    picked = {name: given[name] for name in names if given.get(name) not in (None, (), [])}
+    return picked | {name: not given[flag] for name, flag in _NEGATED.items() if name in names and flag in given}
+
+
+def call(function: Callable[..., _Result], context: Context, **others: Any) -> _Result:
+    """Call a function of the library with each of the command's options that it takes, and with `others`."""
+    return function(**keywords(context.params, *inspect.signature(function).parameters) | others)
 
 
 def read_options(given: Mapping[str, Any]) -> ReadOptions:
-    return replace(ReadOptions.of(**keywords(given, *COLUMNS, *FILES)), refuses_unread_prompts=True)
+    return replace(ReadOptions.of(given), refuses_unread_prompts=True)
 
 
 def model_parts(model: str, given: Mapping[str, Any]) -> list[str | None]:

@@ -27,7 +27,7 @@ from padwise.editing.gguf.draft import GgufDraft
 from padwise.editing.source import files_under, inputs_of, require_files, require_whole
 from padwise.encoding.sample_texts import SAMPLES
 from padwise.errors import PadwiseError
-from padwise.options import ModelOptions, with_options
+from padwise.options import ModelOptions, require_among, with_options
 from padwise.records.outputs.file import atomic_file, check_target
 from padwise.records.outputs.folder import atomic_folder, check_folder_target
 
@@ -90,6 +90,7 @@ def fix(
         ignore: Names of rules whose findings are left alone. "missing-pad:old/*" names one for some files.
         overwrite: Replace `output` if it exists, with all that is in it.
     """
+    require_among(options, ModelOptions)
     ignore = known_rules(ignore)
     require_files(model, options.get("tokenizer"))
     source, original = read_with_original(model, against, base, options)

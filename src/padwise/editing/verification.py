@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from padwise.audit.measure.release.loss import Task, run_task
+from padwise.audit.measure.release.loss import LossTask, run_task
 from padwise.batching.alone import Gap
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.heads import Head
@@ -53,7 +53,9 @@ def _outputs(checkpoint: Checkpoint, texts: list[list[int]]) -> tuple[Tensor, bo
     head = head if auto_class(checkpoint, spec.architecture, head) else Head.UNSTATED
     model, missing = load_weights(checkpoint, spec.architecture, head, torch.float32)
     if missing or head is Head.UNSTATED:
-        task = Task("hidden states", tuple(map(Example, texts)), is_from_data=False, is_imitated=False, mask_id=None)
+        task = LossTask(
+            "hidden states", tuple(map(Example, texts)), is_from_data=False, is_imitated=False, mask_id=None
+        )
         return torch.from_numpy(run_task(model, checkpoint, task)), False
     rows = (torch.tensor([text]) for text in texts)
     logits = [model(input_ids=ids, **({"labels": ids} if spec.decoder_start else {})).logits[0] for ids in rows]

@@ -8,8 +8,7 @@ from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.annotated_text import AnnotatedText, Span
 from padwise.errors import PadwiseError
-
-AllowControl = Collection[str] | str | bool | None
+from padwise.options import AllowControl
 
 
 class ControlTokens:

@@ -11,7 +11,7 @@ from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.annotated_text import AnnotatedText
 from padwise.encoding.chat.renderer import ChatRenderer, chat_renderer
-from padwise.encoding.control import AllowControl, ControlTokens
+from padwise.encoding.control import ControlTokens
 from padwise.encoding.example import Example
 from padwise.encoding.frame import Frame, cut_to_fit
 from padwise.encoding.tokenizing.pipeline import Pipeline
@@ -19,6 +19,7 @@ from padwise.encoding.tokenizing.tokens import MANY_TOKENS, Tokens
 from padwise.errors import PadwiseError, RecordError, TemplateError
 from padwise.messages.message import require_unscaled
 from padwise.messages.values import TOO_DEEP
+from padwise.options import AllowControl
 from padwise.records.formats.streams import TOO_LONG
 from padwise.records.record import MAX_ROW_CHARACTERS, Chat, Exchange, Single, Text, Tokenized
 
@@ -93,6 +94,9 @@ class RecordEncoder:
         if skipped := count_skipped_turns(plans):
             numbers = [f"{number} drawn, without those of {skipped:,} late turns".lstrip() for number in numbers]
         return [(", ".join(filter(None, (name, number))), plan) for number, plan in zip(numbers, plans, strict=True)]
+
+    def example(self, plan: Plan, limit: int | None = None) -> Example:
+        return self.assemble(plan, self.tokenize([plan])[0], limit)
 
     def tokenize(self, plans: Sequence[Plan]) -> list[list[Tokens]]:
         tokens = iter(self.pipeline.tokenize([annotated for plan in plans for annotated in plan.texts]))

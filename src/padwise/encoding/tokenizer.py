@@ -12,7 +12,6 @@ from padwise.batch_keys import IGNORE_INDEX
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.encoding.chat.losses import EARLIER_REASONING
-from padwise.encoding.control import AllowControl
 from padwise.encoding.example import Example
 from padwise.encoding.mapping import row_repeater, schema_of_caller
 from padwise.encoding.record_encoder import Plan, RecordEncoder, count_skipped_turns
@@ -21,7 +20,7 @@ from padwise.errors import PadwiseError, PadwiseWarning, RecordError, TemplateEr
 from padwise.messages.media import require_no_media
 from padwise.messages.message import require_unscaled
 from padwise.messages.normaliser import Normaliser
-from padwise.options import EncodingOptions, split_options, with_options
+from padwise.options import EncodingOptions, ModelOptions, require_among, select, with_options
 from padwise.records.columns import Fields, is_header
 from padwise.records.record import Chat, Exchange, Group, Packed, Single, Text, sequences_of, without_other_answers
 from padwise.records.training import training_record
@@ -47,8 +46,6 @@ class SafeTokenizer:
         max_length: The most tokens in an example. By default there is no limit, or with "truncate" the model's context.
         overflow: What becomes of a longer example: "error" raises, and "truncate" cuts it. A cut keeps tokens such as
             [CLS] and [SEP], and gives a cut answer no EOS.
-        allow_control: Control tokens that content may write by spelling them, or "all" for text that is already
-            rendered. By default such text is encoded as ordinary text.
         allow_dropped: Encode a chat with a warning if its template drops a piece of it, such as the tools or the
             reasoning, or garbles a call. By default that raises.
         use_template: Whether a prompt and its answer become a chat, if the model has a template. Otherwise they are
@@ -61,7 +58,6 @@ class SafeTokenizer:
         max_length: int | None = None,
         overflow: Literal["error", "truncate"] = "error",
         *,
-        allow_control: AllowControl = None,
         allow_dropped: bool = False,
         use_template: bool = True,
         **options: Unpack[EncodingOptions],
@@ -69,13 +65,14 @@ class SafeTokenizer:
         require_one_of("overflow", overflow, ("error", "truncate"))
         if max_length is not None and max_length < 1:
             raise PadwiseError(f"max_length must be at least 1, not {max_length}.")
-        model_options, columns = split_options(options)
-        self._fields = Fields.of(**columns)
-        checkpoint = read_checkpoint(model, **model_options)
+        require_among(options, EncodingOptions)
+        self._fields = Fields.of(options)
+        checkpoint = read_checkpoint(model, **select(options, ModelOptions))
         self.spec: TokenSpec = build_spec(checkpoint)
         self.overflow, self._allow_dropped = overflow, allow_dropped
         self.max_length = max_length or (self.spec.context_length if overflow == "truncate" else None)
-        self._encoder = RecordEncoder(checkpoint, self.spec, allow_control=allow_control, use_template=use_template)
+        allowed = options.get("allow_control")
+        self._encoder = RecordEncoder(checkpoint, self.spec, allow_control=allowed, use_template=use_template)
 
     def encode(self, text: str, pair: str | None = None) -> Example:
         """Encode a text or a pair with the special tokens that the tokenizer puts around it, and without labels.

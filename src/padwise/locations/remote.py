@@ -13,6 +13,7 @@ from padwise.locations.choice import format_by_name
 
 _URI = re.compile(r"[a-z][a-z0-9+]+://")
 _HUB = "hf://"
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")  # of a model
 
 
 def is_uri(name: object) -> bool:

@@ -1,14 +1,14 @@
 """Recognise a row's shape from its column names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain, product
-from typing import Literal
+from typing import Any, Literal
 
 from padwise.errors import PadwiseError, RecordError
 from padwise.messages.values import plain_name
-from padwise.options import ColumnOptions, require_among
+from padwise.options import ColumnOptions, select
 
 ShapeName = Literal["tokenized", "preference", "group", "chat", "exchange", "text"]
 
@@ -59,10 +59,9 @@ class Fields:
     extras: tuple[str, ...] = field(default=(), compare=False)  # columns to pass on beside the record
 
     @staticmethod
-    def of(**columns: str | None) -> "Fields":
-        """Take `ColumnOptions`, such as `text_field`."""
-        require_among(columns, ColumnOptions)
-        return Fields(**{name.removesuffix("_field"): column for name, column in columns.items()}, extras=())
+    def of(options: Mapping[str, Any]) -> "Fields":
+        """Take the columns from a caller's keywords, such as `text_field`."""
+        return Fields(**{name.removesuffix("_field"): options[name] for name in select(options, ColumnOptions)})
 
     @property
     def named(self) -> list[str]:

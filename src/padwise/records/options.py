@@ -1,11 +1,12 @@
 """How the user asked for data to be read."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from padwise.errors import PadwiseError
 from padwise.locations.choice import FileChoice
-from padwise.options import FileOptions
+from padwise.options import FileOptions, select
 from padwise.records.columns import Fields
 
 
@@ -18,10 +19,8 @@ class ReadOptions(FileChoice):
     kept: tuple[str, ...] = ()  # columns whose values go with each row, also one that cannot be read
 
     @staticmethod
-    def of(**options: Any) -> "ReadOptions":
-        """Take `FileOptions` and `ColumnOptions`."""
-        of_files = {name: options.pop(name) for name in FileOptions.__annotations__ if name in options}
-        return ReadOptions(**of_files, fields=Fields.of(**options))
+    def of(options: Mapping[str, Any]) -> "ReadOptions":
+        return ReadOptions(**select(options, FileOptions), fields=Fields.of(options))
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -114,3 +114,7 @@ def named_sequences(record: Record) -> list[tuple[str, Single]]:
     if isinstance(record, Preference):
         return [("chosen", record.chosen), ("rejected", record.rejected)]
     return [("rejected" if getattr(record, "is_rejected", False) else "", record)]
+
+
+def is_text_pair(given: Any) -> bool:
+    return isinstance(given, list | tuple) and len(given) == 2 and all(isinstance(each, str) for each in given)

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from padwise.batching.alone import Gap, sample_sequences
 from padwise.checkpoint.loaded.stand_in import keeping_layers
 from padwise.checkpoint.spec import TokenSpec
-from padwise.errors import raise_if_out_of_memory
+from padwise.errors import suppress_unless_out_of_memory
 
 NOT_A_NUMBER = "the model's output is not a number. Run it in float32 or bfloat16, and check its weights"
 LOOKS_AHEAD = "the model sees the tokens that it would score, or how many they are. Give a causal language model"
@@ -45,10 +45,8 @@ def looks_ahead(model: PreTrainedModel, spec: TokenSpec) -> bool:
     """
     start, *endings = (each.tolist() for each in sample_sequences(spec, (2, 6, 9)))
     rows = (torch.tensor([start + ending], device=model.device) for ending in endings)
-    try:
-        with keeping_layers(model):
-            first, second = (model(input_ids=row, use_cache=False).logits[0, : len(start)] for row in rows)
-    except Exception as error:  # the model's own, which scoring will meet and report too
-        raise_if_out_of_memory(error)
-        return False
-    return bool(first.isfinite().all()) and not Gap.between(first, second, model.dtype).is_rounding
+    # If the model's own code fails, scoring will meet that error too, and report it.
+    with suppress_unless_out_of_memory(), keeping_layers(model):
+        first, second = (model(input_ids=row, use_cache=False).logits[0, : len(start)] for row in rows)
+        return bool(first.isfinite().all()) and not Gap.between(first, second, model.dtype).is_rounding
+    return False

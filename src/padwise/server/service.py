@@ -17,9 +17,9 @@ from padwise.checkpoint.heads import Head
 from padwise.checkpoint.sentence_modules import MODULES
 from padwise.checkpoint.settings import generation_setting
 from padwise.checkpoint.spec import build_spec
-from padwise.encoding.control import AllowControl
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import ModelError, PadwiseError
+from padwise.options import AllowControl
 from padwise.records.record import Text
 from padwise.runtime.generation.generator import Generator
 from padwise.runtime.pooling.classifier import Classifier
@@ -35,7 +35,7 @@ _CPU_STEP_TOKENS = 128
 
 
 @dataclass(frozen=True)
-class EngineOptions:
+class ServiceOptions:
     task: ServedTask | None
     pooling: str | None
     max_batch_size: int
@@ -48,7 +48,7 @@ class EngineOptions:
 
 
 class Service:
-    def __init__(self, checkpoint: Checkpoint, name: str, options: EngineOptions, most_characters: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, name: str, options: ServiceOptions, most_characters: int) -> None:
         checkpoint.require_backend()
         self.started, self.metrics, self.tokenizer_info = int(time.time()), Metrics(), _tokenizer_info(checkpoint)
         task = options.task or ("embed" if options.pooling else _usual_task(checkpoint))
@@ -135,7 +135,7 @@ def _no_route_for_entities(checkpoint: Checkpoint) -> ModelError:
     )
 
 
-def _engine(checkpoint: Checkpoint, task: ServedTask, options: EngineOptions) -> Any:
+def _engine(checkpoint: Checkpoint, task: ServedTask, options: ServiceOptions) -> Any:
     shared: dict[str, Any] = {"device": options.device, "dtype": options.dtype, "allow_control": options.allow_control}
     if task == "generate":
         # A newcomer waits for the step that is running. On a CPU, a longer one is no quicker for each token.

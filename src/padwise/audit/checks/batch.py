@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from typing_extensions import Unpack
 
-from padwise.audit.measure.batch.execution import Execution
+from padwise.audit.measure.batch.examined import Execution
 from padwise.audit.measure.batch.reading import read_batch
 from padwise.audit.measure.reference.reference import Reference
 from padwise.audit.report.report import Report
@@ -57,5 +57,5 @@ def check_batch(
 
         checkpoint = checkpoint.with_weights() if checkpoint.model is None else checkpoint
         alone = run_alone(batch, parsed.whole or parsed, checkpoint, reference.spec)
-        audit = audit_batches([parsed], reference, ignore, execution, alone={0: alone})
+        audit = audit_batches([parsed], reference, ignore, execution, alone=alone)
     return Report(checkpoint.name, reference.spec, *audit.outcome, compared=audit.compared)

@@ -34,10 +34,9 @@ from padwise.checkpoint.files import TOKENIZER_CONFIG
 from padwise.checkpoint.pooling import usual_length
 from padwise.checkpoint.reading import ModelSource, read_with_original
 from padwise.checkpoint.spec import build_spec
-from padwise.encoding.control import AllowControl
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import DataError, PadwiseError, RecordError, require_torch
-from padwise.options import CheckOptions, split_options, with_options
+from padwise.options import CheckOptions, ModelOptions, require_among, select, with_options
 from padwise.records.options import ReadOptions
 from padwise.records.source import ShardMapper, open_data, shards_by_file
 from padwise.sources import DataSource
@@ -62,7 +61,6 @@ def check(
     max_length: int | None = None,
     batch_size: int = 8,
     max_lost: float = 0.01,
-    allow_control: AllowControl = None,
     use_template: bool = True,
     progress: bool = False,
     cluster: ShardMapper | None = None,
@@ -94,8 +92,6 @@ def check(
         max_length: The length that you train at. By default the model's context, or sentence-transformers' limit.
         batch_size: The batch size for which the cost of padding is worked out.
         max_lost: The share of the data's characters that may become UNK or be dropped, before that is an error.
-        allow_control: Control tokens that content may write by spelling them, or "all" for text that is already
-            rendered. By default such text is encoded as ordinary text.
         use_template: Whether a prompt and its answer become a chat, if the model has a template. Otherwise they are
             joined as plain text.
         progress: Show a progress bar on standard error.
@@ -106,8 +102,8 @@ def check(
         raise PadwiseError("The batch size and the maximum length must be at least 1.")
     if not 0 <= max_lost <= 1:
         raise PadwiseError(f"max_lost is a share from 0 to 1, such as 0.01 for 1%, not {max_lost}.")
-    model_options, data_options = split_options(options)
-    reading = ReadOptions.of(**data_options)
+    require_among(options, CheckOptions)
+    reading = ReadOptions.of(options)
     rows, source = (None, None) if data is None else open_data(data, reading)
     if cluster and rows and not source:
         raise DataError("A cluster reads files, and these rows are in memory. Save them where it can read them.")
@@ -116,7 +112,7 @@ def check(
     if run:
         require_torch()
 
-    checkpoint, original = read_with_original(model, against, base, model_options)
+    checkpoint, original = read_with_original(model, against, base, select(options, ModelOptions))
     checkpoint = _with_or_without_weights(checkpoint, run, weights)
     if original:
         original = _with_or_without_weights(original, run, weights)
@@ -136,7 +132,7 @@ def check(
             checkpoint.require_backend()
         scan = checkpoint.backend_problem
     elif rows is not None:
-        encoder = RecordEncoder(checkpoint, spec, allow_control=allow_control, use_template=use_template)
+        encoder = RecordEncoder(checkpoint, spec, allow_control=options.get("allow_control"), use_template=use_template)
         limit = max_length or usual_length(checkpoint) or spec.context_length
         scanner = Scanner(encoder, limit)
         auditing = AuditingScanner(scanner, Reference(checkpoint, spec), ignore, max_length, FileIgnores.of(ignore))

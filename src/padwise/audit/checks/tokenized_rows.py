@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from padwise.audit.finding import Location
 from padwise.audit.ignores import FileIgnores
-from padwise.audit.measure.batch.execution import Execution
+from padwise.audit.measure.batch.examined import Execution
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch
 from padwise.audit.measure.batch.reading import read_batch, training_task
 from padwise.audit.measure.data.scan import ShardScan

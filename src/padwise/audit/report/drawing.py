@@ -9,10 +9,10 @@ from padwise.batching.collator import Collator, Task
 from padwise.batching.padding import Side
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import build_spec
-from padwise.encoding.control import AllowControl
 from padwise.encoding.example import Example
 from padwise.encoding.record_encoder import Plan, RecordEncoder
 from padwise.errors import RecordError
+from padwise.options import AllowControl
 from padwise.records.record import Single
 from padwise.terminal import MAX_WIDTH, cell, heading
 from padwise.wording import count

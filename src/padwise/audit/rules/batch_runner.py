@@ -1,7 +1,7 @@
 """Apply the batch rules to several batches, and make one finding of each fault that they share."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
@@ -9,8 +9,7 @@ from typing import NamedTuple
 from padwise.audit.finding import Finding, Location, Severity, Skipped
 from padwise.audit.measure.batch.compared import Compared
 from padwise.audit.measure.batch.comparison import BatchComparison, compare_batches
-from padwise.audit.measure.batch.examined import AloneResult, ExaminedBatch
-from padwise.audit.measure.batch.execution import Execution
+from padwise.audit.measure.batch.examined import AloneResult, ExaminedBatch, Execution
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch
 from padwise.audit.measure.batch.places import Places
 from padwise.audit.measure.evidence import MAX_LOCATIONS, Evidence
@@ -76,19 +75,19 @@ def audit_batches(
     *,
     max_length: int | None = None,
     knows_endings: bool = False,
-    alone: Mapping[int, AloneResult] | None = None,
+    alone: AloneResult | None = None,
     locate: Locate | None = None,
 ) -> BatchAudit:
-    """Apply the batch rules. `alone` has run results by batch index; see `compare_batches` for the other options."""
+    """Apply the batch rules. `alone` is for a single batch that was run. `compare_batches` explains the others."""
     obstacle = reference.problem or ("" if any(batch.sequences for batch in batches) else "the rows hold only pads")
     comparison = None if obstacle else compare_batches(batches, reference, max_length, knows_endings=knows_endings)
-    audit, alone = BatchAudit(compared=_compared(batches, reference, comparison)), alone or {}
+    audit = BatchAudit(compared=_compared(batches, reference, comparison))
     audit.has_endings = bool(comparison and comparison.has_endings)
-    audit.compared.run_alone = sum(each.sequences for each in alone.values())
+    audit.compared.run_alone = alone.sequences if alone else 0
     locate = locate or partial(_in_batch, is_numbered=len(batches) > 1)
     for index, batch in enumerate(batches):
         differences = comparison.differences[index] if comparison else obstacle
-        examined = ExaminedBatch(batch, execution, differences, audit.has_endings, alone.get(index))
+        examined = ExaminedBatch(batch, execution, differences, audit.has_endings, alone)
         lacks = Needs.COLLATED_BATCH if batch.is_from_file else Needs.NOTHING
         subject = Subject(reference.checkpoint, reference.spec, examined_batch=examined, lacks=lacks)
         for fault, places in _faults(subject, ignore, audit.skipped):

@@ -1,7 +1,6 @@
 """Every rule, in the order in which the manual lists them."""
 
 from collections.abc import Collection
-from difflib import get_close_matches
 
 from padwise.audit.ignores import FileIgnores
 from padwise.audit.rules import run, server, training
@@ -14,6 +13,7 @@ from padwise.audit.rules.release import settings, tokens
 from padwise.audit.rules.release import weights as release_weights
 from padwise.audit.rules.rule import Rule
 from padwise.errors import PadwiseError
+from padwise.wording import did_you_mean
 
 _MODULES = (
     *(files, ids, pad, chat, stops, template, pipeline, pooling, gguf, weights, adapter),
@@ -31,6 +31,5 @@ def known_rules(given: Collection[str]) -> list[str]:
     FileIgnores.of(entries := [given] if isinstance(given, str) else list(given))
     known = {rule.name for rule in RULES}
     for name in sorted({entry.partition(":")[0] for entry in entries} - known):
-        guess = "".join(f" Did you mean {match}?" for match in get_close_matches(name, known, n=1))
-        raise PadwiseError(f"There is no rule {name!r}.{guess} `padwise rules` lists them.")
+        raise PadwiseError(f"There is no rule {name!r}.{did_you_mean(name, known)} `padwise rules` lists them.")
     return entries

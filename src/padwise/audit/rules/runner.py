@@ -26,7 +26,7 @@ def run_rules(
     results: list[_Result] = []
     skipped: list[Skipped] = []
     for rule in RULES:
-        if rule.stage not in stages or rule.needs & subject.lacks:
+        if rule.stage not in stages or not subject.has(rule.needs):
             continue
         try:
             if rule.name in ignore:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from padwise.audit.finding import Severity
 from padwise.audit.measure.server.client import Kind
 from padwise.audit.measure.server.differences import IdCause, IdDifference
-from padwise.audit.measure.server.served import Basis, Group, Served, Trial
+from padwise.audit.measure.server.served import Basis, SampleGroup, Served, Trial
 from padwise.audit.measure.server.stopping import MAX_TOKENS, ServerStopping
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
@@ -15,7 +15,11 @@ from padwise.wording import count, listed
 
 Cases = Sequence[tuple[Trial, IdDifference]]
 
-_TOKENIZER_OPTIONS = {Kind.VLLM: "--tokenizer", Kind.SGLANG: "--tokenizer-path", Kind.PADWISE: "--tokenizer"}
+_TOKENIZER_OPTIONS = {
+    Kind.VLLM: "--tokenizer",
+    Kind.SGLANG: "--tokenizer-path",
+    Kind.PADWISE: "--tokenizer",
+}
 _TEMPLATE_OPTIONS = {Kind.LLAMA_CPP: "--jinja --chat-template-file"} | dict.fromkeys(
     _TOKENIZER_OPTIONS, "--chat-template"
 )
@@ -75,7 +79,7 @@ def _tokenizer_option(subject: Subject) -> str:
 def _frame_remedy(subject: Subject, cases: Cases, **keys: bool | int) -> str:
     """Say how to correct BOS or EOS. The tokenizer frames plain texts, so a fault only in chats is the template's."""
     served, causes = subject.served, {difference.cause for _, difference in cases}
-    in_texts = any(trial.group is Group.TEXTS for trial, _ in cases)
+    in_texts = any(trial.group is SampleGroup.TEXTS for trial, _ in cases)
     if not in_texts:
         return f"{_template_option(subject)}."
     if served.kind is not Kind.LLAMA_CPP:
@@ -146,7 +150,7 @@ def server_template_differs(subject: Subject) -> Iterator[Problem]:
     give it different variables.
     """
     cases = _by_ids(subject, IdCause.TEMPLATE)
-    if cases := [(trial, each) for trial, each in cases if trial.group is Group.CHATS]:
+    if cases := [(trial, each) for trial, each in cases if trial.group is SampleGroup.CHATS]:
         remedy = f"{_template_option(subject)}. Take away any option that sets its variables, such as enable_thinking."
         message = "The server has another chat template, or renders it otherwise: the prompt's text is not training's."
         yield _problem(subject.served, cases, message, remedy)
@@ -163,7 +167,7 @@ def server_tools_differ(subject: Subject) -> Iterator[Problem]:
         yield _problem(served, dropped, "The server drops the tools: the model never sees them.", remedy)
         return
     cases = served.having(IdCause.TEMPLATE)
-    if cases and all(trial.group is Group.TOOL_CHATS for trial, _ in cases):
+    if cases and all(trial.group is SampleGroup.TOOL_CHATS for trial, _ in cases):
         remedy += " If it has that template, it rewrites the tools first: train on them in the form that it writes."
         yield _problem(served, cases, "The server renders tools or their calls as other text.", remedy, "warning")
 
@@ -202,7 +206,9 @@ def server_tokenizer_differs(subject: Subject) -> Iterator[Problem]:
         served, remedy = subject.served, f"{_tokenizer_option(subject)}."
         if served.kind in (Kind.LLAMA_CPP, Kind.OLLAMA):
             remedy += f" What differs after that is {served.kind.value}'s own way with such text."
-        is_rare = cases[0][0].group is Group.TEXTS and len(cases) < _RARE * len(served.compared(Group.TEXTS))
+        is_rare = cases[0][0].group is SampleGroup.TEXTS and len(cases) < _RARE * len(
+            served.compared(SampleGroup.TEXTS)
+        )
         message = "The server has the same text, and splits it into other tokens."
         yield _problem(served, cases, message, remedy, "warning" if is_rare else None)
 
@@ -233,10 +239,10 @@ def server_count_differs(subject: Subject) -> Iterator[Problem]:
         gaps = {int(each.found) - int(each.expected) for _, each in cases}
         hint = _COUNT_HINTS.get(gaps.pop(), "") if len(gaps) == 1 else ""
         message = f"The server counts {count(int(first.found), 'token')} where training has {first.expected}{hint}."
-        steps = [_template_option(subject)] if cases[0][0].group is not Group.TEXTS else []
-        if any(trial.group is Group.TEXTS for trial, _ in cases):
+        steps = [_template_option(subject)] if cases[0][0].group is not SampleGroup.TEXTS else []
+        if any(trial.group is SampleGroup.TEXTS for trial, _ in cases):
             steps.append(_tokenizer_option(subject))
-        only_tools = all(trial.group is Group.TOOL_CHATS for trial, _ in cases)
+        only_tools = all(trial.group is SampleGroup.TOOL_CHATS for trial, _ in cases)
         yield _problem(subject.served, cases, message, f"{'. '.join(steps)}.", "warning" if only_tools else None)
 
 
@@ -329,10 +335,12 @@ def server_not_compared(subject: Subject) -> Iterator[Problem]:
     by_reason: dict[tuple[Basis, str, bool], list[Trial]] = {}
     for trial in served.trials:
         if trial.reason:
-            is_refused_chat = trial.group is Group.CHATS and trial.refusal is not None
+            is_refused_chat = trial.group is SampleGroup.CHATS and trial.refusal is not None
             by_reason.setdefault((trial.basis, trial.reason, is_refused_chat), []).append(trial)
-    sent = [trial for trial in served.trials if trial.group is Group.CHATS and trial.basis is not Basis.NO_REFERENCE]
-    has_no_chat = not served.compared(Group.CHATS) or all(each.refusal for each in sent)
+    sent = [
+        trial for trial in served.trials if trial.group is SampleGroup.CHATS and trial.basis is not Basis.NO_REFERENCE
+    ]
+    has_no_chat = not served.compared(SampleGroup.CHATS) or all(each.refusal for each in sent)
     for (basis, reason, is_refused_chat), trials in by_reason.items():
         numbers = Counter(trial.group for trial in trials)
         what = trials[0].sample if len(trials) == 1 else listed(group.counted(n) for group, n in numbers.items())
@@ -343,7 +351,7 @@ def server_not_compared(subject: Subject) -> Iterator[Problem]:
         if is_refused_chat:
             remedy = f"{_template_option(subject)}. If a chat is too long, give the server a longer context."
             severity = "warning"
-        if has_no_chat and Group.CHATS in numbers:
+        if has_no_chat and SampleGroup.CHATS in numbers:
             severity = "error"
         yield Problem(message, remedy, severity=severity, unchecked=unchecked)
     if served.stopping and served.stopping.refusal:
@@ -363,7 +371,7 @@ def server_not_compared(subject: Subject) -> Iterator[Problem]:
 
 
 def _how_to_compare(served: Served, basis: Basis, trials: Sequence[Trial]) -> str:
-    has_tools = all(trial.group is Group.TOOL_CHATS for trial in trials)
+    has_tools = all(trial.group is SampleGroup.TOOL_CHATS for trial in trials)
     if basis is Basis.NO_REFERENCE:
         return "If requests will have such chats, read the prompt that the server makes of one."
     if basis is Basis.COUNT or not has_tools:

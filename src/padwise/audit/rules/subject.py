@@ -26,7 +26,7 @@ from padwise.batching.collator import Task
 from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.checkpoint import NO_BASE, Checkpoint
 from padwise.checkpoint.files import TOKENIZER_CONFIG, TOKENIZER_JSON
-from padwise.checkpoint.gguf.file import ROLE_KEYS
+from padwise.checkpoint.gguf.file import ROLE_KEYS, Gguf
 from padwise.checkpoint.spec import TokenSpec
 from padwise.checkpoint.vocabulary import saved_pipeline
 from padwise.checkpoint.weights.embeddings import Embeddings
@@ -47,7 +47,9 @@ class Needs(Flag):
     NOTHING = 0
     MODEL_AT_REST = auto()  # A model in training has its batches, and `padwise check` will see the files that it saves.
     TEMPLATE_IN_USE = auto()  # A run on plain documents never renders the chat template.
-    COLLATED_BATCH = auto()  # The rows of a file still await their collator.
+    COLLATED_BATCH = auto()  # The rows of a file still await their collator, and the data's rules count them.
+    GGUF_FILE = auto()
+    GENERATING_MODEL = auto()
 
 
 _Part = TypeVar("_Part")
@@ -73,6 +75,14 @@ class Subject:
     compared_with: Release | None = None
     server: Served | None = None
     lacks: Needs = Needs.NOTHING
+
+    def has(self, needs: Needs) -> bool:
+        lacks = self.lacks | (Needs.NOTHING if self.checkpoint.gguf else Needs.GGUF_FILE)
+        return not needs & (lacks if self.spec.architecture.generates else lacks | Needs.GENERATING_MODEL)
+
+    @property
+    def gguf(self) -> Gguf:
+        return _present(self.checkpoint.gguf or "the model is no GGUF file")
 
     @property
     def served(self) -> Served:

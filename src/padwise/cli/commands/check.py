@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import padwise
 from padwise.cli import options
@@ -11,8 +11,9 @@ from padwise.errors import PadwiseError
 from padwise.locations.paths import expand
 
 
-@options.taking(*options.COLUMNS, *options.FILES, *options.ENCODER, *options.MODEL)
+@options.taking(*options.AUDIT, *options.COLUMNS, *options.FILES, *options.ENCODER, *options.MODEL)
 def check(
+    context: Context,
     model: options.Model,
     data: Annotated[
         list[str] | None,
@@ -32,9 +33,6 @@ def check(
     served_model: Annotated[
         str | None, Option(metavar="NAME", help="The server's name for the model, where it serves several.")
     ] = None,
-    base: options.Base = None,
-    no_weights: options.NoWeights = False,
-    ignore: options.Ignore = None,
     max_length: Annotated[
         int | None, Option(min=1, metavar="N", help="The length that you train at; the model's context by default.")
     ] = None,
@@ -53,26 +51,9 @@ def check(
     """
     if output:
         files, _ = expand(data or [], options.read_options(shared))
-        options.check_output(output, overwrite, files, [*options.model_parts(model, shared), against, base])
+        options.check_output(output, overwrite, files, [*options.model_parts(model, shared), against, shared["base"]])
     if (ray and not data) or (workers and not ray):
         raise PadwiseError("--ray shares out DATA, and --workers counts its workers. Give those, or leave it out.")
     with options.cluster(ray, workers) as cluster:
-        report = padwise.check(
-            model,
-            data or None,
-            run,
-            against=against,
-            base=base,
-            weights=not no_weights,
-            server=server,
-            served_model=served_model,
-            ignore=ignore or (),
-            max_length=max_length,
-            batch_size=batch_size,
-            max_lost=max_lost,
-            progress=True,
-            cluster=cluster,
-            **options.keywords(shared, *shared),
-        )
-
+        report = options.call(padwise.check, context, progress=True, cluster=cluster)
     finish_with(report, form, output, overwrite=overwrite, strict=strict)

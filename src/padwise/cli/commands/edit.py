@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 import padwise
 from padwise.cli import options
@@ -16,8 +16,9 @@ if TYPE_CHECKING:
     from padwise.editing.add_tokens import AddedTokens
 
 
-@options.taking(*options.MODEL)
+@options.taking(*options.AUDIT, "overwrite", *options.MODEL)
 def fix(
+    context: Context,
     model: options.Model,
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="DIR", help="The folder to write, or for a GGUF a .gguf file.")
@@ -27,10 +28,6 @@ def fix(
     against: Annotated[
         str | None, Option(metavar="BASE", help="Restore what was lost of the model that this was made from.")
     ] = None,
-    base: options.Base = None,
-    no_weights: options.NoWeights = False,
-    ignore: options.Ignore = None,
-    overwrite: options.Overwrite = False,
     **shared: Any,
 ) -> None:
     """Write a repaired copy of a model.
@@ -41,24 +38,14 @@ def fix(
 
     if not output and not diff:
         raise PadwiseError("Name the copy with -o DIR, or see the edits with --diff.")
-    repair = padwise.fix(
-        model,
-        output,
-        diff=diff,
-        unsafe=unsafe,
-        against=against,
-        base=base,
-        weights=not no_weights,
-        ignore=ignore or (),
-        overwrite=overwrite,
-        **shared,
-    )
+    repair = options.call(padwise.fix, context)
     print_trimmed(options.console(), list(repair_report(repair, is_written=not diff)))
     raise Exit(0 if repair.report.ok else 1)
 
 
-@options.taking(*options.MODEL)
+@options.taking("overwrite", *options.MODEL)
 def add_tokens(
+    context: Context,
     model: options.Model,
     output: options.OutputFolder,
     tokens: Annotated[list[str] | None, Argument(metavar="TOKEN...", help="The new special tokens.")] = None,
@@ -73,7 +60,6 @@ def add_tokens(
         bool, Option("--reinit", help="Restart untrained tokens that exist; with no TOKEN, the template's.")
     ] = False,
     verify: Annotated[bool, Option("--verify", help="Load the result, and measure how far predictions moved.")] = False,
-    overwrite: options.Overwrite = False,
     **shared: Any,
 ) -> None:
     """Add special tokens and their embedding rows.
@@ -81,17 +67,7 @@ def add_tokens(
     New rows start near the mean, so predictions stay as they were. Spare rows are used first, and only the shards with
     embeddings are rewritten.
     """
-    added = padwise.add_tokens(
-        model,
-        tokens=tokens or [],
-        role=role,
-        like=like,
-        reinit=reinit,
-        output=output,
-        overwrite=overwrite,
-        verify=verify,
-        **shared,
-    )
+    added = options.call(padwise.add_tokens, context, tokenizer=shared["tokenizer"], tokens=tokens or [])
     options.print_summary(output, _lines(added, verify))
 
 

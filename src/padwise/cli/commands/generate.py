@@ -51,7 +51,9 @@ def generate(
         raise PadwiseError(f"{error}.") from error
 
     def start(checkpoint: "Checkpoint") -> Any:
-        generator = padwise.Generator(checkpoint, max_batch_size, cache_gb=cache_gb, **inference.engine_options(shared))
+        generator = padwise.Generator(
+            checkpoint, max_batch_size, cache_gb=cache_gb, **options.keywords(shared, *options.ENGINE)
+        )
         from padwise.jobs.generating import generate_rows
 
         return partial(generate_rows, generator, settings)

@@ -55,7 +55,7 @@ def pack(
     options.check_output(output, overwrite, source.files, options.model_parts(model, shared))
     checkpoint = read_checkpoint(model, **options.keywords(shared, *options.MODEL))
     spec = build_spec(checkpoint)
-    encoder = RecordEncoder(checkpoint, spec, **options.keywords(shared, *options.ENCODER))
+    encoder = RecordEncoder(checkpoint, spec, **options.keywords(shared, "use_template", "allow_control"))
     with options.cluster(ray, workers) as cluster:
         summary = pack_rows(
             encoder,

@@ -46,8 +46,7 @@ def embed(
     """
     from padwise.jobs.kinds import EMBED
 
-    engine: dict[str, Any] = {"max_length": max_length, "max_batch_tokens": max_batch_tokens}
-    engine |= inference.engine_options(shared)
+    engine = options.keywords(context.params, "max_length", "max_batch_tokens", *options.ENGINE)
 
     def start(checkpoint: "Checkpoint") -> Any:
         embedder = padwise.Embedder(checkpoint, pooling, normalize=normalize, **engine)
@@ -83,8 +82,7 @@ def classify(
     """
     from padwise.jobs.kinds import CLASSIFY
 
-    engine: dict[str, Any] = {"max_length": max_length, "max_batch_tokens": max_batch_tokens}
-    engine |= inference.engine_options(shared)
+    engine = options.keywords(context.params, "max_length", "max_batch_tokens", *options.ENGINE)
 
     def start(checkpoint: "Checkpoint") -> Any:
         classifier = padwise.Classifier(checkpoint, aggregation=aggregation, stride=stride, **engine)

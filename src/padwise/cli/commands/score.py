@@ -44,14 +44,10 @@ def score(
     """
     from padwise.jobs.kinds import SCORE
 
+    engine = options.keywords(context.params, "max_length", "stride", *options.ENGINE)
+
     def start(checkpoint: "Checkpoint") -> Any:
-        scorer = padwise.Scorer(
-            checkpoint,
-            max_length=max_length,
-            stride=stride,
-            max_step_tokens=max_batch_tokens,
-            **inference.engine_options(shared),
-        )
+        scorer = padwise.Scorer(checkpoint, max_step_tokens=max_batch_tokens, **engine)
         from padwise.jobs.scoring import score_rows
 
         return partial(score_rows, scorer, gives_each_token=logprobs)

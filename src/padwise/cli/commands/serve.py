@@ -16,7 +16,7 @@ from padwise.errors import PadwiseError, PadwiseWarning, missing_extra
 ServedTask = Literal["generate", "embed", "rerank"]
 
 
-@options.taking(*options.DEVICE, "allow_control", *options.MODEL)
+@options.taking("device", "dtype", "allow_control", *options.MODEL)
 def serve(
     model: options.WholeModel,
     host: Annotated[str, Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
@@ -53,7 +53,7 @@ def serve(
     from padwise.audit.report.text import print_findings
     from padwise.checkpoint.reading import read_checkpoint
     from padwise.server.middleware import Limits
-    from padwise.server.service import EngineOptions, Service
+    from padwise.server.service import Service, ServiceOptions
 
     if api_key is not None and (not api_key.strip() or api_key != api_key.strip()):
         raise PadwiseError("The API key is empty, or has spaces at an end. Give a key, or leave the option out.")
@@ -67,14 +67,14 @@ def serve(
         print_findings(padwise.check(checkpoint, ignore=ignore or ()), Console(stderr=True))
 
         limits = Limits(api_key, int(max_body_mb * 2**20), max_queue)
-        engine = EngineOptions(
+        engine = ServiceOptions(
             task=task,
             pooling=pooling,
             max_batch_size=max_batch_size,
             max_batch_tokens=max_batch_tokens,
             batch_wait=batch_wait_ms / 1000,
             cache_gb=cache_gb,
-            **options.keywords(shared, *options.DEVICE, "allow_control"),
+            **{name: shared[name] for name in ("device", "dtype", "allow_control")},
         )
         service = Service(checkpoint, name or model, engine, limits.max_body_bytes)
         listener.listen()

@@ -55,7 +55,8 @@ def show(
         padding_side=padding_side,
         max_length=max_length,
         width=console.width,
-        **options.keywords(shared, *options.ENCODER),
+        allow_control=shared["allow_control"],
+        use_template=not shared["no_template"],
     )
     print_trimmed(console, list(drawing))
 

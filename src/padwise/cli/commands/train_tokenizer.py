@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 import padwise
 from padwise.cli import options
@@ -14,8 +14,9 @@ if TYPE_CHECKING:
     from padwise.editing.tokenizer_training.train import TrainedTokenizer
 
 
-@options.taking("text_field", *options.FILES)
+@options.taking("overwrite", "text_field", *options.FILES)
 def train_tokenizer(
+    context: Context,
     data: options.Data,
     output: options.OutputFolder,
     algorithm: Annotated[
@@ -37,7 +38,6 @@ def train_tokenizer(
         float | None, Option(metavar="SHARE", help="The share of text whose characters get a token; 0.9995.")
     ] = None,
     lowercase: Annotated[bool, Option("--lowercase", help="Make an uncased WordPiece tokenizer.")] = False,
-    overwrite: options.Overwrite = False,
     **shared: Any,
 ) -> None:
     """Train a tokenizer with its special tokens in place.
@@ -45,22 +45,8 @@ def train_tokenizer(
     The preset gives the roles, their ids, the frame and any chat template. Some rows are held out, to report what the
     tokenizer loses and how well it compresses.
     """
-    trained = padwise.train_tokenizer(
-        data,
-        output,
-        algorithm=algorithm,
-        preset=preset,
-        vocab_size=vocab_size,
-        special_tokens=special_token or (),
-        reserve=reserve,
-        token_ids=_parse_ids(token_id or []),
-        byte_fallback=byte_fallback,
-        character_coverage=character_coverage,
-        lowercase=lowercase,
-        overwrite=overwrite,
-        progress=True,
-        **shared,
-    )
+    special = {"special_tokens": special_token or (), "token_ids": _parse_ids(token_id or [])}
+    trained = options.call(padwise.train_tokenizer, context, **special, progress=True)
     options.print_summary(output, [*trained.read, *_lines(trained)])
 
 

@@ -32,7 +32,7 @@ from padwise.encoding.annotated_text import AnnotatedText
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import PadwiseError, PadwiseWarning, require_one_of
 from padwise.locations.remote import local_path
-from padwise.options import FileOptions, with_options
+from padwise.options import FileOptions, require_among, with_options
 from padwise.records.options import ReadOptions
 from padwise.records.outputs.folder import atomic_folder, check_folder_target
 from padwise.records.source import open_data
@@ -117,6 +117,7 @@ def train_tokenizer(
         overwrite: Replace `output` if it exists, with all that is in it.
         progress: Show a progress bar on standard error.
     """
+    require_among(options, FileOptions)
     require_one_of("algorithm", algorithm, (*_TRAINERS, "sentencepiece"))
     require_one_of("preset", preset, tuple(PRESETS))
     require_count("vocab_size", vocab_size)
@@ -131,7 +132,7 @@ def train_tokenizer(
     family.require_room(vocab_size)
     training = TrainingOptions(family, vocab_size, byte_fallback is not False, character_coverage or 0.9995, lowercase)
 
-    rows, source = open_data(data, ReadOptions.of(text_field=text_field, **options))
+    rows, source = open_data(data, ReadOptions.of({**options, "text_field": text_field}))
     inputs = filter(None, map(local_path, source.files if source else ()))
     check_folder_target(output := Path(output).expanduser(), overwrite=overwrite, inputs=inputs)
     with tqdm(rows, "Reading", unit=" rows", leave=False, delay=1, disable=None if progress else True) as counted:

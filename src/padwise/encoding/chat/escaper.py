@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from padwise.checkpoint.chat.form import InlineReasoning
 from padwise.checkpoint.chat.tracing import joined, traced
 from padwise.encoding.annotated_text import SECRET, Span
-from padwise.encoding.chat.losses import ContentPiece, Kind
+from padwise.encoding.chat.losses import ContentPiece, PieceKind
 from padwise.encoding.control import ControlTokens
 from padwise.messages.message import REASONING_NAMES, Message, is_text_part
 
@@ -23,20 +23,20 @@ _TYPES = ("text", "thinking", "function")  # from which a template may build a m
 _UNCHECKED = (-1,)  # the origin of content that a template need not write, such as an id
 
 # Where the pieces that a template must write stand in an object. How it writes the rest is its own affair.
-_Layout = Mapping[str, Any] | Kind | None
+_Layout = Mapping[str, Any] | PieceKind | None
 _EACH = "each parameter"
-_PART = {"text": Kind.TEXT, "thinking": Kind.REASONING}
-_FLAT_CALL = {"name": Kind.CALL, "arguments": Kind.ARGUMENTS}
+_PART = {"text": PieceKind.TEXT, "thinking": PieceKind.REASONING}
+_FLAT_CALL = {"name": PieceKind.CALL, "arguments": PieceKind.ARGUMENTS}
 _CALL = {**_FLAT_CALL, "function": _FLAT_CALL}
-_SCHEMA = {"properties": {_EACH: {"description": Kind.DESCRIPTION}}}
-_FLAT_TOOL = {"name": Kind.TOOL, "description": Kind.DESCRIPTION, "parameters": _SCHEMA}
+_SCHEMA = {"properties": {_EACH: {"description": PieceKind.DESCRIPTION}}}
+_FLAT_TOOL = {"name": PieceKind.TOOL, "description": PieceKind.DESCRIPTION, "parameters": _SCHEMA}
 _TOOL = {**_FLAT_TOOL, "function": _FLAT_TOOL}
 
 
 class _Owner(NamedTuple):
     """What some content belongs to."""
 
-    kind: Kind | None = None  # None if the template may leave it out
+    kind: PieceKind | None = None  # None if the template may leave it out
     message: int | None = None
     is_trusted: bool = False  # it may hold markers that are not flagged special
 
@@ -66,16 +66,16 @@ class ControlTokenEscaper:
         for key, value in message.items():
             if key == "content":
                 is_parts = isinstance(value, list) and (message["role"] != "tool" or all(map(is_text_part, value)))
-                owner = _Owner(Kind.TEXT, index, message["role"] in _TRUSTED_ROLES)
+                owner = _Owner(PieceKind.TEXT, index, message["role"] in _TRUSTED_ROLES)
                 escaped[key] = self._escape(value, owner, _PART if is_parts else None)
             elif key in REASONING_NAMES:  # one piece, under each of its names
-                escaped[key] = reasoning = reasoning or self._escape(value, _Owner(Kind.REASONING, index))
+                escaped[key] = reasoning = reasoning or self._escape(value, _Owner(PieceKind.REASONING, index))
             elif key != "role":
                 escaped[key] = self._escape(value, _Owner(None, index), _CALL if key == "tool_calls" else None)
         return escaped
 
     def escape_tools(self, tools: Sequence[Any] | None) -> Any:
-        return self._escape(tools, _Owner(Kind.TOOL), _TOOL)
+        return self._escape(tools, _Owner(PieceKind.TOOL), _TOOL)
 
     def escape_variables(self, variables: Mapping[str, Any] | None) -> dict[str, Any]:
         """Escape template variables. They are trusted as a system prompt is, and a switch is the template's own."""
@@ -100,25 +100,25 @@ class ControlTokenEscaper:
         return restored, [moved(match.span()) for match, _ in found], moved
 
     def _escape(self, value: Any, owner: _Owner, layout: _Layout = None) -> Any:
-        if isinstance(layout, Kind):
-            owner, layout = _Owner(layout, owner.message, owner.is_trusted and layout is Kind.TEXT), None
+        if isinstance(layout, PieceKind):
+            owner, layout = _Owner(layout, owner.message, owner.is_trusted and layout is PieceKind.TEXT), None
         if isinstance(value, str):
             return self._text(value, owner)
         if value is None or isinstance(value, int | float):
             return value
         if isinstance(value, InlineReasoning):
-            reasoning = self._escape(value.reasoning, owner, Kind.REASONING)
+            reasoning = self._escape(value.reasoning, owner, PieceKind.REASONING)
             return joined([value.opening, reasoning, value.closing, self._text(value.answer, owner)])
         if isinstance(value, list | tuple):
             return [self._escape(item, owner, layout) for item in value]
         if not isinstance(value, Mapping):  # a template must not reach a live object's methods
             return self._key(f"<{type(value).__name__}>", _Owner())
         if layout is None:
-            of_keys = owner if owner.kind is Kind.ARGUMENTS else _Owner()
+            of_keys = owner if owner.kind is PieceKind.ARGUMENTS else _Owner()
             return {self._key(key, of_keys): self._escape(item, owner) for key, item in value.items()}
         if _EACH in layout:
             return {
-                self._key(name, _Owner(Kind.PARAMETER)): self._escape(each, _Owner(), layout[_EACH])
+                self._key(name, _Owner(PieceKind.PARAMETER)): self._escape(each, _Owner(), layout[_EACH])
                 for name, each in value.items()
             }
         within = owner._replace(kind=None)

@@ -15,7 +15,7 @@ EARLIER_REASONING = "the reasoning of earlier turns"
 _SPACE = re.compile(r"\s+")
 
 
-class Kind(Enum):
+class PieceKind(Enum):
     TEXT = "text"
     REASONING = "reasoning"
     CALL = "tool calls"
@@ -26,23 +26,27 @@ class Kind(Enum):
     DESCRIPTION = "descriptions in tools"
 
 
-_PART_OF = {Kind.ARGUMENTS: Kind.CALL, Kind.PARAMETER: Kind.TOOL, Kind.DESCRIPTION: Kind.TOOL}
-_DRAWN_AS = {Kind.REASONING: "reasoning", Kind.CALL: "call", Kind.ARGUMENTS: "call"}
+_PART_OF = {
+    PieceKind.ARGUMENTS: PieceKind.CALL,
+    PieceKind.PARAMETER: PieceKind.TOOL,
+    PieceKind.DESCRIPTION: PieceKind.TOOL,
+}
+_DRAWN_AS = {PieceKind.REASONING: "reasoning", PieceKind.CALL: "call", PieceKind.ARGUMENTS: "call"}
 
 
 class ContentPiece(NamedTuple):
-    kind: Kind
+    kind: PieceKind
     message: int | None
     text: str  # traced
 
 
 class Dropped(NamedTuple):
-    kind: Kind
+    kind: PieceKind
     message: int | None
     is_whole: bool
 
     def named(self, messages: Sequence[Message]) -> str:
-        if self.kind is not Kind.TEXT or self.message is None:
+        if self.kind is not PieceKind.TEXT or self.message is None:
             return self.kind.value
         message = messages[self.message]
         return "text beside tool calls" if "tool_calls" in message else f"{message['role']} messages"
@@ -69,7 +73,7 @@ def parts_in(rendered: str, pieces: Sequence[ContentPiece]) -> list[tuple[Span, 
 def thoughts_in(rendered: str, pieces: Sequence[ContentPiece]) -> dict[int, int]:
     """Find where each message's reasoning starts."""
     starts = ((pieces[origins[0]], start) for start, _, origins in reversed(runs_of(rendered)) if origins[0] >= 0)
-    return {piece.message or 0: start for piece, start in starts if piece.kind is Kind.REASONING}
+    return {piece.message or 0: start for piece, start in starts if piece.kind is PieceKind.REASONING}
 
 
 def _losses(

@@ -13,7 +13,7 @@ from padwise.checkpoint.stops import configured_stop_ids
 from padwise.encoding.annotated_text import AnnotatedText
 from padwise.encoding.chat.calls import has_garbled_call
 from padwise.encoding.chat.escaper import ControlTokenEscaper, is_switch, trusted_markers
-from padwise.encoding.chat.losses import EARLIER_REASONING, Dropped, Kind
+from padwise.encoding.chat.losses import EARLIER_REASONING, Dropped, PieceKind
 from padwise.encoding.chat.rendering import Rendering, TracedChat
 from padwise.encoding.chat.skeleton import TemplateSkeleton
 from padwise.encoding.chat.splitting import ChatExample, split
@@ -105,7 +105,7 @@ class ChatRenderer:
 
     def _can_be_kept(self, chat: Chat, loss: Dropped) -> bool:
         """Tell whether a split could keep a piece. It cannot keep reasoning that the template never writes."""
-        if loss.kind is not Kind.REASONING:
+        if loss.kind is not PieceKind.REASONING:
             return True
         return ("tool_calls" in chat.messages[loss.message or 0]) in self._form.reasoning
 
@@ -119,14 +119,14 @@ class ChatRenderer:
         has_altered_reply = False
         for loss in rendering.losses:
             is_reply = loss.message is not None and chat.messages[loss.message]["role"] == "assistant"
-            is_shortened = is_split or loss.kind is Kind.REASONING or not loss.is_whole
+            is_shortened = is_split or loss.kind is PieceKind.REASONING or not loss.is_whole
             if is_reply and is_shortened and loss.message not in taught:
                 continue  # a template does that to the turns before the one in hand, and for a server too
-            is_earlier = loss.kind is Kind.REASONING and loss.message != len(chat.messages) - 1 and not is_split
+            is_earlier = loss.kind is PieceKind.REASONING and loss.message != len(chat.messages) - 1 and not is_split
             name = EARLIER_REASONING if is_earlier and self._can_be_kept(chat, loss) else loss.named(chat.messages)
             lost[loss.is_whole].add(name)
             has_altered_reply |= is_reply and not loss.is_whole
-        is_checked = bool(rendering.parts) and self._form.calls.writes_json and Kind.CALL.value not in lost[True]
+        is_checked = bool(rendering.parts) and self._form.calls.writes_json and PieceKind.CALL.value not in lost[True]
         return AnnotatedText(
             text,
             tuple(sorted([*spelled, *map(moved, rendering.forged)])),

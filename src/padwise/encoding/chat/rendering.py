@@ -13,7 +13,7 @@ from padwise.checkpoint.chat.tracing import runs_of
 from padwise.encoding.annotated_text import Span
 from padwise.encoding.chat.anchors import Place, find_anchors, places_of
 from padwise.encoding.chat.escaper import ControlTokenEscaper
-from padwise.encoding.chat.losses import Dropped, Kind, losses_in, parts_in, thoughts_in
+from padwise.encoding.chat.losses import Dropped, PieceKind, losses_in, parts_in, thoughts_in
 from padwise.encoding.chat.turns import AssistantTurn, TurnFinder
 from padwise.encoding.control import ControlTokens
 from padwise.errors import TemplateError
@@ -84,7 +84,7 @@ class TracedChat:
         if ending and is_prompt:
             return Rendering(text, None, {}, forged, losses, parts)
         if not is_prompt:
-            losses |= {Dropped(Kind.HEADER, turn.message, True) for turn in turns if not turn.has_header}
+            losses |= {Dropped(PieceKind.HEADER, turn.message, True) for turn in turns if not turn.has_header}
         return Rendering(text + ending, turns, anchors, forged, losses, parts)
 
 

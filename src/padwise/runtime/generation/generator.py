@@ -16,9 +16,9 @@ from typing_extensions import Unpack
 from padwise.batching.lengths import require_count
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.reading import ModelSource
-from padwise.errors import ModelError, PadwiseError, RecordError, first_line
+from padwise.errors import ModelError, PadwiseError, RecordError, first_line, require_list
 from padwise.options import with_options
-from padwise.runtime.arguments import EngineOptions, read_for_engine, require_list
+from padwise.runtime.arguments import EngineOptions, read_for_engine
 from padwise.runtime.generation.device_sampling import choose_on_device
 from padwise.runtime.generation.engine import Callbacks, Engine
 from padwise.runtime.generation.generation_config import read_decoding

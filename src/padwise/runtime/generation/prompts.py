@@ -9,10 +9,10 @@ import numpy as np
 
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
-from padwise.encoding.control import AllowControl
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.encoding.tokenizing.tokens import MANY_TOKENS
 from padwise.errors import RecordError
+from padwise.options import AllowControl
 from padwise.records.columns import Fields
 from padwise.records.record import (
     Chat,
@@ -84,7 +84,7 @@ class PromptCodec:
             plan.texts[0].require_whole()
             is_empty = isinstance(record, Text | Exchange) and not size_of(record)
             context = self._encoder.spec.context_length
-            example = self._encoder.assemble(plan, self._encoder.tokenize([plan])[0], context and context + MANY_TOKENS)
+            example = self._encoder.example(plan, context and context + MANY_TOKENS)
             ids = [] if is_empty else example.input_ids
             if example.truncated:  # far too many to hold on to
                 length = len(ids) + example.truncated

@@ -51,10 +51,7 @@ def open_runner(checkpoint: Checkpoint, config: SentenceConfig, readout: Readout
 
 
 def _feeds_its_own_decoder(checkpoint: Checkpoint) -> bool:
-    """Say whether the model feeds its own decoder, as BART does.
-
-    sentence-transformers then runs more than the encoder.
-    """
+    """Say whether the model feeds its own decoder, as BART does. sentence-transformers then runs that too."""
     if not getattr(checkpoint.config, "is_encoder_decoder", False):
         return False
     backbone = transformers.MODEL_MAPPING.get(type(checkpoint.config), None)

@@ -22,9 +22,8 @@ from padwise.checkpoint.loaded.stand_in import keeping_layers
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.example import Example
 from padwise.encoding.record_encoder import Plan
-from padwise.errors import PadwiseWarning, RecordError, suppress_unless_out_of_memory
+from padwise.errors import PadwiseWarning, RecordError, require_list, suppress_unless_out_of_memory
 from padwise.records.source import in_lists
-from padwise.runtime.arguments import require_list
 from padwise.runtime.kernels.flat_attention import attend_flat
 from padwise.runtime.kernels.invariance import batch_invariant
 from padwise.runtime.kernels.layers import can_tune, tune

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from padwise.encoding.tokenizing.tokens import Tokens
-from padwise.errors import PadwiseError, RecordError
+from padwise.errors import PadwiseError, RecordError, require_list
 from padwise.records.record import Text, Tokenized
-from padwise.runtime.arguments import require_list
 from padwise.runtime.pooling.entities import EntityFinder, without_overlaps
 from padwise.runtime.pooling.input_encoder import InputEncoder, as_record
 from padwise.runtime.pooling.runner import TEXTS_AT_A_TIME, PooledOutput, Runner

@@ -6,8 +6,7 @@ from padwise.batch_keys import IGNORE_INDEX
 from padwise.encoding.example import Example
 from padwise.encoding.record_encoder import Form, Plan, RecordEncoder
 from padwise.errors import RecordError
-from padwise.records.record import Exchange, Record, Single, Text
-from padwise.runtime.arguments import is_text_pair
+from padwise.records.record import Exchange, Record, Single, Text, is_text_pair
 from padwise.runtime.generation.prompts import as_record
 from padwise.runtime.scoring.windows import ScoringWindow, windows_of
 
@@ -59,7 +58,7 @@ def _targets(plan: Plan, example: Example) -> list[int]:
 
 def _translation(encoder: RecordEncoder, record: Single) -> ScoringWindow:
     plan = encoder.plan(Exchange(record.text, record.pair) if isinstance(record, Text) else record)
-    example = encoder.assemble(plan, encoder.tokenize([plan])[0])
+    example = encoder.example(plan)
     labels = [each for each in example.labels or () if each != IGNORE_INDEX]
     if plan.form not in (Form.TRANSLATION, Form.READY) or not labels:
         raise RecordError("an encoder-decoder scores an answer to an input. Give it a pair")

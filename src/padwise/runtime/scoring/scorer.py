@@ -19,10 +19,10 @@ from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.loaded.stand_in import keeping_layers
 from padwise.checkpoint.reading import ModelSource
 from padwise.encoding.record_encoder import RecordEncoder
-from padwise.errors import ModelError, PadwiseError, PadwiseWarning, RecordError
+from padwise.errors import ModelError, PadwiseError, PadwiseWarning, RecordError, require_list
 from padwise.options import with_options
 from padwise.records.record import Single, sequences_of, without_other_answers
-from padwise.runtime.arguments import EngineOptions, read_for_engine, require_list
+from padwise.runtime.arguments import EngineOptions, read_for_engine
 from padwise.runtime.kernels.invariance import batch_invariant
 from padwise.runtime.kernels.layers import can_tune
 from padwise.runtime.loading import context_of, open_model

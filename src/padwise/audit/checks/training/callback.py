@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, TrainerCallback
 from padwise.audit.checks.training.live import has_own_loss, live_training, trained_model
 from padwise.audit.checks.training.reporting import audit_training
 from padwise.audit.finding import Finding
-from padwise.audit.measure.batch.execution import Execution
+from padwise.audit.measure.batch.examined import Execution
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch
 from padwise.audit.measure.batch.reading import read_batch, training_task
 from padwise.audit.measure.reference.reference import Reference

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from padwise.audit.measure.batch.execution import Execution
+from padwise.audit.measure.batch.examined import Execution
 from padwise.audit.measure.reference.reference import Reference
 from padwise.audit.measure.training import Training
 from padwise.audit.report.report import Report

@@ -11,7 +11,7 @@ from transformers.trainer_utils import align_special_tokens
 from padwise.audit.checks.training.first_batches import first_batches
 from padwise.audit.checks.training.live import live_training, trained_model
 from padwise.audit.checks.training.reporting import audit_training
-from padwise.audit.measure.batch.execution import Execution
+from padwise.audit.measure.batch.examined import Execution
 from padwise.audit.measure.batch.reading import read_batch, training_task
 from padwise.audit.measure.reference.reference import Reference
 from padwise.audit.recorder.calls import core_of

@@ -10,8 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from padwise.audit.measure.batch.examined import AloneResult
-from padwise.audit.measure.batch.execution import Execution
+from padwise.audit.measure.batch.examined import AloneResult, Execution
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch
 from padwise.batch_keys import DECODER_INPUTS, IGNORE_INDEX, NOT_FOR_THE_MODEL, PER_TOKEN, TOKEN_LAYOUT
 from padwise.batching.alone import Gap, on_device

@@ -2,11 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from padwise.audit.measure.batch.comparison import Placed
-from padwise.audit.measure.batch.execution import Execution
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch
+from padwise.audit.recorder.calls import execution_of
 from padwise.records.unpacking import Flags
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How a loaded model runs a batch, which its files do not say."""
+
+    is_unpadded: bool = False
+    attention: str = ""
+    is_checkpointing: bool = False  # which turns the cache off
+    reads_packed_positions: bool = True  # transformers before 4.53 does so only under flash-attention
+
+    @staticmethod
+    def of(model: Any) -> "Execution":
+        return Execution() if model is None else Execution(**execution_of(model))
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.chat.matching import MARKER_SHAPE, any_of
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
-from padwise.encoding.chat.grammar.alignment import EDITS, Move, Question, Step, align
+from padwise.encoding.chat.grammar.alignment import EDITS, AlignmentStep, Move, Question, align
 from padwise.encoding.chat.grammar.graph import END, PROMPT_END, START, Departure, Grammar, Slot
 from padwise.encoding.chat.grammar.learning import SYSTEM_SLOT, learn_grammar, turn_openings
 from padwise.encoding.chat.grammar.lexer import Lexer, Spelled, Symbol, as_bytes
@@ -140,7 +140,7 @@ class ChatReference:
             atoms[at : at + len(opening)] == opening for opening in self._openings for at in range(len(atoms))
         )
 
-    def _steps(self, sequence: FoundSequence, symbols: Sequence[Symbol], spelled: Spelled) -> list[Step]:
+    def _steps(self, sequence: FoundSequence, symbols: Sequence[Symbol], spelled: Spelled) -> list[AlignmentStep]:
         trained: frozenset[int] = frozenset()
         if sequence.trained is not None and not sequence.trained[1:].all():
             lasts = spelled.ends.searchsorted([symbol.end for symbol in symbols])
@@ -158,7 +158,7 @@ class ChatReference:
         return self._align(Question(atoms, trained, goals, may_be_cut, may_lack_start, starts_midway))
 
     def _renamed(
-        self, edit: Difference, steps: Sequence[Step], spelled: Spelled, sequence: FoundSequence
+        self, edit: Difference, steps: Sequence[AlignmentStep], spelled: Spelled, sequence: FoundSequence
     ) -> Difference:
         """Give the difference a more telling cause, where there is one."""
         if edit.cause in (Cause.MISSING, Cause.NO_ENDING, Cause.REPLACED):
@@ -208,11 +208,11 @@ class ChatReference:
         return []
 
 
-def _has_edits(steps: Sequence[Step]) -> bool:
+def _has_edits(steps: Sequence[AlignmentStep]) -> bool:
     return any(step.move in EDITS for step in steps)
 
 
-def _is_ended(step: Step) -> bool:
+def _is_ended(step: AlignmentStep) -> bool:
     return (
         step.move is Move.MATCH
         and not isinstance(step.state, Slot)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from padwise.audit.measure.reference.difference import Cause, Difference
 from padwise.audit.measure.reference.roles import RoleIds
-from padwise.encoding.chat.grammar.alignment import EDITS, InSegment, Move, Step
+from padwise.encoding.chat.grammar.alignment import EDITS, AlignmentStep, InSegment, Move
 from padwise.encoding.chat.grammar.graph import Grammar
 from padwise.encoding.chat.grammar.lexer import Spelled, Symbol
 
@@ -12,7 +12,7 @@ _MOST_PLACES = 4  # in one sequence
 
 
 def name_edits(
-    grammar: Grammar, steps: Sequence[Step], symbols: Sequence[Symbol], spelled: Spelled, roles: RoleIds
+    grammar: Grammar, steps: Sequence[AlignmentStep], symbols: Sequence[Symbol], spelled: Spelled, roles: RoleIds
 ) -> list[Difference]:
     """Name one difference for each place, however many edits it takes there."""
     found: list[Difference] = []
@@ -46,8 +46,8 @@ def name_edits(
     return found[:_MOST_PLACES]
 
 
-def _runs_of_edits(steps: Sequence[Step]) -> Iterator[list[Step]]:
-    run: list[Step] = []
+def _runs_of_edits(steps: Sequence[AlignmentStep]) -> Iterator[list[AlignmentStep]]:
+    run: list[AlignmentStep] = []
     for step in steps:
         if step.move in EDITS:
             run.append(step)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from padwise.audit.measure.reference.difference import Cause, Difference, LossScope
-from padwise.encoding.chat.grammar.alignment import InSegment, Move, Step
+from padwise.encoding.chat.grammar.alignment import AlignmentStep, InSegment, Move
 from padwise.encoding.chat.grammar.graph import END, Boundary, Departure, TemplateSegment
 from padwise.encoding.chat.grammar.learning import THOUGHT_SLOT
 from padwise.encoding.chat.grammar.lexer import SPACES, Spelled, Symbol
@@ -36,7 +36,7 @@ class Passage:
     after: int  # where the text after it starts
 
 
-def passages_of(steps: Sequence[Step], symbols: Sequence[Symbol], size: int) -> list[Passage]:
+def passages_of(steps: Sequence[AlignmentStep], symbols: Sequence[Symbol], size: int) -> list[Passage]:
     """Find where each segment of the template stands, given an alignment without edits."""
     passages = []
     for number, (move, index, state) in enumerate(steps):

@@ -33,7 +33,7 @@ _MASKED_EVERY = 5
 
 
 @dataclass(frozen=True)
-class Task:
+class LossTask:
     """What both models are run on."""
 
     objective: Objective
@@ -67,7 +67,7 @@ class Scores:
         return f"On {self.extent}, its loss is {self.loss:.2f}, and the base's {self.base_loss:.2f}."
 
 
-def choose_task(release: Release, spec: TokenSpec, records: Sequence[Record]) -> Task | str:
+def choose_task(release: Release, spec: TokenSpec, records: Sequence[Record]) -> LossTask | str:
     """Choose the first rows whose ids mean the same to both models, or built-in samples; or say why there are none."""
     model, base = release.model, release.base
     if model.backend is None or base.backend is None:
@@ -83,7 +83,7 @@ def choose_task(release: Release, spec: TokenSpec, records: Sequence[Record]) ->
             plan = encoder.plan(record)
         except RecordError:  # `bad-record` reports it, and the row's text is tried next
             return None
-        example = encoder.assemble(plan, encoder.tokenize([plan])[0], min(limit, _MOST_TOKENS))
+        example = encoder.example(plan, min(limit, _MOST_TOKENS))
         labels = [label for label in example.labels or () if label != IGNORE_INDEX]
         is_shared = all(i < rows and model.text_of(i) == base.text_of(i) for i in {*example.input_ids, *labels})
         is_scored = len(labels) > 1 or objective in ("masked token", "hidden states") or example.labels is None
@@ -98,9 +98,9 @@ def choose_task(release: Release, spec: TokenSpec, records: Sequence[Record]) ->
     if of_data := tuple(islice(examples(records), _MOST_SEQUENCES)):
         is_ranked = any(isinstance(each, Preference | Group) or getattr(each, "is_rejected", False) for each in records)
         is_prompt = all(each.labels is None for each in of_data) and objective != "masked token"
-        return Task(objective, of_data, True, not (is_ranked or is_prompt), mask_id)
+        return LossTask(objective, of_data, True, not (is_ranked or is_prompt), mask_id)
     if built_in := tuple(examples([*map(Text, SENTENCES), *(Exchange(*each) for each in REPLIES)])):
-        return Task(objective, built_in, False, False, mask_id)
+        return LossTask(objective, built_in, False, False, mask_id)
     return "no text has ids that mean the same to both"
 
 
@@ -123,7 +123,7 @@ def _objective(*specs: TokenSpec) -> Objective:
     return "hidden states"
 
 
-def run_task(model: "PreTrainedModel", checkpoint: Checkpoint, task: Task) -> NDArray[Any]:
+def run_task(model: "PreTrainedModel", checkpoint: Checkpoint, task: LossTask) -> NDArray[Any]:
     """Return each scored token's loss, or each token's hidden state. For masked tokens the model must have its head."""
     import torch
 
@@ -137,7 +137,7 @@ def run_task(model: "PreTrainedModel", checkpoint: Checkpoint, task: Task) -> ND
         ) from error
 
 
-def _run(model: "PreTrainedModel", example: Example, task: Task) -> Any:
+def _run(model: "PreTrainedModel", example: Example, task: LossTask) -> Any:
     import torch
 
     ids, labels = (
@@ -161,7 +161,7 @@ def _run(model: "PreTrainedModel", example: Example, task: Task) -> Any:
     return torch.nn.functional.cross_entropy(logits[is_scored], labels[is_scored], reduction="none")
 
 
-def scores_of(task: Task, found: NDArray[Any], of_base: NDArray[Any], rows: int | None) -> Scores | str:
+def scores_of(task: LossTask, found: NDArray[Any], of_base: NDArray[Any], rows: int | None) -> Scores | str:
     """Hold what `run_task` gave for the model against what it gave for the base, which has `rows` embedding rows."""
     if not np.isfinite(of_base).all():
         return "the base's output is not a number"

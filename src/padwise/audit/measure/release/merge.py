@@ -29,9 +29,7 @@ def outputs_on(model: "PreTrainedModel", spec: TokenSpec, sequences: Sequence[li
     """Return a row for each token: its logits, or else its hidden state."""
     from padwise.runtime.models import per_token_outputs
 
-    return np.concatenate(
-        [per_token_outputs(model, spec.architecture, {"input_ids": np.array([ids])})[0] for ids in sequences]
-    )
+    return np.concatenate([per_token_outputs(model, spec.architecture, {"input_ids": [ids]})[0] for ids in sequences])
 
 
 def measure_merge(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from padwise.audit.measure.release.loss import Scores, Task, choose_task, run_task, scores_of
+from padwise.audit.measure.release.loss import LossTask, Scores, choose_task, run_task, scores_of
 from padwise.audit.measure.release.merge import MergeGap, measure_merge, outputs_on
 from padwise.audit.measure.release.release import Release
 from padwise.audit.measure.release.tensors import has_weights, lacks_adapter_weights
@@ -69,11 +69,11 @@ def run_model(checkpoint: Checkpoint, spec: TokenSpec, records: Sequence[Record]
         if replies:
             stopping = measure_stopping(model, checkpoint, spec, replies, is_from_data)
         found = outputs_on(model, spec, sequences) if is_merge and not base_obstacle else None
-        scored = _scored(model, checkpoint, spec, task) if isinstance(task, Task) else None
+        scored = _scored(model, checkpoint, spec, task) if isinstance(task, LossTask) else None
     del model
 
     scores: Scores | str = task if isinstance(task, str) else NOT_APPLICABLE
-    if release and isinstance(task, Task) and scored is not None:
+    if release and isinstance(task, LossTask) and scored is not None:
         of_base, base_logprob = _run_base(release, task, replies)
         scores = scores_of(task, scored, of_base, release.base_spec.embedding_rows)
         stopping = replace(stopping, base_logprob=base_logprob) if isinstance(stopping, Stopping) else stopping
@@ -83,7 +83,7 @@ def run_model(checkpoint: Checkpoint, spec: TokenSpec, records: Sequence[Record]
     return Run(probe, stopping, merge, scores)
 
 
-def _scored(model: "PreTrainedModel", checkpoint: Checkpoint, spec: TokenSpec, task: Task) -> NDArray[Any]:
+def _scored(model: "PreTrainedModel", checkpoint: Checkpoint, spec: TokenSpec, task: LossTask) -> NDArray[Any]:
     """Run the task. `float32_model` loads only a decoder with its head, so any other model's head is loaded here."""
     import torch
 
@@ -115,7 +115,7 @@ def _obstacle_in_base(base: Checkpoint) -> str:
     return "" if has_weights(base) else "the base has no weights"
 
 
-def _run_base(release: Release, task: Task, replies: Sequence[EncodedReply]) -> tuple[NDArray[Any], float | None]:
+def _run_base(release: Release, task: LossTask, replies: Sequence[EncodedReply]) -> tuple[NDArray[Any], float | None]:
     """Return the base's results on the task, and its log-probability of the turn end if it has the replies' tokens."""
     from padwise.runtime.models import float32_model
 

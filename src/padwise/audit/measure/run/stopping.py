@@ -65,8 +65,7 @@ def choose_replies(
         for record in (sequences_of(each)[0] for each in records):
             if isinstance(record, Chat | Exchange) and not record.is_rejected:
                 with suppress(RecordError):  # which `bad-record` reports
-                    plan = encoder.plan(record)
-                    example = encoder.assemble(plan, encoder.tokenize([plan])[0])
+                    example = encoder.example(encoder.plan(record))
                     reply = _last_reply(example.input_ids[:limit], (example.labels or [])[:limit], ends)
                     yield from [reply] if reply and max(reply.ids) < rows else []
 

@@ -24,7 +24,12 @@ class Kind(Enum):
     OTHER = "an unknown server"
 
 
-_BY_OWNER = {"llamacpp": Kind.LLAMA_CPP, "vllm": Kind.VLLM, "sglang": Kind.SGLANG, "padwise": Kind.PADWISE}
+_BY_OWNER = {
+    "llamacpp": Kind.LLAMA_CPP,
+    "vllm": Kind.VLLM,
+    "sglang": Kind.SGLANG,
+    "padwise": Kind.PADWISE,
+}
 _STRONGEST_BIAS = 100  # in OpenAI's API
 _DEFAULT_MODEL = "default_model"  # at MLX's server, the model and the adapter that it was started with
 

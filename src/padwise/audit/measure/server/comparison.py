@@ -10,7 +10,7 @@ from padwise.audit.measure.server.client import Client, Kind, Prompt
 from padwise.audit.measure.server.connection import Refusal
 from padwise.audit.measure.server.differences import IdCause, IdDifference, differences, letters
 from padwise.audit.measure.server.expected import Expected, TrainingView
-from padwise.audit.measure.server.served import Basis, Group, Renamed, Served, Trial
+from padwise.audit.measure.server.served import Basis, Renamed, SampleGroup, Served, Trial
 from padwise.audit.measure.server.stopping import observe_stopping
 from padwise.checkpoint.chat.matching import shared_length
 from padwise.checkpoint.checkpoint import Checkpoint
@@ -37,8 +37,8 @@ def compare_server(client: Client, checkpoint: Checkpoint, spec: TokenSpec, samp
     generates = spec.architecture.generates and "modules.json" not in checkpoint.files.paths
     prompts: list[Prompt] = [*samples.texts, *(samples.chats if generates and checkpoint.template else ())]
     trials = []
-    confirmed: Counter[Group] = Counter()
-    doubted: set[Group] = set()
+    confirmed: Counter[SampleGroup] = Counter()
+    doubted: set[SampleGroup] = set()
     for prompt in prompts:
         name, group = _described(prompt)
         try:
@@ -69,10 +69,10 @@ def compare_server(client: Client, checkpoint: Checkpoint, spec: TokenSpec, samp
     return Served(client.connection.url, client.kind, model, tuple(trials), renamed, stopping)
 
 
-def _described(prompt: Prompt) -> tuple[str, Group]:
+def _described(prompt: Prompt) -> tuple[str, SampleGroup]:
     if isinstance(prompt, str):
-        return f"the text {excerpt(prompt)!r}", Group.TEXTS
-    return prompt.name, Group.TOOL_CHATS if prompt.has_tools else Group.CHATS
+        return f"the text {excerpt(prompt)!r}", SampleGroup.TEXTS
+    return prompt.name, SampleGroup.TOOL_CHATS if prompt.has_tools else SampleGroup.CHATS
 
 
 def _ask(prompt: Prompt, view: TrainingView, client: Client, *, is_real: bool, generates: bool) -> _Seen:

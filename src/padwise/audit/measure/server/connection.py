@@ -6,7 +6,7 @@ import re
 import ssl
 import time
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -21,6 +21,7 @@ MAX_BYTES = 64 * 2**20  # Ollama sends a whole vocabulary, with its merges
 _VISIBLE_ASCII = re.compile("[!-~]+")
 _UNAVAILABLE = (408, 429, 502, 503, 504)
 _MOST_QUOTED = 200  # characters
+_certificates = cache(ssl.create_default_context)  # the system's, which hold a company's own
 
 
 class Refusal(Exception):
@@ -80,10 +81,6 @@ class Connection:
         text = text.replace(self.key, "[the key]") if self.key else text
         return printable(text[:_MOST_QUOTED]) + ("…" if text[_MOST_QUOTED:] else "")
 
-    @cached_property
-    def _certificates(self) -> ssl.SSLContext:
-        return ssl.create_default_context()  # the system's, which hold a company's own
-
     def _exchange(self, route: str, body: dict[str, Any] | None) -> tuple[int, bytes]:
         import httpx  # which a check without a server should not wait for
 
@@ -97,7 +94,7 @@ class Connection:
                 content=json.dumps(body, default=str) if body else None,
                 headers=headers,
                 timeout=httpx.Timeout(ANSWER_SECONDS, connect=CONNECT_SECONDS),
-                verify=self._certificates,
+                verify=_certificates(),
                 trust_env=False,
             ) as response:
                 for chunk in response.iter_raw():

@@ -15,7 +15,7 @@ from padwise.checkpoint.copying import fresh_backend
 from padwise.checkpoint.spec import TokenSpec
 from padwise.checkpoint.vocabulary import saved_pipeline
 from padwise.encoding.annotated_text import AnnotatedText
-from padwise.encoding.chat.losses import Kind
+from padwise.encoding.chat.losses import PieceKind
 from padwise.encoding.chat.renderer import ChatRenderer, chat_renderer
 from padwise.encoding.record_encoder import Form, Plan, RecordEncoder
 from padwise.errors import RecordError
@@ -49,7 +49,7 @@ class TrainingView:
         chat = self._as_record(prompt)
         rendered = self.encoder.plan(chat, training=False).texts[0]
         # A server may make up a way to render these, and training has none to hold it against.
-        for part in (Kind.TOOL.value, Kind.CALL.value, "system messages"):
+        for part in (PieceKind.TOOL.value, PieceKind.CALL.value, "system messages"):
             if part in rendered.left_out:
                 raise RecordError(f"the model's template has no place for {part}")
         renderings = [rendered, *(renderer.render(chat)[0] for renderer in self._other_days)]

@@ -12,7 +12,7 @@ from padwise.audit.measure.server.stopping import ServerStopping
 from padwise.wording import count, listed
 
 
-class Group(Enum):
+class SampleGroup(Enum):
     TEXTS = "texts"
     CHATS = "chats"
     TOOL_CHATS = "chats with tools"
@@ -34,7 +34,7 @@ class Basis(Enum):
 @dataclass(frozen=True)
 class Trial:
     sample: str  # completes "In ..."
-    group: Group
+    group: SampleGroup
     basis: Basis
     differences: tuple[IdDifference, ...] = ()
     reason: str | None = None  # why less was compared than the ids of a real request
@@ -66,9 +66,9 @@ class Served:
     def having(self, *causes: IdCause) -> list[tuple[Trial, IdDifference]]:
         """List the differences with these causes. Chats come first, since they are what most requests are."""
         pairs = [(trial, each) for trial in self.trials for each in trial.differences if each.cause in causes]
-        return sorted(pairs, key=lambda pair: pair[0].group is Group.TEXTS)
+        return sorted(pairs, key=lambda pair: pair[0].group is SampleGroup.TEXTS)
 
-    def compared(self, group: Group) -> list[Trial]:
+    def compared(self, group: SampleGroup) -> list[Trial]:
         return [trial for trial in self.trials if trial.group is group and trial.is_compared]
 
     @property
@@ -77,7 +77,7 @@ class Served:
 
     @property
     def lines(self) -> Iterator[tuple[str, str]]:
-        for group in Group:
+        for group in SampleGroup:
             outcomes = Counter(_outcome(trial) for trial in self.trials if trial.group is group)
             if outcomes:
                 yield group.value, ", ".join(f"{number:,} {outcome}" for outcome, number in outcomes.items())

@@ -9,7 +9,7 @@ from padwise.audit.measure.batch.places import Places
 from padwise.audit.measure.reference.difference import Cause
 from padwise.audit.rules.batch.differences import ECHOES_OF_A_MISREAD_ROW, flags_of
 from padwise.audit.rules.rule import Problem, Stage, rule
-from padwise.audit.rules.subject import Skip, Subject
+from padwise.audit.rules.subject import Needs, Skip, Subject
 from padwise.batch_keys import IGNORE_INDEX
 from padwise.checkpoint.settings import placeholder_ids
 from padwise.records.unpacking import Flags
@@ -84,15 +84,13 @@ def id_out_of_range(subject: Subject) -> Iterator[Problem]:
             )
 
 
-@rule("unk-in-data", Stage.BATCH, "warning")
+@rule("unk-in-data", Stage.BATCH, "warning", needs=Needs.COLLATED_BATCH)
 def unk_in_data(subject: Subject) -> Iterator[Problem]:
     """More than a fifth of a row's tokens are UNK.
 
     The vocabulary lacks its script, or words were looked up with `convert_tokens_to_ids` and not tokenized.
     """
     batch = subject.batch
-    if batch.is_from_file:  # whose scan counts its own
-        return
     texts = {"input_ids": (batch.ids, ~batch.pads)}
     if batch.task == "seq2seq" and batch.labels is not None:
         texts["labels"] = batch.labels, batch.labels != IGNORE_INDEX

@@ -100,14 +100,14 @@ def real_token_masked(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("over-length", Stage.BATCH, "warning", "error")
+@rule("over-length", Stage.BATCH, "warning", "error", needs=Needs.COLLATED_BATCH)
 def over_length(subject: Subject) -> Iterator[Problem]:
     """A sequence is longer than the model's context.
 
     With absolute positions the run will crash, on a GPU with a device-side assert that names no cause.
     """
     batch, architecture, context = subject.batch, subject.spec.architecture, subject.spec.context_length
-    if not context or architecture.kind == "encoder-decoder" or batch.is_from_file:  # whose scan counts its own
+    if not context or architecture.kind == "encoder-decoder":
         return
     found = np.zeros_like(batch.pads)
     for row, columns in batch.sequences:

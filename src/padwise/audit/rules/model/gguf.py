@@ -34,7 +34,7 @@ def _at(gguf: Gguf, key: str) -> list[Location]:
     return [Location(gguf.path.name, key)]
 
 
-@rule("gguf-pre-tokenizer", Stage.FILES, "error", "warning")
+@rule("gguf-pre-tokenizer", Stage.FILES, "error", "warning", needs=Needs.GGUF_FILE)
 def gguf_pre_tokenizer(subject: Subject) -> Iterator[Problem]:
     """A GGUF file with a BPE vocabulary does not name its pre-tokenizer, or names one that padwise does not know.
 
@@ -44,9 +44,7 @@ def gguf_pre_tokenizer(subject: Subject) -> Iterator[Problem]:
     If padwise does not know the name, it builds no tokenizer and can check no text. llama.cpp refuses such a file too,
     unless it is newer than padwise. An unknown name is only a warning if `--tokenizer` gives the original tokenizer.
     """
-    if (gguf := subject.checkpoint.gguf) is None:
-        return
-    vocabulary = Vocabulary(gguf)
+    gguf, vocabulary = subject.gguf, Vocabulary(subject.gguf)
     if vocabulary.pre_name == "default" and not gguf.metadata.get(PRE):
         yield Problem(
             "No pre-tokenizer is named, so llama.cpp splits words by its default. Numbers, contractions and code will "
@@ -69,7 +67,7 @@ def gguf_pre_tokenizer(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("gguf-vocabulary", Stage.FILES, "error", "warning")
+@rule("gguf-vocabulary", Stage.FILES, "error", "warning", needs=Needs.GGUF_FILE)
 def gguf_vocabulary(subject: Subject) -> Iterator[Problem]:
     """A GGUF file's vocabulary is incomplete, or of a kind that padwise cannot tokenize.
 
@@ -80,9 +78,7 @@ def gguf_vocabulary(subject: Subject) -> Iterator[Problem]:
 
     A SentencePiece vocabulary without its byte tokens is a warning: llama.cpp fails on any character that it lacks.
     """
-    checkpoint = subject.checkpoint
-    if (gguf := checkpoint.gguf) is None:
-        return
+    checkpoint, gguf = subject.checkpoint, subject.gguf
     is_own, found = checkpoint.tokenizer_files is checkpoint.files, obstacle(Vocabulary(gguf))
     if found and found.effect:
         remedy = _WITH_SENTENCEPIECE if found.key == SCORES else _CONVERT_AGAIN
@@ -117,15 +113,14 @@ def _missing_bytes(gguf: Gguf) -> list[int]:
     return [b for b in in_text if f"<0x{b:02X}>" not in gguf.ids and not (b < 0x80 and chr(b) in gguf.ids)]
 
 
-@rule("gguf-value-type", Stage.FILES, "error")
+@rule("gguf-value-type", Stage.FILES, "error", needs=Needs.GGUF_FILE)
 def gguf_value_type(subject: Subject) -> Iterator[Problem]:
     """In a GGUF file, a token's id is not stored as a UINT32, or a flag is not stored as a BOOL.
 
     llama.cpp refuses to load the file. A script that edits the metadata is the usual cause. `fix` stores the same value
     with the right type.
     """
-    if (gguf := subject.checkpoint.gguf) is None:
-        return
+    gguf = subject.gguf
     expected = {key: "UINT32" for role, key in ID_KEYS.items() if role != "cls"} | dict.fromkeys(_FLAGS, "BOOL")
     for key, right in expected.items():
         if (stored := gguf.value_types.get(key, right)) == right:
@@ -141,7 +136,7 @@ def gguf_value_type(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("gguf-missing-id", Stage.FILES, "error", "warning")
+@rule("gguf-missing-id", Stage.FILES, "error", "warning", needs=Needs.GGUF_FILE)
 def gguf_missing_id(subject: Subject) -> Iterator[Problem]:
     """A GGUF file has no id for a BOS or an EOS that llama.cpp will use.
 
@@ -150,9 +145,7 @@ def gguf_missing_id(subject: Subject) -> Iterator[Problem]:
     right. BOS needs no id if nothing adds or writes it. `fix` takes the template's turn end, or a token with a usual
     spelling.
     """
-    if (gguf := subject.checkpoint.gguf) is None:
-        return
-    vocabulary = Vocabulary(gguf)
+    gguf, vocabulary = subject.gguf, Vocabulary(subject.gguf)
     for role in _roles_in_use(subject, vocabulary):
         default = vocabulary.role_ids.get(role)
         is_old_cls = role == "bos" and default is not None and default == vocabulary.role_ids.get("cls")
@@ -173,16 +166,14 @@ def gguf_missing_id(subject: Subject) -> Iterator[Problem]:
             yield _needs_id(subject, vocabulary, role, taken, "warning")
 
 
-@rule("gguf-ordinary-id", Stage.FILES, "error")
+@rule("gguf-ordinary-id", Stage.FILES, "error", needs=Needs.GGUF_FILE)
 def gguf_ordinary_id(subject: Subject) -> Iterator[Problem]:
     """In a GGUF file, a stop id or a BOS that is in use is an ordinary word.
 
     Generation then ends at that word, or each prompt starts with it. The usual cause is a config that kept Llama's ids,
     1 and 2, beside another vocabulary. `fix` takes the template's turn end, or a token with a usual spelling.
     """
-    if (gguf := subject.checkpoint.gguf) is None:
-        return
-    vocabulary = Vocabulary(gguf)
+    gguf, vocabulary = subject.gguf, Vocabulary(subject.gguf)
     for role in _roles_in_use(subject, vocabulary):
         token_id, key = vocabulary.role_ids.get(role), ID_KEYS[role]
         if token_id is None or token_id != gguf.metadata.get(key) or not vocabulary.is_ordinary(token_id):
@@ -230,7 +221,7 @@ def _can_stop(subject: Subject, vocabulary: Vocabulary, token_id: int) -> bool:
     return token_id in vocabulary.stop_ids or vocabulary.gguf.tokens[token_id] in turn_ends(subject.checkpoint)
 
 
-@rule("gguf-adds-eos", Stage.FILES, "error")
+@rule("gguf-adds-eos", Stage.FILES, "error", needs=Needs.GGUF_FILE)
 def gguf_adds_eos(subject: Subject) -> Iterator[Problem]:
     """A chat model's GGUF file makes llama.cpp add EOS to every prompt.
 
@@ -238,9 +229,7 @@ def gguf_adds_eos(subject: Subject) -> Iterator[Problem]:
     with a new turn. A tokenizer that was saved with `add_eos_token` on for training is the usual cause. Embedding
     models and encoder-decoders need that EOS, and are not reported. `fix` turns the flag off.
     """
-    if (gguf := subject.checkpoint.gguf) is None:
-        return
-    vocabulary = Vocabulary(gguf)
+    gguf, vocabulary = subject.gguf, Vocabulary(subject.gguf)
     embeds = vocabulary.is_encoder or gguf.setting("pooling_type")[0]
     is_chat = subject.checkpoint.template and subject.spec.architecture.kind == "decoder" and not embeds
     if is_chat and vocabulary.adds("eos"):
@@ -249,7 +238,7 @@ def gguf_adds_eos(subject: Subject) -> Iterator[Problem]:
         yield Problem(message, f"Set {_ADD_EOS} to false.", _at(gguf, _ADD_EOS), fixes=[fix])
 
 
-@rule("gguf-token-type", Stage.FILES, "error", needs=Needs.MODEL_AT_REST)
+@rule("gguf-token-type", Stage.FILES, "error", needs=Needs.GGUF_FILE | Needs.MODEL_AT_REST)
 def gguf_token_type(subject: Subject) -> Iterator[Problem]:
     """In a GGUF file, a template marker or a role's token is typed as normal text, or as unused.
 
@@ -258,9 +247,7 @@ def gguf_token_type(subject: Subject) -> Iterator[Problem]:
     token. Paired tags, such as `<think>` and `</think>`, become user-defined instead, so that they stay visible in the
     output.
     """
-    checkpoint = subject.checkpoint
-    if (gguf := checkpoint.gguf) is None:
-        return
+    checkpoint, gguf = subject.checkpoint, subject.gguf
     vocabulary, ids = Vocabulary(gguf), gguf.ids
     # A spare row serves well as a pad, which no prompt spells.
     roles = {

@@ -11,13 +11,12 @@ from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Needs, Skip, Subject
 from padwise.checkpoint.chat.format import Ending
 from padwise.checkpoint.files import CONFIG, GENERATION_CONFIG
-from padwise.checkpoint.runtimes import AS_GGUF, stop_ids_by_runtime
 from padwise.checkpoint.settings import generation_setting, ids_in
-from padwise.checkpoint.stops import configured_stop_ids, stop_setting, unstopped_endings
+from padwise.checkpoint.stops import AS_GGUF, configured_stop_ids, stop_ids_by_runtime, stop_setting, unstopped_endings
 from padwise.wording import listed
 
 
-@rule("turn-end-not-stop", Stage.FILES, "error", "warning", needs=Needs.TEMPLATE_IN_USE)
+@rule("turn-end-not-stop", Stage.FILES, "error", "warning", needs=Needs.GENERATING_MODEL | Needs.TEMPLATE_IN_USE)
 def turn_end_not_stop(subject: Subject) -> Iterator[Problem]:
     """The token that ends an assistant's reply or tool call is not a stop id.
 
@@ -30,8 +29,7 @@ def turn_end_not_stop(subject: Subject) -> Iterator[Problem]:
     A GGUF file also stops on the spellings that llama.cpp knows. A marker that also appears inside a turn, such as
     gpt-oss's `<|end|>`, need not be a stop id.
     """
-    chat, spec = subject.chat, subject.spec
-    if chat is None or not spec.architecture.generates:
+    if (chat := subject.chat) is None:
         return
     if chat.reply is None:
         yield Problem(
@@ -89,7 +87,7 @@ def _unstopped(subject: Subject, what: str, ending: Ending) -> Problem:
     )
 
 
-@rule("eos-not-stop", Stage.FILES, "warning")
+@rule("eos-not-stop", Stage.FILES, "warning", needs=Needs.GENERATING_MODEL)
 def eos_not_stop(subject: Subject) -> Iterator[Problem]:
     """With no chat template, the tokenizer's EOS is not a stop id.
 
@@ -98,7 +96,7 @@ def eos_not_stop(subject: Subject) -> Iterator[Problem]:
     stop ids.
     """
     spec = subject.spec
-    if subject.checkpoint.template or not spec.architecture.generates or spec.eos is None:
+    if subject.checkpoint.template or spec.eos is None:
         return
     stops = stop_setting(subject.checkpoint)
     if stops is None:
@@ -113,14 +111,14 @@ def eos_not_stop(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("stop-suppressed", Stage.FILES, "error")
+@rule("stop-suppressed", Stage.FILES, "error", needs=Needs.GENERATING_MODEL)
 def stop_suppressed(subject: Subject) -> Iterator[Problem]:
     """The generation config forbids the token that ends a reply or a text.
 
     `generate` never chooses a token in `suppress_tokens`, so every answer runs to its limit. `fix` takes the id out.
     """
     checkpoint, spec, chat = subject.checkpoint, subject.spec, subject.chat
-    if not spec.architecture.generates or (setting := generation_setting(checkpoint, "suppress_tokens")) is None:
+    if (setting := generation_setting(checkpoint, "suppress_tokens")) is None:
         return
     closing = set(map(checkpoint.id_of, chat.reply.closing)) if chat and chat.reply else set()
     ends = [each for each in spec.stop_ids if each in closing] or list(spec.stop_ids)
@@ -134,7 +132,7 @@ def stop_suppressed(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("stops-in-one-runtime", Stage.FILES, "warning", "note")
+@rule("stops-in-one-runtime", Stage.FILES, "warning", "note", needs=Needs.GENERATING_MODEL)
 def stops_in_one_runtime(subject: Subject) -> Iterator[Problem]:
     """The model stops in transformers, but a GGUF file made from it will not.
 
@@ -149,7 +147,7 @@ def stops_in_one_runtime(subject: Subject) -> Iterator[Problem]:
     turn end the tokenizer's EOS. It needs `--unsafe` if the template or the tokenizer writes the current EOS.
     """
     checkpoint, chat = subject.checkpoint, subject.chat
-    if chat is None or chat.reply is None or not subject.spec.architecture.generates or not _is_folder(subject):
+    if chat is None or chat.reply is None or not _is_folder(subject):
         return
     stopping, running_on = _runtimes(subject, chat.reply)
     text = next((each for each in chat.reply.closing if checkpoint.id_of(each) in subject.spec.stop_ids), None)

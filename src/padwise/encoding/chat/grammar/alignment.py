@@ -41,7 +41,7 @@ class InSegment(NamedTuple):
 State = Slot | InSegment
 
 
-class Step(NamedTuple):
+class AlignmentStep(NamedTuple):
     move: Move
     symbol: int  # the index of the next symbol, before the move
     state: State  # before the move; for ENTER and CUT_START, after it
@@ -59,23 +59,23 @@ class Question:
     starts_midway: bool = False  # it starts as no sequence does, and so a cut is likelier than an edit
 
 
-def align(grammar: Grammar, question: Question) -> list[Step]:
+def align(grammar: Grammar, question: Question) -> list[AlignmentStep]:
     """Run Dijkstra's search over pairs of a place in the sequence and a state of the grammar."""
     size, order = len(question.atoms), count()
-    came_from: dict[tuple[int, State], tuple[tuple[int, State] | None, Step | None]] = {}
-    queue: list[tuple[int, int, int, State, tuple[int, State] | None, Step | None]] = []
+    came_from: dict[tuple[int, State], tuple[tuple[int, State] | None, AlignmentStep | None]] = {}
+    queue: list[tuple[int, int, int, State, tuple[int, State] | None, AlignmentStep | None]] = []
 
-    def push(cost: int, index: int, state: State, origin: tuple[int, State] | None, step: Step | None) -> None:
+    def push(cost: int, index: int, state: State, origin: tuple[int, State] | None, step: AlignmentStep | None) -> None:
         if (index, state) not in came_from:
             heappush(queue, (cost, -index, next(order), state, origin, step))
 
     push(0, 0, START, None, None)
     lost_start = _EDIT // 2 if question.starts_midway else _LOST_START
     for slot in grammar.edges if question.may_lack_start else ():
-        push(lost_start, 0, slot, None, Step(Move.CUT_START, 0, slot))
+        push(lost_start, 0, slot, None, AlignmentStep(Move.CUT_START, 0, slot))
     for segment in grammar.segments if question.may_lack_start else ():
         for state in (InSegment(segment, passed) for passed in range(1, len(segment.atoms))):
-            push(lost_start + 1, 0, state, None, Step(Move.CUT_START, 0, state))
+            push(lost_start + 1, 0, state, None, AlignmentStep(Move.CUT_START, 0, state))
     while True:
         cost, negated, _, reached, origin, step = heappop(queue)
         if (node := (-negated, reached)) in came_from:
@@ -84,10 +84,10 @@ def align(grammar: Grammar, question: Question) -> list[Step]:
         if node[0] == size and _is_goal(reached, question.goals):
             break
         if node[0] == size and question.may_be_cut:
-            push(cost + _RESTART * 2, size, question.goals[0], node, Step(Move.CUT_END, size, reached))
+            push(cost + _RESTART * 2, size, question.goals[0], node, AlignmentStep(Move.CUT_END, size, reached))
         for price, move, taken, following in _moves(grammar, question, *node):
             shown = following if move is Move.ENTER else reached
-            push(cost + price, node[0] + taken, following, node, Step(move, node[0], shown) if move else None)
+            push(cost + price, node[0] + taken, following, node, AlignmentStep(move, node[0], shown) if move else None)
 
     steps, last = [], came_from[node]
     while True:

@@ -9,7 +9,7 @@ import numpy as np
 
 from padwise.audit.checks.training.reporting import audit_training
 from padwise.audit.ignores import for_a_copy
-from padwise.audit.measure.batch.execution import Execution
+from padwise.audit.measure.batch.examined import Execution
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch
 from padwise.audit.measure.batch.reading import read_batch, training_task
 from padwise.audit.measure.reference.reference import Reference
