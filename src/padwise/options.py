@@ -11,15 +11,18 @@ from padwise.sources import TokenizerSource
 AllowControl = Collection[str] | str | bool | None
 
 
-class ModelOptions(TypedDict, total=False):
-    """How to read a model."""
-
-    tokenizer: Annotated[TokenizerSource | None, "A hub id, a path or a loaded tokenizer, in place of the model's own."]
+class CheckpointOptions(TypedDict, total=False):
     chat_template: Annotated[
         str | os.PathLike[str] | None, "A Jinja template, as text or as a file's path, in place of the model's own."
     ]
     revision: Annotated[str | None, "The branch, tag or commit of a hub model."]
     trust_remote_code: Annotated[bool, "Run Python code that comes with the model. Without this, none runs."]
+
+
+class ModelOptions(CheckpointOptions, total=False):
+    """How to read a model. Only `add_tokens` takes its tokenizer in another way."""
+
+    tokenizer: Annotated[TokenizerSource | None, "A hub id, a path or a loaded tokenizer, in place of the model's own."]
 
 
 class TextOptions(ModelOptions, total=False):

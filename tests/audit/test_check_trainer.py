@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers as hf
 from hub_models import BERT, reference
-from tiny import END, EOS, chat, edit, save_weights, slow
+from tiny import CHATML, END, EOS, chat, edit, save_weights, slow
 from trainers import CHATS, GOOD, KINDS, PAIRS, make_trainer, replies
 from trl_templates import write_llama
 
@@ -103,6 +103,26 @@ def test_a_collator_that_replaces_the_rows_labels(trainer_of):
 def test_another_models_tokenizer(trainer_of):
     trainer = trainer_of("Trainer", {"input_ids": [[7, 8, 9, 10, EOS]], "labels": [[7, 8, 9, 10, EOS]]})
     assert "wrong-tokenizer" in serious(check_trainer(trainer, tokenizer=reference(BERT)))
+
+
+@pytest.mark.thorough
+def test_a_broken_file_beside_the_weights_hides_no_wrong_tokenizer(trainer_of, folder):
+    trainer = trainer_of("Trainer", {"input_ids": [[7, 8, 9, 10, EOS]], "labels": [[7, 8, 9, 10, EOS]]})
+    (folder / "generation_config.json").write_text("{")
+    assert "wrong-tokenizer" in serious(check_trainer(trainer, tokenizer=reference(BERT)))
+
+
+@pytest.mark.thorough
+def test_batches_are_compared_with_a_given_template(trainer_of, folder):
+    template, tokenizer = CHATML.replace("<|im_start|>", "<s><|im_start|>"), hf.AutoTokenizer.from_pretrained(folder)
+    chat = [{"role": "user", "content": "the user asks"}, {"role": "assistant", "content": "12 apples"}]
+    ids = tokenizer.apply_chat_template(chat, chat_template=template)["input_ids"]
+    trainer = trainer_of("Trainer", {"input_ids": [ids], "labels": [ids]})
+    assert "special-tokens-differ" in serious(check_trainer(trainer))
+    assert serious(check_trainer(trainer, chat_template=template)) == []
+    trainer.add_callback(guard := CheckCallback(chat_template=template))
+    trainer.train()
+    assert serious(guard.reports[0]) == []
 
 
 def test_a_pair_with_the_same_sides(trainer_of):

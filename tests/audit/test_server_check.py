@@ -424,9 +424,9 @@ def test_a_key_that_the_server_repeats_is_not_shown(model, monkeypatch):
     assert "sk-secret" not in f"{report} {report!r} {report.to_dict()} {report.to_html()} {report.to_sarif()}"
 
 
-def drip(request, _):
+def drip(request, _, start=b"HTTP/1.0 200 OK\r\n\r\n"):
     with suppress(OSError):
-        request.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
+        request.wfile.write(start)
         for _ in range(500):
             request.wfile.write(b" ")
             time.sleep(0.01)
@@ -448,11 +448,12 @@ MODELS = {"data": [{"id": "m"}]}
         (lambda *_: (200, b" " * 1001), "over 1,000 bytes"),
         (lambda *_: None, "no HTTP answer"),
         (drip, "did not answer /v1/models in 0.2 seconds"),
+        (lambda *given: drip(*given, b"HTTP/1.0 200 OK\r\nX:"), "did not answer /v1/models in 0.2 seconds"),
     ],
 )
 def test_a_server_that_cannot_be_used_is_one_error(respond, words, folder, monkeypatch):
     monkeypatch.setattr(connection, "MAX_BYTES", 1000)
-    monkeypatch.setattr(connection, "ANSWER_SECONDS", 0.2 if respond is drip else 60)
+    monkeypatch.setattr(connection, "ANSWER_SECONDS", 0.2 if "0.2 seconds" in words else 60)
     with listening(respond) as url, pytest.raises(PadwiseError, match=words):
         check(folder, server=url)
 

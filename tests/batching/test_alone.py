@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import write_chat_model
-from transformers import LayoutLMConfig, LayoutLMModel
+from transformers import BertConfig, BertForSequenceClassification, LayoutLMConfig, LayoutLMModel
 
 from padwise import ModelError, check_batch
 from padwise.batching.alone import Alone, Gap
@@ -48,8 +48,15 @@ def test_rounding_is_judged_by_the_precision(precision):
     assert Gap.between(rounded, TABLE, torch.float32).differs.any()
 
 
+@pytest.mark.parametrize("ban", [-1e4, -1e9, torch.finfo().min, -torch.inf])
+def test_a_banned_token_hides_no_difference(ban):
+    logits = TABLE.index_fill(1, torch.tensor(0), ban)
+    assert Gap.between(logits, logits, torch.float32).is_rounding
+    assert Gap.between((TABLE + 0.01).index_fill(1, torch.tensor(0), ban), logits, torch.float32).differs.all()
+
+
 def test_a_nan_is_never_equal():
-    gap = Gap.between(np.full((1, 2), np.nan), np.full((1, 2), np.nan), torch.float32)
+    gap = Gap.between(TABLE * torch.nan, TABLE * torch.nan, torch.float32)
     assert gap.differs.all()
     with pytest.raises(ModelError, match="they differ"):
         gap.require_rounding("they differ")
@@ -67,3 +74,16 @@ def test_a_sequence_runs_alone_with_each_of_its_arrays(tmp_path):
     folder = write_chat_model(tmp_path / "model")
     assert "differs-from-alone" not in rules(batch)
     assert "differs-from-alone" in rules(batch | {"attention_mask": padded([[1, 2, 3], [4]], "left")["attention_mask"]})
+
+
+def test_a_new_heads_small_scores_are_compared_too(folder):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model, batch = BertForSequenceClassification(BertConfig(vocab_size=305, **sizes)), padded([[1] * 9, [4]], "right")
+
+    def rules(batch):
+        return {each.rule for each in check_batch(batch, model, run=True, tokenizer=folder).findings}
+
+    assert "differs-from-alone" not in rules(batch)
+    assert "differs-from-alone" in rules({"input_ids": batch["input_ids"]})
+    assert "left-pad-needs-positions" in rules(padded([[1] * 9, [4]], "left"))

@@ -7,7 +7,14 @@ import torch
 from hub_models import BERT, GPT2, MISTRAL, QWEN, SMOL, reference
 from safetensors.torch import load_file, save_file
 from tiny import END, EOS, contents, edit, ours, random_model, save_weights
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    BertConfig,
+    BertForMaskedLM,
+)
 
 from padwise import PadwiseError, PadwiseWarning, add_tokens, check
 
@@ -231,3 +238,15 @@ def test_the_command_needs_no_torch(padwise, folder):
     status, out, _ = padwise("add-tokens", folder, *NEW, "-o", "out", "--role", "eos")
     assert (status, 'modules_to_save=["embed_tokens", "lm_head"]' in out, "320, as before" in out) == (0, True, True)
     assert padwise("add-tokens", folder, *NEW, "-o", "out")[0] == 2
+
+
+@pytest.mark.thorough
+def test_the_lora_setting_keeps_the_bias_of_a_tied_head(folder):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model, ids = BertForMaskedLM(BertConfig(vocab_size=305, **sizes)).eval(), torch.tensor([[5, 305, 7]])
+    torch.nn.init.normal_(model.cls.predictions.bias)
+    added = add_tokens(model, AutoTokenizer.from_pretrained(folder), "<|new|>")
+    expected = model(ids).logits
+    wrapped = peft.get_peft_model(model, eval(f"peft.LoraConfig(target_modules=['query'], {added.lora_setting})"))
+    assert torch.allclose(wrapped(input_ids=ids).logits, expected, atol=1e-5)
+    assert any(weight.requires_grad for name, weight in wrapped.named_parameters() if "word_embeddings" in name)

@@ -1,6 +1,6 @@
 """Measure padwise's promise, that a sequence gets the same result in a batch as it gets alone.
 
-Every self-test and every check of a batch takes its distance and its tolerance from here.
+Every comparison of a model's results takes its distance and its tolerance from here.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -29,15 +29,18 @@ class Gap:
     tolerance: float
 
     @staticmethod
-    def between(found: Tensor | NDArray[Any], expected: Tensor | NDArray[Any], precision: torch.dtype) -> "Gap":
+    def between(found: Tensor, expected: Tensor, precision: torch.dtype, least_size: float = 1) -> "Gap":
         """Compare vectors along the last axis. `precision` is the one in which they were computed."""
-        found, expected = torch.as_tensor(found).detach().float(), torch.as_tensor(expected).detach().float()
+        found, expected = found.detach().float(), expected.detach().float()
+        # A banned token's logit is so low that it would hide any difference in the others.
+        is_banned = (found <= -1e4) & (expected <= -1e4)
+        found, expected = found.masked_fill(is_banned, 0), expected.masked_fill(is_banned, 0)
         if precision == torch.float32 and found.is_cuda:  # A product may be taken in TF32, with as many digits.
             precision = torch.float16
-        tolerance, difference = max(2e-4, 16 * torch.finfo(precision).eps), found - expected
+        tolerance, difference = max(2e-4, 16 * torch.finfo(precision).eps), found.sub_(expected)
         distances, sizes = difference.norm(dim=-1), expected.norm(dim=-1)
-        # A vector shorter than 1, such as a score near zero, may be as far off as one of length 1.
-        is_near = distances <= tolerance * sizes.clamp(min=1)
+        # A short vector, such as a score near zero, may be as far off as one of `least_size`.
+        is_near = distances <= tolerance * sizes.clamp(min=least_size)
         relative = float(distances.norm() / sizes.norm().clamp(min=1e-20))
         return Gap(~np.atleast_1d(is_near.cpu().numpy()), relative, float(difference.abs_().max()), tolerance)
 

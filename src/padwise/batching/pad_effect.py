@@ -144,8 +144,7 @@ class _PadTest:
     def _outputs(self, batch: Batch) -> Tensor:
         model = self._model
         forward = model.forward if model.can_generate() else model.base_model.forward
-        outputs: Tensor = forward(**on_device(batch, model.device))[0]
-        return outputs.clamp(min=-1e4)  # a banned token's logit is infinite
+        return torch.as_tensor(forward(**on_device(batch, model.device))[0])
 
 
 def _real_columns(place: Place, length: int, width: int) -> NDArray[np.bool_]:

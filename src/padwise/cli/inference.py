@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from padwise.jobs.summary import Summary
 
 OPTIONS = (  # that all four commands take
-    *("text_field", *options.FILES, "allow_control", "tokenizer", "revision", "trust_remote_code"),
+    *("text_field", *options.FILES, "allow_control", *(name for name in options.MODEL if name != "chat_template")),
     *("device", "dtype", "keep", "overwrite", "restart", "ray", "workers"),
 )
 # The options that change how a run goes, and not what it gives.

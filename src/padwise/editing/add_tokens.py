@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from typing_extensions import Unpack
+
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.lora_setting import token_indices_setting, whole_table_setting
 from padwise.checkpoint.reading import ModelSource, read_available, read_checkpoint
@@ -16,6 +18,7 @@ from padwise.editing.folder.edits import add_in_folder
 from padwise.editing.source import inputs_of, require_files, require_whole
 from padwise.editing.token_plan import TokenPlan, plan_tokens
 from padwise.errors import PadwiseError, require_torch
+from padwise.options import CheckpointOptions, require_among, with_options
 from padwise.records.outputs.folder import atomic_folder, check_folder_target
 from padwise.sources import TokenizerSource
 
@@ -33,7 +36,7 @@ class AddedTokens:
         changes: The edits to files.
         kl_divergence: With `verify`, the mean KL divergence of the predictions before and after. None for a model that
             predicts no tokens, whose hidden states were found to be as before.
-        lora_setting: Arguments for `LoraConfig`, as text, that train the embeddings and the head under any trainer.
+        lora_setting: Arguments for `LoraConfig`, as text, that train the new tokens' rows.
     """
 
     ids: Mapping[str, int]
@@ -45,6 +48,7 @@ class AddedTokens:
     lora_setting: str = ""
 
 
+@with_options
 def add_tokens(
     model: ModelSource,
     tokenizer: TokenizerSource | None,
@@ -56,9 +60,7 @@ def add_tokens(
     output: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     verify: bool = False,
-    chat_template: str | os.PathLike[str] | None = None,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
+    **options: Unpack[CheckpointOptions],
 ) -> AddedTokens:
     """Add special tokens, with rows that leave the model's predictions as they were. On failure nothing changes.
 
@@ -75,10 +77,9 @@ def add_tokens(
         output: The folder to write.
         overwrite: Replace `output` if it exists, with all that is in it.
         verify: Load the model and its copy, and measure how far their predictions differ. Needs `output`.
-        chat_template: A Jinja template, as text or as a file's path, to use in place of the model's own.
-        revision: The branch, tag or commit of a hub model.
-        trust_remote_code: Run Python code that comes with the model. Without this, none runs.
     """
+    require_among(options, CheckpointOptions)
+    chat_template = options.get("chat_template")
     wanted = [[] if each is None else [each] if isinstance(each, str) else list(each) for each in (tokens, role, like)]
     if output is None:
         if not hasattr(model, "state_dict") or not hasattr(tokenizer, "add_special_tokens") or verify or chat_template:
@@ -97,9 +98,7 @@ def add_tokens(
         require_torch()
         from padwise.editing.verification import verify_copy
     require_files(model, tokenizer)
-    source = read_available(
-        model, tokenizer=tokenizer, chat_template=chat_template, revision=revision, trust_remote_code=trust_remote_code
-    )
+    source = read_available(model, tokenizer=tokenizer, **options)
     require_whole(source)
     if source.gguf:
         raise CannotEdit(
@@ -117,7 +116,7 @@ def add_tokens(
     ):
         draft = add_in_folder(FolderDraft.of(source, Path(scratch)), plan)
         draft.write(folder)
-        written = read_available(folder, trust_remote_code=trust_remote_code)
+        written = read_available(folder, trust_remote_code=source.trust_remote_code)
         _require_as_planned(source, written, plan)
         divergence = verify_copy(source, written, draft.fresh_ids) if verify else None
     return replace(result, changes=draft.changes, kl_divergence=divergence)
@@ -127,9 +126,10 @@ def _result(source: Checkpoint, plan: TokenPlan) -> AddedTokens:
     ids, embeddings = list(plan.ids.values()), source.embeddings
     before = len(embeddings.input) if embeddings else build_spec(source).embedding_rows
     rows = before and max(before, max(ids) + 1)
-    return AddedTokens(
-        plan.ids, before, rows, token_indices_setting(source, ids), lora_setting=whole_table_setting(source)
-    )
+    indices, setting = token_indices_setting(source, ids), whole_table_setting(source)
+    if embeddings and embeddings.biases and source.head_rows is None:  # PEFT's tied copy would lose that bias
+        setting = f"trainable_token_indices={indices}"
+    return AddedTokens(plan.ids, before, rows, indices, lora_setting=setting)
 
 
 def _require_as_planned(source: Checkpoint, written: Checkpoint, plan: TokenPlan) -> None:

@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from difflib import get_close_matches
 from types import FrameType
 from typing import Any, Literal
 
@@ -29,6 +30,9 @@ _NEEDS_SPLITTING = (
     f"the chat template leaves out {EARLIER_REASONING}, or their stop token, so this chat must become several "
     "examples. Use encode_turns, dataset.map(tok, batched=True) or `padwise pack`, or pass allow_dropped=True"
 )
+
+_NO_VARIABLES = {name: f"encode_chat takes {name}=." for name in ("tools", "add_generation_prompt")}
+_NO_VARIABLES |= {name: f"SafeTokenizer takes {name}=." for name in ("max_length", "overflow", "chat_template")}
 
 
 @with_options
@@ -105,7 +109,7 @@ class SafeTokenizer:
             add_generation_prompt: End with the start of an assistant's turn, as a prompt to generate from.
             **template_variables: Passed to the template, such as `enable_thinking=False`.
         """
-        chat = _as_chat(messages, tools, template_variables, add_generation_prompt)
+        chat = self._as_chat(messages, tools, template_variables, add_generation_prompt)
         if not add_generation_prompt:
             require_unscaled(chat.messages)
         return self._encode(self._encoder.plan(chat))
@@ -125,7 +129,7 @@ class SafeTokenizer:
             tools: The tools that the assistant may call, each a JSON schema or a Python function.
             **template_variables: Passed to the template, such as `enable_thinking=False`.
         """
-        plans = self._encoder.training_plans(_as_chat(messages, tools, template_variables, False), self.max_length)
+        plans = self._encoder.training_plans(self._as_chat(messages, tools, template_variables, False), self.max_length)
         first, *later = map(self._finish, plans, self._encoder.tokenize(plans))
         return [first, *filter(_has_trained_tokens, later)]
 
@@ -225,6 +229,14 @@ class SafeTokenizer:
             raise RecordError("its label marks its answer as bad. Filter such rows out, or remove the label column")
         return sequences_of(record)[0]
 
+    def _as_chat(self, messages: Any, tools: Any, variables: Mapping[str, Any], is_prompt: bool) -> Chat:
+        require_no_media(variables, "the call")
+        for name in variables:  # One switch may go to many models, so only a likely mistake is refused.
+            if meant := get_close_matches(name, _NO_VARIABLES, 1, 0.85):
+                raise PadwiseError(f"{name!r} is no variable for a chat template. {_NO_VARIABLES[meant[0]]}")
+        normaliser = Normaliser()
+        return Chat(normaliser.messages(messages, "messages"), normaliser.tools(tools), variables, 0, is_prompt)
+
     def _encode(self, plan: Plan) -> Example:
         return self._finish(plan, self._encoder.tokenize([plan])[0])
 
@@ -243,12 +255,6 @@ class SafeTokenizer:
                 "Raise max_length, or pass overflow='truncate'"
             )
         return example
-
-
-def _as_chat(messages: Any, tools: Any, variables: Mapping[str, Any], add_generation_prompt: bool) -> Chat:
-    require_no_media(variables, "the call")
-    normaliser = Normaliser()
-    return Chat(normaliser.messages(messages, "messages"), normaliser.tools(tools), variables, 0, add_generation_prompt)
 
 
 def _has_trained_tokens(example: Example) -> bool:

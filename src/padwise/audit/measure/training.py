@@ -1,6 +1,7 @@
 """What is known of a training run, beyond each of its batches."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch
 from padwise.checkpoint.checkpoint import Checkpoint
-from padwise.checkpoint.reading import read_checkpoint
+from padwise.checkpoint.reading import read_available
 from padwise.errors import PadwiseError
 
 
@@ -44,8 +45,8 @@ class Training:
 
     @cached_property
     def origin(self) -> Checkpoint | None:
-        """The files that the model was loaded from."""
-        try:
-            return read_checkpoint(self.origin_name) if self.origin_name else None
-        except PadwiseError:
-            return None
+        """The files that the model was loaded from, as far as they can be read."""
+        with suppress(PadwiseError):
+            origin = read_available(self.origin_name) if self.origin_name else None
+            return None if origin is None or origin.base_problem or origin.needs_tokenizer_code else origin
+        return None

@@ -219,7 +219,7 @@ def server_vocabulary_differs(subject: Subject) -> Iterator[Problem]:
 
     The server has another model, or the tokenizer from before tokens were added or moved.
     """
-    remedy = f"See that the server has this model. {_tokenizer_option(subject)}."
+    remedy = f"Give the server this model. If it has the right weights already: {_tokenizer_option(subject)}."
     if cases := _by_ids(subject, IdCause.VOCABULARY):
         yield _problem(subject.served, cases, "The server has another vocabulary: its ids mean other text.", remedy)
     elif renamed := subject.served.renamed:

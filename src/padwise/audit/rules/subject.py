@@ -77,8 +77,13 @@ class Subject:
     lacks: Needs = Needs.NOTHING
 
     def has(self, needs: Needs) -> bool:
-        lacks = self.lacks | (Needs.NOTHING if self.checkpoint.gguf else Needs.GGUF_FILE)
-        return not needs & (lacks if self.spec.architecture.generates else lacks | Needs.GENERATING_MODEL)
+        """Say whether a rule with these needs applies."""
+        lacks = self.lacks
+        if self.checkpoint.gguf is None:
+            lacks |= Needs.GGUF_FILE
+        if not self.spec.architecture.generates:
+            lacks |= Needs.GENERATING_MODEL
+        return not needs & lacks
 
     @property
     def gguf(self) -> Gguf:

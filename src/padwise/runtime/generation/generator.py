@@ -16,7 +16,7 @@ from typing_extensions import Unpack
 from padwise.batching.lengths import require_count
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.reading import ModelSource
-from padwise.errors import ModelError, PadwiseError, RecordError, first_line, require_list
+from padwise.errors import ModelError, PadwiseError, RecordError, first_line, require_list, require_one_of
 from padwise.options import with_options
 from padwise.runtime.arguments import EngineOptions, read_for_engine
 from padwise.runtime.generation.device_sampling import choose_on_device
@@ -180,6 +180,8 @@ class Generator:
     def _stream(self, prompts: Iterable[Any], settings: Mapping[str, Any], *, is_watching: bool) -> Iterator[Update]:
         """Yield the updates. `is_watching` checks the model before each step, since the caller may be training it."""
         require_list(prompts, "prompt")
+        for name in settings:
+            require_one_of("A setting", name, SAMPLING_PARAM_NAMES)
         waiting, index_of, mail = enumerate(prompts), dict[int, int](), deque[Update]()
         try:
             self._refresh(thoroughly=True)

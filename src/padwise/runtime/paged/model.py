@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from padwise.batching.alone import Alone, Gap, on_device, sample_sequences
+from padwise.batching.alone import Gap, sample_sequences
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import (
     ModelError,
@@ -80,9 +80,8 @@ class PagedModel:
             tune(self._model, whole=fuse_attention, of_parts=fuse_layer)
         self._samples = sample_sequences(spec, _SAMPLES)
         with torch.inference_mode():
-            expected = Alone(
-                lambda batch: model(**on_device(batch, self.device), use_cache=False).logits, self._samples, model.dtype
-            ).outputs
+            rows = (torch.from_numpy(ids[None]).to(self.device) for ids in self._samples)
+            expected = torch.cat([model(input_ids=row, use_cache=False).logits[0] for row in rows])
         self.cache: KVCache[Any]
         self.flash_failure: str | None = None
         self._decoder: FusedDecoder | None = None

@@ -86,12 +86,14 @@ class Runner:
 
         def results(candidate: PreTrainedModel, examples: list[Example], *, together: bool) -> Tensor:
             batches = [examples] if together else [[each] for each in examples]
-            return _joined([each for batch in batches for each in self._vectors(candidate, batch, readout)])
+            return _joined(
+                [each for batch in batches for each in self._vectors(candidate, batch, readout)], self._device
+            )
 
         def proven(candidate: PreTrainedModel, *, together: bool = True) -> PreTrainedModel:
             with keeping_layers(candidate):
                 found = results(candidate, samples, together=together)
-            Gap.between(found, _joined(alone), model.dtype).require_rounding("its results differ")
+            Gap.between(found, _joined(alone, self._device), model.dtype).require_rounding("its results differ")
             return candidate
 
         def keeps_bits(candidate: PreTrainedModel) -> bool:
@@ -227,8 +229,9 @@ def _tuned_copy(model: PreTrainedModel) -> PreTrainedModel:
     return twin
 
 
-def _joined(results: Sequence[NDArray[np.float32]]) -> Tensor:
-    return torch.from_numpy(np.concatenate([each.ravel() for each in results]))
+def _joined(results: Sequence[NDArray[np.float32]], device: torch.device) -> Tensor:
+    """Join results on the device that computed them, whose rounding decides the tolerance."""
+    return torch.from_numpy(np.concatenate([each.ravel() for each in results])).to(device)
 
 
 def warn_of_losses(outputs: Sequence[PooledOutput], max_length: int | None) -> None:

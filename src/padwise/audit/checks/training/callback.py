@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel, TrainerCallback
+from typing_extensions import Unpack
 
 from padwise.audit.checks.training.live import has_own_loss, live_training, trained_model
 from padwise.audit.checks.training.reporting import audit_training
@@ -28,6 +29,7 @@ from padwise.batching.collator import Task
 from padwise.batching.lengths import require_count
 from padwise.checkpoint.reading import read_checkpoint
 from padwise.errors import BatchError, PadwiseWarning
+from padwise.options import CheckpointOptions, with_options
 from padwise.sources import TokenizerSource
 from padwise.wording import listed, printable
 
@@ -35,6 +37,7 @@ from padwise.wording import listed, printable
 _LEARNED = {rule.name for rule in RULES if rule.stage in (Stage.BATCH, Stage.TRAINING) and not rule.is_mendable_later}
 
 
+@with_options
 class CheckCallback(TrainerCallback):  # type: ignore[misc]
     """Checks what the model is given in its first training steps, and raises `BatchError` before it learns a fault.
 
@@ -59,11 +62,12 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
         task: Task | None = None,
         ignore: Collection[str] = (),
         tokenizer: TokenizerSource | None = None,
+        **options: Unpack[CheckpointOptions],
     ) -> None:
         require_count("batches", batches)
         self.batches, self.task, self.ignore = batches, task, known_rules(ignore)
         self.reports: list[Report] = []
-        self._tokenizer = tokenizer
+        self._tokenizer, self._options = tokenizer, options
         self._hooks = ExitStack()
         self._waiting: list[Callable[[], None]] = []  # the checks of batches whose labels only a backward pass can show
         self._longest, self._has_endings = 0, False
@@ -73,7 +77,7 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
         self.reports, self._waiting, self._longest, self._has_endings = [], [], 0, False
         trainer, model = trainer_on_stack(), trained_model(model)
         tokenizer = self._tokenizer or tokenizer_of(trainer) or getattr(processing_class, "tokenizer", processing_class)
-        checkpoint = read_checkpoint(model, tokenizer=tokenizer)
+        checkpoint = read_checkpoint(model, tokenizer=tokenizer, **self._options)
         reference = Reference(checkpoint)
         task = self.task or training_task(reference.spec)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedModel, Trainer
 from transformers.trainer_utils import align_special_tokens
+from typing_extensions import Unpack
 
 from padwise.audit.checks.training.first_batches import first_batches
 from padwise.audit.checks.training.live import live_training, trained_model
@@ -22,12 +23,19 @@ from padwise.batching.lengths import require_count
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.checkpoint.reading import read_checkpoint
 from padwise.errors import PadwiseError
+from padwise.options import CheckpointOptions, with_options
 from padwise.sources import TokenizerSource
 from padwise.transformers_compat import uses_gradient_checkpointing
 
 
+@with_options
 def check_trainer(
-    trainer: Trainer, batches: int = 8, *, ignore: Collection[str] = (), tokenizer: TokenizerSource | None = None
+    trainer: Trainer,
+    batches: int = 8,
+    *,
+    ignore: Collection[str] = (),
+    tokenizer: TokenizerSource | None = None,
+    **options: Unpack[CheckpointOptions],
 ) -> Report:
     """Find what would go wrong, without an error, in `trainer.train()`: in its batches, its settings and its model.
 
@@ -48,7 +56,7 @@ def check_trainer(
         )
     if not any(isinstance(module, PreTrainedModel) for module in trainer.model.modules()):
         raise PadwiseError("The trainer's model holds no transformers model. Give one of its batches to check_batch.")
-    checkpoint = read_checkpoint(model := _as_trained(trainer), tokenizer=tokenizer or tokenizer_of(trainer))
+    checkpoint = read_checkpoint(model := _as_trained(trainer), tokenizer=tokenizer or tokenizer_of(trainer), **options)
     reference = Reference(checkpoint)
     task = "generate" if trains_on_samples(trainer) else training_task(reference.spec)
     parsed = [read_batch(batch, reference, task, is_sampled=False) for batch in first_batches(trainer, batches)]

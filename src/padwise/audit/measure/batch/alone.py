@@ -46,7 +46,7 @@ def run_alone(given: Mapping[str, Any], batch: ParsedBatch, checkpoint: Checkpoi
                 own["decoder_input_ids"] = inputs["decoder_input_ids"][row, None]
             alone, found = _read(model, own)[0], together[row]
             if found.ndim == 1 or is_two_part:  # one result for the whole sequence
-                gap = Gap.between(found, alone, model.dtype)
+                gap = Gap.between(found, alone, model.dtype, min(float(together.abs().max()), 1))  # small in a new head
                 differs[row, columns[0]] = gap.differs.any()
             elif batch.task == "generate":
                 gap = Gap.between(found[-1], alone[-1], model.dtype)

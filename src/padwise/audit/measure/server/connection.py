@@ -4,7 +4,6 @@ import json
 import os
 import re
 import ssl
-import time
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -55,7 +54,10 @@ class Connection:
 
     def ask(self, route: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         """POST the body, or GET without one. Raises `Refusal`, or `PadwiseError`, if no request can fare better."""
-        status, data = self._exchange(route, body)
+        from anyio.from_thread import start_blocking_portal  # here, so that a check with no server starts sooner
+
+        with start_blocking_portal() as portal:  # Only an asynchronous request can be ended at a deadline.
+            status, data = portal.call(self._exchange, route, body)
         try:
             answer = json.loads(data)
         except (ValueError, RecursionError):
@@ -81,34 +83,27 @@ class Connection:
         text = text.replace(self.key, "[the key]") if self.key else text
         return printable(text[:_MOST_QUOTED]) + ("…" if text[_MOST_QUOTED:] else "")
 
-    def _exchange(self, route: str, body: dict[str, Any] | None) -> tuple[int, bytes]:
-        import httpx  # which a check without a server should not wait for
+    async def _exchange(self, route: str, body: dict[str, Any] | None) -> tuple[int, bytes]:
+        import anyio
+        import httpx
 
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         headers |= {"Authorization": f"Bearer {self.key}"} if self.key else {}
-        data, deadline = bytearray(), time.monotonic() + ANSWER_SECONDS
+        timeout, data = httpx.Timeout(None, connect=CONNECT_SECONDS), bytearray()
+        client = httpx.AsyncClient(headers=headers, timeout=timeout, verify=_certificates(), trust_env=False)
+        method, content = ("POST", json.dumps(body, default=str)) if body else ("GET", None)
         try:
-            with httpx.stream(
-                "POST" if body else "GET",
-                self.url + route,
-                content=json.dumps(body, default=str) if body else None,
-                headers=headers,
-                timeout=httpx.Timeout(ANSWER_SECONDS, connect=CONNECT_SECONDS),
-                verify=_certificates(),
-                trust_env=False,
-            ) as response:
-                for chunk in response.iter_raw():
-                    data += chunk
-                    if time.monotonic() > deadline:  # httpx's own timeout starts again with each chunk
-                        raise httpx.ReadTimeout("")
-                    if len(data) > MAX_BYTES:
-                        raise PadwiseError(
-                            f"{self.url} answered {route} with over {MAX_BYTES:,} bytes. Give a model server's URL."
-                        )
-                return response.status_code, bytes(data)
+            with anyio.fail_after(ANSWER_SECONDS):
+                async with client, client.stream(method, self.url + route, content=content) as response:
+                    async for chunk in response.aiter_raw():
+                        data += chunk
+                        if len(data) > MAX_BYTES:
+                            too_long = f"answered {route} with over {MAX_BYTES:,} bytes"
+                            raise PadwiseError(f"{self.url} {too_long}. Give a model server's URL.")
+            return response.status_code, bytes(data)
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.InvalidURL, UnicodeError) as error:
             problem = f"Cannot reach {self.url} ({first_line(error)}). Start the server, or correct the URL."
-        except httpx.TimeoutException:
+        except TimeoutError:
             problem = (
                 f"{self.url} did not answer {route} in {ANSWER_SECONDS:g} seconds. Try again when it is less busy."
             )

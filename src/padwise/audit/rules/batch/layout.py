@@ -144,7 +144,7 @@ def left_pad_needs_positions(subject: Subject) -> Iterator[Problem]:
     from the mask only after `padwise.unpad`.
     """
     batch, architecture, offset = subject.batch, subject.spec.architecture, subject.spec.position_offset
-    is_generating = subject.task == "generate" and architecture.kind == "decoder" and architecture.takes_positions
+    is_generating = architecture.kind == "decoder" and subject.task == "generate" and architecture.takes_positions
     found = batch.firsts & batch.left_pads[:, :1]
     if found.any():
         _require_known_positions(subject)
