@@ -1,5 +1,6 @@
 """A keyword that a function does not take is refused, though several functions take theirs as `**options`."""
 
+import pyarrow
 import pytest
 from tiny import save_weights
 
@@ -40,3 +41,9 @@ def test_generate_refuses_an_unknown_setting(folder):
     save_weights(folder)
     with pytest.raises(padwise.PadwiseError, match="max_new_token"):
         padwise.Generator(folder, tuned=False).generate(["the"], max_new_token=3)
+
+
+def test_packing_takes_no_positions_from_a_broken_config(folder):
+    (folder / "config.json").write_text("{")
+    with pytest.raises(padwise.ModelError, match=r"config\.json cannot be read"):
+        padwise.pack_dataset(pyarrow.table({"input_ids": [[5, 6]]}), 4, model=folder)

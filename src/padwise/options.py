@@ -1,13 +1,35 @@
-"""The keyword arguments that several functions take alike. Each group is declared and documented once, here."""
+"""The arguments that several functions take alike: their types, and each group of keywords with its documentation."""
 
 import inspect
 import os
 import textwrap
-from collections.abc import Callable, Collection, Mapping
-from typing import Annotated, Any, TypedDict, TypeVar, cast, get_args
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Annotated, Any, Protocol, TypeAlias, TypedDict, TypeVar, cast, get_args
 
-from padwise.sources import TokenizerSource
 
+class LoadedModel(Protocol):
+    """A transformers model, bare or in a wrapper such as PEFT's. As a protocol, it needs no import of torch."""
+
+    def modules(self) -> Iterator[Any]: ...
+
+
+class LoadedTokenizer(Protocol):
+    """A transformers tokenizer."""
+
+    @property
+    def added_tokens_decoder(self) -> Mapping[int, Any]: ...
+
+
+class ArrowRows(Protocol):
+    """Rows in a table, such as Arrow's."""
+
+    @property
+    def num_rows(self) -> int: ...
+
+
+Name: TypeAlias = str | os.PathLike[str]  # a path, a URI or a hub id
+TokenizerSource: TypeAlias = Name | LoadedTokenizer
+DataSource: TypeAlias = Name | Iterable[Any] | ArrowRows  # files, or rows in memory
 AllowControl = Collection[str] | str | bool | None
 
 

@@ -22,7 +22,7 @@ class ModelPaths:
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> "ModelPaths":
-        own, tokenizer = (checkpoint.adapter or checkpoint).files, checkpoint.tokenizer_files
+        own, tokenizer = checkpoint.named_files, checkpoint.tokenizer_files
         by_name = _paths(checkpoint.files) | _paths(own)
         by_name |= {name: path for name, path in _paths(tokenizer).items() if name in tokenizer.tokenizer_names}
         return ModelPaths(by_name, _main(_paths(own), own.name))

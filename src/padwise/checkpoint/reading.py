@@ -35,8 +35,7 @@ from padwise.checkpoint.origin import tokenizer_origin
 from padwise.checkpoint.vocabulary import damaged_vocabularies
 from padwise.checkpoint.weights.adapter import Adapter
 from padwise.errors import ModelError
-from padwise.options import ModelOptions, require_among
-from padwise.sources import LoadedModel, LoadedTokenizer, Name, TokenizerSource
+from padwise.options import LoadedModel, LoadedTokenizer, ModelOptions, Name, TokenizerSource, require_among
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase

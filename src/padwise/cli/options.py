@@ -33,12 +33,8 @@ Model = Annotated[
     ),
 ]
 WholeModel = Annotated[str, Argument(metavar="MODEL", help="A hub id, or the folder of a model or an adapter.")]
-Tokenizer = Annotated[str | None, Option(metavar="MODEL", help="Use this tokenizer in place of the model's.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
 OutputFolder = Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to write.")]
-Ignore = Annotated[
-    list[str] | None, Option(metavar="RULE", help="Silence a rule, or with RULE:FILES only in those files. Repeatable.")
-]
 TableOutput = Annotated[
     str, Option("--output", "-o", metavar="FILE", help="The .jsonl, .parquet or .csv file to write.")
 ]
@@ -46,8 +42,6 @@ Data = Annotated[
     list[str], Argument(metavar="DATA...", help="Files, folders, globs, URIs, hub data sets, or - for stdin.")
 ]
 
-Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Work on this Ray cluster; local starts one.")]
-Workers = Annotated[int | None, Option(min=1, metavar="N", help="How many workers --ray uses.")]
 MaxBatchSize = Annotated[int, Option(min=1, metavar="N", help="The most sequences that are generated at once.")]
 CacheGb = Annotated[float | None, Option(metavar="GB", help="The KV cache's memory; 4 on a CPU by default.")]
 MaxBatchTokens = Annotated[int, Option(min=1, metavar="N", help="The most tokens in an encoder's batch.")]
@@ -83,7 +77,7 @@ _SHARED = {
     ],
     "no_weights": Annotated[bool, Option("--no-weights", help="Leave the weights out, as in a checkout without LFS.")],
     "revision": Annotated[str | None, Option(metavar="REF", help="A branch, tag or commit of a hub model.")],
-    "tokenizer": Tokenizer,
+    "tokenizer": Annotated[str | None, Option(metavar="MODEL", help="Use this tokenizer in place of the model's.")],
     "chat_template": Annotated[
         str | None, Option(metavar="FILE", help="Use this Jinja template in place of the model's.")
     ],
@@ -100,10 +94,13 @@ _SHARED = {
         Option(metavar="COLUMN", help="Copy this column to the output; NAME=COLUMN renames it. Repeatable."),
     ],
     "restart": Annotated[bool, Option("--restart", help="Discard an unfinished run, and do not resume it.")],
-    "ray": Ray,
-    "workers": Workers,
+    "ray": Annotated[str | None, Option(metavar="ADDRESS", help="Work on this Ray cluster; local starts one.")],
+    "workers": Annotated[int | None, Option(min=1, metavar="N", help="How many workers --ray uses.")],
     "overwrite": Overwrite,
-    "ignore": Ignore,
+    "ignore": Annotated[
+        list[str] | None,
+        Option(metavar="RULE", help="Silence a rule, or with RULE:FILES only in those files. Repeatable."),
+    ],
 }
 COLUMNS, FILES = tuple(ColumnOptions.__annotations__), tuple(FileOptions.__annotations__)
 MODEL = tuple(ModelOptions.__annotations__)

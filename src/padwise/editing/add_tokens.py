@@ -18,9 +18,8 @@ from padwise.editing.folder.edits import add_in_folder
 from padwise.editing.source import inputs_of, require_files, require_whole
 from padwise.editing.token_plan import TokenPlan, plan_tokens
 from padwise.errors import PadwiseError, require_torch
-from padwise.options import CheckpointOptions, require_among, with_options
+from padwise.options import CheckpointOptions, TokenizerSource, require_among, with_options
 from padwise.records.outputs.folder import atomic_folder, check_folder_target
-from padwise.sources import TokenizerSource
 
 
 @dataclass(frozen=True)

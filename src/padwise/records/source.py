@@ -11,11 +11,11 @@ from padwise.errors import DataError, RecordError
 from padwise.locations.choice import STDIN
 from padwise.locations.paths import expand
 from padwise.locations.stamps import changed_during_the_run, stamp_of
+from padwise.options import DataSource
 from padwise.records.copies import require_no_copies
 from padwise.records.options import ReadOptions
 from padwise.records.reader import Row, read_file, read_memory
 from padwise.records.record import size_of
-from padwise.sources import DataSource
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -36,10 +36,9 @@ from padwise.checkpoint.reading import ModelSource, read_with_original
 from padwise.checkpoint.spec import build_spec
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import DataError, PadwiseError, RecordError, require_torch
-from padwise.options import CheckOptions, ModelOptions, require_among, select, with_options
+from padwise.options import CheckOptions, DataSource, ModelOptions, require_among, select, with_options
 from padwise.records.options import ReadOptions
 from padwise.records.source import ShardMapper, open_data, shards_by_file
-from padwise.sources import DataSource
 
 _SHARD = 2**20  # characters
 _FIRST_ROWS = 2000  # of the data, on which a model is run or compared with its base

@@ -16,8 +16,8 @@ from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.spec import build_spec
 from padwise.errors import PadwiseError, PadwiseWarning, require_one_of
 from padwise.messages.media import TEXT_ONLY, is_media_name, media_key
+from padwise.options import ArrowRows
 from padwise.records.unpacking import Unpacked, UnpackingError, unpack_rows
-from padwise.sources import ArrowRows
 
 Rows = TypeVar("Rows", bound=ArrowRows)
 

@@ -11,7 +11,7 @@ from padwise.errors import PadwiseError
 from padwise.locations.paths import expand
 
 
-@options.taking(*options.AUDIT, *options.COLUMNS, *options.FILES, *options.ENCODER, *options.MODEL)
+@options.taking("ray", "workers", *options.AUDIT, *options.COLUMNS, *options.FILES, *options.ENCODER, *options.MODEL)
 def check(
     context: Context,
     model: options.Model,
@@ -40,8 +40,6 @@ def check(
     max_lost: Annotated[
         float, Option(min=0, max=1, metavar="SHARE", help="Losing more than this share of characters is an error.")
     ] = 0.01,
-    ray: options.Ray = None,
-    workers: options.Workers = None,
     **shared: Any,
 ) -> None:
     """Audit a model's tokens, its data and its padding.
@@ -49,6 +47,7 @@ def check(
     Reports the special tokens and what is wrong with them, what DATA will lose, how much compute padding will waste,
     and how to batch this model safely. Only --run and --against need the weights.
     """
+    ray, workers = shared["ray"], shared["workers"]
     if output:
         files, _ = expand(data or [], options.read_options(shared))
         options.check_output(output, overwrite, files, [*options.model_parts(model, shared), against, shared["base"]])

@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -11,6 +11,7 @@ from padwise.cli import options
 from padwise.cli.reporting import Form, Output, Strict, finish_with
 
 
+@options.taking("ignore", "tokenizer")
 def dry_run(
     command: Annotated[
         list[str], Argument(metavar="-- COMMAND...", help="What you run to train, such as python train.py.")
@@ -20,11 +21,10 @@ def dry_run(
     output: Output = None,
     overwrite: options.Overwrite = False,
     strict: Strict = False,
-    ignore: options.Ignore = None,
-    tokenizer: options.Tokenizer = None,
     allow_host: Annotated[
         list[str] | None, Option(metavar="HOST", help="Let the command send to this host, such as a reward server.")
     ] = None,
+    **shared: Any,
 ) -> None:
     """Run a training script through its first batches, and check them.
 
@@ -34,10 +34,10 @@ def dry_run(
     """
     from padwise.audit.checks.training.dry_run.dry_run import dry_run
 
-    files = list(filter(os.path.isfile, command))
+    files, tokenizer = list(filter(os.path.isfile, command)), shared["tokenizer"]
     if output:
         options.check_output(output, overwrite, [], [tokenizer, *files])
-    report = dry_run(command, batches, ignore or (), tokenizer, allow_host or ())
+    report = dry_run(command, batches, shared["ignore"] or (), tokenizer, allow_host or ())
     # A batch has no file, so its findings are shown at the script, or at the launcher's config.
     if script := next((file for file in files if not Path(file).name.startswith("python")), None):
         report = replace(report, _known_paths=replace(report._paths, main=script))

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Overflow = Literal["error", "truncate", "split", "drop"]
 
 
-@options.taking(*options.COLUMNS, *options.FILES, *options.ENCODER, *options.MODEL)
+@options.taking("ray", *options.COLUMNS, *options.FILES, *options.ENCODER, *options.MODEL)
 def pack(
     model: options.Model,
     data: options.Data,
@@ -31,7 +31,6 @@ def pack(
         int | None,
         Option(min=1, metavar="N", help="Processes that encode; by default one a core, and without --ray up to 8."),
     ] = None,
-    ray: options.Ray = None,
     overwrite: options.Overwrite = False,
     allow_dropped: Annotated[
         bool, Option("--allow-dropped", help="Pack a chat even if its template drops part of it, or garbles a call.")
@@ -56,7 +55,7 @@ def pack(
     checkpoint = read_checkpoint(model, **options.keywords(shared, *options.MODEL))
     spec = build_spec(checkpoint)
     encoder = RecordEncoder(checkpoint, spec, **options.keywords(shared, "use_template", "allow_control"))
-    with options.cluster(ray, workers) as cluster:
+    with options.cluster(shared["ray"], workers) as cluster:
         summary = pack_rows(
             encoder,
             source,

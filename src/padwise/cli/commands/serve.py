@@ -16,7 +16,7 @@ from padwise.errors import PadwiseError, PadwiseWarning, missing_extra
 ServedTask = Literal["generate", "embed", "rerank"]
 
 
-@options.taking("device", "dtype", "allow_control", *options.MODEL)
+@options.taking("ignore", "device", "dtype", "allow_control", *options.MODEL)
 def serve(
     model: options.WholeModel,
     host: Annotated[str, Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
@@ -38,7 +38,6 @@ def serve(
         float, Option(min=0, max=1000, metavar="MS", help="How long an input to embed or rerank waits for others.")
     ] = 2,
     pooling: options.Pooling = None,
-    ignore: options.Ignore = None,
     **shared: Any,
 ) -> None:
     """Serve a model behind OpenAI's API.
@@ -64,7 +63,7 @@ def serve(
         checkpoint = read_checkpoint(model, **options.keywords(shared, *options.MODEL))
         checkpoint.require_runnable()
         checkpoint = checkpoint.with_weights()
-        print_findings(padwise.check(checkpoint, ignore=ignore or ()), Console(stderr=True))
+        print_findings(padwise.check(checkpoint, ignore=shared["ignore"] or ()), Console(stderr=True))
 
         limits = Limits(api_key, int(max_body_mb * 2**20), max_queue)
         engine = ServiceOptions(

@@ -32,11 +32,10 @@ from padwise.encoding.annotated_text import AnnotatedText
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import PadwiseError, PadwiseWarning, require_one_of
 from padwise.locations.remote import local_path
-from padwise.options import FileOptions, require_among, with_options
+from padwise.options import DataSource, FileOptions, require_among, with_options
 from padwise.records.options import ReadOptions
 from padwise.records.outputs.folder import atomic_folder, check_folder_target
 from padwise.records.source import open_data
-from padwise.sources import DataSource
 
 _TRAINERS = {"bpe": train_bpe, "wordpiece": train_wordpiece, "unigram": train_unigram}
 

@@ -29,8 +29,7 @@ from padwise.batching.collator import Task
 from padwise.batching.lengths import require_count
 from padwise.checkpoint.reading import read_checkpoint
 from padwise.errors import BatchError, PadwiseWarning
-from padwise.options import CheckpointOptions, with_options
-from padwise.sources import TokenizerSource
+from padwise.options import CheckpointOptions, TokenizerSource, with_options
 from padwise.wording import listed, printable
 
 # The rules on faults that end up in the weights.

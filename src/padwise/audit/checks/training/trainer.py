@@ -23,8 +23,7 @@ from padwise.batching.lengths import require_count
 from padwise.checkpoint.loading import quiet_transformers
 from padwise.checkpoint.reading import read_checkpoint
 from padwise.errors import PadwiseError
-from padwise.options import CheckpointOptions, with_options
-from padwise.sources import TokenizerSource
+from padwise.options import CheckpointOptions, TokenizerSource, with_options
 from padwise.transformers_compat import uses_gradient_checkpointing
 
 

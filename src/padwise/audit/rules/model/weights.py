@@ -12,7 +12,7 @@ from padwise.audit.rules.subject import NO_ROWS, NO_WEIGHTS, Skip, Subject
 from padwise.checkpoint.architecture import modeling_source
 from padwise.checkpoint.files import CONFIG
 from padwise.checkpoint.lora_setting import whole_table_setting
-from padwise.checkpoint.settings import config_setting
+from padwise.checkpoint.settings import config_setting, config_value
 from padwise.checkpoint.stops import turn_ends
 from padwise.checkpoint.weights.starts import is_same_row
 from padwise.checkpoint.weights.untrained import Sign
@@ -170,8 +170,7 @@ def tie_mismatch(subject: Subject) -> Iterator[Problem]:
     saved = checkpoint.files.document(CONFIG)
     if checkpoint.model is not None:
         raise Skip("the model was not read from files")
-    default = config_setting(checkpoint, "tie_word_embeddings")
-    is_tied = saved.get("tie_word_embeddings", default and default.value)
+    is_tied = saved.get("tie_word_embeddings", config_value(checkpoint, "tie_word_embeddings"))
     if is_tied and saved.get("scale_decoder_outputs") is not False and (head := embeddings.own_head):
         yield Problem(
             f"The config ties the output head to {embeddings.input.name}, but {head.name} differs from it. "

@@ -18,7 +18,7 @@ from padwise.checkpoint.files import CONFIG, GENERATION_CONFIG, TEMPLATE_FILE
 from padwise.checkpoint.gguf.file import TEMPLATE
 from padwise.checkpoint.pooling import GGUF_POOLINGS, gguf_pooling_key, pooling_steps
 from padwise.checkpoint.sentence_modules import MODEL_SETTINGS, MODULES, TEXT_SETTINGS, SentenceModules
-from padwise.checkpoint.settings import config_setting
+from padwise.checkpoint.settings import config_value
 from padwise.checkpoint.stops import output_ends, stop_setting, turn_ends
 from padwise.wording import listed
 
@@ -200,7 +200,7 @@ def _with_base_pooling(release: Release) -> list[Fix]:
     if model.gguf:
         kinds = [number for number, mode in GGUF_POOLINGS.items() if f"{mode} pooling" in pooling_steps(base)]
         return [safe(SetKey(model.gguf.path.name, gguf_pooling_key(model.gguf), kind)) for kind in kinds]
-    widths = {setting and setting.value for setting in (config_setting(each, "hidden_size") for each in (model, base))}
+    widths = {config_value(each, "hidden_size") for each in (model, base)}
     if not modules.modules or len(widths) > 1:
         return []
     own, files = modules_of(model), base.sentence_files
