@@ -17,6 +17,8 @@ from transformers import (
 )
 
 from padwise import PadwiseError, PadwiseWarning, add_tokens, check
+from padwise.checkpoint.lora_setting import lora_setting
+from padwise.checkpoint.reading import read_checkpoint
 
 FLAN = "google/flan-t5-small"
 NEW = ["<|tool|>", "<|/tool|>", "[SPEAKER]"]
@@ -250,3 +252,8 @@ def test_the_lora_setting_keeps_the_bias_of_a_tied_head(folder):
     wrapped = peft.get_peft_model(model, eval(f"peft.LoraConfig(target_modules=['query'], {added.lora_setting})"))
     assert torch.allclose(wrapped(input_ids=ids).logits, expected, atol=1e-5)
     assert any(weight.requires_grad for name, weight in wrapped.named_parameters() if "word_embeddings" in name)
+
+
+def test_a_masked_models_config_alone_shows_that_its_head_has_a_bias(tmp_path):
+    BertConfig(architectures=["BertForMaskedLM"]).save_pretrained(tmp_path)
+    assert lora_setting(read_checkpoint(tmp_path), [7]) == "trainable_token_indices=[7]"

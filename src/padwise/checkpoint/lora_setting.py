@@ -4,17 +4,18 @@ from collections.abc import Sequence
 
 from padwise.checkpoint.architecture import modeling_source
 from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.heads import Head, read_head
 from padwise.checkpoint.settings import config_value
 from padwise.checkpoint.weights.embeddings import module_of
 
 
-def whole_table_setting(checkpoint: Checkpoint) -> str:
-    """Write the arguments of `LoraConfig` that train the whole tables.
-
-    `trainable_token_indices` on a head crashes TRL.
-    """
-    modules = ", ".join(f'"{name}"' for name in _modules(checkpoint))
+def lora_setting(checkpoint: Checkpoint, ids: Sequence[int]) -> str:
+    """Write `LoraConfig`'s arguments that train these rows: whole tables if it can, as token indices crash TRL."""
     is_tied = config_value(checkpoint, "tie_word_embeddings") and checkpoint.without_adapter.head_rows is None
+    has_bias = getattr(checkpoint.embeddings, "biases", read_head(checkpoint) is Head.MASKED_LANGUAGE_MODEL)
+    if is_tied and has_bias:  # PEFT's tied copy of the head would lose that bias.
+        return f"trainable_token_indices={list(ids)}"
+    modules = ", ".join(f'"{name}"' for name in _modules(checkpoint))
     return f"modules_to_save=[{modules}]" + (", ensure_weight_tying=True" if is_tied else "")
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing_extensions import Unpack
 
 from padwise.checkpoint.checkpoint import Checkpoint
-from padwise.checkpoint.lora_setting import token_indices_setting, whole_table_setting
+from padwise.checkpoint.lora_setting import lora_setting, token_indices_setting
 from padwise.checkpoint.reading import ModelSource, read_available, read_checkpoint
 from padwise.checkpoint.spec import build_spec
 from padwise.editing.change import CannotEdit, FileChange
@@ -125,10 +125,8 @@ def _result(source: Checkpoint, plan: TokenPlan) -> AddedTokens:
     ids, embeddings = list(plan.ids.values()), source.embeddings
     before = len(embeddings.input) if embeddings else build_spec(source).embedding_rows
     rows = before and max(before, max(ids) + 1)
-    indices, setting = token_indices_setting(source, ids), whole_table_setting(source)
-    if embeddings and embeddings.biases and source.head_rows is None:  # PEFT's tied copy would lose that bias
-        setting = f"trainable_token_indices={indices}"
-    return AddedTokens(plan.ids, before, rows, indices, lora_setting=setting)
+    indices = token_indices_setting(source, ids)
+    return AddedTokens(plan.ids, before, rows, indices, lora_setting=lora_setting(source, ids))
 
 
 def _require_as_planned(source: Checkpoint, written: Checkpoint, plan: TokenPlan) -> None:

@@ -6,7 +6,7 @@ from padwise.audit.measure.run.layouts import LAYOUTS, LayoutResult
 from padwise.audit.measure.run.run import NOT_A_NUMBER, NOT_APPLICABLE
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
-from padwise.checkpoint.lora_setting import whole_table_setting
+from padwise.checkpoint.lora_setting import lora_setting
 from padwise.checkpoint.stops import unstopped_endings
 
 _NO_CHANCE = -7.0  # SmolLM2-135M-Instruct gives -0.7 to -2.3, and its base -24
@@ -122,8 +122,8 @@ def does_not_stop(subject: Subject) -> Iterator[Problem]:
     is_tuned = checkpoint.adapter or (has_own_template and not unstopped_endings(checkpoint, subject.spec.stop_ids))
     remedy = (
         f"Train it on replies that end in {stopping.token}; under LoRA, with LoraConfig(..., "
-        f"{whole_table_setting(checkpoint)}). If you did, train for longer, and see with `padwise dry-run` that the "
-        "ending is in the loss."
+        f"{lora_setting(checkpoint, subject.spec.effective_stop_ids)}). If you did, train for longer, and see with "
+        "`padwise dry-run` that the ending is in the loss."
     )
     if stopping.any_stop_logprob > _GOOD_CHANCE:
         yield Problem(f"{figure} The model ends with another of its stop ids instead.", remedy, severity="note")

@@ -9,7 +9,7 @@ from padwise.audit.measure.training import FrozenRows
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Subject
 from padwise.batch_keys import IGNORE_INDEX
-from padwise.checkpoint.lora_setting import whole_table_setting
+from padwise.checkpoint.lora_setting import lora_setting
 from padwise.checkpoint.settings import config_setting
 from padwise.checkpoint.stops import configured_stop_ids
 from padwise.checkpoint.weights.tensors import Table
@@ -124,7 +124,7 @@ def adapter_freezes_token(subject: Subject) -> Iterator[Problem]:
             f"The data uses {listed(f'{checkpoint.text_of(each)} ({each})' for each in ids)}, which the model never "
             f"learned, and {'their rows get' if ids[1:] else 'its row gets'} no gradient in "
             f"{listed(tables[name] for name, found in needed.items() if found)}.",
-            f"Train with LoraConfig(..., {whole_table_setting(checkpoint)})."
+            f"Train with LoraConfig(..., {lora_setting(checkpoint, ids)})."
             if training.is_adapter
             else "Unfreeze these rows, make the optimizer after resizing, and use none of these tokens as the pad.",
         )

@@ -39,6 +39,7 @@ def run_alone(given: Mapping[str, Any], batch: ParsedBatch, checkpoint: Checkpoi
         per_token = [key for key, value in inputs.items() if getattr(value, "shape", ())[:2] == batch.ids.shape]
         per_token = [key for key in per_token if key not in (*TOKEN_LAYOUT, *DECODER_INPUTS)]
         together, differs, tolerance = _read(model, inputs), np.zeros(batch.ids.shape, bool), 0.0
+        least_size = min(float(together.abs().max()), 1) if together.ndim == 2 else 1  # A new head's scores are small.
         for row, columns in batch.sequences:
             own = {key: inputs[key][row, columns][None] for key in per_token}
             own["attention_mask"] = torch.ones_like(own["input_ids"])
@@ -46,7 +47,7 @@ def run_alone(given: Mapping[str, Any], batch: ParsedBatch, checkpoint: Checkpoi
                 own["decoder_input_ids"] = inputs["decoder_input_ids"][row, None]
             alone, found = _read(model, own)[0], together[row]
             if found.ndim == 1 or is_two_part:  # one result for the whole sequence
-                gap = Gap.between(found, alone, model.dtype, min(float(together.abs().max()), 1))  # small in a new head
+                gap = Gap.between(found, alone, model.dtype, least_size)
                 differs[row, columns[0]] = gap.differs.any()
             elif batch.task == "generate":
                 gap = Gap.between(found[-1], alone[-1], model.dtype)

@@ -10,7 +10,7 @@ from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from padwise.checkpoint.lora_setting import whole_table_setting
+from padwise.checkpoint.lora_setting import lora_setting
 from padwise.checkpoint.settings import config_setting, ids_in
 from padwise.checkpoint.stops import ending_ids
 from padwise.checkpoint.weights.adapter import Adapter
@@ -45,7 +45,7 @@ def adapter_freezes_token(subject: Subject) -> Iterator[Problem]:
     ends = (used.keys() | new) & ending_ids(checkpoint)
     needed = (new & ends) | surely(untrained_outputs(base, ends)) if base.head_rows else set()
     unwritten = sorted(each for each in needed if not adapter.trains(each, head=True))
-    remedy = f"Train it again with LoraConfig(..., {whole_table_setting(checkpoint)})."
+    remedy = f"Train it again with LoraConfig(..., {lora_setting(checkpoint, sorted({*unread, *unwritten}))})."
     if unread:
         yield Problem(
             f"The adapter needs {named(subject, unread)}, which its base never learned, and does not train their "

@@ -11,7 +11,7 @@ from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import NO_ROWS, NO_WEIGHTS, Skip, Subject
 from padwise.checkpoint.architecture import modeling_source
 from padwise.checkpoint.files import CONFIG
-from padwise.checkpoint.lora_setting import whole_table_setting
+from padwise.checkpoint.lora_setting import lora_setting
 from padwise.checkpoint.settings import config_setting, config_value
 from padwise.checkpoint.stops import turn_ends
 from padwise.checkpoint.weights.starts import is_same_row
@@ -100,7 +100,7 @@ def _how_to_train(subject: Subject, ids: list[int], sign: Sign) -> str:
     checkpoint = subject.checkpoint
     if checkpoint.adapter:
         return "The adapter was set to train it. Train on data that holds it, and use none of these tokens as the pad."
-    train = f"Train on data that holds it; under LoRA, with LoraConfig(..., {whole_table_setting(checkpoint)})."
+    train = f"Train on data that holds it; under LoRA, with LoraConfig(..., {lora_setting(checkpoint, ids)})."
     if sign.is_doubtful:
         return f"Pass --against with the model that it was trained from, to settle this. If it is untrained: {train}"
     texts = [text for text in map(checkpoint.text_of, ids) if text in checkpoint.added_tokens]
