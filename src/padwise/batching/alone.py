@@ -1,6 +1,6 @@
 """Measure padwise's promise, that a sequence gets the same result in a batch as it gets alone.
 
-Every comparison of a model's results takes its distance and its tolerance from here.
+Every comparison of a model's results takes its distance from here.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from padwise.batching.tolerance import tolerance_at
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import ModelError
 
@@ -37,7 +38,7 @@ class Gap:
         found, expected = found.masked_fill(is_banned, 0), expected.masked_fill(is_banned, 0)
         if precision == torch.float32 and found.is_cuda:  # A product may be taken in TF32, with as many digits.
             precision = torch.float16
-        tolerance, difference = max(2e-4, 16 * torch.finfo(precision).eps), found.sub_(expected)
+        tolerance, difference = tolerance_at(torch.finfo(precision).eps), found.sub_(expected)
         distances, sizes = difference.norm(dim=-1), expected.norm(dim=-1)
         # A short vector, such as a score near zero, may be as far off as one of `least_size`.
         is_near = distances <= tolerance * sizes.clamp(min=least_size)

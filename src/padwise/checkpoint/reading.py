@@ -148,7 +148,7 @@ def read_available(
     elif not _is_tokenizer(tokenizer):
         own_config = config if tokenizer_files is files else _config(tokenizer_files, {}, trust_remote_code)
         tokenizer, problem = _tokenizer(tokenizer_files, own_config, unreadable, trust_remote_code)
-    template = None if chat_template is None else _template_text(chat_template)
+    template = None if chat_template is None else template_text(chat_template)
     return Checkpoint(
         files,
         tokenizer_files,
@@ -270,7 +270,7 @@ def _tokenizer(
     return None, "the tokenizer cannot be loaded"
 
 
-def _template_text(template: str | os.PathLike[str]) -> str:
+def template_text(template: str | os.PathLike[str]) -> str:
     """Read a template that is given as its text, or as the path of a file."""
     if isinstance(template, str) and ("{{" in template or "{%" in template):
         return template

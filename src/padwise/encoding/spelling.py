@@ -4,10 +4,10 @@ import re
 
 from tokenizers import Tokenizer
 
+from padwise.checkpoint.tiktoken import CHARACTER_OF_BYTE
+
 _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
-# A byte-level vocabulary spells printable bytes as themselves, and the others with the characters from U+0100 on.
-_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-_BYTE_OF = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+_BYTE_OF = {character: byte for byte, character in CHARACTER_OF_BYTE.items()}
 
 
 def token_bytes(backend: Tokenizer, token_id: int) -> bytes:

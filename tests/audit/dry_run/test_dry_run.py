@@ -12,7 +12,7 @@ import torch
 from dry_runs import LOAD, LOOP, RIGHT, TRAINER, needs_linux, running_in, serious
 from tiny import chat, slow, write_rows
 
-from padwise.audit.recorder.gradients import labels_from
+from padwise.audit.recorder.watching.gradients import labels_from
 
 pytestmark = needs_linux
 

@@ -1,11 +1,13 @@
 """`check_batch`: apply the batch rules to what any collator made."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, get_args
 
 from typing_extensions import Unpack
 
 from padwise.audit.measure.batch.examined import Execution
+from padwise.audit.measure.batch.observed import Observed
 from padwise.audit.measure.batch.reading import read_batch
 from padwise.audit.measure.reference.reference import Reference
 from padwise.audit.report.report import Report
@@ -41,7 +43,8 @@ def check_batch(
             does not say which attention it runs.
         task: What the batch is for: "causal", "generate", "mlm", "seq2seq" or "classify". A batch with labels is taken
             to train the model's own task. With neither, the rules that need one are skipped.
-        run: Also run the batch, and each sequence alone, and compare what the model's head reads. Needs torch.
+        run: Also run the batch, and each sequence alone, and compare what the model's head reads. Also measure
+            whether a result depends on a later token, a pad or another sequence. Needs torch.
         ignore: Names of rules to skip.
         conventions: How the model takes positions and labels, for one that is not a transformers class.
     """
@@ -49,7 +52,8 @@ def check_batch(
     require_one_of("task", task, (*get_args(Task), None))
     checkpoint = read_checkpoint(model, conventions=conventions, **options)
     reference = Reference(checkpoint)
-    parsed, execution = read_batch(batch, reference, task), Execution.of(checkpoint.model)
+    parsed = read_batch(batch, reference, task, may_be_for_megatron=checkpoint.model is None and not run)
+    execution = Execution.of(checkpoint.model)
     audit = audit_batches([parsed], reference, ignore, execution)
     if run and all(fault.rule != "id-out-of-range" for fault in audit.faults):  # on a GPU, that ends the process
         require_torch()
@@ -57,5 +61,7 @@ def check_batch(
 
         checkpoint = checkpoint.with_weights() if checkpoint.model is None else checkpoint
         alone = run_alone(batch, parsed.whole or parsed, checkpoint, reference.spec)
+        parsed = replace(parsed, observed=(observed := Observed(reruns=alone.reruns)))
+        parsed = replace(parsed, whole=parsed.whole and replace(parsed.whole, observed=observed))
         audit = audit_batches([parsed], reference, ignore, execution, alone=alone)
     return Report(checkpoint.name, reference.spec, *audit.outcome, compared=audit.compared)

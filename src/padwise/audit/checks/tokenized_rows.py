@@ -1,6 +1,6 @@
-"""Give the tokenized rows of a data file the checks that a batch gets."""
+"""Give the tokenized rows of a data file or a data set the checks that a batch gets."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from padwise.audit.finding import Location
 from padwise.audit.ignores import FileIgnores
+from padwise.audit.measure.batch.comparison import Known
 from padwise.audit.measure.batch.examined import Execution
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch
 from padwise.audit.measure.batch.reading import read_batch, training_task
@@ -40,32 +41,49 @@ class AuditingScanner:
         return seen, self._audit([row for row in rows if (row.file, row.number) not in bad])
 
     def _audit(self, rows: Sequence[Row]) -> BatchAudit:
-        """Audit the rows in batches of the same columns and about the same length, so that padding costs little."""
-        groups: dict[object, list[tuple[Row, Arrays]]] = {}
-        for row in rows:
-            if isinstance(row.record, Tokenized | Packed) and (arrays := self._arrays(row.record.stored or {})):
-                groups.setdefault((*arrays, len(arrays["input_ids"]).bit_length()), []).append((row, arrays))
-        if not (members := list(groups.values())):
+        stored = [(row, row.record.stored or {}) for row in rows if isinstance(row.record, Tokenized | Packed)]
+        if not (tokenized := TokenizedRows([columns for _, columns in stored], self.reference)).batches:
             return BatchAudit()
 
-        def locate(batch: int, key: str, index: int, column: int) -> Location:
-            row = members[batch][index][0]
+        def locate(index: int, key: str, column: int) -> Location:
+            row = stored[index][0]
             return Location(row.file, None, row.number, row.line, f"{key}[{column}]")
 
-        batches = [self._batch([arrays for _, arrays in group]) for group in members]
         ignore = {*self.ignore, *self.file_ignores.rules_for(rows[0].file)}
-        audit = audit_batches(batches, self.reference, ignore, Execution(), max_length=self.max_length, locate=locate)
+        audit = tokenized.audit(ignore, Known(self.max_length), locate)
         audit.skipped = [
             each for each in audit.skipped if each.reason == self.reference.problem or each.rule in self.ignore
         ]
+        return audit
+
+
+class TokenizedRows:
+    """Rows of ids, in batches of the same columns and about the same length, so that padding costs little."""
+
+    def __init__(self, rows: Sequence[StoredColumns], reference: Reference) -> None:
+        self._reference = reference
+        groups: dict[object, list[tuple[int, Arrays]]] = {}
+        for index, row in enumerate(rows):
+            if arrays := self._arrays(row):
+                groups.setdefault((*arrays, len(arrays["input_ids"]).bit_length()), []).append((index, arrays))
+        self._members = list(groups.values())
+        self.batches = [self._batch([arrays for _, arrays in group]) for group in self._members]
+
+    def audit(self, ignore: Collection[str], known: Known, locate: Callable[[int, str, int], Location]) -> BatchAudit:
+        """Apply the batch rules. `locate` gets the index of a row, the name of an array and a column."""
+
+        def in_rows(batch: int, key: str, row: int, column: int) -> Location:
+            return locate(self._members[batch][row][0], key, column)
+
+        audit = audit_batches(self.batches, self._reference, ignore, Execution(), known, locate=in_rows)
         for found in audit.faults.values():
-            found.locations.sort(key=lambda place: (place.file, place.row))
+            found.locations.sort(key=lambda place: (place.file or "", place.row))
         return audit
 
     def _arrays(self, stored: StoredColumns) -> Arrays | None:
         """Turn a row's columns into arrays. Return None if the row is empty or a bad record."""
         size = len(stored.get("input_ids", ()))
-        is_seq2seq = self.reference.spec.architecture.kind == "encoder-decoder"
+        is_seq2seq = self._reference.spec.architecture.kind == "encoder-decoder"
         fits = is_seq2seq or len(stored.get("labels", range(size))) == size
         with suppress(OverflowError):
             arrays = {name: np.array(values, np.int64) for name, values in stored.items()}
@@ -80,13 +98,15 @@ class AuditingScanner:
         return None
 
     def _batch(self, rows: Sequence[Arrays]) -> ParsedBatch:
-        spec = self.reference.spec
-        fillers = {name: filler_of(name) for name in rows[0]} | {"input_ids": min(self.reference.roles.pads, default=0)}
+        spec = self._reference.spec
+        fillers = {name: filler_of(name) for name in rows[0]} | {
+            "input_ids": min(self._reference.roles.pads, default=0)
+        }
         batch = {name: _padded([row[name] for row in rows], filler) for name, filler in fillers.items()}
         present = _padded([np.ones_like(row["input_ids"]) for row in rows], 0)
         batch.setdefault("attention_mask", present)
         task = training_task(spec) if spec.architecture.kind == "decoder" else None
-        return read_batch(batch, self.reference, task, absent=present == 0)
+        return read_batch(batch, self._reference, task, absent=present == 0)
 
 
 def _padded(rows: Sequence[NDArray[np.int64]], filler: int) -> NDArray[np.int64]:

@@ -1,8 +1,8 @@
-"""What is known of a training run, beyond each of its batches."""
+"""What is known of a run, beyond each of its batches."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch
+from padwise.audit.measure.sources import Sources
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.reading import read_available
 from padwise.errors import PadwiseError
@@ -25,7 +26,7 @@ class TrainerSettings:
     sequences: Sequence[tuple[int, int, bool, Sequence[int]]] = ()
     is_packed: bool = False
     teaches_preferences: bool = False
-    masks_prompts: bool = False  # most rows have labels of their own that leave their start out
+    masked_by: str | None = None  # a setting that asks to leave the prompts out of the loss, or the rows' "labels"
     same_sides: Sequence[int] = ()
     token_ids: Sequence[int] = ()
 
@@ -42,6 +43,14 @@ class Training:
     frozen: Mapping[str, FrozenRows]  # of the "input" and the "output" table
     origin_name: str
     is_adapter: bool
+    sources: Sources = field(default_factory=Sources)
+    data_set: Sequence[ParsedBatch] = ()  # a sample of its rows, as the collator prepares them
+    are_windows: bool = False  # its rows are cut from a stream of documents
+    is_cut_short: bool = False  # the time limit came before a training that the script seemed to lead up to
+
+    @property
+    def trained(self) -> list[ParsedBatch]:
+        return [batch for batch in self.batches if batch.is_trained]
 
     @cached_property
     def origin(self) -> Checkpoint | None:

@@ -10,11 +10,21 @@ INSPECTED = "inspected"  # a folder with a file for each socket whose requests t
 HELD_BACK = "held-back.jsonl"
 
 # In a folder for each process:
-RECORD, MODEL = "record.json", "model"
 TRAINED = "trained"  # is made at the first backward pass
+EXPECTS_TRAINING = "expects-training"  # is made if a script that has not trained yet looks as if it will
 STOPPED = "stopped"  # holds the reason, if that was a failure
+
+# In a folder within that, for each of its models:
+RECORD, SOURCES, MODEL = "record.json", "sources.json", "model"
+TIKTOKEN = "tiktoken.json"  # in MODEL
 
 
 def note_held_back(folder: Path, action: str, target: str) -> None:
     with (folder / HELD_BACK).open("a", encoding="utf-8") as file:
         file.write(json.dumps([action, target]) + "\n")
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Write a file whole or not at all, since the process can be ended at any time."""
+    (draft := path.with_suffix(".draft")).write_text(text, "utf-8")
+    draft.replace(path)

@@ -1,124 +1,153 @@
-"""Write a script's first training batches to a folder, with its model's configs and its tokenizer."""
+"""Keep a record of each model that a script calls, and end the script once its first batches are in them."""
 
 from __future__ import annotations
 
-import copy
-import gc
 import json
 import os
-import shutil
 import sys
-import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from ...batch_keys import IGNORE_INDEX
-from .calls import (
-    core_of,
-    execution_of,
-    is_adapter,
-    is_causal,
-    is_training_call,
-    language_model_around,
-    named_inputs,
-    plain_batch,
-)
+from .callers import intentions
+from .calls import core_of, is_transformers_model, loaded_models, model_around
 from .generated import GeneratedRows
-from .gradients import NOT_ON_TOKENS, is_made_from, loss_from_hidden_states, loss_from_logits
-from .notes import MODEL, RECORD, STOPPED, TRAINED
-from .rows import frozen_rows, tables_of
-from .settings import is_padwise_calling, settings_of, tokenizer_of, trainer_on_stack, trains_on_samples
+from .loaders import Collated, Loaders, collated_sample
+from .model_record import ModelRecord
+from .notes import EXPECTS_TRAINING, SOURCES, STOPPED, TRAINED, note_held_back, write_whole
+from .settings import source_rows, tokenizer_of
+from .texts import TokenizerCalls
+from .vocabularies import MadeIds
 
-_CALLS_PER_BATCH = 4
+if TYPE_CHECKING:
+    from .watching.call import Call
+
+CALLS_PER_BATCH = 4  # A step may call its model more than once before its backward pass.
+_MOST_MODELS = 8
 _ENGINES = {"vllm", "sglang"}  # which write samples where the recorder cannot see it
 
 
-@dataclass
-class _Call:
-    model: Any
-    trainer: Any
-    inputs: Mapping[str, Any]
-    batch: dict[str, Any]  # as it is recorded
-    has_head: bool = False  # the script applied the model's head to the result
-
-    @property
-    def caller(self) -> tuple[int, int]:
-        return id(self.model), id(self.trainer)
-
-
 class Recorder:
-    def __init__(self, folder: Path, batches: int) -> None:
-        self._root, self._wanted = folder, batches
-        self._calls = threading.local()
-        self._model: Any = None
-        self._tokenizer: Any = None
-        self._caller = 0, 0
-        self._record: dict[str, Any] = {"batches": [], "trained": []}
-        self._moved: dict[int, list[Any]] = {}  # for an embedding weight and each of its axes: what had a gradient
+    def __init__(self, folder: Path, batches: int, rows: int) -> None:
+        self._root, self.wanted, self.rows = folder, batches, rows
+        self._records: dict[int, ModelRecord] = {}
         self._optimized: set[int] = set()
-        self._steps = 0
-        self._may_have_sampled = False
-        self.generated = GeneratedRows()
+        self._steps = self._calls_since_training = 0
+        self._intentions: set[str] | None = None
+        self._loaded: list[Any] = []
+        self._loader: tuple[Collated, dict[str, Any]] | None = None  # with the first trained batch that it gave
+        self._process = os.getpid()  # of the records. A worker that is forked from it has copies of them
+        self.has_optimizer = self.may_have_sampled = self.is_finished = False
+        self.generated, self.loaders = GeneratedRows(), Loaders()
+        self.texts, self.made_ids = TokenizerCalls(rows), MadeIds()
+        # The watcher of the models sets these, once there is one.
+        self.settle: Callable[[], None] = lambda: None
+        self.on_decoding: Callable[[Any], None] = lambda _: None
 
     @property
-    def has_started(self) -> bool:
-        return self._model is not None
+    def has_trained(self) -> bool:
+        return self._process == os.getpid() and any(each.batches_for("train") for each in self._records.values())
 
     @property
     def has_updated(self) -> bool:
-        """Whether this process would have changed a weight by now. A worker that was forked from it has not."""
-        return self._steps > 0 and (self._root / str(os.getpid()) / TRAINED).exists()
+        """Whether this process would have changed a weight by now."""
+        return self._steps > 0 and self.has_trained
+
+    @property
+    def expects_training(self) -> bool:
+        return self.has_optimizer or self.has_trained or "training" in self._script_intentions()
 
     @property
     def _folder(self) -> Path:
         (folder := self._root / str(os.getpid())).mkdir(exist_ok=True)
         return folder
 
-    def call(self, model: Any, run: Callable[[], Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        """Run and record a call. Only the outermost model counts, since a language model calls its backbone."""
-        if getattr(self._calls, "is_inside", False):
-            return run()
-        inputs = named_inputs(model, args, kwargs)
-        is_training = inputs.get("input_ids") is not None and is_training_call(model) and not is_padwise_calling()
-        call = self._before(model, inputs) if is_training else None
-        self._may_have_sampled |= not is_training
-        self._calls.is_inside = True
-        try:
-            outputs = run()
-        finally:
-            self._calls.is_inside = False
-        if call is not None:
-            with self._reporting_failure():
-                self._watch(call, outputs)
-        return outputs
+    def find(self, model: Any) -> ModelRecord | None:
+        return self._records.get(id(model)) or self._records.get(id(core_of(model)))
 
-    def instead_of_update(self, optimizer: Any) -> None:
-        if not self.has_started:
-            self.stop("it took an optimizer step without giving input_ids to a transformers model that it trains")
-        self._optimized.update(id(weight) for group in optimizer.param_groups for weight in group["params"])
-        self._steps += 1
-        if len(self._record["trained"]) >= self._wanted or self._steps >= _CALLS_PER_BATCH * self._wanted:
+    def record_for(self, call: Call, trainer: Any, *, can_train: bool) -> ModelRecord | None:
+        """Give the record that a call belongs in, and start it or bring it up to date."""
+        record = self.find(call.model)
+        if record is None:
+            if len(self._records) >= _MOST_MODELS and not can_train:
+                return None
+            self._process, whole = os.getpid(), model_around(call.model)
+            record = self.find(whole) or ModelRecord(self._folder / str(len(self._records)), self.wanted)
+            self._records.update({id(core_of(each) or each): record for each in (whole, call.model)})
+            record.model = record.model or whole
+        # Before its first backward pass, a script may try its model out, wrap it, or give it to a trainer.
+        caller = [id(call.model), id(trainer)] if can_train else None
+        if not record.facts or (caller and caller != record.facts["caller"] and not record.batches_for("train")):
+            held = getattr(trainer, "model", None)
+            is_trainers = hasattr(held, "config") and any(each is call.model for each in held.modules())  # type: ignore[union-attr]
+            is_backbone = is_transformers_model(call.model) and call.model is not core_of(record.model)
+            model = held if is_trainers else record.model if is_backbone else call.model
+            origin = str(getattr(getattr(core_of(model), "config", None), "name_or_path", ""))
+            tokenizer = self.made_ids.likeliest(call.ids, preferred=tokenizer_of(trainer), origin=origin)
+            record.describe(model, call, tokenizer, trainer if can_train or is_trainers else None, self.rows)
+            record.facts["caller"] = caller
+            if not self.has_trained and self.expects_training:
+                (self._folder / EXPECTS_TRAINING).touch()
+        if can_train:
+            record.guard_weights()
+        return record
+
+    def forget(self, model: Any) -> None:
+        """Drop the record of a module that has turned out to be only a part of a model."""
+        if record := self._records.get(id(model)):
+            record.batches.clear()
+            record.save()
+
+    def mark_samples(self, call: Call, record: ModelRecord) -> None:
+        """Note whether the model itself wrote what a batch trains, where that is known."""
+        special = set(getattr(record.tokenizer, "all_special_ids", ()))
+        if record.facts["is_sampled"] or (call.ids.ndim == 2 and self.generated.cover(call.batch, special)):
+            call.seen["is_sampled"] = True
+        elif record.trainer or not (self.may_have_sampled or sys.modules.keys() & _ENGINES):
+            call.seen["is_sampled"] = False
+        if record.facts["is_sampled"] and isinstance(kept := call.inputs.get("logits_to_keep"), int) and kept:
+            rows, width = call.ids.shape
+            call.batch.setdefault("completion_mask", [[int(at > width - kept) for at in range(width)]] * rows)
+
+    def note_trained(self, call: Call, record: ModelRecord) -> None:
+        record.add(call.batch, "train")
+        if self._loader is None and (source := self.loaders.source_of(call.batch["input_ids"])):
+            self._loader = source, call.batch
+        record.save()
+        (self._folder / TRAINED).touch()
+
+    def stop_if_enough(self, model: Any, use: str, *, can_train: bool) -> None:
+        """End the script before a call that would add nothing, unless it has yet to show what it is for."""
+        if self.has_trained:
+            self._calls_since_training += can_train
+            if self._has_all_batches() or self._calls_since_training > CALLS_PER_BATCH * self.wanted:
+                self.stop()
+        elif (record := self.find(model)) and record.is_full(use) and not self._expects_more():
+            note_held_back(self._root, "running", "the rest of the script, which shows no sign of training")
             self.stop()
 
+    def instead_of_update(self, optimizer: Any) -> None:
+        self._optimized.update(id(weight) for group in optimizer.param_groups for weight in group["params"])
+        self._steps += 1
+        if self._has_all_batches() or self._steps >= CALLS_PER_BATCH * self.wanted:
+            self.stop("" if self._records else "it trained a model that looks no ids up in an embedding")
+
     def at_exit(self) -> None:
-        """Finish the record, and note a failure. A script's status can be lost, as in `python train.py | tee log`."""
-        if self.has_started:
+        """Finish the records, and note a failure. A script's status can be lost, as in `python train.py | tee log`."""
+        if self._records and self._process == os.getpid():
             self.finish()
             if (error := getattr(sys, "last_value", None)) is not None:
-                _write(self._folder / STOPPED, f"it failed with {type(error).__name__}")
+                write_whole(self._folder / STOPPED, f"it failed with {type(error).__name__}")
 
     def stop(self, failure: str = "") -> NoReturn:
-        """Finish the record, and wait for padwise to end the process, so that no handler of the script's runs."""
+        """Finish the records, and wait for padwise to end the process, so that no handler of the script's runs."""
         self.finish()
         sys.stdout.flush()
         sys.stderr.flush()
-        _write(self._folder / STOPPED, failure)
+        write_whole(self._folder / STOPPED, failure)
         try:
             while True:
                 time.sleep(60)
@@ -126,199 +155,54 @@ class Recorder:
             os._exit(1)
 
     def finish(self) -> None:
-        import numpy as np
-
-        if (model := self._model) is None:
+        if self.is_finished or self._process != os.getpid():
             return
-        self._model = None
-        with self._reporting_failure():
-            frozen = frozen_rows(model, self._tokenizer, self._moves(model)) if self._record["trained"] else {}
-            for name, table in frozen.items():
-                np.save(self._folder / name, table["rows"])
-            self._record["frozen"] = {name: table["ids"] for name, table in frozen.items()}
-            self._save()
-
-    def _before(self, model: Any, inputs: Mapping[str, Any]) -> _Call:
-        batches, trained = self._record["batches"], self._record["trained"]
-        # A step may call the model more than once before its backward pass.
-        is_full = len(batches) - min(trained, default=0) >= _CALLS_PER_BATCH * self._wanted
-        if len(trained) >= self._wanted or (trained and is_full):
-            self.stop()
-        with self._reporting_failure():
-            if is_full:  # as when a script evaluates first, and leaves gradients on
-                del batches[0]
-            call = _Call(model, trainer_on_stack(), inputs, batch := plain_batch(inputs))
-            if not self._follows(call):
-                self._start(call)
-            batches.append(batch)
-            special = getattr(self._tokenizer, "all_special_ids", ())
-            if self._record["is_sampled"] or self.generated.cover(batch, set(special)):
-                batch["is_sampled"] = True
-            elif call.trainer or not (self._may_have_sampled or sys.modules.keys() & _ENGINES):
-                batch["is_sampled"] = False
-            if self._record["is_sampled"] and isinstance(kept := inputs.get("logits_to_keep"), int) and kept:
-                width = inputs["input_ids"].shape[1]
-                batch.setdefault(
-                    "completion_mask", [[int(at > width - kept) for at in range(width)]] * len(batch["input_ids"])
-                )
-            self._save()
-        return call
-
-    def _follows(self, call: _Call) -> bool:
-        """Say whether a call belongs to the training that is recorded.
-
-        The first backward pass settles that. Before it, a script may try its model out and wrap it, or call a teacher.
-        """
-        return self.has_started and (call.caller == self._caller or bool(self._record["trained"]))
-
-    def _start(self, call: _Call) -> None:
-        called, trainer, ids = call.model, call.trainer, call.inputs["input_ids"]
-        self._caller = call.caller
-        self._record["batches"].clear()
-        is_trainers = trainer and hasattr(trainer.model, "config") and any(m is called for m in trainer.model.modules())
-        self._model = model = trainer.model if is_trainers else language_model_around(called)
-        core = core_of(model)
-        self._tokenizer = tokenizer_of(trainer) or _tokenizer_in_memory(core, int(ids.max()))
-        config, origin = copy.deepcopy(core.config), str(core.config.name_or_path)
-        if core.base_model is not core:
-            config.architectures = [type(core).__name__]
-        shutil.rmtree(folder := self._folder / MODEL, ignore_errors=True)
-        folder.mkdir()
-        config.to_json_file(folder / "config.json", use_diff=False)
-        if getattr(core, "generation_config", None) is not None:
-            core.generation_config.to_json_file(folder / "generation_config.json")
-        if self._tokenizer is not None:
-            self._tokenizer.save_pretrained(folder)
-        self._record.update(
-            name=origin or type(core).__name__,
-            origin=str(Path(origin).resolve()) if origin and Path(origin).exists() else origin,
-            is_adapter=is_adapter(model),
-            is_sampled=trains_on_samples(trainer),
-            execution=execution_of(model),
-            settings=trainer and settings_of(trainer),
-        )
-        embedding = {id(weight) for table in tables_of(model).values() for weight in table.parameters()}
-        for weight in model.parameters():
-            if weight.requires_grad:
-                weight.register_hook(self._taking(id(weight), is_embedding=id(weight) in embedding))
-
-    def _taking(self, key: int, *, is_embedding: bool) -> Callable[[Any], Any]:
-        """Make a hook that zeroes a weight's gradient, so that no loop can update it, with an optimizer or without."""
-
-        def hook(gradient: Any) -> Any:
-            if is_embedding and gradient.ndim == 2 and not gradient.is_sparse:
-                moved = [(gradient != 0).any(1 - axis) for axis in (0, 1)]
-                self._moved[key] = [a | b for a, b in zip(moved, self._moved.get(key, moved))]  # noqa: B905
-            return gradient.clone().zero_()
-
-        return hook
-
-    def _moves(self, model: Any) -> Callable[[Any, int], Any]:
-        import torch
-
-        # Only a token that stands before a trained one is owed a gradient.
-        owed: set[int] = set()
-        for batch in (self._record["batches"][index] for index in self._record["trained"]):
-            for ids, labels in zip(batch["input_ids"], batch.get("labels") or batch.get("shift_labels") or ()):  # noqa: B905
-                if isinstance(labels, list) and len(labels) == len(ids):
-                    trained = [at for at, label in enumerate(labels) if label != IGNORE_INDEX]
-                    owed.update(ids[at - 1] for at in trained if at)
-        sees_weights = any(id(weight) in self._optimized for weight in model.parameters())
-        has_gradient = any(each[0].any() for each in self._moved.values())
-
-        def moves(weight: Any, axis: int) -> Any:
-            flags = torch.full([weight.shape[axis]], not sees_weights or id(weight) in self._optimized)
-            if has_gradient and id(weight) in self._moved:
-                ids = [each for each in owed if 0 <= each < len(flags)]
-                flags[ids] &= self._moved[id(weight)][axis].cpu()[ids]
-            return flags
-
-        return moves
-
-    def _watch(self, call: _Call, outputs: Any) -> None:
-        """Note the backward pass, at whichever output it reaches first. That is the model's own loss, if it is used."""
-        named = dict(outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs))
-        if isinstance(layers := named.get("hidden_states"), tuple):  # which a head of the script's own reads
-            named.update({f"layer {number - len(layers)}": each for number, each in enumerate(layers)})
-        for name, value in named.items():
-            if getattr(value, "requires_grad", False):
-                hidden = value.detach() if name in ("last_hidden_state", "layer -1") else None
-                value.register_hook(partial(self._on_gradient, call, name, hidden))
-        if "last_hidden_state" in named and is_causal(core := core_of(self._model)):
-            self._watch_head(call, named["last_hidden_state"], core.get_output_embeddings())
-
-    def _watch_head(self, call: _Call, hidden: Any, head: Any) -> None:
-        """Watch the head, which a script that has called the backbone may apply next."""
-
-        def hook(_: Any, args: tuple[Any, ...], logits: Any) -> None:
-            if not args or not is_made_from(args[0], hidden):
-                return
-            handle.remove()
-            call.has_head = True
-            if logits.requires_grad and logits.shape[:-1] == call.inputs["input_ids"].shape:
-                logits.register_hook(partial(self._on_gradient, call, "logits", None))
-
-        if head is not None:
-            handle = head.register_forward_hook(hook)
-
-    def _on_gradient(self, call: _Call, name: object, hidden: Any, gradient: Any) -> None:
-        if not self.has_started or gradient is None:
-            return
-        with self._reporting_failure():
-            batches, trained = self._record["batches"], self._record["trained"]
-            if not self._follows(call):
-                self._start(call)
-                batches.append(call.batch)
-            index = next((at for at, batch in enumerate(batches) if batch is call.batch), None)
-            if index is not None and index not in trained:
-                trained.append(index)
-                call.batch.update(self._targets(call, name, hidden, gradient))
-                self._save()
-                if len(trained) == 1:
-                    (self._folder / TRAINED).touch()
-
-    def _targets(self, call: _Call, name: object, hidden: Any, gradient: Any) -> dict[str, Any]:
-        """Read from the gradient what a script's own loss trains. `hidden` is given only for the last layer."""
-        core = core_of(self._model)
-        if self._record["is_sampled"]:
-            return NOT_ON_TOKENS
-        if name == "logits" or (name == 0 and is_causal(core)):
-            return loss_from_logits(gradient, call.inputs, is_causal=is_causal(core))
-        if hidden is None or not is_causal(core):
-            return NOT_ON_TOKENS
-        # A trainer that calls the backbone fuses the head into its loss.
-        feeds_head = name == "last_hidden_state" and bool(call.has_head or call.trainer)
-        return loss_from_hidden_states(
-            gradient, call.inputs, hidden, core.get_output_embeddings(), feeds_head=feeds_head
-        )
-
-    def _save(self) -> None:
-        _write(self._folder / RECORD, json.dumps(self._record))
+        with self.reporting_failure():
+            self.settle()
+            self.is_finished = True
+            for record in {id(each): each for each in self._records.values() if each.facts}.values():
+                if record.batches_for("train"):
+                    record.note_frozen_rows(self._optimized)
+                record.save()
+                write_whole(record.folder / SOURCES, json.dumps(self._sources_of(record)))
 
     @contextmanager
-    def _reporting_failure(self) -> Iterator[None]:
+    def reporting_failure(self) -> Iterator[None]:
         """Report a fault of the recorder's as such, so that it does not look like one of the script's."""
         try:
             yield
         except Exception as error:
             traceback.print_exc()
-            self._model = None
-            self.stop(f"padwise could not record it ({type(error).__name__}: {error})")
+            self.is_finished = True
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            self.stop(f"padwise's recorder failed ({cause}). That is a fault of padwise's, and not of the script's")
+
+    def _sources_of(self, record: ModelRecord) -> dict[str, Any]:
+        sources = {"rows": source_rows(record.trainer, self.rows)} if record.trainer else {}
+        if self._loader and record.holds(self._loader[1]):
+            with self.texts.reading_data():
+                sources["collated"] = collated_sample(*self._loader, self.rows)
+        return {**sources, **self.texts.of(record.tokenizer)}
+
+    def _has_all_batches(self) -> bool:
+        return any(record.is_full("train") for record in self._records.values())
+
+    def _script_intentions(self) -> set[str]:
+        if self._intentions is None:
+            self._intentions = intentions()
+        return self._intentions
+
+    def _expects_more(self) -> bool:
+        """Say whether the script may go on to train, to generate, or to call another model."""
+        if self.expects_training or not _is_whole_command():
+            return True
+        if "generation" in self._script_intentions() and not self.may_have_sampled:
+            return True
+        called = {id(module) for record in self._records.values() for module in record.model.modules()}
+        self._loaded = self._loaded or loaded_models()
+        return any(called.isdisjoint(map(id, each.modules())) for each in self._loaded)
 
 
-def _tokenizer_in_memory(model: Any, highest_id: int) -> Any:
-    """Find the likeliest tokenizer: it knows the batch's ids, is from the model's own files, and was changed most."""
-    kind = sys.modules["transformers"].PreTrainedTokenizerBase
-    found = [each for each in gc.get_objects() if issubclass(type(each), kind)]
-
-    def fit(tokenizer: Any) -> tuple[object, ...]:
-        is_own = tokenizer.name_or_path == model.config.name_or_path
-        return len(tokenizer) > highest_id, is_own, tokenizer.pad_token is not None, len(tokenizer)
-
-    return max(found, key=fit, default=None)
-
-
-def _write(path: Path, text: str) -> None:
-    """Write a file whole or not at all, since the process can be ended at any time."""
-    (draft := path.with_suffix(".draft")).write_text(text, "utf-8")
-    draft.replace(path)
+def _is_whole_command() -> bool:
+    """Say whether nothing can follow this process. A step of a shell script may be followed by one that trains."""
+    return "LOCAL_RANK" in os.environ or os.getsid(0) == os.getpid()

@@ -1,7 +1,7 @@
 """Hook the libraries as a script imports them: record its batches, skip its updates, and end it after its training.
 
 Files and connections are guarded by the sandbox, and not by any hook here. The hooks on trackers and the hub only let
-a script go on where its library would wait for a real answer.
+a script go on where its library would wait for a real answer. The hook on `generate`'s settings uses a private method.
 """
 
 from __future__ import annotations
@@ -10,18 +10,22 @@ import atexit
 import os
 import socket
 import sys
-import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import wraps
+from functools import cached_property, partial, wraps
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import module_from_spec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from .callers import is_script_calling
 from .connections import Connections
 from .notes import STARTED, note_held_back
 from .recorder import Recorder
+from .source_hooks import SourceHooks
+
+if TYPE_CHECKING:
+    from .watcher import Watcher
 
 Patch = Callable[[Any], None]
 
@@ -29,18 +33,18 @@ Patch = Callable[[Any], None]
 _STARTS_A_PROGRAM = {"subprocess.Popen": 1, "os.system": 0, "os.exec": 1, "os.posix_spawn": 1}
 
 
-def start(site: str, folder: str, batches: int, allowed_hosts: Collection[str]) -> None:
+def start(site: str, folder: str, batches: int, rows: int, allowed_hosts: Collection[str]) -> None:
     """Install the hooks. `site` holds the sitecustomize module that calls this, in place of the environment's own."""
 
     def sign_in() -> None:
         Path(folder, STARTED, str(os.getpid())).touch()
 
-    recorder, connections = Recorder(Path(folder), batches), Connections(Path(folder), allowed_hosts)
+    recorder, connections = Recorder(Path(folder), batches, rows), Connections(Path(folder), allowed_hosts)
     hooks = _Hooks(Path(folder), recorder, connections)
     atexit.register(recorder.at_exit)
     connections.inspect(socket.socket, "send", "sendall", "sendto", "sendmsg", "sendfile")
     sys.addaudithook(hooks.on_event)
-    sys.meta_path.insert(0, _AfterImport(hooks.by_module, recorder))
+    sys.meta_path.insert(0, _AfterImport([hooks.by_module, SourceHooks(recorder).by_module], recorder))
     sign_in()
     os.register_at_fork(after_in_child=sign_in)
     own = PathFinder.find_spec("sitecustomize", [each for each in sys.path if each != site])
@@ -49,13 +53,14 @@ def start(site: str, folder: str, batches: int, allowed_hosts: Collection[str]) 
 
 
 class _AfterImport:
-    def __init__(self, patches: Mapping[str, Patch], recorder: Recorder) -> None:
+    def __init__(self, patches: Sequence[Mapping[str, Patch]], recorder: Recorder) -> None:
         self._patches, self._recorder = patches, recorder
-        for name in patches.keys() & sys.modules.keys():  # which a .pth file imported
+        self._names = {name for each in patches for name in each}
+        for name in self._names & sys.modules.keys():  # which a .pth file imported
             self._patch(name, sys.modules[name])
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in self._patches:
+        if name not in self._names:
             return None
         others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
         if (spec := next(filter(None, others), None)) is not None and spec.loader is not None:
@@ -70,7 +75,8 @@ class _AfterImport:
 
     def _patch(self, name: str, module: ModuleType) -> None:
         try:
-            self._patches[name](module)
+            for patch in (each[name] for each in self._patches if name in each):
+                patch(module)
         except AttributeError as error:
             library = name.partition(".")[0]
             self._recorder.stop(
@@ -84,10 +90,10 @@ class _Hooks:
         self._folder, self._recorder, self._connections = folder, recorder, connections
         self.by_module: dict[str, Patch] = {
             "ssl": self._ssl,
+            "torch": lambda module: self._modules(module.nn.Module),
             "torch.optim.optimizer": lambda module: self._optimizer(module.Optimizer),
             "transformers.modeling_utils": lambda module: self._transformers_model(module.PreTrainedModel),
             "transformers.generation.utils": lambda module: self._generate(module.GenerationMixin),
-            "peft.peft_model": lambda module: self._model(module.PeftModel),
             "transformers.trainer": self._trainer,
             "accelerate.accelerator": lambda module: self._trackers(module, "filter_trackers"),
             "huggingface_hub.hf_api": self._hub,
@@ -96,11 +102,17 @@ class _Hooks:
             "datasets.dataset_dict": lambda module: self._skip(module.DatasetDict, "push_to_hub"),
         }
 
+    @cached_property
+    def _watcher(self) -> Watcher:
+        from .watcher import Watcher
+
+        return Watcher(self._recorder)
+
     def on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Mark new sockets. End the run if the script starts a program after an update, which may be its next step."""
         if event == "socket.connect":
             self._connections.mark(arguments[0])
-        elif event in _STARTS_A_PROGRAM and self._recorder.has_updated and _is_script_calling():
+        elif event in _STARTS_A_PROGRAM and self._recorder.has_updated and is_script_calling():
             command = arguments[_STARTS_A_PROGRAM[event]]
             words = [command] if isinstance(command, (str, bytes)) else command
             note_held_back(self._folder, "running", " ".join(map(os.fsdecode, words)))
@@ -114,6 +126,8 @@ class _Hooks:
         """Skip each optimizer's `step`. torch passes it through `profile_hook_step` when a class is first used."""
 
         def in_place_of(step: Callable[..., Any]) -> Callable[..., Any]:
+            self._recorder.has_optimizer = True
+
             @wraps(step)
             def skip_step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
                 closure = next((each for each in (*args, kwargs.get("closure")) if callable(each)), None)
@@ -127,16 +141,17 @@ class _Hooks:
 
         _replace(kind, "profile_hook_step", staticmethod(in_place_of))
 
-    def _model(self, kind: Any) -> None:
-        def call(model: Any, *args: Any, **kwargs: Any) -> Any:
-            inherited: Any = super(kind, model)
-            return self._recorder.call(model, lambda: inherited.__call__(*args, **kwargs), args, kwargs)
+    def _modules(self, kind: Any) -> None:
+        call = kind.__call__
 
-        kind.__call__ = call
+        @wraps(call)
+        def watch(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return self._watcher.call(module, partial(call, module), args, kwargs)
+
+        kind.__call__ = watch
 
     def _transformers_model(self, kind: Any) -> None:
-        """Hook calls, and each class's `forward` as its first model is made, since some scripts call that by name."""
-        self._model(kind)
+        """Hook each class's `forward` as its first model is made, since some scripts call that by name."""
         init = kind.__init__
 
         @wraps(init)
@@ -151,21 +166,25 @@ class _Hooks:
             return
 
         @wraps(forward)
-        def call(model: Any, *args: Any, **kwargs: Any) -> Any:
-            return self._recorder.call(model, lambda: forward(model, *args, **kwargs), args, kwargs)
+        def watch(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return self._watcher.call(model, partial(forward, model), args, kwargs)
 
-        call.is_recorded = True  # type: ignore[attr-defined]
-        kind.forward = call
+        watch.is_recorded = True  # type: ignore[attr-defined]
+        kind.forward = watch
 
     def _generate(self, kind: Any) -> None:
-        generate = kind.generate
+        generate, get_criteria = kind.generate, kind._get_stopping_criteria
 
         @wraps(generate)
-        def generate_and_note(*args: Any, **kwargs: Any) -> Any:
-            self._recorder.generated.add(output := generate(*args, **kwargs))
-            return output
+        def watch(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return self._watcher.generate(model, partial(generate, model), args, kwargs)
 
-        kind.generate = generate_and_note
+        @wraps(get_criteria)
+        def note_settings(model: Any, generation_config: Any, stopping_criteria: Any, *args: Any, **kwargs: Any) -> Any:
+            self._watcher.on_generation_config(model, generation_config, stopping_criteria)
+            return get_criteria(model, generation_config, stopping_criteria, *args, **kwargs)
+
+        kind.generate, kind._get_stopping_criteria = watch, note_settings
 
     def _trainer(self, module: Any) -> None:
         kind, train = module.Trainer, module.Trainer.train
@@ -175,8 +194,9 @@ class _Hooks:
             if trainer.args.eval_on_start:
                 note_held_back(self._folder, "calling", "Trainer's evaluation")
                 trainer.args.eval_on_start = False
+            self._recorder.has_optimizer = True
             result = train(trainer, *args, **kwargs)
-            return self._recorder.stop() if self._recorder.has_started else result
+            return self._recorder.stop() if self._recorder.has_trained else result
 
         def skip_saving_and_evaluating(trainer: Any, *_: Any, **__: Any) -> None:
             if trainer.control.should_evaluate:
@@ -225,11 +245,3 @@ def _replace(holder: Any, name: str, value: Any) -> None:
     """Replace an attribute. Raise `AttributeError` if it is gone, since setting it would then guard nothing."""
     getattr(holder, name)
     setattr(holder, name, value)
-
-
-def _is_script_calling() -> bool:
-    """Say whether the script itself is calling. A library starts programs too, as Triton does its compiler."""
-    plumbing = (str(Path(os.__file__).parent), str(Path(__file__).parent), "<frozen")
-    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
-    caller = next((file for file in files if "-packages/" in file or not file.startswith(plumbing)), "")
-    return "-packages/" not in caller

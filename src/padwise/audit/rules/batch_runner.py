@@ -7,8 +7,9 @@ from functools import partial
 from typing import NamedTuple
 
 from padwise.audit.finding import Finding, Location, Severity, Skipped
-from padwise.audit.measure.batch.compared import Compared
-from padwise.audit.measure.batch.comparison import BatchComparison, compare_batches
+from padwise.audit.measure.batch.compared import USES, Compared
+from padwise.audit.measure.batch.comparison import BatchComparison, Known, compare_batches
+from padwise.audit.measure.batch.dependence import Leak, dependence_of
 from padwise.audit.measure.batch.examined import AloneResult, ExaminedBatch, Execution
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch
 from padwise.audit.measure.batch.places import Places
@@ -17,6 +18,7 @@ from padwise.audit.measure.reference.reference import Reference
 from padwise.audit.rules.rule import Rule, Stage
 from padwise.audit.rules.runner import Outcome, run_rules, without_repeats
 from padwise.audit.rules.subject import Needs, Subject
+from padwise.batching.tolerance import tolerance_at
 from padwise.wording import count
 
 CHAT_TEMPLATE = "the chat template"
@@ -39,6 +41,7 @@ class BatchAudit:
     skipped: list[Skipped] = field(default_factory=list)
     compared: Compared = field(default_factory=Compared)
     has_endings: bool = False
+    are_windows: bool = False
 
     def absorb(self, other: "BatchAudit") -> None:
         for fault, evidence in other.faults.items():
@@ -72,22 +75,32 @@ def audit_batches(
     reference: Reference,
     ignore: Collection[str],
     execution: Execution,
+    known: Known | None = None,
     *,
-    max_length: int | None = None,
-    knows_endings: bool = False,
     alone: AloneResult | None = None,
     locate: Locate | None = None,
 ) -> BatchAudit:
-    """Apply the batch rules. `alone` is for a single batch that was run. `compare_batches` explains the others."""
+    """Apply the batch rules. `alone` is for a single batch that was run."""
     obstacle = reference.problem or ("" if any(batch.sequences for batch in batches) else "the rows hold only pads")
-    comparison = None if obstacle else compare_batches(batches, reference, max_length, knows_endings=knows_endings)
+    comparison = None if obstacle else compare_batches(batches, reference, known or Known())
     audit = BatchAudit(compared=_compared(batches, reference, comparison))
     audit.has_endings = bool(comparison and comparison.has_endings)
+    audit.are_windows = bool(comparison and comparison.are_windows)
+    dependences = list(map(dependence_of, batches))
+    tried = [leak for leak in Leak if any(leak in each.tried for each in dependences)]
+    is_exact = all(
+        each.tolerance == tolerance_at(0) for batch in batches if (each := batch.observed.reruns) and not each.problem
+    )
+    ruled_out = [leak for leak in tried if is_exact and all(each.places(leak) is None for each in dependences)]
+    audit.compared.rerun_with = [leak.value for leak in tried]
     audit.compared.run_alone = alone.sequences if alone else 0
+    holds_chats = bool(audit.compared.references[CHAT_TEMPLATE])
     locate = locate or partial(_in_batch, is_numbered=len(batches) > 1)
     for index, batch in enumerate(batches):
         differences = comparison.differences[index] if comparison else obstacle
-        examined = ExaminedBatch(batch, execution, differences, audit.has_endings, alone)
+        examined = ExaminedBatch(
+            batch, execution, differences, audit.has_endings, holds_chats, alone, dependences[index], ruled_out
+        )
         lacks = Needs.COLLATED_BATCH if batch.is_from_file else Needs.NOTHING
         subject = Subject(reference.checkpoint, reference.spec, examined_batch=examined, lacks=lacks)
         for fault, places in _faults(subject, ignore, audit.skipped):
@@ -126,7 +139,11 @@ def _in_batch(index: int, key: str, row: int, column: int, *, is_numbered: bool)
 def _compared(batches: Sequence[ParsedBatch], reference: Reference, comparison: BatchComparison | None) -> Compared:
     verdicts = comparison.verdicts if comparison else []
     is_decoder = reference.spec.architecture.kind == "decoder"
-    other = "a document that ends in EOS" if is_decoder else "the tokenizer's frame"
+    other = (
+        ("a document that ends in EOS" if any(each.is_trained for each in batches) else "a plain text")
+        if is_decoder
+        else "the tokenizer's frame"
+    )
     return Compared(
         batches=sum(not batch.is_from_file for batch in batches),
         rows=sum(len(batch.ids) for batch in batches),
@@ -134,5 +151,6 @@ def _compared(batches: Sequence[ParsedBatch], reference: Reference, comparison: 
         references=Counter(CHAT_TEMPLATE if each.is_chat else other for each in verdicts),
         losses=Counter(each.loss.value for each in verdicts if each.loss),
         cut=sum(each.is_cut for each in verdicts),
+        uses=Counter(USES[batch.observed.use] for batch in batches if not batch.is_from_file),
         sampled=sum(len(batch.sequences) for batch in batches if batch.is_sampled),
     )

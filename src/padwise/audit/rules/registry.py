@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from padwise.audit.ignores import FileIgnores
-from padwise.audit.rules import run, server, training
-from padwise.audit.rules.batch import endings, formats, heads, labels, layout, media, unchecked
+from padwise.audit.rules import run, server, sources, training
+from padwise.audit.rules.batch import endings, formats, heads, labels, layout, media, prompts, unchecked
 from padwise.audit.rules.batch import ids as batch_ids
 from padwise.audit.rules.data import tokens as data_tokens
 from padwise.audit.rules.data import training_rows
@@ -20,8 +20,8 @@ _MODULES = (
     *(data_tokens, training_rows, run),
     *(tokens, settings, release_weights),
     server,
-    *(endings, labels, formats, layout, heads, batch_ids, media, unchecked),
-    training,
+    *(endings, labels, formats, prompts, layout, heads, batch_ids, media, unchecked),
+    *(training, sources),
 )
 RULES = tuple(value for module in _MODULES for value in vars(module).values() if isinstance(value, Rule))
 

@@ -48,6 +48,8 @@ class Needs(Flag):
     MODEL_AT_REST = auto()  # A model in training has its batches, and `padwise check` will see the files that it saves.
     TEMPLATE_IN_USE = auto()  # A run on plain documents never renders the chat template.
     COLLATED_BATCH = auto()  # The rows of a file still await their collator, and the data's rules count them.
+    DATA_AT_REST = auto()  # The rows of a run have been tokenized and cut, and its own ids show how.
+    TRAINED_BATCH = auto()  # A batch that is only scored teaches nothing.
     GGUF_FILE = auto()
     GENERATING_MODEL = auto()
 
@@ -83,6 +85,8 @@ class Subject:
             lacks |= Needs.GGUF_FILE
         if not self.spec.architecture.generates:
             lacks |= Needs.GENERATING_MODEL
+        if self.examined_batch and not self.examined_batch.parsed.is_trained:
+            lacks |= Needs.TRAINED_BATCH
         return not needs & lacks
 
     @property

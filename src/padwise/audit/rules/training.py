@@ -32,8 +32,9 @@ def over_length(subject: Subject) -> Iterator[Problem]:
     """The trainer's length limit cuts or drops rows, or lets them pass the model's context.
 
     A cut row loses its ending. This is a warning if more than a tenth of the rows are cut, or if a row loses its whole
-    answer. Otherwise it is a note. padwise looks at up to 1,000 evenly spaced rows. If the trainer has no `max_length`,
-    rows count as cut when several have the greatest length and no ending, while shorter rows do end.
+    answer. Otherwise it is a note. padwise looks at evenly spaced rows. If the trainer has no `max_length`,
+    rows count as cut when several have the greatest length and no ending, while shorter rows do end, unless they
+    are windows on a stream.
     """
     settings, ends = subject.training.settings, subject.training.batches[0].roles.ends
     longest = max((length for _, length, _, _ in settings.sequences), default=0)
@@ -56,7 +57,7 @@ def over_length(subject: Subject) -> Iterator[Problem]:
         if length > limit or (length == limit and ends.isdisjoint(tail))
     ]
     has_whole_rows = any(not ends.isdisjoint(tail) for _, length, _, tail in settings.sequences if length < limit)
-    if cut and (settings.max_length or (len(cut) > 1 and has_whole_rows)):
+    if cut and (settings.max_length or (len(cut) > 1 and has_whole_rows and not subject.training.are_windows)):
         rows, lost = list(dict(cut)), len({row for row, has_answer in cut if not has_answer})
         seen = len({row for row, *_ in settings.sequences})
         yield Problem(
@@ -103,31 +104,49 @@ def packing_leaks(subject: Subject) -> Iterator[Problem]:
 
 @rule("adapter-freezes-token", Stage.TRAINING, "warning")
 def adapter_freezes_token(subject: Subject) -> Iterator[Problem]:
+    """The data uses a token that the model never learned, and the adapter leaves its embedding row frozen.
+
+    LoRA leaves the embeddings and the head as they are. A token counts as never learned if the model's own files lack
+    it, or if its row looks untrained by the tests of `untrained-token`.
+    """
+    if subject.training.is_adapter and (found := _frozen_tokens(subject)):
+        yield Problem(found[1], f"Train with LoraConfig(..., {lora_setting(subject.checkpoint, found[0])}).")
+
+
+@rule("frozen-token", Stage.TRAINING, "warning")
+def frozen_token(subject: Subject) -> Iterator[Problem]:
     """The data uses a token that the model never learned, and its embedding row gets no gradient.
 
-    LoRA leaves the embeddings and the head frozen. A row also stays as it is if it is the embedding's `padding_idx`, or
-    if the optimizer was made before the embeddings were resized. A token counts as never learned if the model's own
-    files lack it, or if its row looks untrained by the tests of `untrained-token`.
+    A row stays as it is if it is the embedding's `padding_idx`, if the embeddings are frozen, or if the optimizer was
+    made before they were resized. With an adapter, the rule is `adapter-freezes-token`.
     """
+    if not subject.training.is_adapter and (found := _frozen_tokens(subject)):
+        if found[0] == [subject.spec.architecture.config_pad_id]:
+            remedy = "That row is the embedding's padding_idx. Give config.pad_token_id another token before loading."
+        else:
+            remedy = "Unfreeze these rows, and make the optimizer after resizing the embeddings."
+        yield Problem(found[1], remedy)
+
+
+def _frozen_tokens(subject: Subject) -> tuple[list[int], str] | None:
+    """Find the tokens that need to learn and cannot, with a message on them."""
     training, checkpoint = subject.training, subject.checkpoint
     read = _ids_in_batches(subject) | set(training.settings.token_ids)
-    labelled = [batch.labels[batch.labels != IGNORE_INDEX] for batch in training.batches if batch.labels is not None]
+    labelled = [batch.labels[batch.labels != IGNORE_INDEX] for batch in training.trained if batch.labels is not None]
     written = {each for labels in labelled for each in np.unique(labels).tolist()}
     unread = training.batches[0].roles.media | training.batches[0].only_pads
     needed = {
         name: _never_learned(subject, frozen, (read if name == "input" else written) - unread)
         for name, frozen in training.frozen.items()
     }
-    if ids := sorted({each for found in needed.values() for each in found}):
-        tables = {"input": "the embeddings", "output": "the output head"}
-        yield Problem(
-            f"The data uses {listed(f'{checkpoint.text_of(each)} ({each})' for each in ids)}, which the model never "
-            f"learned, and {'their rows get' if ids[1:] else 'its row gets'} no gradient in "
-            f"{listed(tables[name] for name, found in needed.items() if found)}.",
-            f"Train with LoraConfig(..., {lora_setting(checkpoint, ids)})."
-            if training.is_adapter
-            else "Unfreeze these rows, make the optimizer after resizing, and use none of these tokens as the pad.",
-        )
+    if not (ids := sorted({each for found in needed.values() for each in found})):
+        return None
+    tables = {"input": "the embeddings", "output": "the output head"}
+    return ids, (
+        f"The data uses {listed(f'{checkpoint.text_of(each)} ({each})' for each in ids)}, which the model never "
+        f"learned, and {'their rows get' if ids[1:] else 'its row gets'} no gradient in "
+        f"{listed(tables[name] for name, found in needed.items() if found)}."
+    )
 
 
 def _never_learned(subject: Subject, frozen: FrozenRows, used: set[int]) -> set[int]:
@@ -150,7 +169,7 @@ def turn_end_not_stop(subject: Subject) -> Iterator[Problem]:
     """
     training = subject.training
     endings = set()
-    for batch in training.batches if training.is_adapter else ():
+    for batch in training.trained if training.is_adapter else ():
         if batch.task != "causal" or batch.labels is None:
             continue
         for row, columns in batch.sequences:
@@ -165,30 +184,65 @@ def turn_end_not_stop(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("labels-overwritten", Stage.TRAINING, "warning")
+@rule("labels-overwritten", Stage.TRAINING, "warning", "error")
 def labels_overwritten(subject: Subject) -> Iterator[Problem]:
-    """The data set's labels mask the prompts, and the batches train them.
+    """The data set's labels or the trainer's settings mask the prompts, and the batches train them.
 
-    `DataCollatorForLanguageModeling` makes its own labels from the ids, and discards the row's labels.
+    `DataCollatorForLanguageModeling` makes its own labels from the ids, and discards the row's labels. It is an error
+    if `assistant_only_loss` or `completion_only_loss` is on, and its mask was lost on the way, as in packing.
     """
     starts = [
         batch.labels[row, columns[1:3]]
-        for batch in subject.training.batches
+        for batch in subject.training.trained
         if batch.task == "causal" and batch.labels is not None
         for row, columns in batch.sequences
     ]
-    if subject.training.settings.masks_prompts and starts and all((each != IGNORE_INDEX).any() for each in starts):
+    masked_by = subject.training.settings.masked_by
+    if not masked_by or not starts or not all((each != IGNORE_INDEX).any() for each in starts):
+        return
+    if masked_by != "labels":
+        yield Problem(
+            f"{masked_by} is on, and the batches train every token, the prompts too.",
+            "See that the trainer builds the labels itself, and that no later step or collator replaces them.",
+            [Location(None, masked_by)],
+            "error",
+        )
+    else:
         yield Problem(
             "The data set's labels mask the prompts, and the collator has replaced them with labels for every token.",
             "Batch with DataCollatorForSeq2Seq or padwise.Collator, which keep a row's labels.",
         )
 
 
-@rule("wrong-tokenizer", Stage.TRAINING, "warning")
+@rule("nothing-learned", Stage.TRAINING, "error", "warning")
+def nothing_learned(subject: Subject) -> Iterator[Problem]:
+    """The loss had no gradient in any batch that was run.
+
+    It is an error if every sampled token is masked, as when all samples reach the length limit and cut ones are left
+    out. Otherwise it is a warning: equal rewards or a margin that is met give no gradient either, and may change.
+    """
+    batches = subject.training.trained
+    if not batches or any(batch.observed.has_gradient for batch in batches):
+        return
+    wholes = [batch.whole for batch in batches if batch.whole and batch.whole.labels is not None]
+    if wholes and not any((each.attended & (each.labels != IGNORE_INDEX)).any() for each in wholes):
+        yield Problem(
+            "Every sample is masked, so the loss has no gradient and nothing is learned.",
+            "Let the samples end: raise their length limit, and check the stop ids. Or train on cut samples too.",
+        )
+    elif wholes or all(batch.labels is None or (batch.labels != IGNORE_INDEX).any() for batch in batches):
+        yield Problem(
+            "The loss had no gradient in any batch, so nothing was learned from them.",
+            "See that the loss depends on the model, and that a group's rewards differ.",
+            severity="warning",
+        )
+
+
+@rule("wrong-tokenizer", Stage.TRAINING, "error")
 def wrong_tokenizer(subject: Subject) -> Iterator[Problem]:
     """The batches were not made by the tokenizer that the model was trained with.
 
-    While its ids are in range, nothing fails. Each token gets another token's embedding, and the model starts from
+    While its ids are in range, nothing fails. Each token gets another token's embedding, and the model reads
     noise. If the number of embedding rows was changed, padwise assumes that the new vocabulary is deliberate.
     """
     own, checkpoint = subject.training.origin, subject.checkpoint

@@ -10,16 +10,19 @@ import torch
 from transformers import PreTrainedModel, TrainerCallback
 from typing_extensions import Unpack
 
-from padwise.audit.checks.training.live import has_own_loss, live_training, trained_model
+from padwise.audit.checks.training.first_batches import running_sources
+from padwise.audit.checks.training.live import has_own_loss, live_training, rerun, trained_model
 from padwise.audit.checks.training.reporting import audit_training
 from padwise.audit.finding import Finding
+from padwise.audit.measure.batch.comparison import Known
 from padwise.audit.measure.batch.examined import Execution
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch
-from padwise.audit.measure.batch.reading import read_batch, training_task
+from padwise.audit.measure.batch.reading import read_recorded, training_task
 from padwise.audit.measure.reference.reference import Reference
+from padwise.audit.recorder.callers import trainer_on_stack
 from padwise.audit.recorder.calls import core_of, has_labels, is_causal, is_training_call, named_inputs, plain_batch
-from padwise.audit.recorder.gradients import loss_from_logits
-from padwise.audit.recorder.settings import teaches_preferences, tokenizer_of, trainer_on_stack, trains_on_samples
+from padwise.audit.recorder.settings import teaches_preferences, tokenizer_of, trains_on_samples
+from padwise.audit.recorder.watching.gradients import loss_from_logits
 from padwise.audit.report.report import Report
 from padwise.audit.report.text import place_of
 from padwise.audit.rules.batch_runner import audit_batches
@@ -34,6 +37,7 @@ from padwise.wording import listed, printable
 
 # The rules on faults that end up in the weights.
 _LEARNED = {rule.name for rule in RULES if rule.stage in (Stage.BATCH, Stage.TRAINING) and not rule.is_mendable_later}
+_OF_SETTINGS = {rule.name for rule in RULES if rule.stage is Stage.TRAINING}
 
 
 @with_options
@@ -69,7 +73,7 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
         self._tokenizer, self._options = tokenizer, options
         self._hooks = ExitStack()
         self._waiting: list[Callable[[], None]] = []  # the checks of batches whose labels only a backward pass can show
-        self._longest, self._has_endings = 0, False
+        self._longest, self._has_endings, self._is_templated = 0, False, False
 
     def on_train_begin(self, *_: Any, model: PreTrainedModel, processing_class: Any = None, **__: Any) -> None:
         self._hooks.close()
@@ -89,16 +93,24 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
             uses_labels = has_labels(inputs) and not has_own_loss(trainer)
             return uses_labels or task == "classify" or trains_on_samples(trainer)
 
-        def check(batch: Mapping[str, Any]) -> None:
-            self._check(read_batch(batch, reference, task, is_sampled=trains_on_samples(trainer)), reference, trainer)
+        def seen_of(inputs: Mapping[str, Any]) -> dict[str, Any]:
+            """Run the first batch again with changes, unless that would have the model compiled once more."""
+            is_first = (
+                not self.reports and not self._waiting and not getattr(trainer and trainer.args, "torch_compile", 0)
+            )
+            return rerun(model, inputs, list(reference.roles.special)) if is_first else {}
+
+        def check(batch: Mapping[str, Any], seen: Mapping[str, Any]) -> None:
+            recorded = {**batch, "seen": {**seen, "is_sampled": trains_on_samples(trainer)}}
+            self._check(read_recorded(recorded, reference, task), reference, trainer)
 
         def before(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             if (inputs := inputs_of(args, kwargs)) and is_whole(inputs):
-                check(inputs)
+                check(inputs, seen_of(inputs))
 
         def after(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: Any) -> None:
             if (inputs := inputs_of(args, kwargs)) and not is_whole(inputs):
-                self._waiting.append(partial(check, _labelled_by_gradient(model, inputs, outputs)))
+                self._waiting.append(partial(check, _labelled_by_gradient(model, inputs, outputs), seen_of(inputs)))
 
         uncompiled: Any = torch.compiler.disable  # torch.compile would trace the checks, and fail on their NumPy
         self._hooks.enter_context(model.register_forward_pre_hook(uncompiled(before), with_kwargs=True, prepend=True))
@@ -122,8 +134,11 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
 
     def _check(self, batch: ParsedBatch, reference: Reference, trainer: Any) -> None:
         told = {finding.rule for report in self.reports for finding in report.findings if finding.severity != "note"}
-        self.reports.append(report := self._report(batch, reference, trainer))
+        report, in_batch = self._report(batch, reference, trainer)
+        self.reports.append(report)
         errors = [each for each in report.findings if each.severity == "error" and each.rule in _LEARNED]
+        # A fault in other rows of the data set does not stop this batch.
+        errors = [each for each in errors if each.rule in in_batch or each.rule in _OF_SETTINGS]
         if errors or len(self.reports) >= self.batches:
             self._hooks.close()
         if errors:
@@ -132,19 +147,22 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
             if finding.severity != "note" and finding.rule not in told:
                 warnings.warn("\n".join(_lines(finding)), PadwiseWarning, stacklevel=2)
 
-    def _report(self, batch: ParsedBatch, reference: Reference, trainer: Any) -> Report:
-        """Report on one batch. The first report also holds the findings on the settings and the model."""
+    def _report(self, batch: ParsedBatch, reference: Reference, trainer: Any) -> tuple[Report, set[str]]:
+        """Report on one batch, and name its errors. The first report also covers the data, settings and model."""
         checkpoint = reference.checkpoint
         execution = Execution.of(checkpoint.model)
         self._longest = max([self._longest, *(len(columns) for _, columns in batch.sequences)])
         limit = getattr(getattr(trainer, "args", None), "max_length", None) or self._longest
         has_endings = self._has_endings or teaches_preferences(trainer)
-        audit = audit_batches([batch], reference, self.ignore, execution, max_length=limit, knows_endings=has_endings)
+        audit = audit_batches([batch], reference, self.ignore, execution, Known(limit, has_endings, self._is_templated))
+        in_batch = {fault.rule for fault in audit.faults if fault.severity == "error"}
         self._has_endings = audit.has_endings
         if not self.reports:
             training = live_training([batch], checkpoint.model, checkpoint, trainer)
-            return audit_training(checkpoint.name, training, reference, execution, self.ignore)
-        return Report(checkpoint.name, reference.spec, *audit.outcome, compared=audit.compared)
+            sources = running_sources(trainer)
+            self._is_templated = bool(sources.get("rows", {}).get("rows"))
+            return audit_training(checkpoint.name, training, reference, execution, self.ignore, sources), in_batch
+        return Report(checkpoint.name, reference.spec, *audit.outcome, compared=audit.compared), in_batch
 
 
 def _labelled_by_gradient(model: Any, inputs: Mapping[str, Any], outputs: Any) -> dict[str, Any]:

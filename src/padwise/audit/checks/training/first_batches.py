@@ -4,23 +4,24 @@ This calls a private method of Trainer to prepare them, and copies TRL's private
 """
 
 import copy
-import random
-from collections.abc import Iterator, Mapping, Sized
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping, Sized
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import islice
 from typing import Any, cast
 from unittest.mock import patch
 
-import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 from transformers.modeling_outputs import CausalLMOutput
 
-from padwise.audit.checks.training.live import has_own_loss, trained_model
+from padwise.audit.checks.training.live import has_own_loss, rerun, trained_model
+from padwise.audit.checks.training.reporting import ROWS
 from padwise.audit.recorder.calls import core_of, has_labels, is_causal, is_training_call, named_inputs, plain_batch
-from padwise.audit.recorder.gradients import loss_from_logits
-from padwise.audit.recorder.settings import tokenizer_of, trains_on_samples
+from padwise.audit.recorder.loaders import Loaders, collated_sample
+from padwise.audit.recorder.settings import is_stored, source_rows, tokenizer_of, trains_on_samples
+from padwise.audit.recorder.watching.gradients import loss_from_logits
+from padwise.audit.recorder.watching.reruns import random_state_kept
 from padwise.errors import PadwiseError, first_line
 
 
@@ -28,31 +29,43 @@ class _Reached(BaseException):
     """Ends a trainer's step where it calls the model. No `except Exception` of the trainer's can take it."""
 
 
-def first_batches(trainer: Any, number: int) -> list[dict[str, Any]]:
+def first_batches(trainer: Any, number: int) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """Give the first batches, with what the first was seen to depend on, and the sources, as a dry run records them."""
     if trainer.train_dataset is None:
         raise PadwiseError("The trainer has no train_dataset, and so no batches to check. Give it one.")
     if isinstance(trainer.train_dataset, Sized) and not len(trainer.train_dataset):
         raise PadwiseError("The trainer's train_dataset is empty. TRL drops rows that do not fit: raise max_length.")
-    with _random_state_kept():
+    with random_state_kept():
         twin = _twin(trainer)
         try:
-            collated = list(islice(twin.get_train_dataloader(), number))
-            as_batch = _prompts if trains_on_samples(twin) else _as_given_to_model
-            return [as_batch(twin, each) for each in collated]
+            collated = list(islice(loader := twin.get_train_dataloader(), number))
+            if trains_on_samples(twin):
+                batches = [_prompts(twin, each) for each in collated]
+            else:
+                batches = [_as_given_to_model(twin, each, is_rerun=not at) for at, each in enumerate(collated)]
         except Exception as error:  # the user's data set, collator and loss have their say
             raise PadwiseError(f"The trainer fails on its first batches: {first_line(error)}") from error
+        return batches, _sources(twin, loader, collated[0], batches[0]) if batches else {}
 
 
-@contextmanager
-def _random_state_kept() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    try:
-        with torch.random.fork_rng(devices):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+def running_sources(trainer: Any) -> dict[str, Any]:
+    """Give the sources of a trainer that has started, whose loss must not be called. It is taken to keep the labels."""
+    if trainer is None or not is_stored(trainer.train_dataset):
+        return {}
+    with random_state_kept(), suppress(Exception):  # a collator that cannot be copied is not run
+        loader = (twin := _twin(trainer)).get_train_dataloader()
+        if not has_own_loss(trainer) and isinstance(collated := next(iter(loader)), Mapping):
+            return _sources(twin, loader, collated, plain_batch(collated))
+    return {"rows": source_rows(trainer, ROWS)}
+
+
+def _sources(trainer: Any, loader: Any, collated: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
+    sources = {"rows": source_rows(trainer, ROWS)}
+    if is_stored(trainer.train_dataset) and hasattr(loader, "collate_fn"):
+        (loaders := Loaders()).add(loader.dataset, loader.collate_fn, collated)
+        if source := loaders.source_of(batch.get("input_ids", [])):
+            sources["collated"] = collated_sample(source, batch, ROWS)
+    return sources
 
 
 def _twin(trainer: Any) -> Any:
@@ -79,7 +92,7 @@ def _twin(trainer: Any) -> Any:
     return twin
 
 
-def _as_given_to_model(trainer: Any, collated: Mapping[str, Any]) -> dict[str, Any]:
+def _as_given_to_model(trainer: Any, collated: Mapping[str, Any], *, is_rerun: bool) -> dict[str, Any]:
     """Return the batch as the model gets it, with any labels that the trainer keeps back for a loss of its own."""
     given: dict[str, Any] = {}
 
@@ -97,6 +110,9 @@ def _as_given_to_model(trainer: Any, collated: Mapping[str, Any]) -> dict[str, A
     if given.get("input_ids") is None:
         raise PadwiseError("it does not call a model that has weights to train with input_ids")
     batch, kept = plain_batch(given), plain_batch(collated)
+    # A model that is yet to be sharded or moved could take hours for a batch.
+    if is_rerun and trainer.args.world_size == 1 and core_of(trained).device.type == trainer.args.device.type:
+        batch["seen"] = rerun(trained, given, getattr(tokenizer_of(trainer), "all_special_ids", ()))
     if has_labels(batch):
         loss = _own_loss(trainer, collated, given) if has_own_loss(trainer) else {}
         return batch | loss if has_labels(loss) else batch

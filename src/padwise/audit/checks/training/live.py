@@ -1,20 +1,29 @@
 """What a model in this process and its trainer say of a training run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from padwise.audit.checks.training.reporting import ROWS
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch
 from padwise.audit.measure.training import FrozenRows, TrainerSettings, Training
 from padwise.audit.recorder.calls import core_of, is_adapter
-from padwise.audit.recorder.rows import frozen_rows
 from padwise.audit.recorder.settings import settings_of
+from padwise.audit.recorder.watching.reruns import rerun_of, tokens_to_change
+from padwise.audit.recorder.watching.rows import frozen_rows
 from padwise.checkpoint.checkpoint import Checkpoint
 
 
 def live_training(batches: Sequence[ParsedBatch], model: Any, checkpoint: Checkpoint, trainer: Any) -> Training:
     frozen = {name: FrozenRows(**table) for name, table in frozen_rows(model, checkpoint.tokenizer).items()}
-    settings = TrainerSettings(**settings_of(trainer)) if trainer else TrainerSettings()
+    settings = TrainerSettings(**settings_of(trainer, ROWS)) if trainer else TrainerSettings()
     return Training(batches, settings, frozen, core_of(model).config.name_or_path, is_adapter(model))
+
+
+def rerun(model: Any, inputs: Mapping[str, Any], special_ids: Sequence[int]) -> dict[str, Any]:
+    """Measure what the model's results depend on. Give that as the recorder notes it beside a batch."""
+    if inputs["input_ids"].ndim != 2:
+        return {}
+    return {"reruns": rerun_of(model, inputs).measure(tokens_to_change(inputs, special_ids))}
 
 
 def trained_model(model: Any) -> Any:

@@ -13,7 +13,7 @@ from padwise.audit.checks.training.first_batches import first_batches
 from padwise.audit.checks.training.live import live_training, trained_model
 from padwise.audit.checks.training.reporting import audit_training
 from padwise.audit.measure.batch.examined import Execution
-from padwise.audit.measure.batch.reading import read_batch, training_task
+from padwise.audit.measure.batch.reading import read_recorded, training_task
 from padwise.audit.measure.reference.reference import Reference
 from padwise.audit.recorder.calls import core_of
 from padwise.audit.recorder.settings import tokenizer_of, trains_on_samples
@@ -58,7 +58,11 @@ def check_trainer(
     checkpoint = read_checkpoint(model := _as_trained(trainer), tokenizer=tokenizer or tokenizer_of(trainer), **options)
     reference = Reference(checkpoint)
     task = "generate" if trains_on_samples(trainer) else training_task(reference.spec)
-    parsed = [read_batch(batch, reference, task, is_sampled=False) for batch in first_batches(trainer, batches)]
+    recorded, sources = first_batches(trainer, batches)
+    parsed = [
+        read_recorded(batch | {"seen": batch.get("seen", {}) | {"is_sampled": False}}, reference, task)
+        for batch in recorded
+    ]
     if not parsed:
         raise PadwiseError(
             "The trainer's train_dataset gives no batch. Its rows may all have been filtered out for their length."
@@ -68,7 +72,7 @@ def check_trainer(
         is_checkpointing=trainer.args.gradient_checkpointing or uses_gradient_checkpointing(model),
     )
     training = live_training(parsed, trained, checkpoint, trainer)
-    return audit_training(checkpoint.name, training, reference, execution, ignore)
+    return audit_training(checkpoint.name, training, reference, execution, ignore, sources)
 
 
 def _as_trained(trainer: Trainer) -> Any:

@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from padwise.audit.measure.batch.examined import AloneResult, Execution
+from padwise.audit.measure.batch.observed import Reruns
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch
+from padwise.audit.recorder.watching.reruns import rerun_of, tokens_to_change
 from padwise.batch_keys import DECODER_INPUTS, IGNORE_INDEX, NOT_FOR_THE_MODEL, PER_TOKEN, TOKEN_LAYOUT
 from padwise.batching.alone import Gap, on_device
 from padwise.checkpoint.checkpoint import Checkpoint
@@ -56,7 +58,12 @@ def run_alone(given: Mapping[str, Any], batch: ParsedBatch, checkpoint: Checkpoi
                 gap = Gap.between(found[columns], alone, model.dtype)
                 differs[row, columns] = gap.differs & _is_read(batch, row, columns)
             tolerance = gap.tolerance
-        return AloneResult(differs, tolerance, len(batch.sequences), str(model.dtype).removeprefix("torch."))
+        reruns = (
+            Reruns.of(rerun_of(model, inputs).measure(tokens_to_change(inputs, batch.roles.special)))
+            if inputs["input_ids"].ndim == 2
+            else Reruns()
+        )
+        return AloneResult(differs, tolerance, len(batch.sequences), str(model.dtype).removeprefix("torch."), reruns)
 
 
 @contextmanager

@@ -4,7 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from padwise.wording import count
+from padwise.wording import count, listed
+
+TRAINING = "training"
+USES = {"train": TRAINING, "generate": "generation", "run": "a forward pass with no training"}
 
 
 @dataclass
@@ -17,6 +20,12 @@ class Compared:
     cut: int = 0
     sampled: int = 0  # sequences of which only the prompt was compared, since the model wrote the rest
     run_alone: int = 0
+    uses: Counter[str] = field(default_factory=Counter)  # how many batches a script was seen to use in each way
+    rerun_with: list[str] = field(default_factory=list)  # the kinds of tokens that were changed, to see what moves
+    data_set_rows: int = 0  # rows of the data set that were checked as the collator prepares them, beside the batches
+    data_set_size: int = 0
+    sources: str = ""  # the texts or chats behind the batches that were checked
+    other_models: list[str] = field(default_factory=list)  # whose calls were checked too
 
     def absorb(self, other: "Compared") -> None:
         for name, part in vars(other).items():
@@ -38,6 +47,16 @@ class Compared:
             yield "cut", count(self.cut, "sequence")
         if self.run_alone:
             yield "run alone", count(self.run_alone, "sequence")
+        if self.uses.keys() - {TRAINING}:
+            yield "used for", "; ".join(f"{use} ({count(n, 'call')})" for use, n in self.uses.items())
+        if self.rerun_with:
+            yield "run again", f"with changes to {listed(self.rerun_with)}"
+        if self.data_set_rows:
+            yield "data set", f"{self.data_set_rows:,} of {count(self.data_set_size, 'row')}, as collated"
+        if self.sources:
+            yield "sources", self.sources
+        if self.other_models:
+            yield "other models", listed(self.other_models)
 
     def _shares(self, counts: Counter[str]) -> str:
         return "; ".join(name if n == self.sequences else f"{name} ({n:,})" for name, n in counts.most_common())

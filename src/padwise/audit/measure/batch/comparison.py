@@ -17,6 +17,7 @@ from padwise.audit.measure.reference.difference import Cause, Difference, FoundS
 from padwise.audit.measure.reference.reference import Reference
 from padwise.batch_keys import IGNORE_INDEX
 
+_SHORTEST_CUT = 32  # tokens. Shorter rows may well have one length by chance
 _ENOUGH = 4  # sequences, to take what they all have for a fault of the data's
 
 
@@ -29,6 +30,16 @@ class Placed(NamedTuple):
     row: int
     column: int
     is_in_chat: bool
+
+
+@dataclass(frozen=True)
+class Known:
+    """What is known of some batches from elsewhere."""
+
+    max_length: int | None = None  # where rows were cut. If it is None, the longest rows may be cut
+    has_endings: bool = False  # the model learns to stop from earlier batches, or before it is taught preferences
+    is_templated: bool = False  # the template was seen to render the chats, so their white space is the messages' own
+    are_windows: bool = False  # the rows are cut from a stream of documents
 
 
 @dataclass(frozen=True)
@@ -46,25 +57,25 @@ class BatchComparison:
     differences: list[list[Placed]]  # for each batch
     verdicts: list[Verdict]  # for each sequence
     has_endings: bool  # some sequence that is trained has one
+    are_windows: bool  # the rows are cut from a stream of documents
 
 
-def compare_batches(
-    batches: Sequence[ParsedBatch], reference: Reference, max_length: int | None = None, *, knows_endings: bool = False
-) -> BatchComparison:
-    """Compare every sequence. `max_length` is where rows were cut. If it is None, the longest rows may be cut.
-
-    With `knows_endings`, the model learns to stop elsewhere: from earlier batches, or before it is taught preferences.
-    """
-    compared = list(_inputs(batches, reference, max_length)) + list(_answers(batches, reference))
-    has_endings = knows_endings or any(each.verdict.has_ending for each in compared if each.sequence.teaches_ending)
+def compare_batches(batches: Sequence[ParsedBatch], reference: Reference, known: Known) -> BatchComparison:
+    compared = list(_inputs(batches, reference, known.max_length)) + list(_answers(batches, reference))
+    are_windows = known.are_windows or _are_windows(compared)
+    has_endings = known.has_endings or any(each.verdict.has_ending for each in compared if each.sequence.teaches_ending)
     differences: list[list[Placed]] = [[] for _ in batches]
-    found = [*_own(compared), *_foreign_tokens(compared, reference), *_odd_pairs(compared), *_unanswered(compared)]
+    found = [*_own(compared, known, are_windows), *_foreign_tokens(compared, reference), *_odd_pairs(compared)]
+    found += _ended_after_cut(compared, reference)
+    if unanswered := list(_unanswered(compared)):
+        found = [each for each in found if each[1].cause is not Cause.EMPTY_REPLY] + unanswered
     found += () if has_endings else _all_cut(compared)
     for each, (cause, index, tokens) in found:
         if cause is not Cause.TEMPLATE_HAS_NO_ENDING or not has_endings:
             column = int(each.columns[min(index, len(each.columns) - 1)])
             differences[each.batch].append(Placed(cause, tokens, each.key, each.row, column, each.verdict.is_chat))
-    return BatchComparison(differences, [each.verdict for each in compared if each.key == "input_ids"], has_endings)
+    verdicts = [each.verdict for each in compared if each.key == "input_ids"]
+    return BatchComparison(differences, verdicts, has_endings, are_windows)
 
 
 def _inputs(batches: Sequence[ParsedBatch], reference: Reference, max_length: int | None) -> Iterator[_Judged]:
@@ -82,13 +93,19 @@ def _inputs(batches: Sequence[ParsedBatch], reference: Reference, max_length: in
                 is_packed and len(batch.ids) > 1 and not batch.pads[row].any() and columns[-1] == batch.ids.shape[1] - 1
             )
             if reference.spec.architecture.kind == "decoder":
-                is_prompt = batch.task == "generate" or batch.is_sampled
-                teaches_ending = batch.task == "causal" and batch.predicts_tokens and not is_prompt
+                predicts = batch.task == "causal" and batch.predicts_tokens and not batch.is_prompt
                 last = IGNORE_INDEX if batch.last_targets is None else batch.last_targets[row, columns[-1]]
                 if trained is not None and last != IGNORE_INDEX:
                     ids, trained = np.append(ids, last), np.append(trained, True)
+                may_lack_start = (is_chunk and not batch.is_prompt) or is_packed
                 sequence = FoundSequence(
-                    ids, trained, is_longest or fills_row, is_chunk or is_packed, is_prompt, teaches_ending
+                    ids,
+                    trained,
+                    is_longest or fills_row,
+                    may_lack_start,
+                    batch.is_prompt,
+                    teaches_ending=predicts and batch.is_trained,
+                    is_scored=not batch.is_trained,
                 )
                 verdict = reference.compare_for_decoder(sequence)
             else:
@@ -97,11 +114,13 @@ def _inputs(batches: Sequence[ParsedBatch], reference: Reference, max_length: in
                         trained & ~among(labels[row, columns], reference.roles.special), labels[row, columns], ids
                     )
                 # Truncation keeps a frame. Only text that is joined and then cut into chunks of one length loses it.
-                is_chunk &= batch.task != "classify" and 2 * lengths[longest] > lengths.total()
+                is_chunk &= batch.task != "classify" and batch.is_trained and 2 * lengths[longest] > lengths.total()
                 sequence = FoundSequence(ids, None, is_chunk, is_chunk)
                 given = batch.others.get("token_type_ids")
                 type_ids = given[row, columns] if given is not None and given.shape == batch.ids.shape else None
-                verdict = reference.inputs.compare(sequence, type_ids)
+                verdict = reference.inputs.compare(
+                    sequence, type_ids, needs_types=reference.has_token_types and not batch.is_from_file
+                )
             yield _Judged(number, "input_ids", row, columns, sequence, verdict)
 
 
@@ -111,7 +130,9 @@ def _answers(batches: Sequence[ParsedBatch], reference: Reference) -> Iterator[_
     for number, row, columns in answers:
         labels = batches[number].labels
         assert labels is not None
-        sequence = FoundSequence(labels[row, columns], None, len(columns) == longest, False, teaches_ending=True)
+        sequence = FoundSequence(
+            labels[row, columns], None, len(columns) == longest, False, teaches_ending=batches[number].is_trained
+        )
         verdict = reference.answers.compare(sequence)
         gaps = np.flatnonzero(np.diff(columns, prepend=-1) > 1).tolist()
         if gaps and not verdict.differences:
@@ -119,16 +140,68 @@ def _answers(batches: Sequence[ParsedBatch], reference: Reference) -> Iterator[_
         yield _Judged(number, "labels", row, columns, sequence, verdict)
 
 
-def _own(compared: Sequence[_Judged]) -> Iterator[tuple[_Judged, Difference]]:
-    """Yield each sequence's own differences. A loss may start elsewhere in the header only if it does in every chat."""
+def _own(compared: Sequence[_Judged], known: Known, are_windows: bool) -> Iterator[tuple[_Judged, Difference]]:
+    """Yield each sequence's own differences, as far as the other sequences bear them out.
+
+    A loss may start elsewhere in the header only if it does in every chat. White space beside a message is taken for
+    the message's own, unless every chat has the same.
+    """
     by_reply = [each.verdict for each in compared if each.verdict.loss in (LossScope.REPLIES, LossScope.SOME_REPLIES)]
     is_choice = all(
         Cause.OTHER_START in {each.cause for each in verdict.differences} for verdict in by_reply if not verdict.is_cut
     )
+    chats = [each.verdict for each in compared if each.verdict.is_chat and not each.verdict.is_cut]
+    spaces = Counter(
+        each.tokens for verdict in chats for each in verdict.differences if each.cause is Cause.EXTRA_SPACE
+    )
     for each in compared:
         for difference in each.verdict.differences:
-            is_slip = difference.cause is Cause.OTHER_START and not is_choice
-            yield each, difference._replace(cause=Cause.UNEVEN_START) if is_slip else difference
+            cause, is_window = difference.cause, are_windows and not each.verdict.is_chat
+            if cause is Cause.EXTRA_SPACE and (known.is_templated or spaces[difference.tokens] < max(len(chats), 2)):
+                continue
+            if is_window and cause is Cause.MISSING and not difference.at:
+                continue
+            if cause is Cause.JOINED_DOCUMENTS and (
+                is_window or (each.sequence.may_be_cut and each.sequence.may_lack_start)
+            ):
+                cause = Cause.WINDOW_OF_DOCUMENTS
+            elif cause is Cause.OTHER_START and not is_choice:
+                cause = Cause.UNEVEN_START
+            yield each, difference._replace(cause=cause)
+
+
+def _full_rows(compared: Sequence[_Judged]) -> list[_Judged]:
+    """Give the inputs that have the greatest length, if there are several."""
+    inputs = [each for each in compared if each.key == "input_ids" and not each.sequence.is_prompt]
+    longest = max((len(each.columns) for each in inputs), default=0)
+    full = [each for each in inputs if len(each.columns) == longest]
+    return full if len(full) > 1 else []
+
+
+def _are_windows(compared: Sequence[_Judged]) -> bool:
+    """Say whether most rows are texts of one length, of which some but not all start as a text does.
+
+    If none does, that shows windows only where their documents' own openings or endings stand inside them.
+    """
+    full = [each.verdict for each in _full_rows(compared) if not each.verdict.is_chat]
+    midway = sum(each.starts_midway for each in full)
+    is_joined = any(found.cause is Cause.JOINED_DOCUMENTS for each in full for found in each.differences)
+    is_cut = any(each.is_cut for each in full)
+    return 2 * len(full) > len(compared) and (is_joined or (is_cut and 4 * midway > len(full)))
+
+
+def _ended_after_cut(compared: Sequence[_Judged], reference: Reference) -> list[tuple[_Judged, Difference]]:
+    """Flag the endings in mid-sentence, if most rows of the greatest length have one after a different word."""
+    full = [
+        each for each in _full_rows(compared) if each.sequence.teaches_ending and len(each.columns) >= _SHORTEST_CUT
+    ]
+    ends = ((each, reference.documents.ends_in_mid_sentence(each.sequence.ids.tolist())) for each in full)
+    found = [(each, Difference(Cause.ENDING_AFTER_CUT, at)) for each, at in ends if at]
+    words = {each.sequence.ids[difference.at - 1] for each, difference in found}
+    is_heaped = (
+        len(full) > 2 * sum(len(each.columns) == len(full[0].columns) - 1 for each in compared) if full else False
+    )
+    return found if is_heaped and len(words) >= _ENOUGH and 2 * len(found) > len(full) else []
 
 
 def _all_cut(compared: Sequence[_Judged]) -> list[tuple[_Judged, Difference]]:

@@ -1,10 +1,12 @@
 """A batch, with all that was learned of it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from padwise.audit.measure.batch.comparison import Placed
+from padwise.audit.measure.batch.dependence import Dependence, Leak
+from padwise.audit.measure.batch.observed import Reruns
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch
 from padwise.audit.recorder.calls import execution_of
 from padwise.records.unpacking import Flags
@@ -14,6 +16,7 @@ from padwise.records.unpacking import Flags
 class Execution:
     """How a loaded model runs a batch, which its files do not say."""
 
+    has_known_class: bool = True  # Otherwise only a measurement can say what its tokens see.
     is_unpadded: bool = False
     attention: str = ""
     is_checkpointing: bool = False  # which turns the cache off
@@ -32,6 +35,7 @@ class AloneResult:
     tolerance: float  # relative, for each token or row
     sequences: int
     dtype: str
+    reruns: Reruns
 
 
 @dataclass(frozen=True)
@@ -40,4 +44,7 @@ class ExaminedBatch:
     execution: Execution
     differences: Sequence[Placed] | str  # or why it could not be compared
     has_endings: bool  # some sequence has one, here or in a batch that was judged with this one
+    holds_chats: bool  # some of those sequences are chats
     alone: AloneResult | None = None
+    dependence: Dependence = field(default_factory=Dependence)
+    ruled_out: Collection[Leak] = ()  # by a measurement, here or on a batch that was judged with this one

@@ -5,12 +5,13 @@ Nothing in a batch says so outright: its mask may be the very thing that is wron
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from padwise.audit.measure.batch.observed import Observed
 from padwise.audit.measure.reference.roles import RoleIds
 from padwise.batch_keys import IGNORE_INDEX
 from padwise.batching.collator import Task
@@ -38,11 +39,23 @@ class ParsedBatch:
     sees_next: Flags | None = None  # by its own mask
     model_shifts_labels: bool | None = True  # None if that is unknown, and they were read as if it did
     predicts_tokens: bool = True  # False if the loss was seen to read the model otherwise, as a head of one's own does
+    observed: Observed = field(default_factory=Observed)
+    is_for_transformers: bool = True  # False if its labels and loss mask are laid out for a model such as Megatron's
 
     @property
     def is_sampled(self) -> bool:
         """Whether the model itself wrote the trained tokens, which are left out."""
         return self.whole is not None
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether its labels teach the model. Otherwise they only say which tokens are scored."""
+        return self.observed.use == "train"
+
+    @property
+    def is_prompt(self) -> bool:
+        """Whether a decoder is to go on from each of its sequences."""
+        return self.task == "generate" or self.is_sampled or self.observed.is_prompt
 
     @property
     def is_from_file(self) -> bool:

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from padwise.audit.measure.batch.observed import Observed
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch, among, shifted
 from padwise.audit.measure.reference.reference import Reference
 from padwise.audit.measure.reference.roles import RoleIds
 from padwise.audit.recorder.calls import has_labels
 from padwise.audit.recorder.masks import FLAGS, is_pairwise, pairwise_flags
-from padwise.batch_keys import IGNORE_INDEX, LOSS_MASKS, MEDIA_FEATURES, OTHER_ARRAYS
+from padwise.batch_keys import IGNORE_INDEX, LOSS_MASKS, MEDIA_FEATURES, OTHER_ARRAYS, filler_of
 from padwise.batching.collator import Task
 from padwise.checkpoint.heads import Head
 from padwise.checkpoint.spec import TokenSpec
@@ -29,8 +30,13 @@ def read_batch(
     *,
     is_sampled: bool | None = None,
     absent: Flags | None = None,
+    observed: Observed | None = None,
+    may_be_for_megatron: bool = False,
 ) -> ParsedBatch:
-    """Parse a batch. `is_sampled` says if the model wrote what is trained, as in GRPO. By default the layout does."""
+    """Parse a batch. `is_sampled` says if the model wrote what is trained, as in GRPO. By default the layout does.
+
+    With `may_be_for_megatron`, shifted labels that come with a `loss_mask` are taken as Megatron's models take them.
+    """
     if not isinstance(batch, Mapping) or (ids := _rows(batch, "input_ids")) is None or not ids.size:
         raise PadwiseError("A batch is a mapping with 'input_ids', as a collator returns it.")
     spec, given_mask = reference.spec, batch.get("attention_mask")
@@ -54,9 +60,13 @@ def read_batch(
 
     shifts, targets = np.zeros(len(ids), np.int64), None
     model_shifts: bool | None = True
+    is_for_megatron = False
     if task == "causal" and labels is not None:
-        model_shifts = False if is_shifted else reference.shifts_labels
+        is_for_megatron = may_be_for_megatron and "loss_mask" in loss_masks and _are_shifted(labels, ids)
+        model_shifts = False if is_shifted or is_for_megatron else reference.shifts_labels
         needed = int(model_shifts is False)
+        if needed and "loss_mask" in loss_masks:  # which stands under the labels, and not under the ids
+            labels = np.where(loss_masks.pop("loss_mask") != 0, labels, IGNORE_INDEX)
         targets = labels if needed else None
         labels, shifts = _in_line(labels, ids, needed)
         labels = _without_stand_in_endings(labels, ids, reference.roles)
@@ -81,11 +91,47 @@ def read_batch(
         sees_next=sees_next,
         model_shifts_labels=model_shifts,
         predicts_tokens=labels is not None or batch.get("predicts_tokens", True),
+        observed=observed or Observed(),
+        is_for_transformers=not is_for_megatron,
     )
     parsed = parsed if targets is None else _with_last_targets(parsed, targets)
     if is_sampled is None:
-        is_sampled = absent is None and _looks_sampled(parsed)
+        is_sampled = absent is None and parsed.is_trained and _looks_sampled(parsed)
     return _prompts(parsed) if is_sampled and task == "causal" and parsed.labels is not None else parsed
+
+
+def read_recorded(batch: Mapping[str, Any], reference: Reference, task: Task | None = None) -> ParsedBatch:
+    """Parse a batch with what the recorder saw of it. By default the task is the one that it was used for."""
+    seen = batch.get("seen", {})
+    if "soft" in seen:
+        batch = _without_soft_tokens(batch, min(reference.roles.pads, default=0))
+    observed = Observed.of(batch.get("seen", {}))
+    task = task or ("generate" if observed.use == "generate" else training_task(reference.spec))
+    is_sampled = seen.get("is_sampled") if observed.use == "train" else False
+    return read_batch(batch, reference, task, is_sampled=is_sampled, observed=observed)
+
+
+def _without_soft_tokens(batch: Mapping[str, Any], pad_id: int) -> dict[str, Any]:
+    """Take out the vectors of `inputs_embeds` that are no token's, and fill the rows up with pads."""
+    soft = np.array(batch["seen"]["soft"])
+    order = soft.argsort(1, kind="stable")[:, : (~soft).sum(1).max()]
+
+    def moved(key: str, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {name: moved(name, each) for name, each in value.items()}
+        if key == "experiments":
+            return [moved("", each) for each in value]
+        if key == "rows" or not isinstance(value, list) or np.shape(value) != soft.shape:
+            return value
+        filled = np.where(
+            soft, np.array(pad_id if key == "input_ids" else filler_of(key)).astype(type(value[0][0])), value
+        )
+        return np.take_along_axis(filled, order, 1).tolist()
+
+    kept: dict[str, Any] = moved(
+        "", {"attention_mask": np.ones(soft.shape, int).tolist(), **batch, "position_ids": None}
+    )
+    return kept
 
 
 def training_task(spec: TokenSpec) -> Task:
@@ -121,6 +167,11 @@ def _in_line(
     is_explained = (agreed >= 0.9 * trained) & (agreed > agreed[0]) & (agreed > 1)
     best = np.where(is_explained, agreed, 0).argmax(0)
     return moved[best, np.arange(len(ids))], np.array(tried)[best] - needed
+
+
+def _are_shifted(labels: NDArray[np.int64], ids: NDArray[np.int64]) -> bool:
+    shifts = _in_line(labels, ids, 0)[1]
+    return bool((shifts == 1).any() and (shifts[(labels != IGNORE_INDEX).sum(1) > 2] == 1).all())
 
 
 def _moved_right(labels: NDArray[np.int64], columns: int) -> NDArray[np.int64]:

@@ -3,22 +3,24 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers import Tokenizer
 
 from padwise.audit.measure.reference.difference import Cause, Difference, FoundSequence, Verdict
 from padwise.audit.measure.reference.edits import name_edits
 from padwise.audit.measure.reference.loss_mask import Passage, ReplySpan, compare_loss_mask, find_turns, passages_of
 from padwise.audit.measure.reference.roles import RoleIds
+from padwise.audit.measure.reference.spacing import Spacing
 from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.chat.matching import MARKER_SHAPE, any_of
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.chat.grammar.alignment import EDITS, AlignmentStep, Move, Question, align
 from padwise.encoding.chat.grammar.graph import END, PROMPT_END, START, Departure, Grammar, Slot
-from padwise.encoding.chat.grammar.learning import SYSTEM_SLOT, learn_grammar, turn_openings
+from padwise.encoding.chat.grammar.learning import RESULT_SLOT, SYSTEM_SLOT, USER_SLOT, learn_grammar, turn_openings
 from padwise.encoding.chat.grammar.lexer import Lexer, Spelled, Symbol, as_bytes
 from padwise.encoding.chat.renderer import chat_renderer
 from padwise.encoding.control import ControlTokens
@@ -31,6 +33,8 @@ _ANSWERER = "response|assistant|answer|a|output|bot|gpt"
 _HEADED = re.compile(rf"(?ims)(^|[^\w ]\s*)({_ASKER})\s*:.*?(?P<answer>\b({_ANSWERER})\s*:)")
 _LISTED = re.compile(r"""(?s).{0,20}?\[\s*\{\s*(?P<key>['"](role|from|content)['"]:)""")  # str() of the messages
 _MARKED = re.compile(r"<[|ï][^<>\s]{1,40}>|\[/?INST\]|<(start|end)_of_turn>")
+_SHORTEST_DEFAULT = 16  # bytes of a system prompt, for it to be known as the template's own
+_OF_SPACE = (Cause.WRONG_SPACE, Cause.EXTRA_SPACE)
 _WHOLE = FoundSequence(np.zeros(0, np.int64), None, may_be_cut=False, may_lack_start=False)
 
 
@@ -71,11 +75,19 @@ class ChatReference:
     @property
     def reads_own_sample(self) -> bool:
         """Whether a chat that the template wrote is found to be right. If not, nothing else can be judged."""
-        backend = self._backend
-        backend = bare_copy(backend) if backend.truncation or backend.padding else backend
-        ids = np.array(backend.encode(self._sample, add_special_tokens=False).ids, np.int64)
-        verdict = self.compare(replace(_WHOLE, ids=ids))
-        return verdict is not None and not verdict.differences
+        verdict = self.compare(replace(_WHOLE, ids=self._ids_of(self._sample)))
+        return verdict is not None and all(each.cause in _OF_SPACE for each in verdict.differences)
+
+    @cached_property
+    def _bare_backend(self) -> Tokenizer:
+        return bare_copy(self._backend) if self._backend.truncation or self._backend.padding else self._backend
+
+    def _ids_of(self, text: str) -> NDArray[np.int64]:
+        return np.array(self._bare_backend.encode(text, add_special_tokens=False).ids, np.int64)
+
+    @cached_property
+    def _spacing(self) -> Spacing:
+        return Spacing(self._grammar, self._lexer, lambda text: self._lexer.spell(self._ids_of(text)))
 
     def compare(self, sequence: FoundSequence) -> Verdict | None:
         """Compare a sequence with the template. Return None if the sequence is no chat."""
@@ -97,6 +109,11 @@ class ChatReference:
             as_whole_chat = self._steps(_WHOLE, symbols, spelled)
             if not _has_edits(as_whole_chat):
                 return Verdict([Difference(Cause.NO_GENERATION_PROMPT, len(ids) - 1)], is_chat=True)
+            cut_short = replace(sequence, is_prompt=False)
+            if sequence.may_be_cut and not _has_edits(self._steps(cut_short, symbols, spelled)):
+                return Verdict([Difference(Cause.CUT_PROMPT, len(ids) - 1)], is_chat=True, is_cut=True)
+        if again := self._second_opening(steps, symbols, spelled):
+            return Verdict([again], is_chat=True, has_ending=True)
         is_cut = any(step.move in (Move.CUT_START, Move.CUT_END) for step in steps)
         if edits := name_edits(self._grammar, steps, symbols, spelled, self._roles):
             named = [self._renamed(each, steps, spelled, sequence) for each in edits]
@@ -108,11 +125,21 @@ class ChatReference:
         starts_in_turn = (first if isinstance(first, Slot) else first.segment.source).is_trained
         turns = find_turns(passages, spelled, starts_in_turn=starts_in_turn)
         found, loss = list(self._departures(passages, spelled, sequence)), None
+        found += self._results_apart(passages, spelled)
+        if self._roles.media.isdisjoint(sequence.ids.tolist()):
+            found += self._spacing.differences(passages, spelled, is_prompt=sequence.is_prompt)
         if trained is not None and trained[1:].any():
             loss, differences = compare_loss_mask(trained, turns, hidden_by_id)
             found += differences
             if turns and not differences and (passages[-1].segment.target == END or not sequence.may_be_cut):
                 found += self._unstopped(turns[-1], ids, trained)
+        if sequence.teaches_ending:
+            empty = (turn for turn in turns if turn.ending and turn.is_empty)
+            found += [
+                Difference(Cause.EMPTY_REPLY, each.ending or 0)
+                for each in empty
+                if trained is None or trained[each.ending]
+            ]
         has_reply = any(step.move is Move.CONTENT and getattr(step.state, "is_trained", False) for step in steps)
         return Verdict(found, True, is_cut, any(turn.ending for turn in turns), loss, lacks_reply=not has_reply)
 
@@ -146,8 +173,12 @@ class ChatReference:
             lasts = spelled.ends.searchsorted([symbol.end for symbol in symbols])
             trained = frozenset(np.flatnonzero(sequence.trained[lasts]).tolist())
         goals: tuple[Slot, ...] = (END, PROMPT_END) if sequence.trained is None else (END,)
-        if sequence.is_prompt:  # which may also start the reply
-            goals = (PROMPT_END, *(slot for slot in self._grammar.edges if slot.is_trained))
+        if sequence.is_prompt or sequence.is_scored:  # which may stop within a reply
+            goals = (
+                *(() if sequence.is_prompt else goals),
+                PROMPT_END,
+                *(slot for slot in self._grammar.edges if slot.is_trained),
+            )
         atoms = tuple(symbol.atom for symbol in symbols)
         may_be_cut = sequence.may_be_cut and not sequence.is_prompt
         may_lack_start = sequence.may_be_cut or sequence.may_lack_start
@@ -173,6 +204,36 @@ class ChatReference:
             if taken[-1:] == [Move.MATCH]:
                 return Difference(Cause.EMPTY_LAST_REPLY, edit.at)
         return edit
+
+    def _second_opening(
+        self, steps: Sequence[AlignmentStep], symbols: Sequence[Symbol], spelled: Spelled
+    ) -> Difference | None:
+        """Find a chat that opens again before its first reply, as it does if its parts are rendered one by one."""
+        systems: list[str] = []
+        header = 0
+        for move, at, state in steps:
+            if move is Move.CUT_START or (isinstance(state, Slot) and state.is_trained):
+                return None
+            if move is Move.ENTER and not isinstance(state, Slot) and at < len(symbols):
+                header = spelled.token_at(symbols[min(at + len(state.segment.atoms), len(symbols)) - 1].start)
+                if state.segment.target == SYSTEM_SLOT:
+                    systems.append("")
+            elif move is Move.CONTENT and state == SYSTEM_SLOT and not systems[-1]:
+                systems[-1] = spelled.text[symbols[at].start : symbols[at].end]
+                is_default = any(len(each) > _SHORTEST_DEFAULT and each in as_bytes(self._sample) for each in systems)
+                if systems[1:] and (is_default or systems[-1] == systems[0]):
+                    return Difference(Cause.SECOND_OPENING, header)
+        return None
+
+    def _results_apart(self, passages: Sequence[Passage], spelled: Spelled) -> Iterator[Difference]:
+        """Yield each tool's result that follows another in a user's turn of its own, where the template joins them."""
+        joined = self._grammar.between(RESULT_SLOT, RESULT_SLOT)
+        tags = {each.atoms[-1] for each in joined if each.atoms}
+        openings = tuple(self._lexer.spelling_of(tag) for tag in tags)
+        for passage in passages if openings else ():
+            is_user_next = (passage.segment.source, passage.segment.target) == (RESULT_SLOT, USER_SLOT)
+            if is_user_next and passage.atoms and spelled.text.startswith(openings, passage.after):
+                yield Difference(Cause.RESULTS_APART, spelled.token_at(passage.atoms[-1].start))
 
     def _departures(
         self, passages: Sequence[Passage], spelled: Spelled, sequence: FoundSequence

@@ -18,6 +18,7 @@ class FoundSequence:
     may_lack_start: bool  # the same for its start
     is_prompt: bool = False  # the model is to write on from it
     teaches_ending: bool = False  # a language model is trained on it
+    is_scored: bool = False  # it is only scored, and so may stop within a reply
 
 
 class Cause(Enum):
@@ -30,19 +31,31 @@ class Cause(Enum):
     DOUBLED_END = auto()
     EXTRA_EOS = auto()
     NO_SYSTEM_TURN = auto()
-    NO_GENERATION_PROMPT = auto()
     ODD_PAIR = auto()
     WRONG_SEGMENT = auto()
+    NO_SEGMENTS = auto()
+    WRONG_SPACE = auto()
+    EXTRA_SPACE = auto()  # beside a message's text, which may hold it
+    SECOND_OPENING = auto()
+    RESULTS_APART = auto()
+
+    NO_GENERATION_PROMPT = auto()
+    CUT_PROMPT = auto()
+    ENDED_PROMPT = auto()
+    PROMPT_ENDS_IN_SPACE = auto()
+    UNTEMPLATED_PROMPT = auto()
 
     NO_ENDING = auto()
     TEMPLATE_HAS_NO_ENDING = auto()
     EMPTY_LAST_REPLY = auto()
     ALL_CUT = auto()
+    ENDING_AFTER_CUT = auto()
     UNTRAINED_ENDING = auto()
     NOT_A_STOP = auto()
 
     JOINED_CHATS = auto()
     JOINED_DOCUMENTS = auto()
+    WINDOW_OF_DOCUMENTS = auto()
 
     MARKERS_AS_TEXT = auto()
     MARKERS_DROPPED = auto()
@@ -52,6 +65,7 @@ class Cause(Enum):
     ONLY_PROMPT_TRAINED = auto()
     ONLY_ENDING_TRAINED = auto()
     NO_REPLY = auto()
+    EMPTY_REPLY = auto()
     PROMPT_TRAINED = auto()
     OTHER_START = auto()  # of the trained span, within the text that the template writes before a reply
     UNEVEN_START = auto()  # the same, in some replies only
@@ -83,3 +97,4 @@ class Verdict:
     loss: LossScope | None = None
     parting: int | None = None  # in a pair of texts, the last token before the second
     lacks_reply: bool = False  # it is a chat in which the assistant says nothing
+    starts_midway: bool = False  # it is a text that lacks its opening, or that starts in mid-sentence

@@ -1,5 +1,6 @@
 """Compare a decoder's sequence that is no chat with a document: the tokenizer's opening, text, and one EOS."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,6 +14,9 @@ from padwise.encoding.frame import Frame
 from padwise.encoding.spelling import token_bytes
 from padwise.records.unpacking import Flags
 
+_MIDWAY = re.compile(rb" ?[a-z,.;]")  # how a text starts that was cut from a longer one
+_OPEN = re.compile(rb"[a-z,]$")
+
 
 class DocumentReference:
     def __init__(self, checkpoint: Checkpoint, spec: TokenSpec, roles: RoleIds) -> None:
@@ -24,7 +28,10 @@ class DocumentReference:
         ids, roles = sequence.ids.tolist(), self._roles
         last = self._last_before_space(ids, len(ids))
         found = list(self._special_tokens(sequence, ids, last))
-        if ids[: len(self._opening)] != self._opening and not sequence.may_lack_start:
+        lacks_opening = ids[: len(self._opening)] != self._opening
+        if sequence.is_prompt and last:
+            found += self._unready(ids, last)
+        if lacks_opening and not sequence.may_lack_start:
             found.append(Difference(Cause.MISSING, 0, (self._name(self._opening[0]),)))
         has_ending = not roles.ends.isdisjoint(ids[1:])
         is_cut = ids[last] not in roles.ends and sequence.may_be_cut
@@ -40,7 +47,24 @@ class DocumentReference:
         if sequence.trained is not None and sequence.trained[1:].any():
             loss, differences = self._loss_mask(sequence.trained.copy(), ids, last)
             found += differences
-        return Verdict(found, is_cut=is_cut and sequence.teaches_ending, has_ending=has_ending, loss=loss)
+        starts_midway = lacks_opening or (not self._opening and _MIDWAY.match(self._text(ids[0])) is not None)
+        is_cut &= sequence.teaches_ending
+        return Verdict(found, is_cut=is_cut, has_ending=has_ending, loss=loss, starts_midway=starts_midway)
+
+    def ends_in_mid_sentence(self, ids: list[int]) -> int | None:
+        """Find a last ending that follows a word or a comma, and return its index."""
+        last = self._last_before_space(ids, len(ids))
+        is_open = last and ids[last] in self._roles.ends and _OPEN.search(self._text(ids[last - 1]))
+        return last if is_open and ids[last - 1] not in self._roles.special else None
+
+    def _unready(self, ids: list[int], last: int) -> Iterator[Difference]:
+        if ids[last] in self._roles.closers and ids[last] in self._roles.ends:
+            yield Difference(Cause.ENDED_PROMPT, last, (self._name(ids[last]),))
+        elif self._text(ids[-1]) == b" " and not self._text(ids[-2]).isspace():
+            yield Difference(Cause.PROMPT_ENDS_IN_SPACE, len(ids) - 1)
+
+    def _text(self, token_id: int) -> bytes:
+        return token_bytes(self._backend, token_id) if 0 <= token_id < 2**32 else b""
 
     def _name(self, token_id: int) -> str:
         return str(self._backend.id_to_token(token_id))
@@ -48,7 +72,7 @@ class DocumentReference:
     def _last_before_space(self, ids: list[int], end: int) -> int:
         """Return the index of the last token before `end` that is more than white space."""
         index = end - 1
-        while index > max(end - 4, 0) and ids[index] >= 0 and token_bytes(self._backend, ids[index]).isspace():
+        while index > max(end - 4, 0) and self._text(ids[index]).isspace():
             index -= 1
         return index
 

@@ -36,7 +36,10 @@ class FrameReference:
         self._lexer = Lexer(backend, grammar)
         self._align = lru_cache(1024)(partial(align, grammar))
 
-    def compare(self, sequence: FoundSequence, type_ids: NDArray[np.int64] | None = None) -> Verdict:
+    def compare(
+        self, sequence: FoundSequence, type_ids: NDArray[np.int64] | None = None, *, needs_types: bool = False
+    ) -> Verdict:
+        """Compare a sequence. With `needs_types`, the model tells a pair's texts apart by `type_ids`."""
         spelled = self._lexer.spell(sequence.ids)
         symbols = self._lexer.symbols(spelled)
         atoms = tuple(symbol.atom for symbol in symbols)
@@ -54,8 +57,12 @@ class FrameReference:
         parting = spelled.token_at(symbols[seconds[-1]].start) if seconds and seconds[-1] < len(symbols) else None
         if type_ids is not None and not found and not is_cut and any(self._pair.type_ids):
             found += self._segments(type_ids, parting)
+        elif needs_types and parting is not None and not found and not is_cut and any(self._pair.text_type_ids):
+            found.append(Difference(Cause.NO_SEGMENTS, parting + 1))
         has_ending = not self._roles.closers.isdisjoint(sequence.ids[1:].tolist())
-        return Verdict(found, is_cut=is_cut, has_ending=has_ending, parting=parting)
+        return Verdict(
+            found, is_cut=is_cut, has_ending=has_ending, parting=parting, starts_midway=steps[0].move is Move.CUT_START
+        )
 
     def _segments(self, type_ids: NDArray[np.int64], parting: int | None) -> list[Difference]:
         """Compare the type ids of the texts only, since some frames give their own tokens other types."""

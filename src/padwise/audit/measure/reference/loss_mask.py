@@ -23,6 +23,7 @@ class ReplySpan:
     limit: int  # after what may be trained along with that, such as a newline
     ending: int | None = None  # the token that ends it; None if it has none
     joints: frozenset[int] = frozenset()  # where each marker, word and space of its header starts, and its text
+    is_empty: bool = False  # the assistant says nothing in it
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,11 @@ def find_turns(passages: Sequence[Passage], spelled: Spelled, *, starts_in_turn:
             turns[-1].starts.append(
                 _start(passage, Boundary(1, segment.newlines[0] if segment.newlines else 0), spelled)
             )
+            text_start = passage.after if segment.ending is None else text_start
         ending = None if segment.ending is None else segment.ending - passage.skipped
         if turns and ending is not None and 0 <= ending <= len(atoms):
             turn = turns[-1]
+            turn.is_empty = bool(atoms) and atoms[0].start == text_start
             turn.end = spelled.token_at((atoms[ending - 1].end if ending else passage.before) - 1) + 1
             turn.ending = turn.end - 1 if ending and segment.departure is not Departure.TEMPLATE_HAS_NO_ENDING else None
             closes_all = segment.target == END or segment.may_run_on or ending == len(atoms)

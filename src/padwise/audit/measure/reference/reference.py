@@ -10,7 +10,9 @@ from padwise.audit.measure.reference.frames import FrameReference
 from padwise.audit.measure.reference.roles import RoleIds
 from padwise.checkpoint.architecture import shifts_labels
 from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.settings import config_value
 from padwise.checkpoint.spec import TokenSpec, build_spec
+from padwise.checkpoint.stops import unstopped_endings
 from padwise.errors import TemplateError
 
 
@@ -67,6 +69,15 @@ class Reference:
         known = (self.chats.control if self.chats else self.roles.special) if is_decoder else self.inputs.control
         return self.roles.special - known - self.roles.media - ({self.spec.mask.id} if self.spec.mask else set())
 
+    @cached_property
+    def is_chat_model(self) -> bool:
+        """Whether it stops at its template's turn end. A base model that only ships a template does not."""
+        return self.chats is not None and not unstopped_endings(self.checkpoint, self.spec.stop_ids)
+
+    @cached_property
+    def has_token_types(self) -> bool:
+        return (config_value(self.checkpoint, "type_vocab_size") or 0) > 1
+
     def compare_for_decoder(self, sequence: FoundSequence) -> Verdict:
         if self.chats is None:
             return self.documents.compare(sequence)
@@ -78,4 +89,6 @@ class Reference:
             return replace(verdict, differences=[sign, *kept])
         if verdict.loss is LossScope.COMPLETION:
             return replace(verdict, differences=[*verdict.differences, Difference(Cause.PLAIN_PROMPT, 0)])
+        if sequence.is_prompt and self.is_chat_model:
+            return replace(verdict, differences=[*verdict.differences, Difference(Cause.UNTEMPLATED_PROMPT, 0)])
         return verdict

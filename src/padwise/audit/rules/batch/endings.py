@@ -11,12 +11,12 @@ from padwise.audit.measure.batch.places import Places
 from padwise.audit.measure.reference.difference import Cause
 from padwise.audit.rules.batch.differences import Wording, flags_of, problems
 from padwise.audit.rules.rule import Problem, Stage, rule
-from padwise.audit.rules.subject import Subject
+from padwise.audit.rules.subject import Needs, Subject
 from padwise.batch_keys import IGNORE_INDEX
 from padwise.records.unpacking import Flags
 
 
-@rule("eos-not-trained", Stage.BATCH, "error", "warning")
+@rule("eos-not-trained", Stage.BATCH, "error", "warning", needs=Needs.TRAINED_BATCH)
 def eos_not_trained(subject: Subject) -> Iterator[Problem]:
     """A trained reply or text has no EOS or turn end, or that token's label is -100.
 
@@ -36,7 +36,9 @@ def eos_not_trained(subject: Subject) -> Iterator[Problem]:
         if hidden.any():
             yield Problem(
                 "The label is -100 at a real EOS or turn end, so the model will not learn to stop.",
-                "Mask labels by length and not by id, as padwise.Collator does.",
+                "Mask labels by length and not by id, as padwise.Collator does."
+                if batch.task == "seq2seq" or among(batch.ids[hidden], batch.roles.pads).any()
+                else "Let the trained span go on through that token. It ends too early.",
                 Places(hidden, "labels"),
             )
             if batch.task == "seq2seq":  # where the same answers lack their ending
@@ -83,6 +85,18 @@ def _hidden_endings(batch: ParsedBatch, labels: NDArray[np.int64]) -> Flags:
     is_end = among(batch.ids, batch.roles.ends) & ~batch.pads
     has_ended = shifted(is_end & trained) | shifted(is_end & trained, 2)  # as when EOS follows a turn end
     return np.asarray(is_end & ~trained & ~batch.firsts & shifted(trained & ~batch.pads) & ~has_ended)
+
+
+@rule("eos-in-mid-sentence", Stage.BATCH, "warning")
+def eos_in_mid_sentence(subject: Subject) -> Iterator[Problem]:
+    """Rows that were cut at the length limit are given an ending all the same.
+
+    That happens when each window of a long document is framed as a text of its own, or when the tokenizer adds EOS
+    after it truncates. The model learns to stop in mid-sentence.
+    """
+    message = "Rows of the greatest length end with EOS in mid-sentence, so the model learns to stop there."
+    remedy = "Add EOS to each whole document, and then cut it into windows. A cut row needs no ending."
+    yield from problems(subject, {Cause.ENDING_AFTER_CUT: Wording("warning", message, remedy)})
 
 
 @rule("turn-end-not-stop", Stage.BATCH, "error", is_mendable_later=True)

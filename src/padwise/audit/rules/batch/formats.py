@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from padwise.audit.measure.reference.difference import Cause
 from padwise.audit.rules.batch.differences import Wording, problems
 from padwise.audit.rules.rule import Problem, Stage, rule
-from padwise.audit.rules.subject import Subject
+from padwise.audit.rules.subject import Needs, Subject
 
 _ENCODE = "Encode with SafeTokenizer, or let the tokenizer and its chat template write all special tokens."
 _USE_TEMPLATE = "Give the rows as messages, so that the chat template formats them."
 _MASK = "Take the labels from SafeTokenizer, which finds each reply by the template's own markers."
 
 
-@rule("special-tokens-differ", Stage.BATCH, "warning", "note")
+@rule("special-tokens-differ", Stage.BATCH, "warning", "error", "note")
 def special_tokens_differ(subject: Subject) -> Iterator[Problem]:
     """A special token or a turn's header is missing, extra or misplaced.
 
@@ -37,10 +37,20 @@ def special_tokens_differ(subject: Subject) -> Iterator[Problem]:
             "Pass the two texts to the tokenizer as a pair, and keep its token_type_ids.",
             "token_type_ids",
         ),
-        Cause.NO_GENERATION_PROMPT: Wording(
+        Cause.NO_SEGMENTS: Wording(
             "warning",
-            "A prompt ends with a closed turn, and not in a reply for the model to write.",
-            "Render prompts with add_generation_prompt=True, and add no EOS to them.",
+            "A row is a pair of texts, and there are no token_type_ids, so the model takes both for the first.",
+            "Keep the tokenizer's token_type_ids, and pass them to the model.",
+        ),
+        Cause.SECOND_OPENING: Wording(
+            "error",
+            "A second system turn stands before the first reply, and the model will not be served with one.",
+            "Apply the chat template once, to the whole chat. It opens each part that it is given as a new chat.",
+        ),
+        Cause.RESULTS_APART: Wording(
+            "warning",
+            "The results of parallel tool calls stand in turns of their own, and the chat template puts them in one.",
+            "Give each result as a message with the role 'tool', and render them together.",
         ),
         Cause.EXTRA_EOS: Wording(
             "note",
@@ -52,6 +62,22 @@ def special_tokens_differ(subject: Subject) -> Iterator[Problem]:
             "A chat has no system turn, and the template writes one of its own into each chat that has none.",
             "Serve the model without that turn too, or let the template format the training data.",
         ),
+    }
+    yield from problems(subject, wordings)
+
+
+@rule("white-space-differs", Stage.BATCH, "warning")
+def white_space_differs(subject: Subject) -> Iterator[Problem]:
+    """The white space between a chat's markers is not the template's.
+
+    A format that is written by hand easily gains a space, an indent or a carriage return, or loses a newline. Each
+    gives other tokens than the model gets when it is served. Extra white space beside a message's text counts only if
+    every chat has the same, and not if the template was seen to render the chats.
+    """
+    message = "Between {0} and {1} stands {2}, and the chat template writes {3}."
+    wordings = {
+        Cause.WRONG_SPACE: Wording("warning", message, f"{_USE_TEMPLATE} Tokenize its text in one piece."),
+        Cause.EXTRA_SPACE: Wording("warning", message, f"{_USE_TEMPLATE} If the messages hold that space, strip them."),
     }
     yield from problems(subject, wordings)
 
@@ -70,7 +96,7 @@ def wrong_format(subject: Subject) -> Iterator[Problem]:
             "Tokenize with this model's tokenizer, after adding its special tokens, and without split_special_tokens.",
         ),
         Cause.MARKERS_DROPPED: Wording(
-            "warning",
+            "error",
             "A chat has the template's role names and none of its special tokens.",
             "Do not decode it with skip_special_tokens=True before it is tokenized again.",
         ),
@@ -80,13 +106,20 @@ def wrong_format(subject: Subject) -> Iterator[Problem]:
             f"{_USE_TEMPLATE} To keep this format, save the model with a template that writes it.",
         ),
         Cause.PLAIN_PROMPT: Wording(
-            "note", "A prompt and its answer are trained as plain text, without the chat template.", _USE_TEMPLATE
+            "note", "A prompt and its answer are plain text, without the chat template.", _USE_TEMPLATE
+        ),
+        Cause.UNTEMPLATED_PROMPT: Wording(
+            "warning"
+            if subject.batch.observed.use == "generate" and not subject.batch.observed.is_beside_training
+            else "note",
+            "A chat model is given a prompt as plain text, without its chat template.",
+            "Render the prompt with apply_chat_template(messages, add_generation_prompt=True).",
         ),
     }
     yield from problems(subject, wordings)
 
 
-@rule("wrong-span-trained", Stage.BATCH, "warning", "error", "note")
+@rule("wrong-span-trained", Stage.BATCH, "warning", "error", "note", needs=Needs.TRAINED_BATCH)
 def wrong_span_trained(subject: Subject) -> Iterator[Problem]:
     """The trained tokens are not the replies.
 
@@ -112,6 +145,11 @@ def wrong_span_trained(subject: Subject) -> Iterator[Problem]:
             "Most chats have no reply or an empty one, so the model is not taught to answer.",
             "See that the answers reach the template, under the role 'assistant'. `padwise show MODEL DATA` prints "
             "what it writes.",
+        ),
+        Cause.EMPTY_REPLY: Wording(
+            "warning",
+            "An empty reply is trained, which teaches the model to say nothing.",
+            "See that the reply's text or its tool calls reach the template, or remove the row.",
         ),
         Cause.PROMPT_TRAINED: Wording("warning", "Tokens outside the replies are trained with them.", _MASK, "labels"),
         Cause.PARTLY_UNTRAINED: Wording(

@@ -4,20 +4,48 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from padwise.audit.measure.batch.dependence import Leak
 from padwise.audit.measure.batch.places import Places
 from padwise.audit.rules.rule import Problem, Stage, rule
-from padwise.audit.rules.subject import Subject
+from padwise.audit.rules.subject import Skip, Subject
 from padwise.batch_keys import ANSWER_SPAN
 from padwise.checkpoint.heads import Head
 
 
 @rule("pad-pooled", Stage.BATCH, "error")
 def pad_pooled(subject: Subject) -> Iterator[Problem]:
-    """A classifier, a reward model or a span head reads a pad.
+    """A head, or the script's own pooling, reads a pad.
 
     A decoder's head reads the last token that is not `config.pad_token_id`, whatever the mask says. An encoder's head
     reads the first column. An answer's `start_positions` and `end_positions` count columns, left pads included.
+
+    For any other head, a dry run follows which tokens' results the script uses, and runs the model again with its pads
+    changed. That finds a mean over all columns, and `[:, -1]` on rows that are padded on the right.
     """
+    found = list(_read_by_head(subject))
+    yield from found or _seen_to_be_read(subject)
+
+
+def _seen_to_be_read(subject: Subject) -> Iterator[Problem]:
+    batch, dependence = subject.batch, subject.examined.dependence
+    reads = batch.observed.reads
+    if reads is not None and batch.labels is None and not batch.is_sampled and (found := reads & batch.pads).any():
+        if reads.sum(1).max() == 1:
+            message = "The script takes a row's result from one column, which holds a pad."
+            remedy = "Take the row's own first or last token, by its attention_mask, or pad on the other side."
+        else:
+            message = "The script pools or scores the results of pads too, so a row's result depends on its padding."
+            remedy = "Leave the pads out by the attention_mask, as in a mean that is weighted by it."
+        yield Problem(message, remedy, Places(found, "input_ids"))
+    elif Leak.PADS in dependence.of_rows and Leak.PADS not in dependence.of_tokens:
+        yield Problem(
+            "The model's result for a row changes with the embeddings of its pads, so it depends on its padding.",
+            "Mask the pads in the model's attention, and leave them out of its pooling.",
+            Places(dependence.of_rows[Leak.PADS], "input_ids"),
+        )
+
+
+def _read_by_head(subject: Subject) -> Iterator[Problem]:
     batch, architecture = subject.batch, subject.spec.architecture
     rows, width = np.arange(len(batch.ids)), batch.ids.shape[1]
     for key in ANSWER_SPAN:
@@ -51,9 +79,17 @@ def pad_pooled(subject: Subject) -> Iterator[Problem]:
 def differs_from_alone(subject: Subject) -> Iterator[Problem]:
     """The model's head gets different input for a sequence in the batch than for the sequence alone.
 
-    Only `check_batch(..., run=True)` checks this. It needs to know nothing of the model, so it finds leaks, wrong
-    positions and pooled pads that no other rule foresees.
+    `check_batch(..., run=True)` runs each sequence alone. That needs to know nothing of the model, so it finds leaks,
+    wrong positions and pooled pads that no other rule foresees. Where a model is at hand, padwise also changes half of
+    the rows, and sees whether the results of the others move.
     """
+    if (moved := subject.examined.dependence.places(Leak.OTHER_ROWS)) is not None:
+        yield Problem(
+            "A row's result changes when only other rows of its batch are changed.",
+            "Look for a layer that takes the batch's axis for the sequence's, as torch's do without batch_first=True, "
+            "and for a reshape that mixes the two.",
+            Places(moved, "input_ids"),
+        )
     if (alone := subject.examined.alone) and alone.differs.any():
         yield Problem(
             f"A sequence gets another result in the batch than alone, by more than {alone.dtype} explains "
@@ -62,3 +98,5 @@ def differs_from_alone(subject: Subject) -> Iterator[Problem]:
             + (", after padwise.unpad(model)." if subject.spec.architecture.may_unpad else ", and do not pack."),
             Places(alone.differs, "input_ids"),
         )
+    if (reruns := subject.batch.observed.reruns) and reruns.problem:
+        raise Skip(reruns.problem)

@@ -35,7 +35,9 @@ def pad_trained(subject: Subject) -> Iterator[Problem]:
         found = batch.pads & (labels != IGNORE_INDEX)
     if found.any():
         yield Problem(
-            "Pads are trained: the model learns them, and the loss is too low.",
+            "Pads are trained: the model learns them, and the loss is too low."
+            if batch.is_trained
+            else "Pads are scored, so a row's loss or log-probability depends on its padding.",
             "Set the labels of pads to -100, as padwise.Collator does.",
             Places(found, "labels"),
         )
@@ -50,16 +52,16 @@ def first_label_trained(subject: Subject) -> Iterator[Problem]:
     if (labels := subject.labels("causal")) is None:
         return
     found = subject.batch.firsts & (labels != IGNORE_INDEX)
-    found[:, 0] = False
+    found[:, 0], verb = False, "trained" if subject.batch.is_trained else "scored"
     if found.any():
         yield Problem(
-            "A sequence's first token is trained from a pad or from another sequence.",
+            f"A sequence's first token is {verb} from a pad or from another sequence.",
             "Set each sequence's first label to -100, as padwise.Collator does.",
             Places(found, "labels"),
         )
 
 
-@rule("no-supervised-tokens", Stage.BATCH, "error")
+@rule("no-supervised-tokens", Stage.BATCH, "error", needs=Needs.TRAINED_BATCH)
 def no_supervised_tokens(subject: Subject) -> Iterator[Problem]:
     """All of a row's labels are -100.
 
@@ -111,7 +113,7 @@ def labels_misaligned(subject: Subject) -> Iterator[Problem]:
         lesson = "a token further ahead than the next" if shift > 0 else "to repeat a token that it has just read"
         yield Problem(
             f"The labels stand {count(abs(shift), 'column')} too far {'left' if shift > 0 else 'right'}, so the model "
-            f"learns {lesson}.",
+            f"{'learns' if batch.is_trained else 'is scored on how well it learned'} {lesson}.",
             remedy,
             Places(trained & (batch.label_shifts == shift)[:, None], "labels"),
         )
@@ -136,7 +138,6 @@ def _token_classes(batch: ParsedBatch, labels: NDArray[np.int64]) -> Iterator[Pr
             "The first word's class stands under the token that opens the text, so each class is too far left.",
             "Line the classes up with the tokenizer's word_ids(), with -100 for special tokens.",
             Places(opening, "labels"),
-            "warning",
         )
 
 
@@ -176,7 +177,7 @@ def answers_overwritten(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("wrong-mlm-target", Stage.BATCH, "warning", "error")
+@rule("wrong-mlm-target", Stage.BATCH, "warning", "error", needs=Needs.TRAINED_BATCH)
 def wrong_mlm_target(subject: Subject) -> Iterator[Problem]:
     """In masked language modelling, a mask token has no label, a special token is a target, or nothing is masked.
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from padwise.audit.measure.batch.dependence import Leak
 from padwise.audit.measure.batch.parsed_batch import among, shifted
 from padwise.audit.measure.batch.places import Places
 from padwise.audit.measure.reference.difference import Cause
@@ -23,19 +24,30 @@ def _require_plain_mask(subject: Subject) -> None:
 
 @rule("target-visible", Stage.BATCH, "error")
 def target_visible(subject: Subject) -> Iterator[Problem]:
-    """A pairwise attention mask lets a token see the token that it is trained to predict.
+    """A decoder's token sees a later one, which it is trained to predict.
 
-    transformers takes such a mask as it is, and adds no causal mask. A float mask is added to the attention scores, so
-    zeros and ones hide nothing. The loss falls to zero, and the model learns to copy.
+    The loss falls to zero, and the model learns to copy. Where a model is at hand, padwise changes each row's last
+    tokens and sees whether earlier predictions move. It also reads a pairwise attention mask. transformers takes such a
+    mask as it is, and adds no causal mask. A float mask is added to the attention scores, so zeros and ones hide
+    nothing.
     """
     batch = subject.batch
-    if batch.sees_next is None or (labels := subject.labels("causal")) is None:
-        return
-    if (found := shifted(batch.sees_next & ~batch.pads) & (labels != IGNORE_INDEX) & ~batch.pads).any():
+    if batch.sees_next is not None and (labels := subject.labels("causal")) is not None:
+        found = shifted(batch.sees_next & ~batch.pads) & (labels != IGNORE_INDEX) & ~batch.pads
+        if found.any():
+            yield Problem(
+                "The attention mask lets a token see the next one, which it is trained to predict.",
+                "Make the mask causal, and of booleans. One of floats must be 0 where a token is seen, and -inf where "
+                "not.",
+                Places(found, "attention_mask"),
+            )
+            return
+    if (moved := subject.examined.dependence.places(Leak.LATER_TOKENS)) is not None:
         yield Problem(
-            "The attention mask lets a token see the next one, which it is trained to predict.",
-            "Make the mask causal, and of booleans. One of floats must be 0 where a token is seen, and -inf where not.",
-            Places(found, "attention_mask"),
+            "A token's prediction changes when only later tokens are changed, so the model sees what it is to predict.",
+            "Give each attention layer a causal mask, or is_causal=True. Convolutions and norms must not look ahead "
+            "either.",
+            Places(moved, "input_ids"),
         )
 
 
@@ -58,36 +70,50 @@ def pad_attended(subject: Subject) -> Iterator[Problem]:
     """Pads are not masked.
 
     Each sequence's result then depends on how much padding it got. Right padding needs no mask in a causal model. A
-    single pad id at the end of a text is assumed to be deliberate.
+    single pad id at the end of a text is assumed to be deliberate. Where a model is at hand, padwise also changes the
+    pads and sees whether real tokens' results move, which finds a model that ignores its mask.
     """
     _require_plain_mask(subject)
-    batch = subject.batch
+    batch, examined = subject.batch, subject.examined
     is_harmless = batch.mask is None and subject.spec.architecture.kind == "decoder"
     found = batch.attended_pads & batch.left_pads if is_harmless else batch.attended_pads
-    if found.any():
+    if found.any() and (examined.execution.has_known_class or batch.mask is not None):
         how = "there is no attention_mask" if batch.mask is None else "the attention_mask is 1 there"
         yield Problem(
             f"The model attends to pads: {how}.",
             "Build the mask from each sequence's length, as padwise.Collator does.",
             Places(found, "input_ids" if batch.mask is None else "attention_mask"),
         )
+    elif (moved := examined.dependence.of_tokens.get(Leak.PADS)) is not None:
+        yield Problem(
+            "A real token's result changes with the embeddings of its row's pads, so it depends on its padding.",
+            "Mask the pads in each layer that mixes tokens. See that the mask has the sense that the layer expects.",
+            Places(moved, "input_ids"),
+        )
 
 
-@rule("real-token-masked", Stage.BATCH, "error", explains=ECHOES_OF_A_MISREAD_ROW)
+@rule("real-token-masked", Stage.BATCH, "error", "note", explains=ECHOES_OF_A_MISREAD_ROW)
 def real_token_masked(subject: Subject) -> Iterator[Problem]:
     """The attention mask hides a token that is not a pad.
 
     A mask that is built from ids does this: `ids != 0` hides RoBERTa's BOS and GPT-2's "!", and `ids != pad` hides each
     turn end where the pad is EOS. If both the mask and the label hide a text's last EOS, padwise cannot tell it from a
-    pad.
+    pad. In a causal model's training, a hidden last token leaves the loss as it is, and is only a note.
     """
     _require_plain_mask(subject)
     batch = subject.batch
     if (found := ~batch.attended & ~batch.masked_pads).any():
+        is_harmless = batch.task == "causal" and batch.labels is not None and not (found & ~batch.lasts).any()
+        is_by_id = not among(batch.ids[batch.attended], frozenset(batch.ids[found].tolist())).any()
         yield Problem(
-            "The mask hides real tokens.",
-            "Build the mask from lengths and not from ids, as padwise.Collator does.",
+            "The mask hides a sequence's last token. No prediction is made from that, so the loss is the same."
+            if is_harmless
+            else "The mask hides real tokens.",
+            "Build the mask from lengths and not from ids, as padwise.Collator does."
+            if is_by_id
+            else "Build the mask from the final ids, after each token has been added, and pad both on the same side.",
             Places(found, "attention_mask"),
+            "note" if is_harmless else None,
         )
     mask = batch.others.get("decoder_attention_mask")
     if batch.task != "seq2seq" or batch.labels is None or mask is None or mask.shape != batch.labels.shape:
@@ -187,17 +213,19 @@ def positions_jump(subject: Subject) -> Iterator[Problem]:
         yield Problem(message, remedy, Places(found, "position_ids"), "warning")
 
 
-@rule("packing-leaks", Stage.BATCH, "error", "warning", explains=ECHOES_OF_A_MISREAD_ROW)
+@rule("packing-leaks", Stage.BATCH, "error", "warning", "note", explains=ECHOES_OF_A_MISREAD_ROW)
 def packing_leaks(subject: Subject) -> Iterator[Problem]:
     """Sequences share a row, and the model will not give each the result that it gets alone.
 
     The sequences stay apart after `padwise.unpad`, and under flash-attention with no mask. Otherwise transformers
     separates them only in some models, and only with positions that restart, no attention mask and no cache. Pass the
-    loaded model, as its name does not say which attention it runs.
+    loaded model, as its name does not say which attention it runs. Where padwise can run the model, it changes a row's
+    first sequence and sees whether the others move, and that measurement decides.
 
     A row counts as packed if its positions restart, or if `cu_seq_lens_q`, `seq_idx` or a mask such as [1, 1, 2, 2]
     says that it holds several sequences. Without these signs, padwise finds joined chats or documents by their special
-    tokens. Joining documents is common practice, so it is only a warning.
+    tokens. Joining documents is common practice, so it is only a warning, and a note for windows that are cut from a
+    stream of them.
     """
     _require_plain_mask(subject)
     yield from _marked_boundaries(subject)
@@ -209,6 +237,11 @@ def packing_leaks(subject: Subject) -> Iterator[Problem]:
     wordings = {
         Cause.JOINED_CHATS: Wording("error", chats, remedy),
         Cause.JOINED_DOCUMENTS: Wording("warning", documents, remedy),
+        Cause.WINDOW_OF_DOCUMENTS: Wording(
+            "note",
+            "The rows are windows on a stream of documents, so a document may see the end of the one before it.",
+            "Nothing, unless they should stay apart.",
+        ),
     }
     yield from problems(subject, wordings)
 
@@ -224,12 +257,19 @@ def _marked_boundaries(subject: Subject) -> Iterator[Problem]:
     if not joined.any():
         return
     needs_first_position = offset or subject.spec.architecture.has_absolute_positions
-    if cause := _leak(subject):
+    examined = subject.examined
+    is_foreseen = examined.execution.has_known_class and batch.is_for_transformers
+    cause = _leak(subject) if is_foreseen and Leak.OTHER_SEQUENCES not in examined.ruled_out else None
+    if not cause and Leak.OTHER_SEQUENCES in examined.dependence.of_tokens:
+        cause = "one's results change when only another's tokens are changed"
+    if cause:
         yield Problem(
             f"Packed sequences will see each other: {cause}.",
             "Call padwise.unpad(model), and check the batch against that loaded model."
-            if subject.spec.architecture.may_unpad
-            else _DO_NOT_PACK,
+            if subject.spec.architecture.may_unpad and is_foreseen
+            else _DO_NOT_PACK
+            if is_foreseen
+            else "Mask the attention between a row's sequences, and restart any state at each.",
             Places(joined, "input_ids"),
         )
     elif (

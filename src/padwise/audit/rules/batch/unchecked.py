@@ -12,7 +12,7 @@ from padwise.checkpoint.heads import Head
 _OR_IGNORE = "Ignore this rule to pass on what was checked."
 
 
-@rule("unchecked-batch", Stage.BATCH, "error")
+@rule("unchecked-batch", Stage.BATCH, "error", "note")
 def unchecked_batch(subject: Subject) -> Iterator[Problem]:
     """A batch's sequences could not be compared with correct sequences, or its mask could not be read.
 
@@ -22,6 +22,7 @@ def unchecked_batch(subject: Subject) -> Iterator[Problem]:
     - The rows hold only pads.
     - A pairwise attention mask is not an array, or its sequences branch from a shared start.
       `check_batch(..., run=True)` checks such a mask by its effect.
+    - The model is of a class of its own, and could not be run again to see what its results depend on.
     """
     batch, examined = subject.batch, subject.examined
     rows = np.broadcast_to(np.arange(batch.ids.shape[1]) == 0, batch.ids.shape)
@@ -39,6 +40,21 @@ def unchecked_batch(subject: Subject) -> Iterator[Problem]:
             Places(rows, "attention_mask"),
             unchecked="the attention mask",
         )
+    if not examined.execution.has_known_class and (reruns := batch.observed.reruns) and reruns.problem:
+        yield Problem(
+            f"padwise could not measure what the model's results depend on, since {reruns.problem}.",
+            _OR_IGNORE,
+            Places(rows, "input_ids"),
+            unchecked="leaks in the model",
+        )
+    if batch.observed.has_other_ids:
+        yield Problem(
+            "The model looks up a second array of tokens, as an encoder-decoder does. Only one was checked.",
+            "Give the other to padwise.check_batch.",
+            Places(rows, "input_ids"),
+            "note",
+            unchecked="the model's other ids",
+        )
 
 
 @rule("unchecked-labels", Stage.TRAINING, "error")
@@ -52,6 +68,7 @@ def unchecked_labels(subject: Subject) -> Iterator[Problem]:
         return
     if any(
         batch.task in ("causal", "mlm", "seq2seq")
+        and batch.is_trained
         and batch.predicts_tokens
         and batch.labels is None
         and not batch.is_sampled
@@ -61,4 +78,18 @@ def unchecked_labels(subject: Subject) -> Iterator[Problem]:
             "The batches have no labels, and the loss did not show which tokens it trains.",
             f"Have the collator return them as `labels`. {_OR_IGNORE}",
             unchecked="the labels",
+        )
+
+
+@rule("unchecked-training", Stage.TRAINING, "error")
+def unchecked_training(subject: Subject) -> Iterator[Problem]:
+    """A dry run reached its time limit before the script had trained, and the script looks as if it would have.
+
+    The report covers only the calls that came first, such as an evaluation's.
+    """
+    if subject.training.is_cut_short:
+        yield Problem(
+            "The time limit came before any backward pass, and the script seems to train later.",
+            f"Raise --timeout. {_OR_IGNORE}",
+            unchecked="the training",
         )

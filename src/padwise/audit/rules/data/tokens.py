@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from padwise.audit.measure.evidence import Evidence
-from padwise.audit.rules.data.training_rows import unmended_rows
+from padwise.audit.rules.data.training_rows import elsewhere, unmended_rows
 from padwise.audit.rules.rule import Problem, Stage, rule
-from padwise.audit.rules.subject import Skip, Subject
-from padwise.encoding.chat.losses import EARLIER_REASONING
+from padwise.audit.rules.subject import Needs, Skip, Subject
+from padwise.encoding.chat.losses import EARLIER_REASONING, PieceKind
 from padwise.messages.message import Repair
 from padwise.wording import character, count, listed, share
 
@@ -25,7 +25,7 @@ def _amount(subject: Subject, evidence: Evidence) -> str:
     return f"{count(lost, 'character')} ({of_all}) in {count(evidence.rows, 'row')}"
 
 
-@rule("bad-record", Stage.DATA, "error")
+@rule("bad-record", Stage.DATA, "error", needs=Needs.DATA_AT_REST)
 def bad_record(subject: Subject) -> Iterator[Problem]:
     """A row cannot be read or rendered.
 
@@ -66,14 +66,15 @@ def unk_in_data(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("text-dropped", Stage.DATA, "warning", "note")
+@rule("text-dropped", Stage.DATA, "warning", "error", "note")
 def text_dropped(subject: Subject) -> Iterator[Problem]:
     """Text disappears without even an UNK.
 
     The cause is one of these:
     - The vocabulary lacks the characters and has no UNK. See `text-can-vanish`.
     - The chat template leaves out a message, part of a message, a tool, a call or the reasoning. Many templates drop
-      the reasoning of all but the last turn, so earlier answers are trained without it.
+      the reasoning of all but the last turn, so earlier answers are trained without it. It is an error if a run
+      loses tool calls so, since it then trains empty replies.
     - The normaliser removes the characters by design. This is a note. Case, accents and spaces do not count.
     """
     scan = subject.scan
@@ -95,11 +96,12 @@ def text_dropped(subject: Subject) -> Iterator[Problem]:
             "so the model will not see them.",
             " ".join(sorted(remedies)),
             scan.left_out,
+            "error" if scan.left_out.counts[PieceKind.CALL.value] and not subject.has(Needs.DATA_AT_REST) else None,
         )
     if replies := unmended_rows(subject, Repair.EMPTY_TOOL_CALLS):
         yield Problem(
             f"A reply has an empty list of tool_calls in {count(replies.rows, 'row')}. The chat template takes that "
-            "for a call, so under other tools it loses the reply or raises.",
+            f"for a call, so it loses the reply or raises {elsewhere(subject)}.",
             "Remove the empty lists, or encode with SafeTokenizer or `padwise pack`, which do so.",
             replies,
         )
@@ -123,11 +125,12 @@ def control_text_in_data(subject: Subject) -> Iterator[Problem]:
     It is an error if the marker is plain text to the model, as `[/INST]` is to early Mistral. No tool can then tell the
     content from the template's own marker.
     """
+    allow = "pass --allow-control" if subject.has(Needs.DATA_AT_REST) else "ignore this rule"
     if found := subject.scan.marker_text:
         yield Problem(
             f"Content spells {listed(found.counts)} in {count(found.rows, 'row')}. The model reads that marker as "
             "plain text, so no encoding can tell it from the template's own, and it forges a turn.",
-            "Remove it from the content. If the marker is meant, pass --allow-control.",
+            f"Remove it from the content. If the marker is meant, {allow}.",
             found,
             "error",
         )
@@ -135,13 +138,13 @@ def control_text_in_data(subject: Subject) -> Iterator[Problem]:
         tokens = listed(token for token, _ in found.counts.most_common())
         yield Problem(
             f"Content spells {tokens} in {count(found.rows, 'row')}. "
-            "That is text to padwise, and a forged control token to most other tools.",
-            "Remove it, or encode with SafeTokenizer. If the token is meant, pass --allow-control.",
+            f"That is text to padwise, and a forged control token {elsewhere(subject)}.",
+            f"Remove it, or encode with SafeTokenizer. If the token is meant, {allow}.",
             found,
         )
 
 
-@rule("double-bos", Stage.DATA, "error")
+@rule("double-bos", Stage.DATA, "error", needs=Needs.DATA_AT_REST)
 def double_bos(subject: Subject) -> Iterator[Problem]:
     """Rendered text starts with BOS already, and the tokenizer adds another.
 
@@ -155,7 +158,7 @@ def double_bos(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("double-eos", Stage.DATA, "error")
+@rule("double-eos", Stage.DATA, "error", needs=Needs.DATA_AT_REST)
 def double_eos(subject: Subject) -> Iterator[Problem]:
     """Rendered text ends with EOS already, and the tokenizer adds another.
 
@@ -170,7 +173,7 @@ def double_eos(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("over-length", Stage.DATA, "warning")
+@rule("over-length", Stage.DATA, "warning", needs=Needs.DATA_AT_REST)
 def over_length(subject: Subject) -> Iterator[Problem]:
     """Rows are longer than `--max-length`, which defaults to the model's context.
 
@@ -213,7 +216,7 @@ def no_supervised_tokens(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("padding-waste", Stage.DATA, "note")
+@rule("padding-waste", Stage.DATA, "note", needs=Needs.DATA_AT_REST)
 def padding_waste(subject: Subject) -> Iterator[Problem]:
     """Padding takes more than a tenth of the slots in a batch, even under dynamic batching.
 

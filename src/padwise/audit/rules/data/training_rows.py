@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from padwise.audit.finding import Severity
 from padwise.audit.measure.evidence import Evidence
 from padwise.audit.rules.rule import Problem, Stage, rule
-from padwise.audit.rules.subject import Subject
+from padwise.audit.rules.subject import Needs, Subject
 from padwise.checkpoint.chat.probe import takes_as_it_stands
 from padwise.messages.message import Repair
 from padwise.records.training import TWO_READINGS_OF_A_LABEL
@@ -13,6 +14,11 @@ from padwise.wording import count, listed, share
 
 _SHARE_OF_BROKEN_LINES = 0.1
 _PADWISE_MENDS = "or encode with SafeTokenizer or `padwise pack`, which do so"
+
+
+def elsewhere(subject: Subject) -> str:
+    """Say where a fault takes effect that padwise's own encoding would mend."""
+    return "under other tools" if subject.has(Needs.DATA_AT_REST) else "in this run"
 
 
 def unmended_rows(subject: Subject, repair: Repair) -> Evidence | None:
@@ -29,7 +35,8 @@ def tool_call_garbled(subject: Subject) -> Iterator[Problem]:
 
     OpenAI's format stores the arguments as a string, which most templates encode a second time or reject. Arrow adds
     the arguments of every other call to each call, as nulls. padwise mends both faults, but other tools train on the
-    garbled calls. It is an error if the template garbles the call under padwise too.
+    garbled calls. It is an error if the template garbles the call under padwise too, and in a run that is seen to
+    give it such calls.
     """
     if found := subject.scan.garbled_calls:
         yield Problem(
@@ -39,25 +46,29 @@ def tool_call_garbled(subject: Subject) -> Iterator[Problem]:
             found,
             "error",
         )
+    severity: Severity = "warning" if subject.has(Needs.DATA_AT_REST) else "error"
     forms = ((Repair.STRING_ARGUMENTS, "a string", "an object"), (Repair.OBJECT_ARGUMENTS, "an object", "a string"))
     for repair, given, wanted in forms:
         if unmended := unmended_rows(subject, repair):
             yield Problem(
                 f"The arguments of a call are {given} in {count(unmended.rows, 'row')}, and the chat template wants "
-                f"{wanted}. Under other tools it raises, or writes them in a form that does not parse back.",
+                f"{wanted}. So {elsewhere(subject)} it raises, or writes them in a form that does not parse back, such "
+                "as JSON that is encoded twice.",
                 f"Store them as {wanted}, {_PADWISE_MENDS}.",
                 unmended,
+                severity,
             )
     if filled := subject.scan.repairs.get(Repair.FILLED_NULLS):
         yield Problem(
             f"Arrow has added null keys to the arguments or the tools of {count(filled.rows, 'row')}. "
-            "Under other tools, the model learns to write them.",
+            f"The model learns to write them {elsewhere(subject)}.",
             f"Take out the nulls before rendering, {_PADWISE_MENDS}.",
             filled,
+            severity,
         )
 
 
-@rule("unused-column", Stage.DATA, "warning", "note")
+@rule("unused-column", Stage.DATA, "warning", "note", needs=Needs.DATA_AT_REST)
 def unused_column(subject: Subject) -> Iterator[Problem]:
     """A column is not read, so the model never sees it.
 
@@ -91,7 +102,7 @@ def unused_column(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("chosen-equals-rejected", Stage.DATA, "warning")
+@rule("chosen-equals-rejected", Stage.DATA, "warning", needs=Needs.DATA_AT_REST)
 def chosen_equals_rejected(subject: Subject) -> Iterator[Problem]:
     """The two sides of a preference pair have the same tokens, or will once they are cut.
 
@@ -123,7 +134,7 @@ def prompts_differ(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("lines-as-documents", Stage.DATA, "warning")
+@rule("lines-as-documents", Stage.DATA, "warning", needs=Needs.DATA_AT_REST)
 def lines_as_documents(subject: Subject) -> Iterator[Problem]:
     """A file of wrapped prose is read with each line as a row.
 

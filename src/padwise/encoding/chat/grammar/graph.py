@@ -53,6 +53,7 @@ class Grammar:
     control: dict[int, str]  # the text of each token that content cannot hold
     edges: dict[Slot, list[TemplateSegment]] = field(default_factory=dict)
     free: dict[Slot, frozenset[int]] = field(default_factory=dict)  # the control tokens that a slot may hold after all
+    samples: list[tuple[str, bool]] = field(default_factory=list)  # what it was learned from: a text, and if a prompt
 
     def connect(
         self, source: Slot, atoms: tuple[Atom, ...], target: Slot, departure: Departure | None = None

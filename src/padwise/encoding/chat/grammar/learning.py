@@ -31,7 +31,7 @@ REPLY_SLOT, THOUGHT_SLOT, CALL_SLOT = (Slot(kind, is_trained=True) for kind in (
 _SLOT_OF = {SYSTEM: SYSTEM_SLOT, ASK: USER_SLOT, REPLY: REPLY_SLOT, THOUGHT: THOUGHT_SLOT}
 _CONTENT = re.compile(f"({'|'.join(_SLOT_OF)})")
 _SWITCH = re.compile(r"(?<![\w.'\"])(\w*(?:thinking|reasoning))(?= is (?:not |un)?defined| *\| *default| *-?%})")
-_THINK_TAGS = ("<think>", "</think>")
+THINK_TAGS = ("<think>", "</think>")
 
 _KINDS = {"text": "string", "number": "integer"}
 _PROPERTIES: dict[str, dict[str, Any]] = {key: {"type": kind, "description": VALUE} for key, kind in _KINDS.items()}
@@ -93,6 +93,7 @@ def _plain_chats() -> Iterator[tuple[list[Any], bool]]:
         yield messages, False
     for messages in ([ask, reply, reply], [ask, reply, ask], [system, reply, ask, reply], [ask, system, reply]):
         yield messages, False
+    yield [system, system, ask, reply], False
     yield [ask], True
 
 
@@ -150,6 +151,7 @@ class _Learner:
     def read(self, chat: AnnotatedText, *, is_prompt: bool, has_tools: bool) -> None:
         if ASK not in chat.text or (chat.trained is None and not is_prompt):
             return
+        self.grammar.samples.append((chat.text, is_prompt))
         size, turns = len(chat.text), chat.trained or ()
         items = [_Item(START, 0, 0), *self._items(chat, has_tools), _Item(PROMPT_END if is_prompt else END, size, size)]
         slots = [index for index, item in enumerate(items) if isinstance(item.value, Slot)]
@@ -226,7 +228,7 @@ class _Learner:
 
 def _let_replies_follow_prompts(grammar: Grammar, learner: _Learner) -> None:
     """Admit what a model writes after a generation prompt, though the template may render it otherwise."""
-    opening, closing = map(learner.atom, _THINK_TAGS)
+    opening, closing = map(learner.atom, THINK_TAGS)
     thinks = isinstance(closing, int)
     for prompt in [segment for segment in grammar.segments if segment.target == PROMPT_END]:
         size, start = len(prompt.atoms), Boundary(len(prompt.atoms), prompt.newlines[-1] if prompt.newlines else 0)

@@ -1,61 +1,114 @@
 """Check what a dry run recorded."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from padwise.audit.checks.training.dry_run.recorded_model import reference_for
 from padwise.audit.checks.training.reporting import audit_training
 from padwise.audit.ignores import for_a_copy
 from padwise.audit.measure.batch.examined import Execution
-from padwise.audit.measure.batch.parsed_batch import ParsedBatch
-from padwise.audit.measure.batch.reading import read_batch, training_task
-from padwise.audit.measure.reference.reference import Reference
+from padwise.audit.measure.batch.reading import read_recorded
 from padwise.audit.measure.training import FrozenRows, TrainerSettings, Training
-from padwise.audit.recorder.notes import MODEL
+from padwise.audit.recorder.notes import MODEL, RECORD, SOURCES
 from padwise.audit.report.report import Report
-from padwise.checkpoint.checkpoint import Checkpoint
-from padwise.checkpoint.files import TOKENIZER_CONFIG, TOKENIZER_JSON
-from padwise.checkpoint.reading import read_checkpoint
+from padwise.audit.rules.runner import without_repeats
+from padwise.options import ModelOptions
+
+Batch = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RecordedModel:
+    """One model of the command's, with a record from each process that called it."""
+
+    records: dict[Path, dict[str, Any]]
+
+    @property
+    def first(self) -> tuple[Path, dict[str, Any]]:
+        """The record that says what the model is: one that was trained and finished, if there is one."""
+        return max(self.records.items(), key=lambda each: (bool(_used(each[1], "train")), (each[0] / SOURCES).exists()))
+
+    def batches_for(self, use: str) -> list[Batch]:
+        return [batch for record in self.records.values() for batch in _used(record, use)]
+
+
+def _used(record: dict[str, Any], use: str) -> list[Batch]:
+    return [batch for batch in record["batches"] if batch["seen"]["use"] == use]
+
+
+def recorded_models(folder: Path) -> list[RecordedModel]:
+    """Read the records. The model that the report is about comes first: a trained one, or else one that generates."""
+    models: dict[object, RecordedModel] = {}
+    for path in sorted(folder.glob(f"*/*/{RECORD}")):
+        if (record := json.loads(path.read_bytes()))["batches"]:
+            key = path.parent.name, record["name"], record["kind"]
+            models.setdefault(key, RecordedModel({})).records[path.parent] = record
+
+    def rank(model: RecordedModel) -> tuple[int, ...]:
+        return len(model.batches_for("train")), bool(model.batches_for("generate")), not model.first[1]["is_plain"]
+
+    return sorted(models.values(), key=rank, reverse=True)
 
 
 def check_records(
-    records: dict[Path, dict[str, Any]], ignore: Collection[str], tokenizer: str | None, *, has_failed: bool = False
+    models: Sequence[RecordedModel],
+    ignore: Collection[str],
+    options: ModelOptions,
+    *,
+    has_failed: bool = False,
+    is_cut_short: bool = False,
 ) -> Report:
-    """Check the records: one for each process that called a model, by its folder. The first says what the model is."""
-    records = {folder: record for folder, record in records.items() if record["trained"]} or records
-    folder, first = next(iter(records.items()))
-    checkpoint = _checkpoint(folder / MODEL, tokenizer, first["origin"])
-    reference = Reference(checkpoint)
-    batches = list(_batches(records.values(), reference, has_failed))
-    frozen = {name: FrozenRows(ids, np.load(folder / f"{name}.npy")) for name, ids in first.get("frozen", {}).items()}
-    settings = TrainerSettings(**first["settings"] or {})
-    training = Training(batches, settings, frozen, first["origin"], first["is_adapter"])
-    ignore = for_a_copy(ignore, first["origin"] or "")
-    return audit_training(first["name"], training, reference, Execution(**first["execution"]), ignore)
+    """Report on the first model, with the findings on each other one. The options are for the first."""
+    main, *others = models
+    trained = main.batches_for("train")
+    report = _check(main, list(_batches(main, trained, has_failed=has_failed)), ignore, options, is_cut_short)
+    assert report.compared is not None
+    for model in others:
+        batches = list(_batches(model, trained, has_failed=False))
+        if batches and (batches[0]["seen"].get("has_logits") or not model.first[1]["is_plain"]):
+            other = _check(model, batches, ignore, {}, False)
+            named = [replace(each, message=f"In {other.model}: {each.message}") for each in other.findings]
+            findings, _ = without_repeats((report.findings + named, []))
+            report = replace(report, findings=findings)
+            report.compared.other_models.append(other.model)  # type: ignore[union-attr]
+    return report
 
 
-def _batches(records: Iterable[dict[str, Any]], reference: Reference, has_failed: bool) -> Iterator[ParsedBatch]:
-    """Yield the batches that were trained on. After a failure, yield any later ones too, which may be its cause."""
-    given = [
-        batch
-        for record in records
-        for index, batch in enumerate(record["batches"])
-        if index in record["trained"] or (has_failed and index > max(record["trained"], default=-1))
-    ]
+def _batches(model: RecordedModel, trained: Sequence[Batch], *, has_failed: bool) -> Iterator[Batch]:
+    """Yield the batches to check. After a failure, yield the latest too, which may be its cause.
+
+    Beside a training, a forward pass counts only in a model that scores or embeds something else, such as a reward
+    model. A reference model or a teacher gets the batches that are trained.
+    """
+    own = model.batches_for("train")
     # One batch may have no gradient, by a reward or a margin. If none has, then no token is trained.
-    for batch in [each for each in given if each.get("has_gradient", True)] or given:
-        known = {"predicts_tokens": not has_failed} | batch  # a loss that was not reached shows nothing
-        yield read_batch(known, reference, training_task(reference.spec), is_sampled=batch.get("is_sampled"))
+    yield from [each for each in own if each["seen"].get("has_gradient", True)] or own
+    for batch in model.batches_for("generate"):
+        yield batch | {"seen": batch["seen"] | {"is_beside_training": bool(trained)}}
+    runs, latest = model.batches_for("run"), model.first[1]["latest"]
+    is_apart = not own and not any(each["seen"].get("has_logits") for each in runs)
+    given = [each["input_ids"] for each in trained]
+    yield from runs if not trained else (each for each in runs if is_apart and each["input_ids"] not in given)
+    if has_failed and latest["seen"]["use"] == "run" and (trained or latest not in runs):
+        yield latest
 
 
-def _checkpoint(folder: Path, tokenizer: str | None, origin: str) -> Checkpoint:
-    """Read the model, with its tokenizer as the script had it, and not as this transformers would rebuild it."""
-    if (folder / TOKENIZER_JSON).exists():
-        settings = json.loads((folder / TOKENIZER_CONFIG).read_bytes())
-        settings = {key: value for key, value in settings.items() if key != "auto_map"}
-        (folder / TOKENIZER_CONFIG).write_text(json.dumps(settings | {"tokenizer_class": "TokenizersBackend"}), "utf-8")
-    has_own = (folder / TOKENIZER_CONFIG).exists()
-    return read_checkpoint(folder, tokenizer=tokenizer or (None if has_own else origin or None))
+def _check(
+    model: RecordedModel, batches: list[Batch], ignore: Collection[str], options: ModelOptions, is_cut_short: bool
+) -> Report:
+    folder, record = model.first
+    reference = reference_for(folder / MODEL, record, batches, options)
+    frozen = {name: FrozenRows(ids, np.load(folder / f"{name}.npy")) for name, ids in record.get("frozen", {}).items()}
+    settings = TrainerSettings(**record["settings"] or {})
+    parsed = [read_recorded(batch, reference) for batch in batches]
+    training = Training(parsed, settings, frozen, record["origin"], record["is_adapter"], is_cut_short=is_cut_short)
+    sources = json.loads((folder / SOURCES).read_bytes()) if (folder / SOURCES).exists() else {}
+    ignore, execution = for_a_copy(ignore, record["origin"] or ""), Execution(**record["execution"])
+    return audit_training(
+        record["name"], training, reference, execution, ignore, sources, has_files=not record["is_plain"]
+    )

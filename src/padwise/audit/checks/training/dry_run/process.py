@@ -16,10 +16,11 @@ from padwise.audit.checks.training.dry_run.sandbox.call import Call
 from padwise.audit.checks.training.dry_run.sandbox.sandbox import Sandbox
 from padwise.audit.checks.training.dry_run.sandbox.syscalls import Action
 from padwise.audit.checks.training.dry_run.sandbox.tracer import Hold
-from padwise.audit.recorder.notes import HELD_BACK, RECORD, STARTED, STOPPED, TRAINED
+from padwise.audit.recorder.notes import EXPECTS_TRAINING, HELD_BACK, RECORD, STARTED, STOPPED, TRAINED
+from padwise.wording import count
 
 _POLL = 0.1  # seconds
-_FOR_OTHER_RANKS = 3.0  # seconds
+_FOR_OTHER_RANKS = 15.0  # seconds
 _FOR_PYTHON_TO_START = 5.0  # seconds, in the background
 _LOG_BYTES, _LOG_LINES = 8192, 30
 _MOST_WRITTEN = 2**30  # bytes, once the training has begun. More is a checkpoint, which could fill the disk
@@ -41,31 +42,40 @@ _UNRECORDED = (
 )
 
 
+class Limits(NamedTuple):
+    batches: int  # in each process
+    rows: int  # of the data set
+    seconds: int  # 0 for no limit
+
+
 class Outcome(NamedTuple):
     records: Path  # has a folder for each process that called a model
     failure: str  # why the command failed, if it did
     held_back: dict[str, list[str]]  # for each action, what it was aimed at
     log: str  # the end of the file to which the command sent its errors, if it did
+    has_timed_out: bool
+    expects_training: bool  # some process looked as if it would train
 
 
-def record(command: Sequence[str], folder: Path, batches: int, allowed_hosts: Collection[str]) -> Outcome:
+def record(command: Sequence[str], folder: Path, limits: Limits, allowed_hosts: Collection[str]) -> Outcome:
     """Run and record the command. Its output goes to standard error, which leaves standard output to the report."""
     with ExitStack() as cleanup:
-        run = _Run(sandbox := Sandbox(folder, allowed_hosts, cleanup))
-        with sandbox.running(command, _environment(folder / "site", sandbox.records, batches, allowed_hosts)):
+        run = _Run(sandbox := Sandbox(folder, allowed_hosts, cleanup), limits.seconds)
+        with sandbox.running(command, _environment(folder / "site", sandbox.records, limits, allowed_hosts)):
             failure = run.wait()
         held_back: dict[str, list[str]] = {}
         for action, target in dict.fromkeys([*sandbox.held_back(), *run.held_back()]):
             held_back.setdefault(action, []).append(target)
         sandbox.keep_downloads(before=run.training_began or time.time(), had_real_answers="sending" not in held_back)
-        return Outcome(sandbox.records, failure, held_back, run.end_of_log())
+        expects_training = any(sandbox.records.glob(f"*/{EXPECTS_TRAINING}"))
+        return Outcome(sandbox.records, failure, held_back, run.end_of_log(), run.has_timed_out, expects_training)
 
 
-def _environment(site: Path, records: Path, batches: int, allowed_hosts: Collection[str]) -> dict[str, str]:
+def _environment(site: Path, records: Path, limits: Limits, allowed_hosts: Collection[str]) -> dict[str, str]:
     shutil.copytree(Path(recorder.__file__).parent, site / "_padwise" / "audit" / "recorder")
     shutil.copy(batch_keys.__file__, site / "_padwise")
     (records / STARTED).mkdir()
-    call = f"start({str(site)!r}, {str(records)!r}, {batches}, {list(allowed_hosts)!r})"
+    call = f"start({str(site)!r}, {str(records)!r}, {limits.batches}, {limits.rows}, {list(allowed_hosts)!r})"
     (site / "sitecustomize.py").write_text(f"from _padwise.audit.recorder.startup import start\n\n{call}\n", "utf-8")
     search_path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
     return os.environ | _SETTINGS | {"PYTHONPATH": search_path}
@@ -74,8 +84,9 @@ def _environment(site: Path, records: Path, batches: int, allowed_hosts: Collect
 class _Run:
     """A process that has trained is never let exit, so that no later step of the command starts."""
 
-    def __init__(self, sandbox: Sandbox) -> None:
-        self._sandbox, self._records = sandbox, sandbox.records
+    def __init__(self, sandbox: Sandbox, seconds: int) -> None:
+        self._sandbox, self._records, self._seconds = sandbox, sandbox.records, seconds
+        self.has_timed_out = False
         self._exited: dict[int, str] = {}  # the processes that are held, and why each failed if it did
         self._has_written_too_much = False
         self._has_python_failed = False  # before the command ended
@@ -92,7 +103,7 @@ class _Run:
 
     def wait(self) -> str:
         """Wait until the batches are recorded, or the command ends. Returns why it failed, if it did."""
-        deadline, tracer = None, self._sandbox.tracer
+        deadline, tracer, start = None, self._sandbox.tracer, time.monotonic()
         while True:
             status = tracer.status
             tracer.raise_failure()
@@ -106,8 +117,12 @@ class _Run:
                 return _failure_of(status)
             if stopped:
                 deadline = deadline or time.monotonic() + _FOR_OTHER_RANKS
-                if len(stopped) >= len(list(self._records.glob(f"*/{RECORD}"))) or time.monotonic() > deadline:
+                recording = {int(path.parents[1].name) for path in self._records.glob(f"*/*/{RECORD}")}
+                if recording.intersection(tracer.processes) <= stopped.keys() or time.monotonic() > deadline:
                     return ""
+            elif self._seconds and time.monotonic() > start + self._seconds:
+                self.has_timed_out = True
+                return ""
             if (began := self.training_began) and self._sandbox.bytes_written(since=began) > _MOST_WRITTEN:
                 self._has_written_too_much = True
                 return ""
@@ -116,7 +131,9 @@ class _Run:
     def held_back(self) -> Iterator[tuple[str, str]]:
         if (notes := self._records / HELD_BACK).exists():
             yield from (tuple(json.loads(line)) for line in notes.read_text("utf-8").splitlines())
-        if self._has_written_too_much:
+        if self.has_timed_out:
+            yield "running", f"the rest of the command, at the time limit of {count(self._seconds, 'second')}"
+        elif self._has_written_too_much:
             yield "running", f"further batches, after {_MOST_WRITTEN >> 30} GiB of files had been written"
         elif any(process != self._sandbox.tracer.first for process in self._exited):
             yield "running", "whatever the command does after the training"

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ...batch_keys import IGNORE_INDEX
+import torch
+
+from ....batch_keys import IGNORE_INDEX
 
 NOT_ON_TOKENS = {"predicts_tokens": False}
 
 _SMOOTHED = 0.002  # of the target's gradient: the most that label smoothing gives another token
 _MOSTLY = 0.9
-_FEW_STEPS = 8
 _AT_ONCE = 256  # positions, each with a number for the whole vocabulary
 _ALIGNED, _AS_GOOD = 0.95, 0.02  # a cosine, and a difference between two
 _ROUNDING = 0.05  # of a row's squared length: a distance that 16 bits cannot measure
@@ -22,8 +23,8 @@ def loss_from_logits(gradient: Any, inputs: Mapping[str, Any], *, is_causal: boo
     if gradient.ndim != 3:
         return NOT_ON_TOKENS
     if is_causal:
-        return _found("shift_labels", _shift_labels(gradient, inputs, _targets_of_rows(gradient)), gradient)
-    return _found("labels", labels, gradient) if (labels := labels_from(gradient, inputs)) else {}
+        return _shifted(_shift_labels(gradient, inputs, _targets_of_rows(gradient)))
+    return {"labels": labels} if (labels := labels_from(gradient, inputs)) else {}
 
 
 def loss_from_hidden_states(
@@ -36,11 +37,37 @@ def loss_from_hidden_states(
     shown = _targets_behind_head(gradient, hidden, head, inputs["input_ids"])
     if shown is None and not feeds_head:
         return NOT_ON_TOKENS
-    return _found("shift_labels", _shift_labels(gradient, inputs, shown), gradient)
+    return _shifted(_shift_labels(gradient, inputs, shown))
 
 
-def _found(key: str, labels: list[list[int]] | None, gradient: Any) -> dict[str, Any]:
-    return {key: labels, "has_gradient": bool(gradient.any())} if labels else NOT_ON_TOKENS
+def _shifted(labels: list[list[int]] | None) -> dict[str, Any]:
+    return {"shift_labels": labels} if labels else NOT_ON_TOKENS
+
+
+def tokens_read(gradient: Any, ids: Any) -> list[list[bool]]:
+    """Flag the tokens whose results have a gradient. It may cover only each row's last ones."""
+    read = torch.zeros_like(ids, dtype=torch.bool)
+    read[:, ids.shape[1] - gradient.shape[1] :] = (gradient != 0).any(2)
+    rows: list[list[bool]] = read.tolist()
+    return rows
+
+
+def objective_of(gradient: Any, ids: Any) -> tuple[str | None, bool]:
+    """Say whether logits are trained as a "causal" model's or by "mlm", and whether the sequences are columns.
+
+    The objective is None if the loss is no cross-entropy.
+    """
+    targets = _targets_of_rows(gradient).to(ids)
+    shown = targets != IGNORE_INDEX
+    if 2 * shown.sum() <= (gradient != 0).any(2).sum():
+        return None, False
+    # The labels may be a column too far either way, which is for the rules to find.
+    along = [max(int((targets == ids.roll(-shift, axis)).sum()) for shift in (1, 2, -1)) for axis in (0, 1)]
+    if 2 * max(along) > shown.sum():
+        return "causal", along[0] > along[1]
+    hidden = ids[shown & (targets != ids)]
+    is_masked = len(hidden) and 2 * hidden.unique(return_counts=True)[1].max() > len(hidden)
+    return "mlm" if is_masked else "causal", False
 
 
 def _shift_labels(gradient: Any, inputs: Mapping[str, Any], shown: Any) -> list[list[int]] | None:
@@ -48,8 +75,6 @@ def _shift_labels(gradient: Any, inputs: Mapping[str, Any], shown: Any) -> list[
 
     `shown` has the targets that the gradient shows. Any other trained position is taken to learn the next token.
     """
-    import torch
-
     ids, mask = inputs["input_ids"], inputs.get("attention_mask")
     if gradient.ndim != 3 or len(gradient) != len(ids) or gradient.shape[1] > ids.shape[1]:
         return None
@@ -73,8 +98,6 @@ def labels_from(gradient: Any, inputs: Mapping[str, Any]) -> list[list[int]] | N
 
     Return None unless the loss is a cross-entropy.
     """
-    import torch
-
     if gradient.ndim != 3 or len(gradient) != len(inputs["input_ids"]):
         return None
     trained, shown = (gradient != 0).any(2), _targets_of_rows(gradient)
@@ -89,8 +112,6 @@ def labels_from(gradient: Any, inputs: Mapping[str, Any]) -> list[list[int]] | N
 
 def _targets_of_rows(gradient: Any) -> Any:
     """Give the target of each position, or -100 where the gradient of its logits shows none."""
-    import torch
-
     return torch.stack([_targets(values) for values in gradient])
 
 
@@ -100,8 +121,6 @@ def _targets_behind_head(gradient: Any, hidden: Any, head: Any, ids: Any) -> Any
     Such a loss makes no logits to watch. Its gradient on a hidden state points from the target's row of the head to the
     mean of all rows, weighted by their probabilities.
     """
-    import torch
-
     weight = getattr(head, "weight", None)
     is_whole = type(weight) is torch.nn.Parameter and weight.shape[1:] == hidden.shape[-1:]  # not sharded or quantised
     if not is_whole or hidden.shape[:-1] != ids.shape or not (trained := (gradient != 0).any(2)).any():
@@ -123,16 +142,6 @@ def _targets_behind_head(gradient: Any, hidden: Any, head: Any, ids: Any) -> Any
     return shown if 2 * (shown != IGNORE_INDEX).sum() > trained.sum() else None
 
 
-def is_made_from(tensor: Any, source: Any) -> bool:
-    """Say whether a tensor is made from `source` by a few steps, such as a slice and a cast."""
-    step = tensor.grad_fn
-    for _ in range(_FEW_STEPS):
-        if step is None or step is source.grad_fn:
-            break
-        step = step.next_functions[0][0] if step.next_functions else None
-    return step is not None and step is source.grad_fn
-
-
 def _following(ids: Any) -> Any:
     following = ids.long().roll(-1, 1)
     following[:, -1] = IGNORE_INDEX
@@ -141,8 +150,6 @@ def _following(ids: Any) -> Any:
 
 def _targets(values: Any) -> Any:
     """Find each target of a cross-entropy: the one logit that moves against all others, or nearly so with smoothing."""
-    import torch
-
     targets = torch.full(values.shape[:1], IGNORE_INDEX, device=values.device)
     is_dense = (values != 0).sum(1) >= min(3, values.shape[1])
     lowest = values.min(1, keepdim=True).values

@@ -6,7 +6,9 @@ import random
 from collections.abc import Callable, Collection
 from typing import Any
 
-from .calls import core_of
+import torch
+
+from ..calls import core_of, has_known_class
 
 _TYPICAL = 2048  # rows
 _MOST_ADDED = 2048
@@ -15,6 +17,8 @@ Moves = Callable[[Any, int], Any]  # from a weight and one of its axes: along th
 
 
 def tables_of(model: Any) -> dict[str, Any]:
+    if not has_known_class(model):
+        return {}
     core = core_of(model)
     modules = {"input": core.get_input_embeddings(), "output": core.get_output_embeddings()}
     return {name: module for name, module in modules.items() if module is not None}
@@ -22,8 +26,6 @@ def tables_of(model: Any) -> dict[str, Any]:
 
 def frozen_rows(model: Any, tokenizer: Any, moves: Moves | None = None) -> dict[str, dict[str, Any]]:
     """Find each table's added rows that cannot learn. Give their `ids`, and `rows`: typical ones and then those."""
-    import torch
-
     added = sorted(getattr(tokenizer, "added_tokens_decoder", ()))[-_MOST_ADDED:]
     tables, found = tables_of(model), {}
     for name, module in tables.items():

@@ -1,0 +1,73 @@
+"""What was seen of a batch while its model ran, beyond its arrays."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from padwise.batching.tolerance import tolerance_at
+from padwise.records.unpacking import Flags
+
+
+@dataclass(frozen=True)
+class Generation:
+    """The settings that `generate` really got, from its keywords and its configs."""
+
+    stop_ids: Sequence[int | None]
+    pad_id: int | None
+    banned_ids: Sequence[int]
+    max_length: int | None  # with the prompt and its pads
+    max_new_tokens: int | None
+    has_default_length: bool
+    repetition_penalty: float | None
+    stop_strings: str | Sequence[str] | None
+    has_own_criteria: bool
+
+
+class Experiment(NamedTuple):
+    """A call that was made again with some tokens' embeddings changed, and how far its results moved."""
+
+    changed: Flags
+    tokens: NDArray[np.float64] | None = None  # for each token, where the model has such results
+    rows: NDArray[np.float64] | None = None
+    all: NDArray[np.float64] | None = None  # for a model that returns only its loss
+
+
+@dataclass(frozen=True)
+class Reruns:
+    experiments: Sequence[Experiment] = ()
+    tolerance: float = 0.0
+    problem: str = ""  # why there are none
+
+    @staticmethod
+    def of(measured: Mapping[str, Any]) -> "Reruns":
+        if problem := measured.get("problem"):
+            return Reruns(problem=problem)
+        if measured["noise"] > (tolerance := tolerance_at(measured["epsilon"])):
+            return Reruns(problem="the model gives another result each time that it gets the same batch")
+        arrays = ({key: np.array(values) for key, values in each.items()} for each in measured["experiments"])
+        return Reruns([Experiment(**each) for each in arrays], tolerance)
+
+
+@dataclass(frozen=True)
+class Observed:
+    use: Literal["train", "generate", "run"] = "train"  # "run" is a forward pass whose gradient is never taken
+    is_prompt: bool = False  # the script takes the next token's logits from each row
+    is_beside_training: bool = False  # the script trains too, perhaps in a format of its own
+    has_gradient: bool = True
+    has_other_ids: bool = False  # the model looks up a second array of tokens, which is not in the batch
+    reads: Flags | None = None  # the tokens whose results go into the script's loss, or into what it pools
+    reruns: Reruns | None = None
+    generation: Generation | None = None
+    cut_early: Sequence[int] = ()  # the rows whose reply the script takes from the column of their unpadded length
+
+    @staticmethod
+    def of(seen: Mapping[str, Any]) -> "Observed":
+        """Read what the recorder noted beside a batch."""
+        given = {each.name: seen[each.name] for each in fields(Observed) if each.name in seen}
+        for key, read in (("reads", np.array), ("reruns", Reruns.of), ("generation", lambda each: Generation(**each))):
+            if key in given:
+                given[key] = read(given[key])
+        return Observed(**given)
