@@ -93,7 +93,27 @@ def _usable(tokenizer: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase":
 def lacks_vocabulary(files: ModelFiles) -> bool:
     """Tell whether the vocabulary is missing. A tokenizer of bytes or characters names no file, and lacks none."""
     names = vocabulary_names(files)
-    return not files.vocabularies and (names is None or any(name not in files.paths for name in names))
+    if files.vocabularies:
+        return False
+    if not names:
+        return names is None or _names_base_class(files)
+    return any(name not in files.paths for name in names)
+
+
+def _names_base_class(files: ModelFiles) -> bool:
+    """Tell whether the config names a class such as PreTrainedTokenizer, which names no file and has no tokens."""
+    import transformers
+
+    named = getattr(transformers, files.document(TOKENIZER_CONFIG)["tokenizer_class"])
+    return not named.__module__.startswith("transformers.models.")
+
+
+def is_made_up(files: ModelFiles, tokenizer: "PreTrainedTokenizerBase") -> bool:
+    """Tell whether transformers found no vocabulary that it reads, and built a tokenizer of special tokens alone."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None or TOKENIZER_JSON in files.paths:
+        return False
+    return bool(backend.get_vocab_size(with_added_tokens=False) <= len(tokenizer.added_tokens_decoder))
 
 
 def lacks_named_vocabulary(files: ModelFiles) -> bool:

@@ -25,6 +25,7 @@ from padwise.checkpoint.files import (
 from padwise.checkpoint.gguf.file import Gguf
 from padwise.checkpoint.gguf.tokenizer import gguf_tokenizer
 from padwise.checkpoint.loading import (
+    is_made_up,
     lacks_named_vocabulary,
     lacks_vocabulary,
     load_config,
@@ -251,10 +252,13 @@ def _tokenizer(
         if not trust_remote_code:
             return None, OWN_TOKENIZER
     try:
-        return load_tokenizer(files, config, leave_out=unreadable, trust_remote_code=trust_remote_code), ""
+        tokenizer = load_tokenizer(files, config, leave_out=unreadable, trust_remote_code=trust_remote_code)
+        return (None, NO_VOCABULARY) if not has_code and is_made_up(files, tokenizer) else (tokenizer, "")
     except ModelError as error:
         if has_code and not trust_remote_code:
             return None, OWN_TOKENIZER
+        if has_code and not files.vocabularies:
+            return None, f"the tokenizer's own code fails ({error}), and its vocabulary may be missing"
         damaged = damaged_vocabularies(files)
         if not damaged and files.vocabularies == ["vocab.json"] and "merges.txt" not in files.paths:
             damaged = {"merges.txt": "it is missing, and vocab.json is only half of a BPE"}
