@@ -33,6 +33,19 @@ def generation_block(reply):
     )
 
 
+def calls(call, template_text=CHATML):
+    loop = "{% for c in m.tool_calls or [] %}" + call + "{% endfor %}"
+    return template(template_text.replace(TURN, TURN.replace("}}", "}}" + loop)))
+
+
+def json_call(arguments="{{ c.function.arguments | tojson }}", closing="}"):
+    return '{"name": "{{ c.function.name }}", "arguments": ' + arguments + closing
+
+
+def content(expression):
+    return template(CHATML.replace("{{ m.content }}", expression))
+
+
 def write(file, content):
     return lambda folder: (folder / file).write_bytes(content)
 
@@ -111,6 +124,9 @@ ZEPHYR = CHATML.replace("<|im_start|>{{ m.role }}", "<|{{ m.role }}|>").replace(
     "<|im_start|>assistant", "<|assistant|>"
 )
 POINTER = b"version https://git-lfs.github.com/spec/v1"
+INSTRUCTION = "{{ '[INST]' + m.content + '[/INST]' if m.role == 'user' else m.content + '</s>' }}"
+TURNS = CHATML.partition("{% if add")[0]
+EACH_ARGUMENT = "{% for key, value in c.function.arguments.items() %}PAIR{{ ', ' if not loop.last }}{% endfor %}"
 NO_STOP = generation(eos_token_id=EOS)
 
 # A rule's cases: the severity that it must give, or None, and what to do to a healthy model.
@@ -131,6 +147,7 @@ CASES = {
         ("error", tokenizer_config(added_tokens_decoder=[1])),
         ("error", weights(cut=10)),
         (None, weights(), write("notes.json", b"{broken")),
+        (None, remove("tokenizer.json"), tokenizer_config(tokenizer_class="PreTrainedTokenizer")),
     ],
     "incomplete-check": [
         ("error", OWN_TOKENIZER),
@@ -142,6 +159,8 @@ CASES = {
     "missing-vocabulary": [
         ("error", remove("tokenizer.json")),
         ("error", remove("tokenizer.json"), OWN_TOKENIZER),
+        ("error", remove("tokenizer.json"), tokenizer_config(tokenizer_class="PreTrainedTokenizer")),
+        ("error", remove("tokenizer.json"), AS_GPT2, write("label_vocab.json", b'{"a": 0}')),
         (None, remove("tokenizer.json"), OWN_TOKENIZER, write("words.dat", b"a 0")),
         (None, remove("tokenizer.json"), tokenizer_config(tokenizer_class="ByT5Tokenizer")),
     ],
@@ -237,12 +256,47 @@ CASES = {
         ("error", template("the same for every chat")),
         (None, template("{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + CHATML)),
     ],
+    "template-garbles-text": [
+        ("error", content("{{ m.content | e }}")),
+        ("error", content("{{ m.content | tojson }}")),
+        ("warning", template("{{ messages[0].content if messages[0].role == 'system' }}" + CHATML)),
+        ("warning", template(CHATML.replace("in messages", "in messages[-2:]"))),
+        ("warning", template(CHATML.replace("\n", "\\n"))),
+        ("warning", content("{{ m.content }}{{ m.get('name') }}")),
+        ("warning", template("{{ bos_token }}<s>" + CHATML)),
+        ("warning", template(CHATML.replace("|>\n", "|>\n{{ '<|im_start|>assistant\n' if m.role == 'user' }}"))),
+        (None, content("{{ m.content | trim }}")),
+        (None, template("Write None or \\n.\n" + CHATML.replace("in messages", "in messages if m.role != 'system'"))),
+    ],
+    "template-garbles-call": [
+        ("error", calls("""{{ '{"' + c.function.name + '": ' + c.function.arguments | tojson | safe + '}' }}""")),
+        ("error", calls(json_call(closing=""))),
+        ("error", calls(json_call(closing="}}"))),
+        ("error", calls(json_call("{{ c.function.arguments | tojson | tojson }}"))),
+        ("warning", calls(json_call("{ " + EACH_ARGUMENT.replace("PAIR", '"{{ key }}": "{{ value }}"') + " }"))),
+        ("warning", calls("{{ c.function.name }}()")),
+        ("warning", calls(json_call(), CHATML.replace("in messages", "in messages if m.role != 'tool'"))),
+        ("warning", calls(json_call(), "{{ tools | tojson | e if tools }}" + CHATML)),
+        (None, calls(json_call())),
+        (None, calls(json_call("{{ c.function.arguments }}"))),
+        (None, calls("{{ c.function.name }}" + EACH_ARGUMENT.replace("PAIR", "<{{ key }}>{{ value }}</{{ key }}>"))),
+    ],
+    "template-ends-wrongly": [
+        ("warning", template(TURNS + "<|im_start|>assistant\n")),
+        ("warning", template(CHATML.replace("if add", "if not add"))),
+        ("warning", template(CHATML.replace("<|im_end|>", "{{ '<|im_end|>' if m.role == 'user' or not loop.last }}"))),
+        (None, template(CHATML.replace("{% endif %}", "{% else %}</s>{% endif %}"))),
+        ("note", template(TURNS + "{% if messages[-1].role == 'user' %}<|im_start|>assistant\n{% endif %}")),
+        (None, template("{% for m in messages %}" + INSTRUCTION + "{% endfor %}")),
+        (None, template(ZEPHYR.replace("<|im_end|>", ""))),
+    ],
     "generation-prompt-differs": [
         ("warning", template(CHATML.replace("assistant\n", "assistant\n<think>\n"))),
         ("warning", template(CHATML.replace("assistant\n", "user\n"))),
         ("warning", template(CHATML.partition("{% if add")[0])),
         ("note", template(REASONS.replace("assistant\n", "assistant\n<think>"))),
         (None, template(REASONS)),
+        ("warning", template(CHATML.replace("{% endfor %}", "") + "{% endfor %}")),
     ],
     "generation-block-wrong": [
         ("warning", generation_block("{% generation %}{{ m.content }}{% endgeneration %}<|im_end|>")),

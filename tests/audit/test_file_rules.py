@@ -3,14 +3,19 @@
 import shutil
 
 import pytest
-from faults import CASES, IDLE_MASK, NO_STOP, pooled, tokenizer_config, write
+from faults import CASES, IDLE_MASK, NO_STOP, OWN_TOKENIZER, pooled, remove, tokenizer_config, write
 from hub_models import HEALTHY, MINILM, MISTRAL, SMOL, SMOL_BASE, reference
 from huggingface_hub import hf_hub_download
 from tiny import CHATML, edit
+from trl_templates import TEMPLATES, text_of, write_model
 
 from padwise import check, fix
 from padwise.audit.rules.registry import RULES
 from padwise.audit.rules.rule import Stage
+from padwise.audit.rules.runner import apply_rules
+from padwise.audit.rules.subject import Needs, Subject
+from padwise.checkpoint.reading import read_checkpoint
+from padwise.checkpoint.spec import build_spec
 
 
 def severities(report, rule):
@@ -50,6 +55,34 @@ def test_published_models_have_no_errors_and_only_their_known_warnings(name, mod
     known |= {"saved-padding"} if name.startswith("sentence-transformers/") else set()
     assert {finding.rule for finding in report.findings if finding.severity != "note"} == known
     assert report.ok
+
+
+def test_a_garbled_call_stops_no_training_run_by_itself(folder):
+    CASES["template-garbles-call"][0][1](folder)
+    checkpoint = read_checkpoint(folder)
+    in_training = Subject(checkpoint, build_spec(checkpoint), lacks=Needs.MODEL_AT_REST)
+    found, _ = apply_rules(in_training, (), [Stage.FILES])
+    assert [(each.rule, each.severity) for each in found] == [("template-garbles-call", "warning")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_published_template_reads_back(name, tmp_path):
+    write_model(tmp_path, text_of(name), None)
+    faults = [each.rule for each in check(tmp_path).findings if each.severity != "note"]
+    found = [rule for rule in faults if rule.startswith(("template-garbles", "template-ends"))]
+    # This one ends in the assistant's header, with no condition around it.
+    assert found == (["template-ends-wrongly"] if name.startswith("llama3_1_v2") else [])
+
+
+@pytest.mark.thorough
+def test_own_code_that_finds_no_vocabulary_is_not_blamed_on_the_config(folder):
+    code = b"from transformers import PreTrainedTokenizer\nclass OwnTokenizer(PreTrainedTokenizer):\n"
+    code += b"    def __init__(self, vocab_file=None, **settings): open(vocab_file)\n"
+    for change in (OWN_TOKENIZER, remove("tokenizer.json"), write("tokenization_own.py", code), write("a.csv", b"")):
+        change(folder)
+    (finding,) = check(folder, trust_remote_code=True).findings
+    assert (finding.rule, "vocabulary may be missing" in finding.message) == ("incomplete-check", True)
 
 
 @pytest.mark.thorough
