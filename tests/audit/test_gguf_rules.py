@@ -6,12 +6,13 @@ import re
 import gguf
 import numpy as np
 import pytest
+from faults import calls, json_call
 from gguf_files import llama_ids, llama_stop_ids, run_llama_tokenize, write_vocabulary
-from tiny import BOS, CHATML, END, EOS, PAD, SPECIALS, START, byte_level, edit_tokenizer, slow
-from tokenizers import normalizers
+from tiny import BOS, CHATML, END, EOS, PAD, SPECIALS, START, byte_level, edit_tokenizer, slow, thorough
+from tokenizers import AddedToken, normalizers
 
 from padwise import check, fix
-from padwise.audit.fixes import SetKey
+from padwise.audit.fixes import Retype, SetKey
 from padwise.audit.rules.registry import RULES
 from padwise.checkpoint.reading import read_checkpoint
 from padwise.editing.gguf.draft import GgufDraft
@@ -214,6 +215,73 @@ def test_a_conversion_is_held_to_its_template_and_its_added_tokens(folder, tmp_p
     report = check(write_vocabulary(tmp_path / "a.gguf", **HEALTHY | spare | {TEMPLATE: "A" + CHATML}), against=folder)
     assert [each.rule for each in report.findings] == ["token-id-moved", "template-lost"]
     assert "--run" not in str(report)
+
+
+def verdicts(report):
+    return [(each.rule, each.severity) for each in report.findings if each.severity != "note"]
+
+
+def converted(folder, text, is_special, kind):
+    """Add a token to the source, or take its piece of that text, and convert it with that token in the given type."""
+    if text not in TOKENS:
+        edit_tokenizer(folder, lambda each: each.add_tokens([AddedToken(text, special=is_special, normalized=False)]))
+    tokens = list(dict.fromkeys([*TOKENS, text]))
+    types = dict(zip(TOKENS, HEALTHY["token_type"], strict=True)) | {text: kind}
+    keys = {"tokens": tokens, "token_type": list(types.values()), TEMPLATE: read_checkpoint(folder).template.text}
+    return write_vocabulary(folder.with_name("a.gguf"), **HEALTHY | keys)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_special", "kind", "expected"),
+    [
+        ("<cite>", False, 3, [("decoding-differs", "warning")]),
+        ("<cite>", False, 4, []),
+        thorough("<cite>", True, 1, [("text-ids-differ", "error")]),
+        thorough("<cite>", True, 3, []),
+        thorough("<cite>", True, 4, []),
+        thorough("Ġpear", False, 5, [("decoding-differs", "error")]),
+        thorough("Ġpear", False, 4, [("decoding-differs", "error")]),
+        *(thorough(text, False, 3, []) for text in ("<|fim_prefix|>", "<unused7>", "<mask>")),
+    ],
+)
+def test_a_tokens_type_is_held_to_the_source(text, is_special, kind, expected, folder):
+    assert verdicts(check(converted(folder, text, is_special, kind), against=folder)) == expected
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("text", "kind"), [("<cite>", 3), ("<cite>", 1), ("<cite>", 5), ("Ġpear", 3), ("Ġpear", 4)])
+def test_fix_gives_a_token_the_sources_type(text, kind, folder, tmp_path):
+    repair = fix(converted(folder, text, False, kind), tmp_path / "b.gguf", against=folder, unsafe=True)
+    assert (bool(repair.fixed), verdicts(check(tmp_path / "b.gguf", against=folder))) == (True, [])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("is_special", "expected"), [(False, [("decoding-hides-marker", "warning")]), (True, [])])
+def test_a_calls_hidden_tag_is_a_warning_if_the_source_shows_it(is_special, expected, folder):
+    calls("<tool_call>" + json_call())(folder)
+    assert verdicts(check(converted(folder, "<tool_call>", is_special, 3), against=folder)) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [("gpt-2", "openai-community/gpt2"), ("phi-3", "phi-3-mini"), ("bert-bge", "google-bert/bert-base-uncased")],
+)
+def test_published_conversions_keep_each_tokens_treatment(name, source, shared, model_named):
+    pair = (shared / f"models/gguf/ggml-vocab-{name}.gguf", model_named(source))
+    for model, base in (pair, pair[::-1]):
+        report = check(model, against=base, weights=False)
+        assert "decoding-differs" not in [each.rule for each in (*report.findings, *report.skipped)]
+        assert "whole in a text" not in " ".join(each.message for each in report.findings)
+
+
+@pytest.mark.slow
+def test_a_byte_token_that_is_typed_as_text_is_printed_by_its_spelling(shared, model_named, tmp_path):
+    draft = GgufDraft.of(read_checkpoint(shared / "models/gguf/ggml-vocab-phi-3.gguf"))
+    with (tmp_path / "a.gguf").open("wb") as file:
+        draft.edited(Retype(draft.gguf.ids["<0x0A>"], 1)).write(file)
+    report = check(tmp_path / "a.gguf", against=model_named("phi-3-mini"), weights=False)
+    assert [each.severity for each in report.findings if "<0x0A> (13) spelled" in each.message] == ["error"]
 
 
 def test_accents_that_llama_cpp_does_not_compose_are_a_note_until_the_data_has_them(folder, tmp_path):

@@ -70,6 +70,14 @@ def with_word(**flags):
     return pipeline(lambda tokenizer: tokenizer.add_tokens([AddedToken("<cite>", **flags)]))
 
 
+def not_special(text):
+    def plant(folder):
+        tokens = json.loads((folder / "tokenizer.json").read_text("utf-8"))["added_tokens"]
+        edit(folder / "tokenizer.json", added_tokens=[each | {"special": each["content"] != text} for each in tokens])
+
+    return plant
+
+
 def without_word(folder):
     byte_level(SPECIALS).save(str(folder / "tokenizer.json"))
 
@@ -117,6 +125,8 @@ CASES = {
         ("warning", with_word(), tokenizer_config(extra_special_tokens=["<cite>"])),
         (None, with_word(), tokenizer_config(pad_token="<cite>")),
         (None, step("decoder", None), without_word),
+        ("warning", nothing, not_special("<|im_end|>")),
+        (None, nothing, not_special("<|im_start|>")),
     ],
     "frame-changed": [
         ("error", adds_bos(), step("post_processor", APPENDS_EOS)),
@@ -175,6 +185,7 @@ WITH_COMMANDS = [
     *(("frame-changed", 0), ("frame-changed", 1), ("template-lost", 0), ("template-lost", 2)),
     *(("stop-id-lost", 0), ("stop-id-lost", 1), ("pooling-lost", 0), ("pooling-lost", 1)),
     *(("token-id-moved", 4), ("text-ids-differ", 5), ("decoding-differs", 0), ("decoding-differs", 1)),
+    ("decoding-differs", 4),
     *(("frame-changed", 3), ("pooling-lost", 5), ("pooling-lost", 6), ("pooling-lost", 7)),
 ]
 

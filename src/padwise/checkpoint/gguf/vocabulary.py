@@ -90,6 +90,10 @@ class Vocabulary:
         """Tell whether a token is neither typed nor spelled as a special one."""
         return self.type_of(token_id) not in SPECIAL_TYPES and not MARKER_SHAPE.fullmatch(self.gguf.tokens[token_id])
 
+    def is_printed(self, token_id: int) -> bool:
+        """Tell whether llama.cpp writes anything for this token in a reply."""
+        return self.type_of(token_id) in (TokenType.NORMAL, TokenType.USER_DEFINED, TokenType.BYTE)
+
     @cached_property
     def added_tokens(self) -> dict[int, str]:
         """The tokens that llama.cpp finds whole in a text, before it tokenizes the rest."""

@@ -6,6 +6,7 @@ from functools import cached_property
 from padwise.audit.measure.release.configs import SettingChange, changed_settings
 from padwise.audit.measure.release.ids import TextIds, Vocabularies, compare_texts
 from padwise.audit.measure.release.templates import Rendered, render_chats
+from padwise.audit.measure.release.token_types import Retyped, retyped_tokens
 from padwise.audit.measure.release.weights import WeightChanges, compare_weights
 from padwise.audit.measure.samples import Samples
 from padwise.checkpoint.checkpoint import Checkpoint
@@ -77,6 +78,10 @@ class Release:
         before, after = self.vocabularies
         moved = [text for text, token_id in before.items() if after.get(text, token_id) != token_id]
         return sorted(moved, key=lambda text: (text not in self.base.added_tokens, before[text]))
+
+    @cached_property
+    def retyped(self) -> Retyped:
+        return retyped_tokens(self.model, self.base, *self.vocabularies)
 
     @cached_property
     def texts(self) -> TextIds:

@@ -5,10 +5,11 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from padwise.audit.finding import Location, Severity
-from padwise.audit.fixes import CopyFiles, Edit, SetKey, unsafe
+from padwise.audit.fixes import CopyFiles, Edit, Retype, SetKey, unsafe
 from padwise.audit.measure.evidence import excerpt
 from padwise.audit.measure.release.ids import Retokenized
 from padwise.audit.measure.release.release import Release
+from padwise.audit.measure.release.token_types import type_like_base
 from padwise.audit.measure.samples import BUILT_IN
 from padwise.audit.rules.model.post_processor import framing_with
 from padwise.audit.rules.rule import Problem, Stage, rule
@@ -16,6 +17,8 @@ from padwise.audit.rules.subject import Skip, Subject
 from padwise.checkpoint.chat.matching import shared_length
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.files import TOKENIZER_CONFIG, TOKENIZER_JSON
+from padwise.checkpoint.gguf.file import TYPES
+from padwise.checkpoint.stops import ending_ids
 from padwise.encoding.frame import Frame
 from padwise.wording import count, listed
 
@@ -141,7 +144,8 @@ def text_ids_differ(subject: Subject) -> Iterator[Problem]:
 
     Merges were lost, or a normaliser or a pre-tokenizer changed, so the model sees sequences that it never learned.
     padwise compares built-in texts, the first 2,000 rows of DATA, chats under both templates, and the text of each of
-    the base's tokens. Text that holds a newly added token is left out. These cases are not errors:
+    the base's tokens. Text that holds a newly added token is left out. The rule also finds an added token that is no
+    longer found whole, as under another type in a GGUF file. These cases are not errors:
     - The model follows the base's `tokenizer.json`, and transformers does not. This is a warning.
     - A GGUF file and its source differ only on single tokens, or on built-in texts outside ASCII. This is a warning.
     - The tokenizer's NFC step composes accents, and llama.cpp does not. This is a note, or a warning if DATA has such
@@ -176,6 +180,8 @@ def text_ids_differ(subject: Subject) -> Iterator[Problem]:
         extent = f"The text of {count(len(of_tokens), 'token')} gets other ids."
         message = f"{extent} {_first_difference(release, of_tokens)} {effect}"
         yield _other_tokenizer(release, message, "warning" if release.is_conversion else None)
+    elif split := {i: text for i, text in release.retyped.split.items() if text != release.base.role_texts.get("pad")}:
+        yield _retyped(release, split, f"The base finds {{}} whole in a text, and this model does not. {effect}")
     elif found := [each for each in texts.of_texts or texts.of_tokens if each.follows_file]:
         yield Problem(
             f"{_first_difference(release, found)} They agree where {TOKENIZER_JSON} is read as it stands, which "
@@ -201,33 +207,55 @@ def _first_difference(release: Release, found: Sequence[Retokenized]) -> str:
 def decoding_differs(subject: Subject) -> Iterator[Problem]:
     """The model and its base decode the same ids to different text.
 
-    The decoder was lost or replaced, and replies come out with `Ġ` in them, or without their spaces. It is a warning
-    where an added word has become a special token, which decoding leaves out. `fix --unsafe` restores the base's
-    tokenizer.
+    A token's `special` flag, or its type in a GGUF file, decides what a reply shows of it. These cases are errors:
+    - The decoder was lost or replaced, and replies come out with `Ġ` in them, or without their spaces.
+    - An ordinary token is left out of replies, or is printed as the vocabulary spells it, such as `<0x0A>`.
+
+    It is a warning if an added word is now left out, or if a token that ends the output is now printed. `fix --unsafe`
+    restores the base's tokenizer, or in a GGUF file the types.
     """
     release = _with_unmoved_ids(subject)
-    if release.model.gguf or release.base.gguf:  # llama.cpp decodes in its own way
-        return
+    if not (release.model.gguf or release.base.gguf):  # llama.cpp has no decoder to lose
+        yield from _other_decoder(subject)
+    retyped, model = release.retyped, release.model
+    # A token that has a role or a place in the template is meant to be special, or is for `decoding-hides-marker`.
+    meant = {*model.role_texts.values(), *(marker.token for marker in subject.spec.markers)}
+    template = model.template.whole_text if model.template else ""
+    words = {i: text for i, text in retyped.hidden.items() if text in release.base.added_tokens}
+    pieces = {i: text for i, text in retyped.hidden.items() if i not in words and text not in meant}
+    words = {i: text for i, text in words.items() if text not in meant and text not in template}
+    endings = ending_ids(model) if subject.spec.architecture.generates else ()
+    if pieces:
+        yield _retyped(release, pieces, "Replies lose the ordinary text of {}, which the base keeps.")
+    if retyped.misspelt:
+        yield _retyped(release, retyped.misspelt, "Replies show {} spelled like that, and not as the base's text.")
+    if words:
+        yield _retyped(release, words, "Decoding a reply drops {}, which the base keeps.", "warning")
+    if shown := {i: text for i, text in retyped.shown.items() if i in endings and i not in retyped.split}:
+        yield _retyped(release, shown, "A decoded reply ends with the text {}, which the base leaves out.", "warning")
+
+
+def _retyped(release: Release, tokens: dict[int, str], message: str, severity: Severity | None = None) -> Problem:
+    """Make a problem whose remedy is to treat these tokens as the base does. They fill the `{}` in the message."""
+    message = message.format(listed(f"{text} ({token_id})" for token_id, text in tokens.items()))
+    if (gguf := release.model.gguf) is None:
+        return _other_tokenizer(release, message, severity)
+    edits = [Retype(token_id, type_like_base(release.base, text)) for token_id, text in tokens.items()]
+    remedy = f"Set the type of each as the base has it: `{restoring_command(release)} --unsafe`."
+    return Problem(message, remedy, [Location(gguf.path.name, TYPES)], severity, [unsafe(*edits)])
+
+
+def _other_decoder(subject: Subject) -> Iterator[Problem]:
+    release = subject.release
     before, after = release.base.require_backend(), subject.backend
     for text in BUILT_IN.texts:
         ids = before.encode(text, add_special_tokens=False).ids
-        old, new = before.decode(ids), after.decode(ids)
+        old, new = (each.decode(ids, skip_special_tokens=False) for each in (before, after))
         if old.strip() != new.strip() != text.strip() and all(map(release.model.text_of, ids)):
             place = shared_length(old, new)
             message = f"The base decodes {excerpt(old, place)!r}, and this model {excerpt(new, place)!r}."
             yield _other_tokenizer(release, message)
             return
-    old_tokens, template = release.base.added_tokens, release.model.template
-    # A token that has been given a role or a place in the template is meant to be special.
-    meant = {*release.model.role_texts.values(), *(marker.token for marker in subject.spec.markers)}
-    if hidden := [
-        text
-        for text, token in release.model.added_tokens.items()
-        if token.special and text in old_tokens and not old_tokens[text].special
-        if text not in meant and not (template and text in template.whole_text)
-    ]:
-        message = f"Decoding with skip_special_tokens=True drops {listed(hidden)}, which the base keeps."
-        yield _other_tokenizer(release, message, "warning")
 
 
 @rule("frame-changed", Stage.RELEASE, "error", "warning")
