@@ -73,7 +73,8 @@ def test_matrices_that_were_initialised_anew_are_named_in_every_form(base):
         (lambda stored: stored.pop(UP), "missing", True),
         (lambda stored: [stored.pop(name) for name in list(stored) if "up_proj" in name], "missing", True),
         (lambda stored: (nudged(stored), anew(UP)(stored)), "unrelated", True),
-        (lambda stored: stored.update({UP: stored[UP].T.contiguous()}), "reshaped", False),
+        (lambda stored: stored.update({UP: stored[UP].T.contiguous()}), "reshaped", True),
+        (lambda stored: stored.update({UP: torch.zeros(0)}), "reshaped", True),
         (lambda stored: stored.update({UP: stored[UP].bfloat16()}), "rounded", False),
         (lambda stored: stored[UP][5, 7].add_(1e-3), "changed", False),
         (nudged, "changed", False),
@@ -114,6 +115,44 @@ def test_a_pruned_copy_may_count_fewer_layers(base):
     copy = copy_of(base, lambda stored: [stored.pop(name) for name in list(stored) if ".layers.1." in name])
     config(num_hidden_layers=1)(copy)
     assert verdicts(check(copy, against=base)) == []
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "rename",
+    [
+        lambda name: f"_orig_mod.{name}",
+        lambda name: f"base_model.model.{name}",
+        lambda name: name.replace("q_proj", "q_proj.base_layer"),
+        lambda name: name.replace("embed_tokens", "rows"),
+        lambda name: f"model.{name}",
+        lambda name: name.removeprefix("model."),
+    ],
+)
+def test_other_names_are_an_error_where_transformers_initialises_anew(rename, base):
+    copy = copy_of(base, lambda stored: stored.update({rename(name): stored.pop(name) for name in list(stored)}))
+    _, loading = hf.AutoModelForCausalLM.from_pretrained(copy, output_loading_info=True)
+    assert (("weights-damaged", "error") in verdicts(check(copy, against=base))) == bool(loading["missing_keys"])
+
+
+@pytest.mark.thorough
+def test_a_narrower_model_whose_config_says_so_is_not_damaged(base):
+    def narrowed(stored):
+        for name in (name for name in stored if ".mlp." in name):
+            stored[name] = (stored[name][:, :40] if "down" in name else stored[name][:40]).contiguous()
+
+    config(intermediate_size=40)(copy := copy_of(base, narrowed))
+    assert hf.AutoModelForCausalLM.from_pretrained(copy)
+    assert verdicts(check(copy, against=base)) == []
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("scale", "severity"), [(1, "error"), (2, "warning")])
+def test_a_model_that_is_all_new_is_told_from_one_with_another_base(scale, severity, base):
+    torch.manual_seed(5)
+    fresh = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained(base)).state_dict()
+    copy = copy_of(base, lambda stored: stored.update({name: scale * each for name, each in fresh.items()}))
+    assert dict(verdicts(check(copy, against=base)))["weights-damaged"] == severity
 
 
 def test_a_head_that_is_no_longer_tied_must_be_stored(folder):

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from padwise.audit.measure.release.tensors import INDEX, NOT_DOWNLOADED, Pair, paired, tensors_of, under_gguf_names
 from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.settings import config_value
 from padwise.checkpoint.weights.tensors import Table
 
 State = Literal["rounded", "changed", "unrelated", "zero", "not a number", "reshaped", "missing", "new", "not compared"]
@@ -62,6 +63,17 @@ def compare_weights(model: Checkpoint, base: Checkpoint, *, is_conversion: bool)
     if model.adapter:
         pairs += paired(base.adapter.tables if base.adapter else [], model.adapter.tables)
     return _summed_up(pairs, [_change(old, new, is_conversion=is_conversion) for old, new in pairs])
+
+
+def are_as_initialised(model: Checkpoint, tensors: Sequence[TensorChange]) -> bool:
+    """Say whether most of these matrices have exactly the spread that the config starts a new matrix with."""
+    spread, tables = config_value(model, "initializer_range"), tensors_of(model)
+    if not isinstance(spread, float) or isinstance(tables, str):
+        return False
+    names = {each.name for each in tensors if each.is_matrix}
+    blocks = (next(table.blocks())[1] for table in tables if table.name in names)
+    matches = [abs(block.std() / spread - 1) < 3 / block.size**0.5 for block in blocks]
+    return 2 * sum(matches) > len(matches)
 
 
 def _summed_up(pairs: Sequence[Pair], changes: Sequence[TensorChange | None]) -> WeightChanges:

@@ -7,11 +7,11 @@ import numpy as np
 from padwise.audit.finding import Location
 from padwise.audit.measure.model.untrained import untrained_outputs, untrained_tokens
 from padwise.audit.measure.release.configs import LABELS
-from padwise.audit.measure.release.missing import lost_from_layers, lost_outside_layers
+from padwise.audit.measure.release.missing import lost_from_layers, lost_outside_layers, misshapen, under_wrapper_names
 from padwise.audit.measure.release.release import Release
 from padwise.audit.measure.release.rows import RowDrift, former_id
 from padwise.audit.measure.release.tensors import INDEX, has_weights, lacks_adapter_weights, offers_weights
-from padwise.audit.measure.release.weights import DAMAGED, TensorChange
+from padwise.audit.measure.release.weights import DAMAGED, TensorChange, are_as_initialised
 from padwise.audit.measure.run.run import NOT_APPLICABLE
 from padwise.audit.rules.model.weights import named
 from padwise.audit.rules.rule import Problem, Stage, rule
@@ -130,8 +130,11 @@ def weights_damaged(subject: Subject) -> Iterator[Problem]:
 
     transformers initialises a tensor at random when it finds none under the expected name, and the next save keeps the
     random values. A trained matrix still resembles the base's. The rule finds matrices that are no closer to the base's
-    than a random matrix is. It is a warning if the other matrices have moved far too, as the model may have a different
-    base. A new head for another task, and the tensors that an adapter trains, may change freely.
+    than a random matrix is. It is a warning if the other matrices have moved far too and these look trained, as the
+    model may have another base. A new head for another task, and the tensors that an adapter trains, may change freely.
+
+    The rule also finds tensors that transformers will not load: those that were saved under a wrapper's names, such as
+    `_orig_mod` or `base_layer`, and those that are empty or have lost their shape, as a shard under ZeRO-3 has.
     """
     release = subject.release
     if isinstance(weights := release.weights, str):
@@ -144,7 +147,7 @@ def weights_damaged(subject: Subject) -> Iterator[Problem]:
         stands_out = (weights.usual_distance or 0) < _LIGHTLY_MOVED and 2 * len(tensors) < weights.matrices
         if state != "unrelated":
             yield Problem(f"Unlike the base's, the values of {names} are {state}.", _EXPORT_AGAIN, where)
-        elif release.trains_nothing or stands_out:
+        elif release.trains_nothing or stands_out or are_as_initialised(release.model, tensors):
             yield Problem(
                 f"Nothing of the base's is left in {count(len(tensors), 'tensor')}, as if initialised anew: {names}.",
                 f"{_EXPORT_AGAIN} If you started them afresh and trained them, ignore this rule.",
@@ -159,6 +162,21 @@ def weights_damaged(subject: Subject) -> Iterator[Problem]:
             f"The base has {listed(missing)}, and this model does not. transformers initialises what is missing anew.",
             _EXPORT_AGAIN,
             [Location(release.model.files.weights_entry, name) for name in missing[:20]],
+        )
+    if wrapped := under_wrapper_names(*sides):
+        yield Problem(
+            f"A wrapper's name is part of the name of {count(len(wrapped), 'tensor')}, such as {wrapped[0]}. "
+            "transformers does not load such a tensor, and initialises its parameter anew.",
+            "Save the model from inside its wrappers, as `accelerator.unwrap_model(model, keep_torch_compile=False)` "
+            "gives it. Merge an adapter with merge_and_unload() first.",
+            [Location(release.model.files.weights_entry, name) for name in wrapped[:20]],
+        )
+    if unfit := misshapen(release.model, weights):
+        yield Problem(
+            f"The shape of {listed(unfit)} is not the one that the config gives. The model will not load, or with "
+            "ignore_mismatched_sizes will initialise such a tensor anew.",
+            f"{_EXPORT_AGAIN} If training sharded the weights, gather them before you save.",
+            [Location(release.model.files.weights_entry, name) for name in unfit[:20]],
         )
 
 
