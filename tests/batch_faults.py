@@ -165,6 +165,35 @@ def templated(**options):
     return twice(f"«{text}»")
 
 
+def prompt(text, name=SMOL):
+    return {"input_ids": [reference(name).encode(text)]}, checkpoint(name), "generate"
+
+
+def respaced(old, new):
+    return four(f"«{SYSTEM}{ASK}{{}}Seven.<|im_end|>»".replace(old, new))
+
+
+def default_system():
+    return reference(SMOL).apply_chat_template(chat("Hi"), tokenize=False).partition("<|im_start|>user")[0]
+
+
+def windows(width, ending=()):
+    """Windows on a stream of documents."""
+    words = ["rain fell on", "old stone roofs and then", "we slept through the night under", "what was left of them"]
+    text = "<|endoftext|>".join(f"The {' '.join(words[n % 4 :] * (4 if ending else 1))}." for n in range(20))
+    ids = reference(GPT2).encode(text.replace("<|endoftext|>", " ") if ending else text)
+    rows = [[*ids[start : start + width], *ending] for start in range(0, 8 * width, width)]
+    return {"input_ids": rows, "labels": rows}, checkpoint(GPT2)
+
+
+def megatron(reply, key="labels"):
+    """Every label is the next token, and a loss mask that stands under the labels says which count."""
+    batch, model = twice(f"{SYSTEM}{ASK}{reply}")
+    loss_mask = moved_left(batch) != X
+    del batch["labels"]
+    return batch | {key: batch["input_ids"].roll(-1, 1), "loss_mask": loss_mask.float()}, model
+
+
 # By name: the first finding's rule and severity, and the batch.
 FAULTS = {
     "labels shifted twice": ("labels-misaligned", "error", changed(right, labels=moved_left)),
@@ -199,9 +228,49 @@ FAULTS = {
     "no replies": ("wrong-span-trained", "warning", lambda: four(f"«{SYSTEM}<|im_start|>user\n{{}}Go.{END}»")),
     "empty replies": ("wrong-span-trained", "warning", lambda: four(f"{ASK.replace('prime', '{}prime')}«{END}»")),
     "a prompt with no reply opened": (
+        "prompt-not-ready",
+        "error",
+        lambda: prompt(f"{SYSTEM}<|im_start|>user\nGo.{END}"),
+    ),
+    "a prompt cut in the user's turn": (
+        "prompt-not-ready",
+        "error",
+        lambda: prompt(f"{SYSTEM}<|im_start|>user\nName a"),
+    ),
+    "a prompt that ends with EOS": ("prompt-not-ready", "error", lambda: prompt("Seven is<|endoftext|>", GPT2)),
+    "a prompt that ends with a space": ("prompt-not-ready", "warning", lambda: prompt("Seven is ", GPT2)),
+    "a prompt with no newline after its header": ("white-space-differs", "warning", lambda: prompt(SYSTEM + ASK[:-1])),
+    "no newline after a turn": ("white-space-differs", "warning", lambda: respaced("<|im_end|>\n<", "<|im_end|><")),
+    "carriage returns": ("white-space-differs", "warning", lambda: respaced("\n", "\r\n")),
+    "an indent": ("white-space-differs", "warning", lambda: respaced("\n", "\n    ")),
+    "a space before each role": ("white-space-differs", "warning", lambda: respaced("<|im_start|>", "<|im_start|> ")),
+    "a space before each turn end": ("white-space-differs", "warning", lambda: respaced("<|im_end|>", " <|im_end|>")),
+    "a reply templated apart": (
+        "special-tokens-differ",
+        "error",
+        lambda: twice(f"{SYSTEM}<|im_start|>user\nGo.{END}«{SYSTEM}<|im_start|>assistant\nSeven.{END}»"),
+    ),
+    "a system turn after the template's own": (
+        "special-tokens-differ",
+        "error",
+        lambda: twice(f"{default_system()}{SYSTEM}{ASK}«Seven.{END}»"),
+    ),
+    "one empty reply among others": (
+        "wrong-span-trained",
+        "warning",
+        lambda: twice(f"{SYSTEM}{ASK}«{END}»{ASK}«Seven.{END}»"),
+    ),
+    "a pair with no token types": (
         "special-tokens-differ",
         "warning",
-        lambda: (marked(f"{SYSTEM}<|im_start|>user\nGo.{END}"), checkpoint(SMOL), "generate"),
+        lambda: ({"input_ids": [reference(BERT)("Is it?", "It is.").input_ids]}, checkpoint(BERT)),
+    ),
+    "an ending after each window": ("eos-in-mid-sentence", "warning", lambda: windows(39, [50256])),
+    "Megatron's layout, with no ending": ("eos-not-trained", "error", lambda: megatron(f"«Seven.»{END}")),
+    "shift_labels whose loss mask has no ending": (
+        "eos-not-trained",
+        "error",
+        lambda: megatron(f"«Seven.»{END}", "shift_labels"),
     ),
     "messages as a string": ("wrong-format", "warning", lambda: twice(f"«{chat('Hi', 'Seven')}<|im_end|>»")),
     "past the positions": ("over-length", "error", lambda: ({"input_ids": [[7] * 1025]}, checkpoint(GPT2))),
@@ -257,7 +326,11 @@ FAULTS = {
         lambda: twice(f"{SYSTEM}{ASK}«Seven.{END}»", split_special_tokens=True),
     ),
     "joined chats": ("packing-leaks", "error", lambda: twice(f"{SYSTEM}{ASK}«Seven.<|im_end|>»\n" * 2)),
-    "joined documents": ("packing-leaks", "warning", lambda: twice("«Seven is one.<|endoftext|>»" * 2, GPT2)),
+    "joined documents": (
+        "packing-leaks",
+        "warning",
+        lambda: (marked(*("«Seven is one.<|endoftext|>»" * n for n in (2, 3)), name=GPT2), checkpoint(GPT2)),
+    ),
     "positions that jump": (
         "positions-jump",
         "error",
@@ -274,8 +347,8 @@ FAULTS = {
         "warning",
         lambda: twice("Q: Seven? A: No«<|endoftext|>»", GPT2),
     ),
-    "markers decoded away": ("wrong-format", "warning", lambda: twice("user\nHi\nassistant\n«Seven.<|im_end|>»")),
-    "word classes from column 0": ("labels-misaligned", "warning", lambda: tagged(1, 0, 0, 2, X, X)),
+    "markers decoded away": ("wrong-format", "error", lambda: twice("user\nHi\nassistant\n«Seven.<|im_end|>»")),
+    "word classes from column 0": ("labels-misaligned", "error", lambda: tagged(1, 0, 0, 2, X, X)),
     "cut after padding": (
         "empty-row",
         "warning",
@@ -307,6 +380,19 @@ CHOICES = {
     "the newline after a turn end": lambda: twice(f"{SYSTEM}{ASK}«Seven.{END}»"),
     "the last reply": lambda: twice(f"{SYSTEM}{ASK}Two.{END}{ASK}«Seven.{END}»"),
     "the reply's header": lambda: twice(f"{SYSTEM}{ASK.replace('<|im_start|>a', '«<|im_start|>a')}Seven.{END}»"),
+    "a space that one reply starts with": lambda: (
+        marked(f"{SYSTEM}{ASK}« Two.{END}»", f"{SYSTEM}{ASK}«Seven, I say.{END}»"),
+        checkpoint(SMOL),
+    ),
+    "two system turns of the user's own": lambda: twice(f"{SYSTEM}{SYSTEM.replace('brief', 'kind')}{ASK}«Two.{END}»"),
+    "a prompt that starts the reply": lambda: prompt(f"{SYSTEM}{ASK}It is"),
+    "windows on a stream": lambda: windows(24),
+    "Megatron's layout": lambda: megatron("«Seven.<|im_end|>»\n"),
+    "shift_labels with a loss mask": lambda: megatron("«Seven.<|im_end|>»\n", "shift_labels"),
+    "a last EOS that only the mask hides": lambda: (
+        {"input_ids": [[7, 50256, 50256]], "attention_mask": [[1, 0, 0]], "labels": [[7, 50256, X]]},
+        checkpoint(GPT2),
+    ),
     "a cut row": lambda: (marked(f"{SYSTEM}{ASK}«Two.{END}»", f"{SYSTEM}{ASK}«Seven, or else, if»"), checkpoint(SMOL)),
     "EOS as the label of the next marker": eos_on_next_marker,
     "no mask, on the right": changed(right, attention_mask=None),

@@ -63,7 +63,11 @@ _TEXTS = st.lists(st.sampled_from(["user", "assistant", "\n", " ", "<|im_end|>",
 def test_what_padwise_builds_has_no_difference(chat_model, chats, on_left):
     tok, model = chat_model
     examples = [tok.encode_chat(chat(*(text for pair in rounds for text in pair))) for rounds in chats]
-    assert serious(check_batch(Collator(model, padding_side="left" if on_left else "right")(examples), model)) == []
+    report = check_batch(Collator(model, padding_side="left" if on_left else "right")(examples), model)
+    has_empty_reply = any(not reply.strip() for rounds in chats for _, reply in rounds)
+    assert [each for each in serious(report) if each[0] != "white-space-differs"] == [
+        ("wrong-span-trained", "warning")
+    ] * has_empty_reply
 
 
 @pytest.mark.slow

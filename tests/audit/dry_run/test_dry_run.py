@@ -119,16 +119,15 @@ def test_trls_command_line(project, dry_run, tmp_path_factory):
     [
         ("raise SystemExit(3)", "it ended with status 3"),
         ("import os; os.kill(os.getpid(), 9)", "it was ended by signal 9"),
-        ("print('No errors.')", "before it trained"),
-        (LOAD + "model(torch.tensor([[7, 8, 9]]))", "no backward pass"),
+        ("print('No errors.')", "before it gave ids to a model"),
         (
             "import sys; sys.excepthook = lambda *_: None" + LOAD + "model(torch.tensor([[7, 999]]))",
             "id-out-of-range",
         ),
     ],
-    ids=["fails", "killed", "no-batch", "no-backward", "crashes"],
+    ids=["fails", "killed", "no-batch", "crashes"],
 )
-def test_a_script_that_does_not_train_is_no_pass(dry_run, script, cause):
+def test_a_script_that_fails_or_calls_no_model_is_no_pass(dry_run, script, cause):
     status, report, messages = dry_run(script)
     assert (status, report) == (2, "")
     assert cause in messages

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,7 +46,7 @@ class Training:
     sources: Sources = field(default_factory=Sources)
     data_set: Sequence[ParsedBatch] = ()  # a sample of its rows, as the collator prepares them
     are_windows: bool = False  # its rows are cut from a stream of documents
-    is_cut_short: bool = False  # the time limit came before a training that the script seemed to lead up to
+    unseen_training: Literal["this model", "another model", "after the time limit"] | None = None
 
     @property
     def trained(self) -> list[ParsedBatch]:

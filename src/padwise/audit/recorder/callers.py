@@ -53,10 +53,11 @@ def is_engine_calling() -> bool:
     return any(name.startswith(_OWN_BATCHES) for name in names if ".recorder." not in name)
 
 
-def is_script_calling() -> bool:
-    """Say whether the script itself is calling, and not a library that it uses."""
+def is_script_calling(*deputies: str) -> bool:
+    """Say whether the script itself is calling, and not a library that it uses. The `deputies` count as the script."""
     files = (frame.f_code.co_filename for frame in _frames())
-    return "-packages/" not in next((file for file in files if not _is_plumbing(file)), "")
+    caller = next((file for file in files if not _is_plumbing(file)), "")
+    return "-packages/" not in caller or any(each in caller for each in deputies)
 
 
 def intentions() -> set[str]:

@@ -74,6 +74,7 @@ class ModelRecord:
             kind=type(model if core is None else core).__name__,
             origin=str(Path(origin).resolve()) if origin and Path(origin).exists() else origin,
             is_plain=core is None,
+            is_language_model=call.has_logits or (core is not None and core.can_generate()),
             is_adapter=is_adapter(model),
             is_sampled=trains_on_samples(trainer),
             execution=execution_of(model),

@@ -163,6 +163,9 @@ class Recorder:
             for record in {id(each): each for each in self._records.values() if each.facts}.values():
                 if record.batches_for("train"):
                     record.note_frozen_rows(self._optimized)
+                elif self._steps and not self.has_trained:
+                    is_optimized = any(id(weight) in self._optimized for weight in record.model.parameters())
+                    record.facts["unseen_training"] = "this model" if is_optimized else "another model"
                 record.save()
                 write_whole(record.folder / SOURCES, json.dumps(self._sources_of(record)))
 

@@ -76,7 +76,7 @@ class TokenizerCalls:
 
     def _sample(self, tokenizer: Any, kind: str) -> EvenSample | None:
         self.count += 1
-        if not getattr(self._state, "is_data", False) and not is_script_calling():
+        if not getattr(self._state, "is_data", False) and not is_script_calling("/transformers/pipelines/"):
             return None
         return self._samples.setdefault((id(tokenizer), kind), EvenSample(self._size))
 

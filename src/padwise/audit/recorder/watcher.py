@@ -28,7 +28,7 @@ from .generated import generation_settings
 from .model_record import ModelRecord
 from .recorder import Recorder
 from .watching.call import LOGITS, Call
-from .watching.lookups import Lookup, WatchingLookups, is_of_tokens
+from .watching.lookups import Lookup, WatchingLookups, are_logits, is_of_tokens
 from .watching.reruns import Rerun, rerun_of, tokens_to_change
 from .watching.tracing import Trace
 
@@ -115,6 +115,12 @@ class Watcher:
 
     def _way_to_watch(self, module: Any, args: tuple[Any, ...], kwargs: Arguments) -> Callable[..., Any]:
         is_model = is_transformers_model(module) or hasattr(type(module), "peft_config")
+        if (
+            is_model
+            and not any(isinstance(each, Tensor) for each in (*args, *kwargs.values()))
+            and "forward" in vars(module)
+        ):
+            return self._other_module  # TRL redirects `forward` to its loss, so that this runs within the wrappers.
         if is_model and has_known_class(module):
             return self._known_class
         if not is_model and (_is_wrapper(module) or core_of(module) is not None):
@@ -155,15 +161,15 @@ class Watcher:
             results = call.results_in(outputs)
             self._orient(call, results)
             if record := self._begin(call):
-                if watched.logits is not None:
-                    is_seen = watched.logits.requires_grad
-                    results = (
-                        {LOGITS: watched.logits}
-                        if is_seen
-                        else {(*LOGITS, *name): each for name, each in results.items()}
-                    )
-                else:
+                if not watched.has_head:
                     self._watch_method_around(model)
+                elif watched.logits and watched.logits[0].requires_grad and self._recorder.expects_training:
+                    call.watch_logits(watched.logits, partial(self._on_gradient, record))
+                    results = {}
+                elif watched.logits and call.lookup:
+                    results = {
+                        (*LOGITS, *name): each for name, each in results.items() if are_logits(each, call.lookup)
+                    }
                 self._follow(call, record, results, call.again(forward, args, kwargs))
         return outputs
 
@@ -212,7 +218,7 @@ class Watcher:
 
     def _follow(self, call: Call, record: ModelRecord, results: Mapping[tuple[Any, ...], Tensor], rerun: Rerun) -> None:
         """Measure what the results depend on, and watch what becomes of them."""
-        can_train = any(each.requires_grad for each in results.values())
+        can_train = is_training_call(call.model) or any(each.requires_grad for each in results.values())
         will_train = can_train and self._recorder.expects_training
         is_kept = record.holds(call.batch)
         call.has_logits |= LOGITS in results

@@ -119,7 +119,7 @@ class Subject:
         """Return the batch's labels, or None if its task is not in `tasks` or the model wrote the trained text."""
         if self.batch.is_sampled or self.task not in tasks:
             return None
-        if self.batch.labels is None:
+        if self.batch.labels is None and self.batch.is_trained:
             raise Skip("the batch has no labels")
         return self.batch.labels
 

@@ -15,7 +15,7 @@ from padwise.audit.report.report import Report
 from padwise.audit.rules.batch_runner import CHAT_TEMPLATE, audit_batches
 from padwise.audit.rules.rule import Stage
 from padwise.audit.rules.runner import Outcome, apply_rules, without_repeats
-from padwise.audit.rules.subject import Needs, Subject
+from padwise.audit.rules.subject import NO_DATA, Needs, Subject
 
 ROWS = 2000  # of a data set, that are checked by default
 _MOST_LOST = 0.01  # of the characters
@@ -51,7 +51,7 @@ def audit_training(
     training = replace(training, sources=sources, data_set=sample.batches, are_windows=audit.are_windows)
     subject = Subject(reference.checkpoint, reference.spec, _MOST_LOST, sources.scan, recorded=training, lacks=lacks)
     of_settings, of_data = (apply_rules(subject, ignore, [stage]) for stage in (Stage.TRAINING, Stage.DATA))
-    of_model = apply_rules(subject, ignore, [Stage.FILES] if has_files else [])
+    of_model = apply_rules(replace(subject, scan_or_reason=NO_DATA), ignore, [Stage.FILES] if has_files else [])
     findings, skipped = audit.outcome
     told = {(each.rule, each.remedy) for each in findings}
     more = [each for each in of_rows.outcome[0] if (each.rule, each.remedy) not in told]

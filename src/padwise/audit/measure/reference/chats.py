@@ -127,7 +127,7 @@ class ChatReference:
         found, loss = list(self._departures(passages, spelled, sequence)), None
         found += self._results_apart(passages, spelled)
         if self._roles.media.isdisjoint(sequence.ids.tolist()):
-            found += self._spacing.differences(passages, spelled, is_prompt=sequence.is_prompt)
+            found += self._spacing.differences(passages, spelled, sequence)
         if trained is not None and trained[1:].any():
             loss, differences = compare_loss_mask(trained, turns, hidden_by_id)
             found += differences

@@ -43,7 +43,10 @@ class FrameReference:
         spelled = self._lexer.spell(sequence.ids)
         symbols = self._lexer.symbols(spelled)
         atoms = tuple(symbol.atom for symbol in symbols)
-        steps = self._align(Question(atoms, frozenset(), (END,), sequence.may_be_cut, sequence.may_lack_start))
+        is_unframed = not self._roles.openers.isdisjoint(atoms[1:]) or self._roles.closers.isdisjoint(atoms[-1:])
+        starts_midway = sequence.may_lack_start and self._roles.openers.isdisjoint(atoms[:1]) and is_unframed
+        cuts = sequence.may_be_cut, sequence.may_lack_start, starts_midway
+        steps = self._align(Question(atoms, frozenset(), (END,), *cuts))
         found = name_edits(self._grammar, steps, symbols, spelled, self._roles)
         for move, at, _ in steps:
             if move is Move.RESTART and not found:

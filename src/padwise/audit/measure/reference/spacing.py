@@ -6,7 +6,7 @@ Tokenizers add spaces and swallow them, so the template's own chats are read bac
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
-from padwise.audit.measure.reference.difference import Cause, Difference
+from padwise.audit.measure.reference.difference import Cause, Difference, FoundSequence
 from padwise.audit.measure.reference.loss_mask import Passage
 from padwise.encoding.chat.grammar.graph import END, PROMPT_END, START, Atom, Grammar, Slot
 from padwise.encoding.chat.grammar.learning import CALL_SLOT, THINK_TAGS, THOUGHT_SLOT
@@ -28,15 +28,19 @@ class Spacing:
         within_turns = (each for each in grammar.segments if each.source.is_trained and each.ending is None)
         self._free = {*THINK_TAGS, *(grammar.spell(atom) for each in within_turns for atom in each.atoms)}
 
-    def differences(self, passages: Sequence[Passage], spelled: Spelled, *, is_prompt: bool) -> Iterator[Difference]:
+    def differences(
+        self, passages: Sequence[Passage], spelled: Spelled, sequence: FoundSequence
+    ) -> Iterator[Difference]:
         """Yield a difference for each pair of neighbours that has other white space between them."""
         told = set()
-        for left, start, right, end in self._gaps(passages, len(spelled.text), is_prompt):
+        for left, start, right, end in self._gaps(passages, len(spelled.text), sequence.is_prompt):
             found, written = spelled.text[start:end], self._written.get((left, right))
             names = [self._name(left), self._name(right)]
             if not written or found in written or (left, right) in told or not self._free.isdisjoint(names):
                 continue
-            if right == END and any(each.startswith(found) for each in written):
+            if (left == START and sequence.may_lack_start) or (
+                right == END and any(each.startswith(found) for each in written)
+            ):
                 continue
             is_extra = right is None and any(map(found.startswith, written))
             is_extra |= left is None and any(map(found.endswith, written))

@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ....batch_keys import LOSS_MASKS, TOKEN_LABELS
 from ..calls import core_of, has_labels, is_causal, is_transformers_model, named_inputs, plain_batch, tensors_in
 from .gradients import NOT_ON_TOKENS, loss_from_hidden_states, loss_from_logits, objective_of, tokens_read
-from .lookups import Lookup, WatchingLookups, are_logits, ids_behind
+from .lookups import Lookup, WatchingLookups, are_logits, ids_behind, joined
 from .reruns import Rerun
 
 LOGITS = ("logits",)
@@ -44,7 +45,7 @@ class Call:
         model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], watched: WatchingLookups
     ) -> Call | None:
         """Take the ids that any module looked up, and those of its inputs that have transformers' names."""
-        if (lookup := watched.main) is None or (lookup.ids.ndim == 1 and watched.logits is None):
+        if (lookup := watched.main) is None or (lookup.ids.ndim == 1 and not watched.logits):
             return None
         ids = lookup.ids.reshape(-1, lookup.ids.shape[-1])
         named = {key: each for key, each in named_inputs(model, args, kwargs).items() if isinstance(each, Tensor)}
@@ -53,9 +54,10 @@ class Call:
         if "cu_seq_lens_q" in named:
             inputs["cu_seq_lens_q"] = named["cu_seq_lens_q"]
         call = Call(model, {**inputs, "input_ids": ids}, lookup._replace(vectors=lookup.vectors.detach()))
-        call.has_logits = watched.logits is not None
+        call.has_logits = watched.has_head
         if any(
-            each.ids.shape != lookup.ids.shape and 4 * len(each.table) > len(lookup.table) for each in watched.lookups
+            not torch.equal(each.ids, lookup.ids) and 4 * len(each.table) > len(lookup.table)
+            for each in watched.lookups
         ):
             call.seen["has_other_ids"] = True
         return call
@@ -114,6 +116,19 @@ class Call:
                 hidden = result.detach() if name == _LAST_LAYER else None
                 result.register_hook(partial(on_gradient, self, name, hidden))
 
+    def watch_logits(self, parts: Sequence[Tensor], on_gradient: Callable[..., None]) -> None:
+        """Have the backward pass report once it has reached each part of the logits."""
+        gradients: dict[int, Tensor] = {}
+        count, given = len(parts), self.ids.T if self.is_time_first else self.ids
+
+        def note(number: int, gradient: Tensor) -> None:
+            gradients[number] = gradient
+            if len(gradients) == count:
+                on_gradient(self, LOGITS, None, joined([gradients.pop(at) for at in range(count)], given))
+
+        for number, part in enumerate(parts):
+            part.register_hook(partial(note, number))
+
     def takes_for_logits(self, result: Any, size: int) -> bool:
         """Say whether a later module's result is the logits of this call, whose head has `size` rows."""
         if self.has_logits or not isinstance(result, Tensor) or not result.is_floating_point():
@@ -127,6 +142,8 @@ class Call:
         if self.lookup is not None:
             if name == LOGITS or are_logits(gradient, self.lookup):
                 found, gradient = self._own_labels(gradient, is_sure=name == LOGITS)
+            elif self.has_logits:  # for some tokens that the model picked out, and so the labels are not known
+                found = {}
         elif name == LOGITS:
             found = loss_from_logits(gradient, self.inputs, is_causal=is_causal(language_model))
         elif hidden is not None and is_causal(language_model):
@@ -153,10 +170,7 @@ class Call:
         """Read the labels of a model whose class says nothing of its objective. Also give the gradient by rows."""
         assert self.lookup is not None
         given = self.ids.T if self.is_time_first else self.ids
-        if gradient.shape[:-1].numel() != given.numel():
-            return NOT_ON_TOKENS, gradient
-        is_turned = gradient.shape[:2] == given.shape[::-1] != given.shape
-        gradient = gradient.transpose(0, 1) if is_turned else gradient.reshape(*given.shape, -1)
+        gradient = joined([gradient], given)
         objective, is_time_first = objective_of(gradient, given)
         if is_time_first and not self.is_time_first:
             self.turn_round()

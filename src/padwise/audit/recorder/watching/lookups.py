@@ -13,6 +13,7 @@ from ..calls import is_integers
 
 _FEWEST_ROWS = 8  # of a table of tokens. One of token types has fewer
 _SPARE_ROWS = 1.1  # A head may be this much wider than the table, to fit the hardware.
+_PRODUCTS = ("linear", "matmul", "__matmul__", "einsum")
 _SAME_TOKEN = 0.9  # a cosine, which a scale or some noise leaves above this
 
 
@@ -24,19 +25,22 @@ class Lookup(NamedTuple):
 
 
 class WatchingLookups(TorchFunctionMode):
-    """In here, each lookup of tokens is noted, and so is the first tensor that has a score for each row of its table.
+    """In here, each lookup of tokens is noted, and so are the logits: a score for each row of a lookup's table.
 
-    `change` may replace what is looked up. `on_logits` may raise, to end the call there.
+    `change` may replace what is looked up. `on_logits` is called once each token has its logits, and may raise to end
+    the call there.
     """
 
     def __init__(
-        self, change: Callable[[Lookup], Tensor] | None = None, on_logits: Callable[[Tensor], None] | None = None
+        self, change: Callable[[Lookup], Tensor] | None = None, on_logits: Callable[[], None] | None = None
     ) -> None:
         super().__init__()
         self.lookups: list[Lookup] = []
-        self.logits: Tensor | None = None
+        self.logits: list[Tensor] = []  # A model may compute them for a few columns at a time.
+        self.has_head = False  # It scored the vocabulary, though perhaps only for some tokens that it picked out.
         self._change, self._on_logits = change, on_logits
         self._scored: Lookup | None = None
+        self._missing = 1  # tokens without logits
 
     @property
     def main(self) -> Lookup | None:
@@ -50,14 +54,35 @@ class WatchingLookups(TorchFunctionMode):
         if lookup := _as_lookup(func, args, kwargs or {}, result):
             self.lookups.append(lookup)
             return self._change(lookup) if self._change else result
-        if self.logits is None and getattr(func, "__name__", "") in ("linear", "matmul", "__matmul__", "einsum"):
-            largest = max((len(each.table) for each in self.lookups), default=0)
-            tokens = (each for each in reversed(self.lookups) if 4 * len(each.table) > largest)
-            if scored := next((each for each in tokens if are_logits(result, each) and _is_head(args, each)), None):
-                self.logits, self._scored = result, scored
-                if self._on_logits:
-                    self._on_logits(result)
+        if self._missing > 0 and getattr(func, "__name__", "") in _PRODUCTS:
+            self._note_product(args, result)
         return result
+
+    def _note_product(self, args: tuple[Any, ...], result: Tensor) -> None:
+        largest = max((len(each.table) for each in self.lookups), default=0)
+        tokens = [self._scored] if self._scored else [each for each in self.lookups if 4 * len(each.table) > largest]
+        heads = [each for each in tokens if _has_scores(result, each) and _is_head(args, each)]
+        self.has_head |= bool(heads)
+        if scored := next((each for each in reversed(heads) if are_logits(result, each)), None):
+            self._scored = scored
+            self.logits.append(result)
+            self._missing = scored.ids.numel() - sum(each.shape[:-1].numel() for each in self.logits)
+            if self._on_logits and self._missing <= 0:
+                self._on_logits()
+
+
+def joined(parts: Sequence[Tensor], ids: Tensor) -> Tensor:
+    """Put logits or their gradients together, with a vector for each id. Those that were left out are zeros.
+
+    A model that leaves one column out has no target for the last. One that leaves more out wants the last columns.
+    """
+    whole = torch.cat(list(parts), int(parts[0].ndim == 3)) if parts[1:] else parts[0]
+    if whole.shape[:-1].numel() == ids.numel():
+        is_turned = whole.shape[:2] == ids.shape[::-1] != ids.shape
+        return whole.transpose(0, 1) if is_turned else whole.reshape(*ids.shape, -1)
+    whole = whole.reshape(len(ids), -1, whole.shape[-1])
+    missing = ids.shape[1] - whole.shape[1]
+    return torch.nn.functional.pad(whole, (0, 0, 0, 1) if missing == 1 < whole.shape[1] else (0, 0, missing, 0))
 
 
 def _as_lookup(func: Any, args: tuple[Any, ...], kwargs: Any, result: Tensor) -> Lookup | None:
@@ -80,10 +105,14 @@ def is_of_tokens(lookup: Lookup) -> bool:
 
 def are_logits(tensor: Tensor, lookup: Lookup) -> bool:
     """Say whether a tensor has the shape of logits: for every token, flattened or not, or for each row's last ones."""
-    if tensor.ndim < 2 or not len(lookup.table) / _SPARE_ROWS <= tensor.shape[-1] <= len(lookup.table) * _SPARE_ROWS:
+    if not _has_scores(tensor, lookup):
         return False
     shape, ids = tensor.shape[:-1], lookup.ids
     return shape.numel() == ids.numel() or (ids.ndim == 2 and shape[0] == len(ids) and shape.numel() < ids.numel())
+
+
+def _has_scores(tensor: Tensor, lookup: Lookup) -> bool:
+    return tensor.ndim > 1 and len(lookup.table) / _SPARE_ROWS <= tensor.shape[-1] <= len(lookup.table) * _SPARE_ROWS
 
 
 def _is_head(args: tuple[Any, ...], lookup: Lookup) -> bool:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ....batch_keys import TOKEN_LAYOUT
 from ..calls import core_of, has_known_class, is_causal, tensors_in
-from .lookups import Lookup, WatchingLookups
+from .lookups import Lookup, WatchingLookups, joined
 
 Change = Callable[[Tensor], Tensor]
 
@@ -172,13 +172,18 @@ class Rerun:
             assert self._looked_up is not None
             return change(lookup.vectors) if torch.equal(lookup.ids, self._looked_up) else lookup.vectors
 
-        def on_logits(logits: Tensor) -> None:
-            if logits.shape[:-1].numel() == self._ids.numel() and logits.ndim == 2:
-                logits = logits.reshape(*self._as_given(self._ids).shape, -1)
-            self._sort(logits, found)
+        def keep_logits() -> None:
+            if watched.logits:
+                parts = [each[..., :: max(each.shape[-1] // _FEATURES, 1)] for each in watched.logits]
+                is_last_only = len(parts) == 1 and parts[0].shape[:-1].numel() == len(self._ids) < self._ids.numel()
+                found.clear()
+                self._sort(parts[0] if is_last_only else joined(parts, self._as_given(self._ids)), found)
+
+        def stop() -> None:
             raise _Reached
 
-        hooks.enter_context(WatchingLookups(on_lookup, on_logits))
+        hooks.callback(keep_logits)
+        hooks.enter_context(watched := WatchingLookups(on_lookup, stop))
 
     def _as_given(self, rows: Tensor) -> Tensor:
         return rows.T if self._is_time_first else rows

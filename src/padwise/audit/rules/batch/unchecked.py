@@ -81,15 +81,20 @@ def unchecked_labels(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("unchecked-training", Stage.TRAINING, "error")
+@rule("unchecked-training", Stage.TRAINING, "error", "note")
 def unchecked_training(subject: Subject) -> Iterator[Problem]:
-    """A dry run reached its time limit before the script had trained, and the script looks as if it would have.
+    """A dry run saw only the calls beside a script's training, such as an evaluation's.
 
-    The report covers only the calls that came first, such as an evaluation's.
+    Either the time limit came first, or the optimizer took steps on batches that padwise did not see. It is a note if
+    those steps train another model, such as a head on stored features.
     """
-    if subject.training.is_cut_short:
+    if (unseen := subject.training.unseen_training) == "after the time limit":
+        message = "The time limit came before any backward pass, and the script seems to train later."
+        yield Problem(message, f"Raise --timeout. {_OR_IGNORE}", unchecked="the training")
+    elif unseen:
         yield Problem(
-            "The time limit came before any backward pass, and the script seems to train later.",
-            f"Raise --timeout. {_OR_IGNORE}",
+            f"The script trains {unseen} on batches in which padwise found no ids.",
+            f"Give one of them to padwise.check_batch. {_OR_IGNORE}",
+            severity="error" if unseen == "this model" else "note",
             unchecked="the training",
         )

@@ -41,22 +41,23 @@ def bad_record(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("unk-in-data", Stage.DATA, "warning", "error")
+@rule("unk-in-data", Stage.DATA, "warning", "error", "note")
 def unk_in_data(subject: Subject) -> Iterator[Problem]:
     """Text becomes UNK.
 
     The model never sees that text. The lost text is counted in characters, since one UNK can swallow a word or a
     sentence. The report gives the share that each Unicode script loses. It is an error above `--max-lost`, which
-    defaults to 1% of all characters.
+    defaults to 1% of all characters. In a run, it is a note below a tenth of that.
     """
     coverage = subject.scan.coverage
     if unknown := coverage.unknown:
-        is_too_much = coverage.lost.total() > subject.max_lost * coverage.characters.total()
+        lost, allowed = coverage.lost.total(), subject.max_lost * coverage.characters.total()
+        is_slight = 10 * lost < allowed and not subject.has(Needs.DATA_AT_REST)
         yield Problem(
             f"The model will see UNK in place of {_amount(subject, unknown)}. {_losses(subject, unknown)}",
             "Use a model whose vocabulary covers these scripts, or replace the characters.",
             unknown,
-            "error" if is_too_much else None,
+            "error" if lost > allowed else "note" if is_slight else None,
         )
     if ready := subject.scan.ready_unknown:
         yield Problem(

@@ -70,9 +70,13 @@ def check_records(
     assert report.compared is not None
     for model in others:
         batches = list(_batches(model, trained, has_failed=False))
-        if batches and (batches[0]["seen"].get("has_logits") or not model.first[1]["is_plain"]):
+        if batches and (model.first[1]["is_language_model"] or not model.first[1]["is_plain"]):
             other = _check(model, batches, ignore, {}, False)
-            named = [replace(each, message=f"In {other.model}: {each.message}") for each in other.findings]
+            named = [
+                replace(each, message=f"In {other.model}: {each.message}")
+                for each in other.findings
+                if each.severity != "note"
+            ]
             findings, _ = without_repeats((report.findings + named, []))
             report = replace(report, findings=findings)
             report.compared.other_models.append(other.model)  # type: ignore[union-attr]
@@ -91,7 +95,7 @@ def _batches(model: RecordedModel, trained: Sequence[Batch], *, has_failed: bool
     for batch in model.batches_for("generate"):
         yield batch | {"seen": batch["seen"] | {"is_beside_training": bool(trained)}}
     runs, latest = model.batches_for("run"), model.first[1]["latest"]
-    is_apart = not own and not any(each["seen"].get("has_logits") for each in runs)
+    is_apart = not own and not model.first[1]["is_language_model"]
     given = [each["input_ids"] for each in trained]
     yield from runs if not trained else (each for each in runs if is_apart and each["input_ids"] not in given)
     if has_failed and latest["seen"]["use"] == "run" and (trained or latest not in runs):
@@ -106,7 +110,8 @@ def _check(
     frozen = {name: FrozenRows(ids, np.load(folder / f"{name}.npy")) for name, ids in record.get("frozen", {}).items()}
     settings = TrainerSettings(**record["settings"] or {})
     parsed = [read_recorded(batch, reference) for batch in batches]
-    training = Training(parsed, settings, frozen, record["origin"], record["is_adapter"], is_cut_short=is_cut_short)
+    unseen = "after the time limit" if is_cut_short else record.get("unseen_training")
+    training = Training(parsed, settings, frozen, record["origin"], record["is_adapter"], unseen_training=unseen)
     sources = json.loads((folder / SOURCES).read_bytes()) if (folder / SOURCES).exists() else {}
     ignore, execution = for_a_copy(ignore, record["origin"] or ""), Execution(**record["execution"])
     return audit_training(

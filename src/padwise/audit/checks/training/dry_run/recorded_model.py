@@ -10,6 +10,7 @@ import numpy as np
 
 from padwise.audit.measure.reference.reference import Reference
 from padwise.audit.recorder.notes import TIKTOKEN
+from padwise.batch_keys import IGNORE_INDEX
 from padwise.checkpoint.architecture import Architecture, ModelKind
 from padwise.checkpoint.files import CONFIG, TOKENIZER_CONFIG, TOKENIZER_JSON
 from padwise.checkpoint.heads import Head
@@ -36,7 +37,15 @@ def reference_for(
         spec = replace(spec, architecture=_as_seen(spec.architecture, record, seen, has_cls=spec.cls is not None))
     if record["is_plain"]:  # whose context is not its tokenizer's, and which has no config to say where it stops
         spec = replace(spec, context_length=None, sources={**spec.sources, "stop_ids": ()})
-    return Reference(checkpoint, spec)
+    reference = Reference(checkpoint, spec)
+    if record["is_plain"]:  # so any special token that it is trained to end with is taken to stop it
+        labels = (row for batch in batches for row in batch.get("shift_labels", ()))
+        lasts = {next((each for each in reversed(row) if each != IGNORE_INDEX), None) for row in labels}
+        roles = reference.roles
+        reference.roles = replace(
+            roles, ends=roles.ends | (roles.special - roles.openers - roles.pads).intersection(lasts)
+        )
+    return reference
 
 
 def _own_tokenizer(folder: Path, origin: str) -> Path | str | None:
