@@ -115,12 +115,8 @@ class Watcher:
 
     def _way_to_watch(self, module: Any, args: tuple[Any, ...], kwargs: Arguments) -> Callable[..., Any]:
         is_model = is_transformers_model(module) or hasattr(type(module), "peft_config")
-        if (
-            is_model
-            and not any(isinstance(each, Tensor) for each in (*args, *kwargs.values()))
-            and "forward" in vars(module)
-        ):
-            return self._other_module  # TRL redirects `forward` to its loss, so that this runs within the wrappers.
+        if is_model and "forward" in vars(module) and any(isinstance(each, nn.Module) for each in args):
+            return self._other_module  # TRL redirects `forward` to its loss, to run that within the wrappers.
         if is_model and has_known_class(module):
             return self._known_class
         if not is_model and (_is_wrapper(module) or core_of(module) is not None):

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from padwise.audit.measure.reference.difference import Cause, Difference, FoundSequence, Verdict
 from padwise.audit.measure.reference.edits import name_edits
+from padwise.audit.measure.reference.extra_turns import ExtraTurns
 from padwise.audit.measure.reference.loss_mask import Passage, ReplySpan, compare_loss_mask, find_turns, passages_of
 from padwise.audit.measure.reference.roles import RoleIds
 from padwise.audit.measure.reference.spacing import Spacing
@@ -20,7 +21,7 @@ from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.chat.grammar.alignment import EDITS, AlignmentStep, Move, Question, align
 from padwise.encoding.chat.grammar.graph import END, PROMPT_END, START, Departure, Grammar, Slot
-from padwise.encoding.chat.grammar.learning import RESULT_SLOT, SYSTEM_SLOT, USER_SLOT, learn_grammar, turn_openings
+from padwise.encoding.chat.grammar.learning import SYSTEM_SLOT, learn_grammar, turn_openings
 from padwise.encoding.chat.grammar.lexer import Lexer, Spelled, Symbol, as_bytes
 from padwise.encoding.chat.renderer import chat_renderer
 from padwise.encoding.control import ControlTokens
@@ -33,7 +34,6 @@ _ANSWERER = "response|assistant|answer|a|output|bot|gpt"
 _HEADED = re.compile(rf"(?ims)(^|[^\w ]\s*)({_ASKER})\s*:.*?(?P<answer>\b({_ANSWERER})\s*:)")
 _LISTED = re.compile(r"""(?s).{0,20}?\[\s*\{\s*(?P<key>['"](role|from|content)['"]:)""")  # str() of the messages
 _MARKED = re.compile(r"<[|ï][^<>\s]{1,40}>|\[/?INST\]|<(start|end)_of_turn>")
-_SHORTEST_DEFAULT = 16  # bytes of a system prompt, for it to be known as the template's own
 _OF_SPACE = (Cause.WRONG_SPACE, Cause.EXTRA_SPACE)
 _WHOLE = FoundSequence(np.zeros(0, np.int64), None, may_be_cut=False, may_lack_start=False)
 
@@ -59,6 +59,8 @@ class ChatReference:
 
         self._openings = turn_openings(grammar)
         self._chat_starts = {segment.atoms for segment in grammar.edges.get(START, ()) if segment.atoms[1:]}
+        markers = {atom for opening in self._openings for atom in opening}
+        self._extra_turns = ExtraTurns(grammar, roles.openers - markers - roles.ends, chat.sample)
         in_glue = {atom for segment in grammar.segments for atom in segment.atoms}
         self._unwritten = [token_id for token_id in grammar.control if token_id not in in_glue | with_role]
         self._between_turns = {
@@ -67,7 +69,6 @@ class ChatReference:
             if segment.source != START and segment.target != END
             for atom in segment.atoms
         }
-        markers = {atom for opening in self._openings for atom in opening}
         self._signs = {a for a in markers - with_role if isinstance(a, int) or MARKER_SHAPE.fullmatch(a)}
         self._role_lines = sorted(f"{as_bytes(a)}\n" for a in markers - self._signs if isinstance(a, str))
         self._spelled_marker = any_of(as_bytes(grammar.control[atom]) for atom in markers if isinstance(atom, int))
@@ -109,10 +110,11 @@ class ChatReference:
             as_whole_chat = self._steps(_WHOLE, symbols, spelled)
             if not _has_edits(as_whole_chat):
                 return Verdict([Difference(Cause.NO_GENERATION_PROMPT, len(ids) - 1)], is_chat=True)
-            cut_short = replace(sequence, is_prompt=False)
-            if sequence.may_be_cut and not _has_edits(self._steps(cut_short, symbols, spelled)):
+            atoms, cut_short = tuple(each.atom for each in symbols), replace(_WHOLE, may_be_cut=True)
+            is_opened = any(atoms[-len(each) :] == each for each in self._openings)
+            if not is_opened and not _has_edits(self._steps(cut_short, symbols, spelled)):
                 return Verdict([Difference(Cause.CUT_PROMPT, len(ids) - 1)], is_chat=True, is_cut=True)
-        if again := self._second_opening(steps, symbols, spelled):
+        if again := self._extra_turns.find(steps, symbols, spelled):
             return Verdict([again], is_chat=True, has_ending=True)
         is_cut = any(step.move in (Move.CUT_START, Move.CUT_END) for step in steps)
         if edits := name_edits(self._grammar, steps, symbols, spelled, self._roles):
@@ -125,7 +127,6 @@ class ChatReference:
         starts_in_turn = (first if isinstance(first, Slot) else first.segment.source).is_trained
         turns = find_turns(passages, spelled, starts_in_turn=starts_in_turn)
         found, loss = list(self._departures(passages, spelled, sequence)), None
-        found += self._results_apart(passages, spelled)
         if self._roles.media.isdisjoint(sequence.ids.tolist()):
             found += self._spacing.differences(passages, spelled, sequence)
         if trained is not None and trained[1:].any():
@@ -204,36 +205,6 @@ class ChatReference:
             if taken[-1:] == [Move.MATCH]:
                 return Difference(Cause.EMPTY_LAST_REPLY, edit.at)
         return edit
-
-    def _second_opening(
-        self, steps: Sequence[AlignmentStep], symbols: Sequence[Symbol], spelled: Spelled
-    ) -> Difference | None:
-        """Find a chat that opens again before its first reply, as it does if its parts are rendered one by one."""
-        systems: list[str] = []
-        header = 0
-        for move, at, state in steps:
-            if move is Move.CUT_START or (isinstance(state, Slot) and state.is_trained):
-                return None
-            if move is Move.ENTER and not isinstance(state, Slot) and at < len(symbols):
-                header = spelled.token_at(symbols[min(at + len(state.segment.atoms), len(symbols)) - 1].start)
-                if state.segment.target == SYSTEM_SLOT:
-                    systems.append("")
-            elif move is Move.CONTENT and state == SYSTEM_SLOT and not systems[-1]:
-                systems[-1] = spelled.text[symbols[at].start : symbols[at].end]
-                is_default = any(len(each) > _SHORTEST_DEFAULT and each in as_bytes(self._sample) for each in systems)
-                if systems[1:] and (is_default or systems[-1] == systems[0]):
-                    return Difference(Cause.SECOND_OPENING, header)
-        return None
-
-    def _results_apart(self, passages: Sequence[Passage], spelled: Spelled) -> Iterator[Difference]:
-        """Yield each tool's result that follows another in a user's turn of its own, where the template joins them."""
-        joined = self._grammar.between(RESULT_SLOT, RESULT_SLOT)
-        tags = {each.atoms[-1] for each in joined if each.atoms}
-        openings = tuple(self._lexer.spelling_of(tag) for tag in tags)
-        for passage in passages if openings else ():
-            is_user_next = (passage.segment.source, passage.segment.target) == (RESULT_SLOT, USER_SLOT)
-            if is_user_next and passage.atoms and spelled.text.startswith(openings, passage.after):
-                yield Difference(Cause.RESULTS_APART, spelled.token_at(passage.atoms[-1].start))
 
     def _departures(
         self, passages: Sequence[Passage], spelled: Spelled, sequence: FoundSequence

@@ -44,7 +44,7 @@ def special_tokens_differ(subject: Subject) -> Iterator[Problem]:
         ),
         Cause.SECOND_OPENING: Wording(
             "error",
-            "A second system turn stands before the first reply, and the model will not be served with one.",
+            "The chat opens a second time before its first reply, with a system turn or BOS. It will not be served so.",
             "Apply the chat template once, to the whole chat. It opens each part that it is given as a new chat.",
         ),
         Cause.RESULTS_APART: Wording(

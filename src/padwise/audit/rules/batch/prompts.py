@@ -33,7 +33,8 @@ def prompt_not_ready(subject: Subject) -> Iterator[Problem]:
         ),
         Cause.CUT_PROMPT: Wording(
             "error",
-            "The longest prompts are cut before the generation prompt, so the model goes on with the user's text.",
+            "A prompt stops short of the generation prompt, as when a length limit has cut the template's suffix off. "
+            "The model goes on with the text before that.",
             "Shorten the messages before they are rendered, or put the template's ending back after the cut.",
         ),
         Cause.ENDED_PROMPT: Wording(

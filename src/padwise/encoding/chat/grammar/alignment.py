@@ -12,6 +12,7 @@ from padwise.encoding.chat.grammar.graph import END, PROMPT_END, START, Atom, Gr
 # Any number of the lesser costs is less than one edit. They only choose among readings that are equally right.
 _EDIT = 10**6
 _LOST_START = _EDIT * 3 // 2  # so that one missing token is not taken for a cut
+_OTHER_WORD = _EDIT * 5 // 2  # so that a role's name is believed, even where a pair of tags is then missing
 _RESTART = 100
 _DEPARTURE = 10
 _TRAINED_PROMPT = 3
@@ -121,7 +122,7 @@ def _moves(
         if is_left and found == wanted:
             yield 0, Move.MATCH, 1, following
         elif is_left and isinstance(found, int) == isinstance(wanted, int):
-            yield _EDIT, Move.REPLACED, 1, following
+            yield _OTHER_WORD if isinstance(found, str) else _EDIT, Move.REPLACED, 1, following
         yield _EDIT, Move.MISSING, 0, following
         if is_left and passed:
             yield _EDIT + 1, Move.EXTRA, 1, state

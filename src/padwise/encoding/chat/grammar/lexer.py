@@ -76,9 +76,6 @@ class Lexer:
         pieces = list(map(self._pieces.__getitem__, ids.tolist()))
         return Spelled(pieces, "".join(pieces))
 
-    def spelling_of(self, atom: Atom) -> str:
-        return self._pieces[atom] if isinstance(atom, int) else as_bytes(atom)
-
     def symbols(self, spelled: Spelled) -> list[Symbol]:
         text, at, symbols = spelled.text, 0, []
         while True:

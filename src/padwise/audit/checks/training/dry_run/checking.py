@@ -110,7 +110,7 @@ def _check(
     frozen = {name: FrozenRows(ids, np.load(folder / f"{name}.npy")) for name, ids in record.get("frozen", {}).items()}
     settings = TrainerSettings(**record["settings"] or {})
     parsed = [read_recorded(batch, reference) for batch in batches]
-    unseen = "after the time limit" if is_cut_short else record.get("unseen_training")
+    unseen: Any = "after the time limit" if is_cut_short else record.get("unseen_training")
     training = Training(parsed, settings, frozen, record["origin"], record["is_adapter"], unseen_training=unseen)
     sources = json.loads((folder / SOURCES).read_bytes()) if (folder / SOURCES).exists() else {}
     ignore, execution = for_a_copy(ignore, record["origin"] or ""), Execution(**record["execution"])
