@@ -1,5 +1,6 @@
 """The examples run, here on small models with the real tokenizers, and train what they should."""
 
+import inspect
 import json
 import math
 import re
@@ -29,7 +30,8 @@ def run_example(tmp_path, monkeypatch, capsys):
 
     def recording(loader):
         for batch in own_iter(loader):
-            batches.append({key: batch[key].flatten() for key in ("input_ids", "labels", "position_ids")})
+            if not any(frame.function == "running_sources" for frame in inspect.stack(0)):  # CheckCallback's own look
+                batches.append({key: batch[key].flatten() for key in ("input_ids", "labels", "position_ids")})
             yield batch
 
     def run(name, tokenizer, *kind):

@@ -13,7 +13,8 @@ SOURCE = Path(padwise.__file__).parent
 PRIVATE = re.compile(r"_[a-z]\w*[a-z]")
 # The files in which the libraries define what padwise uses.
 LIBRARY_FILES = {
-    "torch": ["nn/modules/module.py", "_tensor.py", "distributed/fsdp/*.py"],
+    "torch": ["nn/modules/module.py", "_tensor.py", "distributed/fsdp/*.py", "utils/data/dataloader.py"],
+    "tiktoken": ["core.py"],
     "transformers": ["configuration_utils.py", "modeling_utils.py", "trainer.py", "generation/*.py", "utils/chat*.py"],
     "accelerate": ["accelerator.py", "hooks.py"],
     "trl": ["trainer/sft_trainer.py"],

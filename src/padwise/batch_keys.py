@@ -31,6 +31,7 @@ SEQUENCE_LENGTHS = ("seq_lengths", "length")
 # For the whole batch.
 BATCH_LAYOUT = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 LOSS_OPTIONS = ("num_items_in_batch", "logits_to_keep")
+CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # its newer name in transformers, and its older ones
 
 # For each image or sound.
 MEDIA_FEATURES = ("pixel_values", "pixel_values_videos", "image_patches", "input_features", "input_values")

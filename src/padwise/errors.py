@@ -35,6 +35,10 @@ class TemplateError(RecordError):
     """A chat template cannot render a chat, or its assistant turns cannot be found."""
 
 
+class DroppedReplyError(TemplateError):
+    """A chat template leaves out one of the assistant's messages."""
+
+
 class TemplateTimeoutError(TemplateError):
     """A chat template ran past its time limit."""
 

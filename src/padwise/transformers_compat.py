@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
     from transformers import PreTrainedConfig, PreTrainedModel
 
-# The argument by which a model's `forward` takes its cache, under its newer name and its older ones.
-CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 # Where a layer keeps the function that checkpoints it: in transformers, and in torch's `checkpoint_wrapper`.
 CHECKPOINT_FUNCTIONS = frozenset(["_gradient_checkpointing_func", "checkpoint_fn"])
 # The method in which Trainer counts the labels of a step's batches.

@@ -20,6 +20,7 @@ from trl_templates import TEMPLATES, text_of, write_model
 from padwise import PadwiseError, add_tokens, check, fix
 from padwise.audit.measure.samples import REPLIES
 from padwise.checkpoint.reading import read_checkpoint
+from padwise.runtime.adapters import attached, merged
 
 INPUT = "model.embed_tokens.weight"
 UP, DOWN, QUERY = (f"model.layers.{each}_proj.weight" for each in ("0.mlp.up", "1.mlp.down", "1.self_attn.q"))
@@ -193,6 +194,26 @@ def lora(base):
 def test_a_merge_that_changed_no_tensor_fails_without_a_run(base, lora):
     assert verdicts(check(copy_of(base), against=lora)) == [("merge-differs", "error")]
     assert verdicts(check(base.with_name("merged"), against=lora)) == []
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_a_lora_on_one_of_two_tied_tables_is_merged_into_that_one_alone(folder, target):
+    save_weights(folder, tie_word_embeddings=True)
+    settings = peft.LoraConfig(target_modules=[target], init_lora_weights=False)
+    trained = peft.get_peft_model(hf.AutoModelForCausalLM.from_pretrained(folder), settings)
+    trained.save_pretrained(lora := folder.with_name("lora"), save_embedding_layers=False)
+    ids = torch.tensor([[7, 8, 9, 10]])
+    expected = trained(ids).logits
+    checkpoint = read_checkpoint(lora)
+    right = merged(attached(hf.AutoModelForCausalLM.from_pretrained(folder), checkpoint.adapter), checkpoint.adapter)
+    right.save_pretrained(untied := copy_of(folder, name="untied"))
+    torch.testing.assert_close(hf.AutoModelForCausalLM.from_pretrained(untied)(ids).logits, expected, atol=1e-3, rtol=0)
+    assert verdicts(check(untied, against=lora)) == []
+    trained.get_base_model().get_submodule(target if target == "lm_head" else f"model.{target}").merge()
+    tied = copy_of(folder, lambda stored: stored.update({INPUT: trained.get_input_embeddings().weight.data}))
+    assert verdicts(check(tied, against=lora)) == [("merge-differs", "error")]
 
 
 @pytest.mark.slow

@@ -21,6 +21,7 @@ from transformers import (
 )
 
 import padwise
+from padwise.audit.measure.sources import NO_SOURCES
 
 ROWS = [{"messages": chat("the user asks " * (n % 4), "the assistant answers " * (1 + n % 3))} for n in range(24)]
 
@@ -57,7 +58,8 @@ def test_packed_parquet_gives_the_loss_of_one_at_a_time(kind, packed, tmp_path):
         )
         trainer = trl.SFTTrainer(model, arguments, **given)
     assert trainer.train().training_loss == pytest.approx(expected, rel=1e-4)
-    assert [report.skipped for report in guard.reports] == [[]] * one_step["gradient_accumulation_steps"]
+    assert len(guard.reports) == one_step["gradient_accumulation_steps"]
+    assert {each.reason for report in guard.reports for each in report.skipped} == {NO_SOURCES}
 
 
 @pytest.mark.thorough
@@ -155,9 +157,7 @@ def test_the_callback_stops_a_faulty_run_before_its_first_step(kind, pad_is_eos,
         )
 
     faulty = trainer(padwise.CheckCallback())
-    with pytest.raises(
-        padwise.BatchError, match=r"(?s)eos-not-trained: .*labels\[0, \d+\].*Fix: Mask labels by length"
-    ):
+    with pytest.raises(padwise.BatchError, match=r"(?s)eos-not-trained: .*labels\[\d+\].*Fix: Mask labels by length"):
         faulty.train()
     assert (faulty.state.global_step, faulty.model._forward_pre_hooks) == (0, {})
     guard = padwise.CheckCallback(2, ignore=["eos-not-trained"])

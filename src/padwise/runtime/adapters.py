@@ -1,5 +1,6 @@
 """Load a PEFT adapter into its base model."""
 
+import copy
 import warnings
 from typing import TYPE_CHECKING, Any
 
@@ -37,11 +38,23 @@ def attached(model: "PreTrainedModel", adapter: Adapter) -> Any:
 
 
 def merged(wrapped: Any, adapter: Adapter) -> "PreTrainedModel":
+    if adapter.tables_with_lora:
+        _untie(wrapped.get_base_model())
     try:
         model: PreTrainedModel = wrapped.merge_and_unload()
     except Exception as error:  # PEFT's, on a method that cannot be merged
         raise _cannot_merge(adapter, error) from error
     return model
+
+
+def _untie(model: "PreTrainedModel") -> None:
+    """Give the head its own matrix. PEFT merges in place, so a LoRA on one of two tied tables would change both."""
+    head, table = (
+        getattr(each, "base_layer", each) for each in (model.get_output_embeddings(), model.get_input_embeddings())
+    )
+    if head is not None and getattr(head, "weight", None) is getattr(table, "weight", False):
+        head.weight = copy.deepcopy(head.weight)
+        model.config.tie_word_embeddings = False
 
 
 def require_no_steering(checkpoint: Checkpoint) -> None:

@@ -16,7 +16,7 @@ from padwise.audit.measure.reference.reference import Reference
 from padwise.batch_keys import IGNORE_INDEX
 from padwise.checkpoint.chat.matching import shared_length
 from padwise.encoding.record_encoder import RecordEncoder
-from padwise.errors import PadwiseError, RecordError
+from padwise.errors import DroppedReplyError, PadwiseError, RecordError
 from padwise.records.options import ReadOptions
 from padwise.records.reader import Row, read_memory
 from padwise.records.record import Chat, Exchange, Preference, Record, Text, sequences_of
@@ -47,6 +47,8 @@ class Sources:
     texts: Sequence[str] = ()  # that the tokenizer was given
     merged_prompts: Sequence[MergedPrompt] = ()
     is_templated: bool = False
+    drops_replies: bool = False  # as the template does, if `scan` shows that it does
+    keeps_text: bool = False  # each chat's ids were seen, and none has more control tokens than its template writes
 
 
 def read_sources(recorded: Mapping[str, Any], reference: Reference, batches: Sequence[ParsedBatch]) -> Sources:
@@ -71,16 +73,25 @@ def read_sources(recorded: Mapping[str, Any], reference: Reference, batches: Seq
     are_chats = isinstance(singles[0], Chat)
     # A text may be rendered already, so its control tokens are meant.
     encoder = RecordEncoder(checkpoint, reference.spec, allow_control=None if are_chats else "all", use_template=False)
-    differing = Evidence()
-    if name == DATA_SET:
-        rows = [_compared(row, made_ids[row.number], encoder, reference, differing) for row in rows]
-        texts += [text for each in singles if isinstance(each, Exchange) for text in _with_answer(each)]
-    extent = (
-        f"{len(rows):,} of {count(stored['size'], 'row')} of {name}" if name == DATA_SET else f"{len(rows):,} of {name}"
+    comparison = _RowComparison(
+        encoder, reference, max((len(ids) for each in made_ids.values() for ids in each), default=0)
     )
+    if name == DATA_SET:
+        rows = [comparison.add(row, made_ids[row.number]) for row in rows]
+        texts += [text for each in singles if isinstance(each, Exchange) for text in _with_answer(each)]
     scan = Scan([Scanner(encoder, None)(rows)], 1, None)
-    merged = list(_merged_prompts(texts, encoder, batches))
-    return Sources(name, extent, scan, differing, texts, merged, are_chats or bool(recorded.get("chats")))
+    extent = f"{len(rows):,} of " + (f"{count(stored['size'], 'row')} of {name}" if name == DATA_SET else name)
+    return Sources(
+        name,
+        extent + (f", of which padwise cannot render {scan.bad.rows:,}" if scan.bad else ""),
+        scan,
+        comparison.differing,
+        texts,
+        list(_merged_prompts(texts, encoder, batches)),
+        is_templated=are_chats or bool(recorded.get("chats")),
+        drops_replies=name == CHATS or comparison.drops_replies,
+        keeps_text=comparison.unforged == len(rows),
+    )
 
 
 def _record(row: Row) -> Record:
@@ -104,35 +115,51 @@ def _with_answer(exchange: Exchange) -> tuple[str, str]:
     return exchange.prompt, exchange.prompt + (exchange.answer or "")
 
 
-def _compared(
-    row: Row, sides: Sequence[list[int]], encoder: RecordEncoder, reference: Reference, differing: Evidence
-) -> Row:
-    """Compare a chat with the ids that the run made of it. Return it without the repairs that the run did not need.
+class _RowComparison:
+    """Compares chats with the ids that the run made of them. `longest` is the length at which it may have cut them."""
 
-    Other rules judge its start and its end, its white space, and a chat that is not in the template's format at all.
-    """
-    record, backend = _record(row), encoder.pipeline.backend
-    chats = [each for each in sequences_of(record) if isinstance(each, Chat)]
-    markers = {marker.id for marker in reference.spec.markers} - reference.roles.ends - reference.roles.openers
-    if len(chats) != len(sides) or (markers - {None} and any(markers.isdisjoint(ids) for ids in sides)):
-        return row
-    edges = reference.roles.openers | reference.roles.ends | reference.roles.pads
+    def __init__(self, encoder: RecordEncoder, reference: Reference, longest: int) -> None:
+        self._encoder, self._roles, self._longest = encoder, reference.roles, longest
+        self._edges = self._roles.openers | self._roles.ends | self._roles.pads
+        self._markers = {marker.id for marker in reference.spec.markers} - self._edges - {None}
+        self.differing, self.unforged = Evidence(), 0
+        self.drops_replies = False  # Where the template does, the run may have written the calls in a way of its own.
 
-    def text_of(ids: Sequence[int]) -> str:
-        return " ".join(backend.decode([each for each in ids if each not in edges], skip_special_tokens=False).split())
+    def add(self, row: Row, sides: Sequence[list[int]]) -> Row:
+        """Compare a row, and return it without the repairs that the run did not need.
 
-    for chat, ids in zip(chats, sides, strict=True):
+        Other rules judge its start and its end, its white space, and a chat that is not in the template's format.
+        """
+        record = _record(row)
+        chats = [each for each in sequences_of(record) if isinstance(each, Chat)]
+        if not chats or len(chats) != len(sides) or (self._markers and any(map(self._markers.isdisjoint, sides))):
+            return row
         try:
-            expected, found = text_of(encoder.example(encoder.plan(chat)).input_ids), text_of(ids)
+            rights = [self._encoder.example(self._encoder.plan(chat)).input_ids for chat in chats]
+        except DroppedReplyError:
+            names = (call["function"]["name"] for each in chats[0].messages for call in each.get("tool_calls", ()))
+            self.drops_replies |= not all(name in self._text_of(sides[0]) for name in names)
+            return row
         except (RecordError, OverflowError):
             return row
-        if found.replace(" ", "") not in expected.replace(" ", ""):
-            if not chat.repairs:
-                differing.add(row)
-                differing.drawing = differing.drawing or _drawing(expected, found)
-            return row
-    sound = [replace(chat, repairs=frozenset()) for chat in chats]
-    return row._replace(record=Preference(*sound[:2]) if isinstance(record, Preference) else sound[0]) if sound else row  # type: ignore[arg-type]
+        self.unforged += sum(map(self._controls_in, sides)) <= sum(map(self._controls_in, rights))
+        for chat, right, ids in zip(chats, rights, sides, strict=True):
+            expected, found = self._text_of(right), self._text_of(ids)
+            at = expected.replace(" ", "").find(found.replace(" ", ""))
+            if at < 0 or (at and len(ids) < self._longest):
+                if not chat.repairs:
+                    self.differing.add(row)
+                    self.differing.drawing = self.differing.drawing or _drawing(expected, found)
+                return row
+        sound = [replace(chat, repairs=frozenset()) for chat in chats]
+        return row._replace(record=Preference(*sound[:2]) if isinstance(record, Preference) else sound[0])  # type: ignore[arg-type]
+
+    def _controls_in(self, ids: Sequence[int]) -> int:
+        return sum(each in self._roles.special for each in ids)
+
+    def _text_of(self, ids: Sequence[int]) -> str:
+        kept = [each for each in ids if each not in self._edges]
+        return " ".join(self._encoder.pipeline.backend.decode(kept, skip_special_tokens=False).split())
 
 
 def _drawing(expected: str, found: str) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ...batch_keys import MEDIA_FEATURES, OTHER_ARRAYS, PER_TOKEN, TOKEN_TARGETS
+from ...batch_keys import CACHE_ARGUMENTS, MEDIA_FEATURES, OTHER_ARRAYS, PER_TOKEN, TOKEN_TARGETS
 from .masks import is_pairwise, pairwise_flags
 
 _ARRAYS = (*PER_TOKEN, *OTHER_ARRAYS, "cu_seq_lens_q")
@@ -72,6 +72,10 @@ def named_inputs(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -
     if core is not None and len(args) == 1 and is_integers(args[0]):
         names = ["input_ids"]
     return {**dict(zip(names, args)), **kwargs}  # noqa: B905 (Python 3.9)
+
+
+def cache_in(inputs: Mapping[str, Any]) -> Any:
+    return next((inputs[name] for name in CACHE_ARGUMENTS if inputs.get(name) is not None), None)
 
 
 def is_integers(tensor: Any) -> bool:

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...batch_keys import CACHE_ARGUMENTS
 from .callers import is_engine_calling, methods_on_stack, trainer_on_stack
 from .calls import (
+    cache_in,
     core_of,
     has_known_class,
     is_causal,
@@ -52,6 +54,9 @@ class Watcher:
     def call(self, module: Any, forward: Forward, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         """Run a module, and record the call if it is the outermost of a model."""
         if getattr(self._state, "is_inside", False) or self._recorder.is_finished:
+            if getattr(self._state, "decoder", None) is module and self._generating:
+                with self._recorder.reporting_failure():
+                    self._generating[0].note_step(kwargs)
             return forward(*args, **kwargs)
         with self._recorder.reporting_failure():
             watch = self._way_to_watch(module, args, kwargs)
@@ -77,7 +82,10 @@ class Watcher:
                 record.add(call.batch, "generate")
                 record.save()
         with self._inside():
-            output = generate(*args, **kwargs)
+            try:
+                output = generate(*args, **kwargs)
+            finally:
+                self._state.decoder = None
         with recorder.reporting_failure():
             recorder.generated.add(output)
         return output
@@ -98,8 +106,9 @@ class Watcher:
                 )
                 call.inputs["attention_mask"] = mask
                 call.batch.update({} if mask.all() else {"attention_mask": mask.tolist()})
-            if not self._recorder.has_optimizer and not call.inputs.get("past_key_values"):
+            if not self._recorder.has_optimizer and cache_in(call.inputs) is None:
                 self._rerun_prompts(call, record)
+            self._state.decoder = model if is_causal(model) else None
             record.save()
 
     def _on_decoding(self, ids: Any) -> None:
@@ -199,6 +208,9 @@ class Watcher:
         if not (can_train and recorder.expects_training) and call.continues(earlier):
             recorder.may_have_sampled = True
             if earlier and self._latest:
+                if earlier.lookup is None and "use" in earlier.seen and is_causal(core_of(call.model)):
+                    earlier.note_step({**earlier.inputs, **dict.fromkeys(CACHE_ARGUMENTS)})  # which is full by now
+                    earlier.note_step(call.inputs)
                 earlier.seen["is_prompt"], self._latest = True, (call, self._latest[1])
             return None
         recorder.stop_if_enough(call.model, "run", can_train=can_train)

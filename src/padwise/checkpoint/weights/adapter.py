@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from padwise.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, ModelFiles, find_files
-from padwise.checkpoint.weights.embeddings import find_embeddings, is_head, is_input, module_of
+from padwise.checkpoint.weights.embeddings import IN_A_LAYER, find_embeddings, is_head, is_input, module_of
 from padwise.checkpoint.weights.shards import stored_tables, weight_files
 from padwise.checkpoint.weights.tensors import Table, with_rows
 from padwise.errors import ModelError
@@ -69,6 +69,14 @@ class Adapter:
         targets = [] if "token_indices" in self.config else self.config.get("target_modules") or []
         names = re.findall(r"\w+", targets) if isinstance(targets, str) else targets
         return any(_is_table(name, head) for name in names)
+
+    @cached_property
+    def tables_with_lora(self) -> set[str]:
+        """Which of "embeddings" and "head" have a LoRA among the stored tensors."""
+        modules = {table.name.partition(".lora_")[0] for table in self.tables if ".lora_" in table.name}
+        outside = [each for each in modules if not IN_A_LAYER.search(each)]
+        kinds = {"embeddings": False, "head": True}
+        return {kind for kind, head in kinds.items() if any(_is_table(each, head) for each in outside)}
 
     def trains_whole(self, *, head: bool = False) -> bool:
         return any(_is_table(name, head) for name in self.config.get("modules_to_save") or [])

@@ -12,7 +12,7 @@ _HEADS = (
     *("output", "output_layer", "output_projection", "head"),
 )
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|modules_to_save(\.default)?)(?=\.)")  # PEFT's
-_IN_A_LAYER = re.compile(r"\.\d+\.")
+IN_A_LAYER = re.compile(r"\.\d+\.")
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def is_head(module: str) -> bool:
 
 
 def find_embeddings(tables: Iterable[Table]) -> Embeddings | None:
-    outside = [table for table in tables if not _IN_A_LAYER.search(table.name)]
+    outside = [table for table in tables if not IN_A_LAYER.search(table.name)]
     named = [table for table in outside if is_input(module_of(table.name)) and len(table.shape) == 2]
     if not named:
         return None

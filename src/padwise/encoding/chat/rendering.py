@@ -16,7 +16,7 @@ from padwise.encoding.chat.escaper import ControlTokenEscaper
 from padwise.encoding.chat.losses import Dropped, PieceKind, losses_in, parts_in, thoughts_in
 from padwise.encoding.chat.turns import AssistantTurn, TurnFinder
 from padwise.encoding.control import ControlTokens
-from padwise.errors import TemplateError
+from padwise.errors import DroppedReplyError, TemplateError
 from padwise.messages.message import Message, text_of
 from padwise.records.record import Chat
 
@@ -111,4 +111,4 @@ def _require_replies(messages: Sequence[Message], anchors: Mapping[Place, int]) 
             calls = len(message.get("tool_calls", ()))
             remedy = f". Use a template that supports tool calls{', and several in one turn' if calls > 1 else ''}"
             cause = f"the chat template leaves out message {place.message + 1}, the assistant's"
-            raise TemplateError(cause + remedy if calls else cause)
+            raise DroppedReplyError(cause + remedy if calls else cause)

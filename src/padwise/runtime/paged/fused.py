@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from padwise.batch_keys import CACHE_ARGUMENTS
 from padwise.errors import raise_if_out_of_memory
 from padwise.runtime.kernels.layers import SIZES, GatedMlp, Kernel, computes_the_same, is_plain, norm, packed, rows_of
 from padwise.runtime.kernels.matmul import SWIGLU
@@ -19,7 +20,6 @@ from padwise.runtime.kernels.vectors import Floats
 from padwise.runtime.paged.attention import Window, attending_in, current_cache
 from padwise.runtime.paged.kv_cache import AttentionOptions, LayerShape, shape_of
 from padwise.runtime.unpad.mixers import is_attention
-from padwise.transformers_compat import CACHE_ARGUMENTS
 
 Rotation = tuple[Floats, Floats] | None  # RoPE's cosines and sines, with a row for each token
 

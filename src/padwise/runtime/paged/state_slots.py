@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedConfig
 
+from padwise.batch_keys import CACHE_ARGUMENTS
 from padwise.errors import ModelError
 from padwise.runtime.paged.kv_cache import lazy_zeros
 from padwise.runtime.paged.step import Step
-from padwise.transformers_compat import CACHE_ARGUMENTS
 
 _Name = tuple[str, Any]  # an attribute of a cache's layer, and a key if that is a dict
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from padwise.batch_keys import TOKEN_TYPES
+from padwise.batch_keys import CACHE_ARGUMENTS, TOKEN_TYPES
 from padwise.checkpoint.checkpoint import UNPADDED
 from padwise.errors import ModelError, PadwiseError
 from padwise.runtime.unpad.boundaries import BOUNDARY_INPUTS, has, has_cache, read_boundaries
@@ -23,7 +23,6 @@ from padwise.runtime.unpad.flat_row import FlatRow
 from padwise.runtime.unpad.own_path import inputs_as_alone, padding_of, states_as_alone
 from padwise.runtime.unpad.planner import Planner, RowPlan
 from padwise.runtime.unpad.unpadding import Unpadding
-from padwise.transformers_compat import CACHE_ARGUMENTS
 
 
 @partial(torch.compiler.disable, recursive=False)

@@ -9,9 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from padwise.batch_keys import BATCH_LAYOUT
+from padwise.batch_keys import BATCH_LAYOUT, CACHE_ARGUMENTS
 from padwise.records.unpacking import lengths_between, sequence_starts
-from padwise.transformers_compat import CACHE_ARGUMENTS
 
 BOUNDARY_INPUTS = ("position_ids", "seq_idx", *BATCH_LAYOUT)
 

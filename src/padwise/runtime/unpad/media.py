@@ -7,9 +7,8 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from padwise.batch_keys import TOKEN_TYPES
+from padwise.batch_keys import CACHE_ARGUMENTS, TOKEN_TYPES
 from padwise.runtime.unpad.boundaries import BOUNDARY_INPUTS, has
-from padwise.transformers_compat import CACHE_ARGUMENTS
 
 _TEXT_INPUTS = {
     *("input_ids", "inputs_embeds", "per_layer_inputs", "attention_mask", "cache_position"),

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
+from padwise.batch_keys import CACHE_ARGUMENTS
 from padwise.checkpoint.architecture import rope_limit
 from padwise.errors import ModelError, PadwiseError
 from padwise.runtime.unpad.current import current, running
 from padwise.runtime.unpad.flat_row import FlatRow
 from padwise.runtime.unpad.ragged import RaggedMask
-from padwise.transformers_compat import CACHE_ARGUMENTS
 
 NO_INTERFACE = "its attention does not go through transformers' attention interface"
 

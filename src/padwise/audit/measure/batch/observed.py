@@ -26,6 +26,16 @@ class Generation:
     has_own_criteria: bool
 
 
+@dataclass(frozen=True)
+class Step:
+    """What one step of decoding gives the last token of each row."""
+
+    sees: Sequence[Sequence[bool]] | None = None  # each of the prompt's columns, if the mask can be read
+    is_mask_short: bool = False  # it leaves the cached tokens out
+    positions: Sequence[int] | None = None
+    has_other_positions: bool = False  # which are not one number for each token
+
+
 class Experiment(NamedTuple):
     """A call that was made again with some tokens' embeddings changed, and how far its results moved."""
 
@@ -61,6 +71,7 @@ class Observed:
     reads: Flags | None = None  # the tokens whose results go into the script's loss, or into what it pools
     reruns: Reruns | None = None
     generation: Generation | None = None
+    steps: Sequence[Step] = ()  # the first two of decoding
     cut_early: Sequence[int] = ()  # the rows whose reply the script takes from the column of their unpadded length
 
     @staticmethod
@@ -70,4 +81,5 @@ class Observed:
         for key, read in (("reads", np.array), ("reruns", Reruns.of), ("generation", lambda each: Generation(**each))):
             if key in given:
                 given[key] = read(given[key])
+        given["steps"] = [Step(**each) for each in seen.get("steps", ())]
         return Observed(**given)

@@ -25,6 +25,7 @@ class _Counts:
         self.double_bos, self.double_eos = Evidence(), Evidence()
         self.over_length = Evidence()  # counts what the cut costs: "ending" and "answer"
         self.left_out = Evidence()  # counts what the template does not render
+        self.dropped_replies = Evidence()  # the bad rows of which it leaves out a whole reply
         self.unsupervised = Evidence()
         self.ready_unknown = Evidence()
         self.prompts: dict[str, Evidence] = {}  # rows with no answer, which are a fault only among rows with one

@@ -17,7 +17,7 @@ from padwise.audit.measure.evidence import Evidence, excerpt
 from padwise.batch_keys import IGNORE_INDEX
 from padwise.encoding.record_encoder import Form, Plan, RecordEncoder
 from padwise.encoding.tokenizing.tokens import Tokens
-from padwise.errors import DataError, RecordError, TemplateTimeoutError
+from padwise.errors import DataError, DroppedReplyError, RecordError, TemplateTimeoutError
 from padwise.records.read_log import reading_of
 from padwise.records.reader import Row
 from padwise.records.record import Chat, Preference, Single, Text, named_sequences
@@ -83,6 +83,8 @@ class Scanner:
                     batch += [_Planned(row, each, self._encoder.plan(each), name) for name, each in sequences]
                 except RecordError as error:
                     seen.bad.add(row, str(error))
+                    if isinstance(error, DroppedReplyError):
+                        seen.dropped_replies.add(row, str(error))
                     self._timeouts += isinstance(error, TemplateTimeoutError)
                     if self._timeouts == _MAX_TIMEOUTS:
                         cause = f"{error}, as on {self._timeouts - 1} earlier rows"

@@ -106,14 +106,8 @@ class ChatReference:
             # The labels show where a reply starts, and so where a marker is missing from a stretch of text.
             symbols = list(_parted(symbols, spelled, trained))
             steps = self._steps(sequence, symbols, spelled)
-        if _has_edits(steps) and sequence.is_prompt:
-            as_whole_chat = self._steps(_WHOLE, symbols, spelled)
-            if not _has_edits(as_whole_chat):
-                return Verdict([Difference(Cause.NO_GENERATION_PROMPT, len(ids) - 1)], is_chat=True)
-            atoms, cut_short = tuple(each.atom for each in symbols), replace(_WHOLE, may_be_cut=True)
-            is_opened = any(atoms[-len(each) :] == each for each in self._openings)
-            if not is_opened and not _has_edits(self._steps(cut_short, symbols, spelled)):
-                return Verdict([Difference(Cause.CUT_PROMPT, len(ids) - 1)], is_chat=True, is_cut=True)
+        if _has_edits(steps) and sequence.is_prompt and (why := self._why_not_ready(sequence, symbols, spelled)):
+            return Verdict([why], is_chat=True, is_cut=why.cause is Cause.CUT_PROMPT)
         if again := self._extra_turns.find(steps, symbols, spelled):
             return Verdict([again], is_chat=True, has_ending=True)
         is_cut = any(step.move in (Move.CUT_START, Move.CUT_END) for step in steps)
@@ -158,6 +152,19 @@ class ChatReference:
             return Difference(Cause.OTHER_FORMAT, spelled.token_at(listed.start("key")), (listed["key"],))
         if ":" in spelled.text and (headed := _HEADED.search(spelled.text[:20_000])):
             return Difference(Cause.OTHER_FORMAT, spelled.token_at(headed.start("answer")), (headed["answer"],))
+        return None
+
+    def _why_not_ready(self, prompt: FoundSequence, symbols: Sequence[Symbol], spelled: Spelled) -> Difference | None:
+        """Name the fault of a prompt that is right but for its end."""
+        last, atoms = len(prompt.ids) - 1, tuple(each.atom for each in symbols)
+        if not _has_edits(self._steps(_WHOLE, symbols, spelled)):
+            return Difference(Cause.NO_GENERATION_PROMPT, last)
+        is_ended = atoms[-1] in self._roles.ends and len(atoms) > 1
+        if is_ended and not _has_edits(self._steps(prompt, symbols[:-1], spelled)):
+            return Difference(Cause.ENDED_PROMPT, last, (_as_text(spelled.pieces[-1]),))
+        is_opened = any(atoms[-len(each) :] == each for each in self._openings)
+        if not is_opened and not _has_edits(self._steps(replace(_WHOLE, may_be_cut=True), symbols, spelled)):
+            return Difference(Cause.CUT_PROMPT, last)
         return None
 
     def _is_chat(self, symbols: Sequence[Symbol]) -> bool:

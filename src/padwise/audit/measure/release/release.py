@@ -55,6 +55,16 @@ class Release:
         return self.base.adapter is not None and self.model.adapter is None
 
     @property
+    def is_merged_into_tied(self) -> bool:
+        """Whether a LoRA on only one of the embeddings and the head went into the one matrix that they share."""
+        adapter, sides = self.base.adapter, (self.model, self.base)
+        if adapter is None or not self.is_merge or len(adapter.tables_with_lora) != 1 or self.is_conversion:
+            return False
+        is_tied = all(each.input_rows is not None and each.head_rows is None for each in sides)
+        is_own = not adapter.config.get("ensure_weight_tying") and self.base_spec.architecture.generates
+        return is_tied and is_own and not self.has_same_tensors
+
+    @property
     def has_same_tensors(self) -> bool:
         """Whether the weights were compared, and none differs."""
         return not isinstance(self.weights, str) and self.weights.matrices > 0 and not self.weights.tensors

@@ -10,7 +10,17 @@ import torch
 from torch import Tensor
 
 from ....batch_keys import LOSS_MASKS, TOKEN_LABELS
-from ..calls import core_of, has_labels, is_causal, is_transformers_model, named_inputs, plain_batch, tensors_in
+from ..calls import (
+    cache_in,
+    core_of,
+    has_labels,
+    is_causal,
+    is_transformers_model,
+    named_inputs,
+    plain_batch,
+    tensors_in,
+)
+from ..generated import decoding_step
 from .gradients import NOT_ON_TOKENS, loss_from_hidden_states, loss_from_logits, objective_of, tokens_read
 from .lookups import Lookup, WatchingLookups, are_logits, ids_behind, joined
 from .reruns import Rerun
@@ -82,13 +92,20 @@ class Call:
 
     def continues(self, earlier: Call | None) -> bool:
         """Say whether this is a later step of a loop that generates, which adds one token to an earlier call."""
-        cache: Any = self.inputs.get("past_key_values")
+        cache = cache_in(self.inputs)
         if cache.get_seq_length() if hasattr(cache, "get_seq_length") else cache:
             return True
         if earlier is None or earlier.model is not self.model or len(earlier.ids) != len(self.ids):
             return False
         kept = self.ids.shape[-1] - 1
         return not kept or self.ids[..., :kept].tolist() == earlier.ids[..., -kept:].tolist()
+
+    def note_step(self, inputs: Mapping[str, Any]) -> None:
+        """Note a step of decoding from these prompts, if it is one of the first two."""
+        steps = self.seen.setdefault("steps", [])
+        step = decoding_step(inputs, *self.ids.shape) if self.ids.ndim == 2 and len(steps) < 2 else None
+        if step is not None and step.pop("is_first") == (not steps):
+            steps.append(step)
 
     def again(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Rerun:
         looked_up = self.lookup.ids if self.lookup else None

@@ -15,14 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ....batch_keys import TOKEN_LAYOUT
-from ..calls import core_of, has_known_class, is_causal, tensors_in
+from ....batch_keys import CACHE_ARGUMENTS, TOKEN_LAYOUT
+from ..calls import core_of, execution_of, has_known_class, is_causal, tensors_in
 from .lookups import Lookup, WatchingLookups, joined
 
 Change = Callable[[Tensor], Tensor]
 
 _FEATURES = 256  # of each result, which are enough to see it move
-_CACHES = ("past_key_values", "cache_params", "cache_position")
+_CACHES = (*CACHE_ARGUMENTS, "cache_position")
 
 
 class _Reached(BaseException):
@@ -103,7 +103,12 @@ class Rerun:
         self._looked_up, self._is_time_first = looked_up, is_time_first
 
     def measure(self, changes: Mapping[str, Tensor]) -> dict[str, Any]:
-        """Give the distance that each result moves under each change, or why that cannot be measured."""
+        """Give the distance that each result moves under each change, or why that cannot be measured.
+
+        A model under `padwise.unpad` is not run, since that has tested it against running alone.
+        """
+        if execution_of(self._model).get("is_unpadded"):  # More calls would also count among its savings.
+            return {"experiments": [], "noise": 0.0, "epsilon": self._epsilon()}
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             tried = dict(changes)  # The ranks of a sharded model must all call it as often.
         else:

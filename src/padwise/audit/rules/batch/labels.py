@@ -157,7 +157,9 @@ def _decoder_inputs(subject: Subject, labels: NDArray[np.int64]) -> Iterator[Pro
         found[:, 0] = trained[:, 0] & (given[:, 0] != start.id) & ~is_wrapped
         if found.any():
             message = f"The decoder is not started from {start.token}, as generate() will start it."
-            yield Problem(message, remedy, Places(found, "decoder_input_ids"), "warning")
+            is_text = not among(given[found[:, 0], 0], subject.batch.roles.special).all()
+            message += " It is given the answer's first token, which is then never trained." if is_text else ""
+            yield Problem(message, remedy, Places(found, "decoder_input_ids"), None if is_text else "warning")
 
 
 @rule("labels-overwritten", Stage.BATCH, "warning")

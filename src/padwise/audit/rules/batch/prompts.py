@@ -142,6 +142,38 @@ def generation_depends_on_pads(subject: Subject) -> Iterator[Problem]:
         )
 
 
+@rule("decoding-step-differs", Stage.BATCH, "error")
+def decoding_step_differs(subject: Subject) -> Iterator[Problem]:
+    """The second step of decoding does not carry on from the first: it loses the mask, or its positions jump.
+
+    The first new token is right, and a padded row goes wrong after it. The cause is a loop that is written by hand, or
+    a patch of `generate`, that passes the cache on without the mask or the positions.
+    """
+    batch = subject.batch
+    if len(batch.observed.steps) < 2:
+        return
+    first, second = batch.observed.steps
+    remedy = "At each step, pass the prompts' mask with a 1 for each new token."
+    if second.is_mask_short:
+        message = "After the first step of decoding, the attention mask is shorter than the cache and the new token."
+        yield Problem(message, remedy, _at_prompt_ends(subject))
+    elif second.sees is not None and (found := np.array(second.sees) & ~batch.attended).any():
+        message = "After the first step of decoding, the attention mask no longer hides the pads, so they are read."
+        yield Problem(message, remedy, Places(found, "attention_mask"))
+    architecture, width = subject.spec.architecture, batch.ids.shape[1]
+    # Given no positions, a model counts the columns, unless it works its positions out from the mask.
+    is_known = architecture.counts_columns or not architecture.has_absolute_positions
+    is_known = (is_known or None not in (first.positions, second.positions)) and architecture.takes_positions
+    if is_known and not first.has_other_positions and not second.has_other_positions:
+        steps = np.array(second.positions or width) - np.array(first.positions or width - 1)
+        if (found := batch.lasts & np.reshape(steps != 1, (-1, 1)) & ~batch.pads[:, -1:]).any():
+            yield Problem(
+                "The first new token's position does not follow that of its prompt's last token.",
+                "At each step, pass position_ids that count each row's real tokens.",
+                Places(found, "input_ids"),
+            )
+
+
 @rule("answer-has-no-room", Stage.BATCH, "warning")
 def answer_has_no_room(subject: Subject) -> Iterator[Problem]:
     """`generate` was given no length, or one that runs past the model's positions.

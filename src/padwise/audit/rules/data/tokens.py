@@ -99,6 +99,14 @@ def text_dropped(subject: Subject) -> Iterator[Problem]:
             scan.left_out,
             "error" if scan.left_out.counts[PieceKind.CALL.value] and not subject.has(Needs.DATA_AT_REST) else None,
         )
+    if scan.dropped_replies and not subject.has(Needs.DATA_AT_REST) and subject.training.sources.drops_replies:
+        yield Problem(
+            f"The chat template leaves out an assistant's message in {count(scan.dropped_replies.rows, 'row')}, as it "
+            "does with tool calls that it does not support. The run trains an empty reply in its place, or none.",
+            "Use a template that renders these messages, or write the calls into their text.",
+            scan.dropped_replies,
+            "error",
+        )
     if replies := unmended_rows(subject, Repair.EMPTY_TOOL_CALLS):
         yield Problem(
             f"A reply has an empty list of tool_calls in {count(replies.rows, 'row')}. The chat template takes that "
@@ -135,7 +143,8 @@ def control_text_in_data(subject: Subject) -> Iterator[Problem]:
             found,
             "error",
         )
-    if found := subject.scan.control_text:
+    is_kept_as_text = not subject.has(Needs.DATA_AT_REST) and subject.training.sources.keeps_text
+    if (found := subject.scan.control_text) and not is_kept_as_text:
         tokens = listed(token for token, _ in found.counts.most_common())
         yield Problem(
             f"Content spells {tokens} in {count(found.rows, 'row')}. "

@@ -60,10 +60,13 @@ def rows_damaged(subject: Subject) -> Iterator[Problem]:
     base = release.base
     if base.input_rows is None:
         raise Skip("the base has no weights that can be read")
-    yield from _damage(subject, "input", base.input_rows, model.input_rows, untrained_tokens)
-    if base.head_rows and model.head_rows:
+    # The base's rows are read without their LoRA, which `merge-differs` judges.
+    with_lora = base.adapter.tables_with_lora if base.adapter and release.is_merge else set()
+    if "embeddings" not in with_lora and not release.is_merged_into_tied:
+        yield from _damage(subject, "input", base.input_rows, model.input_rows, untrained_tokens)
+    if base.head_rows and model.head_rows and "head" not in with_lora:
         yield from _damage(subject, "output", base.head_rows, model.head_rows, untrained_outputs)
-    elif base.head_rows and subject.spec.architecture.generates and _has_lost_head(release):
+    elif base.head_rows and not model.head_rows and subject.spec.architecture.generates and _has_lost_head(release):
         yield Problem(
             f"The base has an output head of its own, {base.head_rows.name}, and this model has none but its input "
             "embeddings. Its predictions are noise.",
@@ -310,8 +313,17 @@ def merge_differs(subject: Subject) -> Iterator[Problem]:
     The merge used the wrong base or the wrong scale, or lost the rows that the adapter trained. padwise allows for the
     rounding that a correct merge leaves, in the precision that the model is stored in. It is a warning if the
     difference is under a quarter of the adapter's whole effect, as when a QLoRA is merged into weights that it was not
-    trained on. Without `--run`, the rule finds only a merge that left all the base's tensors unchanged.
+    trained on. Without `--run`, the rule finds two faults: a merge that left all the base's tensors unchanged, and a
+    LoRA on the head or on the embeddings that was merged while the two were tied.
     """
+    if (adapter := subject.release.base.adapter) and subject.release.is_merged_into_tied:
+        yield Problem(
+            f"The adapter has a LoRA on the {listed(adapter.tables_with_lora)} alone, and this model's embeddings and "
+            "head are still tied. The merge has changed both, so the model is not the one that was trained.",
+            "Before you merge, give the head a copy of its matrix, and set config.tie_word_embeddings to False.",
+            [Location(CONFIG, "tie_word_embeddings")],
+        )
+        return
     if isinstance(subject.run.merge, str) and _is_unmerged(subject.release):
         yield Problem("Every tensor is that of the adapter's base, so the adapter was not merged.", _MERGE_AGAIN)
         return

@@ -1,0 +1,107 @@
+"""`padwise dry-run` on scripts that only generate, score or embed."""
+
+import re
+
+import pytest
+from dry_runs import LOAD, needs_linux, serious
+
+pytestmark = [needs_linux, pytest.mark.slow]
+
+GENERATE = """
+def answer(side="left", opened=True, ending="", **settings):
+    prompts = [each[:1] for each in chats[:2]]
+    texts = tokenizer.apply_chat_template(prompts, tokenize=False, add_generation_prompt=opened)
+    batch = tokenizer([text + ending for text in texts], padding=True, padding_side=side, return_tensors="pt")
+    return batch, model.generate(**batch, **{"max_new_tokens": 3} | settings)
+"""
+FAULTS = [
+    ("answer(side='right')", "right-pad-generation"),
+    ("answer(opened=False)", "prompt-not-ready"),
+    ("answer(ending='</s>')", "prompt-not-ready"),
+    ("answer(eos_token_id=tokenizer.eos_token_id)", "wrong-stop-ids"),
+    ("answer(suppress_tokens=[302, 304])", "wrong-stop-ids"),
+    ("answer(max_new_tokens=None)", "answer-has-no-room"),
+    ("answer(max_new_tokens=None, max_length=40)", "generation-depends-on-pads"),
+    ("answer(pad_token_id=0)", "generation-depends-on-pads"),
+    ("batch, out = answer(); tokenizer.decode(out[0, batch.attention_mask[0].sum() :])", "generation-depends-on-pads"),
+]
+
+
+def serious_by_batch(report):
+    """The calls of `generate` are numbered before the other calls."""
+    return {
+        (int(re.search(r"of batch (\d+)", place["excerpt"])[1]), finding["rule"])
+        for finding in report["findings"]
+        for place in finding["locations"]
+        if finding["severity"] != "note"
+    }
+
+
+def test_each_call_of_generate_is_checked_with_the_settings_that_it_got(dry_run):
+    right = "batch, out = answer(); tokenizer.batch_decode(out[:, batch.input_ids.shape[1] :])"
+    script = LOAD + GENERATE + "\n".join([*(call for call, _ in FAULTS), right])
+    status, report, _ = dry_run(script, "--batches=10")
+    assert (status, serious_by_batch(report)) == (1, {(number, rule) for number, (_, rule) in enumerate(FAULTS, 1)})
+
+
+def test_a_script_that_only_generates_is_stopped_after_its_first_calls(dry_run):
+    status, report, _ = dry_run(LOAD + GENERATE + "while True: answer()")
+    assert (status, serious(report), report["compared"]["uses"]) == (0, [], {"generation": 4})
+    assert "no sign of training" in report["held_back"]["running"][0]
+
+
+@pytest.mark.parametrize(
+    ("result", "found"),
+    [
+        ("model.model(**batch).last_hidden_state.mean(1)", ["pad-pooled"]),
+        ("(model.model(**batch).last_hidden_state * real[..., None]).sum(1) / real.sum(1, keepdim=True)", []),
+        ("scores(batch).sum(1)", ["pad-trained"]),
+        ("(scores(batch) * real[:, 1:]).sum(1)", []),
+    ],
+    ids=["mean-over-pads", "mean", "pads-scored", "scores"],
+)
+def test_what_a_script_pools_or_scores_is_followed(dry_run, result, found):
+    script = f"""
+def scores(batch):
+    return model(**batch).logits[:, :-1].log_softmax(2).gather(2, batch.input_ids[:, 1:, None])[..., 0]
+
+batch = tokenizer.pad(rows[:3], return_tensors="pt")
+real = batch.attention_mask
+with torch.inference_mode():
+    print(({result}).numpy())
+"""
+    _, report, _ = dry_run(LOAD + script)
+    assert serious(report) == found
+
+
+def test_each_step_of_decoding_must_carry_on_from_the_first(dry_run):
+    script = """
+def decode(mask_of=lambda mask: mask, positions_of=lambda mask: mask.sum(1, keepdim=True) - 1):
+    prompts = [each[:1] for each in chats[:2]]
+    tokenizer.padding_side = "left"
+    batch = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, padding=True, return_tensors="pt")
+    mask = batch.attention_mask
+    out = model(**batch, position_ids=(mask.cumsum(1) - 1).clamp(min=0))
+    for _ in range(3):
+        mask, ids = torch.nn.functional.pad(mask, (0, 1), value=1), out.logits[:, -1:].argmax(2)
+        out = model(ids, mask_of(mask), positions_of(mask), out.past_key_values)
+
+with torch.no_grad():
+    decode(lambda mask: None)
+    decode(lambda mask: mask[:, -1:])
+    decode(positions_of=lambda mask: None)
+    decode()
+answer(num_beams=2)
+usual = model.prepare_inputs_for_generation
+forget = lambda given: given | {"attention_mask": None} if given["input_ids"].shape[1] == 1 else given
+model.prepare_inputs_for_generation = functools.wraps(usual)(lambda *args, **kwargs: forget(usual(*args, **kwargs)))
+answer()
+"""
+    _, report, _ = dry_run("import functools" + LOAD + GENERATE + script, "--batches=8")
+    assert serious_by_batch(report) == {(number, "decoding-step-differs") for number in (2, 3, 4, 5)}
+
+
+def test_a_reward_models_tokenizer_is_not_taken_for_the_policys(dry_run):
+    other = 'other = hf.AutoTokenizer.from_pretrained("model"); other.add_tokens([f"<{n}>" for n in range(99)])\n'
+    status, report, _ = dry_run(LOAD + other + GENERATE + "answer()")
+    assert (status, serious(report)) == (0, [])

@@ -1,0 +1,133 @@
+"""A run's ids, held against its data set's rows, and its model's results against what they may depend on."""
+
+import json
+
+import pytest
+import torch
+import transformers as hf
+from tiny import EOS, PAD, chat, edit, save_weights
+from trainers import CHATS, make_trainer
+
+from padwise import BatchError, CheckCallback, SafeTokenizer, check_batch, check_trainer
+
+pytestmark = pytest.mark.thorough
+
+
+@pytest.fixture
+def trainer_of(folder, tmp_path):
+    save_weights(folder)
+
+    def make(kind, data, given=None, **settings):
+        model, tokenizer = hf.AutoModelForCausalLM.from_pretrained(folder), hf.AutoTokenizer.from_pretrained(folder)
+        return make_trainer(kind, model, tokenizer, tmp_path / "out", data, given, **settings)
+
+    return make
+
+
+@pytest.fixture
+def ids_of(folder):
+    tokenizer = hf.AutoTokenizer.from_pretrained(folder)
+    return lambda messages: tokenizer.apply_chat_template(messages)["input_ids"]
+
+
+def serious(report):
+    return {finding.rule: finding for finding in report.findings if finding.severity != "note"}
+
+
+def test_a_few_faulty_rows_are_found_beyond_the_first_batches(trainer_of, ids_of):
+    ids = [ids_of(chat(f"Count to {n}.", "No." * (1 + n % 5))) for n in range(300)]
+    faulty = range(31, 300, 30)
+    labels = [[*row[:-2], -100, -100] if n in faulty else row for n, row in enumerate(ids)]
+    report = check_trainer(trainer_of("Trainer", {"input_ids": ids, "labels": labels}), batches=1)
+    assert list(serious(report)) == ["eos-not-trained"]
+    assert [place.row - 1 for place in serious(report)["eos-not-trained"].locations] == list(faulty)
+    assert (report.compared.data_set_rows, report.compared.data_set_size) == (300, 300)
+
+
+@pytest.mark.parametrize("is_dropped", [False, True])
+def test_ids_must_hold_what_their_row_holds(trainer_of, ids_of, is_dropped):
+    chats = [[{"role": "system", "content": "Be brief."}, *each] for each in CHATS]
+    ids = [ids_of(each[is_dropped:]) for each in chats]
+    found = serious(check_trainer(trainer_of("Trainer", {"messages": chats, "input_ids": ids, "labels": ids})))
+    assert list(found) == ["differs-from-row"] * is_dropped
+    assert not is_dropped or "system Be brief." in found["differs-from-row"].drawing[0]
+
+
+@pytest.mark.parametrize("is_safe", [True, False])
+def test_a_control_token_in_a_message_counts_only_if_the_run_forged_it(trainer_of, folder, ids_of, is_safe):
+    chats = [chat("What does <|im_start|> do?", "It opens a turn."), *CHATS]
+    ids = [SafeTokenizer(folder).encode_chat(each).input_ids if is_safe else ids_of(each) for each in chats]
+    report = check_trainer(trainer_of("Trainer", {"messages": chats, "input_ids": ids, "labels": ids}))
+    assert ("control-text-in-data" in serious(report)) != is_safe
+
+
+CALL = "{{ m.tool_calls[0].function.name }}({{ m.tool_calls[0].function.arguments | tojson }})"
+
+
+def with_call(arguments):
+    call = {"type": "function", "function": {"name": "weather", "arguments": arguments}}
+    return [
+        {"role": "user", "content": "Is it wet in Oslo?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("calls", "arguments", "found"),
+    [
+        (
+            CALL,
+            {"city": "Oslo"},
+            [],
+        ),
+        (
+            CALL,
+            json.dumps({"city": "Oslo"}),
+            ["tool-call-garbled"],
+        ),
+        ("", {"city": "Oslo"}, ["text-dropped"]),
+    ],
+    ids=["right", "encoded-twice", "dropped"],
+)
+def test_the_rules_on_data_apply_to_a_trainers_rows(trainer_of, folder, calls, arguments, found):
+    template = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
+    template = template.replace("{{ m.content }}", "{{ m.content }}{% if m.tool_calls %}" + calls + "{% endif %}")
+    edit(folder / "tokenizer_config.json", chat_template=template)
+    report = check_trainer(trainer_of("SFT", {"messages": [with_call(arguments)] * 4}))
+    assert [finding.rule for finding in report.findings if finding.severity == "error"] == found
+
+
+@pytest.mark.parametrize(
+    ("prompt", "completion", "found"),
+    [("Who asks? Then ", "the user.", ["prompt-merges-with-answer"]), ("Who asks? Then", " the user.", [])],
+)
+def test_a_prompts_last_space_must_not_merge_with_its_answer(trainer_of, prompt, completion, found):
+    data = {"prompt": [prompt] * 4, "completion": [completion] * 4}
+    assert [rule for rule in serious(check_trainer(trainer_of("SFT", data))) if rule != "wrong-format"] == found
+
+
+def test_a_run_that_trains_no_token_is_no_pass(trainer_of, ids_of):
+    ids = [ids_of(each) for each in CHATS]
+    report = check_trainer(trainer_of("Trainer", {"input_ids": ids, "labels": [[-100] * len(row) for row in ids]}))
+    assert not report.ok
+
+
+def sees_ahead(model):
+    """Let each token's attention output take in the next token's, as a faulty patch of the attention might."""
+    attention = model.model.layers[0].self_attn
+    attention.o_proj.register_forward_hook(lambda _, __, output: output + output.roll(-1, 1))
+    return model
+
+
+def test_each_check_finds_a_model_that_sees_ahead(trainer_of):
+    trainer = trainer_of("Trainer", None, {"callbacks": [CheckCallback()]})
+    batch = {"input_ids": torch.tensor([[7, 8, 9, 10, 11, 12, EOS], [7, 8, 9, EOS, PAD, PAD, PAD]])}
+    batch |= {
+        "attention_mask": batch["input_ids"] != PAD,
+        "labels": batch["input_ids"].where(batch["input_ids"] != PAD, -100),
+    }
+    assert "target-visible" not in serious(check_batch(batch, trainer.model, run=True))
+    assert "target-visible" in serious(check_batch(batch, sees_ahead(trainer.model), run=True))
+    assert list(serious(check_trainer(trainer))) == ["target-visible"]
+    with pytest.raises(BatchError, match="target-visible"):
+        trainer.train()
