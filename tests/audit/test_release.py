@@ -23,8 +23,8 @@ from hub_models import MINILM, SMOL, SMOL_BASE
 from huggingface_hub import hf_hub_download
 from remedies import follow
 from safetensors.torch import load_file, save_file
-from tiny import BOS, CHATML, END, EOS, SPECIALS, byte_level, edit, save_weights
-from tokenizers import AddedToken, normalizers, processors
+from tiny import BOS, CHATML, END, EOS, SPECIALS, byte_level, edit, edit_tokenizer, save_weights
+from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 
 from padwise import add_tokens, check, fix
 from padwise.audit.rules.registry import RULES
@@ -277,6 +277,20 @@ def test_a_merge_keeps_the_template_that_its_adapter_was_trained_with(folder, ad
     (finding,) = check(folder, against=adapter, base=folder, weights=False).findings
     assert (finding.rule, finding.severity) == ("template-lost", "error")
     assert check(follow(finding, folder), against=adapter, base=folder, weights=False).findings == []
+
+
+@pytest.mark.parametrize(
+    ("step", "value", "cause"),
+    [
+        ("normalizer", normalizers.Lowercase(), "This tokenizer lowercases"),
+        ("normalizer", normalizers.NFKD(), "normalisers differ"),
+        ("pre_tokenizer", pre_tokenizers.ByteLevel(add_prefix_space=True), "pre-tokenizers split"),
+    ],
+)
+def test_other_ids_are_traced_to_the_step_that_changed(folder, step, value, cause):
+    edit_tokenizer(copy := shutil.copytree(folder, folder.with_name("copy")), lambda each: setattr(each, step, value))
+    messages = {each.rule: each.message for each in check(copy, against=folder).findings}
+    assert cause in messages["text-ids-differ"]
 
 
 def test_an_adapter_without_its_base_is_still_compared_with(folder, adapter):

@@ -115,6 +115,20 @@ def test_a_classifier_must_not_depend_on_pads_or_on_other_rows(dry_run, batch_fi
 
 
 @pytest.mark.slow
+def test_a_pair_that_was_cut_to_the_same_ids_is_found_by_its_gradients(dry_run):
+    start = CLASSIFIER.format(batch_first=True, mask="ids == 300", pooled=MEAN).partition("for start")[0]
+    loop = """
+for prompt in ([7, 8], [7, 8, 9, 10, 11, 12]):
+    chosen, rejected = (model(torch.tensor([[*prompt, answer, 302][:6]]))[:, 0] for answer in (20, 21))
+    F.softplus(rejected - chosen).sum().backward()
+    optimizer.step()
+"""
+    _, report, _ = dry_run(TORCH + TOKENIZERS + start + loop)
+    assert serious(report) == ["chosen-equals-rejected"]
+    assert [each["excerpt"] for each in report["findings"][0]["locations"]] == ["input_ids[0] of batch 4"]
+
+
+@pytest.mark.slow
 def test_a_lightning_module_needs_no_forward(dry_run):
     script = """
 import lightning

@@ -15,6 +15,8 @@ from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.reading import read_available
 from padwise.errors import PadwiseError
 
+_CANCELLED = 0.25  # of a gradient's size, which dropout may leave of two that are opposed
+
 
 @dataclass(frozen=True)
 class TrainerSettings:
@@ -51,6 +53,20 @@ class Training:
     @property
     def trained(self) -> list[ParsedBatch]:
         return [batch for batch in self.batches if batch.is_trained]
+
+    @property
+    def opposed_rows(self) -> list[tuple[int, int]]:
+        """The batch and the row of each sequence whose gradient cancels that of an earlier one with the same ids."""
+        earlier: dict[bytes, list[NDArray[np.float64]]] = {}
+        found = []
+        for number, batch in enumerate(self.batches):
+            is_known = batch.is_trained and not batch.is_sampled and len(batch.observed.pulls) == len(batch.ids)
+            for row, pull in enumerate(np.array(batch.observed.pulls) if is_known else ()):
+                same = earlier.setdefault(batch.ids[row, ~batch.pads[row]].tobytes(), [])
+                if any(np.linalg.norm(pull + each) < _CANCELLED * np.linalg.norm(pull) for each in same):
+                    found.append((number, row))
+                same.append(pull)
+        return found
 
     @cached_property
     def origin(self) -> Checkpoint | None:

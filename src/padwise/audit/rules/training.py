@@ -74,13 +74,21 @@ def over_length(subject: Subject) -> Iterator[Problem]:
 def chosen_equals_rejected(subject: Subject) -> Iterator[Problem]:
     """The two sides of a preference pair have the same tokens, once the trainer has tokenized and cut them.
 
-    Such a pair has no gradient. Either the template or the cut has removed the part in which the sides differ.
+    Such a pair has no gradient. Either the template or the cut has removed the part in which the sides differ. In a
+    loop of your own, a dry run finds such a pair by its gradients, which cancel.
     """
     if rows := subject.training.settings.same_sides:
         yield Problem(
             f"Chosen and rejected are the same tokens in {count(len(rows), 'row')}. They teach nothing.",
             "Raise max_length, or remove these rows. `padwise check MODEL DATA` shows why they are the same.",
             _in_dataset(rows),
+        )
+    elif opposed := subject.training.opposed_rows:
+        yield Problem(
+            f"The loss pulls identical ids in opposite directions, in {count(len(opposed), 'pair')} of rows. They teach "
+            "nothing. That happens to a chosen and a rejected answer when truncation has cut both off.",
+            "Raise the length limit, cut the prompt in place of the answers, or remove these pairs.",
+            [Location(None, "input_ids", row + 1, None, f"input_ids[{row}] of batch {at + 1}") for at, row in opposed],
         )
 
 

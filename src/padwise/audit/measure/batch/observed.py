@@ -69,6 +69,7 @@ class Observed:
     has_gradient: bool = True
     has_other_ids: bool = False  # the model looks up a second array of tokens, which is not in the batch
     reads: Flags | None = None  # the tokens whose results go into the script's loss, or into what it pools
+    pulls: Sequence[Sequence[float]] = ()  # for each row, a sketch of the gradient of its result
     reruns: Reruns | None = None
     generation: Generation | None = None
     steps: Sequence[Step] = ()  # the first two of decoding

@@ -21,7 +21,14 @@ from ..calls import (
     tensors_in,
 )
 from ..generated import decoding_step
-from .gradients import NOT_ON_TOKENS, loss_from_hidden_states, loss_from_logits, objective_of, tokens_read
+from .gradients import (
+    NOT_ON_TOKENS,
+    loss_from_hidden_states,
+    loss_from_logits,
+    objective_of,
+    pulls_on_rows,
+    tokens_read,
+)
 from .lookups import Lookup, WatchingLookups, are_logits, ids_behind, joined
 from .reruns import Rerun
 
@@ -170,6 +177,8 @@ class Call:
             for key in LOSS_MASKS:
                 self.batch.pop(key, None)
         self.batch.update(found)
+        if gradient.shape[:1] == self.ids.shape[:1]:
+            self.seen["pulls"] = pulls_on_rows(gradient)
         if self.is_per_token(gradient) and not getattr(getattr(language_model, "config", 0), "is_encoder_decoder", 0):
             self.seen["reads"] = tokens_read(gradient, self.ids)
 

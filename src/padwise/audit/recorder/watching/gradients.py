@@ -13,6 +13,7 @@ NOT_ON_TOKENS = {"predicts_tokens": False}
 
 _SMOOTHED = 0.002  # of the target's gradient: the most that label smoothing gives another token
 _MOSTLY = 0.9
+_DIRECTIONS = 4
 _AT_ONCE = 256  # positions, each with a number for the whole vocabulary
 _ALIGNED, _AS_GOOD = 0.95, 0.02  # a cosine, and a difference between two
 _ROUNDING = 0.05  # of a row's squared length: a distance that 16 bits cannot measure
@@ -49,6 +50,14 @@ def tokens_read(gradient: Any, ids: Any) -> list[list[bool]]:
     read = torch.zeros_like(ids, dtype=torch.bool)
     read[:, ids.shape[1] - gradient.shape[1] :] = (gradient != 0).any(2)
     rows: list[list[bool]] = read.tolist()
+    return rows
+
+
+def pulls_on_rows(gradient: Any) -> list[list[float]]:
+    """Give a few numbers for the direction in which the loss pulls each row's result, wherever its pads stand."""
+    summed = gradient.sum(1, dtype=torch.float32) if gradient.ndim == 3 else gradient.reshape(len(gradient), -1).float()
+    directions = torch.randn(summed.shape[1], _DIRECTIONS, generator=torch.Generator().manual_seed(0))
+    rows: list[list[float]] = (summed.cpu() @ directions).tolist()
     return rows
 
 

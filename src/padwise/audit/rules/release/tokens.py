@@ -175,7 +175,8 @@ def text_ids_differ(subject: Subject) -> Iterator[Problem]:
         )
     elif of_texts:
         extent = f"{len(of_texts):,} of {count(texts.texts, 'text')} get other ids."
-        yield _other_tokenizer(release, f"{extent} {_first_difference(release, of_texts)} {effect}")
+        cause = "" if release.is_conversion else _step_that_differs(release, of_texts)
+        yield _other_tokenizer(release, f"{extent} {_first_difference(release, of_texts)} {cause}{effect}")
     elif of_tokens:
         extent = f"The text of {count(len(of_tokens), 'token')} gets other ids."
         message = f"{extent} {_first_difference(release, of_tokens)} {effect}"
@@ -201,6 +202,21 @@ def _first_difference(release: Release, found: Sequence[Retokenized]) -> str:
     )
     place = len(release.base.require_backend().decode(before[:first], skip_special_tokens=False))
     return f"In {excerpt(text, place)!r}, the base has {old} where this has {new}."
+
+
+def _step_that_differs(release: Release, found: Sequence[Retokenized]) -> str:
+    """Name the first step of tokenizing at which the two part, as a sentence with a space after it."""
+    text = min((each.text for each in found), key=len)
+    backends = [each.require_backend() for each in (release.base, release.model)]
+    before, after = (each.normalizer.normalize_str(text) if each.normalizer else text for each in backends)
+    if before != after and (after == before.lower() or before == after.lower()):
+        which, other = ("This tokenizer", "the base's") if after == before.lower() else ("The base's tokenizer", "this")
+        return f"{which} lowercases its text, and {other} does not: compare their do_lower_case. "
+    if before != after:
+        return "Their normalisers differ. "
+    pieces = [each.pre_tokenizer and each.pre_tokenizer.pre_tokenize_str(before) for each in backends]
+    words = [[word for word, _ in each] if each else [before] for each in pieces]
+    return "Their pre-tokenizers split it differently. " if words[0] != words[1] else ""
 
 
 @rule("decoding-differs", Stage.RELEASE, "error", "warning")
