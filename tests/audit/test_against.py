@@ -217,6 +217,13 @@ def test_a_lora_on_one_of_two_tied_tables_is_merged_into_that_one_alone(folder, 
 
 
 @pytest.mark.slow
+def test_an_adapter_that_does_not_load_is_reported_under_run_too(lora):
+    stored = load_file(path := lora / "adapter_model.safetensors")
+    save_file({f"_orig_mod.{name}": each for name, each in stored.items()}, path)
+    assert ("adapter-does-not-fit", "error") in verdicts(check(lora, run=True))
+
+
+@pytest.mark.slow
 def test_an_adapter_keeps_its_tensors_and_its_scale(base, lora):
     copy, stored = shutil.copytree(lora, base.with_name("copy")), load_file(lora / "adapter_model.safetensors")
     assert verdicts(check(copy, against=lora)) == []

@@ -1,11 +1,13 @@
 """A run's ids, held against its data set's rows, and its model's results against what they may depend on."""
 
+import copy
 import json
 
 import pytest
 import torch
 import transformers as hf
-from tiny import EOS, PAD, chat, edit, save_weights
+from tiny import CHATML, EOS, PAD, chat, edit, random_model, save_weights
+from tokenizers import Tokenizer
 from trainers import CHATS, make_trainer
 
 from padwise import BatchError, CheckCallback, SafeTokenizer, check_batch, check_trainer
@@ -64,6 +66,11 @@ def test_a_control_token_in_a_message_counts_only_if_the_run_forged_it(trainer_o
 CALL = "{{ m.tool_calls[0].function.name }}({{ m.tool_calls[0].function.arguments | tojson }})"
 
 
+def write_calls(folder, calls):
+    template = CHATML.replace("{{ m.content }}", "{{ m.content }}{% if m.tool_calls %}" + calls + "{% endif %}")
+    edit(folder / "tokenizer_config.json", chat_template=template)
+
+
 def with_call(arguments):
     call = {"type": "function", "function": {"name": "weather", "arguments": arguments}}
     return [
@@ -90,9 +97,7 @@ def with_call(arguments):
     ids=["right", "encoded-twice", "dropped"],
 )
 def test_the_rules_on_data_apply_to_a_trainers_rows(trainer_of, folder, calls, arguments, found):
-    template = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
-    template = template.replace("{{ m.content }}", "{{ m.content }}{% if m.tool_calls %}" + calls + "{% endif %}")
-    edit(folder / "tokenizer_config.json", chat_template=template)
+    write_calls(folder, calls)
     report = check_trainer(trainer_of("SFT", {"messages": [with_call(arguments)] * 4}))
     assert [finding.rule for finding in report.findings if finding.severity == "error"] == found
 
@@ -131,3 +136,58 @@ def test_each_check_finds_a_model_that_sees_ahead(trainer_of):
     assert list(serious(check_trainer(trainer))) == ["target-visible"]
     with pytest.raises(BatchError, match="target-visible"):
         trainer.train()
+
+
+def test_a_collator_that_changes_its_rows_or_counts_its_calls_is_not_disturbed(trainer_of):
+    rows, calls = [{"input_ids": [7, 8, 9]} for _ in range(8)], []
+
+    class Appends:
+        def __call__(self, features):
+            for each in features:
+                each["input_ids"].append(EOS)
+            return dict.fromkeys(("input_ids", "labels"), torch.tensor([each["input_ids"] for each in features]))
+
+    def counts(features):
+        calls.append(len(features))
+        return Appends()(features)
+
+    assert not serious(check_trainer(trainer_of("Trainer", rows, {"data_collator": Appends()})))
+    assert rows == [{"input_ids": [7, 8, 9]}] * 8
+    for collator in (Appends(), counts):
+        given = {"data_collator": collator, "callbacks": [CheckCallback()]}
+        trainer_of("Trainer", own := copy.deepcopy(rows), given, max_steps=4).train()
+        assert own == [{"input_ids": [7, 8, 9, EOS]}] * 8
+    assert calls == [2] * 4
+
+
+def test_a_buffer_that_the_model_replaces_is_put_back(trainer_of):
+    trainer = trainer_of("Trainer", None, {"callbacks": [CheckCallback()]})
+    (layer := trainer.model.model.layers[0]).register_buffer("calls", torch.zeros(()))
+    layer.register_forward_pre_hook(lambda *_: setattr(layer, "calls", layer.calls + layer.training))
+    trainer.train()
+    assert layer.calls == trainer.state.global_step == 2
+
+
+def test_the_callback_stops_a_run_whose_calls_are_all_garbled(trainer_of, folder):
+    write_calls(folder, CALL)
+    data = {"messages": [with_call(json.dumps({"city": "Oslo"}))] * 4}
+    with pytest.raises(BatchError, match="tool-call-garbled"):
+        trainer_of("SFT", data, {"callbacks": [CheckCallback()]}).train()
+
+
+def test_a_model_that_is_built_from_a_config_may_have_any_tokenizer(trainer_of, folder):
+    trainer, other = trainer_of("Trainer", None), Tokenizer.from_file(str(folder / "tokenizer.json"))
+    document = json.loads(other.to_str())
+    document["model"]["vocab"] = {token: PAD - 1 - at for token, at in document["model"]["vocab"].items()}
+    renumbered = hf.PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(json.dumps(document)))
+    assert serious(check_trainer(trainer, tokenizer=renumbered))["wrong-tokenizer"].severity == "error"
+    torch.manual_seed(1)
+    trainer.model = hf.AutoModelForCausalLM.from_config(trainer.model.config)
+    assert "wrong-tokenizer" not in serious(check_trainer(trainer, tokenizer=renumbered))
+
+
+def test_rows_with_several_choices_are_read(folder, tmp_path):
+    model = random_model("bert", hf.AutoModelForMultipleChoice)
+    rows = [{"input_ids": [[7, 8, 9], [7, 8, 10]], "labels": n % 2} for n in range(4)]
+    given, tokenizer = {"data_collator": hf.default_data_collator}, hf.AutoTokenizer.from_pretrained(folder)
+    assert check_trainer(make_trainer("Trainer", model, tokenizer, tmp_path, rows, given)).compared.sequences == 8

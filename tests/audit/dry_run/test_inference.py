@@ -1,9 +1,11 @@
 """`padwise dry-run` on scripts that only generate, score or embed."""
 
+import json
 import re
 
 import pytest
 from dry_runs import LOAD, needs_linux, serious
+from tiny import edit
 
 pytestmark = [needs_linux, pytest.mark.slow]
 
@@ -105,3 +107,27 @@ def test_a_reward_models_tokenizer_is_not_taken_for_the_policys(dry_run):
     other = 'other = hf.AutoTokenizer.from_pretrained("model"); other.add_tokens([f"<{n}>" for n in range(99)])\n'
     status, report, _ = dry_run(LOAD + other + GENERATE + "answer()")
     assert (status, serious(report)) == (0, [])
+
+
+def test_tokens_that_follow_a_cached_prefix_are_checked_with_it(dry_run):
+    script = """
+system = [{"role": "system", "content": "Be brief."}]
+prefix = tokenizer.apply_chat_template(system, return_tensors="pt").input_ids
+with torch.no_grad():
+    cache = model(prefix, use_cache=True).past_key_values
+    for each in chats[:2]:
+        ids = torch.tensor([tokenizer.apply_chat_template(system + each[:1], add_generation_prompt=True).input_ids])
+        model(ids[:, prefix.shape[1] :], None, None, copy.deepcopy(cache))
+"""
+    _, report, _ = dry_run(LOAD + script)
+    assert (serious(report), report["compared"]["references"]) == ([], {"the chat template": 2})
+
+
+@pytest.mark.parametrize(("mode", "found"), [("lasttoken", ["pooling-differs"]), ("mean_tokens", [])])
+def test_a_script_must_pool_as_the_models_files_say(project, dry_run, mode, found):
+    (project / "model/1_Pooling").mkdir()
+    edit(project / "model/1_Pooling/config.json", **{f"pooling_mode_{mode}": True})
+    modules = [{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]
+    (project / "model/modules.json").write_text(json.dumps(modules))
+    pool = "with torch.no_grad(): print(model.model(torch.tensor([rows[0]['input_ids']]))[0].mean(1))"
+    assert serious(dry_run(LOAD + pool)[1]) == found

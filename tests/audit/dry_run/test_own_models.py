@@ -118,7 +118,7 @@ def test_a_classifier_must_not_depend_on_pads_or_on_other_rows(dry_run, batch_fi
 def test_a_pair_that_was_cut_to_the_same_ids_is_found_by_its_gradients(dry_run):
     start = CLASSIFIER.format(batch_first=True, mask="ids == 300", pooled=MEAN).partition("for start")[0]
     loop = """
-for prompt in ([7, 8], [7, 8, 9, 10, 11, 12]):
+for prompt in ([7, 8], [7, 9, 8, 10, 12, 11]):
     chosen, rejected = (model(torch.tensor([[*prompt, answer, 302][:6]]))[:, 0] for answer in (20, 21))
     F.softplus(rejected - chosen).sum().backward()
     optimizer.step()
@@ -126,6 +126,30 @@ for prompt in ([7, 8], [7, 8, 9, 10, 11, 12]):
     _, report, _ = dry_run(TORCH + TOKENIZERS + start + loop)
     assert serious(report) == ["chosen-equals-rejected"]
     assert [each["excerpt"] for each in report["findings"][0]["locations"]] == ["input_ids[0] of batch 4"]
+
+
+@pytest.mark.slow
+def test_each_of_two_trained_towers_is_checked(dry_run):
+    script = """
+torch.set_default_dtype(torch.bfloat16)
+
+class Tower(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens = nn.Embedding(320, 8)
+
+    def forward(self, ids):
+        return self.tokens(ids).mean(1)
+
+class Mixing(Tower):
+    def forward(self, ids):
+        return self.tokens(ids).reshape(-1, len(ids), 8).mean(0)
+
+queries, documents, ids = Tower(), Mixing(), torch.tensor([row[:3] + [302] for row in rows[:4]])
+F.cross_entropy(queries(ids) @ documents(ids + 1).T, torch.arange(4)).backward()
+"""
+    _, report, _ = dry_run(TORCH + TOKENIZERS + script)
+    assert "In Mixing: A row's result changes" in str([each["message"] for each in report["findings"]])
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from padwise.audit.measure.reference.reference import Reference
 from padwise.audit.measure.release.comparison import compare
 from padwise.audit.measure.release.release import Release
 from padwise.audit.measure.release.tensors import offers_weights, with_any_weights
-from padwise.audit.measure.run.run import not_run, run_model
+from padwise.audit.measure.run.run import Run, not_run, run_model
 from padwise.audit.measure.samples import samples_with
 from padwise.audit.measure.server.client import connect
 from padwise.audit.measure.server.comparison import compare_server
@@ -35,12 +35,13 @@ from padwise.checkpoint.pooling import usual_length
 from padwise.checkpoint.reading import ModelSource, read_with_original
 from padwise.checkpoint.spec import build_spec
 from padwise.encoding.record_encoder import RecordEncoder
-from padwise.errors import DataError, PadwiseError, RecordError, require_torch
+from padwise.errors import DataError, ModelError, PadwiseError, RecordError, require_torch
 from padwise.options import CheckOptions, DataSource, ModelOptions, require_among, select, with_options
 from padwise.records.options import ReadOptions
 from padwise.records.source import ShardMapper, open_data, shards_by_file
 
 _SHARD = 2**20  # characters
+_OF_LOADING = ("adapter-does-not-fit", "weights-do-not-fit")
 _FIRST_ROWS = 2000  # of the data, on which a model is run or compared with its base
 _ROWS_FOR_A_SERVER = 32
 
@@ -141,7 +142,13 @@ def check(
             shards = _absorbed(map(auditing, shards_by_file(chain(first_rows, rows), _SHARD)), audit)
         scan = Scan(_with_progress(shards) if progress else shards, batch_size, limit, ignore)
     release = Release(checkpoint, original, samples_with(records)) if original else None
-    measured = run_model(checkpoint, spec, records, release) if run else not_run(checkpoint)
+    try:
+        measured = run_model(checkpoint, spec, records, release) if run else not_run(checkpoint)
+    except ModelError:  # A finding on the weights names the cause better than their loader does.
+        findings, _ = apply_rules(Subject(checkpoint, spec), ignore, [Stage.WEIGHTS])
+        if not any(each.severity == "error" and each.rule in _OF_LOADING for each in findings):
+            raise
+        measured = Run.without("the weights do not load")
     served = compare_server(client, checkpoint, spec, samples_with(records[:_ROWS_FOR_A_SERVER])) if client else None
 
     subject = Subject(checkpoint, spec, max_lost, scan, measured, server=served, compared_with=release)

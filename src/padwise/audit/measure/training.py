@@ -15,6 +15,7 @@ from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.reading import read_available
 from padwise.errors import PadwiseError
 
+_SAME_ROW = 0.8  # a cosine
 _CANCELLED = 0.25  # of a gradient's size, which dropout may leave of two that are opposed
 
 
@@ -48,6 +49,8 @@ class Training:
     sources: Sources = field(default_factory=Sources)
     data_set: Sequence[ParsedBatch] = ()  # a sample of its rows, as the collator prepares them
     are_windows: bool = False  # its rows are cut from a stream of documents
+    sample_row: tuple[int, Sequence[float]] | None = None  # a token's id, and its embedding in the model
+    has_lost_sources: bool = False  # the script was ended before they were written
     unseen_training: Literal["this model", "another model", "after the time limit"] | None = None
 
     @property
@@ -67,6 +70,15 @@ class Training:
                     found.append((number, row))
                 same.append(pull)
         return found
+
+    @property
+    def has_weights_of_origin(self) -> bool | None:
+        """Whether the embeddings were loaded from the model's files, and not made from its config. None if unknown."""
+        rows = self.origin.input_rows if self.origin else None
+        if rows is None or self.sample_row is None or rows.shape[1:] != (len(self.sample_row[1]),):
+            return None
+        stored, own = rows[[min(self.sample_row[0], len(rows) - 1)]][0], np.array(self.sample_row[1])
+        return bool(stored @ own > _SAME_ROW * np.linalg.norm(stored) * np.linalg.norm(own))
 
     @cached_property
     def origin(self) -> Checkpoint | None:

@@ -18,7 +18,7 @@ _MODEL_LIBRARIES = ("torch", "transformers", "sentence_transformers", "peft", "d
 _OWN_BATCHES = ("padwise.", "transformers.generation.")
 # Another program may train too.
 _SIGNS = {
-    "training": re.compile(r"\.(backward|fit|train)\(|Trainer\b|\bsubprocess\b|\bos\.system\b"),
+    "training": re.compile(r"\b(backward|fit|train(?!_test_split))\w*\(|Trainer\b|\bsubprocess\b|\bos\.system\b"),
     "generation": re.compile(r"\.generate\("),
 }
 

@@ -43,9 +43,12 @@ class ModelRecord:
     def is_full(self, use: str) -> bool:
         return len(self.batches_for(use)) >= self._wanted
 
+    def drop(self, batch: dict[str, Any]) -> None:
+        self.batches = [each for each in self.batches if each is not batch]
+
     def add(self, batch: dict[str, Any], use: str) -> None:
         """Keep a batch if there is room. The latest is kept in any case, since a crash may be its doing."""
-        self.batches = [each for each in self.batches if each is not batch]
+        self.drop(batch)
         if not self.is_full(use):
             self.batches.append(batch)
         batch["seen"]["use"] = use
@@ -53,6 +56,8 @@ class ModelRecord:
 
     def describe(self, model: Any, call: Call, tokenizer: Any, trainer: Any, rows: int) -> None:
         """Write down what the model is. That is done again when the script trains it, perhaps in a new wrapper."""
+        from .watching.rows import sample_row
+
         self.model, self.tokenizer, self.trainer = model, tokenizer, trainer
         shutil.rmtree(folder := self.folder / MODEL, ignore_errors=True)
         folder.mkdir(parents=True)
@@ -78,6 +83,7 @@ class ModelRecord:
             is_adapter=is_adapter(model),
             is_sampled=trains_on_samples(trainer),
             execution=execution_of(model),
+            sample_row=sample_row(model),
             settings=trainer and settings_of(trainer, rows),
         )
 
@@ -127,7 +133,7 @@ class ModelRecord:
         has_gradient = any(each[0].any() for each in self._moved.values())
 
         def moves(weight: Any, axis: int) -> Any:
-            flags = torch.full([weight.shape[axis]], not sees_weights or id(weight) in optimized)
+            flags = torch.full([weight.shape[axis]], not sees_weights or id(weight) in optimized, device="cpu")
             if has_gradient and id(weight) in self._moved:
                 ids = [each for each in owed if 0 <= each < len(flags)]
                 flags[ids] &= self._moved[id(weight)][axis].cpu()[ids]

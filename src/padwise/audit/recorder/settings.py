@@ -115,7 +115,7 @@ def _sides(row: Mapping[str, Any]) -> Iterator[tuple[list[int], list[bool]]]:
     for side in ("chosen", "rejected", "completion"):
         if ids := row.get(f"{side}_ids") or row.get(f"{side}_input_ids"):
             yield prompt + ids, [False] * len(prompt) + [True] * len(ids)
-    if ids := row.get("input_ids"):
+    if (ids := row.get("input_ids")) and isinstance(ids[0], int):  # and not a list for each of several choices
         trained = [True] * len(ids)
         for key in TOKEN_TARGETS:
             if isinstance(values := row.get(key), list) and len(values) == len(ids):

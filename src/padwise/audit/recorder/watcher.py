@@ -36,6 +36,7 @@ from .watching.tracing import Trace
 
 _WRAPPERS = ("torch.nn.parallel", "torch.distributed", "torch._dynamo", "lightning", "pytorch_lightning", "deepspeed")
 _LATEST_LOOKUPS = 64
+_LATEST_CALLS = 16
 
 Forward = Callable[..., Any]
 Arguments = Mapping[str, Any]
@@ -46,6 +47,7 @@ class Watcher:
         self._recorder, self._state = recorder, threading.local()
         self._lookups: deque[Lookup] = deque(maxlen=_LATEST_LOOKUPS)  # outside any model, as for `inputs_embeds`
         self._latest: tuple[Call, ModelRecord] | None = None
+        self._prefixes: deque[Call] = deque(maxlen=_LATEST_CALLS)  # whose caches a later call may go on from
         self._generating: tuple[Call, ModelRecord, Arguments] | None = None  # the latest, with its keywords
         self._is_part: dict[int, bool] = {}  # for an embedding that was called alone: a transformers model owns it
         self._trace: tuple[Trace, Call, ModelRecord] | None = None
@@ -206,12 +208,7 @@ class Watcher:
             return None
         earlier, trainer = self._latest and self._latest[0], trainer_on_stack()
         if not (can_train and recorder.expects_training) and call.continues(earlier):
-            recorder.may_have_sampled = True
-            if earlier and self._latest:
-                if earlier.lookup is None and "use" in earlier.seen and is_causal(core_of(call.model)):
-                    earlier.note_step({**earlier.inputs, **dict.fromkeys(CACHE_ARGUMENTS)})  # which is full by now
-                    earlier.note_step(call.inputs)
-                earlier.seen["is_prompt"], self._latest = True, (call, self._latest[1])
+            self._go_on(call)
             return None
         recorder.stop_if_enough(call.model, "run", can_train=can_train)
         if (record := recorder.record_for(call, trainer, can_train=can_train)) is None:
@@ -220,9 +217,29 @@ class Watcher:
         recorder.mark_samples(call, record)
         record.add(call.batch, "run")
         self._latest = call, record
+        if not can_train or not recorder.expects_training:
+            self._prefixes.append(call)
         if can_train or record.holds(call.batch):
             record.save()
         return record
+
+    def _go_on(self, call: Call) -> None:
+        """Note a call that carries on from an earlier one: as a step of decoding, or as the rest of a cached text."""
+        if self._latest is None:
+            self._recorder.may_have_sampled = True
+            return
+        earlier, record = self._latest
+        if found := call.after_prefix([each for each in self._prefixes if each.model is call.model]):
+            record.drop(found[0].batch)
+            self._recorder.stop_if_enough(call.model, "run", can_train=False)
+            record.add((whole := found[1]).batch, "run")
+            self._latest = whole, record
+            self._prefixes.append(whole)
+            return
+        if earlier.lookup is None and "use" in earlier.seen and is_causal(core_of(call.model)):
+            earlier.note_step({**earlier.inputs, **dict.fromkeys(CACHE_ARGUMENTS)})  # which is full by now
+            earlier.note_step(call.inputs)
+        self._recorder.may_have_sampled, earlier.seen["is_prompt"], self._latest = True, True, (call, record)
 
     def _follow(self, call: Call, record: ModelRecord, results: Mapping[tuple[Any, ...], Tensor], rerun: Rerun) -> None:
         """Measure what the results depend on, and watch what becomes of them."""

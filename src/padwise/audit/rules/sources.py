@@ -1,21 +1,24 @@
 """Rules that hold a run's batches against what they were made from, and against each other."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from statistics import mean
 
 import numpy as np
 
-from padwise.audit.measure.batch.parsed_batch import among
+from padwise.audit.measure.batch.parsed_batch import ParsedBatch, among
 from padwise.audit.measure.batch.places import shown_token
 from padwise.audit.measure.evidence import excerpt
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Subject
 from padwise.batch_keys import IGNORE_INDEX
+from padwise.errors import ModelError
 from padwise.wording import count
 
 _CHARACTERS_IN_A_TOKEN = 2  # at the least, over many tokens
 _MANY_TEXTS = 10
 _PROMPT_ENDING = 3  # tokens
+_FIRST, _LAST, _ALL = "the first token", "the last token", "all the tokens"
 
 
 @rule("differs-from-row", Stage.TRAINING, "warning")
@@ -114,3 +117,33 @@ def prompts_unlike_training(subject: Subject) -> Iterator[Problem]:
         "and no trained reply follows those tokens.",
         "Build the prompts with the same template and the same variables as the training rows.",
     )
+
+
+@rule("pooling-differs", Stage.TRAINING, "warning")
+def pooling_differs(subject: Subject) -> Iterator[Problem]:
+    """A script pools an embedding model's tokens otherwise than the model's sentence-transformers files say.
+
+    The model was trained for one pooling, such as its first token or the mean. Any other gives vectors that look right
+    and retrieve worse. A script that trains the model may choose another.
+    """
+    training, declared = subject.training, None
+    with suppress(ModelError):
+        declared = training.origin and training.origin.sentence_modules.pooling
+    if not declared or len(declared.modes) != 1 or training.trained:
+        return
+    wanted = {"cls": _FIRST, "lasttoken": _LAST}.get(mode := declared.modes[0], _ALL)
+    found = {_tokens_pooled(batch) for batch in training.batches if not batch.observed.has_logits} - {None}
+    if found and wanted not in found:
+        yield Problem(
+            f"The script pools {min(map(str, found))} of each text, and {declared.config_file} declares {mode!r} "
+            f"pooling, which takes {wanted}.",
+            f"Pool {wanted}, or embed with sentence-transformers or padwise.Embedder.",
+        )
+
+
+def _tokens_pooled(batch: ParsedBatch) -> str | None:
+    if (reads := batch.observed.reads) is None or (batch.firsts == batch.lasts).all():
+        return None
+    kinds = {_FIRST: batch.firsts, _LAST: batch.lasts}
+    alone = (name for name, flags in kinds.items() if (reads == flags).all())
+    return next(alone, _ALL if (reads & ~batch.pads).sum(1).max() > 1 else None)

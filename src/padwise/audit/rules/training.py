@@ -85,8 +85,8 @@ def chosen_equals_rejected(subject: Subject) -> Iterator[Problem]:
         )
     elif opposed := subject.training.opposed_rows:
         yield Problem(
-            f"The loss pulls identical ids in opposite directions, in {count(len(opposed), 'pair')} of rows. They teach "
-            "nothing. That happens to a chosen and a rejected answer when truncation has cut both off.",
+            f"The loss pulls identical ids in opposite directions, in {count(len(opposed), 'pair')} of rows. They "
+            "teach nothing. That happens to a chosen and a rejected answer when truncation has cut both off.",
             "Raise the length limit, cut the prompt in place of the answers, or remove these pairs.",
             [Location(None, "input_ids", row + 1, None, f"input_ids[{row}] of batch {at + 1}") for at, row in opposed],
         )
@@ -246,15 +246,17 @@ def nothing_learned(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("wrong-tokenizer", Stage.TRAINING, "error")
+@rule("wrong-tokenizer", Stage.TRAINING, "error", "warning")
 def wrong_tokenizer(subject: Subject) -> Iterator[Problem]:
     """The batches were not made by the tokenizer that the model was trained with.
 
     While its ids are in range, nothing fails. Each token gets another token's embedding, and the model reads
-    noise. If the number of embedding rows was changed, padwise assumes that the new vocabulary is deliberate.
+    noise. If the number of embedding rows was changed, padwise assumes that the new vocabulary is deliberate. A
+    model that was built from a config passes. It is a warning if padwise cannot tell where the weights came from.
     """
     own, checkpoint = subject.training.origin, subject.checkpoint
-    if own is None or own.backend is None or checkpoint.backend is None:
+    is_loaded = subject.training.has_weights_of_origin
+    if own is None or own.backend is None or checkpoint.backend is None or is_loaded is False:
         return
     sizes = [config_setting(each, "vocab_size") for each in (own, checkpoint)]
     used = _ids_in_batches(subject)
@@ -266,4 +268,5 @@ def wrong_tokenizer(subject: Subject) -> Iterator[Problem]:
             f"The tokenizer is not the model's: {len(differing):,} of the {len(texts):,} ids in the batches stand for "
             f"other tokens in its own. {token_id} is {given!r} here, and {known!r} to the model.",
             f"Load the tokenizer from {subject.training.origin_name}, unless the embeddings are trained anew.",
+            severity=None if is_loaded else "warning",
         )

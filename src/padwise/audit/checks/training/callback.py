@@ -38,6 +38,7 @@ from padwise.wording import listed, printable
 # The rules on faults that end up in the weights.
 _LEARNED = {rule.name for rule in RULES if rule.stage in (Stage.BATCH, Stage.TRAINING) and not rule.is_mendable_later}
 _OF_SETTINGS = {rule.name for rule in RULES if rule.stage is Stage.TRAINING}
+_OF_DATA = {rule.name for rule in RULES if rule.stage is Stage.DATA} - _LEARNED
 
 
 @with_options
@@ -72,8 +73,9 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
         self.reports: list[Report] = []
         self._tokenizer, self._options = tokenizer, options
         self._hooks = ExitStack()
+        self._sources: dict[str, Any] = {}
         self._waiting: list[Callable[[], None]] = []  # the checks of batches whose labels only a backward pass can show
-        self._longest, self._has_endings, self._is_templated = 0, False, False
+        self._longest, self._has_endings, self._source_rows = 0, False, 0
 
     def on_train_begin(self, *_: Any, model: PreTrainedModel, processing_class: Any = None, **__: Any) -> None:
         self._hooks.close()
@@ -83,6 +85,8 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
         checkpoint = read_checkpoint(model, tokenizer=tokenizer, **self._options)
         reference = Reference(checkpoint)
         task = self.task or training_task(reference.spec)
+        self._sources = running_sources(trainer)  # before the run's own collator has had any row
+        self._source_rows = len(self._sources.get("rows", {}).get("rows", ()))
 
         def inputs_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
             inputs = named_inputs(model, args, kwargs)
@@ -94,11 +98,11 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
             return uses_labels or task == "classify" or trains_on_samples(trainer)
 
         def seen_of(inputs: Mapping[str, Any]) -> dict[str, Any]:
-            """Run the first batch again with changes, unless that would have the model compiled once more."""
-            is_first = (
-                not self.reports and not self._waiting and not getattr(trainer and trainer.args, "torch_compile", 0)
-            )
-            return rerun(model, inputs, list(reference.roles.special)) if is_first else {}
+            """Run the first batch again with changes, unless that would compile the model again or involve others."""
+            arguments = getattr(trainer, "args", None)
+            is_alone = arguments and not arguments.torch_compile and max(arguments.world_size, arguments.n_gpu) == 1
+            is_first = not self.reports and not self._waiting
+            return rerun(model, inputs, list(reference.roles.special)) if is_first and is_alone else {}
 
         def check(batch: Mapping[str, Any], seen: Mapping[str, Any]) -> None:
             recorded = {**batch, "seen": {**seen, "is_sampled": trains_on_samples(trainer)}}
@@ -136,9 +140,11 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
         told = {finding.rule for report in self.reports for finding in report.findings if finding.severity != "note"}
         report, in_batch = self._report(batch, reference, trainer)
         self.reports.append(report)
-        errors = [each for each in report.findings if each.severity == "error" and each.rule in _LEARNED]
-        # A fault in other rows of the data set does not stop this batch.
-        errors = [each for each in errors if each.rule in in_batch or each.rule in _OF_SETTINGS]
+        # A fault in a few other rows of the data set does not stop this batch.
+        stopping = (_LEARNED & (in_batch | _OF_SETTINGS)) | {
+            each.rule for each in report.findings if each.rule in _OF_DATA and 2 * (each.rows or 0) > self._source_rows
+        }
+        errors = [each for each in report.findings if each.severity == "error" and each.rule in stopping]
         if errors or len(self.reports) >= self.batches:
             self._hooks.close()
         if errors:
@@ -154,13 +160,13 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
         self._longest = max([self._longest, *(len(columns) for _, columns in batch.sequences)])
         limit = getattr(getattr(trainer, "args", None), "max_length", None) or self._longest
         has_endings = self._has_endings or teaches_preferences(trainer)
-        audit = audit_batches([batch], reference, self.ignore, execution, Known(limit, has_endings, self._is_templated))
+        known = Known(limit, has_endings, is_templated=self._source_rows > 0)
+        audit = audit_batches([batch], reference, self.ignore, execution, known)
         in_batch = {fault.rule for fault in audit.faults if fault.severity == "error"}
         self._has_endings = audit.has_endings
         if not self.reports:
             training = live_training([batch], checkpoint.model, checkpoint, trainer)
-            sources = running_sources(trainer)
-            self._is_templated = bool(sources.get("rows", {}).get("rows"))
+            sources, self._sources = self._sources, {}
             return audit_training(checkpoint.name, training, reference, execution, self.ignore, sources), in_batch
         return Report(checkpoint.name, reference.spec, *audit.outcome, compared=audit.compared), in_batch
 

@@ -4,6 +4,7 @@ This calls a private method of Trainer to prepare them, and copies TRL's private
 """
 
 import copy
+import inspect
 from collections.abc import Mapping, Sized
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -38,7 +39,7 @@ def first_batches(trainer: Any, number: int) -> tuple[list[dict[str, Any]], dict
     with random_state_kept():
         twin = _twin(trainer)
         try:
-            collated = list(islice(loader := twin.get_train_dataloader(), number))
+            collated = list(islice(loader := _loader_of(twin), number))
             if trains_on_samples(twin):
                 batches = [_prompts(twin, each) for each in collated]
             else:
@@ -53,10 +54,25 @@ def running_sources(trainer: Any) -> dict[str, Any]:
     if trainer is None or not is_stored(trainer.train_dataset):
         return {}
     with random_state_kept(), suppress(Exception):  # a collator that cannot be copied is not run
-        loader = (twin := _twin(trainer)).get_train_dataloader()
-        if not has_own_loss(trainer) and isinstance(collated := next(iter(loader)), Mapping):
-            return _sources(twin, loader, collated, plain_batch(collated))
+        if not has_own_loss(trainer) and not _may_keep_state(trainer.data_collator):
+            loader = _loader_of(twin := _twin(trainer))
+            if isinstance(collated := next(iter(loader)), Mapping):
+                return _sources(twin, loader, collated, plain_batch(collated))
     return {"rows": source_rows(trainer, ROWS)}
+
+
+def _may_keep_state(collator: Any) -> bool:
+    """Say whether a collator is a function of the user's. No copy of that leaves what it refers to alone."""
+    function = getattr(collator, "func", collator)
+    return inspect.isfunction(function) and not function.__module__.startswith("transformers.")
+
+
+def _loader_of(twin: Any) -> Any:
+    """Make the trainer's loader. Its collator gets copies of the rows, since it may change them in place."""
+    loader = twin.get_train_dataloader()
+    if (collate := getattr(loader, "collate_fn", None)) is not None:
+        loader.collate_fn = lambda rows: collate(copy.deepcopy(rows))
+    return loader
 
 
 def _sources(trainer: Any, loader: Any, collated: Any, batch: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,14 +9,15 @@ from padwise.audit.measure.training import FrozenRows, TrainerSettings, Training
 from padwise.audit.recorder.calls import core_of, is_adapter
 from padwise.audit.recorder.settings import settings_of
 from padwise.audit.recorder.watching.reruns import rerun_of, tokens_to_change
-from padwise.audit.recorder.watching.rows import frozen_rows
+from padwise.audit.recorder.watching.rows import frozen_rows, sample_row
 from padwise.checkpoint.checkpoint import Checkpoint
 
 
 def live_training(batches: Sequence[ParsedBatch], model: Any, checkpoint: Checkpoint, trainer: Any) -> Training:
     frozen = {name: FrozenRows(**table) for name, table in frozen_rows(model, checkpoint.tokenizer).items()}
     settings = TrainerSettings(**settings_of(trainer, ROWS)) if trainer else TrainerSettings()
-    return Training(batches, settings, frozen, core_of(model).config.name_or_path, is_adapter(model))
+    origin = core_of(model).config.name_or_path
+    return Training(batches, settings, frozen, origin, is_adapter(model), sample_row=sample_row(model))
 
 
 def rerun(model: Any, inputs: Mapping[str, Any], special_ids: Sequence[int]) -> dict[str, Any]:

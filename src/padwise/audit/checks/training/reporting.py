@@ -9,7 +9,7 @@ from padwise.audit.finding import Location
 from padwise.audit.measure.batch.comparison import Known
 from padwise.audit.measure.batch.examined import Execution
 from padwise.audit.measure.reference.reference import Reference
-from padwise.audit.measure.sources import read_sources
+from padwise.audit.measure.sources import TEXTS, read_sources
 from padwise.audit.measure.training import Training
 from padwise.audit.report.report import Report
 from padwise.audit.rules.batch_runner import CHAT_TEMPLATE, audit_batches
@@ -36,6 +36,7 @@ def audit_training(
     sample = DataSetSample(None if is_sampled or reference.problem else recorded.get("collated"), reference)
     sources = read_sources(recorded, reference, [*training.batches, *sample.batches])
     known = Known(settings.max_length, settings.teaches_preferences, sources.is_templated)
+    known = replace(known, is_written_by_hand=sources.name == TEXTS and not sources.is_templated)
     of_rows = sample.audit(ignore, known)
     audit = audit_batches(
         training.batches, reference, ignore, execution, replace(known, are_windows=of_rows.are_windows)

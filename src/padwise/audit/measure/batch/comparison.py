@@ -40,6 +40,7 @@ class Known:
     has_endings: bool = False  # the model learns to stop from earlier batches, or before it is taught preferences
     is_templated: bool = False  # the template was seen to render the chats, so their white space is the messages' own
     are_windows: bool = False  # the rows are cut from a stream of documents
+    is_written_by_hand: bool = False  # the tokenizer was seen to get texts, and the template no chats
 
 
 @dataclass(frozen=True)
@@ -151,13 +152,13 @@ def _own(compared: Sequence[_Judged], known: Known, are_windows: bool) -> Iterat
         Cause.OTHER_START in {each.cause for each in verdict.differences} for verdict in by_reply if not verdict.is_cut
     )
     chats = [each.verdict for each in compared if each.verdict.is_chat and not each.verdict.is_cut]
-    spaces = Counter(
-        each.tokens for verdict in chats for each in verdict.differences if each.cause is Cause.EXTRA_SPACE
-    )
+    # These may be a message's own. They count if every chat has the same, and the script writes the format by hand.
+    of_content = {Cause.EXTRA_SPACE: not known.is_templated, Cause.OTHER_DEFAULT_SYSTEM: known.is_written_by_hand}
+    alike = Counter(each.tokens for verdict in chats for each in verdict.differences if each.cause in of_content)
     for each in compared:
         for difference in each.verdict.differences:
             cause, is_window = difference.cause, are_windows and not each.verdict.is_chat
-            if cause is Cause.EXTRA_SPACE and (known.is_templated or spaces[difference.tokens] < max(len(chats), 2)):
+            if cause in of_content and (not of_content[cause] or alike[difference.tokens] < max(len(chats), 2)):
                 continue
             if is_window and cause is Cause.MISSING and not difference.at:
                 continue

@@ -67,6 +67,7 @@ class Observed:
     is_prompt: bool = False  # the script takes the next token's logits from each row
     is_beside_training: bool = False  # the script trains too, perhaps in a format of its own
     has_gradient: bool = True
+    has_logits: bool = False
     has_other_ids: bool = False  # the model looks up a second array of tokens, which is not in the batch
     reads: Flags | None = None  # the tokens whose results go into the script's loss, or into what it pools
     pulls: Sequence[Sequence[float]] = ()  # for each row, a sketch of the gradient of its result

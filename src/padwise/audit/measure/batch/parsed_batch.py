@@ -98,7 +98,9 @@ class ParsedBatch:
         """Flag the first masked token after a text, if the pad is EOS and its label shows that it is the text's own."""
         endings = filler & shifted(self.attended)
         trained = filler & self._trained
-        if trained.any() and not (trained & ~endings).any() and (filler & ~trained).any():
+        is_masked_within = among(self.ids[~self.attended & _any_after(self.attended)], self.roles.ends)
+        is_by_id = (filler & ~trained).any() or (is_masked_within.any() and self.attended[:, 0].all())
+        if trained.any() and not (trained & ~endings).any() and is_by_id:
             return trained
         return np.zeros_like(filler)
 

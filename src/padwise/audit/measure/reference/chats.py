@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from padwise.audit.measure.evidence import excerpt
 from padwise.audit.measure.reference.difference import Cause, Difference, FoundSequence, Verdict
 from padwise.audit.measure.reference.edits import name_edits
 from padwise.audit.measure.reference.extra_turns import ExtraTurns
@@ -59,6 +60,7 @@ class ChatReference:
 
         self._openings = turn_openings(grammar)
         self._chat_starts = {segment.atoms for segment in grammar.edges.get(START, ()) if segment.atoms[1:]}
+        self._has_default_system = any(each.departure is Departure.NO_SYSTEM_TURN for each in grammar.segments)
         markers = {atom for opening in self._openings for atom in opening}
         self._extra_turns = ExtraTurns(grammar, roles.openers - markers - roles.ends, chat.sample)
         in_glue = {atom for segment in grammar.segments for atom in segment.atoms}
@@ -157,11 +159,11 @@ class ChatReference:
     def _why_not_ready(self, prompt: FoundSequence, symbols: Sequence[Symbol], spelled: Spelled) -> Difference | None:
         """Name the fault of a prompt that is right but for its end."""
         last, atoms = len(prompt.ids) - 1, tuple(each.atom for each in symbols)
+        is_ended = atoms[-1] in self._roles.ends and atoms[-1] == prompt.ids[-1] and None not in atoms[-2:]
+        if is_ended and len(atoms) > 1 and not _has_edits(self._steps(prompt, symbols[:-1], spelled)):
+            return Difference(Cause.ENDED_PROMPT, last, (_as_text(spelled.pieces[-1]),))
         if not _has_edits(self._steps(_WHOLE, symbols, spelled)):
             return Difference(Cause.NO_GENERATION_PROMPT, last)
-        is_ended = atoms[-1] in self._roles.ends and len(atoms) > 1
-        if is_ended and not _has_edits(self._steps(prompt, symbols[:-1], spelled)):
-            return Difference(Cause.ENDED_PROMPT, last, (_as_text(spelled.pieces[-1]),))
         is_opened = any(atoms[-len(each) :] == each for each in self._openings)
         if not is_opened and not _has_edits(self._steps(replace(_WHOLE, may_be_cut=True), symbols, spelled)):
             return Difference(Cause.CUT_PROMPT, last)
@@ -234,6 +236,8 @@ class ChatReference:
                 yield Difference(Cause.JOINED_CHATS, index)
             elif segment.departure is Departure.NO_SYSTEM_TURN:
                 yield Difference(Cause[segment.departure.name], index)
+            elif not number and self._has_default_system and system.strip() not in as_bytes(self._sample):
+                yield Difference(Cause.OTHER_DEFAULT_SYSTEM, index, (excerpt(_as_text(system.strip())),))
             elif segment.departure and sequence.teaches_ending and number + 1 == len(passages):
                 yield Difference(Cause[segment.departure.name], last)
             opening_system = opening_system if number else system

@@ -31,6 +31,7 @@ class Cause(Enum):
     DOUBLED_END = auto()
     EXTRA_EOS = auto()
     NO_SYSTEM_TURN = auto()
+    OTHER_DEFAULT_SYSTEM = auto()
     ODD_PAIR = auto()
     WRONG_SEGMENT = auto()
     NO_SEGMENTS = auto()

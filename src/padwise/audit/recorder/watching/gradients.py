@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -56,9 +56,13 @@ def tokens_read(gradient: Any, ids: Any) -> list[list[bool]]:
 def pulls_on_rows(gradient: Any) -> list[list[float]]:
     """Give a few numbers for the direction in which the loss pulls each row's result, wherever its pads stand."""
     summed = gradient.sum(1, dtype=torch.float32) if gradient.ndim == 3 else gradient.reshape(len(gradient), -1).float()
-    directions = torch.randn(summed.shape[1], _DIRECTIONS, generator=torch.Generator().manual_seed(0))
-    rows: list[list[float]] = (summed.cpu() @ directions).tolist()
+    rows: list[list[float]] = (summed.cpu() @ seeded_noise((summed.shape[1], _DIRECTIONS))).tolist()
     return rows
+
+
+def seeded_noise(shape: Sequence[int]) -> Any:
+    """Draw normal numbers, whatever the script's random state, default device and default type."""
+    return torch.randn(shape, generator=torch.Generator("cpu").manual_seed(0), dtype=torch.float32, device="cpu")
 
 
 def objective_of(gradient: Any, ids: Any) -> tuple[str | None, bool]:

@@ -2,6 +2,7 @@
 
 The tokens are only chosen by a guess at pads and boundaries. Whoever reads the result knows which were changed, and
 can hold that against what each result may depend on. The weights, the buffers and the random state stay as they were.
+torch marks a replica by a private flag.
 """
 
 from __future__ import annotations
@@ -17,11 +18,13 @@ from torch import Tensor
 
 from ....batch_keys import CACHE_ARGUMENTS, TOKEN_LAYOUT
 from ..calls import core_of, execution_of, has_known_class, is_causal, tensors_in
+from .gradients import seeded_noise
 from .lookups import Lookup, WatchingLookups, joined
 
 Change = Callable[[Tensor], Tensor]
 
 _FEATURES = 256  # of each result, which are enough to see it move
+_LARGEST_BUFFER = 2**16  # numbers
 _CACHES = (*CACHE_ARGUMENTS, "cache_position")
 
 
@@ -52,7 +55,7 @@ def tokens_to_change(inputs: Mapping[str, Any], ends: Collection[int]) -> dict[s
     layout = {key: each for key, each in arrays.items() if each.shape in (ids.shape, (1, ids.shape[1]))}
     mask = layout.get("attention_mask")
     pads = _filler(ids, ends) if mask is None or mask.all() else (mask == 0).expand_as(ids)
-    count, starts = (~pads).cumsum(1), torch.zeros(ids.shape, dtype=torch.bool)
+    count, starts = (~pads).cumsum(1), torch.zeros_like(ids, dtype=torch.bool)
     for key, numbers in layout.items():
         steps = numbers.long().diff(dim=1)
         starts[:, 1:] |= steps <= 0 if key == "position_ids" else steps != 0
@@ -64,7 +67,7 @@ def tokens_to_change(inputs: Mapping[str, Any], ends: Collection[int]) -> dict[s
         "later": ~pads & (count >= count[:, -1:] - (count[:, -1:] // 8).clamp(max=2)) & (count > 1),
         "pads": pads,
         "sequence": (starts.cumsum(1) == 0) & starts.any(1, keepdim=True) & ~pads,
-        "rows": (torch.arange(len(ids))[:, None] % 2 == 1).expand_as(pads),
+        "rows": (torch.arange(len(ids), device="cpu")[:, None] % 2 == 1).expand_as(pads),
     }
 
 
@@ -109,6 +112,8 @@ class Rerun:
         """
         if execution_of(self._model).get("is_unpadded"):  # More calls would also count among its savings.
             return {"experiments": [], "noise": 0.0, "epsilon": self._epsilon()}
+        if getattr(self._model, "_is_replica", False):
+            return {"problem": "DataParallel runs it in several threads, which share its hooks"}
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             tried = dict(changes)  # The ranks of a sharded model must all call it as often.
         else:
@@ -116,19 +121,27 @@ class Rerun:
         try:
             with torch.no_grad(), self._buffers_kept():
                 base = self._results(None)
-                moved = {name: _distances(self._results(flags), base) for name, flags in tried.items()}
+                moved = {name: self._moved(name, flags, base) for name, flags in tried.items()}
                 noise = max((float(each.max()) for each in _distances(self._results(None), base).values()), default=0)
         except Exception as error:  # the model's own code has its say
             return {"problem": f"the call fails when it is made again ({type(error).__name__}: {error})"[:200]}
+        finally:
+            torch.clear_autocast_cache()  # Older versions would reuse the casts, which have no gradient.
         if not base:
             return {"problem": "the model returns nothing that belongs to a token or to a row"}
-        if (rows := base.get("rows")) is not None and rows.shape[-1] % len(self._ids) == 0 and "rows" in moved:
-            del moved["rows"]["rows"]  # These may be the similarities of each row to the others.
         experiments = [
             {"changed": tried[name].tolist(), **{key: each.tolist() for key, each in distances.items()}}
             for name, distances in moved.items()
         ]
         return {"experiments": experiments, "noise": noise, "epsilon": self._epsilon()}
+
+    def _moved(self, name: str, flags: Tensor, base: dict[str, Tensor]) -> dict[str, Tensor]:
+        results, count = self._results(flags), len(self._ids)
+        if name == "rows" and "rows" in base and (width := base["rows"].shape[-1]) in (count, 2 * count):
+            # These may be each row's similarities to the others, so only those to unchanged rows are measured.
+            kept = ~flags[:, 0].repeat(width // count)
+            results, base = (each | {"rows": each["rows"][:, kept]} for each in (results, base))
+        return _distances(results, base)
 
     def _results(self, flags: Tensor | None) -> dict[str, Tensor]:
         """Run the call, and give its results for "tokens", for "rows" and in "all", as far as it has them."""
@@ -214,7 +227,11 @@ class Rerun:
     def _buffers_kept(self) -> Iterator[None]:
         """Put back what a call changes. Batch normalisation, which mixes rows by design, uses its running values."""
         norms = [each for each in self._model.modules() if each.training and "BatchNorm" in type(each).__name__]
-        buffers = [(each, each.clone()) for each in self._model.buffers()]
+        buffers = [
+            (module, *named) for module in self._model.modules() for named in module.named_buffers(recurse=False)
+        ]
+        # A large buffer holds quantised weights or a mask, and a copy could take the memory that the run needs.
+        values = [(each, each.clone()) for _, _, each in buffers if each.numel() <= _LARGEST_BUFFER]
         try:
             for each in norms:
                 each.training = False
@@ -222,7 +239,11 @@ class Rerun:
         finally:
             for each in norms:
                 each.training = True
-            for each, before in buffers:
+            for module, name, each in buffers:
+                # A table that has grown, as a RoPE's does, stays: the module keeps its size in another attribute.
+                if (now := getattr(module, name)) is not each and getattr(now, "shape", None) == each.shape:
+                    setattr(module, name, each)
+            for each, before in values:
                 if each.shape == before.shape and not torch.equal(each, before):
                     each.data.copy_(before)
 
@@ -245,7 +266,7 @@ def rerun_of(model: Any, inputs: Mapping[str, Any], ids: Tensor | None = None) -
 
 
 def _with_noise(vectors: Tensor, flags: Tensor) -> Tensor:
-    noise = torch.randn(vectors.shape, generator=torch.Generator().manual_seed(0)).to(vectors)
+    noise = seeded_noise(vectors.shape).to(vectors)
     is_changed = flags.to(vectors.device).reshape(*vectors.shape[:-1], 1)
     return torch.where(is_changed, vectors + noise * 2 * vectors.float().std(), vectors)
 

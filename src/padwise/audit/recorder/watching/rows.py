@@ -12,6 +12,7 @@ from ..calls import core_of, has_known_class
 
 _TYPICAL = 2048  # rows
 _MOST_ADDED = 2048
+_SAMPLE_ID = 280
 
 Moves = Callable[[Any, int], Any]  # from a weight and one of its axes: along that, whether each slice can change
 
@@ -22,6 +23,15 @@ def tables_of(model: Any) -> dict[str, Any]:
     core = core_of(model)
     modules = {"input": core.get_input_embeddings(), "output": core.get_output_embeddings()}
     return {name: module for name, module in modules.items() if module is not None}
+
+
+def sample_row(model: Any) -> tuple[int, list[float]] | None:
+    """Give one ordinary token's id and its input row, by which to tell whether the weights are those of some files."""
+    weight: Any = getattr(tables_of(model).get("input"), "weight", None)
+    is_whole = (
+        type(weight) is torch.nn.Parameter and weight.ndim == 2 and len(weight) > _SAMPLE_ID and not weight.is_meta
+    )
+    return (_SAMPLE_ID, weight.detach()[_SAMPLE_ID].float().tolist()) if is_whole else None
 
 
 def frozen_rows(model: Any, tokenizer: Any, moves: Moves | None = None) -> dict[str, dict[str, Any]]:

@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 
 from ..calls import tensors_in
+from .gradients import seeded_noise
 
 _LARGEST = 2**28  # numbers in a result, beyond which a twin could take the script's memory
+_LARGEST_STORE = 2**22  # numbers in a tensor that results are written into, as a whole corpus's are
 _MOST_STEPS = 2000
 _MOST_ENDS = 64
 _KEEP_VALUES = ("detach", "requires_grad_", "detach_")
@@ -49,7 +51,7 @@ class Trace:
             for name, leaf in self._leaves.items():
                 mixed, picked = torch.zeros_like(leaf), torch.zeros_like(leaf)
                 for end in self._ends.values():
-                    weights = torch.rand(end.shape, generator=torch.Generator().manual_seed(0)).add(1).to(end)
+                    weights = seeded_noise(end.shape).abs().add(1).to(end)
                     if (gradient := _gradient(end, leaf, weights)) is not None:
                         (mixed if _mixes_tokens(end, leaf) else picked).add_(gradient.nan_to_num(1))
                 if mixed.any():
@@ -94,6 +96,9 @@ class Trace:
         elif "backward" in name or "hook" in name or name == "__set__" or "out" in kwargs:
             return None
         is_in_place = name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and name[-2:] != "__")
+        is_stored = is_in_place and bool(args) and isinstance(args[0], Tensor) and id(args[0]) not in self._marked
+        if is_stored and args[0].numel() > _LARGEST_STORE:
+            return None
         try:
             with _taking_gradients(), torch.random.fork_rng([]):
                 given = self._twins_of(args)

@@ -57,6 +57,12 @@ def special_tokens_differ(subject: Subject) -> Iterator[Problem]:
             "EOS follows the chat's last turn end, and the template does not write it there.",
             "Leave it out, unless it is meant.",
         ),
+        Cause.OTHER_DEFAULT_SYSTEM: Wording(
+            "note",
+            "The script writes the system prompt {0!r} into every chat by hand. The chat template has another default, "
+            "which the model gets when a client sends none.",
+            "Make that text the template's default. If every client will send it, give the template the messages.",
+        ),
         Cause.NO_SYSTEM_TURN: Wording(
             "note",
             "A chat has no system turn, and the template writes one of its own into each chat that has none.",

@@ -86,7 +86,8 @@ def unchecked_training(subject: Subject) -> Iterator[Problem]:
     """A dry run saw only the calls beside a script's training, such as an evaluation's.
 
     Either the time limit came first, or the optimizer took steps on batches that padwise did not see. It is a note if
-    those steps train another model, such as a head on stored features.
+    those steps train another model, such as a head on stored features. It is a note too if the run was ended within its
+    training, before its data set could be sampled.
     """
     if (unseen := subject.training.unseen_training) == "after the time limit":
         message = "The time limit came before any backward pass, and the script seems to train later."
@@ -97,4 +98,11 @@ def unchecked_training(subject: Subject) -> Iterator[Problem]:
             f"Give one of them to padwise.check_batch. {_OR_IGNORE}",
             severity="error" if unseen == "this model" else "note",
             unchecked="the training",
+        )
+    elif subject.training.has_lost_sources and subject.training.trained:
+        yield Problem(
+            "The run was ended within its first batches, so its data set and its frozen rows were not checked.",
+            "Raise --timeout, or lower --batches.",
+            severity="note",
+            unchecked="the data set and the frozen rows",
         )

@@ -70,7 +70,8 @@ def check_records(
     assert report.compared is not None
     for model in others:
         batches = list(_batches(model, trained, has_failed=False))
-        if batches and (model.first[1]["is_language_model"] or not model.first[1]["is_plain"]):
+        is_model = model.batches_for("train") or model.first[1]["is_language_model"] or not model.first[1]["is_plain"]
+        if batches and is_model:
             other = _check(model, batches, ignore, {}, False)
             named = [
                 replace(each, message=f"In {other.model}: {each.message}")
@@ -112,7 +113,9 @@ def _check(
     parsed = [read_recorded(batch, reference) for batch in batches]
     unseen: Any = "after the time limit" if is_cut_short else record.get("unseen_training")
     training = Training(parsed, settings, frozen, record["origin"], record["is_adapter"], unseen_training=unseen)
-    sources = json.loads((folder / SOURCES).read_bytes()) if (folder / SOURCES).exists() else {}
+    is_finished = (folder / SOURCES).exists()
+    training = replace(training, sample_row=record["sample_row"], has_lost_sources=not is_finished)
+    sources = json.loads((folder / SOURCES).read_bytes()) if is_finished else {}
     ignore, execution = for_a_copy(ignore, record["origin"] or ""), Execution(**record["execution"])
     return audit_training(
         record["name"], training, reference, execution, ignore, sources, has_files=not record["is_plain"]
