@@ -223,6 +223,18 @@ def test_an_adapter_that_does_not_load_is_reported_under_run_too(lora):
     assert ("adapter-does-not-fit", "error") in verdicts(check(lora, run=True))
 
 
+@pytest.mark.thorough
+def test_a_merge_at_the_wrong_scale_is_named_without_a_run(base, lora):
+    edit(lora / "adapter_config.json", use_rslora=True)
+    findings = check(base.with_name("merged"), against=lora).findings
+    assert [each.rule for each in findings if f"{8**-0.5:.2} times the scale" in each.message] == ["merge-differs"]
+
+
+def test_rows_in_another_order_are_told_from_new_ones(base):
+    copy = copy_of(base, lambda stored: stored.update({QUERY: stored[QUERY].roll(1, 0)}))
+    assert "in another order" in check(copy, against=base).findings[0].message
+
+
 @pytest.mark.slow
 def test_an_adapter_keeps_its_tensors_and_its_scale(base, lora):
     copy, stored = shutil.copytree(lora, base.with_name("copy")), load_file(lora / "adapter_model.safetensors")

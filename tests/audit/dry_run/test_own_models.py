@@ -212,8 +212,12 @@ def test_the_ids_behind_inputs_embeds_are_checked(dry_run, prelude, loss, found)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("pooled", "found"),
-    [("states[:, -1]", ["pad-pooled"]), ("states[range(2), batch.attention_mask.sum(1) - 1]", [])],
-    ids=["last-column", "last-token"],
+    [
+        ("states[:, -1]", ["pad-pooled"]),
+        ("states[:, 0]", ["pad-pooled"]),
+        ("states[range(2), batch.attention_mask.sum(1) - 1]", []),
+    ],
+    ids=["last-column", "first-token", "last-token"],
 )
 def test_a_frozen_backbone_is_checked_by_what_its_head_reads(dry_run, pooled, found):
     script = f"""

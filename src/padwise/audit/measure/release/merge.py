@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from padwise.audit.measure.release.tensors import tensors_of
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
 
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 Outputs = NDArray[np.float32]
+
+_DOWN = ".lora_A.weight"
+_ALONG = 0.95  # a cosine
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,30 @@ def measure_merge(
     for weight in rounded.parameters():
         weight.data = weight.data.to(dtype).float()
     return MergeGap(*(_distance(each, expected) for each in (found, of_base, outputs_on(rounded, spec, sequences))))
+
+
+def share_of_update(model: Checkpoint, base: Checkpoint) -> float | None:
+    """Measure how many times over a merge has added the first LoRA matrix. None if it has added something else."""
+    adapter, after, before = base.adapter, tensors_of(model), tensors_of(base)
+    if adapter is None or isinstance(after, str) or isinstance(before, str):
+        return None
+    config, tables = adapter.config, {each.name: each for each in adapter.tables}
+    name = next((each.removesuffix(_DOWN) for each in tables if each.endswith(_DOWN)), None)
+    if name is None or any(map(config.get, ("use_dora", "rank_pattern", "alpha_pattern"))):
+        return None
+    pair = [
+        next((each for each in side if f"{name}.weight".endswith(f".{each.name}")), None) for side in (after, before)
+    ]
+    parts = [
+        each[:] for each in (*pair, tables.get(f"{name}.lora_B.weight"), tables[name + _DOWN]) if each and each.read
+    ]
+    if len(parts) < 4 or any(each.ndim != 2 for each in parts) or parts[0].shape != parts[1].shape:
+        return None
+    rank = len(parts[3])
+    update = parts[2] @ parts[3] * config.get("lora_alpha", rank) / (rank**0.5 if config.get("use_rslora") else rank)
+    update, added = (update.T if config.get("fan_in_fan_out") else update).ravel(), (parts[0] - parts[1]).ravel()
+    is_along = added.shape == update.shape and added @ update > _ALONG * np.linalg.norm(added) * np.linalg.norm(update)
+    return float(added @ update / (update @ update)) if is_along else None
 
 
 def _distance(found: Outputs, expected: Outputs) -> float:

@@ -19,6 +19,7 @@ DAMAGED: tuple[State, ...] = ("unrelated", "zero", "not a number")
 
 _BYTES_AT_A_TIME = 2**22
 _SMALLEST_JUDGED = 256  # values. Fewer can look unrelated by chance
+_SAME_LENGTH = 0.002  # of a row, after rounding to 16 bits
 _SHORTEST_RESET = 16  # values
 # How far storing a tensor in each type can move it, as a share of its norm. Coarser types leave it only related.
 _ROUNDING = {"F64": 0.0, "F32": 2**-23, "F16": 2**-10, "BF16": 2**-8, "Q8_0": 2**-6}
@@ -74,6 +75,21 @@ def are_as_initialised(model: Checkpoint, tensors: Sequence[TensorChange]) -> bo
     blocks = (next(table.blocks())[1] for table in tables if table.name in names)
     matches = [abs(block.std() / spread - 1) < 3 / block.size**0.5 for block in blocks]
     return 2 * sum(matches) > len(matches)
+
+
+def have_rows_reordered(model: Checkpoint, base: Checkpoint, tensors: Sequence[TensorChange]) -> bool:
+    """Say whether these matrices have the base's rows in another order, as the rows' lengths show."""
+    after, before = tensors_of(model), tensors_of(base)
+    if isinstance(after, str) or isinstance(before, str):
+        return False
+
+    def lengths(table: Table) -> NDArray[Any]:
+        return np.sort(np.concatenate([np.linalg.norm(rows, axis=1) for _, rows in table.blocks()]))
+
+    names = {each.name for each in tensors}
+    pairs = [(old, new) for old, new in paired(before, after) if old and new and new.name in names]
+    are_alike = bool(pairs) and all(old.shape == new.shape and len(old.shape) == 2 for old, new in pairs)
+    return are_alike and all(np.allclose(lengths(old), lengths(new), rtol=_SAME_LENGTH, atol=0) for old, new in pairs)
 
 
 def _summed_up(pairs: Sequence[Pair], changes: Sequence[TensorChange | None]) -> WeightChanges:

@@ -5,14 +5,18 @@ from collections.abc import Iterator
 import numpy as np
 
 from padwise.audit.measure.batch.dependence import Leak
+from padwise.audit.measure.batch.parsed_batch import among
 from padwise.audit.measure.batch.places import Places
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
 from padwise.batch_keys import ANSWER_SPAN
 from padwise.checkpoint.heads import Head
+from padwise.records.unpacking import Flags
+
+_ENDING = 4  # tokens that may follow the one that is read, such as a short answer and a turn end
 
 
-@rule("pad-pooled", Stage.BATCH, "error")
+@rule("pad-pooled", Stage.BATCH, "error", "warning")
 def pad_pooled(subject: Subject) -> Iterator[Problem]:
     """A head, or the script's own pooling, reads a pad.
 
@@ -20,7 +24,8 @@ def pad_pooled(subject: Subject) -> Iterator[Problem]:
     reads the first column. An answer's `start_positions` and `end_positions` count columns, left pads included.
 
     For any other head, a dry run follows which tokens' results the script uses, and runs the model again with its pads
-    changed. That finds a mean over all columns, and `[:, -1]` on rows that are padded on the right.
+    changed. That finds a mean over all columns, and `[:, -1]` on rows that are padded on the right. It is a
+    warning if the script reads a decoder's result from a real token well before the row's end.
     """
     found = list(_read_by_head(subject))
     yield from found or _seen_to_be_read(subject)
@@ -37,12 +42,31 @@ def _seen_to_be_read(subject: Subject) -> Iterator[Problem]:
             message = "The script pools or scores the results of pads too, so a row's result depends on its padding."
             remedy = "Leave the pads out by the attention_mask, as in a mean that is weighted by it."
         yield Problem(message, remedy, Places(found, "input_ids"))
+    elif (early := _read_early(subject)).any():
+        is_by_id = (np.roll(among(batch.ids, batch.roles.pads), -1, 1) | ~early).all()
+        yield Problem(
+            "The script takes a row's result from a token well before its end, which has not seen the rest."
+            + (" The next token has the pad's id, though it is a real one." if is_by_id else ""),
+            "Take each row's last token by its attention_mask.",
+            Places(early, "input_ids"),
+            None if is_by_id else "warning",
+        )
     elif Leak.PADS in dependence.of_rows and Leak.PADS not in dependence.of_tokens:
         yield Problem(
             "The model's result for a row changes with the embeddings of its pads, so it depends on its padding.",
             "Mask the pads in the model's attention, and leave them out of its pooling.",
             Places(dependence.of_rows[Leak.PADS], "input_ids"),
         )
+
+
+def _read_early(subject: Subject) -> Flags:
+    """Flag the one token that the script reads of each of a decoder's rows, where that is not near the row's end."""
+    batch, reads = subject.batch, subject.batch.observed.reads
+    is_decoder = subject.spec.architecture.kind == "decoder" and subject.examined.execution.has_known_class
+    if reads is None or not is_decoder or batch.labels is not None or batch.is_sampled or reads.sum(1).max() != 1:
+        return np.zeros_like(batch.pads)
+    left: Flags = (~batch.pads)[:, ::-1].cumsum(1)[:, ::-1] > _ENDING + 1
+    return reads & left
 
 
 def _read_by_head(subject: Subject) -> Iterator[Problem]:

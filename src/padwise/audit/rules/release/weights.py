@@ -7,11 +7,12 @@ import numpy as np
 from padwise.audit.finding import Location
 from padwise.audit.measure.model.untrained import untrained_outputs, untrained_tokens
 from padwise.audit.measure.release.configs import LABELS
+from padwise.audit.measure.release.merge import share_of_update
 from padwise.audit.measure.release.missing import lost_from_layers, lost_outside_layers, misshapen, under_wrapper_names
 from padwise.audit.measure.release.release import Release
 from padwise.audit.measure.release.rows import RowDrift, former_id
 from padwise.audit.measure.release.tensors import INDEX, has_weights, lacks_adapter_weights, offers_weights
-from padwise.audit.measure.release.weights import DAMAGED, TensorChange, are_as_initialised
+from padwise.audit.measure.release.weights import DAMAGED, TensorChange, are_as_initialised, have_rows_reordered
 from padwise.audit.measure.run.run import NOT_APPLICABLE
 from padwise.audit.rules.model.weights import named
 from padwise.audit.rules.rule import Problem, Stage, rule
@@ -28,6 +29,7 @@ _MERGE_AGAIN = (
     "Merge again: load the adapter's own base in float32, then call PeftModel.from_pretrained(...)"
     ".merge_and_unload(), and save that."
 )
+_SAME_SCALE = 0.15
 _MOST_JUDGED = 256
 _LIGHTLY_MOVED = 0.45  # of a matrix's norm, which leaves a cosine of 0.9
 _MOST_UNMATCHED = 0.25  # of the values
@@ -150,6 +152,12 @@ def weights_damaged(subject: Subject) -> Iterator[Problem]:
         stands_out = (weights.usual_distance or 0) < _LIGHTLY_MOVED and 2 * len(tensors) < weights.matrices
         if state != "unrelated":
             yield Problem(f"Unlike the base's, the values of {names} are {state}.", _EXPORT_AGAIN, where)
+        elif have_rows_reordered(release.model, release.base, tensors):
+            yield Problem(
+                f"The rows of {names} are the base's, in another order.",
+                "Convert it again. A converter that permutes the rotary rows of queries and keys must put them back.",
+                where,
+            )
         elif release.trains_nothing or stands_out or are_as_initialised(release.model, tensors):
             yield Problem(
                 f"Nothing of the base's is left in {count(len(tensors), 'tensor')}, as if initialised anew: {names}.",
@@ -313,8 +321,9 @@ def merge_differs(subject: Subject) -> Iterator[Problem]:
     The merge used the wrong base or the wrong scale, or lost the rows that the adapter trained. padwise allows for the
     rounding that a correct merge leaves, in the precision that the model is stored in. It is a warning if the
     difference is under a quarter of the adapter's whole effect, as when a QLoRA is merged into weights that it was not
-    trained on. Without `--run`, the rule finds two faults: a merge that left all the base's tensors unchanged, and a
-    LoRA on the head or on the embeddings that was merged while the two were tied.
+    trained on. Without `--run`, the rule finds three faults: a merge that left all the base's tensors unchanged,
+    one at the wrong scale, and a LoRA on the head or on the embeddings that was merged while the two were
+    tied.
     """
     if (adapter := subject.release.base.adapter) and subject.release.is_merged_into_tied:
         yield Problem(
@@ -322,6 +331,15 @@ def merge_differs(subject: Subject) -> Iterator[Problem]:
             "head are still tied. The merge has changed both, so the model is not the one that was trained.",
             "Before you merge, give the head a copy of its matrix, and set config.tie_word_embeddings to False.",
             [Location(CONFIG, "tie_word_embeddings")],
+        )
+        return
+    release = subject.release
+    share = share_of_update(release.model, release.base) if release.is_merge and not release.is_conversion else None
+    if share is not None and abs(share - 1) > _SAME_SCALE:
+        yield Problem(
+            f"The merge has added the adapter's update at {share:.2g} times the scale that it was trained with.",
+            f"{_MERGE_AGAIN} A merge of your own must scale by lora_alpha / r, or under use_rslora by "
+            "lora_alpha / sqrt(r).",
         )
         return
     if isinstance(subject.run.merge, str) and _is_unmerged(subject.release):
