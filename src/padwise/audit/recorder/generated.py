@@ -1,12 +1,10 @@
-"""What `generate` was told, how its steps begin, what it wrote, and what the script then makes of that."""
+"""What `generate` was told, what it wrote, and what the script then makes of that."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Collection, Mapping
 from typing import Any
-
-from .calls import cache_in
 
 _MOST_ROWS = 4096
 _SETTINGS = ("max_length", "max_new_tokens", "repetition_penalty", "stop_strings")
@@ -32,30 +30,6 @@ def generation_settings(config: Any, criteria: Any, given: Mapping[str, Any], mo
         and given.get("max_length") is None
         and {*limits} <= {None, 20},
     }
-
-
-def decoding_step(inputs: Mapping[str, Any], rows: int, width: int) -> dict[str, Any] | None:
-    """Say what a decoder's call makes of `rows` prompts of this `width`, or None unless it is one of the first two.
-
-    It gives, for each row's last token, its position and which of the prompt's columns it sees.
-    """
-    values: Any = map(inputs.get, ("attention_mask", "position_ids", "input_ids", "inputs_embeds"))
-    mask, positions, ids, embedded = values
-    cache, given = cache_in(inputs), embedded if ids is None else ids
-    if getattr(given, "ndim", 0) < 2 or len(given) % rows or not (cache is None or hasattr(cache, "get_seq_length")):
-        return None
-    length, beams = given.shape[1] + (0 if cache is None else int(cache.get_seq_length())), len(given) // rows
-    if length - width not in (0, 1):
-        return None
-    step: dict[str, Any] = {"is_first": length == width}
-    if mask is None:
-        step["sees"] = [[True] * width] * rows
-    elif getattr(mask, "ndim", 0) == 2 and len(mask) == len(given):
-        step["is_mask_short"] = mask.shape[1] < length
-        step["sees"] = None if step["is_mask_short"] else (mask[::beams, :width] != 0).tolist()
-    if getattr(positions, "ndim", 0) == 2:
-        step["positions"] = positions.expand(len(given), -1)[::beams, -1].tolist()
-    return step if positions is None or "positions" in step else step | {"has_other_positions": True}
 
 
 class GeneratedRows:

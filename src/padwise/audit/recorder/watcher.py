@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...batch_keys import CACHE_ARGUMENTS
 from .callers import is_engine_calling, methods_on_stack, trainer_on_stack
 from .calls import (
     cache_in,
@@ -26,17 +25,16 @@ from .calls import (
     named_inputs,
     tensors_in,
 )
-from .generated import generation_settings
 from .model_record import ModelRecord
 from .recorder import Recorder
 from .watching.call import LOGITS, Call
+from .watching.decoding import Generation, Prefixes, note_own_step, note_step
 from .watching.lookups import Lookup, WatchingLookups, are_logits, is_of_tokens
 from .watching.reruns import Rerun, rerun_of, tokens_to_change
 from .watching.tracing import Trace
 
 _WRAPPERS = ("torch.nn.parallel", "torch.distributed", "torch._dynamo", "lightning", "pytorch_lightning", "deepspeed")
 _LATEST_LOOKUPS = 64
-_LATEST_CALLS = 16
 
 Forward = Callable[..., Any]
 Arguments = Mapping[str, Any]
@@ -47,8 +45,8 @@ class Watcher:
         self._recorder, self._state = recorder, threading.local()
         self._lookups: deque[Lookup] = deque(maxlen=_LATEST_LOOKUPS)  # outside any model, as for `inputs_embeds`
         self._latest: tuple[Call, ModelRecord] | None = None
-        self._prefixes: deque[Call] = deque(maxlen=_LATEST_CALLS)  # whose caches a later call may go on from
-        self._generating: tuple[Call, ModelRecord, Arguments] | None = None  # the latest, with its keywords
+        self._prefixes = Prefixes()
+        self._generating: Generation | None = None  # the latest
         self._is_part: dict[int, bool] = {}  # for an embedding that was called alone: a transformers model owns it
         self._trace: tuple[Trace, Call, ModelRecord] | None = None
         recorder.settle, recorder.on_decoding = self._settle, self._on_decoding
@@ -58,7 +56,7 @@ class Watcher:
         if getattr(self._state, "is_inside", False) or self._recorder.is_finished:
             if getattr(self._state, "decoder", None) is module and self._generating:
                 with self._recorder.reporting_failure():
-                    self._generating[0].note_step(kwargs)
+                    note_step(self._generating.call, kwargs)
             return forward(*args, **kwargs)
         with self._recorder.reporting_failure():
             watch = self._way_to_watch(module, args, kwargs)
@@ -80,7 +78,7 @@ class Watcher:
                 and not is_engine_calling()
                 and (record := recorder.record_for(call, trainer_on_stack(), can_train=False))
             ):
-                self._generating = call, record, kwargs
+                self._generating = Generation(call, record, kwargs)
                 record.add(call.batch, "generate")
                 record.save()
         with self._inside():
@@ -93,36 +91,19 @@ class Watcher:
         return output
 
     def on_generation_config(self, model: Any, config: Any, criteria: Any) -> None:
-        """Note the settings of the running `generate`, and the mask that it makes if it was given none."""
-        if self._generating is None or "generation" in self._generating[0].seen:
+        if (running := self._generating) is None or "generation" in running.call.seen:
             return
         with self._recorder.reporting_failure():
-            call, record, given = self._generating
-            call.seen["generation"] = settings = generation_settings(config, criteria, given, model)
-            if call.inputs.get("attention_mask") is None:
-                is_told = settings["pad_id"] in settings["stop_ids"] or given.get("inputs_embeds") is not None
-                mask = (
-                    torch.ones_like(call.ids)
-                    if is_told
-                    else (call.ids != settings["pad_id"]) * torch.ones_like(call.ids)
-                )
-                call.inputs["attention_mask"] = mask
-                call.batch.update({} if mask.all() else {"attention_mask": mask.tolist()})
-            if not self._recorder.has_optimizer and cache_in(call.inputs) is None:
-                self._rerun_prompts(call, record)
+            running.note_settings(model, config, criteria)
+            if not self._recorder.has_optimizer and cache_in(running.call.inputs) is None:
+                self._rerun_prompts(running.call, running.record)
             self._state.decoder = model if is_causal(model) else None
-            record.save()
+            running.record.save()
 
     def _on_decoding(self, ids: Any) -> None:
-        """Note the rows whose reply the script takes to start where the prompt would end if it had no pads."""
-        if self._generating is None or (mask := self._generating[0].batch.get("attention_mask")) is None:
-            return
-        with self._recorder.reporting_failure():
-            call = self._generating[0]
-            if isinstance(mask, list) and is_causal(core_of(call.model)):
-                call.seen["cut_early"] = sorted(
-                    {*call.seen.get("cut_early", ()), *self._recorder.generated.cut_early(ids, mask)}
-                )
+        if self._generating is not None:
+            with self._recorder.reporting_failure():
+                self._generating.note_decoded(ids, self._recorder.generated)
 
     def _way_to_watch(self, module: Any, args: tuple[Any, ...], kwargs: Arguments) -> Callable[..., Any]:
         is_model = is_transformers_model(module) or hasattr(type(module), "peft_config")
@@ -218,7 +199,7 @@ class Watcher:
         record.add(call.batch, "run")
         self._latest = call, record
         if not can_train or not recorder.expects_training:
-            self._prefixes.append(call)
+            self._prefixes.add(call)
         if can_train or record.holds(call.batch):
             record.save()
         return record
@@ -229,16 +210,12 @@ class Watcher:
             self._recorder.may_have_sampled = True
             return
         earlier, record = self._latest
-        if found := call.after_prefix([each for each in self._prefixes if each.model is call.model]):
-            record.drop(found[0].batch)
+        if whole := self._prefixes.join(call, record):
             self._recorder.stop_if_enough(call.model, "run", can_train=False)
-            record.add((whole := found[1]).batch, "run")
+            record.add(whole.batch, "run")
             self._latest = whole, record
-            self._prefixes.append(whole)
             return
-        if earlier.lookup is None and "use" in earlier.seen and is_causal(core_of(call.model)):
-            earlier.note_step({**earlier.inputs, **dict.fromkeys(CACHE_ARGUMENTS)})  # which is full by now
-            earlier.note_step(call.inputs)
+        note_own_step(earlier, call)
         self._recorder.may_have_sampled, earlier.seen["is_prompt"], self._latest = True, True, (call, record)
 
     def _follow(self, call: Call, record: ModelRecord, results: Mapping[tuple[Any, ...], Tensor], rerun: Rerun) -> None:

@@ -9,7 +9,7 @@ from padwise.audit.rules.batch import ids as batch_ids
 from padwise.audit.rules.data import tokens as data_tokens
 from padwise.audit.rules.data import training_rows
 from padwise.audit.rules.model import adapter, chat, files, gguf, ids, pad, pipeline, pooling, stops, template, weights
-from padwise.audit.rules.release import settings, tokens
+from padwise.audit.rules.release import merge, settings, tokens
 from padwise.audit.rules.release import weights as release_weights
 from padwise.audit.rules.rule import Rule
 from padwise.errors import PadwiseError
@@ -18,7 +18,7 @@ from padwise.wording import did_you_mean
 _MODULES = (
     *(files, ids, pad, chat, stops, template, pipeline, pooling, gguf, weights, adapter),
     *(data_tokens, training_rows, run),
-    *(tokens, settings, release_weights),
+    *(tokens, settings, release_weights, merge),
     server,
     *(endings, labels, formats, prompts, layout, heads, batch_ids, media, unchecked),
     *(training, sources),

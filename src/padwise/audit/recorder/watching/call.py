@@ -20,7 +20,6 @@ from ..calls import (
     plain_batch,
     tensors_in,
 )
-from ..generated import decoding_step
 from .gradients import (
     NOT_ON_TOKENS,
     loss_from_hidden_states,
@@ -106,29 +105,6 @@ class Call:
             return False
         kept = self.ids.shape[-1] - 1
         return not kept or self.ids[..., :kept].tolist() == earlier.ids[..., -kept:].tolist()
-
-    def after_prefix(self, calls: Sequence[Call]) -> tuple[Call, Call] | None:
-        """For several tokens that follow a cache, find the call that filled it. Give that, and the two as one call."""
-        cache = cache_in(self.inputs)
-        if self.ids.ndim != 2 or self.ids.shape[1] < 2 or not hasattr(cache, "get_seq_length"):
-            return None
-        shapes = [(rows, int(cache.get_seq_length())) for rows in (1, len(self.ids))]
-        if (prefix := next((each for each in reversed(calls) if each.ids.shape in shapes), None)) is None:
-            return None
-        ids, mask = torch.cat([prefix.ids.expand(len(self.ids), -1), self.ids], 1), self.inputs.get("attention_mask")
-        whole = Call(
-            self.model, {"input_ids": ids, "attention_mask": mask if getattr(mask, "shape", 0) == ids.shape else None}
-        )
-        whole.is_joined = True
-        return prefix, whole
-
-    def note_step(self, inputs: Mapping[str, Any]) -> None:
-        """Note a step of decoding from these prompts, if it is one of the first two."""
-        steps = self.seen.setdefault("steps", [])
-        is_wanted = self.ids.ndim == 2 and len(steps) < 2 and not self.is_joined
-        step = decoding_step(inputs, *self.ids.shape) if is_wanted else None
-        if step is not None and step.pop("is_first") == (not steps):
-            steps.append(step)
 
     def again(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Rerun:
         looked_up = self.lookup.ids if self.lookup else None
