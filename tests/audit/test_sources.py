@@ -2,7 +2,9 @@
 
 import copy
 import json
+import random
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -191,3 +193,18 @@ def test_rows_with_several_choices_are_read(folder, tmp_path):
     rows = [{"input_ids": [[7, 8, 9], [7, 8, 10]], "labels": n % 2} for n in range(4)]
     given, tokenizer = {"data_collator": hf.default_data_collator}, hf.AutoTokenizer.from_pretrained(folder)
     assert check_trainer(make_trainer("Trainer", model, tokenizer, tmp_path, rows, given)).compared.sequences == 8
+
+
+@pytest.mark.parametrize("make", [random.Random, np.random.default_rng])
+def test_a_data_sets_own_generator_is_left_as_it_was(trainer_of, make):
+    generator = make(0)
+
+    class Augmented(torch.utils.data.Dataset):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, _):
+            return {"input_ids": (ids := [7 + int(9 * generator.random()), EOS]), "labels": ids}
+
+    check_trainer(trainer_of("Trainer", Augmented()))
+    assert generator.random() == make(0).random()

@@ -57,10 +57,11 @@ def test_a_script_that_only_generates_is_stopped_after_its_first_calls(dry_run):
     [
         ("model.model(**batch).last_hidden_state.mean(1)", ["pad-pooled"]),
         ("(model.model(**batch).last_hidden_state * real[..., None]).sum(1) / real.sum(1, keepdim=True)", []),
+        ("(model.model(**batch).last_hidden_state * real[..., None]).mean(1)", ["pad-pooled"]),
         ("scores(batch).sum(1)", ["pad-trained"]),
         ("(scores(batch) * real[:, 1:]).sum(1)", []),
     ],
-    ids=["mean-over-pads", "mean", "pads-scored", "scores"],
+    ids=["mean-over-pads", "mean", "divides-by-width", "pads-scored", "scores"],
 )
 def test_what_a_script_pools_or_scores_is_followed(dry_run, result, found):
     script = f"""
@@ -131,3 +132,19 @@ def test_a_script_must_pool_as_the_models_files_say(project, dry_run, mode, foun
     (project / "model/modules.json").write_text(json.dumps(modules))
     pool = "with torch.no_grad(): print(model.model(torch.tensor([rows[0]['input_ids']]))[0].mean(1))"
     assert serious(dry_run(LOAD + pool)[1]) == found
+
+
+def test_a_cache_must_belong_to_its_prompt_and_a_translation_has_no_prompt_to_cut(dry_run):
+    script = """
+cache = hf.DynamicCache()
+ask = lambda each: tokenizer.apply_chat_template(each, add_generation_prompt=True, return_tensors="pt")
+for messages in (chats[0][:1], [*chats[0], chats[1][0]], chats[15][:1]):
+    model.generate(**ask(messages), past_key_values=cache, max_new_tokens=1)
+sizes = {"vocab_size": 320, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+t5 = hf.T5ForConditionalGeneration(hf.T5Config(**sizes, eos_token_id=302, pad_token_id=300, decoder_start_token_id=300))
+batch = tokenizer("the user asks and the assistant answers", return_tensors="pt")
+tokenizer.batch_decode(t5.generate(**batch, max_new_tokens=20)[:, batch.input_ids.shape[1] :])
+"""
+    _, report, _ = dry_run(LOAD + script)
+    assert serious_by_batch({"findings": report["findings"][:1]}) == {(3, "stale-cache")}
+    assert "answer-has-no-room" in serious(report)

@@ -104,10 +104,11 @@ MEAN = "(x * real).sum(1) / real.sum(1)"
     [
         (True, "ids == 300", MEAN, []),
         (True, "ids == 300", "x.mean(1)", ["pad-pooled"]),
+        (True, "ids == 300", "(x * real).mean(1)", ["differs-from-alone"]),
         (True, None, MEAN, ["pad-pooled"]),
         (False, None, MEAN, ["differs-from-alone"]),
     ],
-    ids=["right", "mean-over-pads", "no-mask", "attends-across-rows"],
+    ids=["right", "mean-over-pads", "divides-by-width", "no-mask", "attends-across-rows"],
 )
 def test_a_classifier_must_not_depend_on_pads_or_on_other_rows(dry_run, batch_first, mask, pooled, found):
     _, report, _ = dry_run(TORCH + TOKENIZERS + CLASSIFIER.format(batch_first=batch_first, mask=mask, pooled=pooled))

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 _MOST_ROWS = 4096
+_MOST_OPENING = 4  # tokens with which a decoder is started
 _SETTINGS = ("max_length", "max_new_tokens", "repetition_penalty", "stop_strings")
 
 
@@ -50,6 +51,12 @@ class GeneratedRows:
 
         known = {each for row in self._rows for each in (text(row), text(row[:-1]))}
         return bool(known) and all(text(row) in known for row in batch["input_ids"])
+
+    def is_cut_at(self, decoded: Any, width: int) -> bool:
+        """Say whether these ids are the latest rows, or one of them, without the first `width`."""
+        decoded = decoded.tolist() if hasattr(decoded, "tolist") else decoded
+        rests = [row[width:] for row in self._latest]
+        return width > _MOST_OPENING and isinstance(decoded, list) and (decoded == rests or decoded in rests)
 
     def cut_early(self, decoded: Any, mask: list[list[int]]) -> list[int]:
         """Find the prompts whose latest reply is decoded from the column that their unpadded length gives."""

@@ -28,7 +28,7 @@ from .calls import (
 from .model_record import ModelRecord
 from .recorder import Recorder
 from .watching.call import LOGITS, Call
-from .watching.decoding import Generation, Prefixes, note_own_step, note_step
+from .watching.decoding import Caches, Generation, Prefixes, note_own_step, note_step
 from .watching.lookups import Lookup, WatchingLookups, are_logits, is_of_tokens
 from .watching.reruns import Rerun, rerun_of, tokens_to_change
 from .watching.tracing import Trace
@@ -45,7 +45,7 @@ class Watcher:
         self._recorder, self._state = recorder, threading.local()
         self._lookups: deque[Lookup] = deque(maxlen=_LATEST_LOOKUPS)  # outside any model, as for `inputs_embeds`
         self._latest: tuple[Call, ModelRecord] | None = None
-        self._prefixes = Prefixes()
+        self._prefixes, self._caches = Prefixes(), Caches()
         self._generating: Generation | None = None  # the latest
         self._is_part: dict[int, bool] = {}  # for an embedding that was called alone: a transformers model owns it
         self._trace: tuple[Trace, Call, ModelRecord] | None = None
@@ -79,6 +79,7 @@ class Watcher:
                 and (record := recorder.record_for(call, trainer_on_stack(), can_train=False))
             ):
                 self._generating = Generation(call, record, kwargs)
+                call.seen["has_foreign_cache"] = self._caches.is_foreign(call)
                 record.add(call.batch, "generate")
                 record.save()
         with self._inside():
@@ -296,6 +297,7 @@ class Watcher:
         with self._recorder.reporting_failure(), self._inside():
             if pooled := trace.finish():
                 call.read_pooled(*pooled, core_of(record.model))
+                call.seen["is_divided_by_width"] = trace.divides_by_width
             if is_trained:
                 call.batch.setdefault("predicts_tokens", False)
                 self._recorder.note_trained(call, record)

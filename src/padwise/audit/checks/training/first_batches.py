@@ -5,20 +5,30 @@ This calls a private method of Trainer to prepare them, and copies TRL's private
 
 import copy
 import inspect
-from collections.abc import Mapping, Sized
-from contextlib import ExitStack, suppress
+import random
+from collections.abc import Iterator, Mapping, Sized
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import islice
 from typing import Any, cast
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 from transformers.modeling_outputs import CausalLMOutput
 
 from padwise.audit.checks.training.live import has_own_loss, rerun, trained_model
 from padwise.audit.checks.training.reporting import ROWS
-from padwise.audit.recorder.calls import core_of, has_labels, is_causal, is_training_call, named_inputs, plain_batch
+from padwise.audit.recorder.calls import (
+    core_of,
+    has_labels,
+    instances_of,
+    is_causal,
+    is_training_call,
+    named_inputs,
+    plain_batch,
+)
 from padwise.audit.recorder.loaders import Loaders, collated_sample
 from padwise.audit.recorder.settings import is_stored, source_rows, tokenizer_of, trains_on_samples
 from padwise.audit.recorder.watching.gradients import loss_from_logits
@@ -36,7 +46,7 @@ def first_batches(trainer: Any, number: int) -> tuple[list[dict[str, Any]], dict
         raise PadwiseError("The trainer has no train_dataset, and so no batches to check. Give it one.")
     if isinstance(trainer.train_dataset, Sized) and not len(trainer.train_dataset):
         raise PadwiseError("The trainer's train_dataset is empty. TRL drops rows that do not fit: raise max_length.")
-    with random_state_kept():
+    with random_state_kept(), _generators_kept(trainer.train_dataset):
         twin = _twin(trainer)
         try:
             collated = list(islice(loader := _loader_of(twin), number))
@@ -59,6 +69,23 @@ def running_sources(trainer: Any) -> dict[str, Any]:
             if isinstance(collated := next(iter(loader)), Mapping):
                 return _sources(twin, loader, collated, plain_batch(collated))
     return {"rows": source_rows(trainer, ROWS)}
+
+
+@contextmanager
+def _generators_kept(dataset: Any) -> Iterator[None]:
+    """Put back the state of each random generator, since a data set or a collator may draw from one of its own."""
+    kinds = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+    with ExitStack() as restoring:
+        for each in (*instances_of(*kinds), *getattr(dataset, "__dict__", {}).values()):
+            if isinstance(each, np.random.Generator):
+                restoring.callback(setattr, each.bit_generator, "state", each.bit_generator.state)
+            elif isinstance(each, np.random.RandomState):
+                restoring.callback(each.set_state, each.get_state(legacy=False))
+            elif isinstance(each, torch.Generator):
+                restoring.callback(each.set_state, each.get_state())
+            elif type(each) is random.Random:
+                restoring.callback(each.setstate, each.getstate())
+        yield
 
 
 def _may_keep_state(collator: Any) -> bool:

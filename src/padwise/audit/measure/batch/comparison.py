@@ -208,6 +208,8 @@ def _ended_after_cut(compared: Sequence[_Judged], reference: Reference) -> list[
 def _all_cut(compared: Sequence[_Judged]) -> list[tuple[_Judged, Difference]]:
     """Flag the cut answers, given that no sequence has an ending. Chunks of long documents need none."""
     answers = [each for each in compared if each.verdict.is_chat or each.verdict.loss is LossScope.COMPLETION]
+    if any(each.cause is Cause.NO_ENDING for answer in answers for each in answer.verdict.differences):
+        return []  # The longest rows lack theirs for the same reason as the others, and need not be cut.
     cut = [each for each in answers if each.sequence.teaches_ending and each.verdict.is_cut]
     return [(each, Difference(Cause.ALL_CUT, len(each.columns) - 1)) for each in cut if len(cut) >= _ENOUGH]
 

@@ -50,6 +50,8 @@ class Reruns:
     experiments: Sequence[Experiment] = ()
     tolerance: float = 0.0
     problem: str = ""  # why there are none
+    # A row whose result changed when it was run alone, and the columns that were removed from it for that.
+    changed_alone: tuple[int, Sequence[bool]] | None = None
 
     @staticmethod
     def of(measured: Mapping[str, Any]) -> "Reruns":
@@ -58,7 +60,11 @@ class Reruns:
         if measured["noise"] > (tolerance := tolerance_at(measured["epsilon"])):
             return Reruns(problem="the model gives another result each time that it gets the same batch")
         arrays = ({key: np.array(values) for key, values in each.items()} for each in measured["experiments"])
-        return Reruns([Experiment(**each) for each in arrays], tolerance)
+        alone = measured.get("alone")
+        changed = (
+            (alone["row"], alone["removed"]) if alone and alone["distance"] > tolerance_at(alone["epsilon"]) else None
+        )
+        return Reruns([Experiment(**each) for each in arrays], tolerance, changed_alone=changed)
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,10 @@ class Observed:
     reruns: Reruns | None = None
     generation: Generation | None = None
     steps: Sequence[Step] = ()  # the first two of decoding
+    has_own_cache: bool = False  # a model of an unknown class goes on from these prompts one token at a time
+    has_foreign_cache: bool = False  # `generate` got a cache that was filled from other prompts
+    is_divided_by_width: bool = False  # the script's mean leaves the pads out of its sum, and not out of its count
+    loses_start: bool = False  # the script cuts an encoder-decoder's answers at the width of their inputs
     cut_early: Sequence[int] = ()  # the rows whose reply the script takes from the column of their unpadded length
 
     @staticmethod

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -35,10 +36,30 @@ class Generation(NamedTuple):
             call.batch.update({} if mask.all() else {"attention_mask": mask.tolist()})
 
     def note_decoded(self, ids: Any, generated: GeneratedRows) -> None:
-        """Note the rows whose reply the script takes to start where the prompt would end if it had no pads."""
+        """Note where the script takes the replies to start, if that is wrong."""
         seen, mask = self.call.seen, self.call.batch.get("attention_mask")
-        if isinstance(mask, list) and is_causal(core_of(self.call.model)):
+        if not is_causal(core_of(self.call.model)):
+            seen["loses_start"] = seen.get("loses_start") or generated.is_cut_at(ids, self.call.ids.shape[-1])
+        elif isinstance(mask, list):
             seen["cut_early"] = sorted({*seen.get("cut_early", ()), *generated.cut_early(ids, mask)})
+
+
+class Caches:
+    """The prompts with which `generate` has filled each cache that the script gave it."""
+
+    def __init__(self) -> None:
+        self._prompts: WeakKeyDictionary[Any, torch.Tensor] = WeakKeyDictionary()
+
+    def is_foreign(self, call: Call) -> bool:
+        """Note a call's prompts, and say whether its cache holds others, whose place they are taken to have."""
+        cache, mask = cache_in(call.inputs), call.inputs.get("attention_mask")
+        if not hasattr(cache, "get_seq_length") or cache.__hash__ is None:
+            return False
+        earlier, self._prompts[cache] = self._prompts.get(cache), call.ids
+        if earlier is None or len(earlier) != len(call.ids) or getattr(mask, "shape", call.ids.shape) != call.ids.shape:
+            return False
+        cached = min(int(cache.get_seq_length()), earlier.shape[1])
+        return not torch.equal(earlier[:, :cached], call.ids[:, :cached])
 
 
 class Prefixes:
@@ -70,6 +91,7 @@ class Prefixes:
 
 def note_own_step(prompts: Call, following: Call) -> None:
     """Note the first two steps of a script's own loop. By now the first step's cache is full, so it is left out."""
+    prompts.seen["has_own_cache"] = prompts.lookup is not None and following.ids.shape[-1] == 1
     if prompts.lookup is None and not prompts.is_joined and "use" in prompts.seen and is_causal(core_of(prompts.model)):
         note_step(prompts, {**prompts.inputs, **dict.fromkeys(CACHE_ARGUMENTS)})
         note_step(prompts, following.inputs)

@@ -123,6 +123,7 @@ class Rerun:
                 base = self._results(None)
                 moved = {name: self._moved(name, flags, base) for name, flags in tried.items()}
                 noise = max((float(each.max()) for each in _distances(self._results(None), base).values()), default=0)
+                alone = self._alone(changes["pads"])
         except Exception as error:  # the model's own code has its say
             return {"problem": f"the call fails when it is made again ({type(error).__name__}: {error})"[:200]}
         finally:
@@ -133,7 +134,50 @@ class Rerun:
             {"changed": tried[name].tolist(), **{key: each.tolist() for key, each in distances.items()}}
             for name, distances in moved.items()
         ]
-        return {"experiments": experiments, "noise": noise, "epsilon": self._epsilon()}
+        return {"experiments": experiments, "noise": noise, "epsilon": self._epsilon(), "alone": alone}
+
+    def _alone(self, pads: Tensor) -> dict[str, Any] | None:
+        """Run the most padded row of a model of an unknown class without its pads, and measure how far it moves.
+
+        That finds what depends on the number of pads and not on their values. None if the model cannot be run so.
+        """
+        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if self._looked_up is None or self._is_time_first or is_distributed or not pads.any():
+            return None
+        row, shape = int(pads.sum(1).argmax()), self._ids.shape
+
+        def cut(value: Any) -> Any:
+            if isinstance(value, Tensor) and value.ndim:
+                if value.shape[:2] == shape:
+                    return value[row : row + 1, ~pads[row].to(value.device)]
+                if value.shape != shape[:1]:
+                    raise LookupError
+                return value[row : row + 1]
+            if isinstance(value, Mapping):
+                return {key: cut(each) for key, each in value.items()}
+            if isinstance(value, (list, tuple)) and not all(isinstance(each, Tensor) for each in value):
+                raise LookupError
+            return type(value)(map(cut, value)) if isinstance(value, (list, tuple)) else value
+
+        with suppress(Exception), _evaluating(list(self._model.modules())), random_state_kept():
+            ids, base = cut(self._looked_up), self._results(None)
+            torch.manual_seed(torch.initial_seed() + 1)
+            if any(each.any() for each in _distances(self._results(None), base).values()):
+                return None  # It drops values out even now.
+            own = Rerun(self._model, self._forward, tuple(map(cut, self._args)), cut(self._kwargs), ids, ids)._results(
+                None
+            )
+            base = {
+                key: cut(each) if key == "tokens" else each[row : row + 1] for key, each in base.items() if key != "all"
+            }
+            base = {key: each for key, each in base.items() if key in own and own[key].shape == each.shape}
+            return {
+                "row": row,
+                "removed": pads[row].tolist(),
+                "distance": max(float(each.max()) for each in _distances(own, base).values()),
+                "epsilon": torch.finfo(torch.float32 if self._is_float32() else torch.bfloat16).eps,
+            }
+        return None
 
     def _moved(self, name: str, flags: Tensor, base: dict[str, Tensor]) -> dict[str, Tensor]:
         results, count = self._results(flags), len(self._ids)
@@ -226,19 +270,16 @@ class Rerun:
     @contextmanager
     def _buffers_kept(self) -> Iterator[None]:
         """Put back what a call changes. Batch normalisation, which mixes rows by design, uses its running values."""
-        norms = [each for each in self._model.modules() if each.training and "BatchNorm" in type(each).__name__]
+        norms = [each for each in self._model.modules() if "BatchNorm" in type(each).__name__]
         buffers = [
             (module, *named) for module in self._model.modules() for named in module.named_buffers(recurse=False)
         ]
         # A large buffer holds quantised weights or a mask, and a copy could take the memory that the run needs.
         values = [(each, each.clone()) for _, _, each in buffers if each.numel() <= _LARGEST_BUFFER]
         try:
-            for each in norms:
-                each.training = False
-            yield
+            with _evaluating(norms):
+                yield
         finally:
-            for each in norms:
-                each.training = True
             for module, name, each in buffers:
                 # A table that has grown, as a RoPE's does, stays: the module keeps its size in another attribute.
                 if (now := getattr(module, name)) is not each and getattr(now, "shape", None) == each.shape:
@@ -254,9 +295,28 @@ class Rerun:
         """
         names = " ".join({type(module).__name__.lower() for module in self._model.modules()})
         is_shared = any(word in names for word in ("expert", "moe", "8bit", "fp8", "float8", "quant"))
-        is_float32 = all(weight.dtype == torch.float32 and weight.is_cpu for weight in self._model.parameters())
-        is_cast = torch.is_autocast_enabled() or "forward" in vars(self._model) or not has_known_class(self._model)
-        return torch.finfo(torch.bfloat16 if is_shared and (is_cast or not is_float32) else torch.float32).eps
+        is_exact = self._is_float32() and has_known_class(self._model)
+        return torch.finfo(torch.bfloat16 if is_shared and not is_exact else torch.float32).eps
+
+    def _is_float32(self) -> bool:
+        """Say whether the model computes in float32 on a CPU. accelerate casts by replacing its `forward`."""
+        is_cast = (torch.ones(1, 1, device="cpu") @ torch.ones(1, 1, device="cpu")).dtype != torch.float32
+        is_cast = is_cast or "forward" in vars(self._model)
+        return not is_cast and all(
+            weight.dtype == torch.float32 and weight.is_cpu for weight in self._model.parameters()
+        )
+
+
+@contextmanager
+def _evaluating(modules: Collection[Any]) -> Iterator[None]:
+    training = [each for each in modules if each.training]
+    try:
+        for each in training:
+            each.training = False
+        yield
+    finally:
+        for each in training:
+            each.training = True
 
 
 def rerun_of(model: Any, inputs: Mapping[str, Any], ids: Tensor | None = None) -> Rerun:

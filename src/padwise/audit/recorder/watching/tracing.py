@@ -30,7 +30,7 @@ class Trace:
         self._marked: dict[int, tuple[Tensor, Tensor]] = {}  # each with its twin
         self._ends: dict[int, Tensor] = {}  # the twins from which nothing has been computed
         self._leaves: dict[Any, Tensor] = {}
-        self._is_whole = True
+        self._is_whole, self.divides_by_width = True, False
         self._kind = type("Tensor", (Tensor,), {"__torch_function__": staticmethod(self._follow)})
         with _taking_gradients():
             for name, result in results.items():
@@ -53,6 +53,7 @@ class Trace:
                 for end in self._ends.values():
                     weights = seeded_noise(end.shape).abs().add(1).to(end)
                     if (gradient := _gradient(end, leaf, weights)) is not None:
+                        self.divides_by_width |= _is_mean_over_width(gradient, weights)
                         (mixed if _mixes_tokens(end, leaf) else picked).add_(gradient.nan_to_num(1))
                 if mixed.any():
                     return name, mixed
@@ -146,6 +147,14 @@ def _ordinary(tensor: Tensor) -> Tensor:
 
 def _gradient(end: Tensor, leaf: Tensor, weights: Tensor) -> Tensor | None:
     return torch.autograd.grad(end, leaf, weights, retain_graph=True, allow_unused=True)[0] if end.numel() else None
+
+
+def _is_mean_over_width(gradient: Tensor, weights: Tensor) -> bool:
+    """Say whether a result is a sum over some of the columns, divided by the number of all."""
+    is_read = (gradient != 0).any(2, keepdim=True)
+    if weights.shape != gradient[:, 0].shape or is_read.all() or not is_read.any():
+        return False
+    return torch.allclose(gradient * gradient.shape[1], weights[:, None] * is_read, rtol=0.01)
 
 
 def _mixes_tokens(end: Tensor, leaf: Tensor) -> bool:

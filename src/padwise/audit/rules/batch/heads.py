@@ -40,8 +40,11 @@ def _seen_to_be_read(subject: Subject) -> Iterator[Problem]:
             remedy = "Take the row's own first or last token, by its attention_mask, or pad on the other side."
         else:
             message = "The script pools or scores the results of pads too, so a row's result depends on its padding."
-            remedy = "Leave the pads out by the attention_mask, as in a mean that is weighted by it."
+            remedy = "Leave the pads out: of a mean by the attention_mask, and of a loss by the label -100."
         yield Problem(message, remedy, Places(found, "input_ids"))
+    elif batch.observed.is_divided_by_width:
+        message = "The script's mean divides by the padded length, so a row's result shrinks with its padding."
+        yield Problem(message, "Divide the masked sum by attention_mask.sum(1).", Places(batch.pads, "input_ids"))
     elif (early := _read_early(subject)).any():
         is_by_id = (np.roll(among(batch.ids, batch.roles.pads), -1, 1) | ~early).all()
         yield Problem(
@@ -105,7 +108,8 @@ def differs_from_alone(subject: Subject) -> Iterator[Problem]:
 
     `check_batch(..., run=True)` runs each sequence alone. That needs to know nothing of the model, so it finds leaks,
     wrong positions and pooled pads that no other rule foresees. Where a model is at hand, padwise also changes half of
-    the rows, and sees whether the results of the others move.
+    the rows, and sees whether the results of the others move. A dry run gives a model of the script's own class one row
+    without its pads.
     """
     if (moved := subject.examined.dependence.places(Leak.OTHER_ROWS)) is not None:
         yield Problem(
@@ -113,6 +117,16 @@ def differs_from_alone(subject: Subject) -> Iterator[Problem]:
             "Look for a layer that takes the batch's axis for the sequence's, as torch's do without batch_first=True, "
             "and for a reshape that mixes the two.",
             Places(moved, "input_ids"),
+        )
+    batch, dependence = subject.batch, subject.examined.dependence
+    row, removed = (batch.observed.reruns and batch.observed.reruns.changed_alone) or (0, [])
+    if list(removed) == batch.pads[row].tolist() and not dependence.of_rows and not dependence.of_tokens:
+        yield Problem(
+            "A row gets another result without its pads, though their values do not reach it. So it depends on how "
+            "many there are.",
+            "Look for positions that count left pads, a mean that divides by the padded length, and a maximum or a "
+            "softmax in which a pad counts as zero.",
+            Places(batch.pads & (np.arange(len(batch.ids)) == row)[:, None], "input_ids"),
         )
     if (alone := subject.examined.alone) and alone.differs.any():
         yield Problem(

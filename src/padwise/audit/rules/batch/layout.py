@@ -87,7 +87,8 @@ def pad_attended(subject: Subject) -> Iterator[Problem]:
     elif (moved := examined.dependence.of_tokens.get(Leak.PADS)) is not None:
         yield Problem(
             "A real token's result changes with the embeddings of its row's pads, so it depends on its padding.",
-            "Mask the pads in each layer that mixes tokens. See that the mask has the sense that the layer expects.",
+            "Mask the pads in each layer that mixes tokens, and give an RNN pack_padded_sequence. See that the mask "
+            "has the sense that the layer expects.",
             Places(moved, "input_ids"),
         )
 

@@ -174,17 +174,36 @@ def decoding_step_differs(subject: Subject) -> Iterator[Problem]:
             )
 
 
-@rule("answer-has-no-room", Stage.BATCH, "warning")
+@rule("stale-cache", Stage.BATCH, "error")
+def stale_cache(subject: Subject) -> Iterator[Problem]:
+    """`generate` is given a cache that was filled from another prompt.
+
+    It takes the cache for the start of the new prompt, and so never reads that start. The same happens in a chat whose
+    template rewrites earlier turns.
+    """
+    if subject.batch.observed.has_foreign_cache:
+        yield Problem(
+            "The cache holds the tokens of an earlier prompt, and this prompt does not start with those.",
+            "Make a new cache for each conversation, or crop it to the start that the two share.",
+            _at_prompt_ends(subject),
+        )
+
+
+@rule("answer-has-no-room", Stage.BATCH, "warning", "error")
 def answer_has_no_room(subject: Subject) -> Iterator[Problem]:
-    """`generate` was given no length, or one that runs past the model's positions.
+    """`generate` was given no length, or one that runs past the model's positions, or its answers are cut off.
 
     With no `max_new_tokens` and no `max_length`, it stops after 20 tokens. A model with absolute positions crashes
-    when an answer reaches the end of its context.
+    when an answer reaches the end of its context. It is an error if the script cuts an encoder-decoder's output as it
+    would a decoder's.
     """
     if (settings := subject.batch.observed.generation) is None:
         return
     architecture, context = subject.spec.architecture, subject.spec.context_length or 0
     has_table = architecture.is_causal_lm and architecture.has_absolute_positions
+    if subject.batch.observed.loses_start:
+        message = "The script cuts the input's length off each answer, and an encoder-decoder's output holds no input."
+        yield Problem(message, "Decode the whole output.", _at_prompt_ends(subject), "error")
     if settings.has_default_length:
         message = "generate() was given no length, so it cuts each answer off at its default of 20 tokens."
         yield Problem(message, "Pass max_new_tokens.", _at_prompt_ends(subject))

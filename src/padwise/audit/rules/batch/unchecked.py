@@ -50,10 +50,18 @@ def unchecked_batch(subject: Subject) -> Iterator[Problem]:
     if batch.observed.has_other_ids:
         yield Problem(
             "The model looks up a second array of tokens, as an encoder-decoder does. Only one was checked.",
-            "Give the other to padwise.check_batch.",
+            "Compare a padded row's result with the one that it gets alone.",
             Places(rows, "input_ids"),
             "note",
             unchecked="the model's other ids",
+        )
+    if batch.observed.has_own_cache:
+        yield Problem(
+            "The model decodes with a cache of its own. Only the first step was checked.",
+            "Compare a step's logits with those of the whole sequence, run without the cache.",
+            Places(rows, "input_ids"),
+            "note",
+            unchecked="the later steps of decoding",
         )
 
 

@@ -34,7 +34,9 @@ def dry_run(
         models, failure, held_back = recorded_models(outcome.records), outcome.failure, outcome.held_back
         if not failure and not models:
             failure = "it ended before it gave ids to a model"
-            if outcome.has_timed_out:
+            if "updating" in held_back:
+                failure = "it trained a model in which padwise saw no ids go to an nn.Embedding"
+            elif outcome.has_timed_out:
                 failure = f"it gave no ids to a model within {count(limits.seconds, 'second')}. Raise --timeout"
         has_trained = bool(models and models[0].batches_for("train"))
         is_cut_short = outcome.has_timed_out and outcome.expects_training and not has_trained
