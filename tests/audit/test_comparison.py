@@ -10,7 +10,8 @@ from hub_models import SMOL
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import chat, random_model, slow, thorough, write_chat_model, write_rows
-from trl_templates import write_llama
+from trl_templates import SYSTEM as A_SYSTEM
+from trl_templates import TEMPLATES, TWO_ROUNDS, render, text_of, write_llama
 
 from padwise import Collator, SafeTokenizer, check, check_batch, unpad
 from padwise.checkpoint.reading import read_checkpoint
@@ -141,3 +142,13 @@ def test_a_run_finds_no_leak_after_unpad():
     model = random_model("lfm2", CAUSAL, num_key_value_heads=2, full_attn_idxs=[1])
     assert ("differs-from-alone", "error") in serious(check_batch(PACKED | {"use_cache": False}, model, run=True))
     assert serious(check_batch(PACKED, unpad(model), run=True, ignore="unchecked-batch")) == []
+
+
+@pytest.mark.parametrize("names", [thorough(["glm5_2", "laguna"]), slow(TEMPLATES[::3])], ids=["some", "many"])
+def test_what_a_real_template_writes_has_no_difference(names, tmp_path):
+    for name in names:
+        (folder := tmp_path / name).mkdir()
+        model, tokenizer = write_llama(folder, name)
+        chats = [each for each in (TWO_ROUNDS, [A_SYSTEM, *TWO_ROUNDS]) if render(text_of(name), each)]
+        examples = list(map(SafeTokenizer(folder, allow_dropped=True).encode_chat, chats))
+        assert serious(check_batch(Collator(folder)(examples), model, tokenizer=tokenizer)) == [], name

@@ -27,7 +27,7 @@ PAD_IS_EOS = 'tokenizer.pad_token = tokenizer.eos_token = "<|im_end|>"\n'
 def test_a_collator_that_hides_eos_is_found(dry_run):
     try_out = "import padwise; padwise.unpad(model)(torch.tensor([[7, 8, 9]]))\n"
     status, report, _ = dry_run(LOAD + PAD_IS_EOS + try_out + TRAINER)
-    assert (status, report["findings"][0]["rule"], report["findings"][0]["rows"]) == (1, "eos-not-trained", 8)
+    assert (status, report["findings"][0]["rule"], report["findings"][0]["rows"]) == (1, "eos-not-trained", 16)
     assert report["compared"]["rows"] == 8
 
 
@@ -45,13 +45,13 @@ def test_a_collator_that_hides_eos_is_found(dry_run):
         slow(f"{RIGHT} + copy.deepcopy(model)(**batch).logits.detach().sum()", None),
         slow(f"model({PROMPT}).logits[:, -1, 7:9].sum()", None),
         slow(f"model(model.generate({PROMPT}, max_new_tokens=4)).logits[:, -5:-1].sum()", None),
-        slow("model(**batch, output_hidden_states=True).hidden_states[-1].sum()", None),
+        slow("model(**batch, output_hidden_states=True).hidden_states[-1][labels >= 0].sum()", None),
     ],
 )
 def test_a_plain_loop_is_judged_by_the_loss_that_it_uses(dry_run, loss, found):
     status, report, _ = dry_run(LOAD + LOOP.format(loss=loss))
     assert (status, serious(report)[:1]) == ((1, [found]) if found else (0, []))
-    assert report["compared"]["batches"] == 4
+    assert report["compared"]["uses"]["training"] == 4
 
 
 @pytest.mark.parametrize("smoothing", [0, 0.1])
@@ -87,7 +87,7 @@ model.get_input_embeddings().requires_grad_(False)
 rows = [{"input_ids": tokenizer.apply_chat_template(each)["input_ids"]} for each in chats]
 """
     status, report, _ = dry_run(LOAD + new_token + LOOP.format(loss=RIGHT), "--strict")
-    assert (status, serious(report)) == (1, ["adapter-freezes-token"])
+    assert (status, serious(report)) == (1, ["frozen-token"])
     assert "Done (305)" in report["findings"][0]["message"]
 
 

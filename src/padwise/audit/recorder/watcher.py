@@ -30,7 +30,7 @@ from .recorder import Recorder
 from .watching.call import LOGITS, Call
 from .watching.decoding import Caches, Generation, Prefixes, note_own_step, note_step
 from .watching.lookups import Lookup, WatchingLookups, are_logits, is_of_tokens
-from .watching.reruns import Rerun, rerun_of, tokens_to_change
+from .watching.reruns import Rerun, ending_ids, rerun_of, tokens_to_change
 from .watching.tracing import Trace
 
 _WRAPPERS = ("torch.nn.parallel", "torch.distributed", "torch._dynamo", "lightning", "pytorch_lightning", "deepspeed")
@@ -248,7 +248,7 @@ class Watcher:
         measured = [batch["seen"]["has_pads"] for batch in record.batches_for(use) if "has_pads" in batch["seen"]]
         if any(measured) or record.reruns[kind] > 1:
             return
-        changes = tokens_to_change(call.inputs, getattr(record.tokenizer, "all_special_ids", ()))
+        changes = tokens_to_change(call.inputs, ending_ids(record.tokenizer))
         has_pads = bool(changes["pads"].any())
         if (measured or record.reruns[kind]) and (not has_pads or torch.distributed.is_initialized()):
             return

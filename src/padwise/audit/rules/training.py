@@ -222,12 +222,13 @@ def labels_overwritten(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("nothing-learned", Stage.TRAINING, "error", "warning")
+@rule("nothing-learned", Stage.TRAINING, "error", "warning", "note")
 def nothing_learned(subject: Subject) -> Iterator[Problem]:
     """The loss had no gradient in any batch that was run.
 
     It is an error if every sampled token is masked, as when all samples reach the length limit and cut ones are left
     out. Otherwise it is a warning: equal rewards or a margin that is met give no gradient either, and may change.
+    After a single batch it is a note.
     """
     batches = subject.training.trained
     if not batches or any(batch.observed.has_gradient for batch in batches):
@@ -242,7 +243,7 @@ def nothing_learned(subject: Subject) -> Iterator[Problem]:
         yield Problem(
             "The loss had no gradient in any batch, so nothing was learned from them.",
             "See that the loss depends on the model, and that a group's rewards differ.",
-            severity="warning",
+            severity="warning" if batches[1:] else "note",
         )
 
 

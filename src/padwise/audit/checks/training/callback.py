@@ -102,7 +102,7 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
             arguments = getattr(trainer, "args", None)
             is_alone = arguments and not arguments.torch_compile and max(arguments.world_size, arguments.n_gpu) == 1
             is_first = not self.reports and not self._waiting
-            return rerun(model, inputs, list(reference.roles.special)) if is_first and is_alone else {}
+            return rerun(model, inputs, checkpoint.tokenizer) if is_first and is_alone else {}
 
         def check(batch: Mapping[str, Any], seen: Mapping[str, Any]) -> None:
             recorded = {**batch, "seen": {**seen, "is_sampled": trains_on_samples(trainer)}}

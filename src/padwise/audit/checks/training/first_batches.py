@@ -155,7 +155,7 @@ def _as_given_to_model(trainer: Any, collated: Mapping[str, Any], *, is_rerun: b
     batch, kept = plain_batch(given), plain_batch(collated)
     # A model that is yet to be sharded or moved could take hours for a batch.
     if is_rerun and trainer.args.world_size == 1 and core_of(trained).device.type == trainer.args.device.type:
-        batch["seen"] = rerun(trained, given, getattr(tokenizer_of(trainer), "all_special_ids", ()))
+        batch["seen"] = rerun(trained, given, tokenizer_of(trainer))
     if has_labels(batch):
         loss = _own_loss(trainer, collated, given) if has_own_loss(trainer) else {}
         return batch | loss if has_labels(loss) else batch

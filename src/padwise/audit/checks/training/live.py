@@ -8,7 +8,7 @@ from padwise.audit.measure.batch.parsed_batch import ParsedBatch
 from padwise.audit.measure.training import FrozenRows, TrainerSettings, Training
 from padwise.audit.recorder.calls import core_of, is_adapter
 from padwise.audit.recorder.settings import settings_of
-from padwise.audit.recorder.watching.reruns import rerun_of, tokens_to_change
+from padwise.audit.recorder.watching.reruns import ending_ids, rerun_of, tokens_to_change
 from padwise.audit.recorder.watching.rows import frozen_rows, sample_row
 from padwise.checkpoint.checkpoint import Checkpoint
 
@@ -20,11 +20,11 @@ def live_training(batches: Sequence[ParsedBatch], model: Any, checkpoint: Checkp
     return Training(batches, settings, frozen, origin, is_adapter(model), sample_row=sample_row(model))
 
 
-def rerun(model: Any, inputs: Mapping[str, Any], special_ids: Sequence[int]) -> dict[str, Any]:
+def rerun(model: Any, inputs: Mapping[str, Any], tokenizer: Any) -> dict[str, Any]:
     """Measure what the model's results depend on. Give that as the recorder notes it beside a batch."""
     if inputs["input_ids"].ndim != 2:
         return {}
-    return {"reruns": rerun_of(model, inputs).measure(tokens_to_change(inputs, special_ids))}
+    return {"reruns": rerun_of(model, inputs).measure(tokens_to_change(inputs, ending_ids(tokenizer)))}
 
 
 def trained_model(model: Any) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from itertools import groupby
 
 from padwise.audit.measure.reference.difference import Cause, Difference
+from padwise.checkpoint.chat.probe import SYSTEM
 from padwise.encoding.chat.grammar.alignment import EDITS, AlignmentStep, Move
 from padwise.encoding.chat.grammar.graph import START, Grammar
 from padwise.encoding.chat.grammar.learning import RESULT_SLOT, SYSTEM_SLOT
@@ -20,6 +21,7 @@ class ExtraTurns:
         self._written = {each.atoms for each in grammar.segments}
         self._between_results = {each.atoms for each in grammar.between(RESULT_SLOT, RESULT_SLOT) if each.atoms[1:]}
         self._sample = as_bytes(sample)
+        self._with_system = [as_bytes(text) for text, _ in grammar.samples if SYSTEM in text]
 
     def find(self, steps: Sequence[AlignmentStep], symbols: Sequence[Symbol], spelled: Spelled) -> Difference | None:
         if (at := self._second_opening(steps, symbols, spelled)) is not None:
@@ -32,7 +34,7 @@ class ExtraTurns:
     ) -> int | None:
         """Find the symbol at which a chat opens again before its first reply.
 
-        The template may allow a system turn there. That is a second opening if it repeats the first, or the default.
+        The template may allow a system turn there. That counts if it repeats another, or joins the default.
         """
         atoms, systems = tuple(each.atom for each in symbols), list[str]()
         before: object = None
@@ -43,11 +45,16 @@ class ExtraTurns:
                 return at
             if move is Move.CONTENT and state == SYSTEM_SLOT != before:
                 systems.append(spelled.text[symbols[at].start : symbols[at].end])
-                is_default = any(len(each) > _SHORTEST_DEFAULT and each in self._sample for each in systems)
-                if systems[1:] and (is_default or systems[-1] == systems[0]):
+                has_both = any(map(self._is_default, systems)) and not all(each in self._sample for each in systems)
+                if has_both or systems[-1] in systems[:-1]:
                     return at - 1
             before = state
         return None
+
+    def _is_default(self, system: str) -> bool:
+        """Say whether the template writes this text only where a chat has no system message of its own."""
+        is_replaced = not any(system in each for each in self._with_system)
+        return len(system) > _SHORTEST_DEFAULT and system in self._sample and is_replaced
 
     def _result_apart(self, symbols: Sequence[Symbol]) -> Symbol | None:
         """Find a turn end between two results of tools, where the template gives them one turn."""

@@ -44,6 +44,12 @@ def random_state_kept() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
+def ending_ids(tokenizer: Any) -> set[int]:
+    """Give the special ids with which a text may end. A pad is one only if it has a second role."""
+    others = {getattr(tokenizer, f"{role}_token_id", None) for role in ("eos", "sep")}
+    return set(getattr(tokenizer, "all_special_ids", ())) - ({getattr(tokenizer, "pad_token_id", None)} - others)
+
+
 def tokens_to_change(inputs: Mapping[str, Any], ends: Collection[int]) -> dict[str, Tensor]:
     """Choose four sets of tokens: later ones, pads, a packed row's first sequence, and every other row."""
     ids = inputs["input_ids"].cpu()
