@@ -90,6 +90,7 @@ class _Hooks:
         self._folder, self._recorder, self._connections = folder, recorder, connections
         self.by_module: dict[str, Patch] = {
             "ssl": self._ssl,
+            "inspect": _find_modules_by_name,
             "torch": lambda module: self._modules(module.nn.Module),
             "torch.optim.optimizer": lambda module: self._optimizer(module.Optimizer),
             "transformers.modeling_utils": lambda module: self._transformers_model(module.PreTrainedModel),
@@ -239,6 +240,22 @@ class _Hooks:
             return self._recorder.stop() if self._recorder.has_updated else result(*args, **kwargs)
 
         setattr(holder, name, skip)
+
+
+def _find_modules_by_name(inspect: Any) -> None:
+    """Let `inspect` take a frame's module from its globals.
+
+    It would resolve the path of every module, as torch has it do on import. That is half of all the calls that the
+    sandbox must stop.
+    """
+    search = inspect.getmodule
+
+    @wraps(search)
+    def getmodule(object: Any, _filename: str | None = None) -> Any:
+        module = sys.modules.get(object.f_globals.get("__name__")) if inspect.isframe(object) else None
+        return module if module and vars(module) is object.f_globals else search(object, _filename)
+
+    inspect.getmodule = getmodule
 
 
 def _replace(holder: Any, name: str, value: Any) -> None:

@@ -120,7 +120,7 @@ class Rerun:
             return {"experiments": [], "noise": 0.0, "epsilon": self._epsilon()}
         if getattr(self._model, "_is_replica", False):
             return {"problem": "DataParallel runs it in several threads, which share its hooks"}
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if is_distributed := torch.distributed.is_available() and torch.distributed.is_initialized():
             tried = dict(changes)  # The ranks of a sharded model must all call it as often.
         else:
             tried = {name: flags for name, flags in changes.items() if flags.any()}
@@ -128,7 +128,7 @@ class Rerun:
             with torch.no_grad(), self._buffers_kept():
                 base = self._results(None)
                 moved = {name: self._moved(name, flags, base) for name, flags in tried.items()}
-                noise = max((float(each.max()) for each in _distances(self._results(None), base).values()), default=0)
+                noise = 0.0 if _is_repeatable(moved, changes["pads"]) and not is_distributed else self._noise(base)
                 alone = self._alone(changes["pads"])
         except Exception as error:  # the model's own code has its say
             return {"problem": f"the call fails when it is made again ({type(error).__name__}: {error})"[:200]}
@@ -141,6 +141,9 @@ class Rerun:
             for name, distances in moved.items()
         ]
         return {"experiments": experiments, "noise": noise, "epsilon": self._epsilon(), "alone": alone}
+
+    def _noise(self, base: dict[str, Tensor]) -> float:
+        return max((float(each.max()) for each in _distances(self._results(None), base).values()), default=0)
 
     def _alone(self, pads: Tensor) -> dict[str, Any] | None:
         """Run the most padded row of a model of an unknown class without its pads, and measure how far it moves.
@@ -329,6 +332,12 @@ def rerun_of(model: Any, inputs: Mapping[str, Any], ids: Tensor | None = None) -
     """Prepare the call `model(**inputs)` of a transformers model. `ids` are needed for `inputs_embeds`."""
     ids = inputs["input_ids"] if ids is None else ids
     return Rerun(model, model, (), inputs, ids, None if has_known_class(model) else ids)
+
+
+def _is_repeatable(moved: Mapping[str, Mapping[str, Tensor]], pads: Tensor) -> bool:
+    """Say whether some change has left most tokens' results exactly as they were, which no random model would."""
+    per_token = (each["tokens"][~pads] for each in moved.values() if set(each) == {"tokens"})
+    return any(2 * (each == 0).sum() > len(each) for each in per_token)
 
 
 def _with_noise(vectors: Tensor, flags: Tensor) -> Tensor:
