@@ -104,6 +104,18 @@ answer()
     assert serious_by_batch(report) == {(number, "decoding-step-differs") for number in (2, 3, 4, 5)}
 
 
+def test_a_special_token_that_the_model_sampled_may_stand_in_its_next_prompt(dry_run):
+    script = """
+tokenizer.add_tokens(["<|box|>"], special_tokens=True)
+ids = tokenizer.apply_chat_template(chats[0][:1], add_generation_prompt=True, return_tensors="pt").input_ids
+ids = model.generate(ids, max_new_tokens=2, prefix_allowed_tokens_fn=lambda *_: [305])
+rest = tokenizer("<|im_end|>\\n<|im_start|>user\\nGo on<|im_end|>\\n<|im_start|>assistant\\n", return_tensors="pt")
+model.generate(torch.cat([ids, rest.input_ids], 1), max_new_tokens=2)
+"""
+    _, report, _ = dry_run(LOAD + script)
+    assert (serious(report), report["compared"]["uses"]) == ([], {"generation": 2})
+
+
 def test_a_reward_models_tokenizer_is_not_taken_for_the_policys(dry_run):
     other = 'other = hf.AutoTokenizer.from_pretrained("model"); other.add_tokens([f"<{n}>" for n in range(99)])\n'
     status, report, _ = dry_run(LOAD + other + GENERATE + "answer()")

@@ -52,6 +52,11 @@ class GeneratedRows:
         known = {each for row in self._rows for each in (text(row), text(row[:-1]))}
         return bool(known) and all(text(row) in known for row in batch["input_ids"])
 
+    def carried_over(self, prompts: list[Any], width: int) -> list[int]:
+        """List the ids in these prompts that the model sampled last time, after earlier prompts of this `width`."""
+        sampled = {each for row in self._latest for each in row[width:]}
+        return sorted(sampled.intersection(each for row in prompts for each in row if isinstance(each, int)))
+
     def is_cut_at(self, decoded: Any, width: int) -> bool:
         """Say whether these ids are the latest rows, or one of them, without the first `width`."""
         decoded = decoded.tolist() if hasattr(decoded, "tolist") else decoded

@@ -69,7 +69,7 @@ class Watcher:
         with recorder.reporting_failure(), self._inside():
             self._settle()
             recorder.stop_if_enough(model, "generate", can_train=False)
-            recorder.may_have_sampled, self._generating = True, None
+            earlier, recorder.may_have_sampled, self._generating = self._generating, True, None
             ids = next((each for each in (*args[:1], kwargs.get("inputs")) if is_integers(each)), None)
             inputs = {**kwargs, "input_ids": kwargs.get("input_ids", ids), "labels": None}
             call = Call.of_known_class(model, inputs, self._lookups)
@@ -79,6 +79,9 @@ class Watcher:
                 and (record := recorder.record_for(call, trainer_on_stack(), can_train=False))
             ):
                 self._generating = Generation(call, record, kwargs)
+                if earlier:
+                    width = earlier.call.ids.shape[-1]
+                    call.seen["sampled_ids"] = recorder.generated.carried_over(call.batch["input_ids"], width)
                 call.seen["has_foreign_cache"] = self._caches.is_foreign(call)
                 record.add(call.batch, "generate")
                 record.save()

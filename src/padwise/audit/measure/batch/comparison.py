@@ -72,6 +72,8 @@ def compare_batches(batches: Sequence[ParsedBatch], reference: Reference, known:
         found = [each for each in found if each[1].cause is not Cause.EMPTY_REPLY] + unanswered
     found += () if has_endings else _all_cut(compared)
     for each, (cause, index, tokens) in found:
+        if cause is Cause.FOREIGN_TOKEN and each.sequence.ids[index] in batches[each.batch].observed.sampled_ids:
+            continue
         if cause is not Cause.TEMPLATE_HAS_NO_ENDING or not has_endings:
             column = int(each.columns[min(index, len(each.columns) - 1)])
             differences[each.batch].append(Placed(cause, tokens, each.key, each.row, column, each.verdict.is_chat))

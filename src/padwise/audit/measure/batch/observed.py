@@ -84,6 +84,7 @@ class Observed:
     has_foreign_cache: bool = False  # `generate` got a cache that was filled from other prompts
     is_divided_by_width: bool = False  # the script's mean leaves the pads out of its sum, and not out of its count
     loses_start: bool = False  # the script cuts an encoder-decoder's answers at the width of their inputs
+    sampled_ids: Sequence[int] = ()  # that these prompts may have from the model's own last reply
     cut_early: Sequence[int] = ()  # the rows whose reply the script takes from the column of their unpadded length
 
     @staticmethod
