@@ -25,10 +25,10 @@ from .calls import (
     named_inputs,
     tensors_in,
 )
+from .decoding import Caches, Generation, Prefixes, note_own_step, note_step
 from .model_record import ModelRecord
 from .recorder import Recorder
 from .watching.call import LOGITS, Call
-from .watching.decoding import Caches, Generation, Prefixes, note_own_step, note_step
 from .watching.lookups import Lookup, WatchingLookups, are_logits, is_of_tokens
 from .watching.reruns import Rerun, ending_ids, rerun_of, tokens_to_change
 from .watching.tracing import Trace

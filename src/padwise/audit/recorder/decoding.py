@@ -9,11 +9,11 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from ....batch_keys import CACHE_ARGUMENTS
-from ..calls import cache_in, core_of, is_causal
-from ..generated import GeneratedRows, generation_settings
-from ..model_record import ModelRecord
-from .call import Call
+from ...batch_keys import CACHE_ARGUMENTS
+from .calls import cache_in, core_of, is_causal
+from .generated import GeneratedRows, generation_settings
+from .model_record import ModelRecord
+from .watching.call import Call
 
 _LATEST_CALLS = 16
 
