@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers as hf
 from hub_models import BERT, reference
-from tiny import CHATML, END, EOS, chat, edit, save_weights, slow
+from tiny import CHATML, END, EOS, chat, edit, save_weights, slow, thorough
 from trainers import CHATS, GOOD, KINDS, PAIRS, make_trainer, replies
 from trl_templates import write_llama
 
@@ -39,7 +39,7 @@ def random_states():
     return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [KINDS[0], *map(thorough, KINDS[1:])])
 def test_a_healthy_trainer_passes_and_then_trains_as_it_would_have(kind, trainer_of):
     (unchecked := trainer_of(kind)).train()
     trainer = trainer_of(kind, given={"callbacks": [guard := CheckCallback()]})

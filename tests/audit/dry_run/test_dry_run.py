@@ -10,7 +10,7 @@ import commands
 import pytest
 import torch
 from dry_runs import LOAD, LOOP, RIGHT, TRAINER, needs_linux, running_in, serious
-from tiny import chat, slow, write_rows
+from tiny import chat, slow, thorough, write_rows
 
 from padwise.audit.recorder.watching.gradients import labels_from
 
@@ -35,7 +35,7 @@ def test_a_collator_that_hides_eos_is_found(dry_run):
     ("loss", "found"),
     [
         slow("model(**batch, labels=labels.roll(-1, 1)).loss", "labels-misaligned"),
-        (OWN_LOSS.format("model(batch.input_ids[:, :-1])", "labels[:, 1:]"), None),
+        thorough(OWN_LOSS.format("model(batch.input_ids[:, :-1])", "labels[:, 1:]"), None),
         slow(OWN_LOSS.format("model(**batch, labels=labels)", "labels"), "labels-misaligned"),
         slow("model.forward(**batch, labels=batch.input_ids).loss", "pad-trained"),
         slow(OWN_LOSS.replace(".logits", "").format(APART, "labels"), "labels-misaligned"),

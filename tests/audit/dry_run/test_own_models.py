@@ -56,7 +56,7 @@ def gpt(tokenizer=TOKENIZERS, is_causal=True, shift=1, logits="self.head(x)"):
 @pytest.mark.parametrize(
     ("settings", "found"),
     [
-        thorough({}, [], id="right"),
+        pytest.param({}, [], id="right"),
         thorough({"is_causal": False}, ["target-visible"], id="no-causal-mask"),
         slow({"shift": 2, "logits": CHUNKED}, ["labels-misaligned"], id="shifted-twice"),
         slow({"tokenizer": TIKTOKEN, "logits": CHUNKED}, [], id="tiktoken"),

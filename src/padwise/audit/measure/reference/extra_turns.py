@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from itertools import groupby
 
 from padwise.audit.measure.reference.difference import Cause, Difference
-from padwise.checkpoint.chat.probe import SYSTEM
+from padwise.checkpoint.chat.probe import ASK, SYSTEM
 from padwise.encoding.chat.grammar.alignment import EDITS, AlignmentStep, Move
 from padwise.encoding.chat.grammar.graph import START, Grammar
 from padwise.encoding.chat.grammar.learning import RESULT_SLOT, SYSTEM_SLOT
@@ -21,7 +21,7 @@ class ExtraTurns:
         self._written = {each.atoms for each in grammar.segments}
         self._between_results = {each.atoms for each in grammar.between(RESULT_SLOT, RESULT_SLOT) if each.atoms[1:]}
         self._sample = as_bytes(sample)
-        self._with_system = [as_bytes(text) for text, _ in grammar.samples if SYSTEM in text]
+        self._with_system = [as_bytes(text) for text, _ in grammar.samples if SYSTEM in text.partition(ASK)[0]]
 
     def find(self, steps: Sequence[AlignmentStep], symbols: Sequence[Symbol], spelled: Spelled) -> Difference | None:
         if (at := self._second_opening(steps, symbols, spelled)) is not None:
