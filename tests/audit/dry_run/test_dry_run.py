@@ -173,4 +173,4 @@ def test_an_example_raises_no_alarm(dry_run):
     example = Path(__file__).parents[3] / "examples/grpo.py"
     status, report, _ = dry_run("", "--batches=1", command=[sys.executable, example, "model"])
     assert (status, serious(report)) == (0, [])
-    assert report["compared"]["sampled"] == report["compared"]["sequences"]
+    assert (report["compared"]["sampled"], report["compared"]["uses"]) == (8, {"training": 1, "generation": 1})
