@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import sys
 from collections.abc import Iterable
@@ -40,7 +41,7 @@ class MadeIds:
         pairs = set(_pairs_in(ids))
         highest = max(map(max, pairs), default=0)
         kinds = [getattr(sys.modules[module], name) for module, name in _KINDS.items() if module in sys.modules]
-        found = instances_of(*kinds)
+        found = instances_of(*kinds) or _untracked(kinds)
         made = {id(each): len(pairs & self._pairs.get(id(each), set())) for each in found}
         most = max(made.values(), default=0)
 
@@ -62,6 +63,12 @@ class MadeIds:
             )
 
         return max(found, key=fit, default=None)
+
+
+def _untracked(kinds: list[type]) -> list[Any]:
+    """Find objects that the garbage collector does not list, as it does not list older versions' `Tokenizer`."""
+    held = (each for holder in gc.get_objects() for each in gc.get_referents(holder)) if kinds else ()
+    return [each for each in held if type(each) in kinds]
 
 
 def _pairs_in(ids: Any) -> Iterable[tuple[int, int]]:
