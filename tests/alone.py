@@ -49,7 +49,7 @@ def tokens_through_first_mlp(model):
     """A list that gets the number of tokens in each of its calls."""
     seen = []
     mlp = next(
-        each for name, each in model.named_modules() if name.endswith((".mlp", ".feed_forward", ".intermediate"))
+        each for name, each in model.named_modules() if name.endswith((".mlp", ".feed_forward", ".intermediate", ".wo"))
     )
     mlp.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[:-1].numel()))
     return seen

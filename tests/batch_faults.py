@@ -141,6 +141,7 @@ def with_image(placeholders=4, tokenizers_id=5, trained=False):
     image = tokenizer.image_token * placeholders
     text = f"{SYSTEM}{ASK}«Seven.<|im_end|>»\n".replace("Name", f"{image}Name")
     batch = marked(f"«{text.replace('«', '').replace('»', '')}»" if trained else text)
+    batch["mm_token_type_ids"] = [[int(each == 5) for each in row] for row in batch["input_ids"]]
     return batch | {"pixel_values": [0], "image_grid_thw": [[1, 4, 4]]}, read_checkpoint(model, tokenizer=tokenizer)
 
 

@@ -31,7 +31,7 @@ def start(arguments, folder, streams, environment=None, *, fork=True):
     arguments, paths = list(map(str, arguments)), [Path(streams, name) for name in ("in", "out", "err")]
     for path in paths:
         path.touch()
-    if fork and may_fork and not environment:
+    if fork and may_fork and not environment and "--ray" not in arguments:
         return _Forked(arguments, folder, streams)
     with paths[0].open("rb") as stdin, paths[1].open("wb") as stdout, paths[2].open("wb") as stderr:
         command, variables = [sys.executable, "-m", "padwise", *arguments], os.environ | (environment or {})

@@ -15,6 +15,8 @@ ROBERTA = "FacebookAI/roberta-base"
 XLMR = "FacebookAI/xlm-roberta-base"
 MODERNBERT = "answerdotai/ModernBERT-base"
 T5 = "google-t5/t5-small"
+FLAN_T5 = "google/flan-t5-small"
+SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MPNET = "sentence-transformers/all-mpnet-base-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -23,7 +25,7 @@ SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 HUB = [
     *(SMOL, SMOL_BASE, GPT2, BERT, ROBERTA, XLMR, MODERNBERT, T5, MINILM, MPNET, SST2),
     "distilbert/distilgpt2",
-    "google/flan-t5-small",
+    FLAN_T5,
     "intfloat/e5-small-v2",
     RERANKER,
 ]

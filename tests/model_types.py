@@ -50,10 +50,20 @@ COLLATOR_REFUSES_RIGHT = names("""
 
 # These cannot keep the sequences of a flat row apart.
 UNPAD_REFUSES = names("""
-    bart bart:masked big_bird big_bird:masked bigbird_pegasus blenderbot blenderbot-small bloom convbert:masked
+    bart big_bird big_bird:masked bigbird_pegasus blenderbot blenderbot-small bloom convbert:masked
     cpmant deberta-v2:masked deberta:masked flaubert:masked fnet:masked gpt_neo gpt_neox_japanese ibert:masked
-    inkling2_loop_text inkling2_text longformer:masked luke:masked marian mbart mbart:masked megatron-bert
+    inkling2_loop_text inkling2_text longformer:masked luke:masked marian mbart megatron-bert
     megatron-bert:masked modernvbert:masked moss_transcribe_diarize mpnet:masked mpt mra:masked mvp mvp:masked
     nystromformer:masked openai-gpt pegasus plbart prophetnet rembert rembert:masked roformer roformer:masked rwkv
     squeezebert:masked tapas:masked trocr ultravbert:masked xglm xlm xlm:masked xlnet yoso:masked
+""")
+
+# transformers lists these among its sequence-to-sequence models, but they are decoders, or take no labels.
+NO_TINY_ENCODER_DECODER = names("""
+    audioflamingo3 fsmt glmasr granite_speech granite_speech_plus moss_transcribe_diarize musicflamingo nemo_speechlm
+    omniasr qwen2_audio qwen3_asr vibevoice_asr voxtral voxtral_realtime
+""")
+
+UNPAD_REFUSES_ENCODER_DECODER = names("""
+    bigbird_pegasus led mvp prophetnet
 """)

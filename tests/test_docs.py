@@ -16,9 +16,9 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def with_examples(paths):
-    """Examples that run or edit a model download its weights, and so are slow."""
+    """Examples that run or edit a model download its weights, and so are slow. So are those with an image."""
     texts = {path: path.read_text("utf-8") for path in paths}
-    needs_weights = re.compile(r">>> .*\b(Generator|Scorer|Embedder|Classifier|fix|from_pretrained)\(")
+    needs_weights = re.compile(r">>> .*\b(Generator|Scorer|Embedder|Classifier|fix|from_pretrained|Image\.new)\(")
     return [slow(path) if needs_weights.search(text) else path for path, text in texts.items() if ">>> " in text]
 
 

@@ -45,24 +45,31 @@ _AS_PUBLISHED = {
     "lfm2": _layers("conv", "full_attention") | {"full_attn_idxs": None},
     "lfm2_moe": _layers("conv", "full_attention"),
     "mamba2": {"num_heads": 8},
+    "nllb-moe": {"encoder_sparse_step": 2, "decoder_sparse_step": 2, "moe_eval_capacity_token_fraction": 0.2},
     "qwen2_5_vl_text": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}},
     "qwen3_vl_text": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}},
+    "switch_transformers": {"expert_capacity": 3},
     "xmod": {"default_language": "en_XX"},
 }
 
 
-def _scaled_down(config):
+def tiny_settings(config, caps):
+    """The config's settings, scaled down. A pattern in `caps` goes before the usual ones."""
+    return _scaled_down(config, caps)
+
+
+def _scaled_down(config, caps=None):
     stored = config.to_dict()
     settings = {}
     for name, value in stored.items():
         if isinstance(part := vars(config).get(name), PreTrainedConfig):
-            settings[name] = _scaled_down(part) | {"model_type": part.model_type}
+            settings[name] = _scaled_down(part, caps) | {"model_type": part.model_type}
         elif name in _SPECIAL_IDS:
             settings[name] = _SPECIAL_IDS[name]
         elif type(value) is int and re.search("_token_(id|index)$", name):
             settings[name] = VOCABULARY - 1 - len(settings) % 16
         elif name not in ("model_type", "transformers_version", "_name_or_path", "qk_head_dim", "per_layer_config"):
-            settings[name] = _capped(name, value)
+            settings[name] = _capped(name, value, caps)
     if stored.get("kv_lora_rank") or stored.get("num_key_value_heads") == stored.get("num_attention_heads", ...):
         settings["num_key_value_heads"] = 4
     if stored.get("qk_rope_head_dim") and stored.get("head_dim") == stored["qk_rope_head_dim"]:
@@ -72,10 +79,10 @@ def _scaled_down(config):
     return settings | _one_layer_of_each_kind(settings) | _AS_PUBLISHED.get(config.model_type, {})
 
 
-def _capped(name, value):
+def _capped(name, value, caps):
     if isinstance(value, list):
-        return [_capped(name, each) for each in value]
-    cap = next((cap for pattern, cap in _CAPS.items() if re.search(pattern, name)), None)
+        return [_capped(name, each, caps) for each in value]
+    cap = next((cap for pattern, cap in [*(caps or {}).items(), *_CAPS.items()] if re.search(pattern, name)), None)
     return min(value, cap) if cap and type(value) is int else value
 
 
@@ -105,9 +112,13 @@ def tiny_model(model_type, auto_class=AutoModelForCausalLM, **changes):
         size = auto_class.from_config(kind(**settings)).num_parameters()
     if size > 2e7:
         raise ValueError(f"it still has {size:,} parameters")
+    return with_random_weights(auto_class, kind(**settings))
+
+
+def with_random_weights(auto_class, config, spread=0.12):
     torch.manual_seed(0)
-    model = auto_class.from_config(kind(**settings), dtype=torch.float32).eval()
+    model = auto_class.from_config(config, dtype=torch.float32).eval()
     for weight in model.parameters():  # or a leak would be too faint to see, or behind a gate that starts shut
         if weight.is_floating_point():
-            weight.data += 0.12 * torch.randn_like(weight)
+            weight.data += spread * torch.randn_like(weight)
     return model

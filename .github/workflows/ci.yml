@@ -17,8 +17,8 @@ jobs:
       matrix:
         include:
           - { python: "3.10", targets: test test-oldest }
-          - { python: "3.11", targets: lint test-all }
-          - { python: "3.12", targets: test }
+          - { python: "3.11", targets: lint test test-slow }
+          - { python: "3.12", targets: test test-sweeps test-vision }
           - { python: "3.13", targets: test test-oldest }
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # torch without CUDA's gigabytes

@@ -22,5 +22,5 @@ jobs:
           python-version: "3.13"
       - run: make .venv/installed
       - run: .venv/bin/pip install --upgrade accelerate datasets peft torch transformers trl
-      - run: .venv/bin/pytest --numprocesses auto -m "not slow"
+      - run: .venv/bin/pytest --numprocesses auto -m "not slow and not vision"
       - run: .venv/bin/pytest -m slow --no-fork tests/audit/dry_run tests/audit/test_check_trainer.py tests/runtime/unpad

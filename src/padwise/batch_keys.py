@@ -34,8 +34,10 @@ LOSS_OPTIONS = ("num_items_in_batch", "logits_to_keep")
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # its newer name in transformers, and its older ones
 
 # For each image or sound.
-MEDIA_FEATURES = ("pixel_values", "pixel_values_videos", "image_patches", "input_features", "input_values")
-MEDIA_SHAPES = ("image_grid_thw",)
+IMAGE_FEATURES = ("pixel_values", "pixel_values_images", "image_patches")
+SOUND_FEATURES = ("input_features", "input_values")
+MEDIA_FEATURES = (*IMAGE_FEATURES, "pixel_values_videos", *SOUND_FEATURES)
+MEDIA_SHAPES = ("image_grid_thw", "video_grid_thw", "image_sizes", "target_sizes", "batch_num_images")
 MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio")  # before a processor has read them
 
 # What only a loss or a data set reads.

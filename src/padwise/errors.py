@@ -31,6 +31,14 @@ class RecordError(PadwiseError):
     """One row cannot be read or encoded. Other rows may be fine."""
 
 
+class ImageError(RecordError):
+    """One of a row's images is missing, or cannot be read or taken."""
+
+
+class PlaceholderError(ImageError):
+    """A row's images do not match its placeholders."""
+
+
 class TemplateError(RecordError):
     """A chat template cannot render a chat, or its assistant turns cannot be found."""
 

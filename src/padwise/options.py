@@ -20,6 +20,13 @@ class LoadedTokenizer(Protocol):
     def added_tokens_decoder(self) -> Mapping[int, Any]: ...
 
 
+class LoadedProcessor(Protocol):
+    """A transformers processor."""
+
+    @property
+    def tokenizer(self) -> LoadedTokenizer: ...
+
+
 class ArrowRows(Protocol):
     """Rows in a table, such as Arrow's."""
 
@@ -28,7 +35,7 @@ class ArrowRows(Protocol):
 
 
 Name: TypeAlias = str | os.PathLike[str]  # a path, a URI or a hub id
-TokenizerSource: TypeAlias = Name | LoadedTokenizer
+TokenizerSource: TypeAlias = Name | LoadedTokenizer | LoadedProcessor
 DataSource: TypeAlias = Name | Iterable[Any] | ArrowRows  # files, or rows in memory
 AllowControl = Collection[str] | str | bool | None
 
@@ -44,7 +51,9 @@ class CheckpointOptions(TypedDict, total=False):
 class ModelOptions(CheckpointOptions, total=False):
     """How to read a model. Only `add_tokens` takes its tokenizer in another way."""
 
-    tokenizer: Annotated[TokenizerSource | None, "A hub id, a path or a loaded tokenizer, in place of the model's own."]
+    tokenizer: Annotated[
+        TokenizerSource | None, "A hub id, a path, or a loaded tokenizer or processor, in place of the model's own."
+    ]
 
 
 class TextOptions(ModelOptions, total=False):
@@ -87,11 +96,21 @@ class FileOptions(TypedDict, total=False):
     documents: Annotated[bool, "Read each text file as one row, and not as a row for each line."]
 
 
-class EncodingOptions(ColumnOptions, TextOptions):
+class ImageOptions(TypedDict, total=False):
+    """Where a chat's images are."""
+
+    image_folder: Annotated[
+        Name | None,
+        "Where relative paths of images start. By default in the data file's folder, or else in the working folder.",
+    ]
+    fetch_images: Annotated[bool, "Download the images that are given by an http or https address."]
+
+
+class EncodingOptions(ColumnOptions, ImageOptions, TextOptions):
     """What `SafeTokenizer` takes."""
 
 
-class CheckOptions(ColumnOptions, FileOptions, TextOptions):
+class CheckOptions(ColumnOptions, FileOptions, ImageOptions, TextOptions):
     """What `check` takes."""
 
 

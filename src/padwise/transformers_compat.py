@@ -46,6 +46,12 @@ def counts_image_positions(backbone: "PreTrainedModel", *, has_media: bool, has_
     return hasattr(backbone, "get_rope_index") and (has_media or continues_media)
 
 
+def relative_bias(layer: Any, length: int, device: Any) -> Any:
+    """Return the bias that a layer of T5's kind adds for each pair of that many tokens, if it has a table of those."""
+    owner = next((each for each in layer.modules() if getattr(each, "has_relative_attention_bias", False)), None)
+    return None if owner is None else owner.compute_bias(length, length, device=device)
+
+
 def has_causal_loss(model: "PreTrainedModel") -> bool:
     """Tell whether the model's `loss_function` is the plain cross entropy of each next token."""
     from transformers.loss.loss_utils import ForCausalLMLoss

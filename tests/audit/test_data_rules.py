@@ -189,7 +189,8 @@ def test_rule(rule, case, folder, tmp_path):
 
 
 def test_every_rule_has_a_fault_and_a_near_miss():
-    assert set(CASES) == {rule.name for rule in RULES if rule.stage is Stage.DATA}
+    on_images = {"bad-image", "image-cut", "placeholder-mismatch"}  # in test_images.py
+    assert {*CASES, *on_images} == {rule.name for rule in RULES if rule.stage is Stage.DATA}
     assert all({case[0] is None for case in cases} == {True, False} for cases in CASES.values())
 
 

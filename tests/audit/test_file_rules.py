@@ -38,6 +38,7 @@ def test_rule(rule, case, folder):
 
 def test_every_rule_has_a_fault_and_a_near_miss():
     names = {rule.name for rule in RULES if rule.stage is Stage.FILES}
+    names -= {"placeholder-mismatch", "templates-disagree"}  # in test_images.py
     assert set(CASES) == {name for name in names if not name.startswith("gguf-")}  # those are in test_gguf_rules.py
     assert all({case[0] is None for case in cases} == {True, False} for cases in CASES.values())
 

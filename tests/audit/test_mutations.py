@@ -102,6 +102,7 @@ def test_a_few_mutants_are_found(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_mutants_are_found_at_the_right_place(tmp_path):
     assert len(FAMILIES) >= 30
     chats = sum((of_template(name, tmp_path / name, 1) for name in FAMILIES), Counter())

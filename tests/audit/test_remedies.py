@@ -88,6 +88,7 @@ REMEDIES = [
     ("weights-do-not-fit", with_weights(config(vocab_size=305)), SETTING, None),
 ]
 ELSEWHERE = {
+    *("placeholder-mismatch", "templates-disagree"),  # in test_images.py
     *("incomplete-check", "tokenizer-mismatch"),  # in test_incomplete.py and test_weight_rules.py
     *("untrained-token", "adapter-freezes-token", "adapter-does-not-fit"),  # in test_tuning.py
     *(

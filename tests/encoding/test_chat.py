@@ -106,7 +106,7 @@ def test_content_as_parts_for_a_template_that_takes_text(folder):
     tok = SafeTokenizer(folder)
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     assert tok.encode_chat(chat(parts, parts)) == tok.encode_chat(chat("a\nb", "a\nb"))
-    with pytest.raises(RecordError, match="only text"):
+    with pytest.raises(RecordError, match="1 image part and 0 images"):
         tok.encode_chat(chat([{"type": "image"}]))
 
 

@@ -1,4 +1,4 @@
-"""Images, audio and video are refused in every way in, and so is any other array that a batch would lack."""
+"""Audio and video are refused in every way in. So are images for a text model, and arrays that a batch would lack."""
 
 import numpy as np
 import pyarrow
@@ -19,27 +19,26 @@ PARTS = CHATML.replace(
 @pytest.mark.parametrize(
     "message",
     [
-        {"content": [{"type": "image"}, TEXT]},
-        {"content": [TEXT, {"type": "image_url", "image_url": {"url": "a.png"}}]},
         {"content": [{"type": "input_audio", "input_audio": {"data": "AAAA"}}]},
         {"content": [{"type": "video", "path": "a.mp4"}]},
         {"content": [{"type": "document", "source": {"data": "AAAA"}}]},
-        {"content": [{"image": "a.png", "text": "What is this?"}]},
-        {"content": "What is this?", "images": ["AAAA"]},
-        {"content": [{"type": "tool_result", "content": [TEXT, {"type": "image", "source": {}}]}]},
+        {"content": [{"video": "a.mp4", "text": "What is this?"}]},
+        {"content": [{"type": "tool_result", "content": [TEXT, {"type": "audio", "source": {}}]}]},
     ],
 )
 def test_a_message_with_media_is_refused_though_the_template_takes_it(folder, message):
-    with pytest.raises(PadwiseError, match=r"message 1 has .* only text"):
+    with pytest.raises(PadwiseError, match=r"message 1 has .*(no video|no audio|only text)"):
         SafeTokenizer(folder, chat_template=PARTS).encode_chat([{"role": "user", **message}, chat("", "A cat.")[1]])
 
 
 def test_media_beside_a_chat_are_refused_and_empty_ones_are_none(folder):
     tok, messages = SafeTokenizer(folder), chat("What is this?", "A cat.")
-    with pytest.raises(PadwiseError, match=r"'images'.*only text"):
+    with pytest.raises(PadwiseError, match="has no processor for images"):
         tok.encode_chat(messages, images=[np.zeros((2, 2, 3))])
-    with pytest.raises(PadwiseError, match=r"'images'.*only text"):
+    with pytest.raises(PadwiseError, match="has no processor for images"):
         tok.encode_record({"messages": messages, "images": ["a.png"]})
+    with pytest.raises(PadwiseError, match=r"'videos'.*no video"):
+        tok.encode_record({"messages": messages, "videos": ["a.mp4"]})
     asked = {"role": "user", "content": [TEXT | {"image": None}], "images": []}
     assert tok.encode_record({"messages": [asked, messages[1]], "images": []}) == tok.encode_chat(messages)
 
@@ -47,7 +46,7 @@ def test_media_beside_a_chat_are_refused_and_empty_ones_are_none(folder):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("pixel_values", torch.zeros(3, 2, 2)),
+        ("pixel_values_videos", torch.zeros(3, 2, 2)),
         ("image_grid_thw", [[1, 2, 2]]),
         ("input_features", np.zeros((2, 4))),
         ("images", [object()]),

@@ -84,10 +84,10 @@ def test_a_copy_or_a_fact_about_the_row_is_passed_over():
 
 
 @pytest.mark.parametrize("row", [{"messages": LATER}, ASKED, {"input_ids": [5, 6]}])
-def test_a_row_with_an_image_is_refused(row):
-    with pytest.raises(RecordError, match="has 'images', and padwise handles only text"):
-        to_record(row | {"images": ["elm.png"]}, Fields())
-    assert to_record(row | {"images": []}, Fields()) == to_record(row, Fields())
+def test_a_row_with_a_video_is_refused(row):
+    with pytest.raises(RecordError, match=r"has 'videos'.*no video"):
+        to_record(row | {"videos": ["elm.mp4"]}, Fields())
+    assert to_record(row | {"videos": [], "images": []}, Fields()) == to_record(row, Fields())
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,7 @@ def test_hybrid_models_are_batched_continuously(model_type, device):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("part", range(PARTS))
 def test_no_type_generates_wrongly_or_drops_out(part):
     unexpected = {}

@@ -24,7 +24,7 @@ def test_a_chat_that_would_lose_a_part_fails_alone(folder):
         Classifier(reward, **options).run(chats),
     ):
         assert "the chat template leaves out" in lost.error
-        assert "only text" in image.error
+        assert "has an image" in image.error
         assert whole.error is None
 
 

@@ -59,8 +59,10 @@ class Alone:
     """What some sequences give when each runs by itself, against which any batch of them can be held."""
 
     def __init__(self, forward: Forward, sequences: Iterable[Any], precision: torch.dtype) -> None:
+        """Each of `sequences` is its ids, or a batch of only that sequence."""
         self._forward, self._precision = forward, precision
-        self.outputs = torch.cat([forward({"input_ids": np.array([ids])}).flatten(0, -2) for ids in sequences])
+        batches = (each if isinstance(each, Mapping) else {"input_ids": np.array([each])} for each in sequences)
+        self.outputs = torch.cat([forward(batch).flatten(0, -2) for batch in batches])
 
     def gap(self, batch: Batch, real: NDArray[Any] | None = None) -> Gap:
         """Run a batch that holds the sequences in order. `real` marks their tokens, where it has no mask that does."""

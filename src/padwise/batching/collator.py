@@ -9,16 +9,18 @@ from typing_extensions import Unpack
 
 from padwise.batch_keys import IGNORE_INDEX, LOSS_MASKS, TOKEN_TYPES, filler_of
 from padwise.batching.flat import boundary_inputs, is_unpadded
+from padwise.batching.image_arrays import join_examples
 from padwise.batching.lengths import require_count
 from padwise.batching.masking import Masker
 from padwise.batching.pad_limits import PadLimits
 from padwise.batching.padding import Layout, Side, choose_pad_id, model_inputs
-from padwise.batching.sequences import PerToken, class_labels, has_token_labels, integers, sequences_in
+from padwise.batching.sequences import PerToken, class_labels, has_token_labels, image_arrays_in, integers, sequences_in
 from padwise.batching.trainer_columns import KeepsItsColumns
-from padwise.checkpoint.architecture import shifts_labels
+from padwise.checkpoint.architecture import has_image_positions, shifts_labels
 from padwise.checkpoint.conventions import Conventions
 from padwise.checkpoint.heads import Head
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
+from padwise.checkpoint.settings import image_id
 from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.errors import PadwiseError, missing_extra, require_one_of
 from padwise.options import ModelOptions, with_options
@@ -90,6 +92,7 @@ class Collator(KeepsItsColumns):
         self.spec: TokenSpec = build_spec(checkpoint)
         is_causal_decoder = task == "causal" and self.spec.architecture.kind == "decoder"
         self._shifts_for_model = is_causal_decoder and shifts_labels(checkpoint) is False
+        self._image_id, self._derives_positions = image_id(checkpoint), has_image_positions(checkpoint.config)
         self._is_unpadded = is_unpadded(checkpoint.model)
         if flat and not self._is_unpadded:
             raise PadwiseError(f"With flat=True, this model's sequences {_NEEDS_UNPAD}")
@@ -114,7 +117,8 @@ class Collator(KeepsItsColumns):
 
         Args:
             examples: Each has `input_ids`, and may have `labels`, `label` or `token_type_ids`. A packed row also has
-                `seq_lengths` or `position_ids`. An array that the batch would lack, such as `pixel_values`, raises.
+                `seq_lengths` or `position_ids`, and one with images has its processor's arrays. Any other array
+                raises, since the batch would lack it.
         """
         if not isinstance(examples, Sequence) or not examples:
             raise PadwiseError("A batch is a list of at least one example, each with its own 'input_ids'.")
@@ -124,6 +128,10 @@ class Collator(KeepsItsColumns):
             for index, example in enumerate(examples)
         ]
         sequences = [sequence for row in rows for sequence in row]
+        images = [
+            self._images_of(example, index, row)
+            for index, (example, row) in enumerate(zip(examples, rows, strict=True))
+        ]
         if is_packed := len(sequences) > len(rows):
             self._require_packable(next(index for index, row in enumerate(rows) if len(row) > 1))
         if self._masker:
@@ -135,6 +143,10 @@ class Collator(KeepsItsColumns):
                 self._label(sequences, have_neighbours=self.flat or is_packed or self.padding_side == "left")
 
         batch = self._packed([sequences] if self.flat else rows) if self.flat or is_packed else self._padded(sequences)
+        if any(images):
+            batch |= join_examples(images)
+            if self._derives_positions and "attention_mask" in batch:  # which it does only if it is given none
+                batch.pop("position_ids", None)
         labels = {"classify": class_labels, "seq2seq": self._answers}.get(self.task, lambda _: None)(examples)
         if labels is not None:
             batch["labels"] = labels
@@ -145,6 +157,15 @@ class Collator(KeepsItsColumns):
         except ImportError as error:
             raise missing_extra("torch", "return_tensors='pt'") from error
         return {key: torch.from_numpy(each) if isinstance(each, np.ndarray) else each for key, each in batch.items()}
+
+    def _images_of(self, example: Mapping[str, Any], index: int, row: Sequence[PerToken]) -> dict[str, NDArray[Any]]:
+        arrays = image_arrays_in(example, index)
+        if self._image_id is None:
+            return arrays
+        if any((sequence["input_ids"] == self._image_id).any() for sequence in row) != bool(arrays):
+            has = "an image, and no placeholder for it" if arrays else "an image's placeholders, and no pixel_values"
+            raise PadwiseError(f"Example {index} has {has}. Encode it with SafeTokenizer, and keep all its keys.")
+        return arrays
 
     def _require_packable(self, index: int) -> None:
         if self.task not in _PACKABLE:
@@ -164,9 +185,10 @@ class Collator(KeepsItsColumns):
 
     def _label(self, sequences: Sequence[PerToken], *, have_neighbours: bool) -> None:
         for sequence in sequences:
-            labels = sequence.setdefault("labels", sequence["input_ids"].copy())
+            ids = sequence["input_ids"]
+            labels = sequence.setdefault("labels", np.where(ids == self._image_id, IGNORE_INDEX, ids))
             if self._shifts_for_model:
-                if ((labels == sequence["input_ids"]) | (labels == IGNORE_INDEX)).all():  # or they are shifted already
+                if ((labels == ids) | (labels == IGNORE_INDEX)).all():  # or they are shifted already
                     sequence["labels"] = np.append(labels[1:], IGNORE_INDEX)
             elif have_neighbours:
                 labels[0] = IGNORE_INDEX  # or the pad or the sequence before it would be taught to predict it

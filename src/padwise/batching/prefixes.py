@@ -19,6 +19,7 @@ class PrefixTree:
     node_of: Integers  # each token's index among the distinct ones
     paths: list[Integers]  # for each branch, the nodes of its whole sequence
     own_lengths: list[int]  # for each branch, how many of those are its own
+    sequences: list[int]  # for each branch, which sequence it is
 
 
 def prefix_tree(tokens: Integers, lengths: Integers) -> PrefixTree:
@@ -26,7 +27,7 @@ def prefix_tree(tokens: Integers, lengths: Integers) -> PrefixTree:
     starts = (lengths.cumsum() - lengths).tolist()
     sequences = [tokens[start : start + length] for start, length in zip(starts, lengths.tolist(), strict=True)]
     node_of = np.empty(len(tokens), np.int64)
-    distinct, paths, nodes = [], [], 0
+    distinct, paths, branches, nodes = [], [], [], 0
     previous, path = tokens[:0], node_of[:0]
     # In sorted order, no earlier sequence has more in common with a sequence than the one just before it.
     for index in sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes()):
@@ -38,8 +39,9 @@ def prefix_tree(tokens: Integers, lengths: Integers) -> PrefixTree:
         if own:
             distinct.append(np.arange(start + common, start + len(sequence)))
             paths.append(path)
+            branches.append(index)
             nodes += own
-    return PrefixTree(np.concatenate(distinct), node_of, paths, list(map(len, distinct)))
+    return PrefixTree(np.concatenate(distinct), node_of, paths, list(map(len, distinct)), branches)
 
 
 def _common_length(first: Integers, second: Integers) -> int:

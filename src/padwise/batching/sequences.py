@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from padwise.batch_keys import KNOWN_TO_COLLATOR, LOSS_MASKS, TOKEN_LAYOUT, TOKEN_TYPES
+from padwise.batch_keys import IMAGE_FEATURES, KNOWN_TO_COLLATOR, LOSS_MASKS, TOKEN_LAYOUT, TOKEN_TYPES
 from padwise.errors import PadwiseError
-from padwise.messages.media import TEXT_ONLY, media_key
+from padwise.messages.media import has_content, is_image_array_name, is_image_name, media_key, why_not_taken
 from padwise.records.other_masks import HOW_TO_APPLY, unapplied_mask
 from padwise.records.unpacking import UnpackingError, unpack_row
 
@@ -47,6 +47,23 @@ def sequences_in(example: Mapping[str, Any], index: int, *, with_labels: bool, t
     return sequences
 
 
+def image_arrays_in(example: Mapping[str, Any], index: int) -> dict[str, NDArray[Any]]:
+    """Return the arrays that a processor made of an example's images, however a data set has stored them."""
+    arrays = {}
+    for key in example:
+        if is_image_array_name(key) and has_content(value := example[key]) and _is_array(value):
+            try:
+                array = np.asarray(value.float() if "bfloat16" in str(getattr(value, "dtype", "")) else value)
+            except ValueError as error:
+                raise PadwiseError(f"In example {index}, the parts of {key!r} differ in size.") from error
+            arrays[key] = array.astype(np.float32) if array.dtype == np.float64 else array
+    if all(each.ndim < 2 for each in arrays.values()):  # With no pixels, a column such as `image_size` is metadata.
+        return {}
+    if [each.ndim for each in arrays.values()] == [3]:  # one image, without the axis that counts them
+        return {key: each[None] for key, each in arrays.items()}
+    return arrays
+
+
 def _require_uncut(example: Mapping[str, Any], index: int, size: int) -> None:
     if example.get("position_ids") is not None and (whole := len(integers(example, "position_ids", index))) > size:
         raise PadwiseError(
@@ -58,8 +75,13 @@ def _require_uncut(example: Mapping[str, Any], index: int, size: int) -> None:
 def _require_no_other_arrays(example: Mapping[str, Any], index: int) -> None:
     """Refuse an array that the batch would lack, since the model may need it. Texts and single numbers are notes."""
     others = {key: example[key] for key in example if key not in KNOWN_TO_COLLATOR}
+    if not others.keys().isdisjoint(IMAGE_FEATURES):  # Its images have been encoded.
+        others = {key: each for key, each in others.items() if not is_image_array_name(key) and not is_image_name(key)}
     if key := media_key(others):
-        raise PadwiseError(f"Example {index} has {key!r}, and {TEXT_ONLY}.")
+        remedy = (
+            "its images are not encoded. Encode it with SafeTokenizer" if is_image_name(key) else why_not_taken(key)
+        )
+        raise PadwiseError(f"Example {index} has {key!r}, and {remedy}.")
     if key := next((key for key, value in others.items() if _is_array(value)), None):
         raise PadwiseError(
             f"Example {index} has the array {key!r}, which Collator cannot put into a batch. "
@@ -71,7 +93,11 @@ def _is_array(value: Any) -> bool:
     if isinstance(value, Mapping):  # such as all that a processor returned
         return any(getattr(each, "ndim", 0) and _is_array(each) for each in value.values())
     if getattr(value, "ndim", 0):
-        value = value[:1].tolist()
+        return (
+            _is_array(value[0])
+            if str(value.dtype) == "object" and len(value)
+            else _is_array(value.reshape(-1)[:1].tolist())
+        )
     if not isinstance(value, list | tuple):
         return False
     first = next((item for item in value if item is not None), None)

@@ -62,7 +62,12 @@ class Architecture:
     @property
     def may_unpad(self) -> bool:
         """Whether its files give `unpad` no reason to refuse it."""
-        return self.kind != "encoder-decoder" and not self.cannot_restart_positions and not self.has_own_attention
+        return not self.has_own_attention and (self.kind == "encoder-decoder" or not self.cannot_restart_positions)
+
+    @property
+    def may_pack(self) -> bool:
+        """Whether `unpad` may keep the sequences of one row apart."""
+        return self.may_unpad and self.kind != "encoder-decoder"
 
 
 def read_architecture(checkpoint: Checkpoint) -> Architecture:
@@ -151,6 +156,11 @@ def _positions_in_source(checkpoint: Checkpoint, name: str, kind: ModelKind, pad
         position_offset=offset if takes_positions else 0,
         counts_columns=_FOLLOWS_PAD not in source and not follows_mask,
     )
+
+
+def has_image_positions(config: "PreTrainedConfig | None") -> bool:
+    """Tell whether the model has multimodal RoPE, under which it works out positions from each image's grid."""
+    return config is not None and "def get_rope_index" in modeling_source(config)
 
 
 def rope_limit(config: "PreTrainedConfig | None") -> int | None:

@@ -15,6 +15,7 @@ from padwise.checkpoint.conventions import Conventions
 from padwise.checkpoint.copying import fresh_backend, own_copy
 from padwise.checkpoint.files import (
     CONFIG,
+    PROCESSOR_TEMPLATE,
     TEMPLATE_FILE,
     TOKEN_MAP,
     TOKENIZER_CONFIG,
@@ -66,6 +67,7 @@ class Checkpoint:
     base_problem: str = ""  # why an adapter's base cannot be read. `files` are then empty
     reads_weights: bool = True
     declared: Conventions = field(default_factory=Conventions)
+    processor: Any = None  # the caller's own, if they passed a loaded one
 
     @property
     def name(self) -> str:
@@ -233,6 +235,10 @@ class Checkpoint:
         stored: Any
         if self.given_template is not None:
             stored, source = self.given_template, "the given template"
+        elif getattr(self.processor, "chat_template", None):
+            stored, source = self.processor.chat_template, "the loaded processor"
+        elif files.document(PROCESSOR_TEMPLATE).get("chat_template"):
+            stored, source = files.document(PROCESSOR_TEMPLATE)["chat_template"], PROCESSOR_TEMPLATE
         elif self.tokenizer is not None:
             stored = self.tokenizer.chat_template
         elif self._gguf_vocabulary:

@@ -22,6 +22,8 @@ TOKEN_MAP = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
 TOKENIZER_JSON = "tokenizer.json"
 TEMPLATE_FILE = "chat_template.jinja"
+PROCESSOR_TEMPLATE = "chat_template.json"  # which only a processor reads
+PROCESSOR_CONFIGS = ("processor_config.json", "preprocessor_config.json")
 ADAPTER_CONFIG = "adapter_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -215,7 +217,7 @@ def read_folder(name: str, folder: Path, commit: str | None = None, subfolder: s
     entries = [] if commit and not folder.exists() else sorted(folder.iterdir())
     paths = {entry.name: entry for entry in entries if entry.is_file() and not is_report(entry)}
     documents, unreadable = {}, {}
-    for file in (*_DOCUMENTS, TEMPLATE_FILE):
+    for file in (*_DOCUMENTS, TEMPLATE_FILE, PROCESSOR_TEMPLATE):
         if file in paths:
             try:
                 documents[file] = _read_document(paths[file])

@@ -74,6 +74,13 @@ def class_name(checkpoint: Checkpoint) -> str:
     return str(listed[0]) if isinstance(listed, list) and listed else ""
 
 
+def is_ctc(checkpoint: Checkpoint) -> bool:
+    """Tell whether a model of sound with no decoder writes text. Before fine-tuning, only its tokenizer shows that."""
+    names = list(_names_of_class(checkpoint))
+    has_blank = "CTC" in type(checkpoint.tokenizer).__name__ and not any("Classification" in each for each in names)
+    return has_blank or any(each.endswith("CTC") for each in names)
+
+
 def own_auto_classes(checkpoint: Checkpoint) -> list[str]:
     """Return the Auto classes that load the model's class from the code that comes with it."""
     stored, suffix = config_value(checkpoint, "auto_map"), f".{class_name(checkpoint)}"

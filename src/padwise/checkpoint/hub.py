@@ -45,6 +45,7 @@ _SMALL_FILES = [
     "*.spm",
     "*.tiktoken",
     "chat_template.*",
+    "*processor_config.json",
 ]
 _COPIES_IN_SUBFOLDERS = ["*/*.json", "*/*.txt", "*/*.model"]
 _PICKLES = "pytorch_model*"

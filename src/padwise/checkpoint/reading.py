@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 from typing_extensions import Unpack
 
@@ -16,6 +16,7 @@ from padwise.checkpoint.files import (
     ADAPTER_CONFIG,
     CONFIG,
     GENERATION_CONFIG,
+    PROCESSOR_CONFIGS,
     TOKENIZER_CONFIG,
     ModelFiles,
     describe_damage,
@@ -24,6 +25,7 @@ from padwise.checkpoint.files import (
 )
 from padwise.checkpoint.gguf.file import Gguf
 from padwise.checkpoint.gguf.tokenizer import gguf_tokenizer
+from padwise.checkpoint.hidden_torch import show_torch
 from padwise.checkpoint.loading import (
     is_made_up,
     lacks_named_vocabulary,
@@ -36,13 +38,21 @@ from padwise.checkpoint.origin import tokenizer_origin
 from padwise.checkpoint.vocabulary import damaged_vocabularies
 from padwise.checkpoint.weights.adapter import Adapter
 from padwise.errors import ModelError
-from padwise.options import LoadedModel, LoadedTokenizer, ModelOptions, Name, TokenizerSource, require_among
+from padwise.options import (
+    LoadedModel,
+    LoadedProcessor,
+    LoadedTokenizer,
+    ModelOptions,
+    Name,
+    TokenizerSource,
+    require_among,
+)
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 
-ModelSource: TypeAlias = Name | LoadedModel | LoadedTokenizer | Checkpoint
+ModelSource: TypeAlias = Name | LoadedModel | LoadedTokenizer | LoadedProcessor | Checkpoint
 
 
 def read_checkpoint(
@@ -104,6 +114,8 @@ def read_available(
     """Read a model for an audit, in which an adapter may lack its base, and a tokenizer may be code that is not run."""
     if isinstance(model, Checkpoint):
         return model
+    processor = next(filter(_is_processor, (tokenizer, model)), None)
+    model, tokenizer = _without_processor(model), _without_processor(tokenizer)
     unreadable: dict[str, str] = {}
     config = loaded_model = adapter = gguf = None
     base_problem = ""
@@ -115,6 +127,8 @@ def read_available(
             adapter = Adapter(files)
             tokenizer = tokenizer or (files if files.vocabularies else None)
             files, base_problem = _base_of(adapter, base, trust_remote_code)
+        if any(each.paths.keys() & PROCESSOR_CONFIGS for each in (files, adapter.files if adapter else files)):
+            show_torch()  # Many processors need it.
         gguf = _gguf(files, unreadable)
         config = _config(files, unreadable, trust_remote_code)
     elif _is_tokenizer(model):
@@ -164,6 +178,7 @@ def read_available(
         adapter,
         gguf,
         base_problem,
+        processor=processor,
     )
 
 
@@ -206,6 +221,14 @@ def _is_name(value: object) -> TypeGuard[Name | ModelFiles]:
 
 def _is_model(value: object) -> TypeGuard["PreTrainedModel"]:
     return hasattr(value, "config")
+
+
+def _without_processor(value: Any) -> Any:
+    return value.tokenizer if _is_processor(value) else value
+
+
+def _is_processor(value: object) -> bool:
+    return hasattr(value, "tokenizer") and (hasattr(value, "image_processor") or hasattr(value, "feature_extractor"))
 
 
 def _is_tokenizer(value: object) -> TypeGuard["PreTrainedTokenizerBase"]:

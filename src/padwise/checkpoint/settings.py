@@ -90,6 +90,12 @@ def placeholder_ids(checkpoint: Checkpoint) -> set[int]:
     return {i for each in configured_ids(checkpoint) if each.role is None for i in ids_in(each)}
 
 
+def image_id(checkpoint: Checkpoint) -> int | None:
+    """Return the id in whose place the model puts an image's features."""
+    found = getattr(checkpoint.config, "image_token_id", None)
+    return found if type(found) is int else None
+
+
 def ids_in(setting: Setting | None) -> tuple[int, ...]:
     """Return the well-formed ids of a setting that holds one id or a list."""
     values = [] if setting is None else setting.value if isinstance(setting.value, list | tuple) else [setting.value]

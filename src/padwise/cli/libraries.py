@@ -4,6 +4,8 @@ import os
 import sys
 from collections.abc import Iterable
 
+from padwise.checkpoint.hidden_torch import hide_torch, show_torch
+
 _WORDS_THAT_NEED_TORCH = {
     *("--run", "--ray", "--verify", "--trust-remote-code"),
     *("generate", "score", "embed", "classify", "serve", "pre-commit"),
@@ -21,11 +23,10 @@ def prepare_libraries(arguments: Iterable[str]) -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if not needs_torch(arguments):
-        # transformers imports torch wherever it is installed, which takes longer than the whole check.
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        hide_torch()
 
 
 def allow_torch_for(arguments: Iterable[str]) -> None:
     """Stop hiding torch if a config's arguments need it. They were not known when it was hidden."""
-    if needs_torch(arguments) and sys.modules.get("torch", True) is None:
-        del sys.modules["torch"]
+    if needs_torch(arguments):
+        show_torch()

@@ -16,7 +16,7 @@ from padwise.errors import PadwiseError
 from padwise.locations.choice import FORMATS
 from padwise.locations.remote import local_path, remote_stamp
 from padwise.locations.reports import is_report
-from padwise.options import ColumnOptions, FileOptions, ModelOptions, spell_out
+from padwise.options import ColumnOptions, FileOptions, ImageOptions, ModelOptions, spell_out
 from padwise.records.options import ReadOptions
 from padwise.records.outputs.file import check_target
 from padwise.wording import printable, without_commands
@@ -66,6 +66,10 @@ _SHARED = {
     "documents": Annotated[
         bool, Option("--documents", help="Read each text file as one row, and not as a row a line.")
     ],
+    "image_folder": Annotated[
+        str | None, Option(metavar="DIR", help="Where relative paths of images start; by default beside the data.")
+    ],
+    "fetch_images": Annotated[bool, Option("--fetch-images", help="Download images that are given by address.")],
     "no_template": Annotated[
         bool, Option("--no-template", help="Join prompts and answers, and make no chats of them.")
     ],
@@ -103,7 +107,7 @@ _SHARED = {
     ],
 }
 COLUMNS, FILES = tuple(ColumnOptions.__annotations__), tuple(FileOptions.__annotations__)
-MODEL = tuple(ModelOptions.__annotations__)
+MODEL, IMAGES = tuple(ModelOptions.__annotations__), tuple(ImageOptions.__annotations__)
 ENCODER = ("no_template", "allow_control")
 _NEGATED = {"use_template": "no_template", "weights": "no_weights"}  # each keyword, and the flag that turns it off
 AUDIT = ("base", "no_weights", "ignore")

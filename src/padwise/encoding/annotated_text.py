@@ -25,6 +25,7 @@ class AnnotatedText(NamedTuple):
     parts: tuple[tuple[Span, str], ...] = ()  # where "reasoning" and each "call" stand
     has_altered_reply: bool = False  # some of what it rendered in part is trained
     skipped_turns: int = 0  # of a split chat: they start past the length limit, and got no example
+    image_count: int = 0  # of the messages that it holds, which are the chat's first
 
     @property
     def has_faults(self) -> bool:

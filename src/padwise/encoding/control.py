@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from padwise.checkpoint.chat.matching import any_of, is_marker
 from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.checkpoint.settings import image_id
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.annotated_text import AnnotatedText, Span
 from padwise.errors import PadwiseError
@@ -24,6 +25,10 @@ class ControlTokens:
         # A pad such as "!" is a letter of the alphabet too, and text has no other way to spell it.
         added = {t: token for t, token in checkpoint.added_tokens.items() if t[1:] or vocabulary.token_to_id(t) is None}
         special = {text for text, token in added.items() if token.special or token.id in spec.effective_stop_ids}
+        placeholder = (checkpoint.chat_format and checkpoint.chat_format.image_placeholder) or ""
+        of_images = image_id(checkpoint)
+        special |= {text for text, token in added.items() if token.id == of_images}
+        special.update(any_of(added).findall(placeholder) if placeholder else ())
         of_template = {marker.token for marker in spec.markers}
         markers = {text for text in added if text in of_template or is_marker(text)}
         self.ids = {text: added[text].id for text in sorted(special | markers)}
@@ -31,8 +36,10 @@ class ControlTokens:
 
         as_text = of_template - checkpoint.added_tokens.keys()
         allowed = _allowed(allow, self.ids.keys() | as_text, checkpoint.added_tokens.keys() | as_text)
-        self.barred_everywhere = any_of(special - allowed)
-        self.barred_from_users = any_of(self.ids.keys() - allowed)
+        # A processor looks for the placeholder's text, even where that is no token.
+        unlisted = {placeholder} if placeholder and not self.pattern.search(placeholder) else set()
+        self.barred_everywhere = any_of((special | unlisted) - allowed)
+        self.barred_from_users = any_of((self.ids.keys() | unlisted) - allowed)
         of_replies = checkpoint.chat_format.reply_markers if checkpoint.chat_format else set()
         self._unprotected = sorted(as_text - of_replies - allowed)
 

@@ -14,15 +14,23 @@ from padwise.encoding.chat.renderer import ChatRenderer, chat_renderer
 from padwise.encoding.control import ControlTokens
 from padwise.encoding.example import Example
 from padwise.encoding.frame import Frame, cut_to_fit
+from padwise.encoding.images.expansion import ImageExpander
+from padwise.encoding.images.opening import ImageOpener
+from padwise.encoding.images.placing import PlacedImages, cut_before_image, place_images, with_arrays, with_types
 from padwise.encoding.tokenizing.pipeline import Pipeline
 from padwise.encoding.tokenizing.tokens import MANY_TOKENS, Tokens
-from padwise.errors import PadwiseError, RecordError, TemplateError
+from padwise.errors import ImageError, PadwiseError, RecordError, TemplateError
+from padwise.messages.images import image_parts
 from padwise.messages.message import require_unscaled
 from padwise.messages.values import TOO_DEEP
 from padwise.options import AllowControl
 from padwise.records.formats.streams import TOO_LONG
-from padwise.records.record import MAX_ROW_CHARACTERS, Chat, Exchange, Single, Text, Tokenized
+from padwise.records.record import MAX_ROW_CHARACTERS, Chat, Exchange, Single, Text, Tokenized, as_chat
 
+NO_IMAGES_HERE = (
+    "it has an image, and neither the engines nor packed files take images. Train on it with SafeTokenizer and "
+    "Collator, or run it with the model's processor"
+)
 _NO_ROOM = "A max_length of {} leaves no room for text inside its frame. Raise it."
 _DRAWN_LIMIT = 1024  # tokens, past which the turns of a long chat need not each get a drawing
 _SLACK = 64  # tokens by which the start of a text may count more alone than it does within the text
@@ -45,6 +53,7 @@ class Plan(NamedTuple):
     label: Any = None
     ready: Tokenized | None = None
     ending: tuple[int, ...] = ()  # the last ids of a rendered text, for an encoder that puts them back after a cut
+    images: PlacedImages | None = None
 
 
 def count_skipped_turns(plans: Sequence[Plan]) -> int:
@@ -54,12 +63,23 @@ def count_skipped_turns(plans: Sequence[Plan]) -> int:
 
 class RecordEncoder:
     def __init__(
-        self, checkpoint: Checkpoint, spec: TokenSpec, *, allow_control: AllowControl = None, use_template: bool = True
+        self,
+        checkpoint: Checkpoint,
+        spec: TokenSpec,
+        *,
+        allow_control: AllowControl = None,
+        use_template: bool = True,
+        images: ImageOpener | None = None,
+        decodes_images: bool = False,
     ) -> None:
+        """Without `images`, a chat that has one is refused. Without `decodes_images`, an example has no pixels."""
         backend = checkpoint.require_backend()
         self.spec = spec
         self.control = ControlTokens(checkpoint, spec, allow_control)
         self.pipeline = Pipeline(backend, self.control)
+        self.images: ImageExpander | None = None
+        if images:
+            self.images = ImageExpander(checkpoint, self.control, self.pipeline, images, decodes=decodes_images)
         self.frame = Frame.of(backend.post_processor)
         self._pair_frame = Frame.of(backend.post_processor, pair=True)
         self.takes_type_ids = "token_type_ids" in checkpoint.require_tokenizer().model_input_names or (
@@ -123,6 +143,14 @@ class RecordEncoder:
         if plan.ready is not None:
             whole = Example(plan.ready.input_ids, plan.ready.token_type_ids, plan.ready.labels, plan.ready.label)
             return self._cut(whole, limit, keep=self.frame.suffix if self.spec.architecture.kind != "decoder" else [])
+        if plan.images and self.images:
+            places = self.image_places(plan, tokens)
+            if limit is not None and not (limit := cut_before_image(places, limit)):
+                raise ImageError("its first image alone is longer than the max_length. Raise that")
+            example = self._cut(self._chat_example(plan, tokens[0]), limit, keep=[])
+            return with_arrays(example, plan.images, places, self.images)
+        if plan.form is Form.CHAT and self.images and self.images.types_each_answer:
+            return with_types(self._cut(self._chat_example(plan, tokens[0]), limit, keep=[]), self.images.blank)
         build = self._chat_example if plan.form is Form.CHAT else self._document
         return self._cut(build(plan, tokens[0]), limit, keep=[])
 
@@ -158,6 +186,15 @@ class RecordEncoder:
         )
         return {index + shift: name for indexes, name in spans for index in indexes}
 
+    def image_places(self, plan: Plan, tokens: Sequence[Tokens]) -> list[range]:
+        """Return each image's tokens in the uncut example, with those that open and close it."""
+        return plan.images.places(tokens[0], len(self._forgotten_bos(tokens[0]))) if plan.images else []
+
+    def named_images(self, plan: Plan, tokens: Sequence[Tokens]) -> list[tuple[range, str]]:
+        """Return each image's tokens, with the words that stand for them in a drawing."""
+        places = zip(self.image_places(plan, tokens), plan.images.names if plan.images else (), strict=True)
+        return [(place, f"[{name}: {len(place):,} tokens]") for place, name in places]
+
     def length(self, plan: Plan, tokens: Sequence[Tokens]) -> int:
         """Return the length of the uncut example, without the work of labelling a chat."""
         if plan.form is Form.CHAT:
@@ -182,9 +219,12 @@ class RecordEncoder:
 
     def _sound_plans(self, record: Single, training: bool, *, may_split: bool, limit: int | None = None) -> list[Plan]:
         if isinstance(record, Exchange) and self.answers_are_chats:
-            turns = (("system", record.system), ("user", record.prompt), ("assistant", record.answer))
-            messages = [{"role": role, "content": text} for role, text in turns if text is not None]
-            record = Chat(messages, add_generation_prompt=record.answer is None)
+            record = as_chat(record)
+        sources = [part.get("image") for part in image_parts(record.messages)] if isinstance(record, Chat) else []
+        if sources:
+            if self.images is None:
+                raise RecordError(NO_IMAGES_HERE)
+            self.images.require_support()
         if not isinstance(record, Chat):
             plans = [self._plan(record, training)]
         elif isinstance(self._chat, str):
@@ -193,13 +233,19 @@ class RecordEncoder:
             is_too_long = None if limit is None else partial(self._has_more_tokens, limit + _SLACK)
             try:
                 texts = self._chat.render(record, may_split=may_split, is_too_long=is_too_long)
-                plans = [Plan(Form.CHAT, (text,)) for text in texts]
+                plans = [self._chat_plan(text, sources[: text.image_count]) for text in texts]
             except RecursionError as error:
                 raise RecordError(TOO_DEEP) from error
         for plan in plans:
             for annotated in plan.texts:
                 require_sound(annotated.text)
         return plans
+
+    def _chat_plan(self, text: AnnotatedText, sources: Sequence[Any]) -> Plan:
+        if not sources or self.images is None:
+            return Plan(Form.CHAT, (text,))
+        expanded, placed = place_images(text, sources, self.images)
+        return Plan(Form.CHAT, (expanded,), images=placed)
 
     def _has_more_tokens(self, count: int, text: str) -> bool:
         require_sound(text)

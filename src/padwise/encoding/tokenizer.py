@@ -14,11 +14,13 @@ from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.encoding.chat.losses import EARLIER_REASONING
 from padwise.encoding.example import Example
+from padwise.encoding.images.opening import ImageOpener
 from padwise.encoding.mapping import row_repeater, schema_of_caller
 from padwise.encoding.record_encoder import Plan, RecordEncoder, count_skipped_turns
 from padwise.encoding.tokenizing.tokens import Tokens
 from padwise.errors import PadwiseError, PadwiseWarning, RecordError, TemplateError, require_one_of
-from padwise.messages.media import require_no_media
+from padwise.messages.images import listed_images, with_images
+from padwise.messages.media import is_image_name, is_media_name, require_no_media
 from padwise.messages.message import require_unscaled
 from padwise.messages.normaliser import Normaliser
 from padwise.options import EncodingOptions, ModelOptions, require_among, select, with_options
@@ -46,10 +48,10 @@ class SafeTokenizer:
     Clean text gets the ids that transformers gives it. Content that spells a control token stays text.
 
     Args:
-        model: A hub id, a path, or a loaded transformers model or tokenizer.
+        model: A hub id, a path, or a loaded transformers model, tokenizer or processor.
         max_length: The most tokens in an example. By default there is no limit, or with "truncate" the model's context.
         overflow: What becomes of a longer example: "error" raises, and "truncate" cuts it. A cut keeps tokens such as
-            [CLS] and [SEP], and gives a cut answer no EOS.
+            [CLS] and [SEP], gives a cut answer no EOS, and never goes through an image.
         allow_dropped: Encode a chat with a warning if its template drops a piece of it, such as the tools or the
             reasoning, or garbles a call. By default that raises.
         use_template: Whether a prompt and its answer become a chat, if the model has a template. Otherwise they are
@@ -75,8 +77,14 @@ class SafeTokenizer:
         self.spec: TokenSpec = build_spec(checkpoint)
         self.overflow, self._allow_dropped = overflow, allow_dropped
         self.max_length = max_length or (self.spec.context_length if overflow == "truncate" else None)
-        allowed = options.get("allow_control")
-        self._encoder = RecordEncoder(checkpoint, self.spec, allow_control=allowed, use_template=use_template)
+        self._encoder = RecordEncoder(
+            checkpoint,
+            self.spec,
+            allow_control=options.get("allow_control"),
+            use_template=use_template,
+            images=ImageOpener.of(options),
+            decodes_images=True,
+        )
 
     def encode(self, text: str, pair: str | None = None) -> Example:
         """Encode a text or a pair with the special tokens that the tokenizer puts around it, and without labels.
@@ -96,9 +104,13 @@ class SafeTokenizer:
         messages: Sequence[Any],
         tools: Sequence[Any] | None = None,
         add_generation_prompt: bool = False,
+        *,
+        images: Any = None,
         **template_variables: Any,
     ) -> Example:
         """Encode a chat, with labels that are -100 outside the assistant's turns.
+
+        With images, the example has the processor's ids, and its other arrays as further keys.
 
         It raises if the template drops the reasoning of earlier turns that are trained. Use `encode_turns` for those.
 
@@ -107,15 +119,22 @@ class SafeTokenizer:
                 `"weight": 0` is not trained.
             tools: The tools that the assistant may call, each a JSON schema or a Python function.
             add_generation_prompt: End with the start of an assistant's turn, as a prompt to generate from.
+            images: One image or a list, for the parts or the `<image>` tags that have none of their own. Each is a
+                path, a data URL, a file's bytes or a PIL image.
             **template_variables: Passed to the template, such as `enable_thinking=False`.
         """
-        chat = self._as_chat(messages, tools, template_variables, add_generation_prompt)
+        chat = self._as_chat(messages, tools, images, template_variables, add_generation_prompt)
         if not add_generation_prompt:
             require_unscaled(chat.messages)
         return self._encode(self._encoder.plan(chat))
 
     def encode_turns(
-        self, messages: Sequence[Any], tools: Sequence[Any] | None = None, **template_variables: Any
+        self,
+        messages: Sequence[Any],
+        tools: Sequence[Any] | None = None,
+        *,
+        images: Any = None,
+        **template_variables: Any,
     ) -> list[Example]:
         """Encode a chat as the fewest examples that train each assistant turn once, with its reasoning and its end.
 
@@ -127,9 +146,11 @@ class SafeTokenizer:
         Args:
             messages: As for `encode_chat`.
             tools: The tools that the assistant may call, each a JSON schema or a Python function.
+            images: As for `encode_chat`.
             **template_variables: Passed to the template, such as `enable_thinking=False`.
         """
-        plans = self._encoder.training_plans(self._as_chat(messages, tools, template_variables, False), self.max_length)
+        chat = self._as_chat(messages, tools, images, template_variables, False)
+        plans = self._encoder.training_plans(chat, self.max_length)
         first, *later = map(self._finish, plans, self._encoder.tokenize(plans))
         return [first, *filter(_has_trained_tokens, later)]
 
@@ -177,17 +198,33 @@ class SafeTokenizer:
             )
         mark = _marking_rows(batch, sys._getframe(1))
         if not _is_batch(columns):
-            return _as_columns(self.encode_record(mark(columns)), columns)
+            return self._as_columns([self.encode_record(mark(columns))], columns)[0]
 
         rows = [mark(dict(zip(columns, values, strict=True))) for values in zip(*columns.values(), strict=True)]
         repeat = row_repeater(batch, sys._getframe(1))
         origins, examples = self._encode_rows(rows, may_split=repeat is not None)
         kept = repeat(origins) if repeat and len(origins) > len(rows) else {}
-        encoded = [_as_columns(example, columns) for example in examples]
+        encoded = self._as_columns(examples, columns)
         keys = dict.fromkeys(key for example in encoded for key in example) or ["input_ids"]
         # `label` is already a column, whose class names a new one would lose.
         own = [key for key in keys if key != "label" or key not in columns]
         return kept | {key: [example.get(key) for example in encoded] for key in own}
+
+    def _as_columns(self, examples: Sequence[Example], given: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Return each example's columns, as `map` needs them."""
+        rows = list(map(dict, examples))
+        images = self._encoder.images
+        blank = None
+        if images and images.has_processor and images.placeholder:
+            blank = images.blank if any(each.extras for each in examples) or _may_hold_images(given) else None
+        for row in rows:
+            if "attention_mask" in given:  # `map` keeps the columns that it was given, so an old mask is replaced.
+                row["attention_mask"] = [1] * len(row["input_ids"])
+            if blank:  # Arrow takes a column's type from its first rows, which may have no image.
+                row |= {name: values[:0] for name, values in blank.arrays.items() if name not in row}
+                for name, (plain, _) in blank.token_types.items():
+                    row.setdefault(name, [plain] * len(row["input_ids"]))
+        return rows
 
     def _encode_rows(self, rows: Sequence[Any], *, may_split: bool) -> tuple[list[int], list[Example]]:
         """Return the examples, and the index of the row that each is from."""
@@ -221,6 +258,9 @@ class SafeTokenizer:
 
     def _record(self, row: Any) -> Single:
         record = without_other_answers(training_record(row, self._fields, generates=self.spec.architecture.generates))
+        takes_images = self._encoder.images and self._encoder.images.has_processor and not self._fields.named
+        if takes_images and isinstance(record, Text) and isinstance(row, Mapping):
+            require_no_media(row, "it is a text with no chat. It")
         if isinstance(record, Packed):
             raise RecordError("it is several packed sequences, which would see each other in one example. Unpack it")
         if isinstance(record, Group):
@@ -229,13 +269,15 @@ class SafeTokenizer:
             raise RecordError("its label marks its answer as bad. Filter such rows out, or remove the label column")
         return sequences_of(record)[0]
 
-    def _as_chat(self, messages: Any, tools: Any, variables: Mapping[str, Any], is_prompt: bool) -> Chat:
+    def _as_chat(self, messages: Any, tools: Any, images: Any, variables: Mapping[str, Any], is_prompt: bool) -> Chat:
         require_no_media(variables, "the call")
         for name in variables:  # One switch may go to many models, so only a likely mistake is refused.
             if meant := get_close_matches(name, _NO_VARIABLES, 1, 0.85):
                 raise PadwiseError(f"{name!r} is no variable for a chat template. {_NO_VARIABLES[meant[0]]}")
         normaliser = Normaliser()
-        return Chat(normaliser.messages(messages, "messages"), normaliser.tools(tools), variables, 0, is_prompt)
+        column = None if images is None else listed_images(images, "images")
+        read = with_images(normaliser.messages(messages, "messages"), column)
+        return Chat(read, normaliser.tools(tools), variables, 0, is_prompt)
 
     def _encode(self, plan: Plan) -> Example:
         return self._finish(plan, self._encoder.tokenize([plan])[0])
@@ -272,16 +314,22 @@ def _marking_rows(batch: Mapping[str, Any], caller: FrameType) -> Callable[[Any]
     return naming_classes(schema) if table is None else marking_structs(schema, is_json_parsed=True)
 
 
-def _as_columns(example: Example, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return an example's columns. `map` keeps those that it was given, so an old mask is replaced."""
-    return {**example, **({"attention_mask": [1] * len(example.input_ids)} if "attention_mask" in given else {})}
+def _may_hold_images(value: Any) -> bool:
+    """Tell whether rows have a column or a part's key for images, even an empty one."""
+    if isinstance(value, Mapping):
+        return any(is_image_name(str(key)) or _may_hold_images(each) for key, each in value.items())
+    return (
+        isinstance(value, list)
+        and not isinstance(next(iter(value), 0), int | str)
+        and any(map(_may_hold_images, value))
+    )
 
 
 def _is_batch(columns: Mapping[str, Any]) -> bool:
     """Tell a batch from one row, which has a value that is no list, or a list of messages or of ids."""
     if not all(isinstance(values, list) for values in columns.values()):
         return False
-    firsts = {name: values[0] for name, values in columns.items() if values}
+    firsts = {name: values[0] for name, values in columns.items() if values and not is_media_name(name)}
     is_message = (isinstance(first, Mapping) and ("role" in first or "from" in first) for first in firsts.values())
     has_sequence = any(isinstance(first, str | list) for first in firsts.values())
     return not isinstance(firsts.get("input_ids"), int) and (has_sequence or not any(is_message))

@@ -53,7 +53,7 @@ def pack(
     if architecture.kind == "encoder-decoder" or architecture.head.classifies:
         what = architecture.head.value if architecture.head.classifies else "an encoder-decoder"
         raise PadwiseError(f"This is {what}, and needs a row for each sequence. Batch it with TokenBudgetSampler.")
-    if not architecture.may_unpad:
+    if not architecture.may_pack:
         raise PadwiseError(
             f"{architecture.name} cannot keep packed sequences apart, even after padwise.unpad. "
             "Batch it with TokenBudgetSampler."

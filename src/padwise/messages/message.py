@@ -1,7 +1,7 @@
 """The one form of a message that the rest of padwise reads. It is OpenAI's, with arguments as an object.
 
     role               "system", "developer", "user", "assistant", "tool", or one that the template names
-    content            A text, several text parts, or any JSON from a tool. Absent if there are only calls
+    content            A text, a list of text and image parts, or any JSON from a tool. Absent if there are only calls
     reasoning_content  What the assistant thought first. Reasoning that was written inline stays in `content`
     tool_calls         Each {"type": "function", "function": {"name": ..., "arguments": {...}}}, perhaps with an "id"
     weight             0 if the assistant's turn is not to be trained, or a scale for its loss. Absent if it is 1
@@ -42,12 +42,23 @@ def texts_of(message: Message) -> list[str]:
     """List all that a message says: its reasoning, its text or a tool's result, and its calls."""
     calls = (call["function"] for call in message.get("tool_calls", ()))
     content = message.get("content")
-    said = text_of(message) or (str(content) if content and message["role"] == "tool" else "")
+    said = text_of(message) or (
+        str(content) if content and message["role"] == "tool" and not are_parts(content) else ""
+    )
     return [message.get(REASONING, ""), said, *(f"{call['name']} {call['arguments']}" for call in calls)]
 
 
 def is_text_part(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def is_image_part(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "image"
+
+
+def are_parts(content: object) -> bool:
+    """Tell a list of text and image parts from the JSON that a tool may return."""
+    return isinstance(content, list) and bool(content) and all(is_text_part(x) or is_image_part(x) for x in content)
 
 
 def is_excluded(message: Message) -> bool:

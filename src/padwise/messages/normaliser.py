@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from padwise.errors import RecordError
-from padwise.messages.media import TEXT_ONLY, is_media_name, require_no_media
+from padwise.messages.images import PART_KEYS, TAG, holds_image, image_part, listed_images, with_images
+from padwise.messages.media import is_media_name, require_no_media, why_not_taken
 from padwise.messages.message import REASONING, REASONING_NAMES, Repair
 from padwise.messages.tools import ToolNormaliser
 from padwise.messages.values import as_flag, as_nested, as_text, described, parsed, plain_name
@@ -79,8 +80,14 @@ class Normaliser(ToolNormaliser):
 
     def _append(self, messages: list[dict[str, Any]], keys: dict[str, Any], number: int) -> None:
         role = keys.pop("role")
+        beside = listed_images(keys.pop("images"), "images") if "images" in keys else []  # as Ollama takes them
         require_no_media(keys, f"message {number}")
         content = self._content(role, keys, number)
+        if beside:
+            said = content.said if isinstance(content.said, list) else [{"type": "text", "text": content.said or ""}]
+            has_tags = not isinstance(content.said, list) and TAG in said[0]["text"]
+            tagged = with_images([{"role": "user", "content": said}], beside)[0]["content"] if has_tags else None
+            content.said = tagged or [*map(image_part, beside), *said]
         weight = _weight(keys, content, number)
         messages += content.results
         if content.said is None and not content.calls:
@@ -140,7 +147,9 @@ class Normaliser(ToolNormaliser):
             part = _as_part(given, number)
             kind = part.get("type", "text")
             content.weights.add(_weight_in(part))
-            if kind in _TEXT_TYPES:
+            if holds_image(part):
+                said += _image_and_text(part)
+            elif kind in _TEXT_TYPES:
                 require_no_media(part, f"a part of message {number}")
                 said.append({"type": "text", "text": _text_in(part, f"a part of message {number}")})
             elif kind in REASONING_NAMES:
@@ -152,24 +161,39 @@ class Normaliser(ToolNormaliser):
                 result = self._result(part.get("content", ""), number)
                 content.results.append({"role": "tool", "content": result, **call_id})
             else:
-                raise _not_text(kind, number)
+                raise _not_taken(kind, number)
         if said or not (content.calls or content.results):
             content.said = _collapsed(said)
 
     def _result(self, value: Any, number: int) -> Any:
         """Read a tool's result, which may be any JSON. Only a list of nothing but text parts is read as parts."""
-        value = self.plain(value)
+        value = self.plain(value) if not isinstance(value, list) else value
         is_parts = isinstance(value, list) and value and all(isinstance(each, Mapping) for each in value)
+        if is_parts and any("type" in each and holds_image(each) for each in value):
+            if lost := [key for each in value for key in each if key not in PART_KEYS and each[key] is not None]:
+                raise RecordError(
+                    f"message {number} lists an image beside {lost[0]!r}, which would be lost. "
+                    "Give the result as a string of JSON, or as parts of only text and images"
+                )
+            self._read_parts(content := _Content(), value, number)
+            return content.said
+        value = self.plain(value)
         for kind in (each.get("type") for each in value) if is_parts else ():
             if is_media_name(str(kind)):
-                raise _not_text(kind, number)
+                raise _not_taken(kind, number)
         if is_parts and all(each.get("type") == "text" and each.keys() & {"text", "value"} for each in value):
             return _collapsed([{"type": "text", "text": _text_in(part, "a tool's result")} for part in value])
         return value
 
 
-def _not_text(kind: object, number: int) -> RecordError:
-    return RecordError(f"message {number} has a part of the type {kind!r:.40}, and {TEXT_ONLY}")
+def _not_taken(kind: object, number: int) -> RecordError:
+    return RecordError(f"message {number} has a part of the type {kind!r:.40}, and {why_not_taken(kind)}")
+
+
+def _image_and_text(part: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Read an image's part, which may have a text too."""
+    text = part.get("text")
+    return [image_part(part), *([{"type": "text", "text": as_text(text, "text")}] if text else [])]
 
 
 def _role_named(name: object) -> str:
@@ -197,7 +221,7 @@ def _text_in(value: Any, what: str) -> str:
 
 
 def _collapsed(parts: list[dict[str, Any]]) -> Any:
-    if len(parts) == 1:
+    if len(parts) == 1 and "text" in parts[0]:
         return parts[0]["text"]
     return parts or ""
 

@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from padwise.errors import DataError, PadwiseError, RecordError
+from padwise.errors import DataError, ImageError, PadwiseError, RecordError
 from padwise.locations.choice import STDIN
 from padwise.locations.remote import is_uri
 from padwise.records.formats.file_rows import file_rows
@@ -34,8 +34,8 @@ class Row(NamedTuple):
 def read_file(name: str, options: ReadOptions, folder: Path, stamp: str | None) -> Iterator[Row]:
     """Read a file's rows. A relative name starts from `folder`, and the file must keep its `stamp`."""
     shown, place = "<stdin>" if name == STDIN else name, name if name == STDIN or is_uri(name) else str(folder / name)
-    notes = Counter[str]()
-    return _numbered(shown, file_rows(place, shown, stamp, options, notes), options, notes)
+    notes, of_images = Counter[str](), None if name == STDIN or is_uri(name) else str(Path(place).parent)
+    return _numbered(shown, file_rows(place, shown, stamp, options, notes), options, notes, of_images)
 
 
 def read_memory(data: Any, options: ReadOptions) -> Iterator[Row]:
@@ -54,7 +54,11 @@ def read_memory(data: Any, options: ReadOptions) -> Iterator[Row]:
 
 
 def _numbered(
-    file: str, values: Iterable[tuple[int | None, Any]], options: ReadOptions, notes: Counter[str]
+    file: str,
+    values: Iterable[tuple[int | None, Any]],
+    options: ReadOptions,
+    notes: Counter[str],
+    folder: str | None = None,
 ) -> Iterator[Row]:
     held: list[Row] = []  # the bad rows before the first good one; after that, the latest row
     is_sound = False
@@ -62,13 +66,14 @@ def _numbered(
         try:
             if isinstance(value, RecordError):
                 raise value
-            record, columns = read_row(value, options.fields)
+            record, columns = read_row(value, options.fields, folder)
             if options.refuses_unread_prompts:
                 require_whole_prompt(record, columns)
             row = Row(file, number, line, record, columns)
             is_sound = True
         except RecordError as error:
             row = Row(file, number, line, error)
+            is_sound |= isinstance(error, ImageError)  # Its shape was understood.
         if options.kept:
             row = row._replace(kept=values_in(value, options.kept))
         if is_sound:

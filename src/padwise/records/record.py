@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from padwise.messages.images import image_parts
 from padwise.messages.message import Message, Repair, texts_of
 
 MAX_ROW_CHARACTERS = 16 * 2**20
+_SIZE_OF_AN_IMAGE = 2**14  # in characters, about what its placeholders come to
 StoredColumns = dict[str, list[int]]  # a tokenized row as its file has it, pads and all
 
 
@@ -79,11 +81,17 @@ Single = Text | Exchange | Chat | Tokenized
 Record = Single | Preference | Group | Packed
 
 
+def as_chat(exchange: Exchange) -> Chat:
+    turns = (("system", exchange.system), ("user", exchange.prompt), ("assistant", exchange.answer))
+    messages = [{"role": role, "content": text} for role, text in turns if text is not None]
+    return Chat(messages, add_generation_prompt=exchange.answer is None, is_rejected=exchange.is_rejected)
+
+
 def size_of(record: Record) -> int:
     """Estimate how many characters or ids a record holds."""
     match record:
         case Chat(messages):
-            return sum([len(str(m.get("content"))) if len(m) == 2 else sum(map(len, texts_of(m))) for m in messages])
+            return sum(map(_size_of_message, messages))
         case Text(first, second) | Exchange(first, second):
             return len(first) + len(second or "")
         case Tokenized(ids):
@@ -91,11 +99,21 @@ def size_of(record: Record) -> int:
     return sum(map(size_of, sequences_of(record)))
 
 
+def _size_of_message(message: Message) -> int:
+    if len(message) == 2 and type(content := message.get("content")) is str:
+        return len(content)
+    return sum(map(len, texts_of(message))) + _SIZE_OF_AN_IMAGE * len(image_parts([message]))
+
+
 def sequences_of(record: Record) -> tuple[Single, ...]:
     """Return the sequences that a model would see for one row."""
     if isinstance(record, Preference):
         return (record.chosen, record.rejected)
     return record.sequences if isinstance(record, Group | Packed) else (record,)
+
+
+def has_images(record: Record) -> bool:
+    return any(isinstance(each, Chat) and image_parts(each.messages) for each in sequences_of(record))
 
 
 def without_other_answers(record: Record) -> Record:

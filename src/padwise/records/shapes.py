@@ -16,6 +16,7 @@ from padwise.messages.normaliser import Normaliser
 from padwise.messages.values import as_nested, as_text, parsed, plain_name
 from padwise.records.cells import Cells
 from padwise.records.columns import PROMPTS, Fields, Shape, group_among, recognise
+from padwise.records.images import require_no_other_images, with_images_of_row
 from padwise.records.other_masks import unapplied_mask
 from padwise.records.printed import from_text, require_not_printed, spells_messages, unreadable_messages
 from padwise.records.record import (
@@ -47,7 +48,8 @@ def to_record(row: Any, fields: Fields) -> Record:
     return record
 
 
-def read_row(row: Any, fields: Fields) -> tuple[Record, ColumnUse | None]:
+def read_row(row: Any, fields: Fields, folder: str | None = None) -> tuple[Record, ColumnUse | None]:
+    """Read a row, and say which of its columns were read. The paths of its images start from `folder`."""
     if isinstance(row, str):
         return Text(row), None
     if isinstance(row, list):
@@ -56,24 +58,27 @@ def read_row(row: Any, fields: Fields) -> tuple[Record, ColumnUse | None]:
                 "it is a list of values without the names of their columns, as pandas writes for orient='values'. "
                 "Write an object for each row, as to_json(orient='records', lines=True) does"
             )
-        return _chat(Cells({"messages": row}), "messages"), None
+        cells = Cells({"messages": row})
+        return with_images_of_row(_chat(cells, "messages"), cells, folder), None
     if not isinstance(row, Mapping):
         raise RecordError(f"it is {row!r:.40}, and should be an object with named values")
     cells = Cells(row)
     record = _record(cells, recognise(cells.columns, fields))
     if len(cells.used) == len(cells.row):
-        return record, ColumnUse(tuple(cells.used), {}, {})
+        return with_images_of_row(record, cells, folder), ColumnUse(tuple(cells.used), {}, {})
     if isinstance(record, Exchange | Chat) and _is_marked_bad(cells):
         record = replace(record, is_rejected=True)
     if isinstance(record, Exchange) and not fields.named and (group := group_among(cells.columns)):
         with suppress(RecordError):  # sampled answers beside the reference
             if isinstance(sampled := _record(cells, group), Group):
                 record = Group((record, *sampled.sequences), has_reference=True)
+    record = with_images_of_row(record, cells, folder)
     settings = cells.settings(fields.extras)
     unused = cells.unused()
     first = sequences_of(record)[0]
     if not isinstance(record, Text):  # which may be wanted alone, as a caption is
         require_no_media(unused, "it")
+        require_no_other_images(unused)
     content = {} if fields.named or isinstance(first, Tokenized) else content_among(unused, record)
     if isinstance(first, Tokenized) and (mask := unapplied_mask({**unused, **(first.stored or {})})):
         content[mask] = Content.MASK

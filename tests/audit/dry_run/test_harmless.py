@@ -165,7 +165,9 @@ def test_no_step_runs_after_a_short_training(dry_run, line, ending):
     words = {"train": f"{sys.executable} train.py", "deploy": "echo $((6 * 7)) deployed"}
     script = LOAD + TRAIN.replace("range(0, 16, 2)", "range(0, 4, 2)") + ending.format(**words)
     status, report, messages = dry_run(script, command=["sh", "-c", line.format(**words)])
-    assert (status, "42 deployed" in messages) == (0, False)
+    is_abrupt = "_exit" in ending  # which leaves no time to sample its data set
+    assert (status, "unchecked-training" in serious(report)) == (is_abrupt, is_abrupt)
+    assert "42 deployed" not in messages
     assert report["held_back"]["running"]
 
 

@@ -58,10 +58,12 @@ def test_a_script_that_only_generates_is_stopped_after_its_first_calls(dry_run):
         ("model.model(**batch).last_hidden_state.mean(1)", ["pad-pooled"]),
         ("(model.model(**batch).last_hidden_state * real[..., None]).sum(1) / real.sum(1, keepdim=True)", []),
         ("(model.model(**batch).last_hidden_state * real[..., None]).mean(1)", ["pad-pooled"]),
+        ("torch.tensor(model.model(**batch).last_hidden_state.numpy().mean(1))", ["unchecked-batch"]),
+        ("((model.model(**batch).last_hidden_state - 9) * real[..., None]).amax(1)", ["pad-pooled"]),
         ("scores(batch).sum(1)", ["pad-trained"]),
         ("(scores(batch) * real[:, 1:]).sum(1)", []),
     ],
-    ids=["mean-over-pads", "mean", "divides-by-width", "pads-scored", "scores"],
+    ids=["mean-over-pads", "mean", "divides-by-width", "in-numpy", "maximum-over-zeros", "pads-scored", "scores"],
 )
 def test_what_a_script_pools_or_scores_is_followed(dry_run, result, found):
     script = f"""

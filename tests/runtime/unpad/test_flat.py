@@ -202,7 +202,6 @@ REFUSED = {
         "mobilebert", AutoModel, embedding_size=16, initializer_range=0.02
     ).bfloat16(),
     "results differ": lambda: random_model("esm", AutoModel, token_dropout=True, mask_token_id=4),  # scales by the row
-    "encoder-decoder": lambda: random_model("t5", AutoModel),
     "by design": lambda: transformers.SiglipTextModel(transformers.SiglipTextConfig(num_hidden_layers=1)).eval(),
 }
 

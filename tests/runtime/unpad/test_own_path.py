@@ -92,13 +92,13 @@ def gemma3_with_image():
     ],
 )
 @torch.no_grad()
-def test_packed_rows_with_an_image_are_refused(boundaries):
+def test_packed_rows_take_an_image_and_refuse_features_that_were_merged_before(boundaries):
     model, row, pixels = gemma3_with_image()
     ids = torch.tensor([[20, 21, 22, *row]])
     types = (ids == model.config.image_token_id).long()
-    unpad(model)
-    with pytest.raises(PadwiseError, match=r"pixel_values.*a row of its own"):
-        model(input_ids=ids, token_type_ids=types, pixel_values=pixels, **boundaries)
+    expected = model(input_ids=ids[:, 3:], token_type_ids=types[:, 3:], pixel_values=pixels).logits[0]
+    found = unpad(model)(input_ids=ids, token_type_ids=types, pixel_values=pixels, **boundaries).logits[0, 3:]
+    assert difference(found, expected) < 1e-4
     with pytest.raises(PadwiseError, match="token_type_ids"):
         model(inputs_embeds=model.get_input_embeddings()(ids), token_type_ids=types, **boundaries)
     text = torch.arange(10, 20)[None]
@@ -108,24 +108,24 @@ def test_packed_rows_with_an_image_are_refused(boundaries):
 
 @pytest.mark.slow
 @torch.no_grad()
-def test_a_left_padded_row_with_an_image_gets_its_result_alone():
+def test_a_left_padded_row_with_an_image_and_a_cache_gets_its_result_alone():
     plain, row, pixels = gemma3_with_image()
 
     def logits(model, batch):
         types = (batch["input_ids"] == model.config.image_token_id).long()
-        return model(**batch, token_type_ids=types, pixel_values=pixels).logits[0, -len(row) :]
+        return model(**batch, token_type_ids=types, pixel_values=pixels, use_cache=True).logits[0, -len(row) :]
 
     expected = logits(plain, padded([row]))
     assert difference(logits(unpad(plain), padded([row, ROWS[0][:10]], "left")), expected) < 1e-4
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["qwen3_vl", "mistral3", "llama4"])  # the last takes its images in its head
+@pytest.mark.parametrize(("model_type", "name"), [("qwen3_vl", "pixel_values_videos"), ("llama4", "pixel_values")])
 @torch.no_grad()
-def test_other_models_refuse_packed_images_too(model_type):
+def test_packed_rows_refuse_video_and_images_that_a_head_takes(model_type, name):
     model, ids = unpad(tiny_model(model_type, AutoModelForImageTextToText)), torch.arange(10, 16)[None]
-    with pytest.raises(PadwiseError, match="pixel_values"):
-        model(input_ids=ids, position_ids=torch.tensor([[0, 1, 2] * 2]), pixel_values=torch.rand(1, 3, 28, 28))
+    with pytest.raises(PadwiseError, match=name):
+        model(input_ids=ids, position_ids=torch.tensor([[0, 1, 2] * 2]), **{name: torch.rand(1, 3, 28, 28)})
 
 
 @pytest.mark.slow

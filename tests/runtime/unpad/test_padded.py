@@ -292,14 +292,17 @@ def test_logits_of_chosen_columns():
     assert difference(*(each(**padded(ROWS), logits_to_keep=columns).logits[2] for each in pair("mistral"))) < 1e-4
 
 
-def test_a_batch_with_an_image_takes_the_models_own_path():
+def test_a_row_with_an_image_has_positions_on_three_axes():
     plain, model = with_unpadded_copy(tiny_model("qwen3_vl", AutoModelForImageTextToText))
     vision, image = plain.config.vision_config, plain.config.image_token_id
-    batch = padded([[10, 11, plain.config.vision_start_token_id, image, 12, 13], [10, 11]])
+    batch = padded([[10, 11], [10, 11, plain.config.vision_start_token_id, *[image] * 4, 12, 13]])
     batch["mm_token_type_ids"] = (batch["input_ids"] == image).int()
-    batch["pixel_values"] = torch.rand(4, 3 * vision.temporal_patch_size * vision.patch_size**2)
-    batch["image_grid_thw"] = torch.tensor([[1, 2, 2]])
-    assert torch.equal(model(**batch).logits, plain(**batch).logits)
+    batch["pixel_values"] = torch.rand(16, 3 * vision.temporal_patch_size * vision.patch_size**2)
+    batch["image_grid_thw"] = torch.tensor([[1, 4, 4]])
+    real, counted = batch["attention_mask"] == 1, torch.arange(9)[None]
+    assert difference(model(**batch, position_ids=counted).logits[real], plain(**batch).logits[real]) < 1e-4
+    assert difference(plain(**batch, position_ids=counted).logits[real], plain(**batch).logits[real]) > 1e-2
+    assert savings(model).computed_tokens == 9
 
 
 def own_checkpointing(model, reentrant):

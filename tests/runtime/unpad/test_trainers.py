@@ -12,13 +12,19 @@ import pytest
 import torch
 import trl
 from alone import padded, tokens_through_first_mlp, with_unpadded_copy
+from hub_models import FLAN_T5
+from image_models import image_model, picture
 from tiny import EOS, PAD, chat, ours, slow, training_arguments, write_chat_model
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import (
     AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
+    DataCollatorForSeq2Seq,
     DataCollatorWithPadding,
+    Seq2SeqTrainer,
+    Seq2SeqTrainingArguments,
     Trainer,
     TrainerCallback,
     TrainingArguments,
@@ -192,3 +198,47 @@ def test_ddp_and_fsdp2(tmp_path):
     assert len(results) == 4
     for name, (found, expected) in results.items():
         assert found == pytest.approx(expected, rel=1e-3 if "ddp" in name else 0.03), name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+def test_trls_trainers_on_images(kind, tmp_path):
+    plain, processor = image_model("idefics3")
+    rows = datasets.Dataset.from_dict(DATA[kind] | {"images": [[picture(n % 3)] for n in range(8)]})
+
+    def logs(model):
+        arguments = training_arguments(
+            getattr(trl, f"{kind}Config"), tmp_path, **STEPS | {"per_device_train_batch_size": 2}
+        )
+        given = {"ref_model": copy.deepcopy(model)} if kind == "DPO" else {}
+        return train(
+            getattr(trl, f"{kind}Trainer")(
+                model, args=arguments, train_dataset=rows, processing_class=processor, **given
+            )
+        )
+
+    model = padwise.unpad(copy.deepcopy(plain))
+    assert logs(model) == pytest.approx(logs(plain), rel=2e-3)
+    saved = padwise.savings(model)
+    assert saved.computed_tokens < (saved.real_tokens if kind == "DPO" else saved.slots)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_seq2seq_trainer(smoothing, tmp_path):
+    tokenizer, plain = (
+        AutoTokenizer.from_pretrained(FLAN_T5),
+        AutoModelForSeq2SeqLM.from_pretrained(FLAN_T5, dropout_rate=0.0),
+    )
+    rows = [
+        tokenizer(ask[0]["content"], text_target=reply[0]["content"]) for ask, reply in zip(PROMPTS, BAD, strict=True)
+    ]
+
+    def logs(model):
+        arguments = training_arguments(Seq2SeqTrainingArguments, tmp_path, label_smoothing_factor=smoothing, **STEPS)
+        return train(Seq2SeqTrainer(model, arguments, DataCollatorForSeq2Seq(tokenizer, model), rows))
+
+    model = padwise.unpad(copy.deepcopy(plain))
+    assert logs(model) == pytest.approx(logs(plain), rel=1e-3)
+    tokens = sum(len(row["input_ids"]) + len(row["labels"]) for row in rows)
+    assert tokens <= padwise.savings(model).computed_tokens < tokens + len(rows)  # A shorter row holds its EOS too.

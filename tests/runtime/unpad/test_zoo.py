@@ -26,6 +26,9 @@ PARTS = 4  # so that workers can share the sweep
 def difference_after_unpad(model, expected):
     """The largest over a flat batch, and one padded on each side."""
     model = unpad(copy.deepcopy(model))
+    if model.config.is_encoder_decoder:  # such as BART as a masked model, which takes only pads on the right
+        batch = padded(ROWS, "right", model.config.pad_token_id)
+        return difference(model(**batch).logits[batch["attention_mask"] == 1], expected)
     differences = [difference(model(**collate(model, flat=True)).logits[0], expected)]
     for batch in (padded(ROWS, "left"), padded(ROWS, "right")):
         differences.append(difference(model(**batch).logits[batch["attention_mask"] == 1], expected))
@@ -65,6 +68,7 @@ def test_the_text_side_of_a_multimodal_model_is_right(model_type):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("part", range(PARTS))
 def test_no_type_is_silently_wrong_or_drops_out(part):
     unexpected = []

@@ -38,7 +38,8 @@ def check_batch(
     ['eos-not-trained']
 
     Args:
-        batch: Any collator's output: tensors, arrays or lists, under the names that the model takes.
+        batch: Any collator's output: tensors, arrays or lists, under the names that the model takes. A batch of
+            speech has `input_features` or `input_values` in place of `input_ids`.
         model: A hub id, a path, or a loaded transformers model. For a packed batch pass the loaded model, since a name
             does not say which attention it runs.
         task: What the batch is for: "causal", "generate", "mlm", "seq2seq" or "classify". A batch with labels is taken
@@ -57,11 +58,16 @@ def check_batch(
     audit = audit_batches([parsed], reference, ignore, execution)
     if run and all(fault.rule != "id-out-of-range" for fault in audit.faults):  # on a GPU, that ends the process
         require_torch()
-        from padwise.audit.measure.batch.alone import run_alone
+        from padwise.audit.measure.batch.alone import run_alone, run_padded_sound
 
         checkpoint = checkpoint.with_weights() if checkpoint.model is None else checkpoint
-        alone = run_alone(batch, parsed.whole or parsed, checkpoint, reference.spec)
-        parsed = replace(parsed, observed=(observed := Observed(reruns=alone.reruns)))
-        parsed = replace(parsed, whole=parsed.whole and replace(parsed.whole, observed=observed))
+        alone = None
+        if parsed.speech:
+            padding = run_padded_sound(batch, checkpoint, reference.spec)
+            parsed = replace(parsed, speech=replace(parsed.speech, padding=padding))
+        else:
+            alone = run_alone(batch, parsed.whole or parsed, checkpoint, reference.spec)
+            parsed = replace(parsed, observed=(observed := Observed(reruns=alone.reruns)))
+            parsed = replace(parsed, whole=parsed.whole and replace(parsed.whole, observed=observed))
         audit = audit_batches([parsed], reference, ignore, execution, alone=alone)
     return Report(checkpoint.name, reference.spec, *audit.outcome, compared=audit.compared)

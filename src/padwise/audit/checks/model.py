@@ -34,10 +34,12 @@ from padwise.checkpoint.files import TOKENIZER_CONFIG
 from padwise.checkpoint.pooling import usual_length
 from padwise.checkpoint.reading import ModelSource, read_with_original
 from padwise.checkpoint.spec import build_spec
+from padwise.encoding.images.opening import ImageOpener
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.errors import DataError, ModelError, PadwiseError, RecordError, require_torch
 from padwise.options import CheckOptions, DataSource, ModelOptions, require_among, select, with_options
 from padwise.records.options import ReadOptions
+from padwise.records.record import has_images
 from padwise.records.source import ShardMapper, open_data, shards_by_file
 
 _SHARD = 2**20  # characters
@@ -103,7 +105,7 @@ def check(
     if not 0 <= max_lost <= 1:
         raise PadwiseError(f"max_lost is a share from 0 to 1, such as 0.01 for 1%, not {max_lost}.")
     require_among(options, CheckOptions)
-    reading = ReadOptions.of(options)
+    reading, images = ReadOptions.of(options), ImageOpener.of(options)
     rows, source = (None, None) if data is None else open_data(data, reading)
     if cluster and rows and not source:
         raise DataError("A cluster reads files, and these rows are in memory. Save them where it can read them.")
@@ -124,6 +126,7 @@ def check(
     spec = build_spec(checkpoint)
     first_rows = list(islice(rows or (), _FIRST_ROWS if run or original or client else 0))
     records = [row.record for row in first_rows if not isinstance(row.record, RecordError)]
+    records = [each for each in records if not has_images(each)]  # Stopping, losses and servers are tried on text.
     scan: Scan | str = NO_DATA
     audit = BatchAudit()
     if rows is not None and checkpoint.backend is None:
@@ -132,7 +135,9 @@ def check(
             checkpoint.require_backend()
         scan = checkpoint.backend_problem
     elif rows is not None:
-        encoder = RecordEncoder(checkpoint, spec, allow_control=options.get("allow_control"), use_template=use_template)
+        encoder = RecordEncoder(
+            checkpoint, spec, allow_control=options.get("allow_control"), use_template=use_template, images=images
+        )
         limit = max_length or usual_length(checkpoint) or spec.context_length
         scanner = Scanner(encoder, limit)
         auditing = AuditingScanner(scanner, Reference(checkpoint, spec), ignore, max_length, FileIgnores.of(ignore))

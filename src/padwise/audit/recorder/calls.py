@@ -8,8 +8,9 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ...batch_keys import CACHE_ARGUMENTS, MEDIA_FEATURES, OTHER_ARRAYS, PER_TOKEN, TOKEN_TARGETS
+from ...batch_keys import CACHE_ARGUMENTS, MEDIA_FEATURES, OTHER_ARRAYS, PER_TOKEN, TOKEN_TARGETS, TOKEN_TYPES
 from .masks import is_pairwise, pairwise_flags
+from .media import count_images, is_speech, sound_in
 
 _ARRAYS = (*PER_TOKEN, *OTHER_ARRAYS, "cu_seq_lens_q")
 _DEEPEST = 3  # containers within containers
@@ -98,8 +99,13 @@ def has_labels(batch: Mapping[str, Any]) -> bool:
 
 
 def plain_batch(inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Copy a batch's arrays into lists. Of images, it records only that they are there."""
+    """Copy a batch's arrays into lists. Of images and sound, it records only their sizes."""
     batch: dict[str, Any] = {key: True for key in MEDIA_FEATURES if inputs.get(key) is not None}
+    if is_speech(inputs):
+        batch["sound"] = sound_in(inputs)
+        inputs = {key: inputs.get(key) for key in ("labels", "decoder_input_ids")}
+    elif batch:
+        batch["image_count"] = count_images(inputs)
     for key in _ARRAYS:
         value = inputs.get(key)
         if key == "attention_mask" and is_pairwise(value, inputs.get("input_ids")):
@@ -117,9 +123,11 @@ def execution_of(model: Any) -> dict[str, Any]:
     core, flat = core_of(model), sys.modules.get("padwise.batching.flat")
     masking = sys.modules.get("transformers.masking_utils")
     is_checkpointing = any(getattr(module, "gradient_checkpointing", False) for module in core.modules())
+    named = [inspect.signature(type(each).forward).parameters for each in (core, core.base_model)]
     return {
         "is_unpadded": bool(flat and flat.is_unpadded(model)),
         "attention": str(getattr(core.config, "_attn_implementation", "")),
         "is_checkpointing": bool(core.training and is_checkpointing),
+        "token_types": [name for name in TOKEN_TYPES if any(name in each for each in named)],
         "reads_packed_positions": hasattr(masking, "find_packed_sequence_indices"),
     }

@@ -14,7 +14,7 @@ from ...batch_keys import IGNORE_INDEX
 from .calls import core_of, execution_of, is_adapter
 from .notes import MODEL, RECORD, write_whole
 from .settings import settings_of, trains_on_samples
-from .vocabularies import save_tokenizer
+from .vocabularies import save_processor, save_tokenizer
 
 if TYPE_CHECKING:
     from .watching.call import Call
@@ -74,6 +74,7 @@ class ModelRecord:
             (folder / "config.json").write_text(json.dumps(config), "utf-8")
         if tokenizer is not None:
             save_tokenizer(tokenizer, folder)
+            save_processor(tokenizer, folder)
         self.facts.update(
             name=origin or type(model if core is None else core).__name__,
             kind=type(model if core is None else core).__name__,

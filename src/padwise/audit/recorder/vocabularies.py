@@ -97,3 +97,12 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
         (folder / TIKTOKEN).write_text(json.dumps(table), "utf-8")
     else:
         tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def save_processor(tokenizer: Any, folder: Path) -> None:
+    """Save the processor for images that holds this tokenizer, with its template, if the script has one."""
+    module = sys.modules.get("transformers.processing_utils")
+    for processor in instances_of(module.ProcessorMixin) if module else ():
+        if getattr(processor, "tokenizer", None) is tokenizer and hasattr(processor, "image_processor"):
+            processor.save_pretrained(folder)
+            return

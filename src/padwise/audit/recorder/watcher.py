@@ -30,6 +30,7 @@ from .model_record import ModelRecord
 from .recorder import Recorder
 from .watching.call import LOGITS, Call
 from .watching.lookups import Lookup, WatchingLookups, are_logits, is_of_tokens
+from .watching.padded_sound import measure_padding
 from .watching.reruns import Rerun, ending_ids, rerun_of, tokens_to_change
 from .watching.tracing import Trace
 
@@ -75,6 +76,7 @@ class Watcher:
             call = Call.of_known_class(model, inputs, self._lookups)
             if (
                 call
+                and not call.sound
                 and not is_engine_calling()
                 and (record := recorder.record_for(call, trainer_on_stack(), can_train=False))
             ):
@@ -229,6 +231,11 @@ class Watcher:
         is_kept = record.holds(call.batch)
         call.has_logits |= LOGITS in results
         call.seen["has_logits"] = call.has_logits
+        if call.sound:
+            if is_kept or will_train:
+                self._rerun_sound(call, record)
+            call.watch(results, partial(self._on_gradient, record))
+            return
         is_beside_trainer = call.feeds_head and not can_train and (call.has_logits or record.trainer is None)
         is_unsure = will_train and call.has_logits and call.may_be_time_first and record.is_time_first is None
         if (will_train or (is_kept and not is_beside_trainer)) and not is_unsure:
@@ -257,6 +264,13 @@ class Watcher:
             return
         record.reruns[kind] += 1
         call.seen.update(has_pads=has_pads, reruns=rerun.measure(changes))
+
+    def _rerun_sound(self, call: Call, record: ModelRecord) -> None:
+        """Measure the first batch that has padding. That measurement stands for the later ones."""
+        assert call.sound is not None
+        call.seen["padding"] = {} if record.reruns["sound"] else measure_padding(call.model, call.sound)
+        record.reruns["sound"] += bool(call.seen["padding"])
+        record.save()
 
     def _rerun_prompts(self, call: Call, record: ModelRecord) -> None:
         if record.holds(call.batch):
@@ -300,11 +314,12 @@ class Watcher:
         with self._recorder.reporting_failure(), self._inside():
             if pooled := trace.finish():
                 call.read_pooled(*pooled, core_of(record.model))
-                call.seen["is_divided_by_width"] = trace.divides_by_width
+                call.seen.update(is_divided_by_width=trace.divides_by_width, counts_pads_as_zero=trace.takes_zeros)
+            call.seen["leaves_torch"] = trace.leaves_torch and not pooled and not call.has_logits
             if is_trained:
                 call.batch.setdefault("predicts_tokens", False)
                 self._recorder.note_trained(call, record)
-            elif pooled:
+            elif pooled or trace.leaves_torch:
                 record.save()
 
     def _is_models_own(self, embedding: Any) -> bool:

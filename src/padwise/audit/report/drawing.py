@@ -10,6 +10,7 @@ from padwise.batching.padding import Side
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import build_spec
 from padwise.encoding.example import Example
+from padwise.encoding.images.opening import ImageOpener
 from padwise.encoding.record_encoder import Plan, RecordEncoder
 from padwise.errors import RecordError
 from padwise.options import AllowControl
@@ -33,6 +34,7 @@ def draw_batch(
     max_length: int | None,
     allow_control: AllowControl,
     use_template: bool,
+    images: ImageOpener,
     width: int,
 ) -> Iterator[Text]:
     """Draw each record under its name. Without a `task`, the model's kind decides the task."""
@@ -41,7 +43,9 @@ def draw_batch(
     task = task or (by_kind[spec.architecture.kind] if spec.architecture.generates else "classify")
     if task == "generate" and spec.architecture.kind != "decoder":
         padding_side = padding_side or "right"
-    encoder = RecordEncoder(checkpoint, spec, allow_control=allow_control, use_template=use_template)
+    encoder = RecordEncoder(
+        checkpoint, spec, allow_control=allow_control, use_template=use_template, images=images, decodes_images=True
+    )
 
     plans: list[tuple[str, Plan]] = []
     for name, record in records:
@@ -65,14 +69,19 @@ def draw_batch(
         return cell(checkpoint.text_of(token_id) or "?", "bold magenta" if is_control else "")
 
     for index, ((name, plan), tokens, example) in enumerate(zip(plans, tokenized, examples, strict=True)):
-        row = {key: values[index].tolist() for key, values in batch.items()}
+        row = {key: batch[key][index].tolist() for key in (*_LINE_NAMES, "labels") if key in batch}
         trained = _trained(row) if task == "causal" else None
         yield heading(name, _summary(example, len(row["input_ids"]), trained, collate.padding_side))
         for fault in plan.texts[0].faults if plan.texts else ():
             yield cell(f"The chat template {fault}.", "yellow")
         first = row["attention_mask"].index(1) if example.input_ids else 0
         parts = {first + place: part for place, part in encoder.parts(plan, tokens).items()}
-        yield from _wrapped(_columns(row, trained, parts, token), width)
+        pictures = {
+            first + place.start: (len(place), name)
+            for place, name in encoder.named_images(plan, tokens)
+            if place.stop <= len(example.input_ids)
+        }
+        yield from _wrapped(_columns(row, trained, parts, pictures, token), width)
         if spec.architecture.kind == "encoder-decoder" and example.labels:
             answer = [[cell("answer", "dim"), cell("label", "dim")], *([token(i), cell(i)] for i in example.labels)]
             yield Text()
@@ -94,16 +103,25 @@ def _summary(example: Example, width: int, trained: list[bool] | None, side: str
 
 
 def _columns(
-    row: Mapping[str, list[int]], trained: list[bool] | None, parts: Mapping[int, str], token: Callable[[int], Text]
+    row: Mapping[str, list[int]],
+    trained: list[bool] | None,
+    parts: Mapping[int, str],
+    pictures: Mapping[int, tuple[int, str]],
+    token: Callable[[int], Text],
 ) -> list[list[Text]]:
-    """Make a column of line names, then one for each token. A long run of pads becomes its start and a count."""
+    """Make a column of line names, then one for each token. A long run of pads becomes its start and a count.
+
+    `pictures` gives each image's length and name, by its first column. An image gets one column.
+    """
     keys = [key for key in _LINE_NAMES if key in row]
     names = ["token", *(_LINE_NAMES[key] for key in keys)]
     names += ["trained"] if trained else []
     names += ["part"] if parts else []
     columns = [[cell(name, "dim") for name in names]]
-    pads = 0
+    pads = drawn_to = 0
     for index, is_real in enumerate(row["attention_mask"]):
+        if index < drawn_to:
+            continue
         pads += not is_real
         if not is_real and pads > _MAX_PADS_DRAWN:
             if pads == _MAX_PADS_DRAWN + 1:
@@ -111,12 +129,20 @@ def _columns(
                 columns.append([cell(f"+{count(rest, 'pad')}", "dim"), *(Text() for _ in names[1:])])
             continue
         column = [token(row["input_ids"][index]), *(cell(row[key][index]) for key in keys)]
+        if index in pictures:
+            length, name = pictures[index]
+            drawn_to = index + length
+            column = [cell(name, "bold blue"), *(cell(_span_of(row[key][index:drawn_to])) for key in keys)]
         if trained:
             column.append(cell("yes", "green") if trained[index] else cell("-", "dim"))
         if parts:
             column.append(cell(_PART_NAMES[parts[index]], "cyan") if index in parts else Text())
         columns.append(column if is_real else [cell(each.plain, "dim") for each in column])
     return columns
+
+
+def _span_of(values: Sequence[int]) -> str:
+    return str(values[0]) if min(values) == max(values) else f"{min(values)}-{max(values)}"
 
 
 def _wrapped(columns: list[list[Text]], width: int) -> Iterator[Text]:

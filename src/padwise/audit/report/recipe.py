@@ -31,7 +31,7 @@ def safe_recipe(spec: TokenSpec, probe: Mapping[str, LayoutResult] | None) -> di
         else:
             recipe["generate"] = f"One prompt at a time: left padding is not safe.{stop}"
 
-    if not architecture.may_unpad:
+    if not architecture.may_pack:
         recipe["pack"] = "Do not: packed sequences would see each other. TokenBudgetSampler keeps the pads few."
     else:
         recipe["pack"] = "padwise.unpad(model), which tests the model, then Collator(model, flat=True) or packed rows."

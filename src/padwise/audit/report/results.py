@@ -34,6 +34,7 @@ class DataSummary:
     max_length: int
     fill: Fill | None
     read: tuple[tuple[str, str], ...] = ()  # lines on the "files" that were read or skipped, and on their "columns"
+    images: int = 0  # whose tokens are among `tokens`
 
     @property
     def histogram(self) -> dict[str, int]:
@@ -52,7 +53,7 @@ class DataSummary:
         coverage = scan.coverage
         return DataSummary(
             rows=scan.rows,
-            bad_rows=scan.bad.rows,
+            bad_rows=scan.bad.rows + scan.bad_images.rows + scan.unmatched_images.rows,
             tokens=scan.tokens,
             chars=coverage.characters.total(),
             unk_tokens=coverage.unk_tokens,
@@ -63,6 +64,7 @@ class DataSummary:
             max_length=scan.lengths.max_length,
             fill=scan.lengths.fill,
             read=tuple(scan.log.lines),
+            images=scan.images,
         )
 
 

@@ -97,7 +97,8 @@ def _comparison(comparison: Comparison) -> Iterator[RenderableType]:
 
 def _data(data: DataSummary, block: str) -> Iterator[RenderableType]:
     lost = f"{count(data.lost_chars, 'character')} lost" if data.lost_chars else "no text lost"
-    yield heading("Data", f"{count(data.rows, 'row')}, {count(data.tokens, 'token')}, {lost}")
+    images = f"{count(data.images, 'image')}, " if data.images else ""
+    yield heading("Data", f"{count(data.rows, 'row')}, {images}{count(data.tokens, 'token')}, {lost}")
     yield grid([(cell(name, "dim"), cell(line, "dim")) for name, line in data.read])
     if not data.fill:
         return

@@ -11,14 +11,18 @@ from padwise.audit.measure.batch.compared import USES, Compared
 from padwise.audit.measure.batch.comparison import BatchComparison, Known, compare_batches
 from padwise.audit.measure.batch.dependence import Leak, dependence_of
 from padwise.audit.measure.batch.examined import AloneResult, ExaminedBatch, Execution
+from padwise.audit.measure.batch.images import ImageReference
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch
 from padwise.audit.measure.batch.places import Places
+from padwise.audit.measure.batch.speech import PaddingEffect
 from padwise.audit.measure.evidence import MAX_LOCATIONS, Evidence
 from padwise.audit.measure.reference.reference import Reference
 from padwise.audit.rules.rule import Rule, Stage
 from padwise.audit.rules.runner import Outcome, run_rules, without_repeats
 from padwise.audit.rules.subject import Needs, Subject
 from padwise.batching.tolerance import tolerance_at
+from padwise.checkpoint.heads import is_ctc
+from padwise.checkpoint.settings import image_id
 from padwise.wording import count
 
 CHAT_TEMPLATE = "the chat template"
@@ -81,9 +85,12 @@ def audit_batches(
     locate: Locate | None = None,
 ) -> BatchAudit:
     """Apply the batch rules. `alone` is for a single batch that was run."""
-    obstacle = reference.problem or ("" if any(batch.sequences for batch in batches) else "the rows hold only pads")
+    texts = [batch for batch in batches if not batch.speech]
+    obstacle = reference.problem or ("" if any(batch.sequences for batch in texts) else "the rows hold only pads")
     comparison = None if obstacle else compare_batches(batches, reference, known or Known())
     audit = BatchAudit(compared=_compared(batches, reference, comparison))
+    takes_images = image_id(reference.checkpoint) is not None
+    images = ImageReference(reference.checkpoint, reference.spec) if takes_images and texts else None
     audit.has_endings = bool(comparison and comparison.has_endings)
     audit.are_windows = bool(comparison and comparison.are_windows)
     dependences = list(map(dependence_of, batches))
@@ -93,7 +100,11 @@ def audit_batches(
     )
     ruled_out = [leak for leak in tried if is_exact and all(each.places(leak) is None for each in dependences)]
     audit.compared.rerun_with = [leak.value for leak in tried]
-    audit.compared.run_alone = alone.sequences if alone else 0
+    audit.compared.run_alone = (
+        alone.sequences
+        if alone
+        else sum(isinstance(each.speech and each.speech.padding, PaddingEffect) for each in batches)
+    )
     holds_chats = bool(audit.compared.references[CHAT_TEMPLATE])
     locate = locate or partial(_in_batch, is_numbered=len(batches) > 1)
     for index, batch in enumerate(batches):
@@ -101,6 +112,11 @@ def audit_batches(
         examined = ExaminedBatch(
             batch, execution, differences, audit.has_endings, holds_chats, alone, dependences[index], ruled_out
         )
+        if images:
+            found_in_images = images.compare(
+                batch.whole or batch, execution.token_types, is_unpadded=execution.is_unpadded
+            )
+            examined = replace(examined, images=found_in_images)
         lacks = Needs.COLLATED_BATCH if batch.is_from_file else Needs.NOTHING
         subject = Subject(reference.checkpoint, reference.spec, examined_batch=examined, lacks=lacks)
         for fault, places in _faults(subject, ignore, audit.skipped):
@@ -120,7 +136,7 @@ def _faults(subject: Subject, ignore: Collection[str], skipped: list[Skipped]) -
             fault = Fault(rule.name, severity, problem.message, problem.remedy, problem.unchecked)
             yield fault, problem.where, rule.explains if severity == "error" else ()
 
-    found, left_out = run_rules(subject, ignore, [Stage.BATCH], faults_of)
+    found, left_out = run_rules(subject, ignore, [Stage.SPEECH if subject.batch.speech else Stage.BATCH], faults_of)
     skipped += left_out
     for fault, places, _ in found:
         flags = places.flags
@@ -144,11 +160,17 @@ def _compared(batches: Sequence[ParsedBatch], reference: Reference, comparison: 
         if is_decoder
         else "the tokenizer's frame"
     )
+    sounds = [batch for batch in batches if batch.speech]
+    references = Counter(CHAT_TEMPLATE if each.is_chat else other for each in verdicts)
+    has_decoder = reference.spec.architecture.kind == "encoder-decoder"
+    transcripts = sum(len(batch.ids) for batch in sounds if batch.labels is not None)
+    if transcripts and (has_decoder or is_ctc(reference.checkpoint)):
+        references["the tokenizer's frame" if has_decoder else "the model's blank and vocabulary"] = transcripts
     return Compared(
         batches=sum(not batch.is_from_file for batch in batches),
         rows=sum(len(batch.ids) for batch in batches),
-        sequences=sum(len(batch.sequences) for batch in batches),
-        references=Counter(CHAT_TEMPLATE if each.is_chat else other for each in verdicts),
+        sequences=sum(len(batch.ids if batch.speech else batch.sequences) for batch in batches),
+        references=references,
         losses=Counter(each.loss.value for each in verdicts if each.loss),
         cut=sum(each.is_cut for each in verdicts),
         uses=Counter(USES[batch.observed.use] for batch in batches if not batch.is_from_file),

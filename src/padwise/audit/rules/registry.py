@@ -4,11 +4,13 @@ from collections.abc import Collection
 
 from padwise.audit.ignores import FileIgnores
 from padwise.audit.rules import run, server, sources, training
-from padwise.audit.rules.batch import endings, formats, heads, labels, layout, media, prompts, unchecked
+from padwise.audit.rules.batch import endings, formats, heads, labels, layout, media, prompts, speech, unchecked
 from padwise.audit.rules.batch import ids as batch_ids
+from padwise.audit.rules.data import images as data_images
 from padwise.audit.rules.data import tokens as data_tokens
 from padwise.audit.rules.data import training_rows
 from padwise.audit.rules.model import adapter, chat, files, gguf, ids, pad, pipeline, pooling, stops, template, weights
+from padwise.audit.rules.model import images as model_images
 from padwise.audit.rules.release import merge, settings, tokens
 from padwise.audit.rules.release import weights as release_weights
 from padwise.audit.rules.rule import Rule
@@ -16,11 +18,11 @@ from padwise.errors import PadwiseError
 from padwise.wording import did_you_mean
 
 _MODULES = (
-    *(files, ids, pad, chat, stops, template, pipeline, pooling, gguf, weights, adapter),
-    *(data_tokens, training_rows, run),
+    *(files, ids, pad, chat, stops, template, pipeline, pooling, gguf, model_images, weights, adapter),
+    *(data_tokens, training_rows, data_images, run),
     *(tokens, settings, release_weights, merge),
     server,
-    *(endings, labels, formats, prompts, layout, heads, batch_ids, media, unchecked),
+    *(endings, labels, formats, prompts, layout, heads, batch_ids, media, unchecked, speech),
     *(training, sources),
 )
 RULES = tuple(value for module in _MODULES for value in vars(module).values() if isinstance(value, Rule))

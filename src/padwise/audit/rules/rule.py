@@ -21,6 +21,7 @@ class Stage(Enum):
     SERVER = "From a running server"
     RELEASE = "From the model that it was made from"
     BATCH = "From a batch"
+    SPEECH = "From a batch of speech"
     TRAINING = "From a trainer or a dry run"
 
 

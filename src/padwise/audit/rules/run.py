@@ -7,6 +7,7 @@ from padwise.audit.measure.run.run import NOT_A_NUMBER, NOT_APPLICABLE
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Skip, Subject
 from padwise.checkpoint.lora_setting import lora_setting
+from padwise.checkpoint.settings import image_id
 from padwise.checkpoint.stops import unstopped_endings
 
 _NO_CHANCE = -7.0  # SmolLM2-135M-Instruct gives -0.7 to -2.3, and its base -24
@@ -41,19 +42,35 @@ def padding_changes_output(subject: Subject) -> Iterator[Problem]:
     """Even with the right mask and positions, padding changes a sequence's result.
 
     Some layer ignores the mask: a convolution, a Fourier transform, a recurrence, or attention that reads pads by
-    design. Results then depend on what else is in the batch.
+    design. Results then depend on what else is in the batch. A model that takes images is also run on chats with them.
     """
     probe = subject.probe
-    for layout in ("collator-right", "collator-left"):
+    for layout in ("collator-right", "collator-left", "images-right", "images-left"):
+        kind, _, side = layout.partition("-")
         # Only a decoder ever needs left padding, to generate.
-        is_needed = layout == "collator-right" or subject.spec.architecture.kind == "decoder"
+        is_needed = side == "right" or subject.spec.architecture.kind == "decoder"
         if is_needed and layout in probe and not probe[layout].ok:
-            side = layout.removeprefix("collator-")
+            images = "images, " if kind == "images" else ""
             yield Problem(
-                f"With padding on the {side}, a mask and correct positions, {_effect(probe[layout])}.",
+                f"With {images}padding on the {side}, a mask and correct positions, {_effect(probe[layout])}.",
                 "Batch only sequences of equal length, or run them one at a time.",
             )
             return
+    if subject.run.images_problem:
+        raise Skip(subject.run.images_problem)
+
+
+@rule("placeholder-mismatch", Stage.RUN, "error")
+def fails_on_an_image(subject: Subject) -> Iterator[Problem]:
+    """The model fails on what its own processor makes of one chat with an image.
+
+    The processor writes more placeholders than the model has features, or fewer. Its config has another patch size,
+    image size or number of tokens than the model's.
+    """
+    if image_id(subject.checkpoint) is not None and (result := subject.probe.get("images-alone")):
+        yield Problem(
+            f"On one chat with an image, {_effect(result)}.", "Use the processor that was saved with this model."
+        )
 
 
 @rule("positions-count-pads", Stage.RUN, "note")
@@ -88,8 +105,8 @@ def packing_needs_care(subject: Subject) -> Iterator[Problem]:
         return
     if probe["packed+no-cache"].ok:
         remedy = "Pack with restarting position_ids, use_cache=False and no attention_mask."
-        remedy += " Or call padwise.unpad(model)." if subject.spec.architecture.may_unpad else ""
-    elif subject.spec.architecture.may_unpad:
+        remedy += " Or call padwise.unpad(model)." if subject.spec.architecture.may_pack else ""
+    elif subject.spec.architecture.may_pack:
         remedy = "use_cache=False does not help. Pack only after padwise.unpad(model), which tests the model."
     else:
         remedy = "Do not pack for this model. Batch by length with padwise.TokenBudgetSampler."

@@ -15,7 +15,7 @@ from padwise.batching.packing.rows import Overflow, packed_rows
 from padwise.checkpoint.reading import ModelSource, read_checkpoint
 from padwise.checkpoint.spec import build_spec
 from padwise.errors import PadwiseError, PadwiseWarning, require_one_of
-from padwise.messages.media import TEXT_ONLY, is_media_name, media_key
+from padwise.messages.media import is_media_name, media_key
 from padwise.options import ArrowRows
 from padwise.records.unpacking import Unpacked, UnpackingError, unpack_rows
 
@@ -54,7 +54,9 @@ def pack_dataset(
 
     for name in filter(is_media_name, table.column_names):
         if any(media_key({name: cell.as_py()}) for cell in table[name]):
-            raise PadwiseError(f"The rows have {name!r}, and {TEXT_ONLY}.")
+            raise PadwiseError(
+                f"The rows have {name!r}, and packed rows hold only text. Batch them with Collator(model, flat=True)."
+            )
 
     unpacked = _sequences(table)
     starts, lengths = _fitted(unpacked.lengths, unpacked.rows, max_length, overflow)

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from padwise.errors import RecordError
-from padwise.messages.message import REASONING, Message, is_text_part, text_of
+from padwise.messages.message import REASONING, Message, are_parts, is_image_part, text_of
 
 USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 ABSENT = "absent"  # a content that is left out, and so is neither "" nor None
@@ -110,9 +110,11 @@ class MessageForm:
         return message
 
     def _content(self, message: Message) -> Any:
-        """Fit a content that is not one text: several text parts, or the JSON that a tool returned."""
+        """Fit a content that is not one text: several parts, or the JSON that a tool returned."""
         content = message["content"]
-        if isinstance(content, list) and content and all(map(is_text_part, content)):
+        if are_parts(content) and any(map(is_image_part, content)):
+            return [{"type": "image"} if is_image_part(part) else part for part in content]
+        if are_parts(content):
             is_as_probed = message["role"] in ("user", "assistant") and len(message) == 2
             return content if self.takes_parts and (is_as_probed or not self.takes_text) else text_of(message)
         return content if self.calls.takes_object_results else json.dumps(content, ensure_ascii=False, default=str)

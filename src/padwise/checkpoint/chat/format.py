@@ -54,6 +54,7 @@ class ChatFormat:
     reply: Ending | None
     call: Ending | None
     inner_markers: frozenset[str]  # the model writes on after these, within one turn
+    image_placeholder: str | None = None  # what it writes for an image, from the first marker to the last
 
     @property
     def reply_markers(self) -> set[str]:
@@ -113,7 +114,9 @@ def learn_format(template: ChatTemplate, added_tokens: Collection[str]) -> ChatF
     reply_then_call = probe.render([exchange[0], {**call, "content": REPLY}], TOOLS) if call else ""
     between, name, _ = after(reply_then_call, REPLY).partition(FUNCTION)
     inner_markers = frozenset(pattern.findall(between) if name else ())
-    return ChatFormat(probe.form, last, markers, headers, reply, call_ending, inner_markers)
+    return ChatFormat(
+        probe.form, last, markers, headers, reply, call_ending, inner_markers, _image_placeholder(probe, added_tokens)
+    )
 
 
 def _markers(plain: str, everything: str, added_tokens: Collection[str]) -> tuple[str, ...]:
@@ -122,6 +125,20 @@ def _markers(plain: str, everything: str, added_tokens: Collection[str]) -> tupl
     tokens = any_of(token for token in added_tokens if token in everything and re.search(r"[^\w\s]", token[:-1]))
     found = {*tokens.findall(everything), *MARKER_SHAPE.findall(tokens.sub("\0", plain))}
     return tuple(sorted(found, key=lambda marker: (everything.index(marker), marker)))
+
+
+def _image_placeholder(probe: FittedTemplate, added_tokens: Collection[str]) -> str | None:
+    if "image" not in probe.template.text:
+        return None
+    texts = [{"type": "text", "text": each} for each in (ASK, ASK_AGAIN)]
+    plain, pictured = (probe.render([say("user", [texts[0], *parts, texts[1]])]) for parts in ([], [{"type": "image"}]))
+    pattern = any_of(_markers(pictured, pictured, added_tokens))
+    usual, found = pattern.findall(plain), list(pattern.finditer(pictured))
+    if (count := len(found) - len(usual)) < 1:
+        return None
+    same_start = shared_length(plain, pictured)
+    extra = [each for each in found if each.end() > same_start][:count]
+    return pictured[extra[0].start() : extra[-1].end()] if extra else None
 
 
 def _header(prompt: str, *turns: str) -> TurnHeader:

@@ -11,7 +11,16 @@ from padwise.errors import PadwiseError
 from padwise.locations.paths import expand
 
 
-@options.taking("ray", "workers", *options.AUDIT, *options.COLUMNS, *options.FILES, *options.ENCODER, *options.MODEL)
+@options.taking(
+    "ray",
+    "workers",
+    *options.AUDIT,
+    *options.COLUMNS,
+    *options.FILES,
+    *options.IMAGES,
+    *options.ENCODER,
+    *options.MODEL,
+)
 def check(
     context: Context,
     model: options.Model,

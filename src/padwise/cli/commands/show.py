@@ -16,7 +16,7 @@ ShownTask = Literal["causal", "generate", "classify"]
 Side = Literal["left", "right"]
 
 
-@options.taking(*options.COLUMNS, *options.FILES, *options.ENCODER, *options.MODEL)
+@options.taking(*options.COLUMNS, *options.FILES, *options.IMAGES, *options.ENCODER, *options.MODEL)
 def show(
     model: options.Model,
     texts: Annotated[list[str] | None, Argument(metavar="[TEXT]...", help="Texts, one for each row.")] = None,
@@ -31,10 +31,11 @@ def show(
     """Draw a batch, token by token.
 
     Shows each token with its id, its mask and its position, and whether it is trained. Reasoning and tool calls are
-    marked, and a chat that `pack` would split is drawn as each of its examples.
+    marked, an image is drawn as one piece, and a chat that `pack` would split is drawn as each of its examples.
     """
     from padwise.audit.report.drawing import draw_batch
     from padwise.checkpoint.reading import read_checkpoint
+    from padwise.encoding.images.opening import ImageOpener
     from padwise.terminal import print_trimmed
 
     if not (texts or data) or (row and not data):
@@ -57,6 +58,7 @@ def show(
         width=console.width,
         allow_control=shared["allow_control"],
         use_template=not shared["no_template"],
+        images=ImageOpener.of(options.keywords(shared, *options.IMAGES)),
     )
     print_trimmed(console, list(drawing))
 

@@ -15,6 +15,7 @@ from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.files import (
     CONFIG,
     GENERATION_CONFIG,
+    PROCESSOR_TEMPLATE,
     TEMPLATE_FILE,
     TOKENIZER_CONFIG,
     TOKENIZER_JSON,
@@ -117,8 +118,9 @@ class FolderDraft:
         texts = {TEMPLATE_FILE: text} | ({_TOOL_TEMPLATE_FILE: tool_text} if tool_text else {})
         changes = [FileChange(file, "", None, each) for file, each in texts.items()]
         draft = replace(self, texts={**self.texts, **texts}, changes=(*self.changes, *changes))
-        has_copy = "chat_template" in draft.document(TOKENIZER_CONFIG)
-        return draft.set(TOKENIZER_CONFIG, "chat_template", text) if has_copy else draft
+        for file in (TOKENIZER_CONFIG, PROCESSOR_TEMPLATE):
+            draft = draft.set(file, "chat_template", text) if "chat_template" in draft.document(file) else draft
+        return draft
 
     def with_files(self, paths: Mapping[str, Path]) -> "FolderDraft":
         changes = [FileChange(name, "", None, f"a copy of {path}") for name, path in paths.items()]

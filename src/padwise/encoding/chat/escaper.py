@@ -15,11 +15,11 @@ from padwise.checkpoint.chat.tracing import joined, traced
 from padwise.encoding.annotated_text import SECRET, Span
 from padwise.encoding.chat.losses import ContentPiece, PieceKind
 from padwise.encoding.control import ControlTokens
-from padwise.messages.message import REASONING_NAMES, Message, is_text_part
+from padwise.messages.message import REASONING_NAMES, Message, are_parts
 
 _PLACEHOLDER = re.compile(f"{SECRET}0([0-9]{{8}})")
 _TRUSTED_ROLES = ("assistant", "system", "developer")
-_TYPES = ("text", "thinking", "function")  # from which a template may build a marker
+_TYPES = ("text", "image", "thinking", "function")  # from which a template may build a marker
 _UNCHECKED = (-1,)  # the origin of content that a template need not write, such as an id
 
 # Where the pieces that a template must write stand in an object. How it writes the rest is its own affair.
@@ -65,7 +65,7 @@ class ControlTokenEscaper:
         escaped, reasoning = dict(message), None
         for key, value in message.items():
             if key == "content":
-                is_parts = isinstance(value, list) and (message["role"] != "tool" or all(map(is_text_part, value)))
+                is_parts = isinstance(value, list) and (message["role"] != "tool" or are_parts(value))
                 owner = _Owner(PieceKind.TEXT, index, message["role"] in _TRUSTED_ROLES)
                 escaped[key] = self._escape(value, owner, _PART if is_parts else None)
             elif key in REASONING_NAMES:  # one piece, under each of its names

@@ -20,6 +20,7 @@ from padwise.encoding.chat.splitting import ChatExample, split
 from padwise.encoding.chat.turns import AssistantTurn, TurnFinder
 from padwise.encoding.control import ControlTokens
 from padwise.errors import TemplateError, TemplateTimeoutError
+from padwise.messages.images import image_parts
 from padwise.messages.message import is_excluded
 from padwise.records.record import Chat
 
@@ -72,7 +73,11 @@ class ChatRenderer:
             messages = {turn.message for turn in trained}
             examples = split(traced, whole, messages, partial(self._can_be_kept, chat), is_past_limit)
         examples = examples or [ChatExample(whole, trained)]
-        return [self._annotated(chat, traced.escaper, example, may_split) for example in examples]
+        texts = [self._annotated(chat, traced.escaper, example, may_split) for example in examples]
+        has_images = bool(image_parts(chat.messages))
+        ends = [None if each.rendering is whole else each.trained[-1].message for each in examples]
+        counts = (len(image_parts(chat.messages[:end])) if has_images else 0 for end in ends)
+        return [text._replace(image_count=count) for text, count in zip(texts, counts, strict=True)]
 
     def _render_plain(self, chat: Chat, *, needs_real_ends: bool) -> AnnotatedText | None:
         """Quickly render a chat of texts that the template writes whole into its usual skeleton, or return None."""

@@ -38,8 +38,8 @@ from padwise.runtime.paged.state_slots import StateSlots
 from padwise.runtime.paged.step import Step
 from padwise.runtime.paged.torch_cache import TorchCache
 from padwise.runtime.self_test import tuned_or_plain
-from padwise.runtime.unpad.mixers import NO_INTERFACE, find_stateful_mixers
-from padwise.runtime.unpad.ragged import underlying_attention
+from padwise.runtime.unpad.mixers import find_stateful_mixers
+from padwise.runtime.unpad.ragged import NO_INTERFACE, underlying_attention
 from padwise.runtime.unpad.switch import make_ragged
 from padwise.runtime.unpad.wrapping import backbones_of
 from padwise.transformers_compat import applies_softcap, attention_name, set_attention

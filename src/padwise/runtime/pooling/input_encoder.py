@@ -12,13 +12,23 @@ from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.example import Example
 from padwise.encoding.frame import cut_to_fit
-from padwise.encoding.record_encoder import Form, Plan, RecordEncoder, require_sound
+from padwise.encoding.record_encoder import NO_IMAGES_HERE, Form, Plan, RecordEncoder, require_sound
 from padwise.encoding.tokenizing.tokens import Tokens
 from padwise.errors import ModelError, PadwiseError, RecordError
 from padwise.messages.values import TOO_DEEP
 from padwise.options import AllowControl
 from padwise.records.columns import Fields
-from padwise.records.record import Chat, Exchange, Record, Single, Text, Tokenized, is_text_pair, without_other_answers
+from padwise.records.record import (
+    Chat,
+    Exchange,
+    Record,
+    Single,
+    Text,
+    Tokenized,
+    has_images,
+    is_text_pair,
+    without_other_answers,
+)
 from padwise.records.shapes import to_record
 from padwise.runtime.pooling.text_settings import TextSettings
 from padwise.runtime.pooling.text_template import PAIR_ROLES, TEXT_ROLES, TextTemplate, as_chat, roles_of
@@ -87,6 +97,8 @@ class InputEncoder(RecordEncoder):
             record = Text(record.prompt, record.answer)
         if isinstance(record, Tokenized):
             return super().plan(record, training=False)
+        if has_images(record):
+            raise RecordError(NO_IMAGES_HERE)
         if self._template:
             return self._templated(self._template, record)
         if isinstance(record, Chat):

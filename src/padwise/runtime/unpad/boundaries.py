@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import torch
@@ -69,6 +69,10 @@ def has_cache(inputs: Mapping[str, Any]) -> bool:
     return any(has(inputs, name) for name in CACHE_ARGUMENTS)
 
 
+@overload
+def on_host(tensor: Tensor) -> NDArray[np.int64]: ...
+@overload
+def on_host(tensor: None) -> None: ...
 def on_host(tensor: Tensor | None) -> NDArray[np.int64] | None:
     return None if tensor is None else tensor.long().cpu().numpy()
 

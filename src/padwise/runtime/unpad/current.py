@@ -1,14 +1,19 @@
 """What this thread's model is running. Layers cannot be told through their arguments, which differ for each model."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from padwise.runtime.unpad.boundaries import BOUNDARY_INPUTS
 from padwise.runtime.unpad.flat_row import FlatRow, Selection
+from padwise.runtime.unpad.sequence_rows import SequenceRows
 from padwise.transformers_compat import CHECKPOINT_FUNCTIONS
 
 
@@ -24,6 +29,15 @@ class HeadCall:
         self.is_head_flat = False
         self.trained: Tensor | None = None  # for a fused head: which columns of each row it is to score
         self.logits: tuple[Tensor, Tensor] | None = None  # flat, and in the batch's shape
+        self.after_head: ExitStack | None = None  # holds what watches the loss, for a model that computes it inline
+
+
+class CallWithImages(Protocol):
+    """A call of a multimodal backbone, which its image encoder and its text model both consult."""
+
+    feature_numbers: NDArray[np.int64] | None
+
+    def run_text_model(self, own: Callable[..., Any], inputs: Mapping[str, Any]) -> Any: ...
 
 
 class _Current(threading.local):
@@ -31,6 +45,8 @@ class _Current(threading.local):
         self.in_backbone = False
         self.reached_wrapper = False  # in the latest call of a backbone
         self.row: FlatRow | None = None  # None on the model's own path
+        self.rows: SequenceRows | None = None  # while the model's own code prepares its layers' inputs in those
+        self.image_call: CallWithImages | None = None
         self.head_call: HeadCall | None = None
 
 
@@ -38,13 +54,35 @@ current = _Current()
 
 
 @contextmanager
-def running(row: FlatRow | None) -> Iterator[None]:
-    before = current.in_backbone, current.row
-    current.in_backbone, current.row = True, row
+def running(
+    row: FlatRow | None, rows: SequenceRows | None = None, image_call: CallWithImages | None = None
+) -> Iterator[None]:
+    before = current.in_backbone, current.row, current.rows, current.image_call
+    current.in_backbone, current.row, current.rows, current.image_call = True, row, rows, image_call
     try:
         yield
     finally:
-        current.in_backbone, current.row = before
+        current.in_backbone, current.row, current.rows, current.image_call = before
+
+
+def as_asked(inputs: dict[str, Any]) -> dict[str, Any]:
+    """Restore the caller's boundaries and `use_cache`, which a model with a head may drop or change."""
+    if (call := current.head_call) is None:
+        return inputs
+    boundaries = {
+        name: call.inputs[name] for name in BOUNDARY_INPUTS if inputs.get(name) is None and name in call.inputs
+    }
+    return inputs | boundaries | ({"use_cache": call.inputs.get("use_cache")} if inputs.get("use_cache") else {})
+
+
+def tell_head(row: FlatRow | None) -> None:
+    """Tell the output layer which tokens the backbone has computed, so that it computes no others."""
+    if (call := current.head_call) is None:
+        return
+    call.tokens, columns = None, call.inputs.get("logits_to_keep")
+    # A tensor could pick any columns.
+    if row and call.has_own_forward and row.size < math.prod(row.batch_shape) and isinstance(columns, int | None):
+        call.tokens = row.last_columns(columns) if columns else row.tokens
 
 
 def carry_into_checkpoints(model: nn.Module) -> None:

@@ -44,7 +44,7 @@ class Rerun:
         mask, (_, dtype, is_autocast) = self._inputs.get("attention_mask"), self._autocast
         real = ... if mask is None else mask.to(self._states.device) != 0
         precision = dtype if is_autocast else self._states.dtype
-        if not Gap.between(output.last_hidden_state[real], self._states[real], precision).is_rounding:
+        if not Gap.between(output[0][real], self._states[real], precision).is_rounding:
             raise PadwiseError(
                 "This cache would not match the results that came with it: the model has changed since, or the rows "
                 "were packed. Pass use_cache=True, and a row for each sequence, to a call whose cache you will use."

@@ -1,5 +1,6 @@
 """`FlatRow`: the tokens of a batch that are computed, end to end, and the way back to the batch's shape."""
 
+import copy
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -39,21 +40,45 @@ class FlatRow:
         """Lay out the tokens that `real` marks in [rows, width]. Row by row, they are sequences of these `lengths`."""
         self.batch_shape: tuple[int, ...] = real.shape
         self.device = device
-        self.lengths = [len(path) for path in tree.paths] if tree else lengths
+        self.real_tokens = sum(lengths)
         self.own_lengths = tree.own_lengths if tree else lengths
-        # As a shape, which torch.compile lets vary. It would compile again for each new int.
-        self._sizes = torch.empty(sum(self.own_lengths), max(self.own_lengths), max(self.lengths), 0)
-        self.host_cu_seqlens = [
-            torch.tensor([0, *accumulate(each)], dtype=torch.int32) for each in (self.own_lengths, self.lengths)
-        ]
-        # Both lists hold the boundaries of the queries, and then those of the keys.
-        self.cu_seqlens = [each.to(device, non_blocking=True) for each in self.host_cu_seqlens]
+        self.sequences = tree.sequences if tree else list(range(len(lengths)))  # which of the batch's each one is
+        self._attend_to([len(path) for path in tree.paths] if tree else lengths)
         self.was_separated = False  # whether some layer has kept the sequences apart
+        # In a stack of an encoder-decoder: its tokens among the rows that it was given, and this row over its memory.
+        self.in_rows: Selection | None = None
+        self.memory: FlatRow | None = None
 
         self._paths = self._tensor(np.concatenate(tree.paths)) if tree else None
-        slots, nearest = np.flatnonzero(real), nearest_token(real)
-        self._sources = (tree.node_of[nearest] if tree else nearest).reshape(real.shape)
-        self.tokens = Selection(self._tensor(slots[tree.distinct] if tree else slots), self._tensor(self._sources))
+        self._tree = tree
+        self._sources = self._sources_in(real)
+        self.tokens = self.tokens_among(real)
+
+    def _attend_to(self, lengths: list[int]) -> None:
+        self.lengths = lengths
+        # As a shape, which torch.compile lets vary. It would compile again for each new int.
+        self._sizes = torch.empty(sum(self.own_lengths), max(self.own_lengths), max(lengths), 0)
+        self.host_cu_seqlens = [
+            torch.tensor([0, *accumulate(each)], dtype=torch.int32) for each in (self.own_lengths, lengths)
+        ]
+        # Both lists hold the boundaries of the queries, and then those of the keys.
+        self.cu_seqlens = [each.to(self.device, non_blocking=True) for each in self.host_cu_seqlens]
+
+    def reading(self, lengths: list[int]) -> "FlatRow":
+        """Return this row for cross-attention, in which its sequences attend to others of these `lengths`."""
+        row = copy.copy(self)
+        row._attend_to(lengths)
+        return row
+
+    def tokens_among(self, real: NDArray[np.bool_]) -> Selection:
+        """Select this row's tokens in any layout of the batch, in which `real` marks the same tokens in order."""
+        slots = np.flatnonzero(real)
+        computed = slots[self._tree.distinct] if self._tree else slots
+        return Selection(self._tensor(computed), self._tensor(self._sources_in(real)))
+
+    def _sources_in(self, real: NDArray[np.bool_]) -> NDArray[np.int64]:
+        nearest = nearest_token(real)
+        return (self._tree.node_of[nearest] if self._tree else nearest).reshape(real.shape)
 
     @property
     def size(self) -> int:

@@ -5,21 +5,23 @@ as Liger and TRL replace it.
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from padwise.batch_keys import IGNORE_INDEX
 from padwise.errors import PadwiseError
 from padwise.runtime.unpad.boundaries import has, read_boundaries
 from padwise.runtime.unpad.current import HeadCall, current
 from padwise.runtime.unpad.fused_head import put_scores_back, with_trained_labels_only
 from padwise.runtime.unpad.labels import guard_answers, guard_labels, mask_of_filled_rows
+from padwise.runtime.unpad.loss import SparingCrossEntropy
+from padwise.runtime.unpad.stacks.labels import with_decoder_mask
 from padwise.runtime.unpad.unpadding import Unpadding, unpadding_of
-from padwise.torch_compat import forward_hooks, is_replica, write_count
+from padwise.torch_compat import forward_hooks, is_replica
 
 OUR_FORWARD = "padwise_forward"  # the attribute in which a module keeps our wrapper
 
@@ -30,18 +32,22 @@ def forward_with_head(unpadding: Unpadding, own: Callable[..., Any], inputs: dic
         return own(**inputs)
     call = _start(unpadding, inputs, own)
     before, current.head_call = current.head_call, call
+    call.after_head = ExitStack() if unpadding.stacks else None
     try:
         return own(**call.inputs)
     finally:
+        if call.after_head:
+            call.after_head.close()
         current.head_call = before
 
 
 @torch.compiler.disable
 def _start(unpadding: Unpadding, inputs: Mapping[str, Any], own: Callable[..., Any] | None = None) -> HeadCall:
     model = unpadding.planner.model
-    if unpadding.planner.media_in(inputs) and (boundaries := read_boundaries(inputs)) and boundaries.is_packed:
+    has_other_media = unpadding.planner.media_in(inputs) and not (unpadding.images and unpadding.images.takes(inputs))
+    if has_other_media and (boundaries := read_boundaries(inputs)) and boundaries.is_packed:
         unpadding.planner.require_packable(inputs)  # before a head encodes the images itself
-    inputs = guard_labels(inputs, unpadding.label_shift)
+    inputs = with_decoder_mask(unpadding, inputs) if unpadding.stacks else guard_labels(inputs, unpadding.label_shift)
     if _would_balance_pads(model, inputs) and (boundaries := read_boundaries(inputs)) and boundaries.is_packed:
         inputs["attention_mask"] = mask_of_filled_rows(inputs, boundaries, [model.config])
     call = HeadCall(inputs)
@@ -98,9 +104,9 @@ def _after_head(module: nn.Module, _: Any, output: Any) -> None:
         put_scores_back(output, call.trained)
 
 
-def hook_answer_layers(model: Any) -> None:
+def hook_answer_layers(model: nn.Module, backbones: Iterable[nn.Module]) -> None:
     """Hook the layers that score an answer's span, so that a pad has no share in the softmax over its row."""
-    of_backbone = set(model.base_model.modules())
+    of_backbone = {each for backbone in backbones for each in backbone.modules()}
     for layer in model.modules():
         if isinstance(layer, nn.Linear) and layer.out_features <= 2 and layer not in of_backbone:
             layer.register_forward_hook(_rule_pads_out)
@@ -143,26 +149,6 @@ def _put_logits_back(_: nn.Module, __: Any, logits: Tensor) -> Tensor | None:
         return None
     call.is_head_flat = False
     call.logits = logits[0], call.tokens.put_back(logits[0])
+    if call.after_head and not torch.compiler.is_compiling():
+        call.after_head.enter_context(SparingCrossEntropy(call))
     return call.logits[1]
-
-
-def loss_of_trained_tokens(
-    own: Callable[..., Any], /, logits: Tensor, labels: Tensor | None, *args: Any, **options: Any
-) -> Any:
-    """Take transformers' causal loss over only the slots that predict a label, and spare the others' softmax."""
-    call = current.head_call
-    if call is None or call.tokens is None or call.logits is None or torch.compiler.is_compiling():
-        return own(logits, labels, *args, **options)
-    targets, ignored = options.get("shift_labels"), options.get("ignore_index", IGNORE_INDEX)
-    if targets is None and labels is not None:
-        targets = nn.functional.pad(labels[..., 1:], (0, 1), value=ignored)
-    if targets is None or targets.shape != logits.shape[:-1]:
-        return own(logits, labels, *args, **options)
-    targets = targets.to(logits.device).flatten()
-    slots, (flat, put_back) = torch.nonzero(targets != ignored)[:, 0], call.logits
-    if logits is put_back and logits.requires_grad and not write_count(logits):
-        # No gradient need pass through the pads.
-        trained = flat.index_select(0, call.tokens.sources.flatten().to(slots.device)[slots])
-    else:  # the model has scaled or capped them
-        trained = logits.flatten(0, 1).index_select(0, slots)
-    return own(trained[None], labels, *args, **options | {"shift_labels": targets[slots][None]})

@@ -12,6 +12,11 @@ from padwise.batch_keys import ANSWER_SPAN, IGNORE_INDEX
 from padwise.errors import PadwiseError
 from padwise.runtime.unpad.boundaries import Boundaries, has, read_boundaries
 
+LABELS_ON_PADS = (
+    "This batch has labels on its pads, so its loss would depend on how much it is padded. "
+    f"Set the labels to {IGNORE_INDEX} wherever the {{}} is 0. To train an EOS, give it a mask of 1."
+)
+
 
 def guard_labels(inputs: Mapping[str, Any], shift: int | None) -> dict[str, Any]:
     """Return the inputs with the labels that each sequence has alone. A label is for the output `shift` columns back.
@@ -32,10 +37,7 @@ def guard_labels(inputs: Mapping[str, Any], shift: int | None) -> dict[str, Any]
         is_first = starts & _past_first_column(real)
         reads_pad = ~real & ~np.roll(real, 1, 1) & _past_first_column(real)
     if (is_trained & reads_pad & ~is_first).any():
-        raise PadwiseError(
-            "This batch has labels on its pads, so its loss would depend on how much it is padded. "
-            f"Set the labels to {IGNORE_INDEX} wherever the attention_mask is 0. To train an EOS, give it a mask of 1."
-        )
+        raise PadwiseError(LABELS_ON_PADS.format("attention_mask"))
     if not (is_trained & is_first).any():
         return dict(inputs)
     guarded = {**inputs, name: labels.masked_fill(torch.from_numpy(is_first).to(labels.device), IGNORE_INDEX)}

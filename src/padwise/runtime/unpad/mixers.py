@@ -19,10 +19,9 @@ from padwise.checkpoint.architecture import rope_limit
 from padwise.errors import ModelError, PadwiseError
 from padwise.runtime.unpad.current import current, running
 from padwise.runtime.unpad.flat_row import FlatRow
-from padwise.runtime.unpad.ragged import RaggedMask
+from padwise.runtime.unpad.ragged import NO_INTERFACE, RaggedMask
 
-NO_INTERFACE = "its attention does not go through transformers' attention interface"
-
+_MEMORY_ARGUMENTS = ("key_value_states", "encoder_hidden_states")  # by which a cross-attention gets the encoder's
 _COLUMN_OPERATIONS = {"arange", "cumsum", "topk"}
 
 
@@ -118,6 +117,9 @@ def _forward_each_sequence(own: Callable[..., Any], /, *args: Any, **kwargs: Any
     if row is None or all(row.token_dim(each) is None for each in tensors):  # such as a convolution over audio
         return own(*args, **kwargs)
     row.was_separated = True
+    for name in _MEMORY_ARGUMENTS:
+        if row.memory and kwargs.get(name) is not None:
+            kwargs[name] = _Apart(kwargs[name].split(row.memory.lengths, 1))
     calls = _split((args, kwargs), row, tensors[0].device)
     with running(None):
         return _join([own(*each_args, **each_kwargs) for each_args, each_kwargs in calls], row)
@@ -128,7 +130,7 @@ def _split(value: Any, row: FlatRow, device: torch.device) -> Sequence[Any]:
     if isinstance(value, _Apart):
         return value.parts
     if isinstance(value, RaggedMask):
-        return [value.alone(length, length, device) for length in row.lengths]
+        return [value.alone(index, length, device) for index, length in enumerate(row.lengths)]
     if type(value) is dict and value:
         return [dict(zip(value, values, strict=True)) for values in _split(tuple(value.values()), row, device)]
     if type(value) in (tuple, list) and value:

@@ -1,7 +1,7 @@
 """Decide how a batch runs: on the model's own path, or as a flat row, and then with which tokens."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +14,10 @@ from transformers import PreTrainedModel
 from padwise.batch_keys import TOKEN_TYPES
 from padwise.batching.lengths import steps_within
 from padwise.batching.pad_limits import PadLimits
+from padwise.batching.padding import choose_pad_id
 from padwise.batching.prefixes import PrefixTree, prefix_tree
 from padwise.checkpoint.architecture import rope_limit
+from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import PadwiseError
 from padwise.runtime.unpad.boundaries import Boundaries, has, has_cache, on_host, read_boundaries, tokens_in
 from padwise.runtime.unpad.current import current
@@ -44,6 +46,7 @@ class Planner:
     arguments: frozenset[str]  # that its backbones name
     other_arguments: frozenset[str]  # for inputs beyond text, such as images
     limits: PadLimits  # of the model's own path
+    pad_id: int
     position_offset: int
     positions_follow_pad: bool
     is_decoder: bool
@@ -52,6 +55,23 @@ class Planner:
     share_prefixes: bool = False
     flattens_full_batches: bool = False  # for a kernel that needs a flat row
     savings: Savings = field(default_factory=Savings)
+
+    @staticmethod
+    def of(
+        model: PreTrainedModel, spec: TokenSpec, arguments: frozenset[str], others: frozenset[str], *, has_mixers: bool
+    ) -> "Planner":
+        architecture = spec.architecture
+        return Planner(
+            model,
+            arguments,
+            others,
+            PadLimits.of(model.config, architecture.name),
+            choose_pad_id(spec),
+            spec.position_offset,
+            architecture.positions_follow_pad,
+            architecture.kind == "decoder",
+            has_mixers,
+        )
 
     def plan(self, inputs: Mapping[str, Any], *, keeps_pads: bool = False) -> RowPlan | None:
         """Plan the call's flat row, or return None for the model's own path."""
@@ -66,18 +86,22 @@ class Planner:
         real, lengths, is_packed = boundaries.real, boundaries.lengths, boundaries.is_packed
         if is_packed:
             self.require_packable(inputs)
-        elif has_cache(inputs) or (inputs.get("use_cache") and not self.limits.problem(real)):
+        elif has_cache(inputs) or self._wants_cache(inputs, real):
             return None
 
-        plan = None
-        if is_packed or (len(lengths) and not keeps_pads and self._can_drop_pads(inputs)):
+        if is_packed or (len(lengths) and not keeps_pads and self._has_plain_text(inputs)):
             counted = self.positions_alone(inputs, real, lengths)
             tree = None if is_packed else self._tree(inputs, boundaries, counted)
             has_work = is_packed or tree or self.flattens_full_batches or not real.all()
             if has_work and (is_packed or not _has_row_adapters(self.model)):
-                plan = RowPlan(FlatRow(real, lengths.tolist(), tree, tokens.device), counted)
-        self.savings += Savings(real.size, int(lengths.sum()), plan.row.size if plan else real.size)
-        return plan
+                return RowPlan(FlatRow(real, lengths.tolist(), tree, tokens.device), counted)
+        self.savings += Savings(real.size, int(lengths.sum()), real.size)
+        return None
+
+    def can_drop_pads(self, inputs: Mapping[str, Any], boundaries: Boundaries) -> bool:
+        """Say whether a padded call asks for nothing that needs its rows, such as a cache or attention maps."""
+        needs_rows = has_cache(inputs) or self._wants_cache(inputs, boundaries.real) or self._needs_columns(inputs)
+        return not needs_rows and not _has_row_adapters(self.model)
 
     def media_in(self, inputs: Mapping[str, Any]) -> list[str]:
         """Return the names of the call's images and the like, whether they reach the backbone or only its head."""
@@ -90,8 +114,8 @@ class Planner:
             raise PadwiseError(_NO_CACHE)
         if names := self.media_in(inputs):
             raise PadwiseError(
-                f"This batch has several sequences in a row, and also {', '.join(names)}. unpad keeps sequences apart "
-                "only for plain text. Give each sequence a row of its own, in a padded batch."
+                f"This batch has several sequences in a row, and also {', '.join(names)}. unpad cannot tell which "
+                "sequence those belong to. Give each sequence a row of its own, in a padded batch."
             )
 
     def _require_mask_to_suffice(self, inputs: Mapping[str, Any]) -> None:
@@ -120,45 +144,58 @@ class Planner:
             positions[real] += steps_within(lengths)
         return positions
 
-    def _can_drop_pads(self, inputs: Mapping[str, Any]) -> bool:
-        """Say whether the call can run without pads.
+    def may_share(self, inputs: Mapping[str, Any], sequences: int, last_position: int) -> bool:
+        """Say whether tokens that are equal, and follow equal tokens, have the same result in this call."""
+        config = self.model.config.get_text_config()
+        is_causal = self.can_share and getattr(config, "is_causal", True) and inputs.get("is_causal") is not False
+        is_rescaled = last_position >= (rope_limit(config) or np.inf)  # A result then depends on its row's length.
+        return bool(self.share_prefixes and is_causal and sequences > 1 and not is_rescaled)
 
-        It cannot with an input of unknown layout, or for attention maps.
-        """
+    def shared_prefixes(self, tokens: NDArray[Any], lengths: NDArray[np.int64]) -> PrefixTree | None:
+        """Find the prefixes to share among [tokens, features]. Returns None if few are, or under noise."""
+        tree = prefix_tree(tokens.astype(np.int64), lengths)
+        is_worthwhile = len(tree.distinct) <= (1 - _LEAST_SHARED) * len(tokens)
+        return tree if is_worthwhile and not adds_noise(self.model.modules()) else None
+
+    def _wants_cache(self, inputs: Mapping[str, Any], real: NDArray[np.bool_]) -> bool:
+        return bool(inputs.get("use_cache")) and not self.limits.problem(real)
+
+    def _needs_columns(self, inputs: Mapping[str, Any]) -> bool:
         wants_maps = inputs.get("output_attentions")
-        if self.model.config.output_attentions if wants_maps is None else wants_maps:
-            return False
-        return not has(inputs, "cache_position") and not self.media_in(inputs)
+        wants_maps = self.model.config.output_attentions if wants_maps is None else wants_maps
+        return bool(wants_maps) or has(inputs, "cache_position")
+
+    def _has_plain_text(self, inputs: Mapping[str, Any]) -> bool:
+        return not self._needs_columns(inputs) and not self.media_in(inputs)
 
     def _tree(self, inputs: Mapping[str, Any], boundaries: Boundaries, counted: NDArray[np.int64]) -> PrefixTree | None:
-        """Find the prefixes to share. Returns None unless sharing saves work and changes no result."""
-        config, real, lengths = self.model.config.get_text_config(), boundaries.real, boundaries.lengths
-        is_causal = self.can_share and getattr(config, "is_causal", True) and inputs.get("is_causal") is not False
-        if not (self.share_prefixes and is_causal and len(lengths) > 1 and has(inputs, "input_ids")):
+        real, lengths = boundaries.real, boundaries.lengths
+        positions = counted if boundaries.positions is None else boundaries.positions
+        if not has(inputs, "input_ids") or not self.may_share(inputs, len(lengths), _highest(positions, real)):
             return None
         if any(torch.is_tensor(inputs.get(name)) for name in self.other_arguments):  # equal ids may differ in these
             return None
-        positions = counted if boundaries.positions is None else boundaries.positions
         features = [on_host(inputs[name]) for name in ("input_ids", *TOKEN_TYPES) if has(inputs, name)]
         given = inputs.get("position_ids")
         features += list(given.cpu().numpy()) if given is not None and given.ndim == 3 else [positions]
-        tokens = np.stack([np.broadcast_to(each, real.shape)[real] for each in features], 1)  # type: ignore[arg-type]
-        if tokens[:, -1].max() >= (rope_limit(config) or np.inf):  # a token's result then depends on its row's length
-            return None
-        tree = prefix_tree(tokens.astype(np.int64), lengths)
-        is_worthwhile = len(tree.distinct) <= (1 - _LEAST_SHARED) * len(tokens)
-        return tree if is_worthwhile and not _adds_noise(self.model) else None
+        return self.shared_prefixes(
+            np.stack([np.broadcast_to(each, real.shape)[real] for each in features], 1), lengths
+        )
+
+
+def _highest(values: NDArray[np.int64], real: NDArray[np.bool_]) -> int:
+    return int(np.broadcast_to(values, real.shape)[real].max())
 
 
 def _without_blanks(inputs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in inputs.items() if value is not None}
 
 
-def _adds_noise(model: nn.Module) -> bool:
+def adds_noise(modules: Iterable[nn.Module]) -> bool:
     """Say whether dropout, NEFTune or a router's jitter is on. Rows that shared a token would share its noise."""
     return any(
         isinstance(value, float | int) and value > 0 and (_NOISE.search(name) or (name == "p" and is_dropout))
-        for module in model.modules()
+        for module in modules
         if module.training
         for is_dropout in ["dropout" in type(module).__name__.lower()]
         for name, value in vars(module).items()

@@ -1,8 +1,8 @@
 """The self-test: prove on the model itself that a sequence in a flat row gets the result that it gets alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,8 @@ from padwise.batching.spans import short_spans
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import ModelError, raise_if_out_of_memory, suppress_unless_out_of_memory
 from padwise.runtime.unpad.current import running
+
+_Proof = TypeVar("_Proof")
 
 _LENGTHS = (5, 9, 9, 3)
 _WATCHED = slice(5, 14)  # the second sequence, which has a neighbour on each side
@@ -99,14 +101,14 @@ class Proof:
 
 
 @contextmanager
-def proving(model: PreTrainedModel, spec: TokenSpec) -> Iterator[Proof]:
+def proving(model: PreTrainedModel, take_references: Callable[[], _Proof]) -> Iterator[_Proof]:
     """Yield a proof, with the model ready for a self-test and, if it can, with windows that the samples reach past."""
     with torch.inference_mode(False), self_testing(model), torch.enable_grad(), ExitStack() as shortened:
         shortened.enter_context(short_spans(model))
         try:
-            proof = Proof(model, spec)
+            proof = take_references()
         except Exception as error:  # one of those settings also gave a weight its shape
             raise_if_out_of_memory(error)
             shortened.close()
-            proof = Proof(model, spec)
+            proof = take_references()
         yield proof

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar, get_args
 
 from torch import nn
@@ -9,7 +10,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TE
 
 from padwise.batching.flat import is_unpadded
 from padwise.batching.pad_effect import measure_pad_limits
-from padwise.batching.pad_limits import PadLimits, Place
+from padwise.batching.pad_limits import Place
 from padwise.batching.padding import choose_pad_id
 from padwise.batching.trainer_import import change_trainer
 from padwise.checkpoint.architecture import shifts_labels
@@ -20,13 +21,15 @@ from padwise.checkpoint.spec import TokenSpec, build_spec
 from padwise.errors import ModelError, PadwiseError, suppress_unless_out_of_memory
 from padwise.runtime.models import transformers_model
 from padwise.runtime.self_test import reason_for
+from padwise.runtime.unpad.images.support import ImageSupport
 from padwise.runtime.unpad.media import other_arguments
-from padwise.runtime.unpad.mixers import NO_INTERFACE, bypasses_interface, find_mixers
+from padwise.runtime.unpad.mixers import bypasses_interface, find_mixers
 from padwise.runtime.unpad.peft_wrappers import guard_wrappers
 from padwise.runtime.unpad.planner import Planner
 from padwise.runtime.unpad.proof import Proof, proving
-from padwise.runtime.unpad.ragged import NAMES, underlying_attention
+from padwise.runtime.unpad.ragged import NAMES, NO_INTERFACE, set_ragged_attention
 from padwise.runtime.unpad.savings import Savings
+from padwise.runtime.unpad.stack_switch import switch_stacks
 from padwise.runtime.unpad.trainer_counts import wrap_counting
 from padwise.runtime.unpad.unpadding import Unpadding, unpadding_of
 from padwise.runtime.unpad.wrapping import backbones_of, unwrap, wrap, wrap_replaced_backbones
@@ -35,8 +38,6 @@ from padwise.transformers_compat import (
     attention_restorer,
     is_sharded,
     loads_on_first_rank_only,
-    plain_attention_name,
-    set_attention,
     set_plain_attention,
 )
 
@@ -46,8 +47,8 @@ Model = TypeVar("Model")
 def unpad(model: Model, share_prefixes: bool = True) -> Model:
     """In place, make a model compute no pad, and keep the sequences of flat and packed rows apart. Returns the model.
 
-    A padded batch runs as one flat row, and its outputs come back in the batch's shape. `generate` and padded batches
-    with images keep their pads, and packed rows with images are refused. Nothing of this is saved with the model.
+    A padded batch runs as one flat row, and its outputs come back in the batch's shape. Each distinct image is encoded
+    once. `generate` keeps its pads. Nothing of this is saved with the model.
 
     Args:
         model: A loaded transformers model, bare or inside PEFT's wrapper. Call this before DDP, FSDP or `torch.compile`
@@ -66,8 +67,11 @@ def unpad(model: Model, share_prefixes: bool = True) -> Model:
         try:
             spec = build_spec(checkpoint := Checkpoint(ModelFiles(""), ModelFiles(""), core.config, model=core))
             limits = measure_pad_limits(core, spec, get_args(Place), choose_pad_id(spec))
-            is_unshifted = spec.architecture.head is Head.LANGUAGE_MODEL and shifts_labels(checkpoint) is False
-            make_ragged(core, spec, causal_shift=0 if is_unshifted else 1).planner.limits = limits
+            if spec.architecture.kind == "encoder-decoder":
+                switch_stacks(core, spec, limits)
+            else:
+                is_unshifted = spec.architecture.head is Head.LANGUAGE_MODEL and shifts_labels(checkpoint) is False
+                make_ragged(core, spec, causal_shift=0 if is_unshifted else 1).planner.limits = limits
         except Exception as error:  # the model's own code, given what it did not expect
             raise ModelError(
                 f"{type(core).__name__} cannot keep packed sequences apart: {reason_for(error)}. "
@@ -122,8 +126,8 @@ def make_ragged(
     *others, last = [only(text_model)] if only else choices[:1] if choices[0] == choices[1] else choices
     try:
         set_plain_attention(model)  # The references must run here too, and flash attention may not.
-        with proving(model, spec) as proof:
-            _set_ragged_attention(model)
+        with proving(model, partial(Proof, model, spec)) as proof:
+            set_ragged_attention(model)
             try:
                 for mixers in others:
                     with suppress_unless_out_of_memory():
@@ -153,34 +157,16 @@ def _require_packable(model: PreTrainedModel, spec: TokenSpec) -> None:
         raise ModelError("it is the text side of an image or audio model, and those may read their pads by design")
 
 
-def _set_ragged_attention(model: PreTrainedModel) -> None:
-    """Build our attention on SDPA or the eager one. Any other picks its kernel by the name that we replace."""
-    own = underlying_attention(attention_name(model.config.get_text_config()))
-    try:
-        set_attention(model, NAMES[own if own in NAMES else plain_attention_name(model)])
-    except ValueError as error:
-        raise ModelError(NO_INTERFACE) from error
-
-
 def _switch(
     model: PreTrainedModel, spec: TokenSpec, mixers: Sequence[nn.Module], proof: Proof, causal_shift: int
 ) -> Unpadding:
     architecture = spec.architecture
-    is_decoder = architecture.kind == "decoder"
     arguments = frozenset(name for each in backbones_of(model) for name in inspect.signature(each.forward).parameters)
-    planner = Planner(
-        model,
-        arguments,
-        other_arguments(model, arguments),
-        PadLimits.of(model.config, architecture.name),
-        spec.position_offset,
-        architecture.positions_follow_pad,
-        is_decoder,
-        bool(mixers),
-    )
+    planner = Planner.of(model, spec, arguments, other_arguments(model, arguments), has_mixers=bool(mixers))
     label_shifts = {Head.LANGUAGE_MODEL: causal_shift, Head.MASKED_LANGUAGE_MODEL: 0, Head.TOKEN_CLASSIFIER: 0}
     unpadding = Unpadding(planner, mixers, label_shifts.get(architecture.head))
     unpadding.answers_questions = architecture.head is Head.QUESTION_ANSWERING
+    unpadding.images = ImageSupport.of(planner, backbones_of(model), spec)
     wrap(unpadding)
     try:
         is_causal = proof.require_separation()

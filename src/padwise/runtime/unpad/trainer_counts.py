@@ -15,6 +15,7 @@ from torch import Tensor
 from padwise.batch_keys import IGNORE_INDEX
 from padwise.runtime.unpad.boundaries import has, read_boundaries
 from padwise.runtime.unpad.labels import mask_of_filled_rows
+from padwise.runtime.unpad.stacks.labels import with_decoder_mask
 from padwise.runtime.unpad.unpadding import unpadding_of
 from padwise.transformers_compat import COUNTING_METHOD, learns_prompt
 
@@ -34,6 +35,10 @@ def _after_mending(count: Callable[..., Any]) -> Callable[..., Any]:
             for batch in batch_samples:
                 if isinstance(batch, MutableMapping) and _has_token_labels(batch):
                     _mend(batch, _pad_holders(trainer), is_causal=unpadding.label_shift > 0)
+        elif unpadding and unpadding.stacks:  # Under label smoothing, the model does not get the labels.
+            for batch in batch_samples:
+                if isinstance(batch, MutableMapping) and has(batch, "decoder_input_ids") and has(batch, "labels"):
+                    batch.update(with_decoder_mask(unpadding, batch))
         return count(trainer, batch_samples, *args, **kwargs)
 
     return mend_and_count

@@ -6,7 +6,9 @@ from typing import Any
 from torch import nn
 
 from padwise.checkpoint.checkpoint import UNPADDED
+from padwise.runtime.unpad.images.support import ImageSupport
 from padwise.runtime.unpad.planner import Planner
+from padwise.runtime.unpad.stack import Stack
 from padwise.transformers_compat import attention_name
 
 
@@ -17,6 +19,9 @@ class Unpadding:
         self.attention = attention_name(planner.model.config)
         self.attention_options: dict[str, Any] = {}
         self.answers_questions = False
+        self.stacks: dict[nn.Module, Stack] = {}  # of an encoder-decoder
+        self.masks_pad_ids = False  # Given only labels, it hides each pad id from its decoder.
+        self.images: ImageSupport | None = None
 
     @property
     def is_intact(self) -> bool:

@@ -19,15 +19,11 @@ from padwise.checkpoint.checkpoint import UNPADDED
 from padwise.errors import PadwiseError
 from padwise.runtime.unpad.backbone import forward_flat
 from padwise.runtime.unpad.current import current
-from padwise.runtime.unpad.head import (
-    OUR_FORWARD,
-    forward_with_head,
-    hook_answer_layers,
-    hook_head,
-    loss_of_trained_tokens,
-    unhook,
-)
+from padwise.runtime.unpad.head import OUR_FORWARD, forward_with_head, hook_answer_layers, hook_head, unhook
+from padwise.runtime.unpad.loss import loss_of_trained_tokens
 from padwise.runtime.unpad.mixers import each_sequence_forward
+from padwise.runtime.unpad.stack import stacks_of
+from padwise.runtime.unpad.stacks.forward import forward_stack, take_flat_row
 from padwise.runtime.unpad.unpadding import Unpadding
 from padwise.transformers_compat import has_causal_loss
 
@@ -36,7 +32,9 @@ _EARLIER = "padwise_earlier_forward"  # the module's own attribute of that name,
 
 
 def backbones_of(model: PreTrainedModel) -> list[PreTrainedModel]:
-    """List the backbones, from the outermost to the text model. A head or a trainer may call any of them."""
+    """List the backbones, from the outermost to the text model, or the stacks. A caller may use any of them."""
+    if model.config.is_encoder_decoder:
+        return stacks_of(model)
     embedding = model.get_input_embeddings()
     holders = [
         each for each in model.base_model.modules() if isinstance(each, PreTrainedModel) and embedding in each.modules()
@@ -54,6 +52,8 @@ def wrap(unpadding: Unpadding) -> None:
         vars(backbone)[UNPADDED] = unpadding
         backbone.register_forward_pre_hook(_before_backbone)
         backbone.register_forward_hook(_after_backbone)
+    for layer in (layer for stack in unpadding.stacks.values() if stack.is_flat for layer in stack.layers):
+        layer.register_forward_pre_hook(take_flat_row, with_kwargs=True)
     if unpadding.has_head:
         # Trainer drops each column that `forward` does not name, and a packed row's positions are its boundaries.
         lacks_positions = "position_ids" not in unpadding.planner.arguments
@@ -61,7 +61,7 @@ def wrap(unpadding: Unpadding) -> None:
         replace_forward(model, forward, with_positions=lacks_positions)
         hook_head(model)
         if unpadding.answers_questions:
-            hook_answer_layers(model)
+            hook_answer_layers(model, backbones_of(model))
         if unpadding.label_shift and has_causal_loss(model):
             model.loss_function = partial(loss_of_trained_tokens, model.loss_function)
 
@@ -72,7 +72,7 @@ def wrap_replaced_backbones(unpadding: Unpadding) -> None:
 
 
 def _flat_forward(unpadding: Unpadding, backbone: nn.Module) -> Callable[..., Any]:
-    return by_name(partial(forward_flat, unpadding, backbone), backbone.forward)
+    return by_name(partial(forward_stack if unpadding.stacks else forward_flat, unpadding, backbone), backbone.forward)
 
 
 def _wrap_again(module: nn.Module, wrapper_of: Callable[[nn.Module], Any]) -> None:
@@ -101,7 +101,7 @@ def _after_backbone(backbone: nn.Module, *_: Any) -> None:
 
 def unwrap(model: nn.Module) -> None:
     for module in model.modules():
-        unhook(module, _before_backbone, _after_backbone)
+        unhook(module, _before_backbone, _after_backbone, take_flat_row)
         vars(module).pop(UNPADDED, None)
         for name, value in list(vars(module).items()):
             if isinstance(value, partial) and value.func is loss_of_trained_tokens:

@@ -21,6 +21,7 @@ from padwise.audit.measure.batch.reading import read_recorded, training_task
 from padwise.audit.measure.reference.reference import Reference
 from padwise.audit.recorder.callers import trainer_on_stack
 from padwise.audit.recorder.calls import core_of, has_labels, is_causal, is_training_call, named_inputs, plain_batch
+from padwise.audit.recorder.media import is_speech
 from padwise.audit.recorder.settings import teaches_preferences, tokenizer_of, trains_on_samples
 from padwise.audit.recorder.watching.gradients import loss_from_logits
 from padwise.audit.report.report import Report
@@ -36,7 +37,11 @@ from padwise.options import CheckpointOptions, TokenizerSource, with_options
 from padwise.wording import listed, printable
 
 # The rules on faults that end up in the weights.
-_LEARNED = {rule.name for rule in RULES if rule.stage in (Stage.BATCH, Stage.TRAINING) and not rule.is_mendable_later}
+_LEARNED = {
+    rule.name
+    for rule in RULES
+    if rule.stage in (Stage.BATCH, Stage.SPEECH, Stage.TRAINING) and not rule.is_mendable_later
+}
 _OF_SETTINGS = {rule.name for rule in RULES if rule.stage is Stage.TRAINING}
 _OF_DATA = {rule.name for rule in RULES if rule.stage is Stage.DATA} - _LEARNED
 
@@ -90,12 +95,12 @@ class CheckCallback(TrainerCallback):  # type: ignore[misc]
 
         def inputs_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
             inputs = named_inputs(model, args, kwargs)
-            is_training = model.training and inputs.get("input_ids") is not None and is_training_call(model)
-            return inputs if is_training else None
+            is_batch = inputs.get("input_ids") is not None or is_speech(inputs)
+            return inputs if model.training and is_batch and is_training_call(model) else None
 
         def is_whole(inputs: Mapping[str, Any]) -> bool:
             uses_labels = has_labels(inputs) and not has_own_loss(trainer)
-            return uses_labels or task == "classify" or trains_on_samples(trainer)
+            return uses_labels or is_speech(inputs) or task == "classify" or trains_on_samples(trainer)
 
         def seen_of(inputs: Mapping[str, Any]) -> dict[str, Any]:
             """Run the first batch again with changes, unless that would compile the model again or involve others."""

@@ -30,6 +30,7 @@ from padwise.audit.recorder.calls import (
     plain_batch,
 )
 from padwise.audit.recorder.loaders import Loaders, collated_sample
+from padwise.audit.recorder.media import is_speech
 from padwise.audit.recorder.settings import is_stored, source_rows, tokenizer_of, trains_on_samples
 from padwise.audit.recorder.watching.gradients import loss_from_logits
 from padwise.audit.recorder.watching.reruns import random_state_kept
@@ -150,12 +151,14 @@ def _as_given_to_model(trainer: Any, collated: Mapping[str, Any], *, is_rerun: b
                 hooks.enter_context(module.register_forward_pre_hook(reach, with_kwargs=True, prepend=True))
         with suppress(_Reached):
             trainer.compute_loss(trainer.model, trainer._prepare_inputs(dict(collated)))
-    if given.get("input_ids") is None:
+    if given.get("input_ids") is None and not is_speech(given):
         raise PadwiseError("it does not call a model that has weights to train with input_ids")
     batch, kept = plain_batch(given), plain_batch(collated)
     # A model that is yet to be sharded or moved could take hours for a batch.
     if is_rerun and trainer.args.world_size == 1 and core_of(trained).device.type == trainer.args.device.type:
         batch["seen"] = rerun(trained, given, tokenizer_of(trainer))
+    if is_speech(given):
+        return kept | batch
     if has_labels(batch):
         loss = _own_loss(trainer, collated, given) if has_own_loss(trainer) else {}
         return batch | loss if has_labels(loss) else batch

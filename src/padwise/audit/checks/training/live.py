@@ -7,7 +7,9 @@ from padwise.audit.checks.training.reporting import ROWS
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch
 from padwise.audit.measure.training import FrozenRows, TrainerSettings, Training
 from padwise.audit.recorder.calls import core_of, is_adapter
+from padwise.audit.recorder.media import is_speech
 from padwise.audit.recorder.settings import settings_of
+from padwise.audit.recorder.watching.padded_sound import measure_padding
 from padwise.audit.recorder.watching.reruns import ending_ids, rerun_of, tokens_to_change
 from padwise.audit.recorder.watching.rows import frozen_rows, sample_row
 from padwise.checkpoint.checkpoint import Checkpoint
@@ -22,6 +24,8 @@ def live_training(batches: Sequence[ParsedBatch], model: Any, checkpoint: Checkp
 
 def rerun(model: Any, inputs: Mapping[str, Any], tokenizer: Any) -> dict[str, Any]:
     """Measure what the model's results depend on. Give that as the recorder notes it beside a batch."""
+    if is_speech(inputs):
+        return {"padding": measure_padding(model, inputs)}
     if inputs["input_ids"].ndim != 2:
         return {}
     return {"reruns": rerun_of(model, inputs).measure(tokens_to_change(inputs, ending_ids(tokenizer)))}

@@ -32,6 +32,8 @@ def audit_training(
     has_files: bool = True,
 ) -> Report:
     """Apply every rule on a run. `recorded` holds its sources. A model that is plain torch has no files to check."""
+    if any(batch.speech for batch in training.batches):
+        return _audit_speech(name, training, reference, execution, ignore)
     settings, is_sampled = training.settings, any(batch.is_sampled for batch in training.batches)
     sample = DataSetSample(None if is_sampled or reference.problem else recorded.get("collated"), reference)
     sources = read_sources(recorded, reference, [*training.batches, *sample.batches])
@@ -60,6 +62,17 @@ def audit_training(
     compared = replace(audit.compared, sources=sources.extent)
     compared.data_set_rows, compared.data_set_size = of_rows.compared.data_set_rows, of_rows.compared.data_set_size
     return Report(name, reference.spec, *outcome, compared=compared)
+
+
+def _audit_speech(
+    name: str, training: Training, reference: Reference, execution: Execution, ignore: Collection[str]
+) -> Report:
+    """Apply the rules on speech and on the model's files. The others read a run's `input_ids`."""
+    audit = audit_batches([each for each in training.batches if each.speech], reference, ignore, execution)
+    lacks = Needs.MODEL_AT_REST | Needs.DATA_AT_REST | Needs.TEMPLATE_IN_USE
+    stages = [Stage.FILES] if reference.spec.architecture.generates else []  # CTC's letters are no model's tokens.
+    of_model = apply_rules(Subject(reference.checkpoint, reference.spec, lacks=lacks), ignore, stages)
+    return Report(name, reference.spec, *without_repeats(audit.outcome, of_model), compared=audit.compared)
 
 
 def _placed(outcome: Outcome) -> Outcome:

@@ -13,21 +13,34 @@ from torch import Tensor
 from padwise.audit.measure.batch.examined import AloneResult, Execution
 from padwise.audit.measure.batch.observed import Reruns
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch
+from padwise.audit.measure.batch.speech import PaddingEffect
+from padwise.audit.recorder.watching.padded_sound import measure_padding
 from padwise.audit.recorder.watching.reruns import rerun_of, tokens_to_change
-from padwise.batch_keys import DECODER_INPUTS, IGNORE_INDEX, NOT_FOR_THE_MODEL, PER_TOKEN, TOKEN_LAYOUT
+from padwise.batch_keys import (
+    DECODER_INPUTS,
+    IGNORE_INDEX,
+    IMAGE_FEATURES,
+    MEDIA_FEATURES,
+    NOT_FOR_THE_MODEL,
+    PER_TOKEN,
+    TOKEN_LAYOUT,
+)
 from padwise.batching.alone import Gap, on_device
-from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.batching.image_arrays import ImageArrays
+from padwise.checkpoint.checkpoint import Checkpoint, inside_wrappers
 from padwise.checkpoint.loaded.stand_in import without_dropout
 from padwise.checkpoint.spec import TokenSpec
-from padwise.errors import BatchError, PadwiseError, first_line
+from padwise.errors import BatchError, ModelError, PadwiseError, first_line
+from padwise.messages.media import is_image_array_name
 from padwise.runtime.models import load_weights
+from padwise.runtime.unpad.images.encoder import ENCODE, ImageEncoder
 
 _MOST_TO_COPY = 2**30  # parameters, for a float32 copy on the CPU
 
 
 def run_alone(given: Mapping[str, Any], batch: ParsedBatch, checkpoint: Checkpoint, spec: TokenSpec) -> AloneResult:
-    if batch.has_media:
-        raise PadwiseError("run=True cannot part a batch's images or sound by sequence. Check it without run.")
+    if others := [key for key in MEDIA_FEATURES if key not in IMAGE_FEATURES and given.get(key) is not None]:
+        raise PadwiseError(f"run=True cannot part a batch's {others[0]} by sequence. Check it without run.")
     with _model(checkpoint, spec) as model, torch.no_grad():
         inputs = on_device({key: value for key, value in given.items() if _is_input(key, value)}, model.device)
         inputs |= {key: value[None] for key, value in inputs.items() if key in PER_TOKEN and np.ndim(value) == 1}
@@ -40,10 +53,11 @@ def run_alone(given: Mapping[str, Any], batch: ParsedBatch, checkpoint: Checkpoi
         # Any array with a value for each token goes with its sequence, such as LayoutLM's boxes.
         per_token = [key for key, value in inputs.items() if getattr(value, "shape", ())[:2] == batch.ids.shape]
         per_token = [key for key in per_token if key not in (*TOKEN_LAYOUT, *DECODER_INPUTS)]
+        per_token = [key for key in per_token if not is_image_array_name(key)]
         together, differs, tolerance = _read(model, inputs), np.zeros(batch.ids.shape, bool), 0.0
         least_size = min(float(together.abs().max()), 1) if together.ndim == 2 else 1  # A new head's scores are small.
-        for row, columns in batch.sequences:
-            own = {key: inputs[key][row, columns][None] for key in per_token}
+        for (row, columns), images in zip(batch.sequences, _images_of_each(model, inputs, batch), strict=True):
+            own = {key: inputs[key][row, columns][None] for key in per_token} | images
             own["attention_mask"] = torch.ones_like(own["input_ids"])
             if is_two_part:
                 own["decoder_input_ids"] = inputs["decoder_input_ids"][row, None]
@@ -64,6 +78,30 @@ def run_alone(given: Mapping[str, Any], batch: ParsedBatch, checkpoint: Checkpoi
             else Reruns()
         )
         return AloneResult(differs, tolerance, len(batch.sequences), str(model.dtype).removeprefix("torch."), reruns)
+
+
+def run_padded_sound(given: Mapping[str, Any], checkpoint: Checkpoint, spec: TokenSpec) -> PaddingEffect | str | None:
+    with _model(checkpoint, spec) as model:
+        return PaddingEffect.of(measure_padding(model, given))
+
+
+def _images_of_each(model: Any, inputs: Mapping[str, Any], batch: ParsedBatch) -> list[dict[str, Any]]:
+    """Part the batch's image arrays by sequence. Each has the next images, whose features fill its placeholders."""
+    if not batch.has_media:
+        return [{} for _ in batch.sequences]
+    core = inside_wrappers(model) or model
+    owner = next((each for each in (core.base_model, core) if hasattr(each, ENCODE)), None)
+    encoder = owner and ImageEncoder(owner, core.get_decoder())
+    if not encoder or (images := ImageArrays.of(encoder.arrays_in(inputs))) is None:
+        raise PadwiseError("run=True cannot tell which of this model's images are whose. Check it without run.")
+    parts, of_each = iter(images.parts()), []
+    for row, columns in batch.sequences:
+        try:
+            own = encoder.take_images(parts, int((batch.ids[row, columns] == core.config.image_token_id).sum()))
+        except ModelError as error:
+            raise BatchError(f"In row {row + 1}, {error}. Join the images in the order of their rows.") from error
+        of_each.append(images.joined(own, torch.cat) if own else {})
+    return of_each
 
 
 @contextmanager
@@ -100,6 +138,7 @@ def _as_generate_would(inputs: dict[str, Any], spec: TokenSpec) -> dict[str, Any
         inputs.get("position_ids") is not None
         or mask is None
         or mask.ndim != 2
+        or "image_grid_thw" in inputs  # The model works its own out.
         or not spec.architecture.takes_positions
     ):
         return inputs

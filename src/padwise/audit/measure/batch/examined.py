@@ -6,6 +6,7 @@ from typing import Any
 
 from padwise.audit.measure.batch.comparison import Placed
 from padwise.audit.measure.batch.dependence import Dependence, Leak
+from padwise.audit.measure.batch.images import ImageDifferences
 from padwise.audit.measure.batch.observed import Reruns
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch
 from padwise.audit.recorder.calls import execution_of
@@ -21,6 +22,7 @@ class Execution:
     attention: str = ""
     is_checkpointing: bool = False  # which turns the cache off
     reads_packed_positions: bool = True  # transformers before 4.53 does so only under flash-attention
+    token_types: list[str] | None = None  # those that its `forward` names. None if only its files are at hand
 
     @staticmethod
     def of(model: Any) -> "Execution":
@@ -48,3 +50,4 @@ class ExaminedBatch:
     alone: AloneResult | None = None
     dependence: Dependence = field(default_factory=Dependence)
     ruled_out: Collection[Leak] = ()  # by a measurement, here or on a batch that was judged with this one
+    images: ImageDifferences = field(default_factory=ImageDifferences)

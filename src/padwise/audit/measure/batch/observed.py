@@ -70,6 +70,7 @@ class Reruns:
 @dataclass(frozen=True)
 class Observed:
     use: Literal["train", "generate", "run"] = "train"  # "run" is a forward pass whose gradient is never taken
+    is_recorded: bool = False  # The batch was seen in a run, and was not only handed in.
     is_prompt: bool = False  # the script takes the next token's logits from each row
     is_beside_training: bool = False  # the script trains too, perhaps in a format of its own
     has_gradient: bool = True
@@ -83,6 +84,8 @@ class Observed:
     has_own_cache: bool = False  # a model of an unknown class goes on from these prompts one token at a time
     has_foreign_cache: bool = False  # `generate` got a cache that was filled from other prompts
     is_divided_by_width: bool = False  # the script's mean leaves the pads out of its sum, and not out of its count
+    counts_pads_as_zero: bool = False  # the script's maximum over a row takes a masked pad's zeros
+    leaves_torch: bool = False  # the hidden states of all columns become an array of NumPy's, or a list
     loses_start: bool = False  # the script cuts an encoder-decoder's answers at the width of their inputs
     sampled_ids: Sequence[int] = ()  # that these prompts may have from the model's own last reply
     cut_early: Sequence[int] = ()  # the rows whose reply the script takes from the column of their unpadded length
@@ -95,4 +98,4 @@ class Observed:
             if key in given:
                 given[key] = read(given[key])
         given["steps"] = [Step(**each) for each in seen.get("steps", ())]
-        return Observed(**given)
+        return Observed(**given, is_recorded=True)

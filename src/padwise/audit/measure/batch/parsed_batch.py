@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from padwise.audit.measure.batch.observed import Observed
+from padwise.audit.measure.batch.speech import Speech
 from padwise.audit.measure.reference.roles import RoleIds
 from padwise.batch_keys import IGNORE_INDEX
 from padwise.batching.collator import Task
@@ -41,6 +42,9 @@ class ParsedBatch:
     predicts_tokens: bool = True  # False if the loss was seen to read the model otherwise, as a head of one's own does
     observed: Observed = field(default_factory=Observed)
     is_for_transformers: bool = True  # False if its labels and loss mask are laid out for a model such as Megatron's
+    axes: NDArray[np.int64] | None = None  # positions in time, height and width, perhaps after the text's own
+    image_count: int | None = None  # of its images or tiles, where their array shows that
+    speech: Speech | None = None  # If it is sound, its labels also stand for its ids.
 
     @property
     def is_sampled(self) -> bool:

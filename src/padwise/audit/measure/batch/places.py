@@ -33,6 +33,8 @@ class Places:
     def drawing(self, batch: ParsedBatch, checkpoint: Checkpoint) -> tuple[str, ...]:
         """Draw the tokens around the first place, with a mark under it."""
         batch = batch.whole or batch
+        if batch.speech and self.key != "labels":
+            return ()
         row, column = np.argwhere(self.flags)[0].tolist()
         is_answer = batch.task == "seq2seq" and self.key.startswith(("labels", "decoder_"))
         ids = batch.labels if is_answer and batch.labels is not None else batch.ids

@@ -9,16 +9,19 @@ from numpy.typing import NDArray
 
 from padwise.audit.measure.batch.observed import Observed
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch, among, shifted
+from padwise.audit.measure.batch.speech import PaddingEffect, Speech
 from padwise.audit.measure.reference.reference import Reference
 from padwise.audit.measure.reference.roles import RoleIds
 from padwise.audit.recorder.calls import has_labels
 from padwise.audit.recorder.masks import FLAGS, is_pairwise, pairwise_flags
-from padwise.batch_keys import IGNORE_INDEX, LOSS_MASKS, MEDIA_FEATURES, OTHER_ARRAYS, filler_of
+from padwise.audit.recorder.media import count_images, is_speech, sound_in
+from padwise.batch_keys import DECODER_INPUTS, IGNORE_INDEX, LOSS_MASKS, MEDIA_FEATURES, OTHER_ARRAYS, filler_of
 from padwise.batching.collator import Task
 from padwise.checkpoint.heads import Head
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import PadwiseError
 from padwise.records.unpacking import Flags
+from padwise.wording import count
 
 _SHORTEST_SAMPLE = 8  # tokens. Shorter answers of one length are more likely the names of classes
 
@@ -37,8 +40,10 @@ def read_batch(
 
     With `may_be_for_megatron`, shifted labels that come with a `loss_mask` are taken as Megatron's models take them.
     """
+    if isinstance(batch, Mapping) and ("sound" in batch or is_speech(batch)):
+        return _read_speech(batch, reference, observed or Observed())
     if not isinstance(batch, Mapping) or (ids := _rows(batch, "input_ids")) is None or not ids.size:
-        raise PadwiseError("A batch is a mapping with 'input_ids', as a collator returns it.")
+        raise PadwiseError("A batch is a mapping with 'input_ids' or with sound, as a collator returns it.")
     spec, given_mask = reference.spec, batch.get("attention_mask")
     has_own_mask = is_pairwise(given_mask, batch["input_ids"])
     mask, sees_next = _read_pairwise(given_mask, ids.shape) if has_own_mask else (_rows(batch, "attention_mask"), None)
@@ -93,11 +98,45 @@ def read_batch(
         predicts_tokens=labels is not None or batch.get("predicts_tokens", True),
         observed=observed or Observed(),
         is_for_transformers=not is_for_megatron,
+        axes=_axes(batch, ids.shape),
+        image_count=batch.get("image_count") or count_images(batch),
     )
     parsed = parsed if targets is None else _with_last_targets(parsed, targets)
     if is_sampled is None:
         is_sampled = absent is None and parsed.is_trained and _looks_sampled(parsed)
     return _prompts(parsed) if is_sampled and task == "causal" and parsed.labels is not None else parsed
+
+
+def _read_speech(batch: Mapping[str, Any], reference: Reference, observed: Observed) -> ParsedBatch:
+    try:
+        speech = Speech(**batch.get("sound") or sound_in(batch))
+    except (ValueError, TypeError) as error:
+        raise PadwiseError("The batch's sound is not rows of numbers, all of one length. Collate it first.") from error
+    if "padding" in batch.get("seen", {}):
+        speech = replace(speech, padding=PaddingEffect.of(batch["seen"]["padding"]))
+    rows = len(speech.lengths)
+    labels = _rows(batch, "labels") if len(np.shape(batch.get("labels", 0))) == 2 else None
+    others = {key: values for key in DECODER_INPUTS if (values := _rows(batch, key)) is not None}
+    if any(len(each) != rows for each in (labels, *others.values()) if each is not None):
+        raise PadwiseError(f"The batch has {count(rows, 'sound')}, and another number of transcripts.")
+    ids = np.zeros((rows, 1), np.int64) if labels is None else labels
+    return ParsedBatch(
+        ids,
+        mask=None,
+        has_own_mask=False,
+        positions=None,
+        cu_seqlens=None,
+        numberings=(None, None),
+        labels=labels,
+        use_cache=None,
+        task="seq2seq",
+        roles=reference.roles,
+        label_shifts=np.zeros(rows, np.int64),
+        others=others,
+        has_media=True,
+        observed=observed,
+        speech=speech,
+    )
 
 
 def read_recorded(batch: Mapping[str, Any], reference: Reference, task: Task | None = None) -> ParsedBatch:
@@ -258,6 +297,12 @@ def _positions(batch: Mapping[str, Any], shape: tuple[int, ...]) -> NDArray[np.i
     return (
         np.broadcast_to(positions, shape) if positions is not None and positions.shape == (1, shape[1]) else positions
     )
+
+
+def _axes(batch: Mapping[str, Any], shape: tuple[int, ...]) -> NDArray[np.int64] | None:
+    positions = _rows(batch, "position_ids")
+    has_axes = positions is not None and np.shape(batch["position_ids"])[1:] == shape
+    return positions.reshape(-1, *shape) if positions is not None and has_axes else None
 
 
 def _rows(batch: Mapping[str, Any], key: str, *, as_flags: bool = False) -> NDArray[np.int64] | None:

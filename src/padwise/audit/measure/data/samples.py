@@ -19,7 +19,7 @@ _HALF = 200  # tokens, from each end of a long row
 class DrawnToken:
     text: str
     id: int
-    kind: Literal["text", "control", "unknown"]
+    kind: Literal["text", "control", "unknown", "image"]
     is_trained: bool
     part: str | None = None  # "reasoning" or "call"
 
@@ -40,7 +40,15 @@ class Sample:
         labels = None if encoder.spec.architecture.kind == "encoder-decoder" else example.labels
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
+        images = encoder.named_images(plan, tokens)
+        pictures, hidden = (
+            {place.start: name for place, name in images},
+            {at for place, _ in images for at in place[1:]},
+        )
+
         def drawn(index: int) -> DrawnToken:
+            if index in pictures:
+                return DrawnToken(pictures[index], ids[index], "image", False)
             # A character of several tokens is drawn in its last.
             text = decoder.decode(token_bytes(pipeline.backend, token_id := ids[index])) or "·"
             is_trained = bool(labels and index and labels[index] != IGNORE_INDEX)
@@ -50,9 +58,11 @@ class Sample:
                 text, token_id, "control" if token_id in control else "text", is_trained, parts.get(index)
             )
 
-        every = range(len(ids))
+        every = [at for at in range(len(ids)) if at not in hidden] if hidden else range(len(ids))
         spans = (
-            [every] if len(ids) <= 3 * _HALF else [every[:_HALF], every[len(ids) if example.truncated else -_HALF :]]
+            [every]
+            if len(every) <= 3 * _HALF
+            else [every[:_HALF], every[len(every) if example.truncated else -_HALF :]]
         )
         runs = tuple(tuple(map(drawn, span)) for span in spans)
         trained = len(labels) - labels.count(IGNORE_INDEX) - (labels[0] != IGNORE_INDEX) if labels else None

@@ -15,11 +15,13 @@ from padwise.records.read_log import ReadLog
 
 class _Counts:
     def __init__(self, use: TokenUse) -> None:
-        self.rows = self.tokens = 0
+        self.rows = self.tokens = self.images = 0
         self.use, self.coverage = use, CharacterCoverage()
         self.log = ReadLog()
         self.samples: list[list[Sample]] = []  # the examples of each of the first rows
         self.bad = Evidence()
+        self.bad_images, self.unmatched_images, self.cut_images = Evidence(), Evidence(), Evidence()
+        self.bare_tags = Evidence()  # chats that spell an image's tag, and have no image
         self.control_text = Evidence()  # counts the tokens spelled
         self.marker_text = Evidence()  # the same for markers that are plain text to the model
         self.double_bos, self.double_eos = Evidence(), Evidence()
@@ -83,6 +85,7 @@ class Scan(_Counts):
     def _absorb(self, seen: ShardScan) -> None:
         self.rows += seen.rows
         self.tokens += seen.tokens
+        self.images += seen.images
         self.samples += seen.samples[: MOST_SAMPLES - len(self.samples)]
         self.training_files |= seen.training_files
         for length in seen.lengths:

@@ -17,7 +17,8 @@ from padwise.audit.measure.evidence import Evidence, excerpt
 from padwise.batch_keys import IGNORE_INDEX
 from padwise.encoding.record_encoder import Form, Plan, RecordEncoder
 from padwise.encoding.tokenizing.tokens import Tokens
-from padwise.errors import DataError, DroppedReplyError, RecordError, TemplateTimeoutError
+from padwise.errors import DataError, DroppedReplyError, ImageError, PlaceholderError, RecordError, TemplateTimeoutError
+from padwise.messages.images import TAG, ImageSource
 from padwise.records.read_log import reading_of
 from padwise.records.reader import Row
 from padwise.records.record import Chat, Preference, Single, Text, named_sequences
@@ -25,6 +26,7 @@ from padwise.records.source import in_shards
 from padwise.records.training import has_answer
 
 _MAX_TIMEOUTS = 3
+_INLINE_PATH = "</img>"  # closes a path in ms-swift's data. It stays text, since a text must not open files.
 _MOST_COLUMNS = 100
 _MOST_EXAMPLES_DRAWN = 16  # of one row
 
@@ -82,7 +84,8 @@ class Scanner:
                     sequences = named_sequences(row.record)
                     batch += [_Planned(row, each, self._encoder.plan(each), name) for name, each in sequences]
                 except RecordError as error:
-                    seen.bad.add(row, str(error))
+                    kinds: dict[type, Evidence] = {PlaceholderError: seen.unmatched_images, ImageError: seen.bad_images}
+                    kinds.get(type(error), seen.bad).add(row, str(error))
                     if isinstance(error, DroppedReplyError):
                         seen.dropped_replies.add(row, str(error))
                     self._timeouts += isinstance(error, TemplateTimeoutError)
@@ -104,7 +107,8 @@ class Scanner:
                     found.counts[held.name] += 1
         if isinstance(row.record, Preference):
             chosen, rejected = (np.concatenate([each.array for each in tokens]) for _, tokens in sequences)
-            if kind := sameness(chosen, rejected, self._limit):
+            one, other = (planned.plan.images.sources if planned.plan.images else () for planned, _ in sequences)
+            if all(map(ImageSource.is_same, one, other)) and (kind := sameness(chosen, rejected, self._limit)):
                 seen.same_sides.add(row, kind)
                 seen.same_sides.counts[kind] += 1
             if has_two_prompts(row.record):
@@ -146,14 +150,24 @@ class Scanner:
         if plan.ready and (unk_id := self._encoder.pipeline.unk_id) is not None and unk_id in plan.ready.input_ids:
             seen.ready_unknown.add(row)
             seen.coverage.unk_tokens += plan.ready.input_ids.count(unk_id)
+        self._observe_images(seen, planned, tokens)
         self._observe_frame(seen, row, plan)
         self._observe_lesson(seen, planned)
         if self._limit is not None and max(length, answer_length) > self._limit:
             is_new = seen.over_length.add(row, f"{max(length, answer_length):,} tokens")
             if is_new and self._encoder.trains_past(plan, tokens, self._limit):
-                labels = self._encoder.assemble(plan, tokens, self._limit).labels or []
+                labels = self._encoder.assemble(plan._replace(images=None), tokens, self._limit).labels or []
                 seen.over_length.counts["ending"] += 1
                 seen.over_length.counts["answer"] += all(label == IGNORE_INDEX for label in labels)
+
+    def _observe_images(self, seen: ShardScan, planned: _Planned, tokens: Sequence[Tokens]) -> None:
+        row, _, plan, _ = planned
+        if plan.images:
+            seen.images += len(plan.images.sources)
+            if self._limit is not None and (end := self._encoder.image_places(plan, tokens)[-1].stop) > self._limit:
+                seen.cut_images.add(row, f"its last image ends at token {end:,}")
+        elif plan.form is Form.CHAT and (at := max(map(plan.texts[0].text.find, (TAG, _INLINE_PATH)))) >= 0:
+            seen.bare_tags.add(row, excerpt(plan.texts[0].text, at))
 
     def _observe_frame(self, seen: ShardScan, row: Row, plan: Plan) -> None:
         encoder = self._encoder

@@ -17,7 +17,7 @@ from padwise.errors import ModelError, first_line
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-    from padwise.batching.alone import Batch
+    from padwise.batching.alone import Alone, Batch
 
 LAYOUTS = {
     "right": "right padding, with a mask",
@@ -28,6 +28,9 @@ LAYOUTS = {
     "packed+no-cache": "packed, and use_cache=False",
     "collator-right": "padwise.Collator, right",
     "collator-left": "padwise.Collator, left",
+    "images-alone": "one chat with an image",
+    "images-right": "padwise.Collator with images, right",
+    "images-left": "padwise.Collator with images, left",
 }
 
 
@@ -48,15 +51,6 @@ def run_probe(model: "PreTrainedModel", checkpoint: Checkpoint, spec: TokenSpec)
     def forward(batch: "Batch") -> torch.Tensor:
         return torch.from_numpy(per_token_outputs(model, spec.architecture, batch))
 
-    def compare(batch: "Batch", real: NDArray[Any] | None = None) -> LayoutResult:
-        try:
-            gap = alone.gap(batch, real)
-        except Exception as error:  # A layout that the model rejects is a result too.
-            return LayoutResult(None, error=first_line(error))
-        if not np.isfinite(gap.largest):
-            return LayoutResult(None, error="its output is not a number")
-        return LayoutResult(gap.largest, ok=not gap.differs.any())
-
     sequences = sample_sentences(checkpoint, spec)
     try:
         alone = Alone(forward, sequences, torch.float32)
@@ -64,7 +58,17 @@ def run_probe(model: "PreTrainedModel", checkpoint: Checkpoint, spec: TokenSpec)
         raise ModelError(f"{checkpoint.name}: does not run on text ({first_line(error)}). Leave out --run.") from error
     if alone.outputs.isnan().any():
         return None
-    return {name: compare(*layout) for name, layout in _layouts(spec, sequences).items()}
+    return {name: compare_layout(alone, *layout) for name, layout in _layouts(spec, sequences).items()}
+
+
+def compare_layout(alone: "Alone", batch: "Batch", real: NDArray[Any] | None = None) -> LayoutResult:
+    try:
+        gap = alone.gap(batch, real)
+    except Exception as error:  # A layout that the model rejects is a result too.
+        return LayoutResult(None, error=first_line(error))
+    if not np.isfinite(gap.largest):
+        return LayoutResult(None, error="its output is not a number")
+    return LayoutResult(gap.largest, ok=not gap.differs.any())
 
 
 def sample_sentences(checkpoint: Checkpoint, spec: TokenSpec) -> list[list[int]]:

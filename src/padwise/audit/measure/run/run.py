@@ -10,6 +10,7 @@ from padwise.audit.measure.release.loss import LossTask, Scores, choose_task, ru
 from padwise.audit.measure.release.merge import MergeGap, measure_merge, outputs_on
 from padwise.audit.measure.release.release import Release
 from padwise.audit.measure.release.tensors import has_weights, lacks_adapter_weights
+from padwise.audit.measure.run.images import run_with_images
 from padwise.audit.measure.run.layouts import LayoutResult, run_probe, sample_sentences
 from padwise.audit.measure.run.stopping import EncodedReply, Stopping, choose_replies, measure_stopping
 from padwise.checkpoint.checkpoint import NO_BASE, Checkpoint
@@ -37,6 +38,7 @@ class Run:
     stopping: Stopping | str = NOT_RUN
     merge: MergeGap | str = NOT_RUN
     scores: Scores | str = NOT_RUN
+    images_problem: str = ""  # why the probe has no batches with images, for a model that takes them
 
     @staticmethod
     def without(reason: str) -> "Run":
@@ -66,6 +68,7 @@ def run_model(checkpoint: Checkpoint, spec: TokenSpec, records: Sequence[Record]
     with float32_model(checkpoint, architecture) as model, quiet_transformers():
         if (probe := run_probe(model, checkpoint, spec)) is None:
             return Run.without(NOT_A_NUMBER)
+        with_images = run_with_images(model, checkpoint, spec)
         if replies:
             stopping = measure_stopping(model, checkpoint, spec, replies, is_from_data)
         found = outputs_on(model, spec, sequences) if is_merge and not base_obstacle else None
@@ -80,7 +83,9 @@ def run_model(checkpoint: Checkpoint, spec: TokenSpec, records: Sequence[Record]
     merge: MergeGap | str = base_obstacle if is_merge else NOT_APPLICABLE
     if release and found is not None:
         merge = measure_merge(found, stored_dtype(checkpoint), release.base, release.base_spec, sequences)
-    return Run(probe, stopping, merge, scores)
+    if isinstance(with_images, str):
+        return Run(probe, stopping, merge, scores, with_images)
+    return Run(probe | with_images, stopping, merge, scores)
 
 
 def _scored(model: "PreTrainedModel", checkpoint: Checkpoint, spec: TokenSpec, task: LossTask) -> NDArray[Any]:

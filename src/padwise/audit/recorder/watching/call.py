@@ -15,11 +15,13 @@ from ..calls import (
     core_of,
     has_labels,
     is_causal,
+    is_training_call,
     is_transformers_model,
     named_inputs,
     plain_batch,
     tensors_in,
 )
+from ..media import is_speech
 from .gradients import (
     NOT_ON_TOKENS,
     loss_from_hidden_states,
@@ -43,17 +45,33 @@ class Call:
         self.batch = plain_batch(inputs)
         self.seen: dict[str, Any] = self.batch.setdefault("seen", {})
         self.has_logits = self.is_time_first = self.feeds_head = self.is_joined = False
+        self.sound: Mapping[str, Any] | None = None  # the inputs as they were given, for a batch of speech
 
     @staticmethod
     def of_known_class(model: Any, inputs: Mapping[str, Any], lookups: Sequence[Lookup]) -> Call | None:
         """Read a transformers model's inputs. `lookups` are the latest, from which `inputs_embeds` may be made."""
         if getattr(inputs.get("input_ids"), "ndim", 0) > 1:
             return Call(model, inputs)
+        if is_speech(inputs):
+            return Call._of_speech(model, inputs)
         if inputs.get("inputs_embeds") is None or not (found := ids_behind(inputs["inputs_embeds"], lookups)):
             return None
         call = Call(model, {**inputs, "input_ids": found[0]})
         if found[1].any():
             call.seen["soft"] = found[1].tolist()
+        return call
+
+    @staticmethod
+    def _of_speech(model: Any, inputs: Mapping[str, Any]) -> Call | None:
+        """Let a transcript stand for the ids. A decoder's call with no labels and no training only picks a language."""
+        has_decoder, labels = core_of(model).config.is_encoder_decoder, inputs.get("labels")
+        if has_decoder and labels is None and not is_training_call(model):
+            return None
+        call = Call(model, inputs)
+        texts: Any = (each for each in (labels, inputs.get("decoder_input_ids")) if getattr(each, "ndim", 0) == 2)
+        ids = next(texts, torch.zeros(len(call.batch["sound"]["lengths"]), 1)).long().clamp(min=0)
+        call.batch["input_ids"], call.sound = ids.tolist(), inputs
+        call.inputs = {**inputs, "input_ids": ids, "attention_mask": None}
         return call
 
     @staticmethod
@@ -101,7 +119,7 @@ class Call:
         cache = cache_in(self.inputs)
         if cache.get_seq_length() if hasattr(cache, "get_seq_length") else cache:
             return True
-        if earlier is None or earlier.model is not self.model or len(earlier.ids) != len(self.ids):
+        if earlier is None or self.sound or earlier.model is not self.model or len(earlier.ids) != len(self.ids):
             return False
         kept = self.ids.shape[-1] - 1
         return not kept or self.ids[..., :kept].tolist() == earlier.ids[..., -kept:].tolist()
@@ -155,6 +173,8 @@ class Call:
     def read(self, name: tuple[Any, ...], hidden: Tensor | None, gradient: Tensor, language_model: Any) -> None:
         """Note what a loss or a score makes of the result, from its gradient. `hidden` is the last layer's result."""
         found: dict[str, Any] = NOT_ON_TOKENS
+        if self.sound and (has_labels(self.batch) or not language_model.config.is_encoder_decoder):
+            return
         if self.lookup is not None:
             if name == LOGITS or are_logits(gradient, self.lookup):
                 found, gradient = self._own_labels(gradient, is_sure=name == LOGITS)

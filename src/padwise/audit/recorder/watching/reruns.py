@@ -168,7 +168,7 @@ class Rerun:
                 raise LookupError
             return type(value)(map(cut, value)) if isinstance(value, (list, tuple)) else value
 
-        with suppress(Exception), _evaluating(list(self._model.modules())), random_state_kept():
+        with suppress(Exception), evaluating(list(self._model.modules())), random_state_kept():
             ids, base = cut(self._looked_up), self._results(None)
             torch.manual_seed(torch.initial_seed() + 1)
             if any(each.any() for each in _distances(self._results(None), base).values()):
@@ -286,7 +286,7 @@ class Rerun:
         # A large buffer holds quantised weights or a mask, and a copy could take the memory that the run needs.
         values = [(each, each.clone()) for _, _, each in buffers if each.numel() <= _LARGEST_BUFFER]
         try:
-            with _evaluating(norms):
+            with evaluating(norms):
                 yield
         finally:
             for module, name, each in buffers:
@@ -317,7 +317,7 @@ class Rerun:
 
 
 @contextmanager
-def _evaluating(modules: Collection[Any]) -> Iterator[None]:
+def evaluating(modules: Collection[Any]) -> Iterator[None]:
     training = [each for each in modules if each.training]
     try:
         for each in training:

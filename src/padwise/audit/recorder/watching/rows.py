@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ....batch_keys import SOUND_FEATURES
 from ..calls import core_of, has_known_class
 
 _TYPICAL = 2048  # rows
@@ -21,6 +22,8 @@ def tables_of(model: Any) -> dict[str, Any]:
     if not has_known_class(model):
         return {}
     core = core_of(model)
+    if core.main_input_name in SOUND_FEATURES and not core.config.is_encoder_decoder:  # which looks no tokens up
+        return {}
     modules = {"input": core.get_input_embeddings(), "output": core.get_output_embeddings()}
     return {name: module for name, module in modules.items() if module is not None}
 

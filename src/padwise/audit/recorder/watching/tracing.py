@@ -21,6 +21,7 @@ _LARGEST_STORE = 2**22  # numbers in a tensor that results are written into, as 
 _MOST_STEPS = 2000
 _MOST_ENDS = 64
 _KEEP_VALUES = ("detach", "requires_grad_", "detach_")
+_MAXIMA, _OUT_OF_TORCH = ("max", "amax"), ("numpy", "tolist", "__array__")
 
 
 class Trace:
@@ -31,6 +32,7 @@ class Trace:
         self._ends: dict[int, Tensor] = {}  # the twins from which nothing has been computed
         self._leaves: dict[Any, Tensor] = {}
         self._is_whole, self.divides_by_width = True, False
+        self.takes_zeros = self.leaves_torch = False
         self._kind = type("Tensor", (Tensor,), {"__torch_function__": staticmethod(self._follow)})
         with _taking_gradients():
             for name, result in results.items():
@@ -80,6 +82,8 @@ class Trace:
         try:
             twins = self._repeated(func, args, kwargs or {}) if marked else None
             result = func(*args, **kwargs or {})
+            if marked and any(marked[0].shape == each.shape for each in self._leaves.values()):
+                self._note_whole(getattr(func, "__name__", ""), marked[0], result)
         finally:
             for each in marked:
                 each.__class__ = self._kind if id(each) in self._marked else Tensor
@@ -88,6 +92,13 @@ class Trace:
         if func in (Tensor.backward, torch.autograd.backward):
             self._on_backward()
         return result
+
+    def _note_whole(self, name: str, whole: Tensor, result: Any) -> None:
+        """Note what no gradient shows of an operation on a tensor that has a vector for each token."""
+        self.leaves_torch |= name in _OUT_OF_TORCH
+        if name in _MAXIMA and (peaks := next(tensors_in(result))[1]).shape == whole.shape[::2]:
+            has_blank = (~whole.any(2)).any(1, keepdim=True)
+            self.takes_zeros |= bool((has_blank & (peaks == 0)).any())
 
     def _repeated(self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         """Apply an operation to the twins. Return None if it gives nothing that has a gradient."""

@@ -45,6 +45,9 @@ def _seen_to_be_read(subject: Subject) -> Iterator[Problem]:
     elif batch.observed.is_divided_by_width:
         message = "The script's mean divides by the padded length, so a row's result shrinks with its padding."
         yield Problem(message, "Divide the masked sum by attention_mask.sum(1).", Places(batch.pads, "input_ids"))
+    elif batch.observed.counts_pads_as_zero:
+        message = "The script's maximum takes a pad's zeros, so a padded row's result is never negative."
+        yield Problem(message, "Fill the pads with -inf before the maximum.", Places(batch.pads, "input_ids"))
     elif (early := _read_early(subject)).any():
         is_by_id = (np.roll(among(batch.ids, batch.roles.pads), -1, 1) | ~early).all()
         yield Problem(
@@ -133,7 +136,7 @@ def differs_from_alone(subject: Subject) -> Iterator[Problem]:
             f"A sequence gets another result in the batch than alone, by more than {alone.dtype} explains "
             f"({alone.tolerance:.2%}).",
             "Mend the other findings first. Otherwise batch with padwise.Collator"
-            + (", after padwise.unpad(model)." if subject.spec.architecture.may_unpad else ", and do not pack."),
+            + (", after padwise.unpad(model)." if subject.spec.architecture.may_pack else ", and do not pack."),
             Places(alone.differs, "input_ids"),
         )
     if (reruns := subject.batch.observed.reruns) and reruns.problem:

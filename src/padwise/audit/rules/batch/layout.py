@@ -231,7 +231,7 @@ def packing_leaks(subject: Subject) -> Iterator[Problem]:
     _require_plain_mask(subject)
     yield from _marked_boundaries(subject)
     remedy = "Pack with `padwise pack` or padwise.Collator, which keep the boundaries."
-    if not subject.spec.architecture.may_unpad:
+    if not subject.spec.architecture.may_pack:
         remedy = _DO_NOT_PACK
     chats = "Chats are joined in one row with nothing to part them, so each sees those before it."
     documents = "Texts are joined in one row with nothing to part them, so each sees those before it."
@@ -267,7 +267,7 @@ def _marked_boundaries(subject: Subject) -> Iterator[Problem]:
         yield Problem(
             f"Packed sequences will see each other: {cause}.",
             "Call padwise.unpad(model), and check the batch against that loaded model."
-            if subject.spec.architecture.may_unpad and is_foreseen
+            if subject.spec.architecture.may_pack and is_foreseen
             else _DO_NOT_PACK
             if is_foreseen
             else "Mask the attention between a row's sequences, and restart any state at each.",

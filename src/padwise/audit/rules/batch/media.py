@@ -1,15 +1,14 @@
-"""Rules on the placeholders of images, video and sound, by their ids and counts alone."""
+"""Rules on the placeholders of images, video and sound, and on the arrays that go with images."""
 
 from collections.abc import Iterator
-
-import numpy as np
 
 from padwise.audit.measure.batch.parsed_batch import among
 from padwise.audit.measure.batch.places import Places
 from padwise.audit.measure.reference.roles import MEDIA, configs_placeholder, tokenizers_placeholder
 from padwise.audit.rules.rule import Problem, Stage, rule
-from padwise.audit.rules.subject import Subject
+from padwise.audit.rules.subject import Skip, Subject
 from padwise.batch_keys import IGNORE_INDEX
+from padwise.checkpoint.settings import image_id
 
 
 @rule("placeholder-trained", Stage.BATCH, "warning")
@@ -50,8 +49,7 @@ def placeholder_mismatch(subject: Subject) -> Iterator[Problem]:
             return
     if (image := configs_placeholder(checkpoint, "image")) is None or batch.is_from_file:
         return
-    is_image, grid = batch.ids == image, batch.others.get("image_grid_thw")
-    merged = getattr(getattr(checkpoint.config, "vision_config", None), "spatial_merge_size", None)
+    is_image, images = batch.ids == image, subject.examined.images
     remedy = "Let the processor make the batch, from text and images together, and do not truncate it."
     if batch.has_media and not among(batch.ids, batch.roles.media).any():
         yield Problem(
@@ -59,6 +57,52 @@ def placeholder_mismatch(subject: Subject) -> Iterator[Problem]:
         )
     elif is_image.any() and not batch.has_media:
         yield Problem("The batch has image placeholders, and no image.", remedy, Places(is_image, "input_ids"))
-    elif grid is not None and merged and is_image.any() and is_image.sum() != np.prod(grid, 1).sum() // merged**2:
-        message = "The number of image placeholders is not the number of features that image_grid_thw gives."
+    elif (
+        isinstance(images.placeholders, int)
+        and (count := ((batch.whole or batch).ids == image).sum()) != images.placeholders
+    ):
+        message = (
+            f"The batch has {'fewer' if count < images.placeholders else 'more'} image placeholders than features."
+        )
         yield Problem(message, remedy, Places(is_image, "input_ids"))
+    elif images.unlike_grids is not None and images.unlike_grids.any():
+        message = "An image's placeholders are not as many as its features, so it gets a part of another image."
+        yield Problem(message, "Join the images in the order of their rows.", Places(images.unlike_grids, "input_ids"))
+    elif isinstance(images.placeholders, str) and not (subject.examined.alone or batch.observed.is_recorded):
+        raise Skip(images.placeholders)  # A model that is run counts them itself.
+
+
+@rule("wrong-token-types", Stage.BATCH, "error")
+def wrong_token_types(subject: Subject) -> Iterator[Problem]:
+    """A batch with images lacks its token types, or has other ones than the processor gives these ids.
+
+    They tell the model which tokens are an image's. Gemma lets those attend to each other in both directions, and
+    Qwen-VL gives them positions in height and width. Without them, the model treats an image as a line of text.
+    """
+    batch, images = subject.batch.whole or subject.batch, subject.examined.images
+    remedy = "Keep the processor's {}, and pad and cut it as the ids are."
+    for name in images.missing_types:
+        places = Places(batch.ids == image_id(subject.checkpoint), "input_ids")
+        yield Problem(f"The batch has images and no {name}, so they are treated as text.", remedy.format(name), places)
+    for name, flags in images.wrong_types.items():
+        yield Problem(f"{name} is not what the processor gives these ids.", remedy.format(name), Places(flags, name))
+
+
+@rule("wrong-image-positions", Stage.BATCH, "error")
+def wrong_image_positions(subject: Subject) -> Iterator[Problem]:
+    """Under multimodal RoPE, a batch's `position_ids` are not those that the model derives from its ids and images.
+
+    Such a model gives an image's tokens positions in time, height and width, and goes on after the largest. It does so
+    only if it is given no `position_ids`. With a text model's, it sees each image as one long line, and raises nothing.
+    """
+    if isinstance(wrong := subject.examined.images.wrong_positions, str):
+        raise Skip(wrong)
+    if wrong is not None and wrong.any():
+        is_text = (subject.batch.whole or subject.batch).axes is None
+        yield Problem(
+            "position_ids counts an image's tokens as text, where multimodal RoPE gives them three axes."
+            if is_text
+            else "position_ids is not what the model's get_rope_index gives these ids and images.",
+            "Leave position_ids out of a padded batch. For a packed one, call padwise.unpad(model).",
+            Places(wrong, "position_ids"),
+        )

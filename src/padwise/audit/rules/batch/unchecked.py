@@ -12,7 +12,7 @@ from padwise.checkpoint.heads import Head
 _OR_IGNORE = "Ignore this rule to pass on what was checked."
 
 
-@rule("unchecked-batch", Stage.BATCH, "error", "note")
+@rule("unchecked-batch", Stage.BATCH, "error")
 def unchecked_batch(subject: Subject) -> Iterator[Problem]:
     """A batch's sequences could not be compared with correct sequences, or its mask could not be read.
 
@@ -23,6 +23,8 @@ def unchecked_batch(subject: Subject) -> Iterator[Problem]:
     - A pairwise attention mask is not an array, or its sequences branch from a shared start.
       `check_batch(..., run=True)` checks such a mask by its effect.
     - The model is of a class of its own, and could not be run again to see what its results depend on.
+    - Such a model looks up a second array of tokens, or decodes with a cache of its own.
+    - The script takes the hidden states of a padded batch out of torch, where its pooling cannot be followed.
     """
     batch, examined = subject.batch, subject.examined
     rows = np.broadcast_to(np.arange(batch.ids.shape[1]) == 0, batch.ids.shape)
@@ -50,18 +52,23 @@ def unchecked_batch(subject: Subject) -> Iterator[Problem]:
     if batch.observed.has_other_ids:
         yield Problem(
             "The model looks up a second array of tokens, as an encoder-decoder does. Only one was checked.",
-            "Compare a padded row's result with the one that it gets alone.",
+            f"Compare a padded row's result with the one that it gets alone. {_OR_IGNORE}",
             Places(rows, "input_ids"),
-            "note",
             unchecked="the model's other ids",
         )
     if batch.observed.has_own_cache:
         yield Problem(
             "The model decodes with a cache of its own. Only the first step was checked.",
-            "Compare a step's logits with those of the whole sequence, run without the cache.",
+            f"Compare a step's logits with those of the whole sequence, run without the cache. {_OR_IGNORE}",
             Places(rows, "input_ids"),
-            "note",
             unchecked="the later steps of decoding",
+        )
+    if batch.observed.leaves_torch and batch.pads.any():
+        yield Problem(
+            "The script takes the hidden states of pads out of torch, so it was not seen whether it pools them.",
+            f"Pool in torch, or cut each row to its length first. {_OR_IGNORE}",
+            Places(batch.pads, "input_ids"),
+            unchecked="the pooling",
         )
 
 
@@ -93,9 +100,9 @@ def unchecked_labels(subject: Subject) -> Iterator[Problem]:
 def unchecked_training(subject: Subject) -> Iterator[Problem]:
     """A dry run saw only the calls beside a script's training, such as an evaluation's.
 
-    Either the time limit came first, or the optimizer took steps on batches that padwise did not see. It is a note if
-    those steps train another model, such as a head on stored features. It is a note too if the run was ended within its
-    training, before its data set could be sampled.
+    Either the time limit came first, or the optimizer took steps on batches that padwise did not see, or the run was
+    ended before its data set could be sampled. It is a note if the unseen steps train another model, such as a head on
+    stored features.
     """
     if (unseen := subject.training.unseen_training) == "after the time limit":
         message = "The time limit came before any backward pass, and the script seems to train later."
@@ -110,7 +117,6 @@ def unchecked_training(subject: Subject) -> Iterator[Problem]:
     elif subject.training.has_lost_sources and subject.training.trained:
         yield Problem(
             "The run was ended within its first batches, so its data set and its frozen rows were not checked.",
-            "Raise --timeout, or lower --batches.",
-            severity="note",
+            f"Raise --timeout, or lower --batches. {_OR_IGNORE}",
             unchecked="the data set and the frozen rows",
         )

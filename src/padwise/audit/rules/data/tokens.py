@@ -144,14 +144,21 @@ def control_text_in_data(subject: Subject) -> Iterator[Problem]:
             "error",
         )
     is_kept_as_text = not subject.has(Needs.DATA_AT_REST) and subject.training.sources.keeps_text
-    if (found := subject.scan.control_text) and not is_kept_as_text:
-        tokens = listed(token for token, _ in found.counts.most_common())
+    found = subject.scan.control_text
+    spelled = [token for token, _ in found.counts.most_common() if not _stands_for_media(subject, token)]
+    if spelled and not is_kept_as_text:
         yield Problem(
-            f"Content spells {tokens} in {count(found.rows, 'row')}. "
+            f"Content spells {listed(spelled)} in {count(found.rows, 'row')}. "
             f"That is text to padwise, and a forged control token {elsewhere(subject)}.",
             f"Remove it, or encode with SafeTokenizer. If the token is meant, {allow}.",
             found,
         )
+
+
+def _stands_for_media(subject: Subject, token: str) -> bool:
+    """Say whether a run with images or sound writes this token for them, as some scripts do by hand."""
+    batches = () if subject.has(Needs.DATA_AT_REST) else subject.training.batches
+    return any(batch.has_media and subject.checkpoint.id_of(token) in batch.roles.media for batch in batches)
 
 
 @rule("double-bos", Stage.DATA, "error", needs=Needs.DATA_AT_REST)

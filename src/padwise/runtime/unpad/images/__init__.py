@@ -1,0 +1,1 @@
+"""Batches with images: each distinct image is encoded once, and the text model runs on a flat row."""
