@@ -7,7 +7,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from tiny import DEVICES
 
-from padwise.runtime.generation.detokenizer import TextStream
+from padwise.encoding.detokenizer import TextStream
 from padwise.runtime.generation.device_sampling import choose_on_device
 from padwise.runtime.generation.request import SamplingParams
 from padwise.runtime.generation.sampling import NO_TOKEN, Draw, choose, choose_on_host, weigh

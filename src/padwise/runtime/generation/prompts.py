@@ -9,6 +9,7 @@ import numpy as np
 
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
+from padwise.encoding.detokenizer import TextStream
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.encoding.tokenizing.tokens import MANY_TOKENS
 from padwise.errors import RecordError
@@ -27,7 +28,6 @@ from padwise.records.record import (
     size_of,
 )
 from padwise.records.shapes import to_record
-from padwise.runtime.generation.detokenizer import TextStream
 
 _HEADER_TOKENS = 32  # more than any template puts before a reply
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from padwise.runtime.generation.detokenizer import TextStream
+from padwise.encoding.detokenizer import TextStream
 from padwise.runtime.generation.logits_processors import LogitsProcessors
 from padwise.runtime.generation.request import Completion, FinishReason, SamplingParams, Update
 from padwise.runtime.generation.sampling import Draw
