@@ -128,14 +128,58 @@ def test_two_clients_with_many_sequences_end_up_with_half_of_the_slots_each():
     assert steps[-1] == {"a": 4, "b": 4}
 
 
-def test_prefixes_that_nobody_uses_do_not_fill_a_large_cache():
-    scheduler, highest = Scheduler(BlockManager(10**6, 16), 1, 512), 0
-    for number in range(2000):
-        scheduler.add(sequence := Sequence([number] * 64))
-        scheduler.schedule()
-        highest = max(highest, *sequence.blocks)
-        scheduler.remove(sequence)
-    assert highest < 300
+def run_turn(scheduler, memory, chats, reply=5):
+    """Let each chat get a reply. Returns how many tokens of each prompt were computed."""
+    sequences, computed = [Sequence(chat) for chat in chats], Counter()
+    for sequence in sequences:
+        scheduler.add(sequence)
+    while chunks := scheduler.schedule():
+        compute(chunks, memory, scheduler.block_manager.block_size)
+        for chunk in chunks:
+            sequence = chunk.sequence
+            computed[sequence] += max(min(chunk.end, sequence.prompt_length) - chunk.start, 0)
+            if chunk.is_last:
+                sequence.tokens.append(sum(sequence.tokens) % 2)
+                if len(sequence.tokens) == sequence.prompt_length + reply:
+                    scheduler.remove(sequence)
+    return [computed[sequence] for sequence in sequences]
+
+
+def test_each_chat_keeps_its_prefix_and_its_reply_to_the_token_while_the_cache_has_room():
+    scheduler, memory = Scheduler(BlockManager(40 * 15 + 8, 16), 8, 512), {}
+    chats = [[number] * (150 + number) for number in range(40)]
+    run_turn(scheduler, memory, chats)
+    for _ in range(2):
+        for chat in chats:
+            chat += [7, 8, 9]
+        assert run_turn(scheduler, memory, chats) == [1 + 3] * 40  # A reply's last token was never fed in.
+
+
+def test_a_full_cache_gives_up_the_prefix_that_was_unused_for_longest():
+    scheduler, memory = Scheduler(BlockManager(9, 4), 1, 512), {}
+    chats = [[number] * 6 for number in range(4)]  # which take three blocks each
+    run_turn(scheduler, memory, chats)
+    assert run_turn(scheduler, memory, [[*chat, 9] for chat in reversed(chats)], reply=1) == [2, 2, 2, 12]
+    assert {block for block, _ in memory} == set(range(9))
+
+
+@pytest.mark.thorough
+@settings(max_examples=150)
+@given(
+    st.lists(st.lists(st.tuples(st.integers(0, 99), st.integers(0, 2), st.integers(0, 3)), max_size=4), max_size=5),
+    st.integers(2, 5),
+    st.integers(0, 12),
+    st.integers(1, 4),
+    st.integers(1, 16),
+)
+def test_chats_that_go_on_branch_or_are_cut_read_their_own_keys(turns, size, spare, batch, budget):
+    blocks = 40 // size + spare
+    scheduler, memory, chats = Scheduler(BlockManager(blocks, size), batch, budget), {}, [[0, 1, 1]]
+    for turn in turns:
+        earlier = [(chats[index % len(chats)], cut, added) for index, cut, added in turn]
+        chats += (new := [chat[: len(chat) - cut] + [1] * added for chat, cut, added in earlier])
+        run_turn(scheduler, memory, new, reply=3)
+    assert scheduler.block_manager.num_free_blocks == blocks
 
 
 def test_imports_no_torch():

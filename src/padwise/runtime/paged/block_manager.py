@@ -2,19 +2,18 @@
 
 import hashlib
 from array import array
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
-
-# Of blocks that nobody uses, how many tokens' worth are kept for their prefixes before fresh memory is spared.
-_IDLE_TOKENS = 4096
 
 
 class BlockManager:
+    """A block that is given back keeps its prefix until no other block is free. The longest unused goes first."""
+
     def __init__(self, blocks: int, block_size: int) -> None:
         self.num_blocks, self.block_size = blocks, block_size
         self._users: Counter[int] = Counter()
         self._blank: list[int] = []  # given back, with nothing worth keeping
-        self._idle: dict[int, None] = {}  # given back, with a prefix; the oldest first
+        self._idle: OrderedDict[int, None] = OrderedDict()  # given back, with a prefix; the oldest first
         self._block_with: dict[bytes, int] = {}
         self._prefix_in: dict[int, bytes] = {}
 
@@ -27,11 +26,10 @@ class BlockManager:
         touched = len(self._users) + len(self._blank) + len(self._idle)
         if self._blank:
             block = self._blank.pop()
-        elif touched < self.num_blocks and len(self._idle) * self.block_size <= _IDLE_TOKENS:
+        elif touched < self.num_blocks:
             block = touched
         else:
-            block = next(iter(self._idle))
-            del self._idle[block], self._block_with[self._prefix_in.pop(block)]
+            self._forget(block := next(iter(self._idle)))
         self._users[block] = 1
         return block
 
@@ -40,6 +38,13 @@ class BlockManager:
         if (block := self._block_with.get(prefix)) is not None:
             self._idle.pop(block, None)
             self._users[block] += 1
+        return block
+
+    def take_over(self, prefix: bytes) -> int | None:
+        """Take the partly filled block that ends this prefix, if there is one, to write more tokens into it."""
+        if (block := self._block_with.get(prefix)) is not None:
+            self._forget(block)
+            self._users[block] = 1
         return block
 
     def publish(self, block: int, prefix: bytes) -> None:
@@ -56,7 +61,10 @@ class BlockManager:
                 else:
                     self._blank.append(block)
 
+    def _forget(self, block: int) -> None:
+        del self._idle[block], self._block_with[self._prefix_in.pop(block)]
+
 
 def longer_prefix(prefix: bytes, tokens: Sequence[int]) -> bytes:
-    """Return the name of a prefix with one more block of tokens."""
+    """Return the name of a prefix with one more block of tokens, which may be partly filled."""
     return hashlib.blake2b(prefix + array("q", tokens).tobytes(), digest_size=16).digest()

@@ -55,6 +55,7 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         client = self._clients[sequence.client]
         if sequence in client.running:
+            self._publish_tail(sequence)
             self._put_back(sequence)
         client.waiting.remove(sequence)
         self.num_waiting -= 1
@@ -144,6 +145,7 @@ class Scheduler:
         if self._missing_blocks(sequence) + len(self.running) > self.block_manager.num_free_blocks:
             self._free_blocks(sequence)
             return False
+        reused += self._take_tail(sequence)
         self._grow(sequence)
         client = self._clients[sequence.client]
         client.waiting.remove(sequence)
@@ -164,6 +166,26 @@ class Scheduler:
             sequence.blocks[index : index + 1] = [block]
             sequence.cached = (index + 1) * size
         return sequence.cached - before
+
+    def _publish_tail(self, sequence: Sequence) -> None:
+        """Offer the partly filled last block of a sequence that ends, so that its next turn can go on from there."""
+        index, tokens = divmod(sequence.cached, self.block_manager.block_size)
+        if tokens and not self._piece:
+            self.block_manager.publish(sequence.blocks[index], self._prefix_with_tail(sequence, index, tokens))
+
+    def _take_tail(self, sequence: Sequence) -> int:
+        """Go on in the partly filled last block of a sequence that has ended. Gives the tokens that this saves.
+
+        All of the block's tokens must match, since any others would be lost to the chat that they belong to.
+        """
+        most = 0 if self._piece else min(self.block_manager.block_size - 1, sequence.skippable - sequence.cached)
+        for tokens in range(most, 0, -1):
+            prefix = self._prefix_with_tail(sequence, len(sequence.blocks), tokens)
+            if (block := self.block_manager.take_over(prefix)) is not None:
+                sequence.blocks.append(block)
+                sequence.cached += tokens
+                return tokens
+        return 0
 
     def _part_to_copy(self, sequence: Sequence) -> tuple[int, int | None]:
         """Return how many tokens a sequence's next block has in common with a batch mate's, and that block.
@@ -223,3 +245,7 @@ class Scheduler:
         for index in range(len(prefixes) - 1, blocks):
             prefixes.append(longer_prefix(prefixes[-1], sequence.tokens[index * size : (index + 1) * size]))
         return prefixes[blocks]
+
+    def _prefix_with_tail(self, sequence: Sequence, blocks: int, tokens: int) -> bytes:
+        start = blocks * self.block_manager.block_size
+        return longer_prefix(self._prefix(sequence, blocks), sequence.tokens[start : start + tokens])
