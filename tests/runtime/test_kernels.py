@@ -8,7 +8,8 @@ from transformers import AutoModel
 
 from padwise.runtime.kernels.flat_attention import attend_flat
 from padwise.runtime.kernels.layers import Kernel, tune
-from padwise.runtime.kernels.matmul import GELU, SWIGLU, PackedWeight, times_unpacked
+from padwise.runtime.kernels.matmul import GELU, SWIGLU, times_unpacked
+from padwise.runtime.kernels.packing import pack
 from padwise.runtime.kernels.pointwise import gelu
 from padwise.runtime.kernels.vectors import LANES
 from padwise.runtime.loading import copy_sharing_weights
@@ -23,15 +24,25 @@ from padwise.runtime.loading import copy_sharing_weights
 def test_matmul(rows, inputs, outputs, stored):
     torch.manual_seed(0)
     x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs).to(stored).float(), torch.randn(outputs)
-    packed = PackedWeight.of(weight.numpy(), bias.numpy())
+    packed = pack([weight.numpy()], bias.numpy())
     if weight.numel() > 9:  # a few may fit in fewer bits by chance
         assert packed.panels.nbytes == len(packed.bias) * inputs * stored.itemsize
     found, expected = packed.times(x.numpy()), x.double() @ weight.double().T + bias
     assert np.allclose(found, expected.numpy(), atol=1e-5 * inputs**0.5 + 1e-6)
     assert np.array_equal(packed.times(x.numpy(), residual=found), 2 * found)
-    assert np.array_equal(
-        PackedWeight.of(weight.numpy(), None).times(x.numpy()), times_unpacked(x.numpy(), weight.numpy())
-    )
+    assert np.array_equal(pack([weight.numpy()]).times(x.numpy()), times_unpacked(x.numpy(), weight.numpy()))
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("sizes", [[6 * LANES], [3 * LANES] * 2, [LANES, 5 * LANES], [5, 6 * LANES - 5]])
+def test_layers_are_packed_side_by_side_or_as_a_gate_and_what_it_gates(sizes, stored):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(3, 2000) / 40, torch.randn(6 * LANES, 2000).to(stored).float(), torch.randn(6 * LANES)
+    parts, expected = [each.numpy() for each in weight.split(sizes)], x @ weight.T + bias
+    assert np.allclose(pack(parts, bias.numpy()).times(x.numpy()), expected.numpy(), atol=1e-4)
+    gate, gated = expected.chunk(2, 1)
+    found = pack(parts, bias.numpy(), interleaved=True).times(x.numpy(), SWIGLU)
+    assert np.allclose(found, (torch.nn.functional.silu(gate) * gated).numpy(), atol=1e-4)
 
 
 @pytest.mark.thorough
@@ -47,7 +58,8 @@ def test_flat_attention(lengths, size):
 def test_activations_are_exact_to_float32_and_keep_nan():
     x = torch.cat([torch.linspace(-120, 120, 2**16 - 3), torch.tensor([-1e30, 1e30, torch.nan])])[None]
     # One panel passes its input on, and the other gives 1.
-    layer = PackedWeight.of(*(np.repeat(np.float32(each), LANES, 0) for each in ([[1], [0]], [0, 1])))
+    weight, bias = (np.repeat(np.float32(each), LANES, 0) for each in ([[1], [0]], [0, 1]))
+    layer = pack([weight], bias)
     silu, fused = (layer.times(x.T.contiguous().numpy(), then)[None, :, 0] for then in (SWIGLU, GELU))
     assert np.array_equal(fused, gelu(x.numpy()), equal_nan=True)
     for found, function in ((silu, torch.nn.functional.silu), (fused, torch.nn.functional.gelu)):

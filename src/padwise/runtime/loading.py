@@ -2,11 +2,13 @@
 
 import copy
 import warnings
+from collections import OrderedDict
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any, Literal
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -48,12 +50,8 @@ def open_model(
     checkpoint: Checkpoint, use: Use, options: EngineOptions, *, needs_pooler: bool = False
 ) -> tuple[PreTrainedModel, TokenSpec]:
     """Load or copy the model for an engine, on the device and in the precision that the options choose."""
-    device, dtype = options.get("device"), options.get("dtype")
     given = None if checkpoint.model is None else transformers_model(checkpoint.model)
-    place = _device(device or (given.device if given else "cuda" if torch.cuda.is_available() else "cpu"))
-    precision = _DTYPES.get(str(dtype), dtype) or (torch.float32 if place.type == "cpu" else None)
-    if isinstance(precision, str) or precision not in (None, *_DTYPES.values()):
-        raise PadwiseError(f"dtype is one of {', '.join(_DTYPES)}, not {dtype!r}.")
+    _, precision = _place_and_precision(given, options)
     checkpoint.require_runnable()
     require_no_steering(checkpoint)
 
@@ -61,13 +59,7 @@ def open_model(
     _require_fitting_head(checkpoint, architecture, use)
 
     model = copy_sharing_weights(given) if given else _load(checkpoint, architecture, use, precision, needs_pooler)
-    set_plain_attention(model)  # The self-tests' reference must run on any device and in any precision.
-    if given and precision is not None:  # not the buffers, such as RoPE's frequencies, which need their digits
-        for weight in model.parameters():
-            if weight.is_floating_point():
-                weight.data = weight.data.to(precision)
-    if model.device != place and (device or not given):
-        model.to(place)
+    _place(model, given, options)
     if use != "generate":
         model.config.use_cache = False
     if use == "embed":
@@ -76,12 +68,58 @@ def open_model(
     return model, build_spec(replace(checkpoint, model=model, config=model.config))
 
 
+def copy_again(checkpoint: Checkpoint, options: EngineOptions) -> PreTrainedModel:
+    """Copy a loaded language model as `open_model` did, with the weights that it has now."""
+    given = transformers_model(checkpoint.model)
+    _place(model := copy_sharing_weights(given), given, options)
+    _settle_weights(model)
+    return model
+
+
+def dismantle(*copies: PreTrainedModel) -> "WeakSet[nn.Module]":
+    """Prepare to drop an engine's copies of a model. Their modules stay in the returned set until they are freed.
+
+    A replaced `forward` refers to its own module. Without those, the memory is mostly freed with no garbage collection,
+    which takes longer than taking up new weights.
+    """
+    modules = WeakSet(module for each in copies for module in each.modules())
+    for module in modules:
+        vars(module).pop("forward", None)
+    return modules
+
+
+def _place_and_precision(
+    given: PreTrainedModel | None, options: EngineOptions
+) -> tuple[torch.device, torch.dtype | None]:
+    device, dtype = options.get("device"), options.get("dtype")
+    place = _device(device or (given.device if given else "cuda" if torch.cuda.is_available() else "cpu"))
+    precision = _DTYPES.get(str(dtype), dtype) or (torch.float32 if place.type == "cpu" else None)
+    if isinstance(precision, str) or precision not in (None, *_DTYPES.values()):
+        raise PadwiseError(f"dtype is one of {', '.join(_DTYPES)}, not {dtype!r}.")
+    return place, precision
+
+
+def _place(model: PreTrainedModel, given: PreTrainedModel | None, options: EngineOptions) -> None:
+    """Give a model its attention, precision and device. It was just loaded, or is a copy of the `given` one."""
+    place, precision = _place_and_precision(given, options)
+    set_plain_attention(model)  # The self-tests' reference must run on any device and in any precision.
+    if given and precision is not None:  # not the buffers, such as RoPE's frequencies, which need their digits
+        for weight in model.parameters():
+            if weight.is_floating_point():
+                weight.data = weight.data.to(precision)
+    if model.device != place and (options.get("device") or not given):
+        model.to(place)
+
+
 def copy_sharing_weights(model: PreTrainedModel) -> PreTrainedModel:
     """Copy a model but share its weights, so that the copy's layers and config can change and leave it as it is."""
     shared: dict[int, Any] = {id(weight): _alias_of(weight) for weight in model.parameters()}
     # A training step can leave results on a layer, which torch refuses to copy.
     left = (each for module in model.modules() for each in (*vars(module).values(), *module.buffers(recurse=False)))
     shared |= {id(each): each.detach().clone() for each in left if isinstance(each, Tensor) and not each.is_leaf}
+    # Most of a module's attributes are empty tables of hooks, over which `deepcopy` would spend most of its time.
+    tables = (each for module in model.modules() for each in vars(module).values() if type(each) in (OrderedDict, set))
+    shared |= {id(each): type(each)() for each in tables if not each}
     twin = copy.deepcopy(model, shared)
     remove_mixed_precision(twin)
     shared |= {key: _calling_the_copy(each, shared) for key, each in replaced_forwards(model, twin).items()}

@@ -16,12 +16,17 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
+from padwise.runtime.hooks import users_hooks
+
 _GLANCE = 4  # values of each tensor
 _SMALL_MODEL = 2**24  # bytes, which take about a millisecond to read
 _READING_SHARE = 0.02  # of the time, that may go to reading all of a larger model
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # as which NaN equals itself
 _CONFIGS = ("config", "generation_config", "processor")  # sentence-transformers keeps its length in the last
 _TORCHS_OWN = frozenset(vars(nn.Module()))  # `training` among them, which no engine heeds
+# Settings that a trainer or transformers turns on and off, and that change no result.
+_SWITCHES = {"use_cache", "gradient_checkpointing", "_require_grads_hooks", "_output_capturing_hooks_installed"}
+_LARGEST_WEIGHT = 1e8  # Larger values come of a run that has diverged, or of memory that was never written.
 
 
 class Snapshot:
@@ -49,11 +54,30 @@ class Snapshot:
         attributes += [
             (vars(each), "model_max_length") for each in objects if isinstance(each, PreTrainedTokenizerBase)
         ]
-        self._settings = _Entries([(table, name) for table, name in attributes if _is_plain(table[name])])
+        settings = [(table, name) for table, name in attributes if _is_plain(table[name])]
+        self._settings = _Entries(settings)
         self._held_settings = copy.deepcopy(self._settings.read())
         self._setting_types = list(map(type, self._held_settings))
 
-        self._tensors = [*model.parameters(), *model.buffers(), *filter(_is_leaf, objects)]
+        # What an update leaves alone. The objects are kept, so that no later one gets their ids.
+        self._modules, self._weights = modules, list(model.parameters())
+        self._others = [each for each in objects if not _is_leaf(each)]
+        self._others += [vars(each).get("forward") for each in modules]
+        # `unpad` adds hooks at a model's first call, and an engine's copy has none of them.
+        self._others += [hook for each in modules for hook in users_hooks(each, others=("padwise",))]
+        adapters = {id(vars(each)) for each in modules if type(each).__module__.startswith("peft.")}
+        self._structure = (
+            list(map(id, self._others)),
+            [(id(each), list(each._modules), *map(id, each._modules.values())) for each in modules],
+            _layout(modules),
+            {
+                (id(table), name): value
+                for (table, name), value in zip(settings, self._held_settings, strict=True)
+                if name not in _SWITCHES and id(table) not in adapters
+            },
+        )
+
+        self._tensors = [*self._weights, *model.buffers(), *filter(_is_leaf, objects)]
         self._counted = [each for each in self._tensors if not each.is_inference()]
         self._readable = [each for each in self._tensors if _is_readable(each)]
         self._marks = self._read_marks()
@@ -70,14 +94,27 @@ class Snapshot:
         A thorough one also sees a write to a whole row or column. It reads all of a small model, and all of a larger
         one as often as that costs next to nothing.
         """
-        if not self._has_same_structure() or self._read_marks() != self._marks:
+        if not self._has_same_parts() or self._read_marks() != self._marks:
             return False
         if not thoroughly:
             return self._glance.is_current()
         is_due = self._is_small or self._whole.seconds <= _READING_SHARE * (time.monotonic() - self._whole.last_read)
         return self._cover.is_current() and (not is_due or self._whole.is_current())
 
-    def _has_same_structure(self) -> bool:
+    def has_structure_of(self, earlier: "Snapshot") -> bool:
+        """Say whether the model differs from its earlier self only as training makes it differ.
+
+        That is in the values of its tensors, in a trainer's switches, and in how PEFT's adapters are set or merged.
+        """
+        return self._structure == earlier._structure
+
+    def has_usable_weights(self) -> bool:
+        """Say whether all the weights are numbers of a sane size. A self-test may fail on others for that alone."""
+        weights = (each.data for each in self._weights if _is_readable(each) and each.is_floating_point())
+        ranges = (each.aminmax() for each in weights if each.numel() and each.element_size() > 1)
+        return all(-_LARGEST_WEIGHT < float(least) <= float(most) < _LARGEST_WEIGHT for least, most in ranges)
+
+    def _has_same_parts(self) -> bool:
         settings = self._settings.read()
         return (
             list(map(len, self._tables)) == self._table_sizes
@@ -124,6 +161,17 @@ class _Digest:
         self.last_read = time.monotonic()
         self.seconds = self.last_read - start
         return values
+
+
+def _layout(modules: Sequence[nn.Module]) -> list[tuple[Any, ...]]:
+    """Describe each parameter without its values. Those that are tied get the same number."""
+    numbers: dict[int, int] = {}
+    return [
+        (name, type(weight), weight.shape, weight.dtype, weight.device, numbers.setdefault(id(weight), len(numbers)))
+        for module in modules
+        for name, weight in module._parameters.items()
+        if weight is not None
+    ]
 
 
 def _is_plain(value: Any) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from padwise.runtime.paged.sequence import Sequence
 
@@ -33,6 +34,12 @@ class Engine(Protocol):
     def remove(self, sequence: Sequence) -> None: ...
 
     def step(self, callbacks: Callbacks) -> None: ...
+
+    def take_up(self, copy_model: Callable[[], PreTrainedModel]) -> None:
+        """Run on a new copy of the model, which has other weights, and forget all sequences and prefixes.
+
+        If this raises, as it does when the new weights fail a test, the engine can only be closed.
+        """
 
     def close(self) -> None:
         """Give up the model and its cache. It takes no more steps."""

@@ -83,4 +83,4 @@ def _asked_for(config: GenerationConfig) -> dict[str, Any]:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, PadwiseWarning, stacklevel=7)
+    warnings.warn(message, PadwiseWarning, stacklevel=8)

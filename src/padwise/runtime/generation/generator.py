@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,8 +36,8 @@ from padwise.runtime.generation.request import (
 )
 from padwise.runtime.generation.request_state import RequestState
 from padwise.runtime.generation.sampling import NO_TOKEN, choose_on_host
-from padwise.runtime.loading import context_of, open_model, warn_of_padding
-from padwise.runtime.logprobs import LOOKS_AHEAD, NOT_A_NUMBER, Logprob, log_probabilities, looks_ahead
+from padwise.runtime.loading import context_of, copy_again, open_model, warn_of_padding
+from padwise.runtime.logprobs import LOOKS_AHEAD, NOT_A_NUMBER, Logprob, log_probabilities
 from padwise.runtime.model_watch import ModelWatch, without_autocast
 from padwise.runtime.paged.model import paged_model
 from padwise.runtime.paged.sequence import Sequence
@@ -101,13 +101,13 @@ class Generator:
 
     def _refresh(self, *, thoroughly: bool) -> None:
         with self._stepping:
-            self._watch.refresh(self._open, self._close, thoroughly=thoroughly)
+            self._watch.refresh(self._open, self._close, self._take_up, thoroughly=thoroughly)
 
     def _close(self) -> None:
         self._engine.close()
 
     def _open(self, checkpoint: Checkpoint) -> None:
-        """Make all that depends on the model as it is now. Running requests go on from the tokens that they have."""
+        """Make all that depends on the model as it is now."""
         loaded, self.spec = open_model(checkpoint, "generate", self._options)
         self._name, self._decoding = checkpoint.name, read_decoding(loaded.generation_config, checkpoint, self.spec)
         self.defaults, self.search = self._decoding.defaults, self._decoding.search
@@ -128,14 +128,23 @@ class Generator:
         except Exception as error:  # the model's own code, given what it did not expect
             self.fallback = reason_for(error)
             self._engine = padded = PaddedEngine(loaded, self.spec, self.max_batch_size)
-            self._looks_ahead = cache(partial(looks_ahead, loaded, self.spec))
+            self._looks_ahead = padded.looks_ahead
             warn_of_padding(checkpoint.name, self.fallback, can_pad=padded.can_pad)
         else:
             size = self.max_batch_size
             paged.allocate(size, self._cache_tokens or size * self._context, self._cache_gb)
             self._engine = PagedEngine(paged, size, self._max_step_tokens)
             self.is_batch_invariant = paged.is_batch_invariant
+        self._restart_requests()
+
+    def _take_up(self, checkpoint: Checkpoint) -> None:
+        self._engine.take_up(partial(copy_again, checkpoint, self._options))
+        self._restart_requests()
+
+    def _restart_requests(self) -> None:
+        """Have the running requests go on from the tokens that they have, in an engine that holds none of them."""
         running, self._running = self._running, {}
+        self._is_catching_up = bool(running)  # until the next update
         for state in running.values():
             state.forget_cache()
             self._start(state)
@@ -283,11 +292,14 @@ class Generator:
         """Run the model once, or on padded batches through one batch.
 
         If the model fails, the step's requests run again one by one, and those that fail alone end with an error.
+        After a change to the model, it runs until one of the running requests has a new token.
         """
         with self._stepping:
             is_thorough, self._has_new_requests = self._has_new_requests, False
             self._refresh(thoroughly=is_thorough)
             self._advance()
+            while self._is_catching_up and self._running:  # or a change before each step would allow no progress
+                self._advance()
             updates, self._updates = list(self._updates), deque()
             return updates
 
@@ -361,6 +373,7 @@ class Generator:
             self._engine.remove(state.sequence)
 
     def _deliver(self, update: Update) -> None:
+        self._is_catching_up = False
         self._mailboxes.get(update.request, self._updates).append(update)
         if update.completion:
             self._mailboxes.pop(update.request, None)

@@ -1,5 +1,6 @@
 """For models that the paged engine cannot run: transformers' `generate`, on padded batches of similar length."""
 
+import gc
 import sys
 from collections.abc import Callable
 from itertools import count, islice
@@ -16,7 +17,8 @@ from padwise.checkpoint.loaded.stand_in import keeping_layers
 from padwise.checkpoint.spec import TokenSpec
 from padwise.errors import ModelError, first_line, raise_if_out_of_memory, suppress_unless_out_of_memory
 from padwise.runtime.generation.engine import Callbacks
-from padwise.runtime.loading import copy_sharing_weights
+from padwise.runtime.loading import copy_sharing_weights, dismantle
+from padwise.runtime.logprobs import looks_ahead
 from padwise.runtime.paged.sequence import Sequence
 
 _LOOK_AHEAD = 8  # batches' worth of waiting sequences, among which batch mates are chosen
@@ -28,19 +30,9 @@ class PaddedEngine:
     capacity, cache_use = sys.maxsize, 0.0
 
     def __init__(self, model: PreTrainedModel, spec: TokenSpec, max_sequences: int) -> None:
-        self._model, self._spec, self._max_sequences = copy_sharing_weights(model), spec, max_sequences
+        self._spec, self._max_sequences = spec, max_sequences
         self._is_decoder = spec.architecture.kind == "decoder"
-        self._live: dict[Sequence, int] = {}  # each with the most tokens that it may get
-        self._batch: list[Sequence] = []
-        self._suspects: list[Sequence] = []  # of a batch that failed. Each runs alone
-        own = model.generation_config
-        # Tokens are ours to choose. What stays is how the model's output must start.
-        self._model.generation_config = GenerationConfig(
-            decoder_start_token_id=spec.decoder_start and spec.decoder_start.id,
-            bos_token_id=own.bos_token_id,
-            forced_bos_token_id=own.forced_bos_token_id,
-            pad_token_id=choose_pad_id(spec),
-        )
+        self._adopt(model)
         self._most_padded = widest_padded_batch(self._model, spec, "left", choose_pad_id(spec))
         try:
             self.can_pad = self._padding_is_harmless() and self._most_padded > 0
@@ -49,9 +41,41 @@ class PaddedEngine:
             problem = f"transformers cannot generate with this model ({first_line(error)})"
             raise ModelError(f"{problem}. Check its config, or try another version of transformers.") from error
 
+    def _adopt(self, model: PreTrainedModel) -> None:
+        """Start on a model that is the engine's own, with no sequences."""
+        self._live: dict[Sequence, int] = {}  # each with the most tokens that it may get
+        self._batch: list[Sequence] = []
+        self._suspects: list[Sequence] = []  # of a batch that failed. Each runs alone
+        # A model that no batch runs on, since `looks_ahead` may be asked from another thread.
+        self._idle_model, self._model = model, copy_sharing_weights(model)
+        self._looks_ahead: bool | None = None
+        spec, own = self._spec, model.generation_config
+        # Tokens are ours to choose. What stays is how the model's output must start.
+        self._model.generation_config = GenerationConfig(
+            decoder_start_token_id=spec.decoder_start and spec.decoder_start.id,
+            bos_token_id=own.bos_token_id,
+            forced_bos_token_id=own.forced_bos_token_id,
+            pad_token_id=choose_pad_id(spec),
+        )
+
+    def take_up(self, copy_model: Callable[[], PreTrainedModel]) -> None:
+        remains = dismantle(self._model, self._idle_model)
+        self.close()  # before the new copy is made, since either may hold weights in another precision
+        if remains:
+            gc.collect()
+        self._adopt(copy_model())
+        if self._most_padded > 0 and self._padding_is_harmless() != self.can_pad:
+            raise ModelError("the new weights change what pads do")
+
     @property
     def num_waiting(self) -> int:
         return len(self._live) - sum(each in self._live for each in self._batch)
+
+    def looks_ahead(self) -> bool:
+        """Say whether the model's logits depend on later tokens, so that it cannot score a prompt."""
+        if self._looks_ahead is None:
+            self._looks_ahead = looks_ahead(self._idle_model, self._spec)
+        return self._looks_ahead
 
     def add(self, sequence: Sequence, most_tokens: int) -> None:
         self._live[sequence] = most_tokens
@@ -71,7 +95,8 @@ class PaddedEngine:
                 callbacks.fail(self._batch[0], error)
 
     def close(self) -> None:
-        vars(self).pop("_model", None)
+        for name in ("_model", "_idle_model"):
+            vars(self).pop(name, None)
 
     def _run(self, batch: list[Sequence], callbacks: Callbacks) -> None:
         """Run a batch to its end. Tokens that a sequence got before an interruption are fed in again."""

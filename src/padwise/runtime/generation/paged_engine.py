@@ -1,5 +1,9 @@
 """Continuous batching: a step is one flat row of every running sequence's next tokens, with no pad."""
 
+from collections.abc import Callable
+
+from transformers import PreTrainedModel
+
 from padwise.runtime.generation.engine import Callbacks
 from padwise.runtime.paged.block_manager import BlockManager
 from padwise.runtime.paged.model import PagedModel
@@ -13,6 +17,11 @@ _CHEAP_TOKENS = 8
 class PagedEngine:
     def __init__(self, model: PagedModel, max_sequences: int, max_tokens: int) -> None:
         self.model, self.capacity = model, model.cache.capacity
+        self._max_sequences, self._max_tokens = max_sequences, max_tokens
+        self._start_empty()
+
+    def _start_empty(self) -> None:
+        model, max_sequences, max_tokens = self.model, self._max_sequences, self._max_tokens
         blocks = BlockManager(model.cache.num_blocks, model.cache.block_size)
         least_share = _CHEAP_TOKENS if model.device.type == "cpu" else None
         self.scheduler = Scheduler(blocks, max_sequences, max_tokens, model.piece(max_tokens), least_share)
@@ -52,6 +61,10 @@ class PagedEngine:
         else:
             if suspect and suspect.cached >= self._suspects.get(suspect, 0):
                 self._suspects.pop(suspect, None)
+
+    def take_up(self, copy_model: Callable[[], PreTrainedModel]) -> None:
+        self.model.take_up(copy_model)
+        self._start_empty()
 
     def close(self) -> None:
         vars(self).pop("model", None)

@@ -14,11 +14,12 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from padwise.errors import raise_if_out_of_memory
+from padwise.runtime.hooks import users_hooks
 from padwise.runtime.kernels.matmul import SWIGLU, PackedWeight
+from padwise.runtime.kernels.packing import pack
 from padwise.runtime.kernels.pointwise import RmsNorm, gelu
 from padwise.runtime.kernels.threads import share_threads
 from padwise.runtime.kernels.vectors import LANES, Floats
-from padwise.torch_compat import forward_hooks
 from padwise.transformers_compat import set_plain_experts
 
 SIZES = (1e-3, 1, 10, 1e3)  # of a sample's values: tiny, ordinary and huge
@@ -93,9 +94,8 @@ def is_plain(module: Any, *kinds: type) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Of the user's, on it or inside it. transformers' own only record the outputs that a call asks for."""
-    hooks = (hook for each in module.modules() for table in forward_hooks(each) for hook in table.values())
-    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+    """Of the user's, on it or inside it."""
+    return any(map(users_hooks, module.modules()))
 
 
 def packed(*layers: Any, interleaved: bool = False) -> PackedWeight:
@@ -105,13 +105,7 @@ def packed(*layers: Any, interleaved: bool = False) -> PackedWeight:
         np.zeros(len(weight), np.float32) if layer.bias is None else layer.bias.detach().numpy()
         for layer, weight in zip(layers, weights, strict=True)
     ]
-    weight, bias = (
-        np.concatenate(each) if len(each) > 1 else np.ascontiguousarray(each[0]) for each in (weights, biases)
-    )
-    if interleaved:
-        order = np.arange(len(weight)).reshape(2, -1, LANES).swapaxes(0, 1).ravel()
-        weight, bias = weight[order], bias[order]
-    return PackedWeight.of(weight, bias)
+    return pack(weights, np.concatenate(biases), interleaved=interleaved)
 
 
 def _linear(module: Any) -> Kernel | None:

@@ -17,7 +17,6 @@ from padwise.runtime.kernels.threads import MOST_THREADS
 from padwise.runtime.kernels.vectors import (
     LANES,
     REGISTERS_HOLD,
-    WIDENS_FLOAT16,
     Floats,
     Integers,
     add,
@@ -51,17 +50,6 @@ class PackedWeight:
         self.panels, self.bias, self.outputs = panels, bias, outputs
         self._inputs, self._width = panels.shape[1], len(bias)
 
-    @staticmethod
-    def of(weight: Floats, bias: Floats | None) -> "PackedWeight":
-        outputs, inputs = weight.shape
-        spare = -outputs % LANES
-        rows = _narrowest((np.pad(weight, ((0, spare), (0, 0))) if spare else weight).reshape(-1, LANES, inputs))
-        panels = aligned_zeros((len(rows), inputs, rows.shape[1]), rows.dtype)
-        panels[:] = rows.transpose(0, 2, 1)
-        return PackedWeight(
-            panels, np.pad(np.zeros(outputs, np.float32) if bias is None else bias, (0, spare)), outputs
-        )
-
     def times(self, x: Floats, then: int = PLAIN, residual: Floats = _NOTHING, norm: RmsNorm = _NO_NORM) -> Floats:
         """`x` is [rows, inputs], and goes through any `norm` first. It is contiguous, as is a `residual` to add."""
         (rows, inputs), width = x.shape, self._width
@@ -74,20 +62,6 @@ class PackedWeight:
         out = np.empty((rows, width // 2 if then == SWIGLU else width), np.float32)
         _matmul(x, norm.weight, norm.epsilon, self.panels, self.bias, then, residual, out, MOST_THREADS)
         return out if self.outputs == width else np.ascontiguousarray(out[:, : self.outputs])
-
-
-def _narrowest(rows: Floats) -> NDArray[Any]:
-    """[panels, LANES, inputs] in the fewest bits that hold them exactly, in a type by which `load` knows those."""
-    bits = rows.view(np.uint32)
-    used = np.bitwise_or.reduce(bits, axis=None)
-    if not used & 0xFFFF:
-        return bits[:, : LANES // 2] >> 16 | bits[:, LANES // 2 :]
-    if WIDENS_FLOAT16 and not used & 0x1FFF:
-        with np.errstate(over="ignore"):
-            halves = rows.astype(np.float16)
-        if np.array_equal(halves, rows):
-            return halves.view(np.uint16)
-    return rows
 
 
 def times_unpacked(x: Floats, weight: Floats) -> Floats:

@@ -1,8 +1,10 @@
 """`PagedModel`: a decoder that computes chunks of many sequences as one flat row, and its self-test."""
 
+import gc
 import inspect
 import sys
 import warnings
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -24,7 +26,8 @@ from padwise.errors import (
 )
 from padwise.runtime.kernels.invariance import batch_invariant
 from padwise.runtime.kernels.layers import can_tune, tune
-from padwise.runtime.loading import context_of, copy_sharing_weights
+from padwise.runtime.kernels.panel_pool import PanelPool
+from padwise.runtime.loading import context_of, copy_sharing_weights, dismantle
 from padwise.runtime.paged import attention
 from padwise.runtime.paged.block_manager import BlockManager
 from padwise.runtime.paged.flash_cache import FlashCache
@@ -48,6 +51,7 @@ _CPU_CACHE_GB = 4.0
 _GPU_CACHE_SHARE = 0.7  # of the free memory; the rest is for a step's own tensors
 _PIECE = 256  # of a hybrid model's prompt, where the bits must not depend on the size of a step
 _SAMPLES, _DECODED, _SAMPLE_PIECE = (13, 6, 4), 3, 4  # the self-test's lengths, of which the last few are decoded
+_SHORT_SAMPLES = (5, 5)  # for the test of new weights. The last token of each is decoded
 
 
 def paged_model(name: str, model: PreTrainedModel, spec: TokenSpec, *, tuned: bool) -> "PagedModel":
@@ -67,17 +71,12 @@ class PagedModel:
         """Build on a copy of the model. Raises `ModelError` unless that gives the logits that a sequence gets alone."""
         # Attention and the mixers with a state must be all that mixes tokens. This test of that is exact.
         make_ragged(copy_sharing_weights(model), spec, only=find_stateful_mixers)
-        self._model, self._offset, self.device = copy_sharing_weights(model), spec.position_offset, model.device
+        self._spec, self._offset, self.device = spec, spec.position_offset, model.device
         self._arguments = inspect.signature(model.forward).parameters
-        is_capped = applies_softcap(underlying_attention(attention_name(model.config)))
-        set_attention(self._model, attention.NAMES[is_capped])
-        mixers = find_stateful_mixers(backbones_of(self._model)[-1])
-        self._states = StateSlots(model.config, mixers, self.device) if mixers else None
         self._continues_prompts = True  # a hybrid model can take several tokens after it has a state
-
+        self._num_slots, self._panels = 0, PanelPool()
         self.is_tuned = tuned and can_tune(model)
-        if self.is_tuned:
-            tune(self._model, whole=fuse_attention, of_parts=fuse_layer)
+        self._adopt(copy_sharing_weights(model))
         self._samples = sample_sequences(spec, _SAMPLES)
         with torch.inference_mode():
             rows = (torch.from_numpy(ids[None]).to(self.device) for ids in self._samples)
@@ -89,6 +88,65 @@ class PagedModel:
         if self.is_tuned:
             self._try_decoder(fuse_decoder(self._model, context_of(model.config, spec)))
         self.is_batch_invariant = self.is_tuned and self._keeps_bits()
+
+    def _adopt(self, model: PreTrainedModel) -> None:
+        """Change a copy of the model so that it runs over the cache, and on the kernels that pass their tests."""
+        is_capped = applies_softcap(underlying_attention(attention_name(model.config)))
+        set_attention(model, attention.NAMES[is_capped])
+        mixers = find_stateful_mixers(backbones_of(model)[-1])
+        self._states = StateSlots(model.config, mixers, self.device) if mixers else None
+        if self.is_tuned:
+            with self._panels.lending():
+                tune(model, whole=fuse_attention, of_parts=fuse_layer)
+        self._model = model
+
+    def take_up(self, copy_model: Callable[[], PreTrainedModel]) -> None:
+        """Run on a new copy of the model, which has other weights. What the cache and the states held is void.
+
+        Nothing that was derived from the old weights stays, and each kernel is tested again. Of the self-test, only a
+        short form is repeated. If that raises, this object is of no more use.
+        """
+        decodes_together = self._states is None or self._states.decodes_together
+        self._panels.reclaim()
+        self._decoder = self._states = None
+        remains = dismantle(self._model)
+        del self._model  # before the new copy is made, since either may hold weights in another precision
+        if remains:
+            gc.collect()
+
+        model, samples = copy_model(), sample_sequences(self._spec, _SHORT_SAMPLES)
+        with torch.inference_mode():
+            ids, dtype = torch.from_numpy(np.stack(samples)).to(self.device), model.dtype
+            expected = model(input_ids=ids, use_cache=False).logits.flatten(0, 1)
+        self._adopt(model)
+        self.allocate_states(max(self._num_slots, len(samples)))
+        if self._states:
+            self._states.decodes_together = decodes_together
+        blocks, needed = self.cache.num_blocks, 2 * len(samples)
+        if blocks < needed:
+            self.cache.allocate(needed)
+        self._test_briefly(samples, expected, dtype)
+        if blocks < needed:
+            self.cache.allocate(blocks)
+
+    def _test_briefly(self, samples: list[NDArray[np.int64]], expected: Tensor, dtype: torch.dtype) -> None:
+        """Test what the old weights may have hidden, as a gate that was shut does. Keep a fused decoder that passes."""
+        together = self._run(samples, 1, len(samples), 16)
+        Gap.between(together, expected, dtype).require_rounding("its logits differ")
+        if not self.is_tuned:
+            return
+
+        def keeps_bits() -> bool:
+            alone = self._run(samples[-1:], int(self.is_hybrid), 1, 16)
+            return torch.equal(alone, together[-len(alone) :])
+
+        self._decoder = fuse_decoder(self._model, context_of(self._model.config, self._spec))
+        with suppress_unless_out_of_memory():  # its rotary embedding takes other arguments
+            if self._decoder and keeps_bits():
+                return
+        self._decoder = None
+        if self.is_batch_invariant and not keeps_bits():
+            raise ModelError("its rounding now depends on the batch")
 
     @property
     def is_hybrid(self) -> bool:
@@ -103,6 +161,7 @@ class PagedModel:
         return _PIECE if self.is_tuned else max_tokens
 
     def allocate_states(self, sequences: int) -> None:
+        self._num_slots = sequences
         if self._states:
             self._states.allocate(sequences)
 
@@ -194,11 +253,14 @@ class PagedModel:
         return keeps_bits
 
     def _run_samples(self, max_sequences: int, max_tokens: int) -> Tensor:
-        """Return the logits at the samples' tokens, which are prefilled in chunks and then fed in as if chosen."""
+        return self._run(self._samples, _DECODED, max_sequences, max_tokens)
+
+    def _run(self, rows: list[NDArray[np.int64]], decoded: int, max_sequences: int, max_tokens: int) -> Tensor:
+        """Return the logits at the rows' tokens. They are prefilled in chunks, and the last fed in as if chosen."""
         blocks = BlockManager(self.cache.num_blocks, self.cache.block_size)
         piece = self.piece(_SAMPLE_PIECE)
         scheduler = Scheduler(blocks, max_sequences, max_tokens, _SAMPLE_PIECE if piece == _PIECE else piece)
-        samples = {Sequence(ids[:-_DECODED].tolist(), scores_prompt=True): ids for ids in self._samples}
+        samples = {Sequence(ids[: len(ids) - decoded].tolist(), scores_prompt=True): ids for ids in rows}
         found: dict[Sequence, list[Tensor]] = {sequence: [] for sequence in samples}
         for sequence in samples:
             scheduler.add(sequence)
@@ -211,4 +273,4 @@ class PagedModel:
                     scheduler.remove(sequence)
                 else:
                     sequence.tokens.append(int(samples[sequence][len(sequence.tokens)]))
-        return torch.stack([row for rows in found.values() for row in rows])
+        return torch.stack([row for logits in found.values() for row in logits])

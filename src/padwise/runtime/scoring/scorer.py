@@ -25,10 +25,10 @@ from padwise.records.record import Single, sequences_of, without_other_answers
 from padwise.runtime.arguments import EngineOptions, read_for_engine
 from padwise.runtime.kernels.invariance import batch_invariant
 from padwise.runtime.kernels.layers import can_tune
-from padwise.runtime.loading import context_of, open_model
+from padwise.runtime.loading import context_of, copy_again, open_model
 from padwise.runtime.logprobs import LOOKS_AHEAD, NOT_A_NUMBER, log_probabilities, looks_ahead
 from padwise.runtime.model_watch import ModelWatch, without_autocast
-from padwise.runtime.paged.model import paged_model
+from padwise.runtime.paged.model import PagedModel, paged_model
 from padwise.runtime.scoring.items import encode, record_of
 from padwise.runtime.scoring.prefix_scorer import PrefixScorer
 from padwise.runtime.scoring.windows import ScoringWindow
@@ -92,7 +92,11 @@ class Scorer:
         self._given_lengths, self._max_step_tokens = (max_length, stride), max_step_tokens
         self._options, self._tuned, self._use_template = options, tuned, use_template
         self._running, self._watch = threading.Lock(), ModelWatch(checkpoint)
-        self._watch.refresh(self._open, thoroughly=False)
+        self._refresh(thoroughly=False)
+
+    def _refresh(self, *, thoroughly: bool) -> None:
+        with self._running:  # New weights are written over those that another thread may be reading.
+            self._watch.refresh(self._open, take_up=self._take_up, thoroughly=thoroughly)
 
     def _open(self, checkpoint: Checkpoint) -> None:
         """Make all that depends on the model as it is now."""
@@ -112,19 +116,29 @@ class Scorer:
 
         self.fallback: str | None = None  # why the model runs one item at a time, if it does
         self._score_windows: Callable[[list[ScoringWindow]], list[list[float]]]
+        self._paged: PagedModel | None = None
         try:
-            paged = paged_model(checkpoint.name, loaded, self.spec, tuned=tuned)
+            self._paged = paged = paged_model(checkpoint.name, loaded, self.spec, tuned=tuned)
         except Exception as error:  # the model's own code, given what it did not expect
             self.fallback = reason_for(error)
-            if self.spec.architecture.kind == "decoder" and looks_ahead(loaded, self.spec):
-                raise ModelError(f"{checkpoint.name}: {LOOKS_AHEAD}.") from None
             self.is_batch_invariant = tuned and can_tune(loaded)
-            self._score_windows = partial(_score_one_by_one, loaded, keeps_bits=self.is_batch_invariant)
+            self._fall_back_on(checkpoint.name, loaded)
             message = f"{checkpoint.name} is scored one item at a time, which is slower: {self.fallback}."
-            warnings.warn(message, PadwiseWarning, stacklevel=4)
+            warnings.warn(message, PadwiseWarning, stacklevel=6)
         else:
             self._score_windows = PrefixScorer(paged, self._max_step_tokens).score
             self.is_batch_invariant = paged.is_batch_invariant
+
+    def _fall_back_on(self, name: str, model: PreTrainedModel) -> None:
+        if self.spec.architecture.kind == "decoder" and looks_ahead(model, self.spec):
+            raise ModelError(f"{name}: {LOOKS_AHEAD}.") from None
+        self._score_windows = partial(_score_one_by_one, model, keeps_bits=self.is_batch_invariant)
+
+    def _take_up(self, checkpoint: Checkpoint) -> None:
+        if self._paged:
+            self._paged.take_up(partial(copy_again, checkpoint, self._options))
+        else:
+            self._fall_back_on(checkpoint.name, copy_again(checkpoint, self._options))
 
     def score(self, items: Iterable[Any]) -> list[Score]:
         """Return a score for each item, in order. One that cannot be scored has an `error`.
@@ -146,7 +160,7 @@ class Scorer:
 
     def _score(self, items: Iterable[Any], sequences_in: Callable[[Any], Iterable[Single]]) -> list[list[Score]]:
         require_list(items, "item")
-        self._watch.refresh(self._open, thoroughly=True)
+        self._refresh(thoroughly=True)
         scores, items = list[list[Score]](), iter(items)
         while some := [self._encode(item, sequences_in) for item in islice(items, _ITEMS_AT_A_TIME)]:
             windows = [window for item in some for each in item if isinstance(each, list) for window in each]

@@ -6,7 +6,7 @@ Telling them the boundaries would not do, since most of their implementations ig
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -64,6 +64,11 @@ def _names_in(function: Any) -> set[str]:
 
 
 def is_attention(kind: type) -> bool:
+    return _calls_interface(kind)
+
+
+@cache  # This reads the code of every method, and is asked for every module.
+def _calls_interface(kind: type) -> bool:
     methods = (method for each in kind.__mro__ for method in vars(each).values())
     return not issubclass(kind, PreTrainedModel) and any(
         "ALL_ATTENTION_FUNCTIONS" in _names_in(each) for each in methods
