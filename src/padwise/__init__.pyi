@@ -17,6 +17,8 @@ from .editing.add_tokens import add_tokens as add_tokens
 from .editing.fix import fix as fix
 from .editing.tokenizer_training.train import train_tokenizer as train_tokenizer
 from .encoding.example import Example as Example
+from .encoding.replies.stream import ReplyStream as ReplyStream
+from .encoding.rollouts.rollout import Rollout as Rollout
 from .encoding.tokenizer import SafeTokenizer as SafeTokenizer
 from .errors import BatchError as BatchError
 from .errors import DataError as DataError

@@ -201,3 +201,13 @@ def sentencepiece_pipeline(
     from transformers.convert_slow_tokenizer import SpmConverter
 
     return SpmConverter.build_tokenizer_from_spm_proto(proto, vocabulary, merges)
+
+
+def response_parser(template: Mapping[str, Any], prefix: str, tools: Any) -> Any:
+    """Return transformers' streaming parser for a `response_template`, or None in a version that has none."""
+    try:
+        from transformers.utils.chat_parsing import ResponseParser
+    except ImportError:
+        return None
+    takes_tools = "tools" in inspect.signature(ResponseParser).parameters
+    return ResponseParser(dict(template), prefix=prefix, **{"tools": tools} if takes_tools else {})

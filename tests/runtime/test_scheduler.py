@@ -185,3 +185,12 @@ def test_chats_that_go_on_branch_or_are_cut_read_their_own_keys(turns, size, spa
 def test_imports_no_torch():
     code = "import sys, padwise.runtime.paged.scheduler; assert not {'torch', 'numpy'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_idle_prefixes_can_be_bounded_to_spare_memory():
+    blocks, taken = BlockManager(100, 4, idle_tokens=8), set()
+    for number in range(20):
+        taken.add(block := blocks.allocate())
+        blocks.publish(block, bytes([number]))
+        blocks.free([block])
+    assert len(taken) == 3

@@ -51,7 +51,8 @@ def raw_request(server, body, length=None):
     ("change", "status", "param", "code"),
     [
         ({"frequency_penalty": 0.5}, 400, "frequency_penalty", "unsupported_parameter"),
-        ({"tools": [{"type": "function"}]}, 400, "tools", "unsupported_parameter"),
+        ({"tool_choice": "required"}, 400, "tool_choice", "unsupported_parameter"),
+        ({"reasoning_effort": "high"}, 400, "reasoning_effort", "unsupported_parameter"),
         ({"response_format": {"type": "json_object"}}, 400, "response_format", "unsupported_parameter"),
         ({"top-p": 0.3}, 400, "top-p", "unsupported_parameter"),
         ({"chat_template_kwargs": {"thinkng": False}}, 400, "chat_template_kwargs", "unsupported_parameter"),
@@ -198,7 +199,15 @@ def test_vllms_defaults_change_nothing(server):
 
 
 def test_values_that_ask_for_nothing_pass(server):
-    idle = {"frequency_penalty": 0.0, "tools": [], "logit_bias": None, "user": "me", "metadata": {}}
+    idle = {
+        "frequency_penalty": 0.0,
+        "tools": [],
+        "tool_choice": "auto",
+        "reasoning_effort": "none",
+        "logit_bias": None,
+        "user": "me",
+        "metadata": {},
+    }
     reply = server.client.chat.completions.create(**HELLO, **idle).choices[0].message
     assert (
         server.client.chat.completions.create(

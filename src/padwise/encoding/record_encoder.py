@@ -17,6 +17,7 @@ from padwise.encoding.frame import Frame, cut_to_fit
 from padwise.encoding.images.expansion import ImageExpander
 from padwise.encoding.images.opening import ImageOpener
 from padwise.encoding.images.placing import PlacedImages, cut_before_image, place_images, with_arrays, with_types
+from padwise.encoding.replies.reader import ReplyReader
 from padwise.encoding.tokenizing.pipeline import Pipeline
 from padwise.encoding.tokenizing.tokens import MANY_TOKENS, Tokens
 from padwise.errors import ImageError, PadwiseError, RecordError, TemplateError
@@ -89,10 +90,19 @@ class RecordEncoder:
         self._chat: ChatRenderer | str = (
             "it is a chat, and the model has no chat template. Give one with --chat-template"
         )
+        self._replies: ReplyReader | None = None
         if checkpoint.template and checkpoint.chat_format:
+            self._replies = ReplyReader(checkpoint, spec, self.control, self.pipeline.backend)
             self._chat = chat_renderer(checkpoint.template, checkpoint.chat_format, self.control, checkpoint, spec)
         elif checkpoint.template:
             self._chat = str(checkpoint.chat)
+
+    @property
+    def replies(self) -> ReplyReader:
+        """What parses the model's replies. Raise `TemplateError` if it has no chat template that renders."""
+        if self._replies is None:
+            raise TemplateError(str(self._chat))
+        return self._replies
 
     def plan(self, record: Single, *, training: bool = True) -> Plan:
         """Plan one example for a record. Raise `RecordError` if this model cannot take it."""

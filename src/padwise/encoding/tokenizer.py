@@ -4,6 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
+from functools import cached_property
 from types import FrameType
 from typing import Any, Literal
 
@@ -17,6 +18,9 @@ from padwise.encoding.example import Example
 from padwise.encoding.images.opening import ImageOpener
 from padwise.encoding.mapping import row_repeater, schema_of_caller
 from padwise.encoding.record_encoder import Plan, RecordEncoder, count_skipped_turns
+from padwise.encoding.replies.stream import ReplyStream
+from padwise.encoding.rollouts.bridge import Bridges
+from padwise.encoding.rollouts.rollout import Limit, Rollout
 from padwise.encoding.tokenizing.tokens import Tokens
 from padwise.errors import PadwiseError, PadwiseWarning, RecordError, TemplateError, require_one_of
 from padwise.messages.images import listed_images, with_images
@@ -164,6 +168,52 @@ class SafeTokenizer:
         """
         return self._encode(self._only_plan(self._record(row)))
 
+    def parse_reply(self, reply: Any, tools: Sequence[Any] | None = None, prompt: Any = None) -> dict[str, Any]:
+        """Turn a sampled reply into an assistant's message, by the syntax of the chat template.
+
+        The message has a `content`, and `reasoning_content` and `tool_calls` if the reply has any. A call that is cut
+        off or malformed is no call: its text stays in the content.
+
+        Args:
+            reply: Its ids, or its text with the special tokens. Among ids, a marker counts only as its own token.
+            tools: Those on offer, whose schemas give the arguments their types. With an empty list, calls stay text.
+            prompt: The ids or the text that the reply goes on from, which may have opened the reasoning. Without it,
+                the reply's own markers decide that, or else the template's usual prompt.
+        """
+        stream = self.stream_reply(tools, prompt)
+        stream.feed(reply)
+        stream.finish()
+        return stream.message
+
+    def stream_reply(self, tools: Sequence[Any] | None = None, prompt: Any = None) -> ReplyStream:
+        """Start to parse a reply as it comes. However it is cut into chunks, the message is `parse_reply`'s.
+
+        Args:
+            tools: As for `parse_reply`.
+            prompt: As for `parse_reply`. Without it, a template that has reasoning gives nothing before the end.
+        """
+        offered = None if tools is None else Normaliser().tools(tools) or []
+        return self._encoder.replies.stream(offered, prompt)
+
+    @property
+    def response_template(self) -> dict[str, Any] | None:
+        """The template's reply syntax as a `response_template` for transformers, or None if that cannot express it."""
+        return self._encoder.replies.written_response_template()
+
+    def rollout(
+        self, messages: Sequence[Any], tools: Sequence[Any] | None = None, **template_variables: Any
+    ) -> Rollout:
+        """Start a chat that grows by sampled replies, whose ids are never tokenized again.
+
+        Args:
+            messages: The chat so far, as for `encode_chat`. None of it is trained.
+            tools: The tools that the assistant may call, each a JSON schema or a Python function.
+            **template_variables: Passed to the template, such as `enable_thinking=False`.
+        """
+        chat = self._as_chat(messages, tools, None, template_variables, True)
+        limit = Limit(self.max_length, cuts=self.overflow == "truncate")
+        return Rollout(self._bridges, chat, limit, allow_dropped=self._allow_dropped)
+
     def decode(self, ids: Any, *, skip_special_tokens: bool = False) -> str:
         """Return the text of `ids`. It skips -100, so that decoding labels shows what is trained.
 
@@ -209,6 +259,14 @@ class SafeTokenizer:
         # `label` is already a column, whose class names a new one would lose.
         own = [key for key in keys if key != "label" or key not in columns]
         return kept | {key: [example.get(key) for example in encoded] for key in own}
+
+    @cached_property
+    def _bridges(self) -> Bridges:
+        return Bridges(self._encoder)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # So that a data set's fingerprint does not depend on past use.
+        return {name: value for name, value in vars(self).items() if name != "_bridges"}
 
     def _as_columns(self, examples: Sequence[Example], given: Mapping[str, Any]) -> list[dict[str, Any]]:
         """Return each example's columns, as `map` needs them."""

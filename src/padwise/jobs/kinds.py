@@ -47,6 +47,7 @@ GENERATE = JobKind(
     "generate",
     {
         "text": "string",
+        "message": "json",
         "token_ids": ["int64"],
         "finish_reason": "string",
         "logprobs": ["float64"],

@@ -48,6 +48,10 @@ def texts_of(message: Message) -> list[str]:
     return [message.get(REASONING, ""), said, *(f"{call['name']} {call['arguments']}" for call in calls)]
 
 
+def call_ids_in(messages: Sequence[Message]) -> frozenset[str]:
+    return frozenset(str(call["id"]) for message in messages for call in message.get("tool_calls", ()) if "id" in call)
+
+
 def is_text_part(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
 

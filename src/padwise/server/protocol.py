@@ -25,12 +25,15 @@ _ASKS_FOR_NOTHING: dict[str, list[Any]] = {
     "tools": [[]],
     "functions": [[]],
     "tool_choice": ["none", "auto"],
+    "function_call": ["none", "auto"],
     "parallel_tool_calls": [True, False],
+    "verbosity": ["medium"],
     "response_format": [{"type": "text"}],
     "modalities": [["text"]],
     "service_tier": ["auto", "default"],
     "include_obfuscation": [False],
     "annotations": [[]],
+    "refusal": [""],
     # vLLM's
     "min_tokens": [0],
     "use_beam_search": [False],
@@ -138,9 +141,9 @@ class Body(_Strict):
 
     @classmethod
     def _is_idle(cls, key: str, value: Any) -> bool:
-        """Also accept what is done anyway: a text gets the tokenizer's frame, and a chat its generation prompt."""
+        """Also accept what is done anyway: a text gets the tokenizer's frame and no prompt, and a chat no frame."""
         is_chat = "messages" in cls.model_fields
-        done_anyway = {"add_special_tokens": not is_chat, "add_generation_prompt": is_chat}
+        done_anyway = {"add_special_tokens": not is_chat, "add_generation_prompt": False}
         return value is done_anyway.get(key) or super()._is_idle(key, value)
 
 
@@ -166,6 +169,16 @@ class Message(_Strict):
     function_call: dict[str, Any] | None = None
 
 
+class ChatSettings(Body):
+    """What decides, beside its messages, how a chat is rendered."""
+
+    tools: Many[dict[str, Any]] | None = None
+    chat_template_kwargs: Keyed[bool] | None = Field(None, description="Switches such as enable_thinking.")
+    reasoning_effort: str | None = Field(None, pattern=r"^[a-z]{1,16}$", description="If the template reads it.")
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = Field(None, description="Go on with the assistant's last message.")
+
+
 class StreamOptions(_Strict):
     include_usage: bool = False
 
@@ -187,12 +200,13 @@ class GenerationBody(Body):
     return_token_ids: bool = False
 
 
-class ChatBody(GenerationBody):
+class ChatBody(GenerationBody, ChatSettings):
     messages: Many[Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**32)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
-    chat_template_kwargs: Keyed[bool] | None = Field(None, description="Switches such as enable_thinking.")
+    tool_choice: Any = Field("auto", description="'auto' or 'none'.")
+    parallel_tool_calls: bool = Field(True, description="If false, only a reply's first call is returned.")
 
 
 class CompletionBody(GenerationBody):
@@ -217,12 +231,9 @@ class RerankBody(Body):
     truncate: bool = True
 
 
-class TokenizeBody(Body):
+class TokenizeBody(ChatSettings):
     prompt: str | None = None
     messages: Annotated[Many[Message], Field(min_length=1)] | None = None
-    tools: Many[dict[str, Any]] | None = None
-    add_generation_prompt: bool = True
-    chat_template_kwargs: Keyed[bool] | None = None
     add_special_tokens: bool | None = Field(None, description="For a prompt: whether it gets BOS and the like.")
     return_token_strs: bool = Field(True, description="They are always returned.")
 

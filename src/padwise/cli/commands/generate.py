@@ -52,7 +52,11 @@ def generate(
 
     def start(checkpoint: "Checkpoint") -> Any:
         generator = padwise.Generator(
-            checkpoint, max_batch_size, cache_gb=cache_gb, **options.keywords(shared, *options.ENGINE)
+            checkpoint,
+            max_batch_size,
+            cache_gb=cache_gb,
+            keep_prefixes=False,
+            **options.keywords(shared, *options.ENGINE),
         )
         from padwise.jobs.generating import generate_rows
 

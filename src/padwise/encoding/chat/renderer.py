@@ -12,6 +12,7 @@ from padwise.checkpoint.spec import TokenSpec
 from padwise.checkpoint.stops import configured_stop_ids
 from padwise.encoding.annotated_text import AnnotatedText
 from padwise.encoding.chat.calls import has_garbled_call
+from padwise.encoding.chat.continuing import ContinuedChat, cut_at_mark
 from padwise.encoding.chat.escaper import ControlTokenEscaper, is_switch, trusted_markers
 from padwise.encoding.chat.losses import EARLIER_REASONING, Dropped, PieceKind
 from padwise.encoding.chat.rendering import Rendering, TracedChat
@@ -45,6 +46,8 @@ class ChatRenderer:
 
         A turn may then get no text if `is_too_long` holds for what stands before it.
         """
+        if isinstance(chat, ContinuedChat):
+            return list(map(cut_at_mark, self.render(chat.marked())))
         return (self._switched(chat.variables) if chat.variables else self)._render(chat, may_split, is_too_long)
 
     def _switched(self, variables: Mapping[str, Any]) -> "ChatRenderer":

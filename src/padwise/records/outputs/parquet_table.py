@@ -15,6 +15,7 @@ from padwise.records.source import in_lists
 
 _ROWS_AT_A_TIME = 128
 _GROUP_BYTES = 2**25
+_JSON = "json"  # the type of a column whose objects differ in their keys
 
 
 def write_parquet(file: IO[bytes], table: OutputTable) -> None:
@@ -23,9 +24,10 @@ def write_parquet(file: IO[bytes], table: OutputTable) -> None:
     for name in mixed:
         message = f"The values of {name!r} have no one Parquet type, so each is written as JSON text."
         warnings.warn(message, PadwiseWarning, stacklevel=1)
-    schema = pyarrow.schema(types | dict.fromkeys(mixed, _json_type()))
+    as_text = [*mixed, *(name for name in types if table.types[name] == _JSON)]
+    schema = pyarrow.schema(types | dict.fromkeys(as_text, _json_type()))
     with pyarrow.parquet.ParquetWriter(file, schema) as writer:
-        for group in in_lists(_batches(table, schema, mixed), lambda batch: int(batch.nbytes), _GROUP_BYTES):
+        for group in in_lists(_batches(table, schema, as_text), lambda batch: int(batch.nbytes), _GROUP_BYTES):
             writer.write_table(pyarrow.Table.from_batches(group))
 
 
@@ -44,7 +46,7 @@ def _arrow_type(kind: Any) -> Any:
     if isinstance(kind, dict):
         return pyarrow.struct({name: _arrow_type(each) for name, each in kind.items()})
     if isinstance(kind, str):
-        return pyarrow.type_for_alias(kind)
+        return _json_type() if kind == _JSON else pyarrow.type_for_alias(kind)
     return (pyarrow.list_ if isinstance(kind, list) else pyarrow.map_)(*map(_arrow_type, kind))
 
 

@@ -61,6 +61,8 @@ class Generator:
         max_step_tokens: The most tokens in one step. Lower it for more even latency.
         cache_gb: The most memory for the KV cache. By default 4 on a CPU, and 70% of a GPU's free memory.
         cache_tokens: The most tokens in the KV cache. By default a full context for each sequence.
+        keep_prefixes: Keep each ended sequence for its next turn, until the cache is full. Otherwise only the last
+            few are kept, which spares memory where prompts do not come back.
         tuned: On a CPU in float32, use padwise's own kernels, which give a sequence the same bits in any batch.
             Their first use compiles them, in about half a minute.
         use_template: Whether a prompt and its answer become a chat, if the model has a template. Otherwise they are
@@ -75,6 +77,7 @@ class Generator:
         max_step_tokens: int = 512,
         cache_gb: float | None = None,
         cache_tokens: int | None = None,
+        keep_prefixes: bool = True,
         tuned: bool = True,
         use_template: bool = True,
         **options: Unpack[EngineOptions],
@@ -85,7 +88,7 @@ class Generator:
         if cache_gb is not None and not 0 < cache_gb < float("inf"):
             raise PadwiseError(f"cache_gb must be above 0, not {cache_gb}.")
         self.max_batch_size, self._max_step_tokens = max_batch_size, max_step_tokens
-        self._cache_gb, self._cache_tokens = cache_gb, cache_tokens
+        self._cache_gb, self._cache_tokens, self._keep_prefixes = cache_gb, cache_tokens, keep_prefixes
         self._options, self._tuned, self._use_template = options, tuned, use_template
 
         self._batch: list[int] = []
@@ -133,7 +136,7 @@ class Generator:
         else:
             size = self.max_batch_size
             paged.allocate(size, self._cache_tokens or size * self._context, self._cache_gb)
-            self._engine = PagedEngine(paged, size, self._max_step_tokens)
+            self._engine = PagedEngine(paged, size, self._max_step_tokens, keeps_prefixes=self._keep_prefixes)
             self.is_batch_invariant = paged.is_batch_invariant
         self._restart_requests()
 
@@ -254,13 +257,14 @@ class Generator:
         try:
             own = {name: prompt.get(name) for name in SAMPLING_PARAM_NAMES} if isinstance(prompt, Mapping) else {}
             chosen = self._sampling({**settings, **{name: value for name, value in own.items() if value is not None}})
-            ids = self.vocabulary.encode(prompt)
+            encoded = self.vocabulary.encode(prompt)
+            ids = encoded.ids
             if chosen.prompt_logprobs is not None and self.spec.architecture.kind != "decoder":
                 raise RecordError("an encoder-decoder does not predict its prompt. Leave prompt_logprobs out")
             if chosen.prompt_logprobs is not None and self._looks_ahead and self._looks_ahead():
                 raise RecordError(LOOKS_AHEAD)
             room, text = self._room(len(ids), chosen.max_new_tokens), self.vocabulary.text_after(ids, chosen.stop)
-            state = RequestState(number, ids, client, chosen, room, text)
+            state = RequestState(number, ids, client, chosen, room, text, self.vocabulary.reply_to(encoded, chosen))
             if rules := self._decoding.processor_settings:
                 start = self._decoder_start
                 state.processors = LogitsProcessors(rules, chosen, ids, state.most_tokens, start, self._logits_device)

@@ -1,5 +1,6 @@
 """Continuous batching: a step is one flat row of every running sequence's next tokens, with no pad."""
 
+import math
 from collections.abc import Callable
 
 from transformers import PreTrainedModel
@@ -12,17 +13,19 @@ from padwise.runtime.paged.sequence import Chunk, Sequence
 
 # On a CPU, a step of so many tokens takes little longer than a step of one. On a GPU, any step does.
 _CHEAP_TOKENS = 8
+_SHARED_TOKENS = 4096  # of ended sequences, enough to keep a system prompt that many share
 
 
 class PagedEngine:
-    def __init__(self, model: PagedModel, max_sequences: int, max_tokens: int) -> None:
+    def __init__(self, model: PagedModel, max_sequences: int, max_tokens: int, *, keeps_prefixes: bool) -> None:
+        self._idle_tokens = math.inf if keeps_prefixes else _SHARED_TOKENS
         self.model, self.capacity = model, model.cache.capacity
         self._max_sequences, self._max_tokens = max_sequences, max_tokens
         self._start_empty()
 
     def _start_empty(self) -> None:
         model, max_sequences, max_tokens = self.model, self._max_sequences, self._max_tokens
-        blocks = BlockManager(model.cache.num_blocks, model.cache.block_size)
+        blocks = BlockManager(model.cache.num_blocks, model.cache.block_size, self._idle_tokens)
         least_share = _CHEAP_TOKENS if model.device.type == "cpu" else None
         self.scheduler = Scheduler(blocks, max_sequences, max_tokens, model.piece(max_tokens), least_share)
         # The sequences of a failed step, each with where its chunk ended. They run that far alone, one after another.

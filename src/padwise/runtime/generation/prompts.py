@@ -1,9 +1,10 @@
 """Prompts as a model's ids, and its ids as text."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,8 +12,10 @@ from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.detokenizer import TextStream
 from padwise.encoding.record_encoder import RecordEncoder
+from padwise.encoding.replies.stream import ReplyStream
 from padwise.encoding.tokenizing.tokens import MANY_TOKENS
-from padwise.errors import RecordError
+from padwise.errors import ModelError, RecordError, TemplateError
+from padwise.messages.message import call_ids_in
 from padwise.options import AllowControl
 from padwise.records.columns import Fields
 from padwise.records.record import (
@@ -24,12 +27,31 @@ from padwise.records.record import (
     Record,
     Text,
     Tokenized,
+    as_chat,
     sequences_of,
     size_of,
 )
 from padwise.records.shapes import to_record
+from padwise.runtime.generation.request import SamplingParams
 
 _HEADER_TOKENS = 32  # more than any template puts before a reply
+
+
+class ChatFacts(NamedTuple):
+    """What the answer's parser needs to know of a chat."""
+
+    tools: Sequence[Any] | None
+    call_ids: frozenset[str]
+
+    @classmethod
+    def of(cls, chat: Chat) -> "ChatFacts":
+        return cls(chat.tools, call_ids_in(chat.messages))
+
+
+@dataclass(frozen=True)
+class EncodedPrompt:
+    ids: list[int]
+    chat: ChatFacts | None
 
 
 class PromptCodec:
@@ -72,9 +94,31 @@ class PromptCodec:
         ending = self._encoder.pipeline.backend.decode(prompt[-_HEADER_TOKENS:], skip_special_tokens=False)
         return "".join(ending.split()).endswith(self._headers)
 
-    def encode(self, prompt: Any) -> list[int]:
-        """Return a prompt's ids. Raises `RecordError` if it cannot be run."""
+    def reply_to(self, prompt: EncodedPrompt, settings: SamplingParams) -> ReplyStream | None:
+        """Start to parse the answer to a chat. An answer that cannot be parsed still has its text."""
+        if prompt.chat is None or self._encoder is None:
+            return None
+        tools, taken = prompt.chat
+        with suppress(TemplateError, ModelError):
+            return self._encoder.replies.stream(
+                tools,
+                prompt.ids,
+                taken_ids=taken,
+                stops=settings.stop,
+                stop_ids=settings.stop_ids,
+                keeps_all_tokens=False,
+            )
+        return None
+
+    def encode(self, prompt: Any) -> EncodedPrompt:
+        """Raises `RecordError` if the prompt cannot be run."""
+        if isinstance(prompt, EncodedPrompt):
+            return prompt
         record = _unanswered(as_record(prompt))
+        chat = as_chat(record) if isinstance(record, Exchange) and self.answers_are_chats else record
+        return EncodedPrompt(self._ids_of(record), ChatFacts.of(chat) if isinstance(chat, Chat) else None)
+
+    def _ids_of(self, record: Text | Exchange | Chat | Tokenized) -> list[int]:
         if isinstance(record, Tokenized):
             ids = record.input_ids
         elif self._encoder is None:

@@ -87,6 +87,7 @@ class Completion:
         top_logprobs: If asked for, the likeliest ids at each step, with their log-probabilities.
         prompt_logprobs: If asked for, the log-probability of each of the prompt's tokens. The first has None.
         prompt_top_logprobs: If asked for, the likeliest ids in the place of each of those.
+        message: For a chat, the answer as `SafeTokenizer.parse_reply` reads it: with its reasoning and its tool calls.
     """
 
     text: str
@@ -98,6 +99,7 @@ class Completion:
     top_logprobs: list[dict[int, float]] | None = None
     prompt_logprobs: list[float | None] | None = None
     prompt_top_logprobs: list[dict[int, float] | None] | None = None
+    message: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,7 @@ class Update:
         top_logprobs: If asked for, the likeliest ids, with their log-probabilities.
         prompt_logprobs: In a request's first update, as in its completion.
         prompt_top_logprobs: In a request's first update, as in its completion.
+        delta: For a chat, what its message has gained, as `ReplyStream` gives it.
     """
 
     request: int
@@ -123,6 +126,7 @@ class Update:
     top_logprobs: dict[int, float] | None = None
     prompt_logprobs: list[float | None] | None = None
     prompt_top_logprobs: list[dict[int, float] | None] | None = None
+    delta: dict[str, Any] | None = None
 
 
 class Load(NamedTuple):

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from padwise.encoding.detokenizer import TextStream
+from padwise.encoding.replies.stream import ReplyStream, joined
 from padwise.runtime.generation.logits_processors import LogitsProcessors
 from padwise.runtime.generation.request import Completion, FinishReason, SamplingParams, Update
 from padwise.runtime.generation.sampling import Draw
@@ -19,12 +20,19 @@ from padwise.runtime.paged.sequence import Sequence
 
 class RequestState:
     def __init__(
-        self, request: int, prompt: list[int], client: Hashable, settings: SamplingParams, room: int, stream: TextStream
+        self,
+        request: int,
+        prompt: list[int],
+        client: Hashable,
+        settings: SamplingParams,
+        room: int,
+        stream: TextStream,
+        reply: ReplyStream | None,
     ) -> None:
         self.request, self.settings = request, settings
         self.sequence = Sequence(list(prompt), client, scores_prompt=settings.prompt_logprobs is not None)
         self.most_tokens = room if settings.max_new_tokens is None else min(settings.max_new_tokens, room)
-        self._prompt, self._stream = prompt, stream
+        self._prompt, self._stream, self._reply = prompt, stream, reply
         # The prompt is part of the seed, or every row of a seeded run would make the same draws.
         seed = None if settings.seed is None else [zlib.crc32(np.array(prompt, "<i8").tobytes()), settings.seed]
         self._random = np.random.default_rng(seed)
@@ -62,18 +70,19 @@ class RequestState:
         is_stop, is_full = token in settings.stop_ids, generated == self.most_tokens
         text = self._stream.push(None if is_stop else token, is_last=is_stop or is_full)
         tokens.append(token)
-        update = Update(self.request, text, [token], **self._of_prompt() if generated == 1 else {})
+        delta = self._reply.feed(token) if self._reply else None
+        update = Update(self.request, text, [token], delta=delta, **self._of_prompt() if generated == 1 else {})
         if logprob and settings.logprobs is not None:
             self._logprobs.append(Logprob(logprob.own, dict(islice(logprob.top.items(), settings.logprobs))))
             update = replace(update, logprob=logprob.own, top_logprobs=self._logprobs[-1].top)
         was_forced = is_full and self.processors is not None and self.processors.forces_end
         if (is_stop and not was_forced) or self._stream.has_stopped:
-            return replace(update, completion=self._completion("stop"))
-        return replace(update, completion=self._completion("length")) if is_full else update
+            return self._ended(update, "stop")
+        return self._ended(update, "length") if is_full else update
 
     def finish(self, reason: FinishReason, error: str | None = None) -> Update:
         text, is_first = self._stream.push(None, is_last=True), len(self.sequence.tokens) == len(self._prompt)
-        return Update(self.request, text, [], self._completion(reason, error), **self._of_prompt() if is_first else {})
+        return self._ended(Update(self.request, text, [], **self._of_prompt() if is_first else {}), reason, error)
 
     def _of_prompt(self) -> dict[str, Any]:
         if self.settings.prompt_logprobs is None or self.sequence.unscored:
@@ -81,8 +90,14 @@ class RequestState:
         top = [None, *(each.top for each in self._prompt_logprobs)] if self.settings.prompt_logprobs else None
         return {"prompt_logprobs": [None, *(each.own for each in self._prompt_logprobs)], "prompt_top_logprobs": top}
 
-    def _completion(self, reason: FinishReason, error: str | None = None) -> Completion:
+    def _ended(self, update: Update, reason: FinishReason, error: str | None = None) -> Update:
+        """Give the last update its completion, and the rest of the message."""
+        delta, message = update.delta, None
+        if self._reply:
+            delta = joined(delta or {}, self._reply.finish(has_stopped=reason == "stop"))
+            message = self._reply.message
         logprobs = None if self.settings.logprobs is None else [each.own for each in self._logprobs]
         top = [each.top for each in self._logprobs] if self.settings.logprobs else None
         text, ids = self._stream.text, self.generated
-        return Completion(text, ids, reason, self._prompt, error, logprobs, top, **self._of_prompt())
+        completion = Completion(text, ids, reason, self._prompt, error, logprobs, top, **self._of_prompt())
+        return replace(update, completion=replace(completion, message=message), delta=delta)

@@ -1,16 +1,20 @@
 """Which blocks of the KV cache are in use, and which hold a prefix that another sequence can start from."""
 
 import hashlib
+import math
 from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 
 
 class BlockManager:
-    """A block that is given back keeps its prefix until no other block is free. The longest unused goes first."""
+    """A block that is given back keeps its prefix until no other block is free. The longest unused goes first.
 
-    def __init__(self, blocks: int, block_size: int) -> None:
-        self.num_blocks, self.block_size = blocks, block_size
+    Beyond `idle_tokens` of such blocks, one of them is also taken in place of memory that was never written.
+    """
+
+    def __init__(self, blocks: int, block_size: int, idle_tokens: float = math.inf) -> None:
+        self.num_blocks, self.block_size, self.idle_tokens = blocks, block_size, idle_tokens
         self._users: Counter[int] = Counter()
         self._blank: list[int] = []  # given back, with nothing worth keeping
         self._idle: OrderedDict[int, None] = OrderedDict()  # given back, with a prefix; the oldest first
@@ -26,7 +30,7 @@ class BlockManager:
         touched = len(self._users) + len(self._blank) + len(self._idle)
         if self._blank:
             block = self._blank.pop()
-        elif touched < self.num_blocks:
+        elif touched < self.num_blocks and len(self._idle) * self.block_size <= self.idle_tokens:
             block = touched
         else:
             self._forget(block := next(iter(self._idle)))

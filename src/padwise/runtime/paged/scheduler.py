@@ -90,7 +90,8 @@ class Scheduler:
         """Forget the cache, after a step that was not finished."""
         while self.running:
             self._put_back(self.running[-1])
-        self.block_manager = BlockManager(self.block_manager.num_blocks, self.block_manager.block_size)
+        old = self.block_manager
+        self.block_manager = BlockManager(old.num_blocks, old.block_size, old.idle_tokens)
 
     def _needs(self, client: _Client) -> int:
         sequences = (*client.running, *islice(client.waiting, self._max_sequences))

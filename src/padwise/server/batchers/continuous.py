@@ -9,8 +9,8 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from padwise.records.record import Tokenized
 from padwise.runtime.generation.generator import Generator
+from padwise.runtime.generation.prompts import ChatFacts, EncodedPrompt
 from padwise.runtime.generation.request import Completion, Update
 from padwise.server.api_error import ApiError, cause_of
 from padwise.server.metrics import Metrics
@@ -26,6 +26,7 @@ class _Request:
     mail: asyncio.Queue[Update]
     unsent: deque[tuple[int, Ids, Mapping[str, Any]]]  # each choice's index, prompt and settings
     arrived: float | None  # None once it has a token
+    chat: ChatFacts | None
     sent: set[int] = field(default_factory=set)  # the generator's numbers for its unfinished choices
 
 
@@ -42,9 +43,13 @@ class ContinuousBatcher:
         )
         metrics.cache_use.set_function(lambda: generator.load.cache_use)
 
-    def submit(self, choices: Sequence[tuple[Ids, Mapping[str, Any]]], state: Any) -> AsyncIterator[Update]:
+    def submit(
+        self, choices: Sequence[tuple[Ids, Mapping[str, Any]]], state: Any, chat: ChatFacts | None = None
+    ) -> AsyncIterator[Update]:
         """Start the choices, which end with the HTTP request. Each update's `request` is an index into them."""
-        request = _Request(asyncio.Queue(), deque((n, *choice) for n, choice in enumerate(choices)), state.arrived)
+        request = _Request(
+            asyncio.Queue(), deque((n, *choice) for n, choice in enumerate(choices)), state.arrived, chat
+        )
         state.cleanup.callback(self._cancel, request)
         self._with_unsent.append(request)
         if self._stepping is None or self._stepping.done():
@@ -55,7 +60,7 @@ class ContinuousBatcher:
         tokens = 0
         while request.unsent and len(request.sent) < self._generator.max_batch_size and tokens < _TOKENS_AT_A_TIME:
             choice, ids, settings = request.unsent.popleft()
-            number = self._generator.add(Tokenized(ids.tolist()), client=request, **settings)
+            number = self._generator.add(EncodedPrompt(ids.tolist(), request.chat), client=request, **settings)
             self._waiters[number] = request, choice
             request.sent.add(number)
             tokens += len(ids)

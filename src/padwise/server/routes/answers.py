@@ -37,6 +37,7 @@ class Answer:
                     done.finish_reason,
                     self._asked.choices[update.request][0],
                     Logprobs(done.prompt_logprobs, done.prompt_top_logprobs),
+                    message=done.message,
                 )
                 choices[update.request], _ = await self._write(part)
         rest: dict[str, Any] = {"usage": self._usage()}
@@ -50,7 +51,8 @@ class Answer:
         try:
             async for update in updates:
                 is_first = update.request not in offsets
-                if not (update.text or update.completion or is_first or self._style.logprobs is not None):
+                news = update.delta if self._style.is_chat else update.text
+                if not (news or update.completion or is_first or self._style.logprobs is not None):
                     self._tokens += len(update.token_ids)
                     continue
                 has_score = self._style.logprobs is not None and bool(update.token_ids)
@@ -64,6 +66,7 @@ class Answer:
                     Logprobs(update.prompt_logprobs, update.prompt_top_logprobs),
                     offsets.get(update.request, 0),
                     is_delta=True,
+                    message=update.delta,
                 )
                 choice, offsets[update.request] = await self._write(part)
                 yield event(self._object([choice], no_usage))

@@ -27,7 +27,8 @@ async def _answer(asked: GenerationRequest, request: Request) -> Response:
     service = service_of(request)
     assert service.continuous is not None
     service.metrics.count_inputs(asked.tally)
-    updates = service.continuous.submit([(prompt.ids, settings) for prompt, settings in asked.choices], request.state)
+    choices = [(prompt.ids, settings) for prompt, settings in asked.choices]
+    updates = service.continuous.submit(choices, request.state, asked.chat)
     answer = Answer(asked, service.model.name, service.lanes)
     if not asked.streams:
         return json_response(await answer.whole(updates))

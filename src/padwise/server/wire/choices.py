@@ -1,9 +1,11 @@
 """Write one choice of OpenAI's two completion routes, whole or as a part of a stream."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from padwise.messages.message import REASONING
 from padwise.server.api_error import json_bytes
 from padwise.server.wire.encoding import Ids
 from padwise.server.wire.served_model import ServedModel
@@ -24,6 +26,7 @@ class Style(NamedTuple):
     echoes: bool
     has_ids: bool
     stop_ids: list[int]
+    has_parallel_calls: bool = True
 
     @property
     def scores_prompt(self) -> bool:
@@ -50,6 +53,7 @@ class ChoicePart:
     prompt_logprobs: Logprobs
     offset: int = 0  # of its first token in the choice's text
     is_delta: bool = False
+    message: Mapping[str, Any] | None = None  # of a chat: all of it, or a delta
 
     def size(self, style: Style) -> int:
         """Measure the work of writing it, as the bytes of a body that would take as long to read."""
@@ -75,7 +79,8 @@ def write_choice(model: ServedModel, style: Style, part: ChoicePart) -> tuple[by
     else:
         said, offset = _text_choice(model, style, part, tokens)
         choice |= said
-    choice["finish_reason"] = part.finish_reason
+    has_calls = part.finish_reason == "stop" and "tool_calls" in (part.message or {})
+    choice["finish_reason"] = "tool_calls" if has_calls else part.finish_reason
     if style.has_ids:
         choice["token_ids"] = part.token_ids
         if part.prompt and not style.is_chat:  # as in vLLM: a chat has one prompt, and each completion its own
@@ -102,9 +107,22 @@ def _chat_choice(model: ServedModel, style: Style, part: ChoicePart, tokens: Seq
     content = [
         entry(each.id, each.logprob) | {"top_logprobs": [entry(*pair) for pair in each.best.items()]} for each in tokens
     ]
-    message = ({"role": "assistant"} if part.prompt else {}) | {"content": part.text, "refusal": None}
+    message = ({"role": "assistant"} if part.prompt else {}) | _message(style, part) | {"refusal": None}
     logprobs = None if style.logprobs is None else {"content": content, "refusal": None}
     return {"delta" if part.is_delta else "message": message, "logprobs": logprobs}
+
+
+def _message(style: Style, part: ChoicePart) -> dict[str, Any]:
+    parsed = part.message or {}
+    calls = parsed.get("tool_calls", [])[: None if style.has_parallel_calls else 1]
+    message = {"content": parsed.get("content") or (None if calls else "")}
+    if REASONING in parsed:  # Clients know it by one of two names.
+        message |= dict.fromkeys((REASONING, "reasoning"), parsed[REASONING])
+    written = []
+    for index, call in enumerate(calls):
+        function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
+        written.append(({"index": index} if part.is_delta else {}) | call | {"function": function})
+    return message | ({"tool_calls": written} if written else {})
 
 
 def _text_choice(

@@ -1,12 +1,14 @@
 """Read a body of `/v1/chat/completions` or `/v1/completions`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from padwise.errors import PadwiseError
 from padwise.records.record import Single, Text
+from padwise.runtime.generation.prompts import ChatFacts
 from padwise.runtime.generation.request import asks_for_draws
 from padwise.server.api_error import ApiError
 from padwise.server.protocol import MOST_CHOICES, ChatBody, CompletionBody, GenerationBody
@@ -29,6 +31,7 @@ class GenerationRequest:
     streams: bool
     streams_usage: bool
     tally: InputTally
+    chat: ChatFacts | None = None
 
 
 def read_chat(model: ServedModel, raw: bytes) -> GenerationRequest:
@@ -37,10 +40,34 @@ def read_chat(model: ServedModel, raw: bytes) -> GenerationRequest:
         raise ApiError("top_logprobs needs logprobs. Set that to true.", param="top_logprobs")
     if len({body.max_tokens, body.max_completion_tokens} - {None}) > 1:
         raise ApiError("max_tokens and max_completion_tokens differ. Give one.", param="max_tokens")
-    chat = as_chat(model, body.messages, body.chat_template_kwargs, add_generation_prompt=True)
+    if body.tool_choice not in ("auto", "none"):
+        message = "padwise cannot force a call. Set tool_choice to 'auto' or 'none'."
+        raise ApiError(message, param="tool_choice", code="unsupported_parameter")
+    chat = as_chat(model, body.messages, body, continues=_continues(body))
+    if body.tool_choice == "none" and "tools" not in model.template_words:
+        chat = replace(chat, tools=None)
+    # With no tool on offer, whatever looks like a call stays text.
+    facts = ChatFacts.of(chat)._replace(tools=chat.tools if chat.tools and body.tool_choice == "auto" else [])
     logprobs = body.top_logprobs if body.logprobs else None
-    style = Style(True, logprobs, False, body.return_token_ids, _stop_ids(model, body))
-    return _generation(model, body, [chat], body.max_completion_tokens or body.max_tokens, style)
+    style = Style(True, logprobs, False, body.return_token_ids, _stop_ids(model, body), body.parallel_tool_calls)
+    request = _generation(model, body, [chat], body.max_completion_tokens or body.max_tokens, style)
+    try:
+        model.encoder.replies.require_readable(facts.tools)
+    except PadwiseError as error:
+        raise ApiError(f"The reply could not be parsed: {str(error).rstrip('.')}.", param="messages") from error
+    return replace(request, chat=facts)
+
+
+def _continues(body: ChatBody) -> bool:
+    """Tell whether the model is to go on with the last message. By default it does with an assistant's text."""
+    last, continues = body.messages[-1], body.continue_final_message
+    if continues is None:
+        has_calls = last.tool_calls or last.function_call
+        continues = last.role == "assistant" and not has_calls and not body.add_generation_prompt
+    if not continues and body.add_generation_prompt is False:
+        message = "A chat needs a generation prompt, unless its last message is continued. Leave this out."
+        raise ApiError(message, param="add_generation_prompt", code="unsupported_parameter")
+    return continues
 
 
 def read_completion(model: ServedModel, raw: bytes) -> GenerationRequest:

@@ -1,6 +1,7 @@
 """All that reading a body and writing an answer need to know of the model."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -8,6 +9,7 @@ from tokenizers import Tokenizer
 
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.encoding.spelling import token_bytes
+from padwise.errors import TemplateError
 from padwise.runtime.generation.request import SamplingParams
 from padwise.server.api_error import ApiError
 
@@ -44,6 +46,12 @@ class ServedModel:
     @property
     def is_decoder(self) -> bool:
         return self.encoder.spec.architecture.kind == "decoder"
+
+    @property
+    def has_reasoning(self) -> bool:
+        with suppress(TemplateError):
+            return self.encoder.replies.syntax.reasoning is not None
+        return False
 
     def spell(self, token_id: int) -> bytes:
         if token_id not in self._spellings:

@@ -29,19 +29,14 @@ def detokenize(model: ServedModel, raw: bytes) -> bytes:
 def _chat_ids(model: ServedModel, body: TokenizeBody) -> list[int]:
     if body.add_special_tokens:
         raise ApiError("A chat's special tokens come from its template. Leave this out.", param="add_special_tokens")
-    chat = as_chat(
-        model,
-        body.messages or (),
-        body.chat_template_kwargs,
-        add_generation_prompt=body.add_generation_prompt,
-        tools=body.tools or None,
-    )
+    chat = as_chat(model, body.messages or (), body, continues=bool(body.continue_final_message))
     return _ids(model, chat, "messages", is_framed=True)
 
 
 def _prompt_ids(model: ServedModel, body: TokenizeBody) -> list[int]:
-    if body.tools or body.chat_template_kwargs:
-        raise ApiError("tools and chat_template_kwargs are for a chat. Give messages.", param="prompt")
+    for name in ("tools", "chat_template_kwargs", "reasoning_effort", "continue_final_message"):
+        if getattr(body, name):
+            raise ApiError(f"{name} is for a chat. Give messages.", param="prompt")
     text, is_framed = body.prompt or "", body.add_special_tokens is not False
     if not is_framed and text in model.role_ids:
         # /tokenizer_info gives only such a token's text, and this is how lm-evaluation-harness asks for its id.

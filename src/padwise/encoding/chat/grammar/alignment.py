@@ -58,6 +58,7 @@ class Question:
     may_be_cut: bool
     may_lack_start: bool
     starts_midway: bool = False  # it starts as no sequence does, and so a cut is likelier than an edit
+    origins: tuple[State, ...] = ()  # where it may start, if it is the rest of a sequence and not a whole one
 
 
 def align(grammar: Grammar, question: Question) -> list[AlignmentStep]:
@@ -70,7 +71,10 @@ def align(grammar: Grammar, question: Question) -> list[AlignmentStep]:
         if (index, state) not in came_from:
             heappush(queue, (cost, -index, next(order), state, origin, step))
 
-    push(0, 0, START, None, None)
+    for origin_state in question.origins:
+        push(0, 0, origin_state, None, AlignmentStep(Move.CUT_START, 0, origin_state))
+    if not question.origins:
+        push(0, 0, START, None, None)
     lost_start = _EDIT // 2 if question.starts_midway else _LOST_START
     for slot in grammar.edges if question.may_lack_start else ():
         push(lost_start, 0, slot, None, AlignmentStep(Move.CUT_START, 0, slot))

@@ -120,6 +120,7 @@ def _tool_chats() -> Iterator[tuple[list[Any], bool]]:
     # Some templates write an empty text before a call, and nothing where there is no text at all.
     for call in (calling({}, content=None), calling({}, content=None, **thought)):
         yield [ask, call, result, call, result, reply], False
+    yield [ask, calling({}), result, result, reply], False  # for a template that writes only one call in a turn
     yield [ask, calling({}), ask, reply], False
     yield [ask, calling({}), result], False
     yield [ask, calling({}), result], True
