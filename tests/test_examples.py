@@ -62,6 +62,7 @@ def test_every_example_is_tested():
         "masked_lm",
         "dpo",
         "grpo",
+        "agent",
     }
 
 
@@ -111,3 +112,13 @@ def test_pads_and_repeated_prompts_are_not_computed(name, tmp_path, monkeypatch,
     saved = savings(runpy.run_path(str(EXAMPLES / f"{name}.py"))["model"])
     assert 0 < saved.computed_tokens < 0.7 * saved.real_tokens <= 0.7 * saved.slots
     assert str(saved) in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_an_agent_is_trained_on_what_it_sampled(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["agent"])
+    runpy.run_path(str(EXAMPLES / "agent.py"))
+    steps = re.findall(r"(\d+) calls, sampler and trainer differ by (.+)", capsys.readouterr().out)
+    assert len(steps) == 3
+    assert sum(int(calls) for calls, _ in steps) > 0
+    assert max(float(gap) for _, gap in steps) < 1e-3

@@ -247,7 +247,7 @@ def test_transformers_parses_by_the_written_response_template(name):
 
     tok, message = tokenizer_for(name), as_the_template_takes(name, TWO_CALLS)
     prompt, reply = map(tok.decode, prompt_and_reply(tok, [*chat("Go"), message]))
-    template = json.loads(json.dumps(tok.response_template))
+    template = json.loads(json.dumps(tok.response_template, ensure_ascii=False).encode())
     assert functions(parse_response(reply, template, prefix=prompt, tools=TOOLS)) == functions(message)
 
 

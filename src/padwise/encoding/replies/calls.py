@@ -184,7 +184,7 @@ class CallReader:
             if self._ends_value(resume):
                 first = first or (closer.start(), resume)
                 following = patterns.next_opener.match(text, resume)
-                if not depth and (following or not self._is_closed_again(resume)):
+                if not depth and (following or not self._is_closed_again(at)):
                     return closer.start(), resume
                 if following and is_awaited(following["key"]) and not self._holds_head(start, closer.start()):
                     break

@@ -29,6 +29,7 @@ class Sample(NamedTuple):
     prompt: str
     reply: str
     tools: Sequence[Any]
+    calls: Sequence[Mapping[str, Any]]  # the functions that went into it
 
 
 def learn_syntax(
@@ -94,15 +95,16 @@ class _Learner:
     def samples(self) -> list[Sample]:
         parallel = {"tool_calls": calls_with({KEY: VALUE, COUNT_KEY: NUMBER}, {KEY: REPLY})}
         replies = [_PLAIN, _CALLING, _CALLING | _PLAIN | parallel]
-        turns = [*(self._written([each]) for each in replies), next(self._thoughtful_turns(), "")]
+        turns = [(self._written([each]), each.get("tool_calls", ())) for each in replies]
+        turns.append((next(self._thoughtful_turns(), ""), _CALLING["tool_calls"]))
         ending = re.compile(rf"(?:\s*(?:{self._end.pattern}))+|\Z")
         samples = []
-        for turn in filter(None, turns):
+        for turn, calls in ((turn, calls) for turn, calls in turns if turn):
             prompt = max(filter(turn.startswith, self._prompts), key=len, default=self._whole_header)
             end = ending.search(turn, _end_of_payload(turn))
             assert end
             reply = turn[len(prompt) : end.end()] + ("" if end[0] else "".join(self._ends[:1]))
-            samples.append(Sample(prompt, reply, TOOLS))
+            samples.append(Sample(prompt, reply, TOOLS, [call["function"] for call in calls if FUNCTION in reply]))
         return samples
 
     def _written(self, messages: Sequence[Message], switches: Mapping[str, bool] | None = None) -> str:

@@ -53,17 +53,15 @@ class Spelling:
     """
 
     def __init__(self, pieces: Pieces, marks_tokens: bool = False, odd_names: Collection[str] = ()) -> None:
-        self.pieces, self._mark = pieces, TOKEN_MARK if marks_tokens else ""
+        self.pieces, self.mark = pieces, TOKEN_MARK if marks_tokens else ""
         self._atom = re.compile(rf"({pieces.control.pattern})|[\w{_SLOTS}]+|\S")
         names = either([*map(re.escape, odd_names), USUAL_NAME])
         self._slots = {NAME: f"(?P<name>{names})", CALL_ID: r"(?P<id>[\w.:-]{1,100}?)", ANY_WORD: r"\w{1,40}"}
         # A marker that the template never shows, such as one that names a type or an id.
-        self.any_marker = (
-            f"{self._mark}?{either([pieces.control.pattern, TAG])}" if self._mark else pieces.marker.pattern
-        )
+        self.any_marker = f"{self.mark}?{either([pieces.control.pattern, TAG])}" if self.mark else pieces.marker.pattern
 
     def mark_of(self, text: str) -> str:
-        return self._mark if self.pieces.control.fullmatch(text) else ""
+        return self.mark if self.pieces.control.fullmatch(text) else ""
 
     def of(self, text: str) -> str:
         """Return the pattern for a text, without the white space at its ends."""
@@ -73,7 +71,8 @@ class Spelling:
                 are_words = all(re.match(rf"[\w{_SLOTS}]", each) for each in (last[0][-1], atom[0]))
                 source += r"\s+" if are_words and last.end() < atom.start() else r"\s*"
             spelled = (self._slots.get(each) or re.escape(each) for each in atom[0])
-            source += (self._mark if atom[1] else "") + "".join(spelled)
+            source += (self.mark if atom[1] else "") + "".join(spelled)
+            source += r"(?!\w|[.-]\w)" if atom[0].endswith(NAME) else ""
             last = atom
         return source
 
@@ -155,7 +154,7 @@ class PairPatterns:
         is_alike = len(words[0]) == len(words[1])
         other = "".join(a if a == b else ANY_WORD for a, b in zip(*words, strict=True)) if is_alike else ""
         self.names_types = pairs.before_string != pairs.before_number
-        barred = re.escape("<>" + TOKEN_MARK + pairs.before_string.strip()[:1])
+        barred = re.escape("<>" + spelling.mark + pairs.before_string.strip()[:1])
         barred += "" if pairs.before_key.strip() else re.escape("(),'\"")
         key = rf"(?P<key>[^\s{barred}][^\n{barred}]{{0,200}}?)"
         kinds = either([f"(?P<string>{of(pairs.before_string)})", of(other or pairs.before_number)])

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
@@ -90,7 +91,15 @@ class ReplyReader:
 
     @cached_property
     def _learned(self) -> tuple[ReplySyntax, list[Sample]]:
-        return learn_syntax(self.template, self.format, self.pieces, self._stops)
+        """The syntax, with samples of it. A syntax of calls counts only if it reads the samples' calls back."""
+        syntax, samples = learn_syntax(self.template, self.format, self.pieces, self._stops)
+        patterns = ReplyPatterns(syntax, Spelling(self.pieces), self._fillers)
+        for sample in samples if syntax.calls else ():
+            read = [{"name": call.name, "arguments": call.arguments} for call in _parsed(patterns, sample).calls]
+            if read != list(sample.calls[: max(len(read), 1)]):  # Some templates write only a turn's first call.
+                return replace(syntax, calls=None, has_unreadable_calls=True), samples
+        self._patterns[(False,)] = patterns
+        return syntax, samples
 
     @cached_property
     def _own_response_template(self) -> Mapping[str, Any] | None:
@@ -109,13 +118,8 @@ class ReplyReader:
         return self._brought if says_more or not self._reads_alike(self._brought) else None
 
     def _reads_alike(self, template: Mapping[str, Any]) -> bool:
-        def learned(sample: Sample) -> Parser:
-            parser = ReplyParser(self._patterns_for(False, ()), parameters_by_tool(sample.tools), sample.prompt)
-            parser.feed(sample.reply)
-            parser.finish(Ending.UNKNOWN)
-            return parser
-
-        return all(read_alike(template, sample, learned(sample), self.syntax.ends) for sample in self._learned[1])
+        patterns, samples = self._patterns_for(False, ()), self._learned[1]
+        return all(read_alike(template, each, _parsed(patterns, each), self.syntax.ends) for each in samples)
 
     def _start(
         self,
@@ -197,3 +201,10 @@ class ReplyReader:
     def _turn_ids(self) -> frozenset[int]:
         markers = {*self.syntax.turn_markers, *self.pieces.control.findall(self.syntax.header)}
         return frozenset(token_id for token_id, text in self._control.items() if text in markers)
+
+
+def _parsed(patterns: ReplyPatterns, sample: Sample) -> Parser:
+    parser = ReplyParser(patterns, parameters_by_tool(sample.tools), sample.prompt)
+    parser.feed(sample.reply)
+    parser.finish(Ending.UNKNOWN)
+    return parser

@@ -32,15 +32,15 @@ class ReplyStream:
     `feed` and `finish` each return a *delta*: the keys of the message that have grown, with what they have gained.
     Text is held back only while it could be a marker, or the template's white space. Calls come in the last delta,
     since only the end shows that they are whole.
+
+    Args:
+        start: Makes the parser and the detokenizer, once it is known whether the reply comes as ids.
+        taken_ids: The ids of the chat's earlier calls.
     """
 
     def __init__(
         self, start: Callable[[bool], tuple[Parser, TextStream]], taken_ids: Collection[str] = frozenset()
     ) -> None:
-        """Args:
-        start: Makes the parser and the detokenizer, once it is known whether the reply comes as ids.
-        taken_ids: Those of the chat's earlier calls.
-        """
         self._start, self._taken_ids = start, taken_ids
         self._started: tuple[Parser, TextStream] | None = None
         self._takes_ids = False

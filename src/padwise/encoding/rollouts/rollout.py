@@ -39,18 +39,14 @@ class Rollout:
 
     Call `add_reply` and `add_messages` in turn. A call that raises leaves the rollout as it was.
 
-    Attributes:
-        is_rewritten: Whether the template would now write earlier turns otherwise than the rollout has them, as one
-            does that drops their reasoning. A new rollout from `messages` then has the ids that a server would use.
+    Args:
+        bridges: Writes what stands between the model's replies.
+        chat: What the first reply answers.
+        limit: The length of `example`.
+        allow_dropped: Warn, and do not raise, if the template drops a piece of a message.
     """
 
     def __init__(self, bridges: Bridges, chat: Chat, limit: Limit, *, allow_dropped: bool) -> None:
-        """Args:
-        bridges: The model's.
-        chat: What the first reply answers.
-        limit: Of `example`.
-        allow_dropped: Warn, and do not raise, if the template drops a piece of a message.
-        """
         self._bridges, self._chat, self._limit, self._allow_dropped = bridges, chat, limit, allow_dropped
         self._encoder = encoder = bridges.encoder
         _require_prompt(chat.messages)
@@ -62,7 +58,7 @@ class Rollout:
         self._history = History.of(chat.messages, keeps_all=self._bridges.counts_turns)
         self._call_ids = set(call_ids_in(chat.messages))
         self._prompt_start, self._reply_start = 0, len(self._ids)
-        self.is_rewritten = False
+        self._is_rewritten = False
 
     @property
     def input_ids(self) -> list[int]:
@@ -73,6 +69,14 @@ class Rollout:
     def messages(self) -> list[dict[str, Any]]:
         """The chat so far, with each reply as it was parsed."""
         return [copy.deepcopy(dict(each)) for each in self._messages]
+
+    @property
+    def is_rewritten(self) -> bool:
+        """Whether the template would now write earlier turns otherwise, as one does that drops their reasoning.
+
+        A new rollout from `messages` then has the ids that a server would use.
+        """
+        return self._is_rewritten
 
     def add_reply(self, token_ids: Any) -> dict[str, Any]:
         """Append sampled ids as they are, and return them as a message, as `parse_reply` would.
@@ -123,11 +127,9 @@ class Rollout:
         sampled = self._encoder.pipeline.backend.decode(self._ids[self._reply_start :], skip_special_tokens=False)
         start = self._bridges.start_after(bridge, sampled, has_stopped=self._has_stopped)
         ids = self._bridges.ids_from(bridge, start)
-        if not self.is_rewritten and self._is_rewritten_by(
-            earlier, reply, new, sampled + bridge.annotated.text[start:]
-        ):
+        if not self._is_rewritten and self._rewrites(earlier, reply, new, sampled + bridge.annotated.text[start:]):
             warnings.warn(_REWRITES, PadwiseWarning, stacklevel=2)
-            self.is_rewritten = True
+            self._is_rewritten = True
 
         self._history = self._history.with_round((reply, *new))
         self._messages += new
@@ -171,7 +173,7 @@ class Rollout:
             end -= 1
         return ids[:end] if end and ids[end - 1] in stops else ids[: end + 1] if filler in stops else ids
 
-    def _is_rewritten_by(self, earlier: Sequence[Message], reply: Message, new: Sequence[Message], added: str) -> bool:
+    def _rewrites(self, earlier: Sequence[Message], reply: Message, new: Sequence[Message], added: str) -> bool:
         """Tell whether the template changes its own earlier text. How a model spaces its JSON does not count."""
 
         def text(messages: Sequence[Message], *, is_prompt: bool) -> str | None:
