@@ -76,12 +76,14 @@ class _Learner:
             return text[len(before) - len(before.rpartition(self._next_message or "\0")[2]) :]
 
         writes_calls = FUNCTION in turns[1]
+        calls = learn_calls(write_calls, self._pieces, self._next_message) if writes_calls else None
+        follows_text = FUNCTION in after(self._written([_CALLING | _PLAIN]), REPLY)
         syntax = ReplySyntax(
             header,
             next(iter(self._prompts)).removeprefix(self._whole_header),
             reasoning,
             tuple(dict.fromkeys(self._around_text(reasoning, thoughtful))),
-            learn_calls(write_calls, self._pieces, self._next_message) if writes_calls else None,
+            calls and replace(calls, follows_text=follows_text),
             self._next_message,
             self._ends,
             (),

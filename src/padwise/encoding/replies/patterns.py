@@ -98,7 +98,9 @@ class CallPatterns:
         opening = calls.section_opener + calls.opener
         # Without a marker, only its shape and its name tell a call from a text.
         self.is_marked = bool(pieces.marker.search(opening))
-        self.may_follow_text = not next_message and bool(re.search(r"\w", opening.partition(NAME)[0]))
+        self.may_follow_text = not next_message and bool(
+            re.search(r"\S" if calls.follows_text else r"\w", opening.partition(NAME)[0])
+        )
 
         # Where the name is in a tag of its own, models leave out the tags around that one.
         inner = (

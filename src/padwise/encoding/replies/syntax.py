@@ -64,6 +64,7 @@ class CallSyntax:
     separator: str
     section_closer: str
     is_parallel: bool  # the template writes more than one call in a turn
+    follows_text: bool = False  # it writes a turn's text, and then its calls
 
     @property
     def texts(self) -> tuple[str, ...]:
