@@ -135,6 +135,7 @@ def test_every_rule_has_a_fault_and_a_near_miss():
     tested_elsewhere = {rule for rule, _, _ in FAULTS.values()} | {"differs-from-alone", "unchecked-batch"}
     tested_elsewhere |= {"wrong-stop-ids", "generation-depends-on-pads", "answer-has-no-room"}  # in dry runs
     tested_elsewhere |= {"decoding-step-differs", "stale-cache"}
+    tested_elsewhere |= {"sample-changed", "sample-mask-wrong", "unchecked-samples"}  # in test_rollouts.py
     tested_elsewhere |= {"wrong-token-types", "wrong-image-positions"}  # with the other tests on images
     assert {*CASES, *tested_elsewhere} == {rule.name for rule in RULES if rule.stage is Stage.BATCH}
     assert all({case[0] for case in cases} >= {True, False} for cases in CASES.values())

@@ -51,6 +51,14 @@ class Cells:
             value = names[value] if 0 <= value < len(names) else None  # -1 is a class that is withheld
         return as_text(value, name)
 
+    def ids(self, name: str) -> list[int]:
+        ids = as_nested(from_text(self.get(name), name), name)
+        if not isinstance(ids, list | tuple) or not set(map(type, ids)) <= {int}:
+            null = ids.index(None) if isinstance(ids, list | tuple) and None in ids else None
+            cause = "" if null is None else f", and has null at index {null}, as the id of a token that is not set"
+            raise RecordError(f"{name!r} should be a flat list of integers{cause}")
+        return list(ids)
+
     def nested(self, name: str, kind: type) -> Any:
         """Read an optional list or object. An empty cell gives None."""
         value = self.get(name)

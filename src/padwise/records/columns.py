@@ -10,7 +10,7 @@ from padwise.errors import PadwiseError, RecordError
 from padwise.messages.values import plain_name
 from padwise.options import ColumnOptions, select
 
-ShapeName = Literal["tokenized", "preference", "group", "chat", "exchange", "text"]
+ShapeName = Literal["rollout", "tokenized", "preference", "group", "chat", "exchange", "text"]
 
 _CHATS = ("messages", "conversations", "conversation")
 _EXCHANGES = (
@@ -31,6 +31,8 @@ _PREFERENCES = (
     ("preferred_output", "non_preferred_output"),
     *product(("messages", "response"), ("rejected_response", "rejected_messages")),
 )
+_ROLLOUTS = (("prompt_ids", "completion_ids"), ("prompt_ids", "response_ids"))
+_BATCHED_ROLLOUT = ("prompts", "responses")  # in verl's batches. Without an array beside them, these may be texts
 _PAIRS = (
     ("text", "text_pair"),
     ("text", "pair"),
@@ -124,9 +126,13 @@ def _known_shapes(names: set[str]) -> list[Shape]:
         return [Shape(name, *pair) for pair in pairs if names.issuperset(pair)]
 
     texts = present("text", _PAIRS) or present("text", zip(_TEXTS))
+    has_arrays = not names.isdisjoint(("input_ids", "attention_mask", "response_mask"))
+    rollouts = present("rollout", [*_ROLLOUTS, _BATCHED_ROLLOUT] if has_arrays else _ROLLOUTS)
+    is_labelled = not names.isdisjoint(("labels", "label", "kto_tag"))  # as a data set that SFT or KTO has tokenized
     # Tokenized and preference data sets usually keep the columns that they were made from.
     return (
-        present("tokenized", [("input_ids",)])
+        ([] if is_labelled else rollouts[:1])
+        or present("tokenized", [("input_ids",)])
         or present("preference", _PREFERENCES)[:1]
         or [*present("chat", zip(_CHATS)), *present("exchange", _EXCHANGES), *texts]
         or present("exchange", product(["prompt"], _OTHER_ANSWERS))

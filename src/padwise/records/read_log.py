@@ -62,6 +62,7 @@ def reading_of(row: Row, *, answers_are_chats: bool) -> str | None:
     first = sequences_of(row.record)[0]
     has_template = isinstance(first, Chat) or (answers_are_chats and isinstance(first, Exchange))
     kind = "a pair of texts" if isinstance(first, Text) and first.pair is not None else _KINDS[type(row.record)]
+    kind = "a rollout's ids" if isinstance(first, Tokenized) and first.rollout else kind
     used, unused = (row.columns.used, tuple(row.columns.unused)) if row.columns else ((), ())
     if row.kept:
         unused = tuple(name for name in unused if plain_name(name) not in map(plain_name, row.kept))

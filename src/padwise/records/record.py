@@ -48,12 +48,22 @@ class Chat:
 
 
 @dataclass(frozen=True)
+class RolloutColumns:
+    """The two columns that a recorded rollout was joined from."""
+
+    prompt: str
+    response: str
+    prompt_width: int  # with its pads
+
+
+@dataclass(frozen=True)
 class Tokenized:
     input_ids: list[int]
     labels: list[int] | None = None
     token_type_ids: list[int] | None = None
     label: Any = None
     stored: StoredColumns | None = field(default=None, compare=False, repr=False)
+    rollout: RolloutColumns | None = field(default=None, compare=False, repr=False)  # if a model wrote what is trained
 
 
 @dataclass(frozen=True)

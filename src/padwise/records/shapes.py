@@ -13,7 +13,7 @@ from padwise.batch_keys import IGNORE_INDEX, LOSS_MASKS, PER_TOKEN
 from padwise.errors import RecordError
 from padwise.messages.media import require_no_media
 from padwise.messages.normaliser import Normaliser
-from padwise.messages.values import as_nested, as_text, parsed, plain_name
+from padwise.messages.values import as_text, parsed, plain_name
 from padwise.records.cells import Cells
 from padwise.records.columns import PROMPTS, Fields, Shape, group_among, recognise
 from padwise.records.images import require_no_other_images, with_images_of_row
@@ -31,6 +31,7 @@ from padwise.records.record import (
     Tokenized,
     sequences_of,
 )
+from padwise.records.rollouts import read_rollout
 from padwise.records.unpacking import unpack_row
 from padwise.records.unread import ColumnUse, Content, content_among, require_whole_prompt
 
@@ -125,6 +126,8 @@ def _record(cells: Cells, shape: Shape) -> Record:
             return Group(tuple(_exchange(cells, shape.first, place) for place in places))
         case "tokenized":
             return _tokenized(cells)
+        case "rollout":
+            return read_rollout(cells, shape.first, str(shape.second))
 
 
 def _chat(cells: Cells, column: str) -> Chat:
@@ -246,21 +249,12 @@ def _as_label(value: Any) -> Any:
     return value
 
 
-def _as_ids(value: object, column: str) -> list[int]:
-    ids = as_nested(from_text(value, column), column)
-    if not isinstance(ids, list | tuple) or not set(map(type, ids)) <= {int}:
-        has_null = isinstance(ids, list | tuple) and None in ids
-        cause = f", and has null at index {ids.index(None)}, as the id of a token that is not set" if has_null else ""
-        raise RecordError(f"{column!r} should be a flat list of integers{cause}")
-    return list(ids)
-
-
 def _tokenized(cells: Cells) -> Tokenized | Packed:
     label = cells.get("label")
     given = {name: value for name in (*PER_TOKEN, "seq_lengths") if (value := cells.get(name)) is not None}
     if isinstance(given.get("labels"), int | float):  # a classifier's label, under the name that models take
         label = given.pop("labels")
-    columns = {name: _as_ids(value, name) for name, value in given.items()}
+    columns = {name: cells.ids(name) for name in given}
     stored = dict(columns)
     if shifted := columns.pop("shift_labels", None):  # which a model reads in place of the labels
         columns["labels"] = [IGNORE_INDEX, *shifted[:-1]]

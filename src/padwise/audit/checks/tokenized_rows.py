@@ -1,6 +1,6 @@
 """Give the tokenized rows of a data file or a data set the checks that a batch gets."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -13,6 +13,8 @@ from padwise.audit.measure.batch.comparison import Known
 from padwise.audit.measure.batch.examined import Execution
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch
 from padwise.audit.measure.batch.reading import read_batch, training_task
+from padwise.audit.measure.batch.rollouts.masks import by_loss_mask, sequences_of
+from padwise.audit.measure.batch.rollouts.prompts import prompts_of
 from padwise.audit.measure.data.scan import ShardScan
 from padwise.audit.measure.data.scanner import Scanner
 from padwise.audit.measure.reference.reference import Reference
@@ -41,12 +43,20 @@ class AuditingScanner:
         return seen, self._audit([row for row in rows if (row.file, row.number) not in bad])
 
     def _audit(self, rows: Sequence[Row]) -> BatchAudit:
-        stored = [(row, row.record.stored or {}) for row in rows if isinstance(row.record, Tokenized | Packed)]
-        if not (tokenized := TokenizedRows([columns for _, columns in stored], self.reference)).batches:
+        records = [(row, row.record) for row in rows if isinstance(row.record, Tokenized | Packed)]
+        rollouts = {
+            at: each.rollout for at, (_, each) in enumerate(records) if isinstance(each, Tokenized) and each.rollout
+        }
+        reply_columns = {at: each.prompt_width for at, each in rollouts.items()}
+        tokenized = TokenizedRows([each.stored or {} for _, each in records], self.reference, reply_columns)
+        if not tokenized.batches:
             return BatchAudit()
 
         def locate(index: int, key: str, column: int) -> Location:
-            row = stored[index][0]
+            row = records[index][0]
+            if rollout := rollouts.get(index):
+                width = rollout.prompt_width
+                key, column = (rollout.prompt, column) if column < width else (rollout.response, column - width)
             return Location(row.file, None, row.number, row.line, f"{key}[{column}]")
 
         ignore = {*self.ignore, *self.file_ignores.rules_for(rows[0].file)}
@@ -60,14 +70,18 @@ class AuditingScanner:
 class TokenizedRows:
     """Rows of ids, in batches of the same columns and about the same length, so that padding costs little."""
 
-    def __init__(self, rows: Sequence[StoredColumns], reference: Reference) -> None:
-        self._reference = reference
+    def __init__(
+        self, rows: Sequence[StoredColumns], reference: Reference, reply_columns: Mapping[int, int] | None = None
+    ) -> None:
+        """`reply_columns` says, for the index of each row that is a rollout, where its first sample starts."""
+        self._reference, self._reply_columns = reference, reply_columns or {}
         groups: dict[object, list[tuple[int, Arrays]]] = {}
         for index, row in enumerate(rows):
             if arrays := self._arrays(row):
-                groups.setdefault((*arrays, len(arrays["input_ids"]).bit_length()), []).append((index, arrays))
+                kind = *arrays, len(arrays["input_ids"]).bit_length(), index in self._reply_columns
+                groups.setdefault(kind, []).append((index, arrays))
         self._members = list(groups.values())
-        self.batches = [self._batch([arrays for _, arrays in group]) for group in self._members]
+        self.batches = [self._batch(group) for group in self._members]
 
     def audit(self, ignore: Collection[str], known: Known, locate: Callable[[int, str, int], Location]) -> BatchAudit:
         """Apply the batch rules. `locate` gets the index of a row, the name of an array and a column."""
@@ -97,8 +111,8 @@ class TokenizedRows:
             return arrays if size and fits else None
         return None
 
-    def _batch(self, rows: Sequence[Arrays]) -> ParsedBatch:
-        spec = self._reference.spec
+    def _batch(self, members: Sequence[tuple[int, Arrays]]) -> ParsedBatch:
+        spec, rows = self._reference.spec, [arrays for _, arrays in members]
         fillers = {name: filler_of(name) for name in rows[0]} | {
             "input_ids": min(self._reference.roles.pads, default=0)
         }
@@ -106,7 +120,11 @@ class TokenizedRows:
         present = _padded([np.ones_like(row["input_ids"]) for row in rows], 0)
         batch.setdefault("attention_mask", present)
         task = training_task(spec) if spec.architecture.kind == "decoder" else None
-        return read_batch(batch, self._reference, task, absent=present == 0)
+        parsed = read_batch(batch, self._reference, task, absent=present == 0)
+        if members[0][0] not in self._reply_columns or task != "causal":
+            return parsed
+        columns = [self._reply_columns[index] for index, _ in members]
+        return prompts_of(parsed, by_loss_mask(parsed, sequences_of(parsed), columns))
 
 
 def _padded(rows: Sequence[NDArray[np.int64]], filler: int) -> NDArray[np.int64]:

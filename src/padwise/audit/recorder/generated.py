@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-_MOST_ROWS = 4096
 _MOST_OPENING = 4  # tokens with which a decoder is started
 _SETTINGS = ("max_length", "max_new_tokens", "repetition_penalty", "stop_strings")
 
@@ -35,27 +33,11 @@ def generation_settings(config: Any, criteria: Any, given: Mapping[str, Any], mo
 
 class GeneratedRows:
     def __init__(self) -> None:
-        self._rows: deque[list[int]] = deque(maxlen=_MOST_ROWS)
         self._latest: list[list[int]] = []
 
     def add(self, output: Any) -> None:
         if getattr(rows := getattr(output, "sequences", output), "ndim", 0) == 2:
             self._latest = rows.tolist()
-            self._rows.extend(self._latest)
-
-    def cover(self, batch: Mapping[str, Any], special: Collection[int]) -> bool:
-        """Say whether `generate` wrote every row, but for special tokens and a last one, which a script may change."""
-
-        def text(ids: list[int]) -> tuple[int, ...]:
-            return tuple(each for each in ids if each not in special)
-
-        known = {each for row in self._rows for each in (text(row), text(row[:-1]))}
-        return bool(known) and all(text(row) in known for row in batch["input_ids"])
-
-    def carried_over(self, prompts: list[Any], width: int) -> list[int]:
-        """List the ids in these prompts that the model sampled last time, after earlier prompts of this `width`."""
-        sampled = {each for row in self._latest for each in row[width:]}
-        return sorted(sampled.intersection(each for row in prompts for each in row if isinstance(each, int)))
 
     def is_cut_at(self, decoded: Any, width: int) -> bool:
         """Say whether these ids are the latest rows, or one of them, without the first `width`."""

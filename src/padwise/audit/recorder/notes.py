@@ -12,6 +12,7 @@ HELD_BACK = "held-back.jsonl"
 # In a folder for each process:
 TRAINED = "trained"  # is made at the first backward pass
 EXPECTS_TRAINING = "expects-training"  # is made if a script that has not trained yet looks as if it will
+SAMPLES = "samples.jsonl"  # each that a model drew, with its prompt
 STOPPED = "stopped"  # holds the reason, if that was a failure
 
 # In a folder within that, for each of its models:

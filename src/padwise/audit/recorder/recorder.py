@@ -7,7 +7,7 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -17,7 +17,8 @@ from .calls import core_of, is_transformers_model, loaded_models, model_around
 from .generated import GeneratedRows
 from .loaders import Collated, Loaders, collated_sample
 from .model_record import ModelRecord
-from .notes import EXPECTS_TRAINING, SOURCES, STOPPED, TRAINED, note_held_back, write_whole
+from .notes import EXPECTS_TRAINING, SAMPLES, SOURCES, STOPPED, TRAINED, note_held_back, write_whole
+from .samples import append_samples
 from .settings import source_rows, tokenizer_of
 from .texts import TokenizerCalls
 from .vocabularies import MadeIds
@@ -102,15 +103,18 @@ class Recorder:
             record.save()
 
     def mark_samples(self, call: Call, record: ModelRecord) -> None:
-        """Note whether the model itself wrote what a batch trains, where that is known."""
-        special = set(getattr(record.tokenizer, "all_special_ids", ()))
-        if record.facts["is_sampled"] or (call.ids.ndim == 2 and self.generated.cover(call.batch, special)):
+        """Note what the trainer and the script show of whether the model itself wrote what a batch trains."""
+        if record.facts["is_sampled"]:
             call.seen["is_sampled"] = True
         elif record.trainer or not (self.may_have_sampled or sys.modules.keys() & _ENGINES):
             call.seen["is_sampled"] = False
         if record.facts["is_sampled"] and isinstance(kept := call.inputs.get("logits_to_keep"), int) and kept:
             rows, width = call.ids.shape
             call.batch.setdefault("completion_mask", [[int(at > width - kept) for at in range(width)]] * rows)
+
+    def note_samples(self, samples: Iterable[Mapping[str, Any]]) -> None:
+        self.may_have_sampled = True
+        append_samples(self._folder / SAMPLES, samples)
 
     def note_trained(self, call: Call, record: ModelRecord) -> None:
         record.add(call.batch, "train")

@@ -22,6 +22,7 @@ from .callers import is_script_calling
 from .connections import Connections
 from .notes import STARTED, note_held_back
 from .recorder import Recorder
+from .samples import sample_of_completion
 from .source_hooks import SourceHooks
 
 if TYPE_CHECKING:
@@ -95,6 +96,7 @@ class _Hooks:
             "torch.optim.optimizer": lambda module: self._optimizer(module.Optimizer),
             "transformers.modeling_utils": lambda module: self._transformers_model(module.PreTrainedModel),
             "transformers.generation.utils": lambda module: self._generate(module.GenerationMixin),
+            "padwise.runtime.generation.request": lambda module: self._completion(module.Completion),
             "transformers.trainer": self._trainer,
             "accelerate.accelerator": lambda module: self._trackers(module, "filter_trackers"),
             "huggingface_hub.hf_api": self._hub,
@@ -186,6 +188,18 @@ class _Hooks:
             return get_criteria(model, generation_config, stopping_criteria, *args, **kwargs)
 
         kind.generate, kind._get_stopping_criteria = watch, note_settings
+
+    def _completion(self, kind: Any) -> None:
+        """Note each sample of `padwise.Generator`, as its completion is made."""
+        init = kind.__init__
+
+        @wraps(init)
+        def init_and_note(completion: Any, *args: Any, **kwargs: Any) -> None:
+            init(completion, *args, **kwargs)
+            with self._recorder.reporting_failure():
+                self._recorder.note_samples([sample_of_completion(completion)])
+
+        kind.__init__ = init_and_note
 
     def _trainer(self, module: Any) -> None:
         kind, train = module.Trainer, module.Trainer.train

@@ -28,6 +28,7 @@ from .calls import (
 from .decoding import Caches, Generation, Prefixes, note_own_step, note_step
 from .model_record import ModelRecord
 from .recorder import Recorder
+from .samples import samples_of_generate
 from .watching.call import LOGITS, Call
 from .watching.lookups import Lookup, WatchingLookups, are_logits, is_of_tokens
 from .watching.padded_sound import measure_padding
@@ -67,10 +68,11 @@ class Watcher:
         recorder = self._recorder
         if getattr(self._state, "is_inside", False) or recorder.is_finished:
             return generate(*args, **kwargs)
+        running = None
         with recorder.reporting_failure(), self._inside():
             self._settle()
             recorder.stop_if_enough(model, "generate", can_train=False)
-            earlier, recorder.may_have_sampled, self._generating = self._generating, True, None
+            recorder.may_have_sampled, self._generating = True, None
             ids = next((each for each in (*args[:1], kwargs.get("inputs")) if is_integers(each)), None)
             inputs = {**kwargs, "input_ids": kwargs.get("input_ids", ids), "labels": None}
             call = Call.of_known_class(model, inputs, self._lookups)
@@ -80,10 +82,7 @@ class Watcher:
                 and not is_engine_calling()
                 and (record := recorder.record_for(call, trainer_on_stack(), can_train=False))
             ):
-                self._generating = Generation(call, record, kwargs)
-                if earlier:
-                    width = earlier.call.ids.shape[-1]
-                    call.seen["sampled_ids"] = recorder.generated.carried_over(call.batch["input_ids"], width)
+                self._generating = running = Generation(call, record, kwargs)
                 call.seen["has_foreign_cache"] = self._caches.is_foreign(call)
                 record.add(call.batch, "generate")
                 record.save()
@@ -94,6 +93,8 @@ class Watcher:
                 self._state.decoder = None
         with recorder.reporting_failure():
             recorder.generated.add(output)
+            if running and is_causal(model):
+                recorder.note_samples(samples_of_generate(output, running.call.batch, running.record.facts["name"]))
         return output
 
     def on_generation_config(self, model: Any, config: Any, criteria: Any) -> None:
@@ -302,6 +303,7 @@ class Watcher:
         with self._recorder.reporting_failure(), self._inside():
             if not record.facts["is_sampled"] or "completion_mask" not in call.batch:
                 call.read(name, hidden, gradient, core_of(record.model))
+            call.note_weights(name, gradient)
             call.seen["has_gradient"] = bool(gradient.any())
             record.is_time_first = call.is_time_first
             self._recorder.note_trained(call, record)

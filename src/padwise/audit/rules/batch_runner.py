@@ -144,7 +144,7 @@ def _faults(subject: Subject, ignore: Collection[str], skipped: list[Skipped]) -
             if fault.rule in explained and fault.severity != "error":
                 flags = flags & ~cause.flags.any(1, keepdims=True)
         if flags.any():
-            yield fault, Places(flags, places.key)
+            yield fault, replace(places, flags=flags)
 
 
 def _in_batch(index: int, key: str, row: int, column: int, *, is_numbered: bool) -> Location:
@@ -175,4 +175,5 @@ def _compared(batches: Sequence[ParsedBatch], reference: Reference, comparison: 
         cut=sum(each.is_cut for each in verdicts),
         uses=Counter(USES[batch.observed.use] for batch in batches if not batch.is_from_file),
         sampled=sum(len(batch.sequences) for batch in batches if batch.is_sampled),
+        seen_sampling=sum(each.is_seen for batch in batches if batch.is_sampled for each in batch.rollouts),
     )

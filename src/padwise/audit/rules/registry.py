@@ -4,7 +4,18 @@ from collections.abc import Collection
 
 from padwise.audit.ignores import FileIgnores
 from padwise.audit.rules import run, server, sources, training
-from padwise.audit.rules.batch import endings, formats, heads, labels, layout, media, prompts, speech, unchecked
+from padwise.audit.rules.batch import (
+    endings,
+    formats,
+    heads,
+    labels,
+    layout,
+    media,
+    prompts,
+    rollouts,
+    speech,
+    unchecked,
+)
 from padwise.audit.rules.batch import ids as batch_ids
 from padwise.audit.rules.data import images as data_images
 from padwise.audit.rules.data import tokens as data_tokens
@@ -22,7 +33,7 @@ _MODULES = (
     *(data_tokens, training_rows, data_images, run),
     *(tokens, settings, release_weights, merge),
     server,
-    *(endings, labels, formats, prompts, layout, heads, batch_ids, media, unchecked, speech),
+    *(endings, labels, formats, rollouts, prompts, layout, heads, batch_ids, media, unchecked, speech),
     *(training, sources),
 )
 RULES = tuple(value for module in _MODULES for value in vars(module).values() if isinstance(value, Rule))

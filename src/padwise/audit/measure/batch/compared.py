@@ -18,7 +18,8 @@ class Compared:
     references: Counter[str] = field(default_factory=Counter)  # how many sequences were compared with each
     losses: Counter[str] = field(default_factory=Counter)  # how many have the loss on each choice of tokens
     cut: int = 0
-    sampled: int = 0  # sequences of which only the prompt was compared, since the model wrote the rest
+    sampled: int = 0  # sequences that the model wrote in part. Only what stands around its samples has a reference
+    seen_sampling: int = 0  # those of them that were also held against the ids that the model was seen to sample
     run_alone: int = 0
     uses: Counter[str] = field(default_factory=Counter)  # how many batches a script was seen to use in each way
     rerun_with: list[str] = field(default_factory=list)  # the kinds of tokens that were changed, to see what moves
@@ -42,7 +43,11 @@ class Compared:
         if self.losses:
             yield "loss on", self._shares(self.losses)
         if self.sampled:
-            yield "sampled", f"{count(self.sampled, 'sequence')}, of which the prompts were compared"
+            seen = f"{self.seen_sampling:,}" if self.seen_sampling else "none"
+            yield (
+                "sampled",
+                f"{count(self.sampled, 'sequence')}, {seen} compared with the ids that the sampler returned",
+            )
         if self.cut:
             yield "cut", count(self.cut, "sequence")
         if self.run_alone:

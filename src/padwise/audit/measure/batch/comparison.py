@@ -7,29 +7,20 @@ token is the user's own.
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch, among
-from padwise.audit.measure.reference.difference import Cause, Difference, FoundSequence, LossScope, Verdict
+from padwise.audit.measure.batch.rollout import Rollout
+from padwise.audit.measure.batch.rollouts.faults import rollout_faults
+from padwise.audit.measure.batch.rollouts.turns import compare_turns, without_samples
+from padwise.audit.measure.reference.difference import Cause, Difference, FoundSequence, LossScope, Placed, Verdict
 from padwise.audit.measure.reference.reference import Reference
 from padwise.batch_keys import IGNORE_INDEX
 
 _SHORTEST_CUT = 32  # tokens. Shorter rows may well have one length by chance
 _ENOUGH = 4  # sequences, to take what they all have for a fault of the data's
-
-
-class Placed(NamedTuple):
-    """A difference, at its place in a batch."""
-
-    cause: Cause
-    tokens: tuple[str, ...]
-    key: str  # "input_ids", or "labels" in an encoder-decoder's answer
-    row: int
-    column: int
-    is_in_chat: bool
 
 
 @dataclass(frozen=True)
@@ -72,11 +63,11 @@ def compare_batches(batches: Sequence[ParsedBatch], reference: Reference, known:
         found = [each for each in found if each[1].cause is not Cause.EMPTY_REPLY] + unanswered
     found += () if has_endings else _all_cut(compared)
     for each, (cause, index, tokens) in found:
-        if cause is Cause.FOREIGN_TOKEN and each.sequence.ids[index] in batches[each.batch].observed.sampled_ids:
-            continue
         if cause is not Cause.TEMPLATE_HAS_NO_ENDING or not has_endings:
             column = int(each.columns[min(index, len(each.columns) - 1)])
             differences[each.batch].append(Placed(cause, tokens, each.key, each.row, column, each.verdict.is_chat))
+    for number, placed in rollout_faults(batches, reference):
+        differences[number].append(placed)
     verdicts = [each.verdict for each in compared if each.key == "input_ids"]
     return BatchComparison(differences, verdicts, has_endings, are_windows)
 
@@ -85,6 +76,9 @@ def _inputs(batches: Sequence[ParsedBatch], reference: Reference, max_length: in
     lengths = Counter(len(columns) for batch in batches for _, columns in batch.sequences)
     longest = max(lengths, default=0)
     for number, batch in enumerate(batches):
+        if batch.rollouts and batch.is_prompt:
+            yield from (_rollout(number, each, batch, reference) for each in batch.rollouts if each.prompt_length)
+            continue
         is_packed, labels = len(batch.sequences) > len(batch.ids), batch.labels
         for row, columns in batch.sequences:
             ids, trained = batch.ids[row, columns], None
@@ -125,6 +119,12 @@ def _inputs(batches: Sequence[ParsedBatch], reference: Reference, max_length: in
                     sequence, type_ids, needs_types=reference.has_token_types and not batch.is_from_file
                 )
             yield _Judged(number, "input_ids", row, columns, sequence, verdict)
+
+
+def _rollout(number: int, rollout: Rollout, batch: ParsedBatch, reference: Reference) -> _Judged:
+    sequence = FoundSequence(without_samples(rollout), None, False, False, is_prompt=True)
+    verdict = compare_turns(rollout, reference, is_open=not batch.is_sampled)
+    return _Judged(number, "input_ids", rollout.row, rollout.columns, sequence, verdict)
 
 
 def _answers(batches: Sequence[ParsedBatch], reference: Reference) -> Iterator[_Judged]:

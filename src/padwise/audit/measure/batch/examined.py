@@ -4,11 +4,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from padwise.audit.measure.batch.comparison import Placed
 from padwise.audit.measure.batch.dependence import Dependence, Leak
 from padwise.audit.measure.batch.images import ImageDifferences
 from padwise.audit.measure.batch.observed import Reruns
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch
+from padwise.audit.measure.reference.difference import Placed
 from padwise.audit.recorder.calls import execution_of
 from padwise.records.unpacking import Flags
 

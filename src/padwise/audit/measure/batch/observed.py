@@ -1,6 +1,6 @@
 """What was seen of a batch while its model ran, beyond its arrays."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple
 
@@ -87,14 +87,19 @@ class Observed:
     counts_pads_as_zero: bool = False  # the script's maximum over a row takes a masked pad's zeros
     leaves_torch: bool = False  # the hidden states of all columns become an array of NumPy's, or a list
     loses_start: bool = False  # the script cuts an encoder-decoder's answers at the width of their inputs
-    sampled_ids: Sequence[int] = ()  # that these prompts may have from the model's own last reply
+    is_sampled: bool | None = None  # its trainer has the model write what is trained. None if nothing says so
+    weighted: Flags | None = None  # the tokens that the loss is on, where the labels only say which might be
+    has_unseen_mask: bool = False  # the labels only say that, and the gradient did not show the rest
+    loss_weight: float | None = None  # of the model's own loss in the script's, if the script uses that
+    lowers_tokens: bool = False  # the loss makes some of the batch's own tokens less likely, as a negative reward does
     cut_early: Sequence[int] = ()  # the rows whose reply the script takes from the column of their unpadded length
 
     @staticmethod
     def of(seen: Mapping[str, Any]) -> "Observed":
         """Read what the recorder noted beside a batch."""
         given = {each.name: seen[each.name] for each in fields(Observed) if each.name in seen}
-        for key, read in (("reads", np.array), ("reruns", Reruns.of), ("generation", lambda each: Generation(**each))):
+        readers: dict[str, Callable[[Any], Any]] = {"reads": np.array, "weighted": np.array, "reruns": Reruns.of}
+        for key, read in (*readers.items(), ("generation", lambda each: Generation(**each))):
             if key in given:
                 given[key] = read(given[key])
         given["steps"] = [Step(**each) for each in seen.get("steps", ())]

@@ -4,7 +4,7 @@ Nothing in a batch says so outright: its mask may be the very thing that is wron
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from padwise.audit.measure.batch.observed import Observed
+from padwise.audit.measure.batch.rollout import Rollout
 from padwise.audit.measure.batch.speech import Speech
 from padwise.audit.measure.reference.roles import RoleIds
 from padwise.batch_keys import IGNORE_INDEX
@@ -45,6 +46,9 @@ class ParsedBatch:
     axes: NDArray[np.int64] | None = None  # positions in time, height and width, perhaps after the text's own
     image_count: int | None = None  # of its images or tiles, where their array shows that
     speech: Speech | None = None  # If it is sound, its labels also stand for its ids.
+    rollouts: Sequence[Rollout] = ()  # its sequences, if they hold samples. Their columns are those of `whole`
+    is_imitated: bool = False  # it is trained on samples as on anyone's text, and not by their rewards
+    has_seen_sampler: bool = False  # its run was seen to draw samples
 
     @property
     def is_sampled(self) -> bool:
@@ -64,7 +68,7 @@ class ParsedBatch:
     @property
     def is_from_file(self) -> bool:
         """Whether these are stored rows, which a collator has yet to lay out."""
-        return self.absent is not None and not self.is_sampled
+        return (self.whole or self).absent is not None
 
     @property
     def has_unread_mask(self) -> bool:

@@ -24,6 +24,7 @@ class Places:
 
     flags: Flags
     key: str
+    sampled: Sequence[int] = ()  # the ids that stood from the first place on when the model sampled
 
     @property
     def firsts(self) -> list[tuple[int, int]]:
@@ -43,7 +44,12 @@ class Places:
         if column not in shown:
             return ()
         lines = {"label" if is_answer else "token": [shown_token(checkpoint, ids[row, at]) for at in shown]}
-        if batch.labels is not None and batch.task != "seq2seq":
+        if self.sampled:
+            sampled = dict(enumerate(self.sampled, column))
+            lines["sampled"] = [shown_token(checkpoint, sampled[at]) if at in sampled else "" for at in shown]
+        if (weighted := batch.observed.weighted) is not None and not is_answer:
+            lines["trained"] = ["yes" if each else "-" for each in weighted[row, shown]]
+        elif batch.labels is not None and batch.task != "seq2seq":
             labels = np.roll(batch.labels[row], -batch.label_shifts[row])[shown]
             if batch.task == "classify":
                 lines["class"] = ["-" if label == IGNORE_INDEX else str(label) for label in labels]

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from padwise.audit.measure.batch.observed import Observed
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch, among, shifted
+from padwise.audit.measure.batch.rollouts.masks import by_loss_mask, sequences_of
+from padwise.audit.measure.batch.rollouts.prompts import prompts_of
 from padwise.audit.measure.batch.speech import PaddingEffect, Speech
 from padwise.audit.measure.reference.reference import Reference
 from padwise.audit.measure.reference.roles import RoleIds
@@ -104,7 +106,9 @@ def read_batch(
     parsed = parsed if targets is None else _with_last_targets(parsed, targets)
     if is_sampled is None:
         is_sampled = absent is None and parsed.is_trained and _looks_sampled(parsed)
-    return _prompts(parsed) if is_sampled and task == "causal" and parsed.labels is not None else parsed
+    if is_sampled and task == "causal" and parsed.labels is not None:
+        return prompts_of(parsed, by_loss_mask(parsed, sequences_of(parsed)))
+    return parsed
 
 
 def _read_speech(batch: Mapping[str, Any], reference: Reference, observed: Observed) -> ParsedBatch:
@@ -146,7 +150,7 @@ def read_recorded(batch: Mapping[str, Any], reference: Reference, task: Task | N
         batch = _without_soft_tokens(batch, min(reference.roles.pads, default=0))
     observed = Observed.of(batch.get("seen", {}))
     task = task or ("generate" if observed.use == "generate" else training_task(reference.spec))
-    is_sampled = seen.get("is_sampled") if observed.use == "train" else False
+    is_sampled = observed.is_sampled if observed.use == "train" else False
     return read_batch(batch, reference, task, is_sampled=is_sampled, observed=observed)
 
 
@@ -255,38 +259,10 @@ def _looks_sampled(batch: ParsedBatch) -> bool:
         return False
     is_group = len(batch.ids) > 2 and (batch.ids[:, :column] == batch.ids[:1, :column]).all()
     has_both_pads = not batch.attended[:, 0].all() and (len(batch.ids) > 2 or not batch.attended[:, -1].all())
-    has_stopped = (trained & among(batch.ids, batch.roles.ends)).any(1)
+    turns = (trained & ~shifted(trained)).cumsum(1)
+    has_stopped = (trained & (turns == turns[:, -1:]) & among(batch.ids, batch.roles.ends)).any(1)
     is_unfinished = trained.any(1) & ~has_stopped
     return bool((is_group or has_both_pads) and is_unfinished.any() and trained[is_unfinished, -1].all())
-
-
-def _prompts(batch: ParsedBatch) -> ParsedBatch:
-    """Cut a sampled batch down to its prompts. What a model samples may be anything, and so cannot be judged."""
-    trained = np.asarray(batch.labels != IGNORE_INDEX)
-    starts = trained.argmax(1)  # 0 where a sample has no weight in the loss
-    if len(known := set(starts.tolist()) - {0}) == 1:
-        starts[:] = known.pop()
-    if starts.max() == 1:  # the prompts are trained too, and nothing says where they end
-        return replace(batch, predicts_tokens=False)
-    width = max(starts.max(), 1)
-
-    def cut(values: Any) -> Any:
-        return None if values is None else values[:, :width]
-
-    is_past = np.arange(width) >= starts[:, None]
-    return replace(
-        batch,
-        ids=cut(batch.ids),
-        mask=cut(batch.mask),
-        positions=cut(batch.positions),
-        numberings=tuple(map(cut, batch.numberings)),
-        absent=is_past if is_past.any() else None,
-        labels=None,
-        last_targets=None,
-        sees_next=None,
-        others={},
-        whole=batch,
-    )
 
 
 def _positions(batch: Mapping[str, Any], shape: tuple[int, ...]) -> NDArray[np.int64] | None:

@@ -21,7 +21,7 @@ from padwise.errors import DataError, DroppedReplyError, ImageError, Placeholder
 from padwise.messages.images import TAG, ImageSource
 from padwise.records.read_log import reading_of
 from padwise.records.reader import Row
-from padwise.records.record import Chat, Preference, Single, Text, named_sequences
+from padwise.records.record import Chat, Preference, Single, Text, Tokenized, named_sequences
 from padwise.records.source import in_shards
 from padwise.records.training import has_answer
 
@@ -55,7 +55,7 @@ class Scanner:
                     texts += [(planned.row, *each) for each in zip(planned.plan.texts, tokens, strict=True)]
                 self._observe_row(seen, sequences)
                 last_line = _observe_line(seen, sequences[0][0], last_line)
-            ready = [(row, plan.ready.input_ids) for row, _, plan, _ in batch if plan.ready]
+            ready = [(row, _unsampled(plan.ready)) for row, _, plan, _ in batch if plan.ready]
             seen.use.add([*((row, each.array) for row, _, each in texts), *ready])
             seen.coverage.add(texts, self._encoder.pipeline)
         return seen
@@ -147,9 +147,9 @@ class Scanner:
                 seen.left_out.counts.update(annotated.dropped)
             if annotated.has_garbled_call:
                 seen.garbled_calls.add(row)
-        if plan.ready and (unk_id := self._encoder.pipeline.unk_id) is not None and unk_id in plan.ready.input_ids:
+        if plan.ready and (unk_id := self._encoder.pipeline.unk_id) is not None and unk_id in _unsampled(plan.ready):
             seen.ready_unknown.add(row)
-            seen.coverage.unk_tokens += plan.ready.input_ids.count(unk_id)
+            seen.coverage.unk_tokens += _unsampled(plan.ready).count(unk_id)
         self._observe_images(seen, planned, tokens)
         self._observe_frame(seen, row, plan)
         self._observe_lesson(seen, planned)
@@ -187,6 +187,8 @@ class Scanner:
         if plan.form is Form.FRAMED or (plan.ready and plan.ready.labels is None):
             return
         seen.training_files.add(row.file)
+        if plan.ready and plan.ready.rollout:  # A trainer may mask a whole sample, as one that was cut.
+            return
         if plan.ready and plan.ready.labels is not None:
             start = 1 if self._encoder.spec.architecture.kind == "decoder" else 0  # nothing predicts the first token
             labels = plan.ready.labels[start:]
@@ -197,6 +199,13 @@ class Scanner:
             seen.unsupervised.add(row, "its text is empty" if isinstance(record, Text) else "its answer is empty")
         elif is_masked:
             seen.unsupervised.add(row, "all its labels are -100")
+
+
+def _unsampled(record: Tokenized) -> list[int]:
+    """Give a row's ids, without those that a model sampled, which may be any."""
+    if not record.rollout or record.labels is None:
+        return record.input_ids
+    return [each for each, label in zip(record.input_ids, record.labels, strict=True) if label == IGNORE_INDEX]
 
 
 def _observe_line(seen: ShardScan, planned: _Planned, last: tuple[Row, str] | None) -> tuple[Row, str] | None:

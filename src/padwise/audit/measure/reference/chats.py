@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from padwise.audit.measure.evidence import excerpt
+from padwise.audit.measure.reference.continuations import Continuations
 from padwise.audit.measure.reference.difference import Cause, Difference, FoundSequence, Verdict
 from padwise.audit.measure.reference.edits import name_edits
 from padwise.audit.measure.reference.extra_turns import ExtraTurns
@@ -92,13 +93,27 @@ class ChatReference:
     def _spacing(self) -> Spacing:
         return Spacing(self._grammar, self._lexer, lambda text: self._lexer.spell(self._ids_of(text)))
 
+    @cached_property
+    def _continuations(self) -> Continuations:
+        return Continuations(self._grammar, self._lexer, self._align, self._spacing, self._extra_turns, self._roles)
+
+    def _without_media(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Turn placeholders into text, and also the tokens that a processor writes around them."""
+        if self._roles.media.isdisjoint(ids.tolist()):
+            return ids
+        around_media = np.isin(ids, [*self._roles.media, *self._unwritten, *(self._roles.special - self.control)])
+        return np.where(around_media, -1, ids)
+
+    def compare_after_sample(
+        self, ids: NDArray[np.int64], stop: int | None, first_prompt: NDArray[np.int64]
+    ) -> list[Difference]:
+        """Compare the ids from a sample's end to the next one's start. `stop` is the id that the sample ended with."""
+        return self._continuations.compare(self._without_media(ids), stop, first_prompt)
+
     def compare(self, sequence: FoundSequence) -> Verdict | None:
         """Compare a sequence with the template. Return None if the sequence is no chat."""
-        ids, trained = sequence.ids, sequence.trained
-        hidden_by_id = np.isin(ids, list(self._roles.pads | self._roles.media))
-        if not self._roles.media.isdisjoint(ids.tolist()):  # a processor writes tokens of its own around them
-            around_media = np.isin(ids, [*self._roles.media, *self._unwritten, *(self._roles.special - self.control)])
-            ids, hidden_by_id = np.where(around_media, -1, ids), hidden_by_id | around_media
+        ids, trained = self._without_media(sequence.ids), sequence.trained
+        hidden_by_id = np.isin(sequence.ids, list(self._roles.pads)) | (ids != sequence.ids)
         spelled = self._lexer.spell(ids)
         symbols = self._lexer.symbols(spelled)
         if not self._is_chat(symbols):

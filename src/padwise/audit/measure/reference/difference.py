@@ -73,11 +73,42 @@ class Cause(Enum):
     PARTLY_UNTRAINED = auto()
     LAST_REPLY_UNTRAINED = auto()
 
+    SAMPLE_RETOKENIZED = auto()
+    SAMPLE_REWRITTEN = auto()
+    PROMPT_RETOKENIZED = auto()  # a sample is trained after the text that it was sampled from, in other ids
+    PROMPT_REWRITTEN = auto()
+    OPENS_AGAIN = auto()  # BOS or the system prompt stands between two samples
+    NOT_SAMPLED = auto()
+    PROMPT_REINFORCED = auto()
+    PAD_AFTER_SAMPLE = auto()
+    ADDED_ENDING = auto()  # after a sample that was cut
+    SECOND_ENDING = auto()
+    SAMPLE_PARTLY_UNTRAINED = auto()
+    UNTRAINED_STOP = auto()
+    LOST_STOP = auto()
+    # In these, the samples were not seen, and the loss mask says where they are.
+    TRAINED_PAST_STOP = auto()
+    STOP_OUTSIDE_MASK = auto()
+    NO_SAMPLE_ENDS = auto()
+    ALL_SAMPLES_MASKED = auto()
+
 
 class Difference(NamedTuple):
     cause: Cause
     at: int  # the index of a token in the sequence
     tokens: tuple[str, ...] = ()  # those that its message names
+
+
+class Placed(NamedTuple):
+    """A difference, at its place in a batch."""
+
+    cause: Cause
+    tokens: tuple[str, ...]
+    key: str  # "input_ids", or "labels" in an encoder-decoder's answer
+    row: int
+    column: int
+    is_in_chat: bool
+    sampled: tuple[int, ...] = ()  # the ids that stood from this place on when the model sampled
 
 
 class LossScope(Enum):

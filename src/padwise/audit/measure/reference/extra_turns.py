@@ -26,7 +26,7 @@ class ExtraTurns:
     def find(self, steps: Sequence[AlignmentStep], symbols: Sequence[Symbol], spelled: Spelled) -> Difference | None:
         if (at := self._second_opening(steps, symbols, spelled)) is not None:
             return Difference(Cause.SECOND_OPENING, spelled.token_at(symbols[at].start))
-        apart = self._result_apart(symbols)
+        apart = self.result_apart(symbols)
         return Difference(Cause.RESULTS_APART, spelled.token_at(apart.start)) if apart else None
 
     def _second_opening(
@@ -45,18 +45,18 @@ class ExtraTurns:
                 return at
             if move is Move.CONTENT and state == SYSTEM_SLOT != before:
                 systems.append(spelled.text[symbols[at].start : symbols[at].end])
-                has_both = any(map(self._is_default, systems)) and not all(each in self._sample for each in systems)
+                has_both = any(map(self.is_default, systems)) and not all(each in self._sample for each in systems)
                 if has_both or systems[-1] in systems[:-1]:
                     return at - 1
             before = state
         return None
 
-    def _is_default(self, system: str) -> bool:
+    def is_default(self, system: str) -> bool:
         """Say whether the template writes this text only where a chat has no system message of its own."""
         is_replaced = not any(system in each for each in self._with_system)
         return len(system) > _SHORTEST_DEFAULT and system in self._sample and is_replaced
 
-    def _result_apart(self, symbols: Sequence[Symbol]) -> Symbol | None:
+    def result_apart(self, symbols: Sequence[Symbol]) -> Symbol | None:
         """Find a turn end between two results of tools, where the template gives them one turn."""
         for _, group in groupby(symbols, lambda each: each.atom is None) if self._between_results else ():
             run = list(group)

@@ -75,6 +75,13 @@ class Reference:
         return self.chats is not None and not unstopped_endings(self.checkpoint, self.spec.stop_ids)
 
     @cached_property
+    def sure_stops(self) -> frozenset[int]:
+        """The stop ids that any sampler is given: the tokenizer's EOS, and what ends a reply or a tool call."""
+        chat, eos = self.checkpoint.chat_format, self.spec.eos
+        endings = [self.checkpoint.id_of(each.last) for each in (chat.reply, chat.call) if each] if chat else []
+        return frozenset(each for each in self.spec.stop_ids if each in endings or (eos and each == eos.id))
+
+    @cached_property
     def has_token_types(self) -> bool:
         return (config_value(self.checkpoint, "type_vocab_size") or 0) > 1
 

@@ -26,6 +26,7 @@ from .gradients import (
     NOT_ON_TOKENS,
     loss_from_hidden_states,
     loss_from_logits,
+    lowers,
     objective_of,
     pulls_on_rows,
     tokens_read,
@@ -34,6 +35,7 @@ from .lookups import Lookup, WatchingLookups, are_logits, ids_behind, joined
 from .reruns import Rerun
 
 LOGITS = ("logits",)
+_LOG_PROBS = ("log_probs",)  # of the labels, from a head that is fused with its softmax
 _LAST_LAYER = ("last_hidden_state",)
 
 
@@ -193,6 +195,24 @@ class Call:
             self.seen["pulls"] = pulls_on_rows(gradient)
         if self.is_per_token(gradient) and not getattr(getattr(language_model, "config", 0), "is_encoder_decoder", 0):
             self.seen["reads"] = tokens_read(gradient, self.ids)
+
+    def note_weights(self, name: tuple[Any, ...], gradient: Tensor) -> None:
+        """Note how a loss weights the batch's tokens. One that follows rewards may leave out some that have labels."""
+        if self.sound or self.lookup is not None or self.ids.ndim != 2 or not has_labels(self.batch):
+            return
+        rows, width = self.ids.shape
+        if gradient.ndim == 0:
+            self.seen.update(loss_weight=float(gradient), lowers_tokens=bool(gradient < 0))
+        elif "shift_labels" in self.batch:
+            self.seen["lowers_tokens"] = name == LOGITS and self.is_per_token(gradient) and lowers(gradient, self.ids)
+        elif name == _LOG_PROBS and gradient.shape in ((rows, width), (rows, width - 1)):
+            self.seen.update(
+                weighted=tokens_read(gradient[..., None], self.ids), lowers_tokens=bool(gradient.max() > 0)
+            )
+        elif self.seen.get("is_sampled") and self.is_per_token(gradient):
+            self.seen["weighted"] = [[False, *row[:-1]] for row in tokens_read(gradient, self.ids)]
+        elif self.seen.get("is_sampled"):
+            self.seen["has_unseen_mask"] = True
 
     def read_pooled(self, name: tuple[Any, ...], gradient: Tensor, language_model: Any) -> None:
         """Note what a script reads that takes no gradient. Several tokens of a row's logits make a score."""

@@ -53,6 +53,13 @@ def tokens_read(gradient: Any, ids: Any) -> list[list[bool]]:
     return rows
 
 
+def lowers(gradient: Any, ids: Any) -> bool:
+    """Say whether the gradient of a causal model's logits makes any next token less likely."""
+    following = ids[:, ids.shape[1] - gradient.shape[1] + 1 :, None].to(gradient.device).long()
+    is_known = (following >= 0) & (following < gradient.shape[2])
+    return bool(((gradient[:, :-1].gather(2, following * is_known) > 0) & is_known).any())
+
+
 def pulls_on_rows(gradient: Any) -> list[list[float]]:
     """Give a few numbers for the direction in which the loss pulls each row's result, wherever its pads stand."""
     summed = gradient.sum(1, dtype=torch.float32) if gradient.ndim == 3 else gradient.reshape(len(gradient), -1).float()

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from padwise.audit.finding import Severity
-from padwise.audit.measure.batch.comparison import Placed
+from padwise.audit.measure.batch.parsed_batch import ParsedBatch
 from padwise.audit.measure.batch.places import Places
-from padwise.audit.measure.reference.difference import Cause
+from padwise.audit.measure.reference.difference import Cause, Placed
 from padwise.audit.rules.rule import Problem
 from padwise.audit.rules.subject import Skip, Subject
 from padwise.records.unpacking import Flags
@@ -28,7 +28,7 @@ def flags_of(subject: Subject, cause: Cause, key: str = "input_ids") -> Flags:
     """Flag the tokens that differ for this cause. None is flagged if the batch could not be compared."""
     differences = subject.examined.differences
     found = () if isinstance(differences, str) else differences
-    return _flags(subject, [each for each in found if each.cause is cause and each.key == key], key)
+    return _flags(subject.batch, [each for each in found if each.cause is cause and each.key == key], key)
 
 
 def problems(subject: Subject, wordings: Mapping[Cause, Wording]) -> Iterator[Problem]:
@@ -43,12 +43,12 @@ def problems(subject: Subject, wordings: Mapping[Cause, Wording]) -> Iterator[Pr
         wording = wordings[cause]
         reference = "the chat template" if placed[0].is_in_chat else "the tokenizer"
         message = wording.message.format(*tokens, reference=reference)
-        where = Places(_flags(subject, placed, key), wording.key or key)
+        first = min(placed, key=lambda each: (each.row, each.column))
+        where = Places(_flags(subject.batch.whole or subject.batch, placed, key), wording.key or key, first.sampled)
         yield Problem(message, wording.remedy, where, wording.severity)
 
 
-def _flags(subject: Subject, placed: Sequence[Placed], key: str) -> Flags:
-    batch = subject.batch
+def _flags(batch: ParsedBatch, placed: Sequence[Placed], key: str) -> Flags:
     flags = np.zeros((batch.ids if key == "input_ids" or batch.labels is None else batch.labels).shape, bool)
     for each in placed:
         flags[each.row, each.column] = True

@@ -15,6 +15,34 @@ from padwise.audit.rules.subject import Needs, Subject
 from padwise.batch_keys import IGNORE_INDEX
 from padwise.records.unpacking import Flags
 
+_THROUGH_THE_STOP = "Let each sample's mask go on through its stop id. Make the mask from lengths, and not from ids."
+_KEEP_THE_STOP = "Keep the ids that the sampler returned, up to and with the stop id, as rollout.add_reply(ids) does."
+_OF_SAMPLES = {
+    Cause.UNTRAINED_STOP: Wording(
+        "error",
+        "A sample is trained without the stop id that the model sampled, so no reward reaches its choice to stop.",
+        _THROUGH_THE_STOP,
+        "labels",
+    ),
+    Cause.LOST_STOP: Wording(
+        "error",
+        "The stop id that the model sampled is gone or masked as a pad, so no reward reaches its choice to stop.",
+        _KEEP_THE_STOP,
+    ),
+    Cause.STOP_OUTSIDE_MASK: Wording(
+        "warning",
+        "In most samples, the loss ends just before the EOS or turn end, so no reward reaches the choice to stop.",
+        _THROUGH_THE_STOP,
+        "labels",
+    ),
+    Cause.NO_SAMPLE_ENDS: Wording(
+        "warning",
+        "No rollout ends with a stop id, though many are shorter than the longest. Unless stop strings ended them, "
+        "their stop ids were dropped.",
+        _KEEP_THE_STOP,
+    ),
+}
+
 
 @rule("eos-not-trained", Stage.BATCH, "error", "warning", needs=Needs.TRAINED_BATCH)
 def eos_not_trained(subject: Subject) -> Iterator[Problem]:
@@ -26,9 +54,14 @@ def eos_not_trained(subject: Subject) -> Iterator[Problem]:
 
     A missing ending is only a warning if other rows have an ending. It is also a warning in a file with no labels,
     since a trainer may still add the ending.
+
+    In a rollout, the rule applies to each sample that ended with a stop id. One that was cut at the limit passes.
     """
     batch = subject.batch
-    if subject.task not in ("causal", "seq2seq") or batch.is_sampled:
+    if subject.task not in ("causal", "seq2seq"):
+        return
+    if batch.is_sampled:
+        yield from problems(subject, _OF_SAMPLES)
         return
     if batch.labels is not None:
         hidden = _hidden_endings(batch, batch.labels)

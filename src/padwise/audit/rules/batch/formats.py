@@ -47,6 +47,12 @@ def special_tokens_differ(subject: Subject) -> Iterator[Problem]:
             "The chat opens a second time before its first reply, with a system turn or BOS. It will not be served so.",
             "Apply the chat template once, to the whole chat. It opens each part that it is given as a new chat.",
         ),
+        Cause.OPENS_AGAIN: Wording(
+            "error",
+            "The sequence opens again after a sample, with BOS or a second system prompt. It will not be served so.",
+            "Tokenize what follows a sample with add_special_tokens=False, and do not render it as a chat of its own. "
+            "rollout.add_messages(messages) appends it as the template would.",
+        ),
         Cause.RESULTS_APART: Wording(
             "warning",
             "The results of parallel tool calls stand in turns of their own, and the chat template puts them in one.",

@@ -97,12 +97,28 @@ def labels_misaligned(subject: Subject) -> Iterator[Problem]:
     batch = subject.batch
     if subject.task == "classify" and batch.labels is not None:
         yield from _token_classes(batch, batch.labels)
+    if batch.whole and batch.whole.labels is not None:
+        yield from _shifted_labels(batch.whole, batch.whole.labels)
     if (labels := subject.labels("causal", "seq2seq")) is None:
         return
-    trained = labels != IGNORE_INDEX
     if subject.task == "seq2seq":
         yield from _decoder_inputs(subject, labels)
         return
+    yield from _shifted_labels(batch, labels)
+    is_token = (labels >= 0) & (labels < (subject.spec.embedding_rows or np.inf))
+    if (found := is_token & (labels != batch.ids) & ~batch.pads & ~batch.firsts).any():
+        yield Problem(
+            "A label is another token than the id above it, so the model is taught one text while it reads another.",
+            "Copy the labels from the final ids, and pad both on the same side. padwise.Collator does.",
+            Places(found, "labels"),
+            "warning",
+        )
+    if batch.model_shifts_labels is None:
+        raise Skip("it is unknown whether the model shifts its labels")
+
+
+def _shifted_labels(batch: ParsedBatch, labels: NDArray[np.int64]) -> Iterator[Problem]:
+    trained = labels != IGNORE_INDEX
     unshifted = "Pass labels that equal the ids, with -100 where nothing is trained."
     remedy = {
         True: f"{unshifted} This model shifts them itself.",
@@ -117,16 +133,6 @@ def labels_misaligned(subject: Subject) -> Iterator[Problem]:
             remedy,
             Places(trained & (batch.label_shifts == shift)[:, None], "labels"),
         )
-    is_token = (labels >= 0) & (labels < (subject.spec.embedding_rows or np.inf))
-    if (found := is_token & (labels != batch.ids) & ~batch.pads & ~batch.firsts).any():
-        yield Problem(
-            "A label is another token than the id above it, so the model is taught one text while it reads another.",
-            "Copy the labels from the final ids, and pad both on the same side. padwise.Collator does.",
-            Places(found, "labels"),
-            "warning",
-        )
-    if batch.model_shifts_labels is None:
-        raise Skip("it is unknown whether the model shifts its labels")
 
 
 def _token_classes(batch: ParsedBatch, labels: NDArray[np.int64]) -> Iterator[Problem]:

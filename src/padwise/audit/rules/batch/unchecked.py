@@ -1,10 +1,11 @@
 """Rules that keep a report from passing on batches that could not be judged."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from padwise.audit.measure.batch.places import Places
+from padwise.audit.measure.batch.rollout import Rollout
 from padwise.audit.rules.rule import Problem, Stage, rule
 from padwise.audit.rules.subject import Subject
 from padwise.checkpoint.heads import Head
@@ -70,6 +71,46 @@ def unchecked_batch(subject: Subject) -> Iterator[Problem]:
             Places(batch.pads, "input_ids"),
             unchecked="the pooling",
         )
+
+
+@rule("unchecked-samples", Stage.BATCH, "note", "error")
+def unchecked_samples(subject: Subject) -> Iterator[Problem]:
+    """padwise could not compare a rollout with the ids that the model sampled, or could not see its loss mask.
+
+    A dry run sees the samples of `generate` and `padwise.Generator`. It does not see those of vLLM, SGLang, a server or
+    a script's own loop, and a file holds only what was kept. The prompts and the text between the samples are still
+    checked, but samples that were tokenized again would go unnoticed.
+
+    It is an error if a trainer's samples were seen, and it trains a row in which none of them can be found.
+    """
+    batch = subject.batch
+    if batch.whole is None or not (batch.observed.is_recorded or batch.is_from_file):
+        return
+
+    def places(rollouts: Iterable[Rollout]) -> Places:
+        flags = np.zeros((batch.whole or batch).ids.shape, bool)
+        for each in rollouts:
+            flags[each.row, each.columns[min(each.prompt_length or 0, len(each.columns) - 1)]] = True
+        return Places(flags, "input_ids")
+
+    unseen = places(each for each in batch.rollouts if not each.is_seen and (each.spans or each.trained is None))
+    if batch.observed.is_sampled and batch.has_seen_sampler:
+        message = "A row trains tokens that are like none of the samples that the model was seen to draw."
+        remedy = f"See that the ids which the sampler returns reach the batch. {_OR_IGNORE}"
+        yield Problem(message, remedy, unseen, "error", unchecked="the sampled ids")
+    else:
+        yield Problem(
+            "padwise did not see these samples being drawn, so it cannot tell whether their ids are the sampler's.",
+            "Sample with generate() or padwise.Generator in one `padwise dry-run`, which compares the ids.",
+            unseen,
+            unchecked="the sampled ids",
+        )
+    yield Problem(
+        "The loss did not show which of a rollout's tokens it trains.",
+        "Give the batch and its loss mask to padwise.check_batch.",
+        places(each for each in batch.rollouts if each.is_seen and each.trained is None),
+        unchecked="the samples' loss mask",
+    )
 
 
 @rule("unchecked-labels", Stage.TRAINING, "error")

@@ -13,8 +13,9 @@ from padwise.audit.checks.training.reporting import audit_training
 from padwise.audit.ignores import for_a_copy
 from padwise.audit.measure.batch.examined import Execution
 from padwise.audit.measure.batch.reading import read_recorded
+from padwise.audit.measure.batch.rollouts.runs import read_samples, with_samples
 from padwise.audit.measure.training import FrozenRows, TrainerSettings, Training
-from padwise.audit.recorder.notes import MODEL, RECORD, SOURCES
+from padwise.audit.recorder.notes import MODEL, RECORD, SAMPLES, SOURCES
 from padwise.audit.report.report import Report
 from padwise.audit.rules.runner import without_repeats
 from padwise.options import ModelOptions
@@ -27,6 +28,7 @@ class RecordedModel:
     """One model of the command's, with a record from each process that called it."""
 
     records: dict[Path, dict[str, Any]]
+    samples: Sequence[dict[str, Any]] = ()  # all that the command drew, from any model and in any process
 
     @property
     def first(self) -> tuple[Path, dict[str, Any]]:
@@ -44,10 +46,13 @@ def _used(record: dict[str, Any], use: str) -> list[Batch]:
 def recorded_models(folder: Path) -> list[RecordedModel]:
     """Read the records. The model that the report is about comes first: a trained one, or else one that generates."""
     models: dict[object, RecordedModel] = {}
+    # A process may have been ended in the middle of its last line.
+    lines = (line for path in sorted(folder.glob(f"*/{SAMPLES}")) for line in path.read_bytes().split(b"\n")[:-1])
+    samples = list(map(json.loads, lines))
     for path in sorted(folder.glob(f"*/*/{RECORD}")):
         if (record := json.loads(path.read_bytes()))["batches"]:
             key = path.parent.name, record["name"], record["kind"]
-            models.setdefault(key, RecordedModel({})).records[path.parent] = record
+            models.setdefault(key, RecordedModel({}, samples)).records[path.parent] = record
 
     def rank(model: RecordedModel) -> tuple[int, ...]:
         return len(model.batches_for("train")), bool(model.batches_for("generate")), not model.first[1]["is_plain"]
@@ -110,7 +115,13 @@ def _check(
     reference = reference_for(folder / MODEL, record, batches, options)
     frozen = {name: FrozenRows(ids, np.load(folder / f"{name}.npy")) for name, ids in record.get("frozen", {}).items()}
     settings = TrainerSettings(**record["settings"] or {})
-    parsed = [read_recorded(batch, reference) for batch in batches]
+    parsed = with_samples(
+        [read_recorded(batch, reference) for batch in batches],
+        read_samples(model.samples, record["name"], reference),
+        reference,
+        has_trainer=bool(record["settings"]),
+        teaches_preferences=settings.teaches_preferences,
+    )
     unseen: Any = "after the time limit" if is_cut_short else record.get("unseen_training")
     training = Training(parsed, settings, frozen, record["origin"], record["is_adapter"], unseen_training=unseen)
     is_finished = (folder / SOURCES).exists()
