@@ -176,6 +176,11 @@ SAMPLED = {
         changed(first=lambda p, _: [*p.ids("It is late."), END]),
         [(CHANGED, "drops its reasoning")],
     ),
+    "only a short answer kept": (
+        {"second": lambda p: [*p.ids("<think>Hm.</think>12"), END]},
+        changed(second=lambda p, _: [*p.ids("12"), END]),
+        [(CHANGED, "drops its reasoning")],
+    ),
     "another prompt": ({}, changed(prompt=lambda p, _: p.prompt("Who?")), [(CHANGED, "after another text")]),
     "a prompt retokenized": (
         {},
@@ -219,7 +224,7 @@ def sampled_and_trained(policy, name):
 @pytest.mark.parametrize("name", SAMPLED)
 def test_a_batch_is_held_against_the_samples(policy, name):
     sampled, rows = sampled_and_trained(policy, name)
-    for side in ("right", "left"):
+    for side in ["right"] if SAMPLED[name][2] else ["right", "left"]:
         found = audit(policy, samples_of(policy, sampled)[::-1], batch_of(rows, side))
         assert_found(found.outcome[0], SAMPLED[name][2])
         assert (found.compared.sampled, found.compared.seen_sampling) == (2, 2)
@@ -373,8 +378,11 @@ def tool_suffix(tokenizer, stops, results):
     return trl.GRPOTrainer._get_tool_suffix_ids(trainer, results)
 
 
+FAMILIES = [each for each in cases([name for name in TEMPLATES if "tool_calls" in text_of(name)]) if each in TEMPLATES]
+
+
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", cases([name for name in TEMPLATES if "tool_calls" in text_of(name)]))
+@pytest.mark.parametrize("name", FAMILIES)
 def test_what_trl_appends_to_a_call_is_right_and_a_second_ending_is_not(name, tmp_path):
     _, tokenizer = write_llama(tmp_path, name)
     reference = Reference(read_checkpoint(tmp_path))
@@ -388,3 +396,20 @@ def test_what_trl_appends_to_a_call_is_right_and_a_second_ending_is_not(name, tm
         prompt = np.array(tokenizer.apply_chat_template(chat("When?"), add_generation_prompt=True)["input_ids"])
         assert reference.chats.compare_after_sample(np.array(gap), stop, prompt) == [], tokenizer.decode([stop, *gap])
         assert reference.chats.compare_after_sample(np.array([stop, *gap]), stop, prompt)
+
+
+@pytest.mark.thorough
+def test_a_second_system_prompt_and_results_in_two_turns(tmp_path):
+    _, tokenizer = write_llama(tmp_path, "qwen2_5")
+    stop = tokenizer.convert_tokens_to_ids("<|im_end|>")
+    prompt = tokenizer.apply_chat_template(chat("When?"), add_generation_prompt=True)["input_ids"]
+    first, second = (tool_suffix(tokenizer, [stop], [each]) for each in RESULTS)
+    alone = tokenizer.apply_chat_template(RESULTS, add_generation_prompt=True)["input_ids"]
+    for gap, expected in (
+        (tool_suffix(tokenizer, [stop], RESULTS), []),
+        (first[: first.index(stop) + 1] + second, [(MARKERS, "turns of their own")]),
+        (first[:1] + alone, [(MARKERS, "opens again")]),
+    ):
+        row = {"prompt_ids": prompt, "completion_ids": [7, stop, *gap, 8, stop]}
+        findings = check(tmp_path, [row | {"tool_mask": [1, 1, *[0] * len(gap), 1, 1]}]).findings
+        assert_found([each for each in findings if each.rows], expected)

@@ -15,9 +15,9 @@ from padwise.audit.measure.reference.extra_turns import ExtraTurns
 from padwise.audit.measure.reference.loss_mask import passages_of
 from padwise.audit.measure.reference.roles import RoleIds
 from padwise.audit.measure.reference.spacing import Spacing
-from padwise.encoding.chat.grammar.alignment import AlignmentStep, InSegment, Move, Question, State
+from padwise.encoding.chat.grammar.alignment import AlignmentStep, InSegment, Question, State
 from padwise.encoding.chat.grammar.graph import END, PROMPT_END, START, Grammar
-from padwise.encoding.chat.grammar.learning import SYSTEM_SLOT
+from padwise.encoding.chat.grammar.learning import SYSTEM_SLOT, USER_SLOT
 from padwise.encoding.chat.grammar.lexer import Lexer, Spelled, Symbol
 
 _PROMPT = FoundSequence(np.zeros(0, np.int64), None, may_be_cut=False, may_lack_start=True, is_prompt=True)
@@ -56,6 +56,13 @@ class Continuations:
         }
         in_mid_chat = {atom for each in grammar.segments if each.source != START for atom in each.atoms}
         self._openers = roles.openers - roles.ends - in_mid_chat
+        headers = {
+            tuple(atom for atom in each.atoms if atom not in self._openers)
+            for each in grammar.between(START, SYSTEM_SLOT)
+        }
+        others = [each.atoms for each in grammar.segments if each.target == USER_SLOT]
+        # Some templates put the system prompt into a user's turn, whose text may well come twice.
+        self._system_headers = [own for own in headers if own and all(each[-len(own) :] != own for each in others)]
 
     def compare(self, ids: NDArray[np.int64], stop: int | None, first_prompt: NDArray[np.int64]) -> list[Difference]:
         """Compare the ids that follow a sample, which ended with `stop` or was cut.
@@ -84,7 +91,7 @@ class Continuations:
             symbols = symbols[1:]
         atoms = tuple(each.atom for each in symbols)
         steps = self._align(Question(atoms, frozenset(), self._goals, False, False, origins=origins))
-        if (system := self._repeated_system(steps, symbols, spelled, first_prompt)) is not None:
+        if (system := self._repeated_system(symbols, spelled, first_prompt)) is not None:
             found = [Difference(Cause.OPENS_AGAIN, spelled.token_at(system.start))]
         elif apart := self._extra_turns.result_apart(symbols):
             found = [Difference(Cause.RESULTS_APART, spelled.token_at(apart.start))]
@@ -96,17 +103,14 @@ class Continuations:
         return [each._replace(at=max(each.at - 1, 0)) for each in found]
 
     def _repeated_system(
-        self,
-        steps: Sequence[AlignmentStep],
-        symbols: Sequence[Symbol],
-        spelled: Spelled,
-        first_prompt: NDArray[np.int64],
+        self, symbols: Sequence[Symbol], spelled: Spelled, first_prompt: NDArray[np.int64]
     ) -> Symbol | None:
         """Find a system prompt that the chat has had already, or that is the template's own."""
-        for symbol in (symbols[at] for move, at, state in steps if move is Move.CONTENT and state == SYSTEM_SLOT):
-            text = spelled.text[symbol.start : symbol.end]
-            if symbol.atom is None and (
-                text in self._lexer.spell(first_prompt).text or self._extra_turns.is_default(text)
-            ):
-                return symbol
+        atoms = tuple(each.atom for each in symbols)
+        for at, symbol in enumerate(symbols):
+            if symbol.atom is None and any(atoms[:at][-len(each) :] == each for each in self._system_headers):
+                text, prompt = spelled.text[symbol.start : symbol.end], self._lexer.spell(first_prompt)
+                earlier = (prompt.text[each.start : each.end] for each in self._lexer.symbols(prompt))
+                if self._extra_turns.is_default(text) or any(each.startswith(text) for each in earlier):
+                    return symbol
         return None

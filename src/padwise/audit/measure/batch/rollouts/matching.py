@@ -187,5 +187,7 @@ def _places(part: str, whole: str) -> Iterator[int]:
 
 
 def _is_similar(letters: str, sampled: str) -> bool:
+    if sampled.endswith(letters):  # as an answer is, however short, once its reasoning is dropped
+        return True
     grams, known = ({text[at : at + _GRAM] for at in range(len(text) - _GRAM + 1)} for text in (letters, sampled))
     return len(grams & known) > _SIMILAR * len(grams)

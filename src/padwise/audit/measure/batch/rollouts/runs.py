@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch
-from padwise.audit.measure.batch.rollout import Rollout, Sample
+from padwise.audit.measure.batch.rollout import Likeness, Rollout, Sample
 from padwise.audit.measure.batch.rollouts.letters import Speller
 from padwise.audit.measure.batch.rollouts.masks import by_loss_mask, sequences_of
 from padwise.audit.measure.batch.rollouts.matching import SampleIndex
@@ -53,7 +53,8 @@ def with_samples(
     is_imitated = not is_reinforced and (has_trainer or (len(weights) == 1 and None not in weights))
     # A model may well answer an evaluation's prompt as its data does. That does not make the data a rollout.
     rows = [each for batch, rollouts in zip(batches, found, strict=True) if batch.is_trained for each in rollouts]
-    is_related = is_reinforced or 2 * sum(map(_ends_in_sample, rows)) > len(rows)
+    alike = [each for each in rows if all(span.likeness is not Likeness.SIMILAR_TEXT for span in each.spans[-1:])]
+    is_related = is_reinforced or 2 * sum(map(_ends_in_sample, alike)) > len(rows)
 
     def read(batch: ParsedBatch, rollouts: Sequence[Rollout]) -> ParsedBatch:
         if not any(each.spans or each.quotes for each in rollouts):
