@@ -1,6 +1,7 @@
 """Replies that a template would not write: cut off, malformed, written a little otherwise, or in other syntaxes."""
 
 import json
+import re
 from importlib.util import find_spec
 
 import pytest
@@ -111,6 +112,15 @@ def test_what_models_write_a_little_otherwise(name, reply, content):
         ("qwen3", "Wrap it in <tool_call> tags."),
         ("qwen3_6", "<tool_call><function=plan-trip><parameter=stops>[1,</parameter></function></tool_call>"),
         ("qwen3_6", "<tool_call><function=write>path is a</function></tool_call>"),
+        ("qwen3_6", "Do not run <function=ping></function>"),
+        (
+            "qwen3_6",
+            "<tool_call><function=write><parameter=path>a</parameter>oops\n<parameter=text>\nb</parameter></function></tool_call>",
+        ),
+        thorough("gemma4", '<|tool_call>call:write{path:<|"|>a,text:<|"|>b<|"|>}<tool_call|>'),
+        thorough("lfm2_2_5", "<|tool_call_start|>[write(path='a'), write('b')]<|tool_call_end|>"),
+        thorough("mistral_large_4", '[TOOL_CALLS]write[ARGS]{"path": "a"}, "text": "b"}'),
+        thorough("llama3_1", 'So: <code>{"name": "ping", "parameters": {}}'),
         thorough("llama3_1", '{"name": "Ada", "parameters": {"age": 36}}'),
         thorough("llama3_1", '{"name": "write", "parameters": {"path": "a"}} is how a call looks.'),
     ],
@@ -118,6 +128,27 @@ def test_what_models_write_a_little_otherwise(name, reply, content):
 )
 def test_what_is_no_call_stays_text(name, reply):
     assert tokenizer_for(name).parse_reply(reply, TOOLS, "") == {"role": "assistant", "content": reply}
+
+
+@pytest.mark.parametrize("name", SYNTAXES)
+def test_a_call_that_lacks_one_piece_of_its_syntax_is_right_or_is_no_call(name):
+    tok, message = tokenizer_for(name), as_the_template_takes(name, TWO_CALLS)
+    prompt, reply = map(tok.decode, prompt_and_reply(tok, [*chat("Go"), message]))
+    signs = r"""<\|"\|>|<[^<>]+>|\[[A-Z_]+\]|(?<!\[["'])[{}(),:=]|(?<!\[)["'](?!\])"""
+    # Without the whole tag that names it, an argument is just a string that holds a closer.
+    for sign in (each for each in re.finditer(signs, reply) if not re.search("text|stops", each[0])):
+        broken = reply[: sign.start()] + reply[sign.end() :]
+        assert all(each in functions(message) for each in functions(tok.parse_reply(broken, TOOLS, prompt))), broken
+
+
+@pytest.mark.parametrize("stop", ["|", "end", "<"])
+def test_a_stop_string_is_not_found_within_a_special_token(stop):
+    tok = tokenizer_for("gptoss")
+    reply = f"<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final<|message|>So{stop}on"
+    stream = tok._encoder.replies.stream(None, "", stops=[stop], keeps_all_tokens=False)
+    stream.feed(ids_of(tok, reply.removesuffix("on")))
+    stream.finish(has_stopped=True)
+    assert stream.message == {"role": "assistant", "content": "So", "reasoning_content": "Hm"}
 
 
 def test_a_marker_that_is_spelled_in_ordinary_tokens_is_text():
@@ -143,7 +174,7 @@ def test_a_marker_that_is_spelled_in_ordinary_tokens_is_text():
     ],
 )
 def test_a_bare_value_gets_its_schemas_type(schema, text, value):
-    parameters = {"properties": {"x": schema}, "$defs": {"Code": {"type": "string"}}}
+    parameters = {"properties": {"x": schema}, "$defs": {"Code": {"$ref": "#/$defs/Text"}, "Text": {"type": "string"}}}
     reply = f"<tool_call><function=f><parameter=x>\n{text}\n</parameter></function></tool_call>"
     [function] = functions(tokenizer_for("qwen3_6").parse_reply(reply, [{"name": "f", "parameters": parameters}], ""))
     assert json.dumps(function["arguments"]) == json.dumps({"x": value})
@@ -257,6 +288,7 @@ def test_a_models_own_response_template_is_used(tmp_path):
     fields = {
         "thinking": {"open": "((", "close": "))"},
         "tool_calls": {"open": "@@", "close": "##", "repeats": True, "content": "json"},
+        "answer": {"open": "%%", "close": "$$", "content": "json"},
         "content": {"close": "<|im_end|>"},
     }
     edit(tmp_path / "tokenizer_config.json", response_template={"start_anchor": "assistant\n", "fields": fields})
@@ -267,6 +299,8 @@ def test_a_models_own_response_template_is_used(tmp_path):
     assert streamed(tok, ids_of(tok, reply), None, [2]) == (parsed, parsed)
     for broken in (text, text[:-3], f"{text[:-1]}##"):
         assert tok.parse_reply(f"((Hm))So{broken}", TOOLS) == fields | {"content": f"So{broken}"}
+
+    assert tok.parse_reply("a%%{x$$b")["content"].endswith("{x$$b")
 
     edit(tmp_path / "tokenizer_config.json", response_template={"fields": 3})
     with pytest.raises(ModelError, match="response_template is broken"):

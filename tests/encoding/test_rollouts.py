@@ -115,6 +115,8 @@ def appended(name, reply, messages, **variables):
 
 RESULT = "<|observation|>\n<tool_response>\nDone 0\n</tool_response><|assistant|>"
 QWEN_TURN = "\n<|im_start|>user\nOn<|im_end|>\n<|im_start|>assistant\n"
+QWEN_RESULT = QWEN_TURN.replace("On", "<tool_response>\nDone 0\n</tool_response>")
+PING = '<tool_call>\n{"name": "ping", "arguments": {}}\n</tool_call>'
 
 
 @pytest.mark.parametrize(
@@ -126,6 +128,16 @@ QWEN_TURN = "\n<|im_start|>user\nOn<|im_end|>\n<|im_start|>assistant\n"
         ("glm4moe", "Hi<|user|>", chat("On"), "\nOn<|assistant|>"),
         ("glm4moe", "Hi<|observation|>", chat("On"), "<|user|>\nOn<|assistant|>"),
         ("glm4moe", "<think>Well", chat("On"), "<|user|>\nOn<|assistant|>"),
+        (
+            "qwen3",
+            PING + '\n<tool_call>\n{"name": "write", "arguments": {"path": "a"',
+            None,
+            "<|im_end|>" + QWEN_RESULT,
+        ),
+        ("qwen3", PING, None, "<|im_end|>" + QWEN_RESULT),
+        thorough(
+            "gemma4", "<|tool_call>call:<|tool_response>", chat("On"), "<turn|>\n<|turn>user\nOn<turn|>\n<|turn>model\n"
+        ),
         ("qwen3", "<think>\nWell", chat("On"), "<|im_end|>" + QWEN_TURN),
         ("qwen3", '<tool_call>\n{"name": "pi', chat("On"), "<|im_end|>" + QWEN_TURN),
         thorough(

@@ -38,6 +38,7 @@ class BroughtParser:
         except _UNREADABLE as error:
             raise ModelError(f"The tokenizer's response_template is broken: {first_line(error)}. Mend it.") from error
         self._reads_tags = template["fields"].get(_CALLS, {}).get("content") in _READ_IN_PART
+        self.ends_in_call = self._has_failed = False
         self._unsettled = ""  # what transformers has been given since it last gave prose
         self._held: list[str] | None = None  # what it has not been given, once a call has begun
         self._events: list[Mapping[str, Any]] = []  # from that call on
@@ -52,7 +53,11 @@ class BroughtParser:
                 self._held.append(character)
                 continue
             self._unsettled += character
-            for event in self._parser.feed(character):
+            try:
+                events = self._parser.feed(character)
+            except _UNREADABLE:
+                events, self._held, self._has_failed = [], [], True
+            for event in events:
                 if event["field"] == _CALLS or self._held is not None:
                     self._held, self._events = [], [*self._events, event]
                 elif event["type"] == "region_chunk":
@@ -65,6 +70,8 @@ class BroughtParser:
         end = next((each for each in self._ends if rest.rstrip().endswith(each)), "")
         has_stopped = bool(end) or ending is Ending.STOPPED
         try:
+            if self._has_failed:
+                raise ValueError
             events = [*self._events, *self._parser.feed(held)]
             last_events = self._parser.finalize()[1]
             calls = [each for each in (*events, *last_events) if each["field"] == _CALLS and "value" in each]
@@ -76,8 +83,11 @@ class BroughtParser:
             self.content.write(rest.rstrip().removesuffix(end))
             return
         for event in (*events, *last_events):
-            if event["field"] != _CALLS and event["type"] == "region_chunk":
+            if event["field"] == _CALLS:
+                self.ends_in_call = True
+            elif event["type"] == "region_chunk":
                 self._write(event)
+                self.ends_in_call &= not event["text"].strip()
 
     def _write(self, event: Mapping[str, Any]) -> None:
         prose = self.reasoning if event["field"] in REASONING_NAMES else self.content

@@ -1,7 +1,8 @@
 """Read the tool calls in a finished reply. A call is read whole and in one way, or it is no call."""
 
 import html
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from padwise.encoding.replies.schemas import Parameters, from_bare_text, from_ty
 from padwise.encoding.replies.syntax import ArgumentPairs, CallObject, Escaping, Quoting
 
 Match = Any  # of `re` or of `regex`
+_MORE_OF_AN_OBJECT = re.compile(r"""\s*[,}\]"]""")  # after a brace too many
 _UNDECLARED: frozenset[str] = frozenset()
 
 
@@ -42,6 +44,7 @@ class CallReader:
     def __init__(self, patterns: CallPatterns, tools: Mapping[str, Parameters] | None, text: str, ending: Ending):
         self._patterns, self._tools, self._text, self._ending = patterns, tools, text, ending
         self._last = len(text.rstrip())
+        self._keys: Collection[str] = ()  # of the tool whose call is being read
         body = patterns.syntax.body
         quoting = Quoting() if isinstance(body, CallObject) else body.quoting
         self._quote = patterns.spelling.mark_of(quoting.quote) + quoting.quote
@@ -69,6 +72,7 @@ class CallReader:
     def _call(self, head: Match) -> Call:
         body, groups = self._patterns.syntax.body, head.groupdict()
         name, call_id, at = groups.get("name"), groups.get("id"), head.start("body")
+        self._keys = self._parameters(name).keys()
         if isinstance(body, ArgumentPairs):
             arguments, at = self._pairs(body, at, self._parameters(name))
         else:
@@ -93,7 +97,11 @@ class CallReader:
         """Return where the call ends, if its closer follows."""
         patterns, text = self._patterns, self._text
         if closer := patterns.closer.match(text, at):
-            return closer.end() if closer[0].strip() else at
+            if closer[0].strip():
+                return int(closer.end())
+            is_alone = not (patterns.syntax.separator + patterns.syntax.section_closer).strip()
+            goes_on = is_alone and _MORE_OF_AN_OBJECT.match(text, at) and not patterns.next_head.match(text, at)
+            return None if goes_on else at
         inner = patterns.inner_closer.match(text, at)
         if inner and (patterns.next_head.match(text, inner.end()) or self._has_stopped_at(inner.end())):
             return int(inner.end())
@@ -109,7 +117,7 @@ class CallReader:
         return head.start() if (head := self._patterns.head.search(self._text, at)) else len(self._text)
 
     def _pairs(self, body: ArgumentPairs, at: int, types: Parameters) -> tuple[dict[str, Any], int]:
-        patterns, arguments = self._patterns.pairs, dict[str, Any]()
+        patterns, arguments, start = self._patterns.pairs, dict[str, Any](), at
         while opener := patterns.next_opener.match(self._text, at):
             key, at = opener["key"], opener.end()
             if key in arguments:
@@ -124,6 +132,10 @@ class CallReader:
                 arguments[key] = from_typed_value(text if opener["string"] else whole_literal(text), declared)
             else:
                 arguments[key] = from_bare_text(text, declared)
+        if body.quoting.escaping is not Escaping.BACKSLASH and not self._holds_head(start, at):
+            after_values = (each["key"] for each in patterns.key_after_value.finditer(self._text, start, at))
+            if any(key in types and key not in arguments for key in after_values):
+                raise MalformedError  # a value has swallowed an argument whose start is broken
         return arguments, at
 
     def _quoted_value(self, body: ArgumentPairs, at: int) -> tuple[Any, int]:
@@ -163,9 +175,17 @@ class CallReader:
             first = first or closer
             within = (text, start, closer.start())
             if len(patterns.head.findall(*within)) <= len(patterns.last_marker.findall(*within)):
-                return closer
+                return None if self._has_run_on(start, closer.start()) else closer
         is_in_a_call = first and self._quote in text[start : first.start()] and patterns.head.search(text, start)
         return None if is_in_a_call else first
+
+    def _has_run_on(self, start: int, end: int) -> bool:
+        """Tell whether a string has swallowed the start of another argument or call, for lack of a quote or a comma."""
+        patterns, text = self._patterns, self._text
+        if self._holds_head(start, end):
+            return False
+        keys = patterns.quoted_key.finditer(text, start, end)
+        return any(each["key"] in self._keys for each in keys) or bool(patterns.next_call.search(text, start, end))
 
     def _bare_value(self, body: ArgumentPairs, at: int, awaited: set[str]) -> tuple[str, int]:
         """Read a value that has no quotes, and so may spell any marker. `awaited` are the tool's keys yet to come."""
@@ -197,11 +217,16 @@ class CallReader:
 
     def _is_closed_again(self, at: int) -> bool:
         """Tell whether a value and a call are closed once more before another call begins."""
+        if (end := self._end_of_call(at)) and self._patterns.next_opening.match(self._text, end):
+            return False  # even if that call is too broken to have a head
         closers = self._patterns.pairs.string_closer.finditer(self._text, at, self._next_head(at))
         return any(self._ends_value(closer.end()) for closer in closers)
 
     def _holds_head(self, start: int, end: int) -> bool:
         return bool(self._patterns.head.search(self._text, start, end))
+
+    def _holds_closer(self, start: int, end: int) -> bool:
+        return bool(self._patterns.pairs.string_closer.search(self._text, start, end))
 
     def _end_without_closer(self, start: int) -> tuple[int, int]:
         """Find the end of a last value whose closer the model forgot. Only a reply that has stopped can have one."""
@@ -209,19 +234,23 @@ class CallReader:
             rest = self._text[closer.end() :].strip()
             if closer[0].strip() and (not rest or self._patterns.section_closer.fullmatch(rest)):
                 end = closer.end() - len(closer[0].lstrip())
-                if not self._holds_head(start, end):
+                if not self._holds_head(start, end) and not self._holds_closer(start, end):
                     return end, end
         raise MalformedError
 
     def _forgotten_closer(
         self, body: ArgumentPairs, start: int, end: int, is_awaited: Callable[[str], bool]
     ) -> tuple[int, int] | None:
-        """Find another of the tool's arguments within a value, written just as the template writes one."""
+        """Find within a value an argument of the tool's that comes nowhere else, and is spaced as usual."""
+        text, openers = self._text, self._patterns.pairs.opener
         before, after = leading_space(body.before_key), trailing_space(body.before_string)
-        for opener in self._patterns.pairs.opener.finditer(self._text, start, end):
-            is_exact = self._text.endswith(before, 0, opener.start()) and self._text.startswith(after, opener.end())
-            if is_exact and is_awaited(opener["key"]):
-                return opener.start(), opener.start()
+        for opener in openers.finditer(text, start, end):
+            is_spaced = text.endswith(before, 0, opener.start()) or (after and text.startswith(after, opener.end()))
+            later = (each["key"] for each in openers.finditer(text, end, self._next_head(end)))
+            if is_spaced and is_awaited(opener["key"]) and opener["key"] not in later:
+                if self._holds_closer(start, opener.start()):
+                    raise MalformedError  # it did close the value, and wrote something else before the next
+                return start + len(text[start : opener.start()].removesuffix(before)), opener.start()
         return None
 
 

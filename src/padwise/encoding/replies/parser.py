@@ -63,7 +63,7 @@ class ReplyParser:
         prompt: str | None,
         hidden: re.Pattern[str] | None = None,
     ) -> None:
-        self._hidden = hidden
+        self._hidden, self.ends_in_call = hidden, False
         self.reasoning, self.content, self.calls = Prose(), Prose(), list[Call]()
         self._patterns, self._syntax, self._tools = patterns, patterns.syntax, tools
         self._call_patterns = patterns.calls if tools is None or tools else None
@@ -81,7 +81,8 @@ class ReplyParser:
         if self._held is not None:
             self._held.append(text)
             return
-        self._text, self._given, self._at = self._text[self._at :] + text, max(self._given - self._at, 0), 0
+        done = max(self._at - 1, 0)  # One character stays, to show whether a line begins.
+        self._text, self._given, self._at = self._text[done:] + text, max(self._given - done, 0), self._at - done
         try:
             while True:
                 self._state()
@@ -170,7 +171,7 @@ class ReplyParser:
     def _ends_in_calls(self, head: Match) -> bool:
         """Tell whether a model went from its reasoning to its calls without closing it. A draft is no call."""
         found = self._calls_from(head)
-        return self._ending is not Ending.CUT and bool(found.calls) and not self._text[found.end :].strip()
+        return self._ending is Ending.STOPPED and bool(found.calls) and not self._text[found.end :].strip()
 
     def _in_text(self) -> None:
         patterns = self._patterns
@@ -207,14 +208,13 @@ class ReplyParser:
             self._held = []
             raise _UndecidedError
         found = self._calls_from(head)
-        is_plain_text = not self._call_patterns.is_marked and not head["tag"]
-        if is_plain_text and not found.is_followed_by_malformed and self._text[found.end :].strip():
+        if not self._call_patterns.is_marked and not found.is_followed_by_malformed and self._text[found.end :].strip():
             found = Calls([], head.start(), True)  # a text that begins like a call, and goes on
         if found.calls:
             self._write(self.content, head.start() if self._state == self._in_text else self._at)
             self.content.close(max((leading_space(each.closer) for each in self._syntax.texts), key=len, default=""))
             self.calls += [call for call in found.calls if call.end > self._given]
-            self._at, self._state = found.end, self._after_calls
+            self._at, self._state, self.ends_in_call = found.end, self._after_calls, True
         if found.is_followed_by_malformed:  # Whatever looks like a call from here on may be within one of its strings.
             if self._state == self._at_start:
                 self.content.open(
@@ -251,4 +251,4 @@ class ReplyParser:
         prose.write(unmarked(self._text[self._at : own]), is_given=True)
         text = self._text[own:end]
         prose.write(unmarked(self._hidden.sub("", text) if self._hidden else text))
-        self._at = end
+        self._at, self.ends_in_call = end, self.ends_in_call and not text.strip()

@@ -57,8 +57,9 @@ class Spelling:
         self._atom = re.compile(rf"({pieces.control.pattern})|[\w{_SLOTS}]+|\S")
         names = either([*map(re.escape, odd_names), USUAL_NAME])
         self._slots = {NAME: f"(?P<name>{names})", CALL_ID: r"(?P<id>[\w.:-]{1,100}?)", ANY_WORD: r"\w{1,40}"}
-        # A marker that the template never shows, such as one that names a type or an id.
-        self.any_marker = f"{self.mark}?{either([pieces.control.pattern, TAG])}" if self.mark else pieces.marker.pattern
+        # Those that the template never shows, such as one that names a type or an id.
+        self.any_token = self.mark + either([pieces.control.pattern, "" if marks_tokens else r"<\|\w+\|>"])
+        self.any_marker = either([self.any_token, TAG])
 
     def mark_of(self, text: str) -> str:
         return self.mark if self.pieces.control.fullmatch(text) else ""
@@ -86,7 +87,7 @@ class Spelling:
     def extras(self, *barred: str) -> str:
         """Return the pattern for a few markers, each perhaps with some words, which a model adds to a header."""
         markers = either(self.of(marker) for text in barred for marker in self.pieces.marker.findall(text))
-        return rf"(?:(?!{markers})(?:{self.any_marker})[\w \t]{{0,60}}?\s*){{0,3}}?"
+        return rf"(?:(?!{markers})(?:{self.any_marker})(?:[ \t]*+\w++){{0,3}}?\s*+){{0,3}}?"
 
 
 class CallPatterns:
@@ -123,15 +124,21 @@ class CallPatterns:
         start = start if opener else start.removeprefix(r"\s*")
         is_enough = pieces.marker.search(calls.opener.partition(NAME)[0])
         first = spelling.optional(calls.section_opener) if is_enough else spelling.required(calls.section_opener)
-        firsts = [f"{first}{opener}{start}", f"{of(inner[0])}{start}" if inner else ""]
-        if not self.is_marked:  # A model may open the call with a marker that the template never writes.
-            firsts.append(rf"(?P<tag>{spelling.any_marker})\s*{first}{opener}{start}")
-        self.head = compiled(either(firsts))
-        self.head_after_text = compiled(
-            self.head.pattern if self.may_follow_text else firsts[-1] if not self.is_marked else NEVER
-        )
+        whole, bare = f"{first}{opener}{start}", f"{of(inner[0])}{start}" if inner else ""
+        # A model may open a call that has no marker with a token that the template never writes.
+        tagged = "" if self.is_marked else rf"{spelling.any_token}\s*{whole}"
+        self.head = compiled(either([whole, bare, tagged]))
+        within_text = [whole, bare and rf"(?<![^\n]){bare}"] if self.may_follow_text else []
+        self.head_after_text = compiled(either([*within_text, tagged]))
         separator = spelling.optional(calls.separator) or ("" if self.is_marked else r"(?:[;,]\s*)?")
         self.next_head = compiled(rf"\s*{separator}{either([f'{opener}{start}', self.head.pattern])}")
+        first_marker = pieces.marker.search(calls.opener)
+        next_opening = separator + of(first_marker[0]) if first_marker else ""
+        self.next_opening = compiled(rf"\s*{either([next_opening, of(next_message)])}")
+        if not isinstance(body, CallObject):  # What a string without escapes holds if it has run on too far.
+            quote = of(body.quoting.quote)
+            self.quoted_key = compiled(rf"(?P<key>[\w-]++)\s*[:=]\s*{quote}")
+            self.next_call = compiled(in_order(quote, of(calls.closer), separator + of(calls.opener)))
         self.last_marker = compiled(of(pieces.from_last_marker(calls.closer + calls.section_closer)) or NEVER)
 
     def _opener(self, next_message: str) -> str:
@@ -166,6 +173,8 @@ class PairPatterns:
         self.after_value = compiled(rf"\s*{of(pairs.after_value)}" if pairs.after_value.strip() else "")
         closer = pairs.quoting.quote + pairs.after_value
         self.string_closer = compiled(of(closer) or re.escape(closer or pairs.separator or pairs.before_key))
+        signs = either([r"\W", *re.findall(r"\w+", pairs.before_key)])
+        self.key_after_value = compiled(rf"{of(closer) or NEVER}{signs}{{0,20}}+(?P<key>[\w-]+)")
 
 
 class ReplyPatterns:

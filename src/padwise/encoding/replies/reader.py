@@ -4,7 +4,6 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import pairwise
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -18,6 +17,7 @@ from padwise.encoding.replies.brought import BroughtParser, read_alike
 from padwise.encoding.replies.calls import Ending
 from padwise.encoding.replies.learning import Sample, learn_syntax
 from padwise.encoding.replies.literals import TOKEN_MARK, unmarked
+from padwise.encoding.replies.marked_text import EngineText, MarkingDecoder
 from padwise.encoding.replies.parser import ReplyParser
 from padwise.encoding.replies.patterns import USUAL_NAME, ReplyPatterns, Spelling
 from padwise.encoding.replies.pieces import Pieces
@@ -56,6 +56,10 @@ class ReplyReader:
     @cached_property
     def pieces(self) -> Pieces:
         return Pieces(self._control.values())
+
+    @cached_property
+    def _decoder(self) -> MarkingDecoder:
+        return MarkingDecoder(self._backend, self._control, self._specials)
 
     @property
     def syntax(self) -> ReplySyntax:
@@ -130,7 +134,11 @@ class ReplyReader:
         keeps_all_tokens: bool,
         takes_ids: bool,
     ) -> tuple[Parser, TextStream]:
-        text = self._marked_text(prompt) if isinstance(prompt, list) else prompt and self._marked(unmarked(prompt))
+        text = (
+            self._decoder.decode(prompt)
+            if isinstance(prompt, list)
+            else prompt and self._decoder.marked(unmarked(prompt))
+        )
         parser: Parser
         if self._own_response_template:
             parser = BroughtParser(self._own_response_template, tools, text and unmarked(text), self.syntax.ends)
@@ -142,13 +150,9 @@ class ReplyReader:
             parser = ReplyParser(patterns, parameters, text if takes_ids else text and unmarked(text), hidden)
         continued = prompt if isinstance(prompt, list) and self._has_begun(text or "") else ()
         if keeps_all_tokens:
-            return parser, TextStream(self._marked_text, (), continued)
-        skipped = self._skipped_ids.union(each for each in stop_ids if each not in self._control)
-
-        def decode(ids: list[int]) -> str:
-            return self._marked_text([each for each in ids if each not in skipped])
-
-        return parser, TextStream(decode, [*stops, *map(self._marked, stops)], continued, self._skipped)
+            return parser, TextStream(self._decoder.decode, (), continued)
+        skipped = self._skipped.union(each for each in stop_ids if each not in self._control)
+        return parser, EngineText(self._decoder, skipped, stops, continued)
 
     def _has_begun(self, prompt: str) -> bool:
         """Tell whether a prompt ends within the reply's text, so that the reply may open with a space."""
@@ -156,11 +160,13 @@ class ReplyReader:
         return not self.pieces.marker.fullmatch(ending) and not ending.endswith(self.syntax.header.strip() or "\0")
 
     def _patterns_for(self, takes_ids: bool, odd_names: tuple[str, ...]) -> ReplyPatterns:
-        if (key := (takes_ids, *odd_names)) not in self._patterns:
+        syntax, key = self.syntax, (takes_ids, *odd_names)
+        if (patterns := self._patterns.get(key)) is None:
             if len(self._patterns) == _MOST_PATTERNS:
                 self._patterns.clear()
-            self._patterns[key] = ReplyPatterns(self.syntax, Spelling(self.pieces, takes_ids, odd_names), self._fillers)
-        return self._patterns[key]
+            patterns = ReplyPatterns(syntax, Spelling(self.pieces, takes_ids, odd_names), self._fillers)
+            self._patterns[key] = patterns
+        return patterns
 
     @cached_property
     def _hidden(self) -> re.Pattern[str]:
@@ -169,27 +175,12 @@ class ReplyReader:
         return any_of(TOKEN_MARK + text for text in self._specials if text not in within)
 
     @cached_property
-    def _skipped(self) -> dict[str, int]:
+    def _skipped(self) -> frozenset[int]:
         """Those of them that the parser need not see. It must see any that a model may add to a call's header."""
         markers = {*self.syntax.turn_markers, *self.syntax.ends, *self._fillers}
         hidden = (text for text in self._specials if self._hidden.fullmatch(TOKEN_MARK + text))
         is_needed = self._own_response_template is None and self.syntax.calls is not None
-        return {text: self._specials[text] for text in hidden if text in markers or not is_needed}
-
-    @cached_property
-    def _skipped_ids(self) -> frozenset[int]:
-        return frozenset(self._skipped.values())
-
-    def _marked_text(self, ids: list[int]) -> str:
-        """Decode ids, with a mark before each control token."""
-        text, marks = self._backend.decode(ids, skip_special_tokens=False), []
-        for index, token in ((index, self._control[each]) for index, each in enumerate(ids) if each in self._control):
-            marks.append(self._backend.decode(ids[: index + 1], skip_special_tokens=False).rfind(token))
-        edges = [0, *(mark for mark in marks if mark >= 0), len(text)]
-        return TOKEN_MARK.join(text[start:end] for start, end in pairwise(edges))
-
-    def _marked(self, text: str) -> str:
-        return self.pieces.control.sub(lambda token: TOKEN_MARK + token[0], text)
+        return frozenset(self._specials[text] for text in hidden if text in markers or not is_needed)
 
     def _end_of(self, prompt: list[int]) -> list[int]:
         """Keep as much of a prompt as may belong to the reply."""

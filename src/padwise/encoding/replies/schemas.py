@@ -9,7 +9,7 @@ _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list:
 # What data sets write in place of JSON schema's names.
 _ALIASES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "list": "array", "dict": "object"}
 _KNOWN = frozenset({*_TYPES.values(), "null"})
-_MOST_LEVELS = 8  # of unions and references
+_MOST_REFERENCES = 8  # that are followed for one parameter
 
 Parameters = Mapping[str, frozenset[str]]  # the types that each may have, which are none if its schema does not say
 
@@ -60,25 +60,28 @@ def _parameters(function: Mapping[str, Any]) -> Parameters:
     schema = _object(function.get("parameters"))
     is_flat = "properties" not in schema and all(isinstance(each, Mapping) for each in schema.values())
     properties = schema if is_flat else _object(schema.get("properties"))
-    return {key: frozenset(_types(each, schema, 0)) for key, each in properties.items()}
+    return {key: frozenset(_types(each, schema, set())) for key, each in properties.items()}
 
 
-def _types(given: Any, root: Mapping[str, Any], level: int) -> set[str]:
-    schema = _object(given) if level < _MOST_LEVELS else {}
+def _types(given: Any, root: Mapping[str, Any], followed: set[str]) -> set[str]:
+    schema = _object(given)
     named = (str(each).lower() for each in _listed(schema.get("type")))
     types = {_ALIASES.get(name, name) for name in named} & _KNOWN
     if not types:
         values = [*_listed(schema.get("enum")), *([schema["const"]] if "const" in schema else [])]
         types = {_TYPES.get(type(value), "null") for value in values}
     members = [each for key in ("anyOf", "oneOf", "allOf") for each in _listed(schema.get(key))]
-    if isinstance(reference := schema.get("$ref"), str):
+    if (
+        isinstance(reference := schema.get("$ref"), str)
+        and reference not in followed
+        and len(followed) < _MOST_REFERENCES
+    ):
+        followed.add(reference)
         target: Any = root
         for step in reference.split("/")[1:]:
             target = _object(target).get(step)
         members.append(target)
-    # A reference is followed once, so that one which leads back to itself ends at once.
-    within = {} if reference else root
-    types.update(kind for each in members for kind in _types(each, within, level + 1))
+    types.update(kind for each in members for kind in _types(each, root, followed))
     return types | {"null"} if types and schema.get("nullable") else types
 
 

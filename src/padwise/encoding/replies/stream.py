@@ -20,6 +20,7 @@ class Parser(Protocol):
     reasoning: Prose
     content: Prose
     calls: list[Call]
+    ends_in_call: bool
 
     def feed(self, text: str) -> None: ...
 
@@ -53,6 +54,11 @@ class ReplyStream:
         if self._message is None:
             raise PadwiseError("The reply has not ended. Call finish() first.")
         return self._message
+
+    @property
+    def ends_in_call(self) -> bool:
+        """Whether the last thing in the finished reply is a whole call."""
+        return self._started is not None and self._started[0].ends_in_call
 
     def feed(self, chunk: Any) -> dict[str, Any]:
         """Add the next chunk, and return a delta.

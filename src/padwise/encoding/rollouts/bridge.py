@@ -27,6 +27,7 @@ class Bridge(NamedTuple):
     annotated: AnnotatedText
     said: int  # where the stand-in's own words end
     closed: int  # where its turn ends, after the token at which a model would stop
+    has_call: bool
 
     @property
     def ending(self) -> str:
@@ -56,23 +57,24 @@ class Bridges:
         if closed is None:
             found = [(text.index(each, said), each) for each in ends if each in text[said:]]
             closed = min(found)[0] + len(min(found)[1]) if found else said
-        return Bridge(annotated, said, closed)
+        return Bridge(annotated, said, closed, "tool_calls" in reply)
 
-    def start_after(self, bridge: Bridge, sampled: str, *, has_stopped: bool) -> int:
-        """Return where in the bridge to go on from, after a reply whose text ends with `sampled`."""
+    def start_after(self, bridge: Bridge, sampled: str, *, has_stopped: bool, ends_in_call: bool) -> int:
+        """Return where in the bridge to go on from, after a reply whose text is `sampled`."""
         pieces, ends = self._replies.pieces.split(bridge.ending), self._replies.syntax.ends
         last = pieces[-1] if pieces else ""
-        if has_stopped:  # Any stop token closes a turn, but only the template's own opens the next.
-            return bridge.closed - (len(last) if last in self._openers and not sampled.endswith(last) else 0)
+        if has_stopped:  # Any stop token closes a turn, but one that opens the next cannot stand for another.
+            is_missing = not sampled.endswith(last) and (last in self._openers or sampled.endswith(self._openers))
+            return bridge.closed - (len(last) if is_missing else 0)
+        if bridge.has_call and not ends_in_call:  # The closers of a call must not complete one that is cut off.
+            pieces = pieces[next((n for n, each in enumerate(pieces) if each in ends), len(pieces)) :]
         # The template closes the turn, from the last of its closing pieces that the model wrote.
         written = sampled.rstrip()
-        is_call = any(each.strip() and each not in ends for each in pieces)
-        marks = [n for n, each in enumerate(pieces) if each.strip() and written.endswith(each)]
-        first_end = next((n for n, each in enumerate(pieces) if each in ends), len(pieces))
-        start = marks[-1] + 1 if marks else first_end if is_call else 0
-        remaining = "".join(pieces[start:])
-        space = sampled[len(written) :]
-        return bridge.closed - len(remaining.removeprefix(space) if space else remaining)
+        marks = [n + 1 for n, each in enumerate(pieces) if each.strip() and written.endswith(each)]
+        if ends_in_call and not marks:
+            marks = [n for n, each in enumerate(pieces) if each in ends][:1]
+        remaining = "".join(pieces[marks[-1] if marks else 0 :])
+        return bridge.closed - len(remaining.removeprefix(sampled[len(written) :]))
 
     def ids_from(self, bridge: Bridge, start: int) -> list[int]:
         """Tokenize the bridge from `start` on, as it is tokenized within the whole chat."""
@@ -103,7 +105,7 @@ class Bridges:
         return False
 
     @cached_property
-    def _openers(self) -> frozenset[str]:
+    def _openers(self) -> tuple[str, ...]:
         """The stop tokens that open the next turn, and so must be there whichever one the model stopped at."""
         chat = self._replies.format
         openers = {each.last for each in (chat.reply, chat.call) if each and each.is_next_role}
@@ -111,7 +113,7 @@ class Bridges:
         if chat.call and chat.call != chat.reply and calls and calls.is_parallel:
             between_results = self._probe([say("user", REPLY)], self._using_tools(2)).split(RESULT)[1:2]
             openers.update(chat.call.last for text in between_results if chat.call.last in text)
-        return frozenset(openers)
+        return tuple(openers)
 
     def _probe(self, earlier: Sequence[Message], last: Sequence[Message]) -> str:
         chat = Chat([], TOOLS if "tool_calls" in last[0] else None, add_generation_prompt=True)

@@ -55,10 +55,12 @@ class Rollout:
         self._ids = encoder.example(plan).input_ids
         self._labels = [IGNORE_INDEX] * len(self._ids)
         self._messages: list[Message] = list(chat.messages)
-        self._history = History.of(chat.messages, keeps_all=self._bridges.counts_turns)
+        self._history = History.of(
+            chat.messages, encoder.replies.syntax.reasoning, keeps_all=self._bridges.counts_turns
+        )
         self._call_ids = set(call_ids_in(chat.messages))
         self._prompt_start, self._reply_start = 0, len(self._ids)
-        self._is_rewritten = False
+        self._is_rewritten = self._ends_in_call = False
 
     @property
     def input_ids(self) -> list[int]:
@@ -100,6 +102,7 @@ class Rollout:
         stream.feed(begun + new)
         stream.finish()
         self._messages[len(self._messages) - bool(begun) :] = [copy.deepcopy(stream.message)]
+        self._ends_in_call = stream.ends_in_call
         self._ids += new
         self._labels += new
         return stream.message
@@ -125,7 +128,9 @@ class Rollout:
         bridge = self._bridges.render(self._chat, earlier, reply, new)
         self._require_whole(bridge.annotated)
         sampled = self._encoder.pipeline.backend.decode(self._ids[self._reply_start :], skip_special_tokens=False)
-        start = self._bridges.start_after(bridge, sampled, has_stopped=self._has_stopped)
+        start = self._bridges.start_after(
+            bridge, sampled, has_stopped=self._has_stopped, ends_in_call=self._ends_in_call
+        )
         ids = self._bridges.ids_from(bridge, start)
         if not self._is_rewritten and self._rewrites(earlier, reply, new, sampled + bridge.annotated.text[start:]):
             warnings.warn(_REWRITES, PadwiseWarning, stacklevel=2)
