@@ -74,8 +74,9 @@ def server():
 
 @pytest.mark.slow
 def test_a_resumed_trainer_keeps_its_checkpoints(project, dry_run):
-    settings = "max_steps=8, save_steps=2, eval_strategy='steps', eval_steps=2, save_total_limit=1, learning_rate=9.0"
-    script = LOAD + STOCK_TRAINER.format(settings=f"{settings}, load_best_model_at_end=True")
+    settings = "max_steps=8, save_steps=2, eval_strategy='steps', eval_steps=2, save_total_limit=1"
+    best = "load_best_model_at_end=True, greater_is_better=True"  # The loss falls, so the first checkpoint is kept too.
+    script = LOAD + STOCK_TRAINER.format(settings=f"{settings}, learning_rate=1e-3, {best}")
     crash = """
 class Crash(hf.TrainerCallback):
     def on_step_begin(self, _, state, *__, **___): assert state.global_step < 6
