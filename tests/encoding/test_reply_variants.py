@@ -12,6 +12,7 @@ from tool_replies import (
     TOOLS,
     as_the_template_takes,
     call,
+    folder_for,
     functions,
     ids_of,
     markers_of,
@@ -20,6 +21,7 @@ from tool_replies import (
     tokenizer_for,
     tool,
 )
+from transformers import AutoTokenizer
 from trl_templates import text_of, write_model
 
 from padwise import ModelError, PadwiseError, SafeTokenizer, TemplateError
@@ -210,6 +212,13 @@ def with_calls(calls):
 EACH, DONE, COMMA = "{% for c in cs %}", "{% endfor %}", "{{ ', ' if not loop.last }}"
 PAIRS = "{% for k, v in c.arguments.items() %}"
 OTHER_SYNTAXES = {
+    "wrapped": EACH
+    + '<f name="{{ c.name }}">'
+    + PAIRS
+    + "<p name=\"{{ k }}\">{{ '<![CDATA[' + v + ']]>' if '<' in v | string else v }}</p>"
+    + DONE
+    + "</f>"
+    + DONE,
     "list": "[CALLS] [{% for c in m.tool_calls %}{{ dict(c.function, id=c.id) | tojson }}" + COMMA + DONE + "]",
     "numbered": "<|act|>["
     + EACH
@@ -305,3 +314,29 @@ def test_a_models_own_response_template_is_used(tmp_path):
     edit(tmp_path / "tokenizer_config.json", response_template={"fields": 3})
     with pytest.raises(ModelError, match="response_template is broken"):
         SafeTokenizer(tmp_path).parse_reply("Hi")
+
+
+@needs_response_templates
+@pytest.mark.parametrize("name", [thorough("glm4moe"), thorough("nemotron_3_nano"), thorough("gemma4_v5")])
+def test_trls_response_templates_change_nothing(name):
+    from trl import chat_template_utils
+
+    folder, plain = folder_for(name)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.chat_template = getattr(chat_template_utils, f"{name}_chat_template")
+    tok = SafeTokenizer(folder, tokenizer=chat_template_utils.add_response_schema(tokenizer))
+    for message in (TWO_CALLS, {"role": "assistant", "content": "So."}):
+        prompt, reply = prompt_and_reply(plain, [*chat("Go"), message | {"reasoning_content": "Hm."}])
+        assert tok.parse_reply(reply, TOOLS, prompt) == plain.parse_reply(reply, TOOLS, prompt)
+
+
+@settings(max_examples=30)
+@given(st.lists(st.sampled_from([*"Ģâ", "Ĥ¬", "a", "ï¿½"]), max_size=80))
+def test_broken_characters_are_decoded_as_the_tokenizer_does(pieces):
+    tok = tokenizer_for("qwen3")
+    ids = [
+        tok._encoder.pipeline.backend.token_to_id(letter)
+        for piece in pieces
+        for letter in piece * (9 if piece != "a" else 1)
+    ]
+    assert tok.parse_reply(ids)["content"] == tok.decode(ids)

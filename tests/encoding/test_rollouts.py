@@ -262,3 +262,19 @@ def test_misuse_is_refused_and_changes_nothing(smol):
         smol.rollout(chat("Go"), TOOLS)
     with pytest.raises(RecordError, match="max_length"):
         SafeTokenizer(SMOL, max_length=8).rollout(chat("Go")).example()
+
+
+@pytest.mark.thorough
+def test_a_template_that_numbers_its_results_by_their_calls_gets_them_all(tmp_path):
+    template = (
+        "{% set calls = messages | map(attribute='tool_calls', default=[]) | sum(start=[]) %}"
+        "{% set ids = calls | map(attribute='id') | list %}"
+        "{{ tools | tojson }}{% for m in messages %}<|{{ m.role }}|>{{ ids.index(m.tool_call_id) if m.role == 'tool' }}"
+        "{{ m.content }}{% for c in m.tool_calls %}<call>{{ c.function | tojson }}</call>{% endfor %}<eos>{% endfor %}"
+        "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    )
+    tok = write_model(tmp_path, template, ["<eos>"])
+    rollout = tok.rollout(chat("Go"), TOOLS)
+    for _ in range(6):
+        rollout.add_messages(results(rollout.add_reply(sample(tok, chat("Go"), calling(call("ping"))))))
+    assert tok.decode(rollout.input_ids).endswith("<|tool|>5Done 0<eos><|assistant|>")

@@ -41,6 +41,8 @@ class TextStream:
     def push(self, token: int | None, *, is_last: bool = False) -> str:
         """Add a token, and return the text that is now certain. After the last token, that is all of it."""
         self._fresh += [] if token is None else [token]
+        if len(self._fresh) > 2 * _MOST_CONTEXT:
+            self._settle()
         new = self._decode(self._context + self._fresh)[len(self._decode(self._context)) :]
         pending = ""
         if token in self._marks:
@@ -62,6 +64,15 @@ class TextStream:
             given = given.replace(mark, "")
         self.text += given
         return given
+
+    def _settle(self) -> None:
+        """Take the start of a long run of broken characters as final, or each token would decode it all again."""
+        known, whole = len(self._decode(self._context)), self._decode(self._context + self._fresh)
+        for cut in range(_MOST_CONTEXT, _MOST_CONTEXT + 4):
+            start = self._decode(self._context + self._fresh[:cut])
+            if start + self._decode(self._fresh[cut:]) == whole and len(start) > known:
+                self._held, self._context, self._fresh = self._held + start[known:], [], self._fresh[cut:]
+                return
 
     def _start_of_possible_stop(self) -> int:
         starts = range(len(self._held))

@@ -4,14 +4,13 @@ That parser closes whatever is open when the text ends, and raises on what it ca
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from padwise.encoding.replies.calls import Call, Ending
-from padwise.encoding.replies.learning import Sample
 from padwise.encoding.replies.literals import unmarked
 from padwise.encoding.replies.parser import Prose
 from padwise.encoding.replies.stream import Parser
-from padwise.errors import ModelError, RecordError, first_line
+from padwise.errors import ModelError, first_line
 from padwise.messages.message import REASONING_NAMES
 from padwise.messages.tools import ToolNormaliser
 from padwise.transformers_compat import response_parser
@@ -19,79 +18,101 @@ from padwise.transformers_compat import response_parser
 _CALLS = "tool_calls"
 _UNREADABLE = (ValueError, KeyError, TypeError, RecursionError)  # what transformers raises for a region
 _READ_IN_PART = ("xml-inline", "kv-lines")  # which pass over an argument that is cut off
-_SIMPLEST = {"start_anchor": "\0", "fields": {"content": {}}}
+
+
+class Reading(NamedTuple):
+    reasoning: str
+    content: str
+    calls: list[Call]
+
+
+def can_parse_by(template: Mapping[str, Any]) -> bool:
+    """Tell whether this transformers has response templates. Raise `ModelError` for a broken one."""
+    try:
+        return response_parser(template, "", None) is not None
+    except _UNREADABLE as error:
+        raise ModelError(f"The tokenizer's response_template is broken: {first_line(error)}. Mend it.") from error
+
+
+def read_by(
+    template: Mapping[str, Any], prompt: str, reply: str, tools: Any, ends: Sequence[str], *, has_stopped: bool
+) -> Reading | None:
+    """Return what transformers makes of a whole reply, or None if it fails or has to close a call that may be cut."""
+    try:
+        events = _events(template, prompt, reply, tools)
+        values = (each["value"] for each in events if each["field"] == _CALLS and "value" in each)
+        calls = [call for value in values for call in _calls_in(value)]
+    except _UNREADABLE:
+        return None
+    reads_tags = template["fields"].get(_CALLS, {}).get("content") in _READ_IN_PART
+    if calls and (reads_tags or not has_stopped) and _ends_within_a_call(template, prompt, reply):
+        return None
+    chunks = [each for each in events if each["type"] == "region_chunk" and each["field"] != _CALLS]
+    reasoning = "".join(each["text"] for each in chunks if each["field"] in REASONING_NAMES).strip()
+    content = "".join(each["text"] for each in chunks if each["field"] not in REASONING_NAMES).strip()
+    return Reading(reasoning, min((content.removesuffix(end).rstrip() for end in ("", *ends)), key=len), calls)
+
+
+def _events(template: Mapping[str, Any], prompt: str, reply: str, tools: Any) -> list[Mapping[str, Any]]:
+    parser = response_parser(template, prompt, tools)
+    return [*parser.feed(reply), *parser.finalize()[1]]
+
+
+def _ends_within_a_call(template: Mapping[str, Any], prompt: str, reply: str) -> bool:
+    """Tell whether one more character would go into a call."""
+    try:
+        events = _events(template, prompt, reply + "\0", None)
+    except _UNREADABLE:
+        return True
+    return any(each["field"] == _CALLS and each.get("text", "").endswith("\0") for each in events)
 
 
 class BroughtParser:
-    """Has the same face as `ReplyParser`.
+    """Parses a reply when it has ended, since a response template's patterns may look ahead as far as they like.
 
-    So that chunks make no difference, transformers gets the prose a character at a time, and then the rest at once.
+    The `learned` parser has the last word on the chat template's own syntax, and on what transformers fails on.
     """
 
     def __init__(
-        self, template: Mapping[str, Any], tools: Sequence[Any] | None, prompt: str | None, ends: Sequence[str]
+        self,
+        template: Mapping[str, Any],
+        learned: Parser,
+        tools: Sequence[Any] | None,
+        prompt: str,
+        ends: Sequence[str],
     ) -> None:
-        self.reasoning, self.content, self.calls = Prose(), Prose(), list[Call]()
-        self._takes_calls, self._ends = tools is None or bool(tools), ends
-        try:
-            self._parser = response_parser(template, prompt or "", tools)
-        except _UNREADABLE as error:
-            raise ModelError(f"The tokenizer's response_template is broken: {first_line(error)}. Mend it.") from error
-        self._reads_tags = template["fields"].get(_CALLS, {}).get("content") in _READ_IN_PART
-        self.ends_in_call = self._has_failed = False
-        self._unsettled = ""  # what transformers has been given since it last gave prose
-        self._held: list[str] | None = None  # what it has not been given, once a call has begun
-        self._events: list[Mapping[str, Any]] = []  # from that call on
-
-    @staticmethod
-    def is_available() -> bool:
-        return response_parser(_SIMPLEST, "", None) is not None
+        self.reasoning, self.content, self.calls, self.ends_in_call = Prose(), Prose(), list[Call](), False
+        self._template, self._learned, self._tools, self._prompt, self._ends = template, learned, tools, prompt, ends
+        self._chunks: list[str] = []
 
     def feed(self, text: str) -> None:
-        for character in unmarked(text):
-            if self._held is not None:
-                self._held.append(character)
-                continue
-            self._unsettled += character
-            try:
-                events = self._parser.feed(character)
-            except _UNREADABLE:
-                events, self._held, self._has_failed = [], [], True
-            for event in events:
-                if event["field"] == _CALLS or self._held is not None:
-                    self._held, self._events = [], [*self._events, event]
-                elif event["type"] == "region_chunk":
-                    self._write(event)
-                    self._unsettled = self._unsettled.partition(event["text"])[2]
+        self._chunks.append(text)
+        self._learned.feed(text)
 
     def finish(self, ending: Ending) -> None:
-        held = "".join(self._held or ())
-        rest = self._unsettled + held
-        end = next((each for each in self._ends if rest.rstrip().endswith(each)), "")
-        has_stopped = bool(end) or ending is Ending.STOPPED
-        try:
-            if self._has_failed:
-                raise ValueError
-            events = [*self._events, *self._parser.feed(held)]
-            last_events = self._parser.finalize()[1]
-            calls = [each for each in (*events, *last_events) if each["field"] == _CALLS and "value" in each]
-            is_unclosed = any(each["field"] == _CALLS for each in last_events)
-            if calls and (not self._takes_calls or (is_unclosed and (self._reads_tags or not has_stopped))):
-                raise ValueError
-            self.calls = [call for each in calls for call in _calls_in(each["value"])]
-        except (*_UNREADABLE, RecordError):
-            self.content.write(rest.rstrip().removesuffix(end))
+        learned, reply = self._learned, unmarked("".join(self._chunks))
+        learned.finish(ending)
+        has_stopped = ending is Ending.STOPPED or reply.rstrip().endswith(tuple(self._ends))
+        readings = (
+            read_by(each, self._prompt, reply, self._tools, self._ends, has_stopped=has_stopped)
+            for each in self._tried()
+        )
+        reading = None if learned.calls else next(filter(None, readings), None)
+        if not reading or (learned.reasoning.parts and not reading.reasoning and not reading.calls):
+            self.reasoning, self.content, self.calls = learned.reasoning, learned.content, learned.calls
+            self.ends_in_call = learned.ends_in_call
             return
-        for event in (*events, *last_events):
-            if event["field"] == _CALLS:
-                self.ends_in_call = True
-            elif event["type"] == "region_chunk":
-                self._write(event)
-                self.ends_in_call &= not event["text"].strip()
+        self.reasoning.write(reading.reasoning)
+        self.content.write(reading.content)
+        self.calls = reading.calls
 
-    def _write(self, event: Mapping[str, Any]) -> None:
-        prose = self.reasoning if event["field"] in REASONING_NAMES else self.content
-        prose.write(event["text"] if prose.parts else event["text"].lstrip())
+    def _tried(self) -> Iterator[Mapping[str, Any]]:
+        """Yield the template, and then one under which all but the reasoning is text, if its text needs no opener."""
+        if self._tools is None or self._tools:
+            yield self._template
+        fields = self._template["fields"]
+        if not {"open", "open_pattern"} & fields.get("content", {"open": ""}).keys():
+            yield {**self._template, "fields": {n: fields[n] for n in ("content", *REASONING_NAMES) if n in fields}}
 
 
 def _calls_in(value: Any) -> Iterator[Call]:
@@ -99,16 +120,3 @@ def _calls_in(value: Any) -> Iterator[Call]:
         if not isinstance(arguments := call["function"]["arguments"], dict):
             raise ValueError
         yield Call(call["function"]["name"], arguments, call.get("id"), 0)
-
-
-def read_alike(template: Mapping[str, Any], sample: Sample, learned: Parser, ends: Sequence[str]) -> bool:
-    """Tell whether a response_template makes of a sample what the learned syntax has made of it."""
-    brought = BroughtParser(template, sample.tools, sample.prompt, ends)
-    brought.feed(sample.reply)
-    brought.finish(Ending.UNKNOWN)
-
-    def read(parser: Parser) -> tuple[Any, ...]:
-        prose = ("".join(each.parts).strip() for each in (parser.reasoning, parser.content))
-        return *prose, [call[:2] for call in parser.calls]
-
-    return read(brought) == read(learned)

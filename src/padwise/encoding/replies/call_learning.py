@@ -116,10 +116,19 @@ def _pair_body(written: Callable[..., str], pieces: Pieces) -> tuple[Body, str] 
     quote = "".join(pieces.split(after_value)[:1])
     if not quote.strip() or not before_string.endswith(quote):
         quote = ""
-    signs = written({KEY: f"{VALUE}\\<"}).partition(VALUE)[2]
+    wrapped, _, signs = written({KEY: f"{VALUE}\\<"}).partition(VALUE)
+    wrapper = wrapped.partition(KEY + before_string)[2], signs.removeprefix("\\<").partition(after_value or "\0")[0]
     escaping = Escaping.BACKSLASH if signs.startswith("\\\\") else Escaping.HTML if "&lt;" in signs else Escaping.NONE
     if escaping is Escaping.BACKSLASH and not quote:
         return None
     before_string, before_number = before_string.removesuffix(quote), number[1].removesuffix(quote)
     quoting = Quoting(quote, escaping)
-    return ArgumentPairs(before_key, before_string, before_number, after_value[len(quote) :], separator, quoting), text
+    return ArgumentPairs(
+        before_key,
+        before_string,
+        before_number,
+        after_value[len(quote) :],
+        separator,
+        quoting,
+        wrapper if wrapper[0] else ("", ""),
+    ), text

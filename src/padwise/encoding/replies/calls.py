@@ -191,7 +191,10 @@ class CallReader:
         """Read a value that has no quotes, and so may spell any marker. `awaited` are the tool's keys yet to come."""
         end, resume = self._end_of_bare(body, at, awaited.__contains__)
         value = self._text[at:end].removeprefix(trailing_space(body.before_string))
-        return _as_given(value.removesuffix(leading_space(body.after_value)), body.quoting), resume
+        value = _as_given(value.removesuffix(leading_space(body.after_value)), body.quoting)
+        opener, closer = body.wrapper
+        is_wrapped = value.startswith(opener) and value.endswith(closer)
+        return value[len(opener) : len(value) - len(closer)] if is_wrapped else value, resume
 
     def _end_of_bare(self, body: ArgumentPairs, start: int, is_awaited: Callable[[str], bool]) -> tuple[int, int]:
         """Return where a bare value ends, and where reading goes on. Tags that pair up within it belong to it."""

@@ -11,13 +11,15 @@ from padwise.checkpoint.chat.format import ChatFormat
 from padwise.checkpoint.chat.matching import any_of
 from padwise.checkpoint.chat.probe import ASK, ASK_AGAIN, FUNCTION, REPLY, THOUGHT, VALUE, FittedTemplate, after, say
 from padwise.checkpoint.chat.template import ChatTemplate, unless_refused
-from padwise.encoding.replies.call_learning import COUNT_KEY, KEY, NUMBER, TOOLS, calls_with, learn_calls
+from padwise.encoding.replies.call_learning import COUNT_KEY, KEY, LIST_KEY, NUMBER, TOOLS, calls_with, learn_calls
 from padwise.encoding.replies.pieces import Pieces, leading_space
 from padwise.encoding.replies.syntax import Delimiters, ReplySyntax
 from padwise.messages.message import REASONING, Message
 
 _SWITCH = re.compile(r"\b(?:\w+_)?(?:think|reason)\w*", re.IGNORECASE)  # a variable that may turn reasoning on or off
+_EMPTY_PAIR = re.compile(r"(<([^<>/]+)>)\s*(</\2>)")
 _SPLIT_AT = re.compile(r"""split\(\s*(["'])(.+?)\1""")
+_SIGNS = 'a <b> & "c" \\ d\n'
 _QUESTION = say("user", ASK)
 _PLAIN = say("assistant", REPLY)
 _CALLING = {**say("assistant", ""), "tool_calls": calls_with({KEY: VALUE})}
@@ -30,6 +32,7 @@ class Sample(NamedTuple):
     reply: str
     tools: Sequence[Any]
     calls: Sequence[Mapping[str, Any]]  # the functions that went into it
+    is_hard: bool  # it has a list, and a string with signs that need an escape
 
 
 def learn_syntax(
@@ -96,7 +99,8 @@ class _Learner:
 
     def samples(self) -> list[Sample]:
         parallel = {"tool_calls": calls_with({KEY: VALUE, COUNT_KEY: NUMBER}, {KEY: REPLY})}
-        replies = [_PLAIN, _CALLING, _CALLING | _PLAIN | parallel]
+        hard = {"tool_calls": calls_with({KEY: f"{_SIGNS} {VALUE}", LIST_KEY: [VALUE]})}
+        replies = [_PLAIN, _CALLING, _CALLING | _PLAIN | parallel, _CALLING | hard]
         turns = [(self._written([each]), each.get("tool_calls", ())) for each in replies]
         turns.append((next(self._thoughtful_turns(), ""), _CALLING["tool_calls"]))
         ending = re.compile(rf"(?:\s*(?:{self._end.pattern}))+|\Z")
@@ -106,7 +110,15 @@ class _Learner:
             end = ending.search(turn, _end_of_payload(turn))
             assert end
             reply = turn[len(prompt) : end.end()] + ("" if end[0] else "".join(self._ends[:1]))
-            samples.append(Sample(prompt, reply, TOOLS, [call["function"] for call in calls if FUNCTION in reply]))
+            samples.append(
+                Sample(
+                    prompt,
+                    reply,
+                    TOOLS,
+                    [call["function"] for call in calls if FUNCTION in reply],
+                    calls is hard["tool_calls"],
+                )
+            )
         return samples
 
     def _written(self, messages: Sequence[Message], switches: Mapping[str, bool] | None = None) -> str:
@@ -137,7 +149,7 @@ class _Learner:
         return Delimiters(opener, self._pieces.through_first_marker(re.split(f"{REPLY}|{FUNCTION}", rest)[0]))
 
     def _stripped_reasoning(self) -> Delimiters | None:
-        """Find the markers of a reasoning that the template never writes, but opens in a prompt or cuts from a text."""
+        """Find the markers of a reasoning that the template never writes, but leaves empty, opens or cuts."""
 
         def is_cut(opener: str, closer: str) -> bool:
             reply = say("assistant", f"{opener}{THOUGHT}{closer}{REPLY}")
@@ -149,6 +161,8 @@ class _Learner:
         cuts = [each for each in splits if marker.fullmatch(each)]
         pairs = [*(("", each) for each in cuts), *permutations(cuts, 2)]
         opener, closer = next((pair for pair in pairs if is_cut(*pair)), ("", ""))
+        if not closer and (empty := _EMPTY_PAIR.search(self._written([_PLAIN]).partition(REPLY)[0])):
+            return Delimiters(empty[1], empty[3])
         for prompt in self._prompts:
             ending = self._pieces.from_last_marker(prompt.partition(closer)[0] if closer else prompt)
             is_header = ending.strip() in self._pieces.from_last_marker(self._whole_header.partition(closer or "\0")[0])
@@ -164,8 +178,10 @@ class _Learner:
         """Return what parts two messages of one turn, or nothing if a turn is one message."""
         for turn in turns if self._pieces.marker.match(header) else ():
             first, is_there, rest = turn.removeprefix(self._whole_header).partition(header)
-            if is_there and re.search(f"{REPLY}|{FUNCTION}", rest):
-                return re.split(f"{THOUGHT}|{REPLY}", first)[-1] + header
+            closer = re.split(f"{THOUGHT}|{REPLY}", first)[-1]
+            is_turn_end = self._chat.reply and self._chat.reply.last in closer
+            if is_there and not is_turn_end and re.search(f"{REPLY}|{FUNCTION}", rest):
+                return closer + header
         return ""
 
     def _body(self, turn: str, reasoning: Delimiters | None) -> str:

@@ -13,7 +13,7 @@ from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.spec import TokenSpec
 from padwise.encoding.control import ControlTokens
 from padwise.encoding.detokenizer import TextStream
-from padwise.encoding.replies.brought import BroughtParser, read_alike
+from padwise.encoding.replies.brought import BroughtParser, can_parse_by, read_by
 from padwise.encoding.replies.calls import Ending
 from padwise.encoding.replies.learning import Sample, learn_syntax
 from padwise.encoding.replies.literals import TOKEN_MARK, unmarked
@@ -91,7 +91,7 @@ class ReplyReader:
 
     def written_response_template(self) -> dict[str, Any] | None:
         written = response_template(self._patterns_for(False, ()))
-        return written if written and self._reads_alike(written) else None
+        return written if written and can_parse_by(written) and self._reads_alike(written, self._learned[1]) else None
 
     @cached_property
     def _learned(self) -> tuple[ReplySyntax, list[Sample]]:
@@ -100,7 +100,8 @@ class ReplyReader:
         patterns = ReplyPatterns(syntax, Spelling(self.pieces), self._fillers)
         for sample in samples if syntax.calls else ():
             read = [{"name": call.name, "arguments": call.arguments} for call in _parsed(patterns, sample).calls]
-            if read != list(sample.calls[: max(len(read), 1)]):  # Some templates write only a turn's first call.
+            # Some templates write only a turn's first call, and some garble a hard one, which is then no call.
+            if read != list(sample.calls[: max(len(read), not sample.is_hard)]):
                 return replace(syntax, calls=None, has_unreadable_calls=True), samples
         self._patterns[(False,)] = patterns
         return syntax, samples
@@ -111,19 +112,25 @@ class ReplyReader:
 
         The learned syntax is preferred where the two agree, since it also knows a marker within a string from an end.
         """
-        if not self._brought or not BroughtParser.is_available():
+        if not self._brought or not can_parse_by(self._brought):
             return None
-        BroughtParser(self._brought, None, None, ())  # which raises if it is broken
         syntax = self.syntax
         known = "\0".join([syntax.all_text, syntax.header, *syntax.ends, *syntax.turn_markers])
         named = self.pieces.control.findall(repr(self._brought.get("fields")).replace("\\", ""))
         has_own_calls = "tool_calls" in self._brought["fields"] and not syntax.calls
         says_more = has_own_calls or any(marker not in known for marker in named)
-        return self._brought if says_more or not self._reads_alike(self._brought) else None
+        plain = [each for each in self._learned[1] if not each.is_hard]
+        return self._brought if says_more or not self._reads_alike(self._brought, plain) else None
 
-    def _reads_alike(self, template: Mapping[str, Any]) -> bool:
-        patterns, samples = self._patterns_for(False, ()), self._learned[1]
-        return all(read_alike(template, each, _parsed(patterns, each), self.syntax.ends) for each in samples)
+    def _reads_alike(self, template: Mapping[str, Any], samples: Sequence[Sample]) -> bool:
+        """Tell whether a response template makes of the samples what the learned syntax does."""
+        for sample in samples:
+            ours = _parsed(self._patterns_for(False, ()), sample)
+            prose = ["".join(each.parts).strip() for each in (ours.reasoning, ours.content)]
+            theirs = read_by(template, sample.prompt, sample.reply, sample.tools, self.syntax.ends, has_stopped=True)
+            if not theirs or [*theirs[:2], *(c[:2] for c in theirs.calls)] != [*prose, *(c[:2] for c in ours.calls)]:
+                return False
+        return True
 
     def _start(
         self,
@@ -139,15 +146,15 @@ class ReplyReader:
             if isinstance(prompt, list)
             else prompt and self._decoder.marked(unmarked(prompt))
         )
-        parser: Parser
+        parameters = None if tools is None else parameters_by_tool(tools)
+        odd_names = tuple(name for name in parameters or () if not re.fullmatch(USUAL_NAME, name))
+        patterns, hidden = self._patterns_for(takes_ids, odd_names), None if keeps_all_tokens else self._hidden
+        parser: Parser = ReplyParser(patterns, parameters, text if takes_ids else text and unmarked(text), hidden)
         if self._own_response_template:
-            parser = BroughtParser(self._own_response_template, tools, text and unmarked(text), self.syntax.ends)
-        else:
-            parameters = None if tools is None else parameters_by_tool(tools)
-            odd_names = tuple(name for name in parameters or () if not re.fullmatch(USUAL_NAME, name))
-            patterns = self._patterns_for(takes_ids, odd_names)
-            hidden = None if keeps_all_tokens else self._hidden
-            parser = ReplyParser(patterns, parameters, text if takes_ids else text and unmarked(text), hidden)
+            usual = self.syntax.header + self.syntax.prompt_ending
+            parser = BroughtParser(
+                self._own_response_template, parser, tools, usual if text is None else unmarked(text), self.syntax.ends
+            )
         continued = prompt if isinstance(prompt, list) and self._has_begun(text or "") else ()
         if keeps_all_tokens:
             return parser, TextStream(self._decoder.decode, (), continued)

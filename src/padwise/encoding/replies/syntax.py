@@ -51,6 +51,7 @@ class ArgumentPairs:
     after_value: str
     separator: str
     quoting: Quoting  # whose quote is empty if a string stands bare
+    wrapper: tuple[str, str] = ("", "")  # around only those strings that have awkward signs, as CDATA is
 
 
 @dataclass(frozen=True)

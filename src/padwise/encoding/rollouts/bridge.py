@@ -13,12 +13,12 @@ from padwise.checkpoint.chat.template import unless_refused
 from padwise.encoding.annotated_text import SECRET, AnnotatedText
 from padwise.encoding.record_encoder import RecordEncoder
 from padwise.encoding.replies.call_learning import KEY, TOOLS, calls_with
+from padwise.encoding.rollouts.history import History
 from padwise.errors import TemplateError
 from padwise.messages.message import Message
 from padwise.records.record import Chat
 
 _LAST_WORDS = f"{SECRET}3"  # of the stand-in for the reply
-_ENOUGH_ROUNDS = 4
 
 
 class Bridge(NamedTuple):
@@ -96,11 +96,14 @@ class Bridges:
     @cached_property
     def counts_turns(self) -> bool:
         """Whether the template numbers its turns or its calls, so that a bridge depends on the whole chat."""
-        rounds: list[list[Message]] = [[say("assistant", REPLY), say("user", RESULT)]]
-        rounds += [self._using_tools(1)] if self._replies.syntax.calls else []
-        for each in rounds:
-            chats = ([say("user", RESULT), *each * count] for count in (_ENOUGH_ROUNDS, _ENOUGH_ROUNDS + 1))
-            if len({self._probe(chat, each) for chat in chats}) > 1:
+        talk: list[Message] = [say("assistant", REPLY), say("user", RESULT)]
+        has_calls = self._replies.syntax.calls is not None
+        rounds = [self._using_tools(n, 1) if has_calls and n % 4 < 3 else talk for n in range(8)]
+        for count in (6, 7):  # before a result, and before a question
+            whole = [say("user", RESULT), *(message for each in rounds[:count] for message in each)]
+            if self._probe(whole, rounds[count]) != self._probe(
+                History.of(whole, None, keeps_all=False).messages, rounds[count]
+            ):
                 return True
         return False
 
@@ -111,7 +114,7 @@ class Bridges:
         openers = {each.last for each in (chat.reply, chat.call) if each and each.is_next_role}
         calls = self._replies.syntax.calls
         if chat.call and chat.call != chat.reply and calls and calls.is_parallel:
-            between_results = self._probe([say("user", REPLY)], self._using_tools(2)).split(RESULT)[1:2]
+            between_results = self._probe([say("user", REPLY)], self._using_tools(0, 2)).split(RESULT)[1:2]
             openers.update(chat.call.last for text in between_results if chat.call.last in text)
         return tuple(openers)
 
@@ -121,8 +124,8 @@ class Bridges:
         return bridge.rest if bridge else ""
 
     @staticmethod
-    def _using_tools(count: int) -> list[Message]:
-        calls = calls_with(*[{KEY: REPLY}] * count)
+    def _using_tools(number: int, count: int) -> list[Message]:
+        calls = [call | {"id": f"probe{number}id{n}"} for n, call in enumerate(calls_with(*[{KEY: REPLY}] * count))]
         results = [{**say("tool", RESULT), "tool_call_id": call["id"], "name": FUNCTION} for call in calls]
         return [{**say("assistant", ""), "tool_calls": calls}, *results]
 
@@ -135,4 +138,4 @@ class Bridges:
         written = [
             {**call, "function": {"name": call["function"]["name"], "arguments": {KEY: words}}} for call in calls
         ]
-        return {"role": "assistant", "tool_calls": written}
+        return {**say("assistant", ""), "tool_calls": written}
