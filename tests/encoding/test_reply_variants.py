@@ -153,6 +153,12 @@ def test_a_stop_string_is_not_found_within_a_special_token(stop):
     assert stream.message == {"role": "assistant", "content": "So", "reasoning_content": "Hm"}
 
 
+@pytest.mark.thorough
+def test_a_string_may_begin_with_the_name_of_another_parameter():
+    reply = "<|tool_call_start|>[write(path='text file')]<|tool_call_end|>"
+    assert functions(tokenizer_for("lfm2_2_5").parse_reply(reply, TOOLS))[0]["arguments"] == {"path": "text file"}
+
+
 def test_a_marker_that_is_spelled_in_ordinary_tokens_is_text():
     tok, text = tokenizer_for("qwen3"), '<tool_call>{"name": "ping", "arguments": {}}</tool_call>'
     assert functions(tok.parse_reply(ids_of(tok, text))) == [{"name": "ping", "arguments": {}}]
@@ -188,6 +194,7 @@ def test_the_prompt_decides_whether_the_reasoning_is_open():
         tok.encode_chat(chat("<think>"), None, True, enable_thinking=on).input_ids for on in (True, False)
     )
     assert tok.parse_reply("Well", prompt=opened) == {"role": "assistant", "content": "", "reasoning_content": "Well"}
+    assert tok.parse_reply("Well", prompt="<think>\n") == tok.parse_reply("Well", prompt=opened)
     assert tok.parse_reply("a</think>b", prompt=closed)["content"] == "a</think>b"
     assert tok.parse_reply("a</think>b") == {"role": "assistant", "content": "b", "reasoning_content": "a"}
     assert tok.parse_reply("Hello<|im_end|>")["content"] == "Hello"

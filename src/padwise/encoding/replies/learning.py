@@ -191,7 +191,8 @@ class _Learner:
             opener, closer = (re.escape(each.strip()) for each in (reasoning.opener, reasoning.closer))
             text = re.sub(rf"\A\s*(?:{opener})?\s*(?:{THOUGHT})?\s*{closer}", "", text)
         last = _end_of_payload(text)
-        end = self._closer.search(text, last) or self._end.search(text, last)
+        last_closers = re.compile(rf"(?:(?:{self._closer.pattern})\s*)+\Z")
+        end = last_closers.search(text, last) or self._closer.search(text, last) or self._end.search(text, last)
         return text[: end.start()] if end else text
 
     def _around_text(self, reasoning: Delimiters | None, thoughtful: str) -> Iterator[Delimiters]:

@@ -75,6 +75,8 @@ class ReplyParser:
             self._state = self._without_prompt
         elif prompt and (start := patterns.last_turn_start.search(prompt)):
             self._text = prompt[start.end() :]
+        elif prompt and patterns.reasoning_opener.fullmatch(prompt.strip()):  # only the prompt's end was given
+            self._text = prompt
         self._given = len(self._text)  # how much of the text is the prompt's
 
     def feed(self, text: str) -> None:

@@ -174,7 +174,8 @@ class PairPatterns:
         closer = pairs.quoting.quote + pairs.after_value
         self.string_closer = compiled(of(closer) or re.escape(closer or pairs.separator or pairs.before_key))
         signs = either([r"\W", *re.findall(r"\w+", pairs.before_key)])
-        self.key_after_value = compiled(rf"{of(closer) or NEVER}{signs}{{0,20}}+(?P<key>[\w-]+)")
+        between = rf"\s*{spelling.required(pairs.separator)}" if pairs.quoting.quote else f"{signs}{{0,20}}+"
+        self.key_after_value = compiled(rf"{of(closer) or NEVER}{between}(?P<key>[\w-]+)")
 
 
 class ReplyPatterns:
