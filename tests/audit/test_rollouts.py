@@ -193,7 +193,7 @@ SAMPLED = {
     "stop id masked": ({}, masked(lambda each: [*each.mask[:-1], 0]), [(NO_EOS, "without the stop id")]),
     "ending added": ({"second": junk}, changed(second=lambda _, ids: [*ids, END]), [(MASK, "cut off before it")]),
     "result trained": ({}, masked(lambda e: [int(at >= len(e.prompt)) for at in range(len(e.ids))]), [(MASK, "tool")]),
-    "prompt trained": ({}, masked(lambda each: [1] * len(each.ids)), [(MASK, "prompt too")]),
+    "prompt trained": ({}, masked(lambda each: [1] * len(each.ids)), [(MASK, "prompt too"), (MASK, "tool")]),
     "mask late": ({}, masked(lambda each: [0, *each.mask[:-1]]), [(MASK, "never sampled"), (MASK, "left out")]),
     "mask early": ({}, masked(lambda each: [*each.mask[1:], 0]), [(MASK, "never sampled"), (NO_EOS, "without")]),
     "newline lost": ({"gap": RESULT[1:]}, as_sampled, [("white-space-differs", "stands nothing")]),
@@ -265,6 +265,8 @@ def test_what_only_a_whole_file_shows(policy):
     assert_found(found(cut, cut), [(MASK, "Every sample is masked")])
     assert_found(found(*({"completion_ids": [7] * size} for size in (5, 5, 5, 4))), [])
     assert_found(found(*({"completion_ids": [7] * size} for size in (5, 4, 3))), [(NO_EOS, "No rollout ends")])
+    padded = {"response_ids": [7, END, PAD], "response_attention_mask": [1, 1, 0], "response_mask": [1, 1, 1]}
+    assert_found(found(padded), [(MASK, "on the pads")])
     unready = policy.ids("<|im_start|>user\nHi<|im_end|>\n")
     assert_found(found(ended | {"prompt_ids": unready}), [("prompt-not-ready", "generation prompt")])
 
@@ -326,14 +328,37 @@ def test_supervised_training_on_samples_is_no_fault(policy):
     whole = [(each.ids, [1] * len(each.ids)) for each in sampled]
     assert audit(policy, samples, batch_of(whole), **supervised).outcome[0] == []
     teachers = [each | {"model": "teacher"} for each in samples]
-    assert audit(policy, teachers, batch_of(rows)).outcome[0] == []
+    assert audit(policy, teachers, batch_of(rows), lowers_tokens=False).outcome[0] == []
+    assert [(each.rule, each.severity) for each in audit(policy, teachers, batch_of(rows)).outcome[0]] == [
+        (CHANGED, "note")
+    ]
+
+
+def test_rewards_for_a_text_that_was_never_sampled_are_not_passed(policy):
+    sampled, action = episodes(policy), [*policy.ids("go left"), END]
+    rows = [(each.prompt + action, [0] * len(each.prompt) + [1] * len(action)) for each in sampled]
+    for lowers, severity in ((True, "warning"), (False, "note")):
+        findings = audit(policy, samples_of(policy, sampled), batch_of(rows), lowers_tokens=lowers).outcome[0]
+        assert [(each.rule, each.severity) for each in findings] == [("unchecked-samples", severity)]
+
+
+def test_a_clipped_token_is_no_fault_and_a_hidden_result_is(policy):
+    sampled = episodes(policy)
+    rows, samples = [(each.ids, each.mask) for each in sampled], samples_of(policy, sampled)
+    clipped = [(rows[0][0], [*rows[0][1][:-1], 0]), rows[1]]
+    assert audit(policy, samples, batch_of(clipped)).outcome[0] == []
+    batch = batch_of(rows)
+    for row, each in enumerate(sampled):
+        start = len(each.prompt + each.first)
+        batch["attention_mask"][row][start : start + len(each.gap)] = [0] * len(each.gap)
+    assert_found(audit(policy, samples, batch).outcome[0], [(MASK, "attention mask hides")])
 
 
 def test_an_evaluation_that_answers_as_the_data_does_is_unrelated(policy):
     answer = [*policy.ids("It is five past two."), END]
     rows = [((ids := policy.prompt(each)) + answer, [0] * len(ids) + [1] * len(answer)) for each in QUESTIONS]
     samples = [sample for each in QUESTIONS for sample in policy.record(policy.prompt(each), answer[:7])]
-    found = audit(policy, samples, batch_of(rows), lowers_tokens=False)
+    found = audit(policy, samples, batch_of(rows), lowers_tokens=False, loss_weight=1.0)
     assert (found.outcome[0], found.compared.sampled) == ([], 0)
 
 

@@ -32,7 +32,11 @@ _PREFERENCES = (
     *product(("messages", "response"), ("rejected_response", "rejected_messages")),
 )
 _ROLLOUTS = (("prompt_ids", "completion_ids"), ("prompt_ids", "response_ids"))
-_BATCHED_ROLLOUT = ("prompts", "responses")  # in verl's batches. Without an array beside them, these may be texts
+_BATCHED_ROLLOUT = ("prompts", "responses")  # in verl's batches, whose pads only their attention mask shows
+# Each is 1 where the model wrote the token. TRL's `completion_mask` is 0 on pads, and its other two are 1 there.
+VERLS_MASKS = ("response_mask", "response_loss_mask", "loss_mask")
+SAMPLED_MASKS = ("completion_mask", "tool_mask", "env_mask", *VERLS_MASKS)
+SAMPLED_LOGPROBS = ("logprobs", "sampling_per_token_logps", "response_logprobs", "rollout_log_probs")
 _PAIRS = (
     ("text", "text_pair"),
     ("text", "pair"),
@@ -126,12 +130,16 @@ def _known_shapes(names: set[str]) -> list[Shape]:
         return [Shape(name, *pair) for pair in pairs if names.issuperset(pair)]
 
     texts = present("text", _PAIRS) or present("text", zip(_TEXTS))
-    has_arrays = not names.isdisjoint(("input_ids", "attention_mask", "response_mask"))
-    rollouts = present("rollout", [*_ROLLOUTS, _BATCHED_ROLLOUT] if has_arrays else _ROLLOUTS)
+    rollouts = present("rollout", [*_ROLLOUTS, _BATCHED_ROLLOUT] if "attention_mask" in names else _ROLLOUTS)
+    # Beside other content, only a sampler's own column shows that ids are a rollout, and not a cache or a table's keys.
+    others = present("tokenized", [("input_ids",)]) + present("chat", zip(_CHATS)) + texts
+    others += present("exchange", [*_EXCHANGES, *product(["prompt"], _OTHER_ANSWERS)])
+    is_sampled = not others or not names.isdisjoint(SAMPLED_MASKS + SAMPLED_LOGPROBS)
     is_labelled = not names.isdisjoint(("labels", "label", "kto_tag"))  # as a data set that SFT or KTO has tokenized
+    is_rollout = is_sampled and not is_labelled and not present("preference", _PREFERENCES)
     # Tokenized and preference data sets usually keep the columns that they were made from.
     return (
-        ([] if is_labelled else rollouts[:1])
+        (rollouts[:1] if is_rollout else [])
         or present("tokenized", [("input_ids",)])
         or present("preference", _PREFERENCES)[:1]
         or [*present("chat", zip(_CHATS)), *present("exchange", _EXCHANGES), *texts]

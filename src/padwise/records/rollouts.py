@@ -6,15 +6,13 @@ from padwise.batch_keys import IGNORE_INDEX
 from padwise.errors import RecordError
 from padwise.messages.values import as_nested
 from padwise.records.cells import Cells
+from padwise.records.columns import SAMPLED_LOGPROBS, SAMPLED_MASKS, VERLS_MASKS
 from padwise.records.printed import from_text
 from padwise.records.record import RolloutColumns, Tokenized
 from padwise.records.unpacking import Flags
 
 _PROMPT_PADDING = ("prompt_mask", "prompt_attention_mask")
 _RESPONSE_PADDING = ("response_attention_mask",)
-# Each is 1 where the model wrote the token. TRL's `completion_mask` is 0 on pads, and its other two are 1 there.
-_LOSS_MASKS = ("completion_mask", "tool_mask", "env_mask", "response_mask", "response_loss_mask", "loss_mask")
-_LOGPROBS = ("logprobs", "sampling_per_token_logps", "response_logprobs", "rollout_log_probs")
 
 
 def read_rollout(cells: Cells, prompt_column: str, response_column: str) -> Tokenized:
@@ -38,7 +36,9 @@ def read_rollout(cells: Cells, prompt_column: str, response_column: str) -> Toke
     is_real = flags(("attention_mask",), None)
     is_real &= flags(_PROMPT_PADDING, prompt_column) & flags(_RESPONSE_PADDING, response_column)
     is_real[start:] &= np.logical_or.accumulate(flags(("completion_mask",), response_column)[start:][::-1])[::-1]
-    is_trained = is_real & flags(_LOSS_MASKS, response_column)
+    is_trained = is_real & flags((*SAMPLED_MASKS, "assistant_masks"), response_column)
+    if any(cells.get(name) is not None for name in VERLS_MASKS):  # verl's loss heeds no other mask
+        is_trained |= ~is_real & flags(SAMPLED_MASKS, response_column)
     is_trained[:start] = False
     if not is_real[:start].any():
         raise RecordError(f"{prompt_column!r} is empty")
@@ -49,6 +49,7 @@ def read_rollout(cells: Cells, prompt_column: str, response_column: str) -> Toke
             "what was sampled"
         )
     _require_a_logprob_for_each_id(cells, response_column, is_real[start:], is_trained[start:])
+    _require_running_positions(cells, is_real)
     labels = [each if flag else IGNORE_INDEX for each, flag in zip(ids, is_trained, strict=True)]
     return Tokenized(
         real,
@@ -62,15 +63,26 @@ def _mask(cells: Cells, name: str) -> Flags | None:
     if (given := cells.get(name)) is None:
         return None
     values = as_nested(from_text(given, name), name)
-    if not isinstance(values, list | tuple) or not set(map(type, values)) <= {int, bool, float}:
+    if not isinstance(values, list | tuple) or not all(each in (0, 1) for each in values):
         raise RecordError(f"{name!r} should be a flat list of ones and zeros")
     return np.array([each != 0 for each in values], bool)
 
 
+def _require_running_positions(cells: Cells, is_real: Flags) -> None:
+    """Refuse positions that skip or start again. Those of several axes, for images, are not looked at."""
+    given = cells.peek("position_ids")
+    if isinstance(given, list) and len(given) == len(is_real) and set(map(type, given)) == {int}:
+        steps = np.diff(np.array(cells.ids("position_ids"))[is_real])
+        is_by_column = steps == np.diff(np.flatnonzero(is_real))  # which counts what the mask hides
+        if len(wrong := np.flatnonzero((steps != 1) & ~is_by_column)):
+            column = np.flatnonzero(is_real)[wrong[0] + 1]
+            raise RecordError(f"its 'position_ids' do not count on by 1 at index {column}, as they did for the sampler")
+
+
 def _require_a_logprob_for_each_id(cells: Cells, column: str, is_real: Flags, is_trained: Flags) -> None:
     """Refuse a response whose length has changed since the sampler gave a log-probability for each of its ids."""
-    for name in _LOGPROBS if is_trained.any() else ():
-        values = cells.peek(name)
+    for name in SAMPLED_LOGPROBS if is_trained.any() else ():
+        values = None if (given := cells.peek(name)) is None else as_nested(from_text(given, name), name)
         if isinstance(values, list) and values and len(values) not in (len(is_real), is_real.sum(), is_trained.sum()):
             raise RecordError(
                 f"{name!r} has {len(values)} values, and {column!r} has {is_real.sum()} ids. Those are not the ids "

@@ -175,5 +175,10 @@ def _compared(batches: Sequence[ParsedBatch], reference: Reference, comparison: 
         cut=sum(each.is_cut for each in verdicts),
         uses=Counter(USES[batch.observed.use] for batch in batches if not batch.is_from_file),
         sampled=sum(len(batch.sequences) for batch in batches if batch.is_sampled),
-        seen_sampling=sum(each.is_seen for batch in batches if batch.is_sampled for each in batch.rollouts),
+        seen_sampling=sum(
+            each.is_seen and each.trained is not None
+            for batch in batches
+            if batch.is_sampled
+            for each in batch.rollouts
+        ),
     )

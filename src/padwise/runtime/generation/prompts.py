@@ -160,6 +160,8 @@ def _unanswered(record: Record) -> Text | Exchange | Chat | Tokenized:
             raise RecordError("it is several packed sequences. Give one prompt a row")
         case Preference() | Group():
             return _unanswered(sequences_of(record)[0])
+        case Tokenized(rollout=rollout, stored=stored) if rollout and stored:
+            return Tokenized(record.input_ids[: sum(stored["attention_mask"][: rollout.prompt_width])])
         case Exchange():
             return replace(record, answer=None)
         case Chat(messages):

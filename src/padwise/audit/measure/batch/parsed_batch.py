@@ -49,6 +49,7 @@ class ParsedBatch:
     rollouts: Sequence[Rollout] = ()  # its sequences, if they hold samples. Their columns are those of `whole`
     is_imitated: bool = False  # it is trained on samples as on anyone's text, and not by their rewards
     has_seen_sampler: bool = False  # its run was seen to draw samples
+    has_unmatched_samples: bool = False  # its loss may follow rewards, and it holds none of those samples
 
     @property
     def is_sampled(self) -> bool:

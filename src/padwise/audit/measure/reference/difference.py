@@ -81,6 +81,7 @@ class Cause(Enum):
     NOT_SAMPLED = auto()
     PROMPT_REINFORCED = auto()
     PAD_AFTER_SAMPLE = auto()
+    HIDDEN_BETWEEN_SAMPLES = auto()  # by the attention mask
     ADDED_ENDING = auto()  # after a sample that was cut
     SECOND_ENDING = auto()
     SAMPLE_PARTLY_UNTRAINED = auto()

@@ -96,6 +96,12 @@ def sample_mask_wrong(subject: Subject) -> Iterator[Problem]:
             "warning",
             "Part of a trained sample is left out of the loss, as when its mask is off by some columns.",
         ),
-        Cause.ALL_SAMPLES_MASKED: ("warning", "Every sample is masked, so nothing would be learned."),
+        Cause.ALL_SAMPLES_MASKED: ("error", "Every sample is masked, so nothing would be learned."),
     }
-    yield from problems(subject, {cause: Wording(*each, _MASK, "labels") for cause, each in faults.items()})
+    wordings = {cause: Wording(*each, _MASK, "labels") for cause, each in faults.items()}
+    wordings[Cause.HIDDEN_BETWEEN_SAMPLES] = Wording(
+        "error",
+        "The attention mask hides tokens within a rollout, such as a tool's result, which the model saw as it sampled.",
+        "Keep two masks. The attention mask is 0 only on pads, and the loss mask is 0 on all that was not sampled.",
+    )
+    yield from problems(subject, wordings)

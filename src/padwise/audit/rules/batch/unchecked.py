@@ -73,7 +73,7 @@ def unchecked_batch(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@rule("unchecked-samples", Stage.BATCH, "note", "error")
+@rule("unchecked-samples", Stage.BATCH, "note", "warning", "error")
 def unchecked_samples(subject: Subject) -> Iterator[Problem]:
     """padwise could not compare a rollout with the ids that the model sampled, or could not see its loss mask.
 
@@ -81,9 +81,19 @@ def unchecked_samples(subject: Subject) -> Iterator[Problem]:
     a script's own loop, and a file holds only what was kept. The prompts and the text between the samples are still
     checked, but samples that were tokenized again would go unnoticed.
 
-    It is an error if a trainer's samples were seen, and it trains a row in which none of them can be found.
+    It is an error if a trainer's samples were seen, and it trains a row in which none of them can be found. In a
+    loop of your own, that is a warning if the loss makes some tokens less likely, as advantages do.
     """
     batch = subject.batch
+    if batch.has_unmatched_samples:
+        yield Problem(
+            "The model was seen to draw samples, and this batch trains none of them. If its loss follows their "
+            "rewards, those go to tokens that the model never chose.",
+            f"Train on the ids that the sampler returned. {_OR_IGNORE}",
+            Places(batch.starts, "input_ids"),
+            "warning" if batch.observed.lowers_tokens else "note",
+            unchecked="the sampled ids",
+        )
     if batch.whole is None or not (batch.observed.is_recorded or batch.is_from_file):
         return
 
@@ -93,7 +103,9 @@ def unchecked_samples(subject: Subject) -> Iterator[Problem]:
             flags[each.row, each.columns[min(each.prompt_length or 0, len(each.columns) - 1)]] = True
         return Places(flags, "input_ids")
 
-    unseen = places(each for each in batch.rollouts if not each.is_seen and (each.spans or each.trained is None))
+    unseen = places(
+        each for each in batch.rollouts if not each.is_seen and (each.trained is None or each.trained.any())
+    )
     if batch.observed.is_sampled and batch.has_seen_sampler:
         message = "A row trains tokens that are like none of the samples that the model was seen to draw."
         remedy = f"See that the ids which the sampler returns reach the batch. {_OR_IGNORE}"

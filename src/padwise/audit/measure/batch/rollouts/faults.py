@@ -3,6 +3,7 @@
 The batches are judged together, since one row cannot show whether a mask is a choice, or whether a sample was cut.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch, among
 from padwise.audit.measure.batch.rollout import Likeness, Rollout, SampleSpan
 from padwise.audit.measure.batch.rollouts.letters import Speller
-from padwise.audit.measure.batch.rollouts.masks import trained_tokens
+from padwise.audit.measure.batch.rollouts.masks import hidden_text, trained_tokens
 from padwise.audit.measure.reference.difference import Cause, Placed
 from padwise.audit.measure.reference.loss_mask import runs_of
 from padwise.audit.measure.reference.reference import Reference
@@ -19,7 +20,7 @@ from padwise.checkpoint.chat.matching import shared_length
 from padwise.records.unpacking import Flags
 
 _SHOWN = 8  # sampled ids that are kept for a drawing
-_SCATTERED = 0.25  # of the samples. If more have holes in their loss, the trainer chooses tokens, as by their entropy
+_CHOSEN = 0.25  # of the tokens. If holes leave more out, the trainer chooses tokens, as by their entropy
 
 
 class _Located(NamedTuple):
@@ -47,6 +48,11 @@ def rollout_faults(batches: Sequence[ParsedBatch], reference: Reference) -> Iter
             yield _change(each, span, reference)
     # In data like any other, the chat's turns say what should be trained.
     sampled = [each for each in located if batches[each.number].is_sampled]
+    hidden = {each.number: each.batch for each in sampled}
+    hidden_flags = {number: hidden_text(batch) for number, batch in hidden.items()}
+    for each in sampled:
+        places = np.flatnonzero(hidden_flags[each.number][each.rollout.row, each.rollout.columns])
+        yield from (each.at(Cause.HIDDEN_BETWEEN_SAMPLES, int(at)) for at in places[:1])
     seen = [each for each in sampled if each.rollout.is_seen]
     intact = [each for each in seen if not each.rollout.changed_span]
     for each in intact:
@@ -56,6 +62,7 @@ def rollout_faults(batches: Sequence[ParsedBatch], reference: Reference) -> Iter
     unseen = [each for each in sampled if not each.rollout.is_seen]
     for each in unseen:
         yield from _past_a_stop(each, reference)
+        yield from _trained_pad(each)
     yield from _endings_outside_the_mask(unseen)
     yield from _of_stored_rows([each for each in unseen if each.batch.is_from_file])
 
@@ -87,37 +94,52 @@ def _unsampled(each: _Located) -> Iterator[_Fault]:
     for span in rollout.spans:
         stray[span.tokens] = False
     if (runs := runs_of(stray)) and runs[0][0] == 1:
-        if not batch.is_imitated:  # Supervised training may take the whole chat.
-            yield each.at(Cause.PROMPT_REINFORCED, 1)
-        return
+        if batch.is_imitated:  # Supervised training may take the whole chat.
+            return
+        yield each.at(Cause.PROMPT_REINFORCED, 1)
+        runs = runs[1:]
     for start, end in runs:
         if start in ending_at and rollout.ids[start] in batch.roles.ends and (end == start + 1 or ending_at[start]):
             yield each.at(Cause.SECOND_ENDING if ending_at[start] else Cause.ADDED_ENDING, start)
         else:
             yield each.at(Cause.NOT_SAMPLED, start)
+    if not runs:
+        yield from _trained_pad(each)
+
+
+def _trained_pad(each: _Located) -> Iterator[_Fault]:
+    """Flag a loss on the pad after the last sample's stop id."""
+    rollout, batch = each.rollout, each.batch
     trained, after = trained_tokens(batch), int(rollout.columns[-1]) + 1
-    is_closed = rollout.spans[-1].has_ending and not runs and after < batch.ids.shape[1]
+    is_closed = bool(rollout.spans) and rollout.spans[-1].has_ending and after < batch.ids.shape[1]
     if is_closed and trained is not None and trained[rollout.row, after] and batch.pads[rollout.row, after]:
         yield each.number, Placed(Cause.PAD_AFTER_SAMPLE, (), "input_ids", rollout.row, after, False)
 
 
 def _untrained(located: Sequence[_Located]) -> list[_Fault]:
-    """Flag the untrained tokens of trained samples. A sample that is left out whole is a choice."""
-    found, samples, scattered = [], 0, 0
+    """Flag the trained samples whose first or last tokens are untrained. One that is left out whole is a choice.
+
+    So are holes within a sample. Where a clipped ratio could have made a gap, it counts only if most samples have it.
+    """
+    found: dict[tuple[Cause, bool], list[_Fault]] = defaultdict(list)
+    samples = tokens = in_holes = 0
     for each in located:
         for span in filter(each.rollout.is_trained, each.rollout.spans):
-            left_out = ~_trained(each.rollout)[span.tokens] & ~among(
-                each.rollout.ids[span.tokens], each.batch.only_pads
-            )
+            is_pad = among(each.rollout.ids[span.tokens], each.batch.only_pads)
+            left_out = ~_trained(each.rollout)[span.tokens] & ~is_pad
             left_out[-1] &= not (span.has_ending and span.sample and span.sample.may_end_in_pad)
             runs, size = runs_of(left_out), len(left_out)
-            samples += 1
-            scattered += len(runs) > 1 or any(start > 0 and end < size for start, end in runs)
-            if runs:
-                is_ending = span.has_ending and runs[0][0] == size - 1
+            has_holes = any(start > 0 and end < size for start, end in runs)
+            samples, tokens, in_holes = samples + 1, tokens + size, in_holes + has_holes * int(left_out.sum())
+            for start in (start for start, end in runs if start == 0 or end == size):
+                is_ending = span.has_ending and start == size - 1
                 cause = Cause.UNTRAINED_STOP if is_ending else Cause.SAMPLE_PARTLY_UNTRAINED
-                found.append(each.at(cause, span.start + runs[0][0]))
-    return [] if scattered > _SCATTERED * samples else found
+                found[cause, start == 0].append(each.at(cause, span.start + start))
+    if in_holes > _CHOSEN * tokens:
+        return []
+    may_be_clipped = in_holes or any(each.batch.observed.lowers_tokens for each in located)
+    least = samples / 2 if may_be_clipped else 0
+    return [fault for alike in found.values() if len(alike) >= least for fault in alike]
 
 
 def _lost_endings(located: Sequence[_Located]) -> Iterator[_Fault]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from padwise.audit.measure.batch.parsed_batch import ParsedBatch
+from padwise.audit.measure.batch.parsed_batch import ParsedBatch, among
 from padwise.audit.measure.batch.rollout import Rollout, SampleSpan
 from padwise.audit.measure.reference.loss_mask import runs_of
 from padwise.batch_keys import IGNORE_INDEX
@@ -19,10 +19,20 @@ def trained_tokens(batch: ParsedBatch) -> Flags | None:
     return None if batch.labels is None else np.asarray(batch.labels != IGNORE_INDEX)
 
 
+def hidden_text(batch: ParsedBatch) -> Flags:
+    """Flag each run within a row that the attention mask hides, and that is more than pads."""
+    hidden, roles = np.zeros(batch.ids.shape, bool), batch.roles
+    for row, attended in enumerate(batch.attended):
+        for start, end in runs_of(~attended):
+            is_text = not among(batch.ids[row, start:end], roles.pads | roles.ends | {0}).all()
+            hidden[row, start:end] = is_text and start > 0 and end < len(attended)
+    return hidden
+
+
 def sequences_of(batch: ParsedBatch) -> list[Rollout]:
     """Give each sequence with the tokens that the model sees or is taught, and with no samples yet."""
     trained, found = trained_tokens(batch), []
-    is_used = batch.attended if trained is None else batch.attended | trained
+    is_used = batch.attended | hidden_text(batch) | (False if trained is None else trained)
     for row, all_columns in batch.sequences:
         if len(columns := all_columns[is_used[row, all_columns]]):
             ids, flags = batch.ids[row, columns], None if trained is None else trained[row, columns]

@@ -4,7 +4,7 @@ Ids are searched for as strings, with one character for each id.
 """
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -25,7 +25,7 @@ def _as_string(ids: Iterable[int]) -> str:
     return "".join(chr(each % (sys.maxunicode + 1)) for each in ids)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Entry:
     sample: Sample
     prompt: str
@@ -36,6 +36,10 @@ class _Entry:
     def body(self) -> str:
         """The ids without the stop id."""
         return self.ids[:-1] if self.sample.has_stopped else self.ids
+
+    @property
+    def is_distinct(self) -> bool:
+        return len(self.body) >= _DISTINCT and len(self.letters) >= _DISTINCT
 
 
 class SampleIndex:
@@ -55,6 +59,13 @@ class SampleIndex:
             _Entry(each, _as_string(each.prompt), _as_string(each.ids), speller.letters(each.ids).text)
             for each in forms
         ]
+        self._distinct = [each for each in self._entries if each.is_distinct]
+        self._short = {(each.ids, each.sample.is_own): each for each in self._entries if not each.is_distinct}
+
+    def follows_a_prompt(self, rollout: Rollout) -> bool:
+        """Say whether a sequence goes on from a prompt that was sampled from."""
+        string = _as_string(rollout.ids.tolist())
+        return any(string.startswith(each.prompt) for each in self._entries)
 
     def locate(self, rollout: Rollout) -> Rollout:
         """Return the sequence with the samples that stand in it."""
@@ -64,7 +75,9 @@ class SampleIndex:
         taken = {span.start for span in spans}
         others = [span for each in anchored if len(each.prompt) not in taken for span in search.altered(each)]
         if rollout.trained is None or not spans or search.has_more_than(spans):
-            others += [span for each in self._entries for span in search.anywhere(each)]
+            # After another prompt, a short sample counts only if it is trained, and one stands for all its equals.
+            elsewhere = [*self._distinct, *(self._short.values() if search.trains_outside(spans) else ())]
+            others += [span for each in dict.fromkeys([*anchored, *elsewhere]) for span in search.anywhere(each)]
         spans = sorted(_apart(spans, sorted(others, key=search.rank)), key=lambda span: span.start)
         replies = [span for span in spans if span.follows_prompt or rollout.is_trained(span)]
         is_only_prompt = any(each.prompt == search.string for each in anchored)
@@ -106,12 +119,16 @@ class _Search:
         length = span.end - span.start
         return -length, span.likeness.value, not span.follows_prompt, -shared, is_cut, not span.sample.is_own
 
-    def has_more_than(self, spans: Iterable[SampleSpan]) -> bool:
+    def has_more_than(self, spans: Sequence[SampleSpan]) -> bool:
         """Say whether a token outside these spans is trained, or the first of them may follow earlier samples."""
+        first = min(span.start for span in spans)
+        return self.trains_outside(spans) or not self._roles.ends.isdisjoint(self._ids[:first])
+
+    def trains_outside(self, spans: Iterable[SampleSpan]) -> bool:
         rest = self._trained.copy()
         for span in spans:
             rest[span.tokens] = False
-        return bool(rest.any()) or not self._roles.ends.isdisjoint(self._ids[: min(span.start for span in spans)])
+        return bool(rest.any())
 
     def exact(self, entry: _Entry) -> SampleSpan | None:
         """Match a sample that follows its prompt whole, or as far as the sequence goes."""
@@ -145,8 +162,7 @@ class _Search:
             for at in _places(entry.body or entry.ids, self.string)
         ]
         spans += [self._same_text(entry, at) for at in _places(entry.letters, self._letters.text)]
-        is_distinct = len(entry.body) >= _DISTINCT and len(entry.letters) >= _DISTINCT
-        return (span for span in spans if is_distinct or span.follows_prompt or self._is_a_trained_run(span))
+        return (span for span in spans if entry.is_distinct or span.follows_prompt or self._is_a_trained_run(span))
 
     def _same_ids(self, entry: _Entry, start: int, length: int) -> SampleSpan:
         has_ending = entry.sample.has_stopped and length == len(entry.ids)
@@ -163,9 +179,9 @@ class _Search:
         leading = set(sample.ids[: next(at for at, each in enumerate(sample.ids) if not is_blank(each))])
         while start > (length if follows_prompt else 0) and (follows_prompt or ids[start - 1] in leading):
             start -= 1
-        has_ending = False
+        has_ending, special = False, self._roles.special | self._roles.ends
         for index in range(end, len(ids)):
-            is_special = ids[index] in self._roles.special | self._roles.ends
+            is_special = ids[index] in special
             if has_ending or (ids[index] not in sample.ids if is_special else not is_blank(ids[index])):
                 break
             if is_special:

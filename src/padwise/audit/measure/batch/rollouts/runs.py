@@ -57,18 +57,22 @@ def with_samples(
     is_related = is_reinforced or 2 * sum(map(_ends_in_sample, alike)) > len(rows)
 
     def read(batch: ParsedBatch, rollouts: Sequence[Rollout]) -> ParsedBatch:
+        if batch.is_trained and not (is_related and any(each.spans for each in rollouts)):
+            # It may be RL on a text that the script made of each sample, or training that has nothing to do with them.
+            answers_prompts = 2 * sum(map(index.follows_a_prompt, rollouts)) > len(rollouts)
+            may_be_rl = not is_imitated and not teaches_preferences and (is_reinforced or answers_prompts)
+            return replace(batch, has_unmatched_samples=may_be_rl and not batch.is_sampled)
         if not any(each.spans or each.quotes for each in rollouts):
             return batch
         if not batch.is_trained:
             whole_prompts = [replace(each, prompt_length=each.prompt_length or len(each.ids)) for each in rollouts]
             return replace(batch, rollouts=whole_prompts)
-        if not is_related or not any(each.spans for each in rollouts):
-            return batch
         is_taught = not any(span.sample and span.sample.is_own for each in rollouts for span in each.spans)
         whole = replace(batch.whole or batch, is_imitated=is_imitated or is_taught)
         is_intact = all(each.prompt_length and not each.changed_span for each in rollouts)
         if whole.is_imitated and not (is_intact and all(map(_ends_in_sample, rollouts))):
-            return batch if is_taught else replace(whole, rollouts=rollouts)  # which is data like any other
+            # It is data like any other. A loss that follows rewards may have its samples from a copy of the model.
+            return batch if is_taught and not is_reinforced else replace(whole, rollouts=rollouts)
         return prompts_of(whole, by_loss_mask(whole, rollouts))
 
     return [replace(read(*each), has_seen_sampler=True) for each in zip(batches, found, strict=True)]
