@@ -19,6 +19,7 @@ from padwise.cli.commands.score import score
 from padwise.cli.commands.serve import serve
 from padwise.cli.commands.show import show
 from padwise.cli.commands.train_tokenizer import train_tokenizer
+from padwise.cli.commands.unpad import unpad
 from padwise.cli.configured import ConfiguredCommand
 from padwise.cli.libraries import prepare_libraries
 from padwise.cli.options import say
@@ -30,6 +31,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 for command in (check, dry_run, show, fix, add_tokens, train_tokenizer, pack, generate, score, embed, classify, serve):
     app.command(cls=ConfiguredCommand, no_args_is_help=True)(command)
 app.command(context_settings={"ignore_unknown_options": True})(pre_commit)
+app.command(no_args_is_help=True)(unpad)
 app.command()(rules)
 
 

@@ -10,6 +10,11 @@ _WORDS_THAT_NEED_TORCH = {
     *("--run", "--ray", "--verify", "--trust-remote-code"),
     *("generate", "score", "embed", "classify", "serve", "pre-commit"),
 }
+_added: set[str] = set()  # the environment's variables that are ours
+
+
+def users_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in _added}
 
 
 def needs_torch(arguments: Iterable[str]) -> bool:
@@ -18,10 +23,11 @@ def needs_torch(arguments: Iterable[str]) -> bool:
 
 def prepare_libraries(arguments: Iterable[str]) -> None:
     """Make the settings that transformers and the hub's client read when they are imported."""
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    quiet = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error"}
     if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        quiet["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    _added.update(quiet.keys() - os.environ.keys())
+    os.environ.update({name: quiet[name] for name in quiet.keys() - os.environ.keys()})
     if not needs_torch(arguments):
         hide_torch()
 

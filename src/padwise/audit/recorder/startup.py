@@ -12,12 +12,11 @@ import socket
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, partial, wraps
-from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import module_from_spec
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from ...injection import AfterImport
 from .callers import is_script_calling
 from .connections import Connections
 from .notes import STARTED, note_held_back
@@ -34,9 +33,7 @@ Patch = Callable[[Any], None]
 _STARTS_A_PROGRAM = {"subprocess.Popen": 1, "os.system": 0, "os.exec": 1, "os.posix_spawn": 1}
 
 
-def start(site: str, folder: str, batches: int, rows: int, allowed_hosts: Collection[str]) -> None:
-    """Install the hooks. `site` holds the sitecustomize module that calls this, in place of the environment's own."""
-
+def start(folder: str, batches: int, rows: int, allowed_hosts: Collection[str]) -> None:
     def sign_in() -> None:
         Path(folder, STARTED, str(os.getpid())).touch()
 
@@ -45,45 +42,22 @@ def start(site: str, folder: str, batches: int, rows: int, allowed_hosts: Collec
     atexit.register(recorder.at_exit)
     connections.inspect(socket.socket, "send", "sendall", "sendto", "sendmsg", "sendfile")
     sys.addaudithook(hooks.on_event)
-    sys.meta_path.insert(0, _AfterImport([hooks.by_module, SourceHooks(recorder).by_module], recorder))
+    patches = [hooks.by_module, SourceHooks(recorder).by_module]
+    AfterImport({name for each in patches for name in each}, partial(_patch, patches, recorder))
     sign_in()
     os.register_at_fork(after_in_child=sign_in)
-    own = PathFinder.find_spec("sitecustomize", [each for each in sys.path if each != site])
-    if own and own.loader:
-        own.loader.exec_module(module_from_spec(own))
 
 
-class _AfterImport:
-    def __init__(self, patches: Sequence[Mapping[str, Patch]], recorder: Recorder) -> None:
-        self._patches, self._recorder = patches, recorder
-        self._names = {name for each in patches for name in each}
-        for name in self._names & sys.modules.keys():  # which a .pth file imported
-            self._patch(name, sys.modules[name])
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in self._names:
-            return None
-        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
-        if (spec := next(filter(None, others), None)) is not None and spec.loader is not None:
-            run = spec.loader.exec_module
-
-            def run_and_patch(module: ModuleType) -> None:
-                run(module)
-                self._patch(name, module)
-
-            spec.loader.exec_module = run_and_patch  # type: ignore[method-assign]
-        return spec
-
-    def _patch(self, name: str, module: ModuleType) -> None:
-        try:
-            for patch in (each[name] for each in self._patches if name in each):
-                patch(module)
-        except AttributeError as error:
-            library = name.partition(".")[0]
-            self._recorder.stop(
-                f"padwise stopped it as it imported {library}, since it cannot guard this version ({error}). Upgrade "
-                f"padwise, or use another version of {library}"
-            )
+def _patch(patches: Sequence[Mapping[str, Patch]], recorder: Recorder, name: str, module: ModuleType) -> None:
+    try:
+        for patch in (each[name] for each in patches if name in each):
+            patch(module)
+    except AttributeError as error:
+        library = name.partition(".")[0]
+        recorder.stop(
+            f"padwise stopped it as it imported {library}, since it cannot guard this version ({error}). Upgrade "
+            f"padwise, or use another version of {library}"
+        )
 
 
 class _Hooks:

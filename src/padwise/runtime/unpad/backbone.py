@@ -100,7 +100,7 @@ def _plan(
 @torch.compiler.disable
 def _report(planner: Planner, row: FlatRow) -> None:
     tell_head(row)
-    planner.savings += Savings(math.prod(row.batch_shape), row.real_tokens, row.size)
+    planner.count(Savings(math.prod(row.batch_shape), row.real_tokens, row.size))
 
 
 @torch.compiler.disable

@@ -23,7 +23,7 @@ from padwise.runtime.unpad.boundaries import Boundaries, has, has_cache, on_host
 from padwise.runtime.unpad.current import current
 from padwise.runtime.unpad.flat_row import FlatRow
 from padwise.runtime.unpad.media import media_in
-from padwise.runtime.unpad.savings import Savings
+from padwise.runtime.unpad.savings import Savings, observers
 from padwise.torch_compat import forward_hooks
 
 _NO_CACHE = "Packed sequences cannot share a cache. Generate from padded batches."
@@ -95,8 +95,13 @@ class Planner:
             has_work = is_packed or tree or self.flattens_full_batches or not real.all()
             if has_work and (is_packed or not _has_row_adapters(self.model)):
                 return RowPlan(FlatRow(real, lengths.tolist(), tree, tokens.device), counted)
-        self.savings += Savings(real.size, int(lengths.sum()), real.size)
+        self.count(Savings(real.size, int(lengths.sum()), real.size))
         return None
+
+    def count(self, batch: Savings) -> None:
+        self.savings += batch
+        for observer in observers:
+            observer(type(self.model).__name__, batch)
 
     def can_drop_pads(self, inputs: Mapping[str, Any], boundaries: Boundaries) -> bool:
         """Say whether a padded call asks for nothing that needs its rows, such as a cache or attention maps."""

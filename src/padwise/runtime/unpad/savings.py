@@ -1,5 +1,6 @@
 """Count what `unpad` saves."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 
@@ -25,3 +26,7 @@ class Savings:
     def __str__(self) -> str:
         share = f" ({self.computed_tokens / self.slots:.0%} of the slots)" if self.slots else ""
         return f"{self.slots:,} slots, {self.real_tokens:,} real tokens, {self.computed_tokens:,} computed{share}"
+
+
+# Each is told of every batch of any model in this process, with the name of the model's class.
+observers: list[Callable[[str, Savings], None]] = []

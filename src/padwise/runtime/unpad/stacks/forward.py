@@ -83,14 +83,14 @@ def _plan(
     lengths = real.sum(1)
     has_work = not (real.all() and remembered.all()) or (not stack.is_flat and len(real) > 1)
     if not has_work or len(remembered) != len(real) or not (lengths.all() and remembered.any(1).all()):
-        planner.savings += Savings(real.size, int(lengths.sum()), real.size)
+        planner.count(Savings(real.size, int(lengths.sum()), real.size))
         return None
 
     if not stack.is_flat and is_sharded(planner.model):  # Ranks with more rows would wait for the others for ever.
         raise PadwiseError(f"{type(stack.module).__name__} runs one row at a time, so it cannot be sharded. Use DDP.")
     row, rows = FlatRow(real, lengths.tolist(), None, tokens.device), SequenceRows(real, lengths, tokens.device)
     row.in_rows = row.tokens_among(rows.real)
-    planner.savings += Savings(real.size, row.size, row.size)
+    planner.count(Savings(real.size, row.size, row.size))
     given = {name: value for name, value in inputs.items() if name in stack.arguments or name not in BOUNDARY_INPUTS}
     in_rows = rows.inputs(given, {*stack.arguments, *TOKEN_TYPES} - {MEMORY, MEMORY_MASK}, planner.pad_id)
     if memory is not None:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import time
 from collections.abc import Collection, Iterator, Sequence
@@ -17,6 +16,7 @@ from padwise.audit.checks.training.dry_run.sandbox.sandbox import Sandbox
 from padwise.audit.checks.training.dry_run.sandbox.syscalls import Action
 from padwise.audit.checks.training.dry_run.sandbox.tracer import Hold
 from padwise.audit.recorder.notes import EXPECTS_TRAINING, HELD_BACK, RECORD, STARTED, STOPPED, TRAINED
+from padwise.injection import injecting
 from padwise.wording import count
 
 _POLL = 0.1  # seconds
@@ -72,13 +72,10 @@ def record(command: Sequence[str], folder: Path, limits: Limits, allowed_hosts: 
 
 
 def _environment(site: Path, records: Path, limits: Limits, allowed_hosts: Collection[str]) -> dict[str, str]:
-    shutil.copytree(Path(recorder.__file__).parent, site / "_padwise" / "audit" / "recorder")
-    shutil.copy(batch_keys.__file__, site / "_padwise")
     (records / STARTED).mkdir()
-    call = f"start({str(site)!r}, {str(records)!r}, {limits.batches}, {limits.rows}, {list(allowed_hosts)!r})"
-    (site / "sitecustomize.py").write_text(f"from _padwise.audit.recorder.startup import start\n\n{call}\n", "utf-8")
-    search_path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
-    return os.environ | _SETTINGS | {"PYTHONPATH": search_path}
+    sources = [Path(recorder.__file__).parent, Path(batch_keys.__file__)]
+    arguments = [str(records), limits.batches, limits.rows, list(allowed_hosts)]
+    return injecting(os.environ | _SETTINGS, site, sources, f"{recorder.__name__}.startup", arguments)
 
 
 class _Run:
