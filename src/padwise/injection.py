@@ -25,7 +25,7 @@ def injecting(
 
     Those files and folders of padwise are copied into `site`, with a sitecustomize module that makes the call.
     """
-    package = Path(__file__).parent
+    package, site = Path(__file__).parent, site.resolve()
     for source in (Path(__file__), *sources):
         copy = site / _COPY / source.relative_to(package)
         copy.parent.mkdir(parents=True, exist_ok=True)
@@ -45,7 +45,8 @@ def injecting(
 
 def run_hidden_sitecustomize(site: str) -> None:
     """Run the environment's own sitecustomize module, if it has one that ours hides."""
-    own = PathFinder.find_spec("sitecustomize", [each for each in sys.path if each != site])
+    # Only later folders. An earlier one may be that of an inner padwise command, whose module has called ours.
+    own = PathFinder.find_spec("sitecustomize", sys.path[sys.path.index(site) + 1 :])
     if own and own.loader:
         own.loader.exec_module(module_from_spec(own))
 

@@ -94,6 +94,45 @@ with torch.device("meta"):
 
 
 @pytest.mark.slow
+def test_a_model_gets_its_pads_back_where_they_are_needed(project):
+    script = """
+import accelerate, copy, peft, sys, types
+from sentence_transformers import models
+
+batch = tokenizer.pad(rows[:8], return_tensors="pt")
+load = lambda: hf.AutoModelForCausalLM.from_pretrained("model", attn_implementation="eager")
+def show(model):
+    print("loss", model(**batch)[0][batch.attention_mask == 0].abs().sum().item())
+
+accelerator = accelerate.Accelerator(cpu=True)
+accelerator.prepare(peft.get_peft_model(load(), peft.PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM")))
+show(torch.nn.DataParallel(parallel := load()))
+show(torch.nn.DataParallel(copy.deepcopy(model)))
+print(parallel.config._attn_implementation)
+if hasattr(models.Transformer, "query_expansion"):
+    encoder = models.Transformer("model")
+    encoder.query_expansion = {"strategy": "fixed", "length": 32}
+    show(encoder.model)
+accelerator.state.parallelism_config = accelerate.ParallelismConfig(cp_size=2)
+show(accelerator.prepare_model(load()))
+sys.modules["diffusers"] = types.ModuleType("diffusers")
+show(load())
+"""
+    command = [sys.executable, "-c", LOAD + script]
+    (plain, _), (ours, lines) = run(command, project), run([*PADWISE, *command], project)
+    assert ours == plain
+    assert min(losses_in(plain)) > 0
+    assert len(lines) == len(losses_in(plain)) - 1
+    assert all("keeps its pads, since" in line for line in lines)
+
+
+def test_one_such_command_may_run_inside_another(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import builtins; builtins.runs = getattr(builtins, 'runs', 0) + 1")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    assert run([*PADWISE, *PADWISE, sys.executable, "-c", "print(runs)"], tmp_path)[0] == "1\n"
+
+
+@pytest.mark.slow
 def test_the_ranks_savings_are_added_up(project):
     ddp = """
 torch.distributed.init_process_group("gloo")
