@@ -40,7 +40,7 @@ def main():
     with args.data.open(encoding="utf-8") as lines:
         examples = [dict(tok.encode_record(json.loads(line))) for line in islice(lines, args.rows)]
     plain = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
-    ragged = padwise.unpad(copy.deepcopy(plain), share_prefixes=args.full)  # otherwise off, as for flat batches
+    ragged = padwise.unpad(copy.deepcopy(plain), share_prefixes=args.full)  # otherwise only pads are saved
     sides = {
         "padwise.unpad, flat": (ragged, padwise.Collator(ragged, flat=True)),
         "padwise.unpad, padded": (ragged, padwise.Collator(ragged)),

@@ -112,16 +112,20 @@ class Collator(KeepsItsColumns):
                 )
         self._masker = Masker(checkpoint, self.spec, mlm_probability, seed) if task == "mlm" else None
 
-    def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    def __call__(self, examples: Sequence[Mapping[str, Any] | Sequence[Mapping[str, Any]]]) -> dict[str, Any]:
         """Build one batch.
 
         Args:
             examples: Each has `input_ids`, and may have `labels`, `label` or `token_type_ids`. A packed row also has
                 `seq_lengths` or `position_ids`, and one with images has its processor's arrays. Any other array
-                raises, since the batch would lack it.
+                raises, since the batch would lack it. A list of examples, as `encode_turns` makes of one chat, stands
+                for each of them.
         """
         if not isinstance(examples, Sequence) or not examples:
             raise PadwiseError("A batch is a list of at least one example, each with its own 'input_ids'.")
+        return self._batch([each for item in examples for each in (item if _is_group(item) else [item])])
+
+    def _batch(self, examples: Sequence[Any]) -> dict[str, Any]:
         with_labels = self.task in _PACKABLE or (self.task == "classify" and has_token_labels(examples))
         rows = [
             sequences_in(example, index, with_labels=with_labels, to_mask=self.task == "mlm")
@@ -240,6 +244,10 @@ class Collator(KeepsItsColumns):
                 answer[answer == self.spec.pad.id] = IGNORE_INDEX  # pads that it brought, for which there is no mask
             answers.append(answer)
         return Layout.of(list(map(len, answers)), "right", None, self.pad_to_multiple_of).pad(answers, IGNORE_INDEX)
+
+
+def _is_group(item: object) -> bool:
+    return isinstance(item, list | tuple) and bool(item) and all(isinstance(each, Mapping) for each in item)
 
 
 def _beside_ids(layout: Layout, sequences: Sequence[PerToken]) -> dict[str, NDArray[np.int64]]:

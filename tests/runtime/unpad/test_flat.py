@@ -147,7 +147,7 @@ def test_dropout_applies_in_training_only_and_leaks_nothing():
 
 @pytest.mark.thorough
 def test_the_cost_grows_with_the_sequences_and_not_with_the_row():
-    model = unpad(tiny("gemma2"))  # whose attention is matrix products, which can be counted
+    model = unpad(tiny("gemma2"), share_prefixes=False)  # whose attention is matrix products, which can be counted
 
     def operations(times):
         batch = Collator(model, flat=True)(EXAMPLES * times)

@@ -1,6 +1,5 @@
 """A backbone's `forward`, wrapped so that it runs a batch as a flat row and gives its outputs in the batch's shape."""
 
-import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -20,7 +19,6 @@ from padwise.runtime.unpad.neftune import noise_as_in_the_batch
 from padwise.runtime.unpad.outputs import as_dict_or_tuple, pooled, restore
 from padwise.runtime.unpad.own_path import inputs_as_alone, padding_of, states_as_alone
 from padwise.runtime.unpad.planner import Planner, RowPlan
-from padwise.runtime.unpad.savings import Savings
 from padwise.runtime.unpad.unpadding import Unpadding
 
 
@@ -100,7 +98,7 @@ def _plan(
 @torch.compiler.disable
 def _report(planner: Planner, row: FlatRow) -> None:
     tell_head(row)
-    planner.count(Savings(math.prod(row.batch_shape), row.real_tokens, row.size))
+    planner.count_row(row)
 
 
 @torch.compiler.disable

@@ -7,6 +7,7 @@ Telling them the boundaries would not do, since most of their implementations ig
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -51,6 +52,14 @@ def find_mixers(text_model: nn.Module, *, generously: bool = False) -> list[nn.M
 def find_stateful_mixers(text_model: nn.Module) -> list[nn.Module]:
     """Find the mixers that are no attention, and that keep all they need of earlier tokens in a cache."""
     return [each for each in find_mixers(text_model) if _takes_cache(each) and not is_attention(type(each))]
+
+
+def share_of_blocks(text_model: nn.Module, mixers: Sequence[nn.Module]) -> float:
+    """Return the share of the layers' blocks, such as an attention or an MLP, that are or hold one of these mixers."""
+    layers = [each for each in text_model.modules() if isinstance(each, GradientCheckpointingLayer)]
+    blocks = [each for layer in layers for each in layer.children() if any(w.ndim > 1 for w in each.parameters())]
+    in_mixers = {each for mixer in mixers for each in mixer.modules()}
+    return fmean(not in_mixers.isdisjoint(block.modules()) for block in blocks or [text_model])
 
 
 def bypasses_interface(text_model: nn.Module) -> bool:

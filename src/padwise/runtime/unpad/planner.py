@@ -1,5 +1,6 @@
 """Decide how a batch runs: on the model's own path, or as a flat row, and then with which tokens."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -51,6 +52,7 @@ class Planner:
     positions_follow_pad: bool
     is_decoder: bool
     has_mixers: bool
+    mixers_share: float = 0.0  # of the layers' blocks. These run a shared prefix again for each sequence
     can_share: bool = False  # as the self-test found: no token's result depends on a later one
     share_prefixes: bool = False
     flattens_full_batches: bool = False  # for a kernel that needs a flat row
@@ -91,12 +93,16 @@ class Planner:
 
         if is_packed or (len(lengths) and not keeps_pads and self._has_plain_text(inputs)):
             counted = self.positions_alone(inputs, real, lengths)
-            tree = None if is_packed else self._tree(inputs, boundaries, counted)
+            tree = self._tree(inputs, boundaries, counted)
             has_work = is_packed or tree or self.flattens_full_batches or not real.all()
             if has_work and (is_packed or not _has_row_adapters(self.model)):
                 return RowPlan(FlatRow(real, lengths.tolist(), tree, tokens.device), counted)
         self.count(Savings(real.size, int(lengths.sum()), real.size))
         return None
+
+    def count_row(self, row: FlatRow) -> None:
+        repeated = round(self.mixers_share * (sum(row.lengths) - row.size))
+        self.count(Savings(math.prod(row.batch_shape), row.real_tokens, row.size + repeated))
 
     def count(self, batch: Savings) -> None:
         self.savings += batch

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -30,12 +29,13 @@ class Proof:
     """The self-test of one model. It is made before the model is changed, since it takes its references then."""
 
     def __init__(self, model: PreTrainedModel, spec: TokenSpec) -> None:
-        self._model, self._backbone, self._offset = model, model.base_model, spec.position_offset
+        self._model, self._backbone = model, model.base_model
         sequences = sample_sequences(spec, _LENGTHS)
         if (mask_id := getattr(model.config, "mask_token_id", -1)) in range(spec.embedding_rows or 0):
             sequences[0][::2] = mask_id  # some embeddings are scaled by the share of these in their row
         sequences[2][:_COMMON] = sequences[1][:_COMMON]
-        self._sequences = sequences
+        positions = boundary_inputs(_LENGTHS, (1, -1), spec.position_offset)["position_ids"]
+        self._flat = {"input_ids": np.concatenate(sequences)[None], "position_ids": positions}
         self._padded = model_inputs(spec, Layout.of(_LENGTHS, "left"), sequences, choose_pad_id(spec))
         with torch.no_grad():
             self._alone = Alone(lambda batch: self._run(batch)[0], sequences, model.dtype)
@@ -47,11 +47,9 @@ class Proof:
 
     def require_separation(self) -> bool:
         """Raise `ModelError` unless flat and padded batches are right, and return whether the model is causal."""
-        flat = {"input_ids": np.concatenate(self._sequences)[None]}
-        flat["position_ids"] = boundary_inputs(_LENGTHS, (1, -1), self._offset)["position_ids"]
         middle = _WATCHED.start + _COMMON
-        states, reached = self._reach(flat, slice(_WATCHED.start, middle))
-        from_later = self._reach(flat, slice(middle, _WATCHED.stop))[1]
+        states, reached = self._reach(slice(_WATCHED.start, middle))
+        from_later = self._reach(slice(middle, _WATCHED.stop))[1]
         # Where no gradient passes between tokens at all, its absence in one direction proves nothing.
         is_causal = bool(from_later[:middle].any()) and not reached[middle:].any()
         reached |= from_later
@@ -70,6 +68,9 @@ class Proof:
         """Say whether shared prefixes change no result. Sharing must be on."""
         with suppress_unless_out_of_memory():  # our error or the model's. It is right without sharing
             self._require_padded()
+            with torch.no_grad():
+                states = self._run(self._flat)[0][0]
+            Gap.between(states, self._alone.outputs, self._model.dtype).require_rounding("its results differ")
             return True
         return False
 
@@ -84,7 +85,7 @@ class Proof:
     def _run(self, batch: Batch) -> Any:
         return self._backbone(**on_device(batch, self._model.device), use_cache=False, return_dict=True)
 
-    def _reach(self, flat: dict[str, NDArray[Any]], tokens: slice) -> tuple[Tensor, Tensor]:
+    def _reach(self, tokens: slice) -> tuple[Tensor, Tensor]:
         """Return the states, and which tokens get a gradient from these. That is exact in any precision."""
         embedded: list[Tensor] = []
 
@@ -93,7 +94,7 @@ class Proof:
             return embedded[-1].clone()
 
         with self._model.get_input_embeddings().register_forward_hook(watch):
-            states = self._run(flat)[0][0]
+            states = self._run(self._flat)[0][0]
         # Not a plain sum, which a final layer norm makes constant.
         weights = torch.linspace(-1, 1, states.shape[-1], device=states.device)
         (gradient,) = torch.autograd.grad((states[tokens] * weights).mean(), embedded[0])

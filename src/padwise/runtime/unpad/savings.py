@@ -11,7 +11,8 @@ class Savings:
     Attributes:
         slots: Rows times width, which is what the model would compute without `unpad`.
         real_tokens: The slots that were no pads.
-        computed_tokens: The tokens that went through its layers. Each shared prefix counts once.
+        computed_tokens: The tokens that went through its layers, as a mean over their blocks, such as attention and
+            MLP. A shared prefix counts once, except in a block that runs it for each sequence, as a recurrence does.
     """
 
     slots: int = 0
