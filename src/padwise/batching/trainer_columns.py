@@ -70,9 +70,23 @@ def _keeping_columns(remove: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             trainer._signature_columns = usual
         # One method returns a data set. The other, which is used for streams, returns a collator.
-        return partial(_with_only_rows, kept) if callable(kept) else kept
+        if not callable(kept):
+            return kept
+        is_evaluating = str(kwargs.get("description")).lower() in ("evaluation", "test")
+        if is_evaluating and isinstance(trainer.data_collator, KeepsItsColumns):
+            kept = partial(_one_example_an_item, kept)
+        return partial(_with_only_rows, kept)
 
     return remove_others
+
+
+def _one_example_an_item(collate: Callable[[Any], Any], examples: Any) -> Any:
+    if any(isinstance(each, list | tuple) and len(each) > 1 for each in examples):
+        raise PadwiseError(
+            "An item of this evaluation set is a list of examples. Trainer keeps one prediction for each item, and "
+            "would drop the rest. Flatten the set: [example for chat in chats for example in chat]."
+        )
+    return collate(examples)
 
 
 def _with_only_rows(collate: Callable[[Any], Any], examples: Any) -> Any:

@@ -270,3 +270,29 @@ def test_never_leaks_silently():
     assert unpad(model)(**batch).loss.item() == pytest.approx(loss_alone(model, EXAMPLES), rel=1e-4)
     with pytest.raises(ModelError, match="Prompt tuning"):
         unpad(peft.get_peft_model(tiny(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)))
+
+
+def test_adapters_that_peft_applies_row_by_row_refuse_packed_rows():
+    ids, positions = torch.tensor([[5, 6, 20, 21, 5, 6, 7, 8]]), torch.tensor([[0, 1, 2, 3] * 2])
+
+    def adapted(**settings):
+        config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"], init_lora_weights=False, **settings)
+        return unpad(peft.get_peft_model(tiny(), config).eval())
+
+    with pytest.raises(PadwiseError, match="row by row"):
+        adapted(alora_invocation_tokens=[7, 8])(input_ids=ids, position_ids=positions)
+    model = adapted()
+    named = model(input_ids=ids, position_ids=positions, adapter_names=["default"]).logits
+    assert torch.allclose(named, model(input_ids=ids, position_ids=positions).logits, atol=1e-5)
+    with pytest.raises(PadwiseError, match="row by row"):
+        model(input_ids=ids.repeat(2, 1), position_ids=positions, adapter_names=["default", "__base__"])
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", slow("qwen3_moe"), slow("jamba")])
+def test_a_mask_that_numbers_sequences_does_not_weigh_the_auxiliary_loss(model_type):
+    model, ids = tiny_model(model_type), torch.tensor([[5, 6, 7, 8], [20, 21, 22, 23]])
+    expected = model(ids, output_router_logits=True)
+    row, mask = torch.tensor([[*ids.flatten(), 0]]), torch.tensor([[1] * 4 + [2] * 4 + [0]])
+    found = unpad(model)(row, attention_mask=mask, output_router_logits=True)
+    assert torch.allclose(found.logits[0, :8], expected.logits.flatten(0, 1), atol=1e-4)
+    assert found.aux_loss.item() == pytest.approx(expected.aux_loss.item(), rel=1e-5)

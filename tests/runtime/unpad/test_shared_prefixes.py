@@ -12,7 +12,7 @@ from tiny import loss_alone, slow
 from transformers import Trainer, TrainingArguments
 from zoo import tiny_model
 
-from padwise import Collator, SafeTokenizer, savings, unpad
+from padwise import Collator, PadwiseError, SafeTokenizer, savings, unpad
 
 PROMPT = list(range(10, 26))
 ROWS = [[*PROMPT, 40, 41, 42], [50, 51], [*PROMPT, *range(60, 70)], PROMPT[:5], [50, 51]]
@@ -105,3 +105,7 @@ def test_the_examples_of_a_chat_reach_one_batch(tmp_path):
     assert trainer.train().global_step == len(chats)
     ids = [[example.input_ids for example in chat] for chat in chats]
     assert savings(model).computed_tokens == sum(map(distinct, ids)) < savings(model).real_tokens
+    trainer.data_collator = Collator(model)
+    assert len(trainer.predict(chats[0] + chats[1]).predictions) == 4
+    with pytest.raises(PadwiseError, match="Flatten the set"):
+        trainer.predict(chats)

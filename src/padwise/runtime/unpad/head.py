@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from padwise.errors import PadwiseError
-from padwise.runtime.unpad.boundaries import has, read_boundaries
+from padwise.runtime.unpad.boundaries import Boundaries, has, read_boundaries
 from padwise.runtime.unpad.current import HeadCall, current
 from padwise.runtime.unpad.fused_head import put_scores_back, with_trained_labels_only
 from padwise.runtime.unpad.labels import guard_answers, guard_labels, mask_of_filled_rows
@@ -48,8 +48,8 @@ def _start(unpadding: Unpadding, inputs: Mapping[str, Any], own: Callable[..., A
     if has_other_media and (boundaries := read_boundaries(inputs)) and boundaries.is_packed:
         unpadding.planner.require_packable(inputs)  # before a head encodes the images itself
     inputs = with_decoder_mask(unpadding, inputs) if unpadding.stacks else guard_labels(inputs, unpadding.label_shift)
-    if _would_balance_pads(model, inputs) and (boundaries := read_boundaries(inputs)) and boundaries.is_packed:
-        inputs["attention_mask"] = mask_of_filled_rows(inputs, boundaries, [model.config])
+    if _balances_experts(model, inputs) and (boundaries := read_boundaries(inputs)) and boundaries.is_packed:
+        inputs |= _for_auxiliary_loss(model, inputs, boundaries)
     call = HeadCall(inputs)
     if unpadding.answers_questions and (boundaries := read_boundaries(inputs)):
         call.inputs, call.pads = guard_answers(inputs, boundaries.real), torch.from_numpy(~boundaries.real)
@@ -61,12 +61,21 @@ def _start(unpadding: Unpadding, inputs: Mapping[str, Any], own: Callable[..., A
     return call
 
 
-def _would_balance_pads(model: nn.Module, inputs: Mapping[str, Any]) -> bool:
-    """Say whether a mixture of experts would take its auxiliary loss with no mask, and so over a packed row's pads."""
+def _balances_experts(model: nn.Module, inputs: Mapping[str, Any]) -> bool:
     is_asked = inputs.get("output_router_logits")
     if is_asked is None:
         is_asked = getattr(model.config.get_text_config(), "output_router_logits", False)  # type: ignore[union-attr,operator]
-    return bool(is_asked) and has(inputs, "labels") and has(inputs, "input_ids") and not has(inputs, "attention_mask")
+    return bool(is_asked)
+
+
+def _for_auxiliary_loss(model: nn.Module, inputs: Mapping[str, Any], boundaries: Boundaries) -> dict[str, Tensor]:
+    """Give packed rows a mask of 1 for each real token, since a mixture of experts weighs tokens by their mask."""
+    if (mask := inputs.get("attention_mask")) is None:
+        can_find_pads = has(inputs, "labels") and has(inputs, "input_ids")
+        return {"attention_mask": mask_of_filled_rows(inputs, boundaries, [model.config])} if can_find_pads else {}
+    if mask.max() <= 1:
+        return {}
+    return {"attention_mask": mask.clamp(max=1), "seq_idx": torch.from_numpy(boundaries.starts.cumsum(1))}
 
 
 def hook_head(module: nn.Module) -> None:

@@ -88,6 +88,7 @@ class Planner:
         real, lengths, is_packed = boundaries.real, boundaries.lengths, boundaries.is_packed
         if is_packed:
             self.require_packable(inputs)
+            self.require_one_adapter(len(real))
         elif has_cache(inputs) or self._wants_cache(inputs, real):
             return None
 
@@ -95,7 +96,7 @@ class Planner:
             counted = self.positions_alone(inputs, real, lengths)
             tree = self._tree(inputs, boundaries, counted)
             has_work = is_packed or tree or self.flattens_full_batches or not real.all()
-            if has_work and (is_packed or not _has_row_adapters(self.model)):
+            if has_work and (is_packed or not _row_adapters(self.model)):
                 return RowPlan(FlatRow(real, lengths.tolist(), tree, tokens.device), counted)
         self.count(Savings(real.size, int(lengths.sum()), real.size))
         return None
@@ -112,7 +113,7 @@ class Planner:
     def can_drop_pads(self, inputs: Mapping[str, Any], boundaries: Boundaries) -> bool:
         """Say whether a padded call asks for nothing that needs its rows, such as a cache or attention maps."""
         needs_rows = has_cache(inputs) or self._wants_cache(inputs, boundaries.real) or self._needs_columns(inputs)
-        return not needs_rows and not _has_row_adapters(self.model)
+        return not needs_rows and not _row_adapters(self.model)
 
     def media_in(self, inputs: Mapping[str, Any]) -> list[str]:
         """Return the names of the call's images and the like, whether they reach the backbone or only its head."""
@@ -127,6 +128,14 @@ class Planner:
             raise PadwiseError(
                 f"This batch has several sequences in a row, and also {', '.join(names)}. unpad cannot tell which "
                 "sequence those belong to. Give each sequence a row of its own, in a padded batch."
+            )
+
+    def require_one_adapter(self, rows: int) -> None:
+        """Refuse packed rows unless all their tokens get the same adapter."""
+        if _row_adapters(self.model) - ({"adapter_names"} if rows == 1 else set()):
+            raise PadwiseError(
+                "PEFT applies adapter_names and activated LoRA row by row, and this batch has several sequences in a "
+                "row. Give each sequence a row of its own, in a padded batch."
             )
 
     def _require_mask_to_suffice(self, inputs: Mapping[str, Any]) -> None:
@@ -213,6 +222,6 @@ def adds_noise(modules: Iterable[nn.Module]) -> bool:
     )
 
 
-def _has_row_adapters(model: nn.Module) -> bool:
+def _row_adapters(model: nn.Module) -> set[str]:
     hooks = (hook for module in model.modules() for hook in forward_hooks(module)[0].values())
-    return any(not _ROW_ADAPTERS.isdisjoint(getattr(hook, "keywords", ())) for hook in hooks)
+    return _ROW_ADAPTERS.intersection(name for hook in hooks for name in getattr(hook, "keywords", ()))

@@ -47,7 +47,9 @@ class ImageSupport:
         planner, boundaries = self._planner, read_boundaries(inputs)
         if boundaries is None or not boundaries.real.any() or has_cache(inputs):
             return None
-        if not boundaries.is_packed and not planner.can_drop_pads(inputs, boundaries):
+        if boundaries.is_packed:
+            planner.require_one_adapter(len(boundaries.real))
+        elif not planner.can_drop_pads(inputs, boundaries):
             return None
         if (on_host(inputs["input_ids"])[~boundaries.real] == self.backbone.config.image_token_id).any():
             return None  # A masked image still takes its features.
