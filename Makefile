@@ -34,7 +34,7 @@ test-vision: .venv-vision/installed
 
 test-gpu: .venv/installed
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('This torch finds no CUDA device.')"
-	HF_HUB_OFFLINE=1 $(BIN)/pytest -m cuda tests/runtime
+	HF_HUB_OFFLINE=1 $(PYTEST) -m cuda tests/cuda tests/runtime
 	$(BIN)/python benchmarks/gpu.py
 
 lint: .venv/installed

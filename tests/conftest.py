@@ -31,6 +31,12 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+def pytest_terminal_summary(terminalreporter):
+    for report in terminalreporter.getreports("passed") + terminalreporter.getreports("failed"):
+        if kernels := dict(report.user_properties).get("kernels"):
+            terminalreporter.line(f"{report.head_line} ran {kernels}")
+
+
 @pytest.fixture(scope="session")
 def shared():
     """A folder of public data sets and tokenizers, laid out as CONTRIBUTING.md describes."""

@@ -116,7 +116,7 @@ def reading_pages_in_order(*args, block_table, **options):
 
 def use_kernel(monkeypatch, kernel):
     monkeypatch.setattr(varlen, "can_run", lambda *_: True)
-    monkeypatch.setattr(varlen, "_in_one_call", one_by_one)
+    monkeypatch.setattr(varlen, "in_one_call", one_by_one)
     monkeypatch.setattr(varlen, "kernel", kernel)
 
 

@@ -44,7 +44,10 @@ Data = Annotated[
 
 MaxBatchSize = Annotated[int, Option(min=1, metavar="N", help="The most sequences that are generated at once.")]
 CacheGb = Annotated[float | None, Option(metavar="GB", help="The KV cache's memory; 4 on a CPU by default.")]
-MaxBatchTokens = Annotated[int, Option(min=1, metavar="N", help="The most tokens in an encoder's batch.")]
+MaxBatchTokens = Annotated[
+    int | None,
+    Option(min=1, metavar="N", help="The most tokens in an encoder's batch; by default 1,024, or 32,768 on a GPU."),
+]
 Pooling = Annotated[str | None, Option(metavar="cls|mean|last", help="In place of the model's own.")]
 
 

@@ -14,7 +14,7 @@ from padwise.errors import suppress_unless_out_of_memory
 
 NOT_A_NUMBER = "the model's output is not a number. Run it in float32 or bfloat16, and check its weights"
 LOOKS_AHEAD = "the model sees the tokens that it would score, or how many they are. Give a causal language model"
-_ROWS_AT_A_TIME = 256
+ROWS_AT_A_TIME = 256  # of logits, which a softmax copies twice in float32
 
 
 class Logprob(NamedTuple):
@@ -25,9 +25,9 @@ class Logprob(NamedTuple):
 def log_probabilities(logits: Tensor, tokens: Sequence[int], alternatives: int = 0) -> list[Logprob]:
     """Return the log-probability of one token in each row of logits, with that many of the likeliest ids."""
     found: list[Logprob] = []
-    for start in range(0, len(tokens), _ROWS_AT_A_TIME):
-        rows = logits[start : start + _ROWS_AT_A_TIME].log_softmax(-1, dtype=torch.float32)
-        chosen = torch.tensor(tokens[start : start + _ROWS_AT_A_TIME], device=rows.device)
+    for start in range(0, len(tokens), ROWS_AT_A_TIME):
+        rows = logits[start : start + ROWS_AT_A_TIME].log_softmax(-1, dtype=torch.float32)
+        chosen = torch.tensor(tokens[start : start + ROWS_AT_A_TIME], device=rows.device)
         own = rows.gather(1, chosen[:, None]).flatten().tolist()
         if alternatives:
             values, ids = (each.tolist() for each in rows.topk(min(alternatives, rows.shape[1])))

@@ -2,13 +2,14 @@
 
 import gc
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
 
 from padwise.checkpoint.checkpoint import Checkpoint
+from padwise.runtime.devices import engine_settings
 from padwise.runtime.snapshot import Snapshot
 
 
@@ -50,7 +51,7 @@ class ModelWatch:
                 return
             may_take_up, self._is_open = self._is_open and self._tests_stand, False
             # A call may come from inside a training step or an evaluation, and the self-tests need gradients.
-            with torch.inference_mode(False), without_autocast():
+            with torch.inference_mode(False), engine_settings():
                 if self._look_again() and may_take_up and take_up:
                     with suppress(Exception):  # a failed test, or whatever the opening will meet too and report
                         take_up(self._checkpoint)
@@ -81,12 +82,3 @@ class ModelWatch:
             gc.collect()  # an engine's layers refer to each other
             torch.cuda.empty_cache()  # the size of a KV cache follows the free memory
         open_model(checkpoint)
-
-
-@contextmanager
-def without_autocast() -> Iterator[None]:
-    """Keep to the precision that the engine was tested in, inside the caller's mixed precision too."""
-    with ExitStack() as stack:
-        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-            stack.enter_context(torch.autocast(device, enabled=False))
-        yield

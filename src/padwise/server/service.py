@@ -39,7 +39,7 @@ class ServiceOptions:
     task: ServedTask | None
     pooling: str | None
     max_batch_size: int
-    max_batch_tokens: int
+    max_batch_tokens: int | None
     batch_wait: float  # seconds
     cache_gb: float | None
     device: str | None
@@ -76,7 +76,7 @@ class Service:
             self.continuous = ContinuousBatcher(engine, thread, self.metrics)
         else:
             run = engine.run if task == "embed" else partial(_scores, engine)
-            self.dynamic = DynamicBatcher(run, thread, self.metrics, options.max_batch_tokens, options.batch_wait)
+            self.dynamic = DynamicBatcher(run, thread, self.metrics, engine.max_batch_tokens, options.batch_wait)
 
 
 def service_of(request: Request) -> Service:

@@ -36,7 +36,7 @@ def embed(
         Literal["query", "document"] | None, Option(help="Use the model's prompt and length for this task.")
     ] = None,
     max_length: MaxLength = None,
-    max_batch_tokens: options.MaxBatchTokens = 1024,
+    max_batch_tokens: options.MaxBatchTokens = None,
     **shared: Any,
 ) -> None:
     """Embed each row's text, with no padding.
@@ -73,7 +73,7 @@ def classify(
         int | None, Option(min=0, metavar="N", help="Find a long text's entities in windows that share N tokens.")
     ] = None,
     max_length: MaxLength = None,
-    max_batch_tokens: options.MaxBatchTokens = 1024,
+    max_batch_tokens: options.MaxBatchTokens = None,
     **shared: Any,
 ) -> None:
     """Classify each row's text, score its pair with a reranker, or find its entities.

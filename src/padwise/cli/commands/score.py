@@ -30,8 +30,9 @@ def score(
         int | None, Option(min=1, metavar="N", help="The new tokens in each later window; by default half of it.")
     ] = None,
     max_batch_tokens: Annotated[
-        int, Option(min=1, metavar="N", help="The most tokens in one call of the model.")
-    ] = 512,
+        int | None,
+        Option(min=1, metavar="N", help="The most tokens in one call of the model; by default 512, or 4,096 on a GPU."),
+    ] = None,
     pair_field: Annotated[
         str | None, Option(metavar="COLUMN", help="The column of continuations, which are scored after the text.")
     ] = None,

@@ -33,7 +33,7 @@ def serve(
     drain_seconds: Annotated[int, Option(min=1, metavar="N", help="How long requests get after SIGTERM.")] = 120,
     max_batch_size: options.MaxBatchSize = 32,
     cache_gb: options.CacheGb = None,
-    max_batch_tokens: options.MaxBatchTokens = 1024,
+    max_batch_tokens: options.MaxBatchTokens = None,
     batch_wait_ms: Annotated[
         float, Option(min=0, max=1000, metavar="MS", help="How long an input to embed or rerank waits for others.")
     ] = 2,

@@ -19,6 +19,7 @@ from padwise.checkpoint.reading import ModelSource
 from padwise.errors import ModelError, PadwiseError, RecordError, first_line, require_list, require_one_of
 from padwise.options import with_options
 from padwise.runtime.arguments import EngineOptions, read_for_engine
+from padwise.runtime.devices import engine_settings, step_tokens
 from padwise.runtime.generation.device_sampling import choose_on_device
 from padwise.runtime.generation.engine import Callbacks, Engine
 from padwise.runtime.generation.generation_config import read_decoding
@@ -38,7 +39,7 @@ from padwise.runtime.generation.request_state import RequestState
 from padwise.runtime.generation.sampling import NO_TOKEN, choose_on_host
 from padwise.runtime.loading import context_of, copy_again, open_model, warn_of_padding
 from padwise.runtime.logprobs import LOOKS_AHEAD, NOT_A_NUMBER, Logprob, log_probabilities
-from padwise.runtime.model_watch import ModelWatch, without_autocast
+from padwise.runtime.model_watch import ModelWatch
 from padwise.runtime.paged.model import paged_model
 from padwise.runtime.paged.sequence import Sequence
 from padwise.runtime.self_test import reason_for
@@ -58,7 +59,8 @@ class Generator:
     Args:
         model: A hub id, a path, or a loaded transformers model.
         max_batch_size: The most sequences that run at once.
-        max_step_tokens: The most tokens in one step. Lower it for more even latency.
+        max_step_tokens: The most tokens in one step: by default 512 on a CPU, and 4,096 on a GPU. Lower it for more
+            even latency.
         cache_gb: The most memory for the KV cache. By default 4 on a CPU, and 70% of a GPU's free memory.
         cache_tokens: The most tokens in the KV cache. By default a full context for each sequence.
         keep_prefixes: Keep each ended sequence for its next turn, until the cache is full. Otherwise only the last
@@ -74,7 +76,7 @@ class Generator:
         model: ModelSource,
         max_batch_size: int = 32,
         *,
-        max_step_tokens: int = 512,
+        max_step_tokens: int | None = None,
         cache_gb: float | None = None,
         cache_tokens: int | None = None,
         keep_prefixes: bool = True,
@@ -83,7 +85,7 @@ class Generator:
         **options: Unpack[EngineOptions],
     ) -> None:
         require_count("max_batch_size", max_batch_size)
-        require_count("max_step_tokens", max_step_tokens)
+        require_count("max_step_tokens", 1 if max_step_tokens is None else max_step_tokens)
         require_count("cache_tokens", 1 if cache_tokens is None else cache_tokens)
         if cache_gb is not None and not 0 < cache_gb < float("inf"):
             raise PadwiseError(f"cache_gb must be above 0, not {cache_gb}.")
@@ -134,9 +136,9 @@ class Generator:
             self._looks_ahead = padded.looks_ahead
             warn_of_padding(checkpoint.name, self.fallback, can_pad=padded.can_pad)
         else:
-            size = self.max_batch_size
+            size, tokens = self.max_batch_size, self._max_step_tokens or step_tokens(loaded.device)
             paged.allocate(size, self._cache_tokens or size * self._context, self._cache_gb)
-            self._engine = PagedEngine(paged, size, self._max_step_tokens, keeps_prefixes=self._keep_prefixes)
+            self._engine = PagedEngine(paged, size, tokens, keeps_prefixes=self._keep_prefixes)
             self.is_batch_invariant = paged.is_batch_invariant
         self._restart_requests()
 
@@ -310,7 +312,7 @@ class Generator:
     def _advance(self) -> None:
         self._read_inbox()
         if self._running:
-            with without_autocast():
+            with engine_settings():
                 self._engine.step(Callbacks(self._score, self._choose, self._fail))
 
     def _read_inbox(self) -> None:

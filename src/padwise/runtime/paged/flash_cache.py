@@ -16,7 +16,7 @@ from padwise.errors import ModelError, raise_if_out_of_memory
 from padwise.runtime.paged.kv_cache import AttentionOptions, LayerShape, shape_of
 from padwise.runtime.paged.sequence import Chunk, Sequence
 from padwise.runtime.paged.step import Step
-from padwise.runtime.paged.torch_cache import TorchCache
+from padwise.runtime.paged.torch_cache import TorchCache, suits_kernel
 from padwise.runtime.unpad import varlen
 
 # The self-test's steps, as the queries and the keys of each chunk. The kernel takes 64 queries and up to 256 keys at a
@@ -55,8 +55,8 @@ class FlashCache(TorchCache):
         self._paging: dict[str, Any] = {"seqused_k": lengths, "block_table": block_tables}
 
     def _read(self, query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
-        if options.softcap or options.sinks is not None or not varlen.can_run(query, keys, values):
-            return super()._read(query, keys, values, options)
+        if not suits_kernel(query, keys, values, options):
+            return self._read_in_groups(query, keys, values, options)
         kind = (query.shape[1], shape_of(keys, values), bool(options.window))
         if kind not in self._proven:  # which is during the model's self-test, where every layer attends
             self._proven[kind] = self._proven_splitting(*kind)
@@ -104,7 +104,7 @@ class FlashCache(TorchCache):
             for window in windows:
                 options = AttentionOptions(window, shape.key_size**-0.5)
                 found = self._read_pages(query, keys, values, options, splitting).flatten(1).float()
-                expected = super()._read(query, keys, values, options).flatten(1).float()
+                expected = self._read_in_groups(query, keys, values, options).flatten(1).float()
                 if not ((found - expected).norm(dim=1) <= _TOLERANCE * expected.norm(dim=1)).all():
                     raise ModelError(f"it is wrong for sequences of {step.ends.tolist()} tokens")
 

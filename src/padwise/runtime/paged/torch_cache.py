@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from padwise.runtime.paged.kv_cache import AttentionOptions, KVCache, LayerShape, shape_of
 from padwise.runtime.paged.step import Step
+from padwise.runtime.unpad import varlen
 
 
 class _Group(NamedTuple):
@@ -19,8 +20,19 @@ class _Group(NamedTuple):
     visible: Tensor  # [chunks, 1, size, keys]
 
 
+class _FlatKeys(NamedTuple):
+    """The keys that each chunk sees, end to end."""
+
+    places: Tensor  # in the cache
+    boundaries: tuple[Tensor, Tensor, int, int]  # as `varlen_attn` takes them
+    window: varlen.Window
+
+
 class TorchCache(KVCache[tuple[Tensor, Tensor]]):
-    """Keys and values are [blocks * block size, heads, head size]. Each chunk's are gathered for SDPA."""
+    """Keys and values are [blocks * block size, heads, head size].
+
+    Each chunk's are gathered: end to end for `varlen_attn` where that can run, and otherwise in rows for SDPA.
+    """
 
     block_size = 32
 
@@ -28,6 +40,7 @@ class TorchCache(KVCache[tuple[Tensor, Tensor]]):
         super().begin(step)
         self._places, self._copies = self._tensor(step.places), self._tensor(step.copies).unbind()
         self._groups: dict[int, list[_Group]] = {}  # by window
+        self._flat_keys: dict[int, _FlatKeys] = {}  # by window
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         keys, values = self.next_layer(shape_of(key, value))
@@ -38,6 +51,28 @@ class TorchCache(KVCache[tuple[Tensor, Tensor]]):
         return self._read(query, keys, values, options)
 
     def _read(self, query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
+        if not suits_kernel(query, keys, values, options):
+            return self._read_in_groups(query, keys, values, options)
+        if options.window not in self._flat_keys:
+            self._flat_keys[options.window] = self._flatten(options.window)
+        places, boundaries, window = self._flat_keys[options.window]
+        return varlen.in_one_call(query, keys[places], values[places], boundaries, window, options.scale)
+
+    def _flatten(self, window: int) -> _FlatKeys:
+        step = self.step
+        firsts = np.maximum(step.starts + 1 - window, 0) if window else np.zeros_like(step.ends)
+        counts, most_queries = step.ends - firsts, int(step.sizes.max())
+        cu_queries, cu_keys = self._tensor(np.array([step.offsets, [0, *counts.cumsum()]], np.int32))
+        # On the device, since there is a place for every key of every sequence.
+        blocks, (first, end) = self._tensor(step.block_tables), self._tensor(np.stack([firsts, step.ends]))[..., None]
+        places = (blocks[..., None] * self.block_size + torch.arange(self.block_size, device=self.device)).flatten(1)
+        columns = torch.arange(places.shape[1], device=self.device)
+        # A single query sees all of its keys. Told so, the kernel takes grouped heads together, and splits long keys.
+        seen = varlen.EVERYTHING if most_queries == 1 else (window - 1, 0)
+        boundaries = (cu_queries, cu_keys, most_queries, int(counts.max()))
+        return _FlatKeys(places[(first <= columns) & (columns < end)], boundaries, seen)
+
+    def _read_in_groups(self, query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
         if options.window not in self._groups:
             self._groups[options.window] = [self._group(size, options.window) for size in np.unique(self.step.sizes)]
         groups = self._groups[options.window]
@@ -69,6 +104,10 @@ class TorchCache(KVCache[tuple[Tensor, Tensor]]):
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)
+
+
+def suits_kernel(query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> bool:
+    return not options.softcap and options.sinks is None and varlen.can_run(query, keys, values)
 
 
 def _attend_group(query: Tensor, keys: Tensor, values: Tensor, group: _Group, options: AttentionOptions) -> Tensor:

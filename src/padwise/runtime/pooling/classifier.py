@@ -66,7 +66,7 @@ class Classifier:
             word one label, and "none" gives each token as it is.
         stride: How many tokens the windows share in which a token classifier reads a long text. By default a quarter
             of a window. With `max_length` and no `stride`, the text is cut.
-        max_batch_tokens: The most tokens in one batch. Raise it on a GPU.
+        max_batch_tokens: The most tokens in one batch: by default 1,024 on a CPU, and 32,768 on a GPU.
         tuned: On a CPU in float32, use padwise's own kernels. Their first use compiles them, in about half a minute.
     """
 
@@ -77,7 +77,7 @@ class Classifier:
         max_length: int | None = None,
         aggregation: str | None = None,
         stride: int | None = None,
-        max_batch_tokens: int = 1024,
+        max_batch_tokens: int | None = None,
         tuned: bool = True,
         **options: Unpack[EngineOptions],
     ) -> None:
@@ -106,6 +106,7 @@ class Classifier:
         if len(self._runner.shape) != 1 + self.finds_entities:
             raise ModelError(f"{checkpoint.name}: gives scores of an unexpected shape. Check the class in its config.")
         self.spec, self.max_length = self.encoder.spec, self.encoder.max_length
+        self.max_batch_tokens = self._runner.max_batch_tokens
         self.fallback, self.is_batch_invariant = self._runner.fallback, self._runner.is_batch_invariant
         self.labels = _labels(config, self._runner.shape[-1])
         with refusing(checkpoint.name):

@@ -39,7 +39,7 @@ class Embedder:
         pooling: How token states become one vector: "cls", "mean" or "last". By default the model's own way.
         normalize: Whether to scale each vector to length 1. By default as the model does.
         max_length: The most tokens in a text. A longer one is cut, with a warning. By default the model's own limit.
-        max_batch_tokens: The most tokens in one batch. Raise it on a GPU.
+        max_batch_tokens: The most tokens in one batch: by default 1,024 on a CPU, and 32,768 on a GPU.
         tuned: On a CPU in float32, use padwise's own kernels. Their first use compiles them, in about half a minute.
     """
 
@@ -50,7 +50,7 @@ class Embedder:
         *,
         normalize: bool | None = None,
         max_length: int | None = None,
-        max_batch_tokens: int = 1024,
+        max_batch_tokens: int | None = None,
         tuned: bool = True,
         **options: Unpack[EngineOptions],
     ) -> None:
@@ -73,6 +73,7 @@ class Embedder:
         if len(self._runner.shape) != 1:
             raise ModelError(f"{checkpoint.name}: gives a vector for each token. Pass --pooling (pooling= in Python).")
         self.dimension, self.max_length = self._runner.shape[0], self.encoder.max_length
+        self.max_batch_tokens = self._runner.max_batch_tokens
         self.fallback, self.is_batch_invariant = self._runner.fallback, self._runner.is_batch_invariant
 
     def embed(

@@ -24,7 +24,7 @@ class RunnerOptions:
     """The arguments that `Embedder` and `Classifier` share."""
 
     max_length: int | None
-    max_batch_tokens: int
+    max_batch_tokens: int | None
     tuned: bool
     engine: EngineOptions
 

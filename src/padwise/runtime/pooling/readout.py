@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,12 +26,17 @@ class Readout:
     result: str  # the feature to give
     prompt_length: int = 0
 
-    def __call__(self, model: PreTrainedModel, batch: Mapping[str, Tensor]) -> list[Floats]:
+    def __call__(self, model: PreTrainedModel, batch: Mapping[str, Tensor], *, keeps_bits: bool) -> list[Floats]:
+        """`keeps_bits` pools each row by itself on the host, so that its rounding does not depend on the batch."""
         mask = batch["attention_mask"]
         if self.feature == NEXT_TOKEN:
             return [self._finish({NEXT_TOKEN: row}) for row in _as_numpy(_last_logits(model, batch))]
         output = model(**batch, **({"output_hidden_states": True} if "hidden_states" in self.path else {}))
-        is_real, values = mask.bool().cpu().numpy(), _as_numpy(self._picked(output))
+        picked = self._picked(output)
+        if not keeps_bits and picked.ndim == 3 and self._needs_only_pooled() and (pool := self.steps[0].on_device):
+            rest, vectors = replace(self, steps=self.steps[1:]), _as_numpy(pool(picked, mask, self.prompt_length))
+            return [rest._finish({self.steps[0].writes: each}) for each in vectors]
+        is_real, values = mask.bool().cpu().numpy(), _as_numpy(picked)
         rows = [
             {self.feature: row[real] if row.ndim == 2 else row.copy()}
             for row, real in zip(values, is_real, strict=True)
@@ -41,6 +46,11 @@ class Readout:
             for features, row, real in zip(rows, layers, is_real, strict=True):
                 features[LAYERS] = row[:, real]
         return list(map(self._finish, rows))
+
+    def _needs_only_pooled(self) -> bool:
+        """Say whether nothing but the first step reads the tokens' states."""
+        read = [*(step.reads for step in self.steps), self.result]
+        return len(read) > 1 and read[0] == self.feature and {self.feature, LAYERS}.isdisjoint(read[1:])
 
     def _picked(self, output: Any) -> Tensor:
         try:

@@ -24,11 +24,11 @@ from padwise.encoding.example import Example
 from padwise.encoding.record_encoder import Plan
 from padwise.errors import PadwiseWarning, RecordError, require_list, suppress_unless_out_of_memory
 from padwise.records.source import in_lists
+from padwise.runtime.devices import batch_tokens, engine_settings
 from padwise.runtime.kernels.flat_attention import attend_flat
 from padwise.runtime.kernels.invariance import batch_invariant
 from padwise.runtime.kernels.layers import can_tune, tune
 from padwise.runtime.loading import copy_sharing_weights, warn_of_padding
-from padwise.runtime.model_watch import without_autocast
 from padwise.runtime.pooling.entities import Entity
 from padwise.runtime.pooling.fused import fuse_layer
 from padwise.runtime.pooling.input_encoder import InputEncoder, as_record
@@ -38,6 +38,7 @@ from padwise.runtime.unpad.switch import make_ragged
 
 TEXTS_AT_A_TIME = 2048  # enough to find many of each length, which share their attention calls
 CHARACTERS_AT_A_TIME = 2**20  # for the tokenizer
+_SLOTS_PER_TOKEN = 4  # The outputs of a flat row come back in rows as wide as the longest
 
 
 @dataclass(frozen=True)
@@ -64,12 +65,19 @@ class PooledOutput:
 
 class Runner:
     def __init__(
-        self, model: PreTrainedModel, encoder: InputEncoder, readout: Readout, max_batch_tokens: int, *, tuned: bool
+        self,
+        model: PreTrainedModel,
+        encoder: InputEncoder,
+        readout: Readout,
+        max_batch_tokens: int | None,
+        *,
+        tuned: bool,
     ) -> None:
-        require_count("max_batch_tokens", max_batch_tokens)
+        require_count("max_batch_tokens", 1 if max_batch_tokens is None else max_batch_tokens)
         require_count("max_length", 1 if encoder.max_length is None else encoder.max_length)
         self.encoder, self.config = encoder, model.config
-        self._readout, self._budget = readout, max_batch_tokens
+        self._readout = readout
+        self.max_batch_tokens = self._budget = max_batch_tokens or batch_tokens(model.device)
         spec, self._device = encoder.spec, model.device
         architecture = spec.architecture
         self._pad_id = architecture.config_pad_id if architecture.pools_by_pad else choose_pad_id(spec)
@@ -191,7 +199,8 @@ class Runner:
         for example in longest_first:
             length, width = len(example.input_ids), len((batch or [example])[0].input_ids)
             slots += width if self.fallback else length
-            if batch and (slots > self._budget or (length != width and width > self._most_padded)):
+            is_full = slots > self._budget or len(batch) * width >= _SLOTS_PER_TOKEN * self._budget
+            if batch and (is_full or (length != width and width > self._most_padded)):
                 yield batch
                 batch, slots = [], length
             batch.append(example)
@@ -209,8 +218,8 @@ class Runner:
             arrays["token_type_ids"] = layout.pad(
                 [each.token_type_ids or [0] * len(each.input_ids) for each in batch], 0
             )
-        with without_autocast(), batch_invariant() if self.is_batch_invariant else nullcontext():
-            return readout(model, on_device(arrays, self._device))
+        with engine_settings(), batch_invariant() if self.is_batch_invariant else nullcontext():
+            return readout(model, on_device(arrays, self._device), keeps_bits=self.is_batch_invariant)
 
 
 def _unpadded_copy(model: PreTrainedModel, spec: TokenSpec, *, tuned: bool) -> PreTrainedModel:

@@ -12,11 +12,13 @@ import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from torch import Tensor
 
 from padwise.checkpoint.files import WEIGHTS, ModelFiles
 from padwise.checkpoint.sentence_modules import Module
 from padwise.errors import ModelError, first_line
 from padwise.runtime.pooling.activations import Activation, Floats, named_activation
+from padwise.runtime.pooling.device_pooling import pool_on_device
 from padwise.runtime.pooling.loaded_modules import LoadedModule
 from padwise.runtime.pooling.unsupported import UnsupportedError, require_known
 
@@ -36,6 +38,7 @@ class FeatureStep:
     reads: str
     writes: str
     apply: Callable[[Floats, int], Floats]  # also takes the number of the prompt's tokens
+    on_device: Callable[[Tensor, Tensor, int], Tensor] | None = None  # the same for a batch, with its mask
 
 
 def _weighted_mean(states: Floats, skipped: int) -> Floats:
@@ -63,7 +66,10 @@ def pooling_step(modes: tuple[str, ...], *, pools_prompt: bool = True) -> Featur
             raise ValueError("it is given one vector, and not one for each token")
         return np.concatenate([_POOLINGS[mode](states, 0 if pools_prompt else prompt_length) for mode in modes])
 
-    return FeatureStep("Pooling", TOKENS, SENTENCE, pool)
+    def pool_batch(states: Tensor, mask: Tensor, prompt_length: int) -> Tensor:
+        return pool_on_device(states, mask, modes, 0 if pools_prompt else prompt_length)
+
+    return FeatureStep("Pooling", TOKENS, SENTENCE, pool, pool_batch)
 
 
 def normalized(values: Floats) -> Floats:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from padwise.runtime.logprobs import ROWS_AT_A_TIME
 from padwise.runtime.paged.model import PagedModel
 from padwise.runtime.paged.sequence import Chunk, Sequence, common_length
 from padwise.runtime.scoring.windows import ScoringWindow
@@ -89,8 +90,11 @@ class PrefixScorer:
     @torch.inference_mode()
     def _run(self, step: dict[Chunk, _Branch]) -> None:
         wanted = [(chunk, at) for chunk in step for at in range(chunk.start, chunk.end) if at in step[chunk].reads]
-        reads = [(row, read) for row, (chunk, at) in enumerate(wanted) for read in step[chunk].reads[at]]
-        logprobs = self._model.logits(list(step), wanted).log_softmax(-1, dtype=torch.float32)
-        values = logprobs[[row for row, _ in reads], [read.token for _, read in reads]].tolist()
-        for (_, read), value in zip(reads, values, strict=True):
-            read.into[read.place] = value
+        logits = self._model.logits(list(step), wanted)
+        for first in range(0, len(wanted), ROWS_AT_A_TIME):
+            some = enumerate(wanted[first : first + ROWS_AT_A_TIME])
+            reads = [(row, read) for row, (chunk, at) in some for read in step[chunk].reads[at]]
+            logprobs = logits[first : first + ROWS_AT_A_TIME].log_softmax(-1, dtype=torch.float32)
+            values = logprobs[[row for row, _ in reads], [read.token for _, read in reads]].tolist()
+            for (_, read), value in zip(reads, values, strict=True):
+                read.into[read.place] = value

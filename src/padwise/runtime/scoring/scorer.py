@@ -23,11 +23,12 @@ from padwise.errors import ModelError, PadwiseError, PadwiseWarning, RecordError
 from padwise.options import with_options
 from padwise.records.record import Single, sequences_of, without_other_answers
 from padwise.runtime.arguments import EngineOptions, read_for_engine
+from padwise.runtime.devices import engine_settings, step_tokens
 from padwise.runtime.kernels.invariance import batch_invariant
 from padwise.runtime.kernels.layers import can_tune
 from padwise.runtime.loading import context_of, copy_again, open_model
 from padwise.runtime.logprobs import LOOKS_AHEAD, NOT_A_NUMBER, log_probabilities, looks_ahead
-from padwise.runtime.model_watch import ModelWatch, without_autocast
+from padwise.runtime.model_watch import ModelWatch
 from padwise.runtime.paged.model import PagedModel, paged_model
 from padwise.runtime.scoring.items import encode, record_of
 from padwise.runtime.scoring.prefix_scorer import PrefixScorer
@@ -68,7 +69,7 @@ class Scorer:
         max_length: The most tokens that the model reads at once. By default its context. A longer item is scored in
             windows.
         stride: How many new tokens each later window scores; the rest of it is their context. By default half.
-        max_step_tokens: The most tokens in one call of the model.
+        max_step_tokens: The most tokens in one call of the model: by default 512 on a CPU, and 4,096 on a GPU.
         tuned: On a CPU in float32, use padwise's own kernels, which give an item the same bits in any batch.
         use_template: Whether a row's prompt and answer become a chat, if the model has a template. Otherwise they are
             joined as plain text, as a pair always is.
@@ -80,7 +81,7 @@ class Scorer:
         *,
         max_length: int | None = None,
         stride: int | None = None,
-        max_step_tokens: int = 512,
+        max_step_tokens: int | None = None,
         tuned: bool = True,
         use_template: bool = True,
         **options: Unpack[EngineOptions],
@@ -126,7 +127,7 @@ class Scorer:
             message = f"{checkpoint.name} is scored one item at a time, which is slower: {self.fallback}."
             warnings.warn(message, PadwiseWarning, stacklevel=6)
         else:
-            self._score_windows = PrefixScorer(paged, self._max_step_tokens).score
+            self._score_windows = PrefixScorer(paged, self._max_step_tokens or step_tokens(loaded.device)).score
             self.is_batch_invariant = paged.is_batch_invariant
 
     def _fall_back_on(self, name: str, model: PreTrainedModel) -> None:
@@ -164,7 +165,7 @@ class Scorer:
         scores, items = list[list[Score]](), iter(items)
         while some := [self._encode(item, sequences_in) for item in islice(items, _ITEMS_AT_A_TIME)]:
             windows = [window for item in some for each in item if isinstance(each, list) for window in each]
-            with self._running, without_autocast():
+            with self._running, engine_settings():
                 results = iter(self._score_windows(windows))
             scores += [
                 [

@@ -18,6 +18,7 @@ from transformers import GradientCheckpointingLayer, PreTrainedModel
 from padwise.batch_keys import CACHE_ARGUMENTS
 from padwise.checkpoint.architecture import rope_limit
 from padwise.errors import ModelError, PadwiseError
+from padwise.runtime.devices import without_cudnn_attention
 from padwise.runtime.unpad.current import current, running
 from padwise.runtime.unpad.flat_row import FlatRow
 from padwise.runtime.unpad.ragged import NO_INTERFACE, RaggedMask
@@ -135,7 +136,7 @@ def _forward_each_sequence(own: Callable[..., Any], /, *args: Any, **kwargs: Any
         if row.memory and kwargs.get(name) is not None:
             kwargs[name] = _Apart(kwargs[name].split(row.memory.lengths, 1))
     calls = _split((args, kwargs), row, tensors[0].device)
-    with running(None):
+    with running(None), without_cudnn_attention():
         return _join([own(*each_args, **each_kwargs) for each_args, each_kwargs in calls], row)
 
 

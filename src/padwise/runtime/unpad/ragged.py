@@ -17,6 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from padwise.checkpoint.checkpoint import UNPADDED
 from padwise.errors import ModelError
+from padwise.runtime.devices import without_cudnn_attention
 from padwise.runtime.unpad import varlen
 from padwise.runtime.unpad.boundaries import on_host
 from padwise.runtime.unpad.current import current
@@ -190,7 +191,8 @@ def _attend_each(
         index += len(queries)
         if bias is not None:
             options = options | {"position_bias": bias[..., : queries.shape[2], : keys.shape[2]]}
-        outputs.append(attend(queries, keys, values, own_mask, *args, **options)[0].flatten(0, 1))
+        with without_cudnn_attention():
+            outputs.append(attend(queries, keys, values, own_mask, *args, **options)[0].flatten(0, 1))
     return torch.cat(outputs)
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from padwise.errors import PadwiseWarning, first_line, raise_if_out_of_memory
+from padwise.runtime.devices import without_cudnn_attention
 from padwise.runtime.unpad.flat_row import FlatRow
 
 Window = tuple[int, int]  # how many tokens a query sees before and after itself; -1 for all
@@ -43,7 +44,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, row: FlatRow, window: Wind
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     if can_run(query, key, value):
         cu_queries, cu_keys = (each.to(query.device) for each in row.cu_seqlens)
-        return _in_one_call(query, key, value, (cu_queries, cu_keys, *row.longest), window, scale)
+        return in_one_call(query, key, value, (cu_queries, cu_keys, *row.longest), window, scale)
     if torch.compiler.is_compiling():
         output: Tensor = _as_operator(query, key, value, *row.host_cu_seqlens, *window, scale)
         return output
@@ -72,7 +73,8 @@ def _one_by_one(
     window: Window,
     scale: float | None,
 ) -> Tensor:
-    outputs = [_sdpa(*batch, window, scale) for batch in batches(query, key, value, own_lengths, lengths)]
+    with without_cudnn_attention():
+        outputs = [_sdpa(*batch, window, scale) for batch in batches(query, key, value, own_lengths, lengths)]
     return torch.cat([each.transpose(1, 2).flatten(0, 1) for each in outputs])
 
 
@@ -184,12 +186,12 @@ def _require_agreement(device: torch.device, own_lengths: Sequence[int], lengths
         torch.tensor([0, *each]).cumsum(0).to(device, torch.int32) for each in (own_lengths, lengths)
     )
     for window in (CAUSAL, EVERYTHING, (3, 0), (2, 2)):
-        found = _in_one_call(query, key, value, (cu_queries, cu_keys, max(own_lengths), max(lengths)), window, None)
+        found = in_one_call(query, key, value, (cu_queries, cu_keys, max(own_lengths), max(lengths)), window, None)
         expected = _one_by_one(query, key, value, own_lengths, lengths, window, None)
         torch.testing.assert_close(found.float(), expected.float(), rtol=0.05, atol=0.05)
 
 
-def _in_one_call(
+def in_one_call(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -203,12 +205,18 @@ def _in_one_call(
 
 
 def _find_kernel() -> Any:
-    """Return torch's `varlen_attn`, or None if torch lacks it or its version has no grouped queries."""
+    """Return torch's `varlen_attn`, or None if torch lacks it or its version has no windows."""
     try:
         from torch.nn.attention.varlen import varlen_attn
     except ImportError:
         return None
-    return varlen_attn if "enable_gqa" in inspect.signature(varlen_attn).parameters else None
+
+    def always_grouped(*args: Any, enable_gqa: bool, **options: Any) -> Any:
+        """torch 2.11 takes grouped queries without being told."""
+        return varlen_attn(*args, **options)
+
+    arguments = inspect.signature(varlen_attn).parameters
+    return varlen_attn if "enable_gqa" in arguments else always_grouped if "window_size" in arguments else None
 
 
 kernel = _find_kernel()

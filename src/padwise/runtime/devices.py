@@ -1,0 +1,38 @@
+"""What an engine does differently on a GPU, and torch's settings while it runs."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+
+def batch_tokens(device: torch.device) -> int:
+    """Return the default for the most tokens in an encoder's batch."""
+    return 1024 if device.type == "cpu" else 32_768
+
+
+def step_tokens(device: torch.device) -> int:
+    """Return the default for the most tokens in a decoder's step. Each may need a row of logits."""
+    return 512 if device.type == "cpu" else 4096
+
+
+@contextmanager
+def engine_settings() -> Iterator[None]:
+    """Keep to the precision and the kernels that the engine was tested with, inside the caller's autocast too."""
+    with ExitStack() as stack, without_cudnn_attention():
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Keep SDPA from cuDNN, which it prefers on an H100. cuDNN builds a plan for each shape, and ours seldom repeat."""
+    if not torch.backends.cuda.cudnn_sdp_enabled():
+        yield
+        return
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(True)
