@@ -1,6 +1,7 @@
 """The private parts of torch's modules and tensors that several packages need. It does not import torch."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -17,6 +18,14 @@ def forward_hooks(module: "nn.Module") -> tuple[Hooks, Hooks]:
 def write_count(tensor: "Tensor") -> int:
     """Return how often a tensor was changed in place, other than through its `.data`."""
     return tensor._version
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    """Hide operations from whatever records them, as selective checkpointing does to replay them in order."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    disable: Callable[[], AbstractContextManager[Any]] = _disable_current_modes
+    return disable()
 
 
 def is_replica(module: "nn.Module") -> bool:

@@ -14,6 +14,7 @@ from zoo import tiny_model
 
 import padwise
 from padwise.batching.alone import on_device
+from padwise.runtime.unpad import forks
 
 pytestmark = NEEDS_CUDA
 ROWS = [list(range(10, 200)), list(range(10, 150)) + list(range(200, 250)), [*range(10, 150), 7, 8], [5, 6, 7]]
@@ -66,15 +67,17 @@ def test_lora_in_float16(tokenizer, tmp_path):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_5_text", "lfm2", "granitemoehybrid", "nemotron_h"])
-def test_checkpointing(model_type, reentrant):
+def test_checkpointing(model_type, reentrant, monkeypatch):
     """A GPU's backward pass runs on a thread of its own, which sees nothing that the forward pass set on its thread."""
     plain, model = with_unpadded_copy(for_chats(model_type).to("cuda").train())
+    monkeypatch.setattr(forks, "call_tokens", lambda _: 64)  # so that these short prefixes are worth a call
     if not model.supports_gradient_checkpointing:
         pytest.skip("transformers does not checkpoint it")
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     batch = on_device(padded(ROWS), "cuda")
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     assert_same_gradients(*(gradients(each, each(**batch).loss) for each in (model, plain)), 0.01)
+    assert padwise.savings(model).computed_tokens < 0.65 * padwise.savings(model).real_tokens
 
 
 def test_compiled():

@@ -1,4 +1,4 @@
-"""What an engine does differently on a GPU, and torch's settings while it runs."""
+"""What padwise does differently on a GPU, and torch's settings while an engine runs."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,6 +14,11 @@ def batch_tokens(device: torch.device) -> int:
 def step_tokens(device: torch.device) -> int:
     """Return the default for the most tokens in a decoder's step. Each may need a row of logits."""
     return 512 if device.type == "cpu" else 4096
+
+
+def call_tokens(device: torch.device) -> int:
+    """Return how many tokens take a recurrent layer as long as one more call of it does."""
+    return 32 if device.type == "cpu" else 2048
 
 
 @contextmanager

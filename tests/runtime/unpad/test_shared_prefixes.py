@@ -1,6 +1,7 @@
 """Prefixes in flat and packed batches, against each sequence alone, and what `savings` says of shared ones."""
 
-from functools import cache
+import re
+from functools import cache, partial, update_wrapper
 
 import pytest
 import torch
@@ -71,15 +72,18 @@ def test_a_flat_batch_computes_each_distinct_token_once(rows):
 
 @pytest.mark.parametrize("model_type", ["llama", "lfm2", slow("qwen3_5_text")])
 def test_savings_counts_what_the_blocks_computed(model_type):
-    model, counts = unpad(tiny_model(model_type)), {}
+    model, counts = tiny_model(model_type), {}
 
-    def count(block, args, _):
-        counts[block] = counts.get(block, 0) + args[0].shape[:-1].numel()
+    def counted(block, own, *args, **kwargs):
+        counts[block] = counts.get(block, 0) + (args[0] if args else kwargs["hidden_states"]).shape[:-1].numel()
+        return own(*args, **kwargs)
 
-    for name, module in model.named_modules():
-        if name.endswith((".o_proj", ".out_proj", ".down_proj", ".w2")):  # the last projection of each block
-            module.register_forward_hook(count)
-    model(**padded(ROWS))
+    for name, block in model.named_modules():
+        if re.fullmatch(r"model.layers.\d+.(self_attn|linear_attn|conv|mlp|feed_forward)", name):
+            block.forward = update_wrapper(partial(counted, block, block.forward), block.forward)
+    unpad(model)
+    counts.clear()
+    model(**padded(ROWS))  # whose prefixes are too short to be worth a recurrence's extra call
     assert savings(model).computed_tokens == round(sum(counts.values()) / len(counts))
     assert (savings(model).computed_tokens == distinct(ROWS)) == (model_type == "llama")
 

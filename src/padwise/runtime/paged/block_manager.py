@@ -37,6 +37,9 @@ class BlockManager:
         self._users[block] = 1
         return block
 
+    def holds(self, prefix: bytes) -> bool:
+        return prefix in self._block_with
+
     def share(self, prefix: bytes) -> int | None:
         """Take the block that ends this prefix, if there is one."""
         if (block := self._block_with.get(prefix)) is not None:

@@ -73,7 +73,7 @@ class PagedModel:
         make_ragged(copy_sharing_weights(model), spec, only=find_stateful_mixers)
         self._spec, self._offset, self.device = spec, spec.position_offset, model.device
         self._arguments = inspect.signature(model.forward).parameters
-        self._continues_prompts = True  # a hybrid model can take several tokens after it has a state
+        self.continues_prompts = True  # a hybrid model can take several tokens after it has a state
         self._num_slots, self._panels = 0, PanelPool()
         self.is_tuned = tuned and can_tune(model)
         self._adopt(copy_sharing_weights(model))
@@ -156,7 +156,7 @@ class PagedModel:
         """Return how many tokens of a prompt a hybrid model takes at a time, or None for any other model."""
         if not self.is_hybrid:
             return None
-        if not self._continues_prompts:
+        if not self.continues_prompts:
             return sys.maxsize
         return _PIECE if self.is_tuned else max_tokens
 
@@ -229,14 +229,14 @@ class PagedModel:
     def _prove(self, kind: type[KVCache[Any]], expected: Tensor, dtype: torch.dtype) -> None:
         self.cache = kind(self.device)
         self.allocate(len(_SAMPLES), 3 * len(_SAMPLES) * kind.block_size, None)
-        self._continues_prompts = True
+        self.continues_prompts = True
         try:
             Gap.between(self._run_samples(len(_SAMPLES), 7), expected, dtype).require_rounding("its logits differ")
         except Exception as error:  # ours, or a mixer's that takes only one token after it has a state
             raise_if_out_of_memory(error)
             if not self.is_hybrid:
                 raise
-            self._continues_prompts = False
+            self.continues_prompts = False
             Gap.between(self._run_samples(len(_SAMPLES), 7), expected, dtype).require_rounding("its logits differ")
         if not self.cache.bytes_per_block and not self.is_hybrid:
             raise ModelError(NO_INTERFACE)

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from itertools import islice
 
 from padwise.runtime.paged.block_manager import BlockManager, longer_prefix
+from padwise.runtime.paged.pieces import Pieces
 from padwise.runtime.paged.sequence import Chunk, Sequence, common_length
 
 _SHORT_REQUEST = 512  # tokens. A client that needs more gives way to those that do not
@@ -28,7 +29,7 @@ class Scheduler:
         max_sequences: The most that run at once.
         max_tokens: The most in a step.
         piece: For a hybrid model, whose rounding depends on where a prompt is cut. Prompts are then cut after each so
-            many tokens whatever the step has left, other tokens go one at a time, and no prefix is shared.
+            many tokens whatever the step has left, other tokens go one at a time, and only whole pieces are shared.
         least_share: The tokens in a step that a client keeps while it gives way to a short request.
     """
 
@@ -42,6 +43,7 @@ class Scheduler:
     ) -> None:
         self.block_manager, self._max_sequences, self._max_tokens = block_manager, max_sequences, max_tokens
         self._piece, self._least_share = piece, least_share or max_tokens
+        self._pieces = Pieces(block_manager, piece) if piece else None
         self._clients: dict[Hashable, _Client] = {}  # in the order of their arrival
         self._free_slots = list(reversed(range(max_sequences)))
         self._planned: dict[Sequence, Chunk] = {}
@@ -61,10 +63,12 @@ class Scheduler:
         self.num_waiting -= 1
         if not client.running and not client.waiting:
             del self._clients[sequence.client]
+        if not self._clients:
+            self._begin_step()  # since none may come, to give back what the last one borrowed
 
     def schedule(self) -> list[Chunk]:
         """Plan the next step. Its chunks count as cached from now on, so the caller must compute them or `restart`."""
-        self._planned = {}
+        self._begin_step()
         has_room = all(self._claim_slot(client) or client.running for client in self._clients.values())
         needs = {client: self._needs(client) for client in self._clients.values() if client.running}
         long = {client for client, tokens in needs.items() if client.served + tokens > _SHORT_REQUEST}
@@ -78,7 +82,7 @@ class Scheduler:
 
     def schedule_alone(self, sequence: Sequence) -> list[Chunk]:
         """Plan a step of this sequence only. The others are preempted."""
-        self._planned = {}
+        self._begin_step()
         for other in [each for each in reversed(self.running) if each is not sequence]:
             self._put_back(other)
         if not self.running:
@@ -92,6 +96,12 @@ class Scheduler:
             self._put_back(self.running[-1])
         old = self.block_manager
         self.block_manager = BlockManager(old.num_blocks, old.block_size, old.idle_tokens)
+        self._pieces = Pieces(self.block_manager, self._piece) if self._piece else None
+
+    def _begin_step(self) -> None:
+        self._planned = {}
+        if self._pieces:
+            self._pieces.release()
 
     def _needs(self, client: _Client) -> int:
         sequences = (*client.running, *islice(client.waiting, self._max_sequences))
@@ -124,19 +134,21 @@ class Scheduler:
         """Plan a sequence's chunk, and return its number of tokens, or 0 if the sequence had to give way."""
         if not self._grow(sequence):
             return 0
-        self.reused_tokens += self._take_prefix(sequence)
+        cached = sequence.cached
+        chunk = self._pieces.next_chunk(sequence) if self._pieces else self._next_chunk(sequence, budget)
+        self.reused_tokens += chunk.start - cached
+        self._planned[sequence], sequence.cached = chunk, chunk.end
+        return chunk.end - chunk.start
+
+    def _next_chunk(self, sequence: Sequence, budget: int) -> Chunk:
+        self._take_prefix(sequence)
         copied_tokens, copied_block = self._part_to_copy(sequence)
-        self.reused_tokens += copied_tokens
         start, size = sequence.cached + copied_tokens, self.block_manager.block_size
-        if self._piece:
-            end = max(min(start + self._piece, sequence.prompt_length), start + 1)
-        else:
-            end = min(start + budget, len(sequence.tokens))
-            # Each layer writes all of a step's keys before it reads any, so a batch mate can share these at once.
-            for index in range(start // size, end // size):
-                self.block_manager.publish(sequence.blocks[index], self._prefix(sequence, index + 1))
-        self._planned[sequence], sequence.cached = Chunk(sequence, start, end, copied_block), end
-        return end - start
+        end = min(start + budget, len(sequence.tokens))
+        # Each layer writes all of a step's keys before it reads any, so a batch mate can share these at once.
+        for index in range(start // size, end // size):
+            self.block_manager.publish(sequence.blocks[index], self._prefix(sequence, index + 1))
+        return Chunk(sequence, start, end, copied_block)
 
     def _admit(self, sequence: Sequence) -> bool:
         if not self._free_slots:
@@ -194,7 +206,7 @@ class Scheduler:
         A system prompt seldom ends where a block does. Only a mate that is planned is sure to keep its blocks.
         """
         start, size = sequence.cached, self.block_manager.block_size
-        if self._piece or start % size or start >= sequence.skippable:
+        if start % size or start >= sequence.skippable:
             return 0, None
         index, own = start // size, sequence.tokens[start : min(start + size - 1, sequence.skippable)]
         parts = (

@@ -6,13 +6,15 @@ In sorted order, a window has most in common with the one before it. So the cach
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import accumulate, pairwise
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import torch
 
 from padwise.runtime.logprobs import ROWS_AT_A_TIME
 from padwise.runtime.paged.model import PagedModel
-from padwise.runtime.paged.sequence import Chunk, Sequence, common_length
+from padwise.runtime.paged.sequence import Chunk, SavedState, Sequence, common_length
 from padwise.runtime.scoring.windows import ScoringWindow
 
 _MOST_CHUNKS = 32  # in a step
@@ -29,6 +31,10 @@ class _Branch:
     sequence: Sequence
     shared: int  # how many of its tokens earlier branches compute
     reads: dict[int, list[_Read]] = field(default_factory=lambda: defaultdict(list))  # by position, for any window
+    # For a hybrid model: where its own pieces end, the state that it starts from, and those that later ones start from.
+    cuts: list[int] = field(default_factory=list)
+    resumes: SavedState | None = None
+    saves: dict[int, SavedState] = field(default_factory=dict)
 
 
 class PrefixScorer:
@@ -52,20 +58,39 @@ class PrefixScorer:
     def _branches(self, windows: list[ScoringWindow], results: list[list[float]]) -> list[_Branch]:
         branches: list[_Branch] = []
         path: list[_Branch] = []  # for each position of the last window, the branch that computes it
-        for window, result in sorted(zip(windows, results, strict=True), key=lambda each: each[0].ids[:-1]):
-            fed, before = window.ids[:-1], branches[-1].sequence.tokens if branches else []
-            if fed != before:
-                # A hybrid's state cannot be taken up in the middle.
-                shared = 0 if self._model.is_hybrid else common_length(fed, before)
-                branches.append(_Branch(Sequence(fed), shared))
-                path[shared:] = [branches[-1]] * (len(fed) - shared)
+        before: list[Any] = []
+        for units, window, result in sorted(
+            zip(map(self._units, windows), windows, results, strict=True), key=itemgetter(0)
+        ):
+            if units != before:
+                fed, common = window.ids[:-1], common_length(units, before)
+                branch = _Branch(Sequence(fed), common)
+                if self._model.is_hybrid:
+                    cuts = [0, *accumulate(map(len, units))]
+                    branch.shared, branch.cuts = cuts[common], cuts[common + 1 :]
+                    if branch.shared:
+                        branch.resumes = path[branch.shared - 1].saves.setdefault(branch.shared, SavedState())
+                branches.append(branch)
+                path[branch.shared :], before = [branch] * (len(fed) - branch.shared), units
             for index, target in enumerate(window.targets):
                 path[target - 1].reads[target - 1].append(_Read(window.ids[target], result, index))
         return branches
 
+    def _units(self, window: ScoringWindow) -> list[Any]:
+        """Return what two windows can have in common: their tokens, or for a hybrid model their pieces.
+
+        Its rounding depends on where a window is cut, so that depends on the window alone. The cut before the first
+        target lets the answers to one context share all of it.
+        """
+        fed = window.ids[:-1]
+        if not (piece := self._model.piece(self._max_tokens)):
+            return fed
+        context = window.targets[:1] if self._model.continues_prompts and window.targets[:1] != [1] else []
+        return [fed[start:end] for start, end in pairwise(sorted({*range(0, len(fed), piece), *context, len(fed)}))]
+
     def _steps(self, branches: list[_Branch]) -> Iterator[dict[Chunk, _Branch]]:
         """Yield the steps that compute the branches. Each must be run before the next is asked for."""
-        size, piece = self._model.cache.block_size, self._model.piece(self._max_tokens)
+        size = self._model.cache.block_size
         free = list(reversed(range(self._model.cache.num_blocks)))
         path: list[int] = []
         left: list[int] = []  # blocks off the path, which the coming step may still read
@@ -79,10 +104,11 @@ class PrefixScorer:
             sequence.blocks = path = path[:whole] + [free.pop() for _ in range(whole * size, length, size)]
             sequence.slot = number % _MOST_CHUNKS
             while start < length:
-                end = min(start + (piece or room), length)
-                step[Chunk(sequence, start, end, copied)] = branch
-                room, start, copied = room - (end - start), end, None
-                if room <= 0 or end < length or len(step) == _MOST_CHUNKS or branch is branches[-1]:
+                end = branch.cuts.pop(0) if branch.cuts else min(start + room, length)
+                # A state is freed once the last chunk that refers to it has run.
+                step[Chunk(sequence, start, end, copied, branch.resumes, branch.saves.pop(end, None))] = branch
+                room, start, copied, branch.resumes = room - (end - start), end, None, None
+                if room <= 0 or len(step) == _MOST_CHUNKS or (branch is branches[-1] and end == length):
                     yield step
                     free += left
                     step, left, room = {}, [], self._max_tokens

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from padwise.batching.prefixes import PrefixTree
 
@@ -45,11 +45,13 @@ class FlatRow:
         self.sequences = tree.sequences if tree else list(range(len(lengths)))  # which of the batch's each one is
         self._attend_to([len(path) for path in tree.paths] if tree else lengths)
         self.was_separated = False  # whether some layer has kept the sequences apart
+        self.mixer_calls: Any = None  # the `forks.Calls` of all mixers, once one has planned them
+        self.mixer_tokens: dict[nn.Module, int] = {}  # that each computed, unless it ran each sequence whole
         # In a stack of an encoder-decoder: its tokens among the rows that it was given, and this row over its memory.
         self.in_rows: Selection | None = None
         self.memory: FlatRow | None = None
 
-        self._paths = self._tensor(np.concatenate(tree.paths)) if tree else None
+        self._paths = self.to_device(np.concatenate(tree.paths)) if tree else None
         self._tree = tree
         self._sources = self._sources_in(real)
         self.tokens = self.tokens_among(real)
@@ -74,7 +76,7 @@ class FlatRow:
         """Select this row's tokens in any layout of the batch, in which `real` marks the same tokens in order."""
         slots = np.flatnonzero(real)
         computed = slots[self._tree.distinct] if self._tree else slots
-        return Selection(self._tensor(computed), self._tensor(self._sources_in(real)))
+        return Selection(self.to_device(computed), self.to_device(self._sources_in(real)))
 
     def _sources_in(self, real: NDArray[np.bool_]) -> NDArray[np.int64]:
         nearest = nearest_token(real)
@@ -93,7 +95,11 @@ class FlatRow:
         """Select the distinct tokens in that many last columns of the batch."""
         sources = self._sources[:, -columns:]
         _, slots, places = np.unique(sources.ravel(), return_index=True, return_inverse=True)
-        return Selection(self._tensor(slots), self._tensor(places.reshape(sources.shape)))
+        return Selection(self.to_device(slots), self.to_device(places.reshape(sources.shape)))
+
+    def paths(self) -> list[NDArray[np.int64]]:
+        """Return where each whole sequence's tokens stand in the row."""
+        return self._tree.paths if self._tree else np.split(np.arange(self.size), np.cumsum(self.lengths)[:-1])
 
     def whole_sequences(self, flat: Tensor, dim: int = 0) -> Tensor:
         """Expand [size] at `dim` to the sequences end to end, each with the prefix that it shares."""
@@ -109,7 +115,7 @@ class FlatRow:
         after_batch = (dim for dim in range(1, len(sizes)) if sizes[dim - 1 : dim + 1] == [1, self.size])
         return next(after_batch, 0 if len(sizes) > 1 and sizes[0] == self.size else None)
 
-    def _tensor(self, indexes: NDArray[Any]) -> Tensor:
+    def to_device(self, indexes: NDArray[Any]) -> Tensor:
         return torch.from_numpy(indexes).to(self.device, non_blocking=True)
 
 

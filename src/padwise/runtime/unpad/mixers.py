@@ -1,19 +1,20 @@
 """Mixers: modules that see across tokens outside transformers' attention interface. Each runs once for each sequence.
 
 They are recurrences, convolutions, indexers that choose an attention's keys, and attention that counts its columns.
-Telling them the boundaries would not do, since most of their implementations ignore those.
+Telling them the boundaries would not do, since most of their implementations ignore those. One that keeps a state in
+the cache computes a shared prefix once: see `forks`, and where that fails its test, `projections`.
 """
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from functools import cache, partial
-from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
-from transformers import GradientCheckpointingLayer, PreTrainedModel
+from transformers import GradientCheckpointingLayer, PreTrainedConfig, PreTrainedModel
 
 from padwise.batch_keys import CACHE_ARGUMENTS
 from padwise.checkpoint.architecture import rope_limit
@@ -21,6 +22,8 @@ from padwise.errors import ModelError, PadwiseError
 from padwise.runtime.devices import without_cudnn_attention
 from padwise.runtime.unpad.current import current, running
 from padwise.runtime.unpad.flat_row import FlatRow
+from padwise.runtime.unpad.forks import Forks
+from padwise.runtime.unpad.projections import SharedProjections
 from padwise.runtime.unpad.ragged import NO_INTERFACE, RaggedMask
 
 _MEMORY_ARGUMENTS = ("key_value_states", "encoder_hidden_states")  # by which a cross-attention gets the encoder's
@@ -52,15 +55,23 @@ def find_mixers(text_model: nn.Module, *, generously: bool = False) -> list[nn.M
 
 def find_stateful_mixers(text_model: nn.Module) -> list[nn.Module]:
     """Find the mixers that are no attention, and that keep all they need of earlier tokens in a cache."""
-    return [each for each in find_mixers(text_model) if _takes_cache(each) and not is_attention(type(each))]
+    return [each for each in find_mixers(text_model) if _is_stateful(each)]
 
 
-def share_of_blocks(text_model: nn.Module, mixers: Sequence[nn.Module]) -> float:
-    """Return the share of the layers' blocks, such as an attention or an MLP, that are or hold one of these mixers."""
+def _is_stateful(mixer: nn.Module) -> bool:
+    return _takes_cache(mixer) and not is_attention(type(mixer))
+
+
+def shares_of_blocks(text_model: nn.Module, mixers: Sequence[nn.Module]) -> dict[nn.Module, float]:
+    """Return the share of the layers' blocks, such as an attention or an MLP, that each mixer stands for."""
     layers = [each for each in text_model.modules() if isinstance(each, GradientCheckpointingLayer)]
     blocks = [each for layer in layers for each in layer.children() if any(w.ndim > 1 for w in each.parameters())]
-    in_mixers = {each for mixer in mixers for each in mixer.modules()}
-    return fmean(not in_mixers.isdisjoint(block.modules()) for block in blocks or [text_model])
+    mixer_of = {each: mixer for mixer in mixers for each in mixer.modules()}
+    shares = dict.fromkeys(mixers, 0.0)
+    for block in blocks or [text_model]:
+        for mixer in (inside := {mixer_of[each] for each in block.modules() if each in mixer_of}):
+            shares[mixer] += 1 / len(inside) / (len(blocks) or 1)
+    return shares
 
 
 def bypasses_interface(text_model: nn.Module) -> bool:
@@ -105,10 +116,13 @@ class _Apart:
         self.parts = parts
 
 
-def each_sequence_forward(mixer: nn.Module) -> Callable[..., Any]:
+def each_sequence_forward(mixer: nn.Module, config: PreTrainedConfig) -> Callable[..., Any]:
     """Return a wrapper around the mixer's present `forward`."""
     own = partial(forward_afresh, mixer.forward) if _rescales_positions(mixer) else mixer.forward
-    return partial(_forward_each_sequence, own)
+    stateful, forks = mixer if _is_stateful(mixer) else None, None
+    with suppress(ModelError):  # its state is not in the cache
+        forks = Forks(mixer, config) if stateful else None
+    return partial(_forward_flat, own, stateful, forks)
 
 
 def forward_afresh(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -122,7 +136,9 @@ def forward_afresh(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 
 
 @torch.compiler.disable
-def _forward_each_sequence(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _forward_flat(
+    own: Callable[..., Any], stateful: nn.Module | None, forks: Forks | None, /, *args: Any, **kwargs: Any
+) -> Any:
     if not current.in_backbone and ModuleTracker().is_bw:
         raise PadwiseError(
             "A layer is being recomputed by a kind of checkpointing that loses the boundaries of its sequences. "
@@ -135,9 +151,21 @@ def _forward_each_sequence(own: Callable[..., Any], /, *args: Any, **kwargs: Any
     for name in _MEMORY_ARGUMENTS:
         if row.memory and kwargs.get(name) is not None:
             kwargs[name] = _Apart(kwargs[name].split(row.memory.lengths, 1))
-    calls = _split((args, kwargs), row, tensors[0].device)
     with running(None), without_cudnn_attention():
-        return _join([own(*each_args, **each_kwargs) for each_args, each_kwargs in calls], row)
+        result = forks.run(args, kwargs, row, partial(_each_sequence, own, None, ())) if forks else None
+        return _each_sequence(own, stateful, args, kwargs, row) if result is None else result
+
+
+def _each_sequence(
+    own: Callable[..., Any], stateful: nn.Module | None, args: tuple[Any, ...], kwargs: dict[str, Any], row: FlatRow
+) -> Any:
+    device = next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)).device
+    calls, projections, results = _split((args, kwargs), row, device), SharedProjections(), []
+    with projections.hooked_into(stateful) if stateful and row.size < sum(row.lengths) else nullcontext():
+        for (each_args, each_kwargs), length, own_length in zip(calls, row.lengths, row.own_lengths, strict=True):
+            projections.begin(length, own_length)
+            results.append(own(*each_args, **each_kwargs))
+    return _join(results, row)
 
 
 def _split(value: Any, row: FlatRow, device: torch.device) -> Sequence[Any]:

@@ -52,7 +52,7 @@ class Planner:
     positions_follow_pad: bool
     is_decoder: bool
     has_mixers: bool
-    mixers_share: float = 0.0  # of the layers' blocks. These run a shared prefix again for each sequence
+    block_shares: dict[nn.Module, float] = field(default_factory=dict)  # of the layers' blocks, for each mixer
     can_share: bool = False  # as the self-test found: no token's result depends on a later one
     share_prefixes: bool = False
     flattens_full_batches: bool = False  # for a kernel that needs a flat row
@@ -102,8 +102,9 @@ class Planner:
         return None
 
     def count_row(self, row: FlatRow) -> None:
-        repeated = round(self.mixers_share * (sum(row.lengths) - row.size))
-        self.count(Savings(math.prod(row.batch_shape), row.real_tokens, row.size + repeated))
+        whole = sum(row.lengths)
+        more = sum(share * (row.mixer_tokens.get(each, whole) - row.size) for each, share in self.block_shares.items())
+        self.count(Savings(math.prod(row.batch_shape), row.real_tokens, row.size + round(more)))
 
     def count(self, batch: Savings) -> None:
         self.savings += batch

@@ -23,7 +23,7 @@ from padwise.runtime.models import transformers_model
 from padwise.runtime.self_test import reason_for
 from padwise.runtime.unpad.images.support import ImageSupport
 from padwise.runtime.unpad.media import other_arguments
-from padwise.runtime.unpad.mixers import bypasses_interface, find_mixers, share_of_blocks
+from padwise.runtime.unpad.mixers import bypasses_interface, find_mixers, shares_of_blocks
 from padwise.runtime.unpad.peft_wrappers import guard_wrappers
 from padwise.runtime.unpad.planner import Planner
 from padwise.runtime.unpad.proof import Proof, proving
@@ -163,7 +163,7 @@ def _switch(
     architecture = spec.architecture
     arguments = frozenset(name for each in backbones_of(model) for name in inspect.signature(each.forward).parameters)
     planner = Planner.of(model, spec, arguments, other_arguments(model, arguments), has_mixers=bool(mixers))
-    planner.mixers_share = share_of_blocks(backbones_of(model)[-1], mixers)
+    planner.block_shares = shares_of_blocks(backbones_of(model)[-1], mixers)
     label_shifts = {Head.LANGUAGE_MODEL: causal_shift, Head.MASKED_LANGUAGE_MODEL: 0, Head.TOKEN_CLASSIFIER: 0}
     unpadding = Unpadding(planner, mixers, label_shifts.get(architecture.head))
     unpadding.answers_questions = architecture.head is Head.QUESTION_ANSWERING

@@ -46,7 +46,7 @@ def backbones_of(model: PreTrainedModel) -> list[PreTrainedModel]:
 def wrap(unpadding: Unpadding) -> None:
     model = unpadding.planner.model
     for mixer in unpadding.mixers:
-        replace_forward(mixer, each_sequence_forward(mixer))
+        replace_forward(mixer, each_sequence_forward(mixer, model.config))
     for backbone in backbones_of(model):
         replace_forward(backbone, _flat_forward(unpadding, backbone))
         vars(backbone)[UNPADDED] = unpadding
@@ -87,7 +87,7 @@ def _before_backbone(backbone: nn.Module, _: Any) -> None:
     if unpadding := vars(backbone).get(UNPADDED):
         current.reached_wrapper = False
         for mixer in unpadding.mixers:
-            _wrap_again(mixer, each_sequence_forward)
+            _wrap_again(mixer, partial(each_sequence_forward, config=unpadding.planner.model.config))
 
 
 @torch.compiler.disable
