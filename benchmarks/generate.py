@@ -93,10 +93,21 @@ def openvino(args, model, tokenizer):
     return lambda prompts: run(prompts=prompts)
 
 
-def llama_cpp(args, model, tokenizer):
-    """At f16. Each run has a server of its own, with as many slots as it needs."""
-    folder, gguf = snapshot_download(args.model, allow_patterns=["*.json", "*.txt", "*.safetensors"]), "f16.gguf"
-    convert = [sys.executable, args.llama_cpp / "convert_hf_to_gguf.py", folder, "--outtype", "f16", "--outfile", gguf]
+def llama_cpp(precision, args, model, tokenizer):
+    """Each run has a server of its own, with as many slots as it needs."""
+    folder, gguf = (
+        snapshot_download(args.model, allow_patterns=["*.json", "*.txt", "*.safetensors"]),
+        f"{precision}.gguf",
+    )
+    convert = [
+        sys.executable,
+        args.llama_cpp / "convert_hf_to_gguf.py",
+        folder,
+        "--outtype",
+        precision,
+        "--outfile",
+        gguf,
+    ]
     subprocess.run(convert, cwd=args.scratch, check=True, capture_output=True)
     options = {"n_predict": args.tokens, "temperature": 0, "samplers": ["temperature"], "return_tokens": True}
 
@@ -116,11 +127,14 @@ def llama_cpp(args, model, tokenizer):
 SIDES = {
     "padwise": ours,
     "OpenVINO": openvino,
-    "llama.cpp": llama_cpp,
+    "llama.cpp f16": partial(llama_cpp, "f16"),
+    "llama.cpp Q8_0": partial(llama_cpp, "q8_0"),
     "CTranslate2": ctranslate,
     "generate": sorted_batches,
     "generate_batch": generate_batch,
 }
+# The share of outputs that must be padwise's. With 8 bits for a weight, most long ones take another turn somewhere.
+LEAST_SAME = {"llama.cpp f16": 0.6, "llama.cpp Q8_0": 0}
 
 
 def compare(sides, prompts, rounds, model, limit):
@@ -139,7 +153,7 @@ def compare(sides, prompts, rounds, model, limit):
             f"padwise is {rates['padwise'] / rate:.2f} times as fast",
             flush=True,
         )
-        if same < (0.6 if side == "llama.cpp" else 0.9) * len(prompts):
+        if same < LEAST_SAME.get(side, 0.9) * len(prompts):
             raise SystemExit("More outputs differ than rounding could explain")
 
 
@@ -148,7 +162,7 @@ def main():
     parser.add_argument("data", type=Path, help="a JSONL file of chats that end with the user")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--max-new-tokens", dest="tokens", type=int, default=128)
-    parser.add_argument("--peers", nargs="*", choices=list(SIDES)[3:], default=list(SIDES)[3:])
+    parser.add_argument("--peers", nargs="*", choices=list(SIDES)[4:], default=list(SIDES)[4:])
     parser.add_argument("--openvino", type=Path, help="a virtual environment with openvino-genai and optimum-intel")
     parser.add_argument("--llama-cpp", type=lambda path: Path(path).absolute(), help="its source, built in build/")
     parser.add_argument("--rounds", type=int, default=1, help="one prompt gets four more")
@@ -158,7 +172,7 @@ def main():
     tokenizer, lines = AutoTokenizer.from_pretrained(args.model), args.data.read_text("utf-8").splitlines()
     chats = [json.loads(line)["messages"] for line in lines]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    names = ["padwise", *["OpenVINO"] * bool(args.openvino), *["llama.cpp"] * bool(args.llama_cpp), *args.peers]
+    names = ["padwise", *["OpenVINO"] * bool(args.openvino), *list(SIDES)[2:4] * bool(args.llama_cpp), *args.peers]
     with tempfile.TemporaryDirectory() as args.scratch:
         sides = {side: SIDES[side](args, model, tokenizer) for side in names}
         limit = best_flops()

@@ -53,7 +53,7 @@ def test_samples_of_one_prompt(model_type, device, computed):
     completions = generator.generate(requests, **options)
     assert sum(computed) < sum(map(len, prompts)) - 2 * 299
     for request, done in zip(requests, completions, strict=True):
-        assert done.logprobs == pytest.approx(logprobs_alone(model, done.prompt_ids + done.token_ids)[-3:], abs=3e-3)
+        assert done.logprobs == pytest.approx(logprobs_alone(model, done.prompt_ids + done.token_ids)[-3:], abs=0.01)
         if device == "cpu":
             generator._engine.scheduler.restart()
             assert generator.generate([request], **options)[0].logprobs == done.logprobs

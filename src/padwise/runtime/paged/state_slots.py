@@ -1,10 +1,11 @@
 """The states of a hybrid model's recurrent and convolutional layers: one slot for each running sequence.
 
 Such a layer, a mixer, runs its own code on a cache of transformers' own kind, which is filled from the slots for each
-call. The sequences that decode share one call, and each chunk of a prompt has its own. The calls run in the
+call. The sequences that decode share calls, and each chunk of a prompt has its own. The calls run in the
 chunks' order, so a chunk can go on from a state that an earlier one saves in the same step.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,6 +20,9 @@ from padwise.runtime.paged.kv_cache import lazy_zeros
 from padwise.runtime.paged.sequence import SavedState
 from padwise.runtime.paged.step import Step
 from padwise.runtime.unpad.mixer_cache import MixerArguments, States, states_of, with_layer, with_states
+
+# Of states in one call. A mixer copies them several times, and a larger copy gets fresh pages from the system.
+_CPU_CALL_BYTES = 8 * 2**20
 
 
 class _Call(NamedTuple):
@@ -53,10 +57,14 @@ class StateSlots:
 
     def begin(self, step: Step) -> None:
         is_decoding = (step.sizes == 1) & (step.starts > 0) & self.decodes_together
-        # The shared call runs last, so no other chunk may go on from one of its own.
+        # The shared calls run last, so no other chunk may go on from one of theirs.
         latest = {chunk.sequence: chunk for chunk in step.chunks}
         is_decoding &= [chunk.saves is None and latest[chunk.sequence] is chunk for chunk in step.chunks]
-        groups = [*np.flatnonzero(~is_decoding)[:, None], np.flatnonzero(is_decoding)]
+        decoding = np.flatnonzero(is_decoding)
+        groups = [
+            *np.flatnonzero(~is_decoding)[:, None],
+            *np.array_split(decoding, self._decoding_calls(len(decoding))),
+        ]
         slots = np.array([chunk.sequence.slot for chunk in step.chunks])
         self._tokens = len(step.positions)
         self._calls = [
@@ -70,6 +78,14 @@ class StateSlots:
             for chunks in groups
             if len(chunks)
         ]
+
+    def _decoding_calls(self, sequences: int) -> int:
+        if self._device.type != "cpu":
+            return 1
+        size = max(
+            (sum(each[0].nbytes for each in layer.states.values()) for layer in self._layers.values()), default=0
+        )
+        return max(math.ceil(sequences * size / _CPU_CALL_BYTES), 1)
 
     def _forward(
         self, mixer: Any, own: Callable[..., Any], arguments: MixerArguments, /, *args: Any, **kwargs: Any
