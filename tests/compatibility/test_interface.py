@@ -10,6 +10,16 @@ CHANGED = {
     f"command generate {flag}: a switch, default True": f"command generate {flag}: a switch, default False"
     for flag in ("--row-settings", "--no-row-settings")
 }
+CHANGED |= {
+    line.format(1024): line.format(None)
+    for line in [
+        f"command {name} --max-batch-tokens: one value, default {{}}" for name in ("classify", "embed", "serve")
+    ]
+    + [f"python {name} takes max_batch_tokens={{}}, keyword-only" for name in ("Classifier", "Embedder")]
+}
+CHANGED["python Generator takes max_step_tokens=512, keyword-only"] = (
+    "python Generator takes max_step_tokens=None, keyword-only"
+)
 
 
 def test_all_that_was_documented_is_still_there():

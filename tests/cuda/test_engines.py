@@ -54,9 +54,7 @@ def test_classifier(model_type, auto_class, dtype, tolerance, tokenizer):
 def test_encoder_decoders(model_type, dtype, tolerance, tokenizer):
     model = tiny_model(model_type, AutoModelForSeq2SeqLM, decoder_start_token_id=0, eos_token_id=EOS)
     pairs = [(text, TEXTS[1]) for text in TEXTS]
-    found, expected = (
-        each.score(pairs) for each in on_both(Scorer, model, dtype, tokenizer=tokenizer, use_template=False)
-    )
+    found, expected = (each.score(pairs) for each in on_both(Scorer, model, dtype, tokenizer=tokenizer))
     assert [each.error for each in found] == [None] * len(pairs)
     assert [each.logprob for each in found] == pytest.approx([each.logprob for each in expected], rel=tolerance)
     found, expected = (

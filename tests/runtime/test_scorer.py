@@ -6,10 +6,11 @@ import torch
 from hub_models import GPT2, MISTRAL, SMOL, T5, reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import END, chat, random_model
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from tiny import END, EOS, chat, random_model
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from zoo import tiny_model
 
-from padwise import Generator, ModelError, PadwiseError, PadwiseWarning, Scorer
+from padwise import Generator, ModelError, PadwiseError, PadwiseWarning, SafeTokenizer, Scorer
 from padwise.runtime.scoring.windows import windows_of
 
 STEM = [5 + 7 * i % 290 for i in range(70)]
@@ -191,3 +192,23 @@ def test_smollm2_equals_transformers():
     pairs = [("The capital of France is", each) for each in (" Paris.", " Paris, of course.", " Rome.")]
     expected = [sum(logprobs(model, tokenizer.encode("".join(pair)))[4:]) for pair in pairs]
     assert [each.logprob for each in Scorer(model).score(pairs)] == close_to(expected)
+
+
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore::padwise.PadwiseWarning")
+def test_an_encoder_decoder_with_a_chat_template_never_reads_its_answer(folder):
+    model = tiny_model("t5", AutoModelForSeq2SeqLM, decoder_start_token_id=0, eos_token_id=EOS)
+    model.save_pretrained(folder)
+    tokenizer, messages = AutoTokenizer.from_pretrained(folder), chat("Hi", "Yes?", "the user asks", "12 apples")
+    prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True)["input_ids"]
+    answer = tokenizer("12 apples<|im_end|>")["input_ids"]
+    example = SafeTokenizer(folder).encode_chat(messages)
+    assert (example.input_ids, example.labels) == (prompt, answer)
+    cut = SafeTokenizer(folder, max_length=len(prompt)).encode_chat(messages)
+    assert (cut.input_ids, cut.labels) == (prompt, answer)
+
+    pair = [tokenizer(each)["input_ids"] for each in ("the user asks", "12 apples")]
+    scores = Scorer(folder).score([messages, ("the user asks", "12 apples")])
+    for score, (ids, labels) in zip(scores, [(prompt, answer), pair], strict=True):
+        loss = model(input_ids=torch.tensor([ids]), labels=torch.tensor([labels])).loss.item()
+        assert score.logprob == pytest.approx(-loss * len(labels), rel=1e-4)

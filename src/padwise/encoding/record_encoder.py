@@ -86,6 +86,7 @@ class RecordEncoder:
         self.takes_type_ids = "token_type_ids" in checkpoint.require_tokenizer().model_input_names or (
             checkpoint.tokenizer_files.is_single_file and any(self._pair_frame.type_ids) and spec.cls is not None
         )
+        self._has_two_stacks = spec.architecture.kind == "encoder-decoder" and spec.architecture.generates
         self.answers_are_chats = use_template and checkpoint.template is not None
         self._chat: ChatRenderer | str = (
             "it is a chat, and the model has no chat template. Give one with --chat-template"
@@ -134,7 +135,8 @@ class RecordEncoder:
 
     def assemble(self, plan: Plan, tokens: Sequence[Tokens], limit: int | None = None) -> Example:
         """Return the example, cut to `limit` tokens. A frame survives the cut; an answer that is cut gets no ending."""
-        if limit is None or sum([len(each.array) for each in tokens]) <= limit:
+        needs_its_end = plan.form is Form.CHAT and self._is_input_and_answer(plan)
+        if limit is None or needs_its_end or sum([len(each.array) for each in tokens]) <= limit:
             return self._assemble(plan, tokens, limit)
         kept = [each.shortened(limit) for each in tokens]
         example = self._assemble(plan, kept, limit)
@@ -207,6 +209,8 @@ class RecordEncoder:
 
     def length(self, plan: Plan, tokens: Sequence[Tokens]) -> int:
         """Return the length of the uncut example, without the work of labelling a chat."""
+        if plan.form is Form.CHAT and self._is_input_and_answer(plan):
+            return len(self._chat_example(plan, tokens[0]).input_ids)
         if plan.form is Form.CHAT:
             return len(self._forgotten_bos(tokens[0])) + len(tokens[0].array)
         if plan.ready:
@@ -216,15 +220,21 @@ class RecordEncoder:
         example = self.assemble(plan, tokens, MANY_TOKENS)
         return len(example.input_ids) + example.truncated
 
+    def answer_length(self, plan: Plan, tokens: Sequence[Tokens]) -> int:
+        """Return the length of an encoder-decoder's uncut labels, which `length` leaves out. For other models, 0."""
+        if plan.form is Form.TRANSLATION:
+            return len(tokens[1].array) + len(self.frame.tokens)
+        return len(self._chat_example(plan, tokens[0]).labels or ()) if self._is_input_and_answer(plan) else 0
+
     def trains_past(self, plan: Plan, tokens: Sequence[Tokens], limit: int) -> bool:
         """Tell whether a cut to `limit` tokens takes a trained one, in a sequence that is longer."""
         if plan.ready:
             return any(label != IGNORE_INDEX for label in (plan.ready.labels or [])[limit:])
+        if self._is_input_and_answer(plan):
+            return self.answer_length(plan, tokens) > limit
         if plan.form is Form.CHAT:
             ends = [sum(tokens[0].locate(end)) for _, end in (plan.texts[0].trained or ())[-1:]]
             return any(len(self._forgotten_bos(tokens[0])) + end > limit for end in ends)
-        if plan.form is Form.TRANSLATION:
-            return len(tokens[1].array) + len(self.frame.tokens) > limit
         return plan.form is Form.DOCUMENT
 
     def _sound_plans(self, record: Single, training: bool, *, may_split: bool, limit: int | None = None) -> list[Plan]:
@@ -276,9 +286,8 @@ class RecordEncoder:
         if record.answer is None:
             return Plan(Form.FRAMED, (annotate(prompt),))
         if not learns_text:
-            is_translation = architecture.kind == "encoder-decoder" and architecture.generates
             return Plan(
-                Form.TRANSLATION if is_translation else Form.FRAMED, (annotate(prompt), annotate(record.answer))
+                Form.TRANSLATION if self._has_two_stacks else Form.FRAMED, (annotate(prompt), annotate(record.answer))
             )
         if prompt[-1:].strip() and record.answer[:1].strip():
             prompt += record.separator
@@ -340,7 +349,16 @@ class RecordEncoder:
         annotated, prefix, ids = plan.texts[0], self._forgotten_bos(tokens), tokens.ids
         labels = self._labels(annotated, tokens, ids, len(prefix))
         ids[:0] = prefix
-        return Example(ids, labels=labels)
+        if not self._is_input_and_answer(plan) or labels is None:
+            return Example(ids, labels=labels)
+        start = len(prefix) + tokens.locate((annotated.trained or ())[-1][0])[0]
+        trained = [index for index in range(start, len(ids)) if labels[index] != IGNORE_INDEX]
+        return Example(ids[: trained[0]], labels=[ids[index] for index in trained]) if trained else Example(ids)
+
+    def _is_input_and_answer(self, plan: Plan) -> bool:
+        """Say whether a plan has its last answer as labels, and only what comes before that as its input."""
+        is_answered_chat = plan.form is Form.CHAT and bool(plan.texts[0].trained)
+        return plan.form is Form.TRANSLATION or (is_answered_chat and self._has_two_stacks)
 
     def _forgotten_bos(self, chat: Tokens) -> list[int]:
         """Return the BOS to put before a chat, if the tokenizer gives every text one and the template wrote none."""

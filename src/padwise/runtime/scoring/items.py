@@ -57,10 +57,14 @@ def _targets(plan: Plan, example: Example) -> list[int]:
 
 
 def _translation(encoder: RecordEncoder, record: Single) -> ScoringWindow:
-    plan = encoder.plan(Exchange(record.text, record.pair) if isinstance(record, Text) else record)
+    plan = encoder.plan(record)
+    if isinstance(record, Text) and record.pair is not None:  # which gets no template
+        plan = plan._replace(form=Form.TRANSLATION)
+    for text in plan.texts:
+        text.require_whole()
     example = encoder.example(plan)
     labels = [each for each in example.labels or () if each != IGNORE_INDEX]
-    if plan.form not in (Form.TRANSLATION, Form.READY) or not labels:
+    if plan.form not in (Form.TRANSLATION, Form.CHAT, Form.READY) or not labels:
         raise RecordError("an encoder-decoder scores an answer to an input. Give it a pair")
     encoder.require_embeddings([*example.input_ids, *labels])
     longest, context = max(len(example.input_ids), len(labels)), encoder.spec.context_length

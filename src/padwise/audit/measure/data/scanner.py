@@ -128,7 +128,7 @@ class Scanner:
     def _observe(self, seen: ShardScan, planned: _Planned, tokens: Sequence[Tokens]) -> None:
         row, record, plan, _ = planned
         length = self._encoder.length(plan, tokens)
-        answer_length = len(tokens[1].array) + len(self._encoder.frame.tokens) if plan.form is Form.TRANSLATION else 0
+        answer_length = self._encoder.answer_length(plan, tokens)
         seen.tokens += length + answer_length
         seen.lengths.append(length)
         for repair in record.repairs if isinstance(record, Chat) else ():
