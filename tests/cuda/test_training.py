@@ -77,7 +77,7 @@ def test_checkpointing(model_type, reentrant, monkeypatch):
     batch = on_device(padded(ROWS), "cuda")
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     assert_same_gradients(*(gradients(each, each(**batch).loss) for each in (model, plain)), 0.01)
-    assert padwise.savings(model).computed_tokens < 0.65 * padwise.savings(model).real_tokens
+    assert padwise.savings(model).computed_tokens < 0.52 * padwise.savings(model).real_tokens
 
 
 def test_compiled():

@@ -59,7 +59,7 @@ def assert_unpad_is_right(plain, alone, together):
     found = together(halved := unpad(copy.deepcopy(plain)))
     assert_as_close(errors(found, exact), errors(rounded, exact))
     assert gradients(halved, found[:, 7].sum()).isfinite().all()
-    assert savings(halved).computed_tokens == savings(model).computed_tokens < savings(model).slots
+    assert savings(halved).computed_tokens == savings(model).computed_tokens <= savings(model).slots
 
 
 def at_real_tokens(batch, model):

@@ -1,10 +1,13 @@
 """A hybrid model's sequences go on from each other's states, and still get the bits that they get alone."""
 
+import copy
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import DEVICES, slow, write_chat_model
+from tiny import DEVICES, random_model, slow, write_chat_model
+from transformers import AutoModelForCausalLM
 from zoo import tiny_model
 
 from padwise import Generator, Scorer
@@ -86,6 +89,47 @@ def test_answers_to_one_context(model_type, device, computed, tmp_path):
     for item, (_, answer), score in list(zip(items, pairs, scores, strict=True))[:10]:
         assert score.logprobs == pytest.approx(logprobs_alone(model, item["input_ids"])[-len(answer) :], abs=3e-3)
         assert device != "cpu" or scorer.score([item])[0].logprobs == score.logprobs
+
+
+@pytest.mark.thorough
+def test_a_system_prompt_is_shared_at_any_size_of_step(computed):
+    generator = Generator(long_model("lfm2"), max_step_tokens=100, tuned=False)
+    if not generator._engine.model.continues_prompts:
+        pytest.skip("this transformers goes on from a state only one token at a time")
+    computed.clear()
+    generator.generate([IDS[:500] + IDS[n : n + 10] for n in (600, 700, 800)], 1)
+    assert sum(computed) == 510 + 2 * 30
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("model_type", ["mamba", slow("falcon_mamba"), slow("jamba")])
+def test_a_layer_that_forgets_its_state_is_found_while_its_weights_hide_that(model_type, tmp_path):
+    trained = tiny_model(model_type)
+    model = copy.deepcopy(trained)
+    for name, weight in model.named_parameters():
+        weight.data *= not name.endswith("x_proj.weight")
+    scorer = Scorer(model, tokenizer=write_chat_model(tmp_path / "model"))
+    model.load_state_dict(trained.state_dict())
+    (score,) = scorer.score([{"input_ids": IDS[:40], "labels": [-100] * 30 + IDS[30:40]}])
+    assert score.logprobs == pytest.approx(logprobs_alone(trained, IDS[:40])[-10:], abs=1e-4)
+
+
+@pytest.mark.thorough
+def test_a_saved_config_with_an_infinite_limit_opens(folder):
+    (model := tiny_model("mamba2")).save_pretrained(folder)
+    (score,) = Scorer(folder).score([IDS[:9]])
+    assert score.logprobs == pytest.approx(logprobs_alone(model, IDS[:9]), abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::padwise.PadwiseWarning")
+def test_a_state_in_a_layer_itself_does_not_reach_the_next_request():
+    sizes = {"num_hidden_layers": 3, "lru_width": 32, "attention_window_size": 16, "num_key_value_heads": 1}
+    generator = Generator(model := random_model("recurrent_gemma", AutoModelForCausalLM, **sizes))
+    for earlier in (IDS[:9], IDS[9:12]):
+        generator.generate([earlier], 2)
+        (done,) = generator.generate([[50]], 1, logprobs=0, stop_ids=[])
+        assert done.logprobs == pytest.approx(logprobs_alone(copy.deepcopy(model), [50, *done.token_ids]), abs=1e-4)
 
 
 def compute(chunks, memory, slots, size):

@@ -204,6 +204,8 @@ def test_an_encoder_decoder_with_a_chat_template_never_reads_its_answer(folder):
     answer = tokenizer("12 apples<|im_end|>")["input_ids"]
     example = SafeTokenizer(folder).encode_chat(messages)
     assert (example.input_ids, example.labels) == (prompt, answer)
+    assert SafeTokenizer(folder).encode_chat(messages[:-1], add_generation_prompt=True).input_ids == prompt
+    assert Generator(folder).generate([messages[:-1]], 1)[0].prompt_ids == prompt
     cut = SafeTokenizer(folder, max_length=len(prompt)).encode_chat(messages)
     assert (cut.input_ids, cut.labels) == (prompt, answer)
 

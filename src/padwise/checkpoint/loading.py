@@ -51,11 +51,22 @@ def load_config(files: ModelFiles, *, trust_remote_code: bool) -> "PreTrainedCon
                 return AutoConfig.from_pretrained(files.folder, trust_remote_code=True)
             if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
                 return None
-            config = CONFIG_MAPPING[model_type].from_dict(document)
+            config = CONFIG_MAPPING[model_type].from_dict(_with_special_floats(document))
     except Exception as error:  # config classes validate with whatever they like
         raise ModelError(f"transformers rejects it ({' '.join(str(error).split())[:200]})") from error
     config.name_or_path = files.name  # AutoTokenizer picks a class by it
     return config
+
+
+def _with_special_floats(value: Any) -> Any:
+    """Read `{"__float__": "Infinity"}`, as transformers writes the floats that JSON lacks."""
+    if isinstance(value, list):
+        return list(map(_with_special_floats, value))
+    if not isinstance(value, dict):
+        return value
+    if list(value) == ["__float__"]:
+        return float(value["__float__"])
+    return {key: _with_special_floats(each) for key, each in value.items()}
 
 
 def load_tokenizer(

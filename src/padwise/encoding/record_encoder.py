@@ -55,6 +55,7 @@ class Plan(NamedTuple):
     ready: Tokenized | None = None
     ending: tuple[int, ...] = ()  # the last ids of a rendered text, for an encoder that puts them back after a cut
     images: PlacedImages | None = None
+    is_answer_apart: bool = False  # of an encoder-decoder's chat: its last answer is the labels, and not in the input
 
 
 def count_skipped_turns(plans: Sequence[Plan]) -> int:
@@ -135,8 +136,7 @@ class RecordEncoder:
 
     def assemble(self, plan: Plan, tokens: Sequence[Tokens], limit: int | None = None) -> Example:
         """Return the example, cut to `limit` tokens. A frame survives the cut; an answer that is cut gets no ending."""
-        needs_its_end = plan.form is Form.CHAT and self._is_input_and_answer(plan)
-        if limit is None or needs_its_end or sum([len(each.array) for each in tokens]) <= limit:
+        if limit is None or plan.is_answer_apart or sum([len(each.array) for each in tokens]) <= limit:
             return self._assemble(plan, tokens, limit)
         kept = [each.shortened(limit) for each in tokens]
         example = self._assemble(plan, kept, limit)
@@ -209,7 +209,7 @@ class RecordEncoder:
 
     def length(self, plan: Plan, tokens: Sequence[Tokens]) -> int:
         """Return the length of the uncut example, without the work of labelling a chat."""
-        if plan.form is Form.CHAT and self._is_input_and_answer(plan):
+        if plan.is_answer_apart:
             return len(self._chat_example(plan, tokens[0]).input_ids)
         if plan.form is Form.CHAT:
             return len(self._forgotten_bos(tokens[0])) + len(tokens[0].array)
@@ -224,13 +224,13 @@ class RecordEncoder:
         """Return the length of an encoder-decoder's uncut labels, which `length` leaves out. For other models, 0."""
         if plan.form is Form.TRANSLATION:
             return len(tokens[1].array) + len(self.frame.tokens)
-        return len(self._chat_example(plan, tokens[0]).labels or ()) if self._is_input_and_answer(plan) else 0
+        return len(self._chat_example(plan, tokens[0]).labels or ()) if plan.is_answer_apart else 0
 
     def trains_past(self, plan: Plan, tokens: Sequence[Tokens], limit: int) -> bool:
         """Tell whether a cut to `limit` tokens takes a trained one, in a sequence that is longer."""
         if plan.ready:
             return any(label != IGNORE_INDEX for label in (plan.ready.labels or [])[limit:])
-        if self._is_input_and_answer(plan):
+        if plan.form is Form.TRANSLATION or plan.is_answer_apart:
             return self.answer_length(plan, tokens) > limit
         if plan.form is Form.CHAT:
             ends = [sum(tokens[0].locate(end)) for _, end in (plan.texts[0].trained or ())[-1:]]
@@ -256,6 +256,8 @@ class RecordEncoder:
                 plans = [self._chat_plan(text, sources[: text.image_count]) for text in texts]
             except RecursionError as error:
                 raise RecordError(TOO_DEEP) from error
+            if training and self._has_two_stacks and not record.add_generation_prompt:
+                plans = [plan._replace(is_answer_apart=bool(plan.texts[0].trained)) for plan in plans]
         for plan in plans:
             for annotated in plan.texts:
                 require_sound(annotated.text)
@@ -349,16 +351,11 @@ class RecordEncoder:
         annotated, prefix, ids = plan.texts[0], self._forgotten_bos(tokens), tokens.ids
         labels = self._labels(annotated, tokens, ids, len(prefix))
         ids[:0] = prefix
-        if not self._is_input_and_answer(plan) or labels is None:
+        if not plan.is_answer_apart or labels is None:
             return Example(ids, labels=labels)
         start = len(prefix) + tokens.locate((annotated.trained or ())[-1][0])[0]
         trained = [index for index in range(start, len(ids)) if labels[index] != IGNORE_INDEX]
         return Example(ids[: trained[0]], labels=[ids[index] for index in trained]) if trained else Example(ids)
-
-    def _is_input_and_answer(self, plan: Plan) -> bool:
-        """Say whether a plan has its last answer as labels, and only what comes before that as its input."""
-        is_answered_chat = plan.form is Form.CHAT and bool(plan.texts[0].trained)
-        return plan.form is Form.TRANSLATION or (is_answered_chat and self._has_two_stacks)
 
     def _forgotten_bos(self, chat: Tokens) -> list[int]:
         """Return the BOS to put before a chat, if the tokenizer gives every text one and the template wrote none."""

@@ -6,16 +6,18 @@ import numpy as np
 import peft
 import pytest
 import torch
+import transformers
 from alone import assert_same_gradients, difference, gradients, logits_alone, padded, with_unpadded_copy
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import slow, thorough
+from packaging.version import Version
+from tiny import slow, thorough, training_arguments
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 from transformers import AutoModelForImageTextToText
 from transformers.models.qwen3_5 import modeling_qwen3_5
 from zoo import tiny_model
 
-from padwise import savings
+from padwise import savings, unpad
 from padwise.batching.prefixes import prefix_tree
 from padwise.batching.segments import LEAST_LEAF, plan_calls
 from padwise.runtime.unpad.flat_row import FlatRow
@@ -25,10 +27,8 @@ PROMPT, TURN = list(range(10, 55)), list(range(100, 140))
 ROWS = [[*PROMPT, 7, 8, 9], [*PROMPT, *TURN, 5, 6], [60, 61], [*PROMPT, *TURN, *range(200, 209)], [*PROMPT, 3, 4, 5]]
 DISTINCT = len({tuple(row[: end + 1]) for row in ROWS for end in range(len(row))})
 HYBRIDS = ["qwen3_next", "granitemoehybrid", "nemotron_h", "falcon_h1", "bamba", "mamba2", "lfm2_moe", "olmo_hybrid"]
-needs_forks = pytest.mark.skipif(
-    not hasattr(modeling_qwen3_5, "causal_conv1d_forward"),
-    reason="this transformers goes on from a state only one token at a time",
-)
+FORKS = Version(transformers.__version__) >= Version("5.17")
+needs_forks = pytest.mark.skipif(not FORKS, reason="this transformers goes on from a state only one token at a time")
 
 
 def assert_as_alone(plain, model, rows=ROWS):
@@ -75,6 +75,32 @@ def test_the_first_fork_may_come_inside_a_checkpoint(model_type, options):
     state = torch.get_rng_state()
     assert_as_alone(plain, model)
     assert torch.equal(torch.get_rng_state(), state)
+    assert savings(model).computed_tokens == DISTINCT or not FORKS
+
+
+@needs_forks
+@pytest.mark.thorough
+@pytest.mark.parametrize("model_type", ["lfm2", slow("qwen3_5_text"), slow("nemotron_h")])
+def test_a_trainers_arguments_reach_the_mixers_as_they_are(model_type, tmp_path):
+    model, batch = unpad(tiny_model(model_type)), padded(ROWS)
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    loss = model(**batch).loss.item()
+    arguments = training_arguments(transformers.TrainingArguments, tmp_path, max_steps=1)
+    trainer = transformers.Trainer(model, arguments, lambda _: batch, [{"input_ids": [5]}])
+    assert trainer.evaluate(trainer.train_dataset)["eval_loss"] == pytest.approx(loss, rel=1e-4)
+    assert trainer.train().training_loss == pytest.approx(loss, rel=1e-4)
+    assert savings(model).computed_tokens == 3 * DISTINCT
+
+
+def test_a_mixer_may_be_wrapped_before_or_after():
+    def wrap(mixer):
+        own = mixer.forward
+        mixer.forward = lambda *args, **kwargs: own(*args, **kwargs) * 1
+
+    plain, model = tiny_model("lfm2"), tiny_model("lfm2")
+    for prepare in (unpad, lambda each: each):
+        wrap(model.model.layers[0].conv)
+        assert_as_alone(plain, prepare(model))
 
 
 @needs_forks

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
@@ -49,15 +49,22 @@ def without_dropout(model: PreTrainedModel) -> Iterator[None]:
 
 @contextmanager
 def keeping_layers(model: PreTrainedModel) -> Iterator[None]:
-    """Put back any layers that a call replaces. On a short input, BigBird gives up its sparse attention for good."""
+    """Put back any layers that a call replaces, or leaves a state in.
+
+    On a short input, BigBird gives up its sparse attention for good. RecurrentGemma's next call would read its state.
+    """
     before = {module: vars(module) | {"_modules": dict(module._modules)} for module in model.modules()}
     try:
         with quiet_transformers():  # which would say so for each input
             yield
     finally:
-        if list(model.modules()) != list(before):
-            for module, attributes in before.items():
-                vars(module).update(attributes)
+        is_replaced = list(model.modules()) != list(before)
+        for module, attributes in before.items():
+            now = vars(module)
+            if is_replaced or any(
+                old is None and isinstance(now.get(name), Tensor) for name, old in attributes.items()
+            ):
+                now.update(attributes)
 
 
 class CopyingBeforeWrites(TorchFunctionMode):

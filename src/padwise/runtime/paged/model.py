@@ -50,6 +50,7 @@ from padwise.transformers_compat import applies_softcap, attention_name, set_att
 _CPU_CACHE_GB = 4.0
 _GPU_CACHE_SHARE = 0.7  # of the free memory; the rest is for a step's own tensors
 _PIECE = 256  # of a hybrid model's prompt, where the bits must not depend on the size of a step
+_LARGEST_PIECE = 1024  # elsewhere. Prompts share only whole pieces
 _SAMPLES, _DECODED, _SAMPLE_PIECE = (13, 6, 4), 3, 4  # the self-test's lengths, of which the last few are decoded
 _SHORT_SAMPLES = (5, 5)  # for the test of new weights. The last token of each is decoded
 
@@ -158,7 +159,10 @@ class PagedModel:
             return None
         if not self.continues_prompts:
             return sys.maxsize
-        return _PIECE if self.is_tuned else max_tokens
+        if self.is_tuned:
+            return _PIECE
+        size = min(max_tokens, _LARGEST_PIECE)
+        return size - size % self.cache.block_size or size  # Only a piece that ends with a block can be shared.
 
     def allocate_states(self, sequences: int) -> None:
         self._num_slots = sequences
@@ -231,7 +235,9 @@ class PagedModel:
         self.allocate(len(_SAMPLES), 3 * len(_SAMPLES) * kind.block_size, None)
         self.continues_prompts = True
         try:
-            Gap.between(self._run_samples(len(_SAMPLES), 7), expected, dtype).require_rounding("its logits differ")
+            with self._states.testing_reading() if self._states else nullcontext():
+                found = self._run_samples(len(_SAMPLES), 7)
+            Gap.between(found, expected, dtype).require_rounding("its logits differ")
         except Exception as error:  # ours, or a mixer's that takes only one token after it has a state
             raise_if_out_of_memory(error)
             if not self.is_hybrid:

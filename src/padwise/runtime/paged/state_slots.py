@@ -6,7 +6,8 @@ chunks' order, so a chunk can go on from a state that an earlier one saves in th
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -42,11 +43,13 @@ class StateSlots:
     def __init__(self, config: PreTrainedConfig, mixers: Sequence[nn.Module], device: torch.device) -> None:
         """Take over the mixers' `forward`."""
         self.decodes_together = True
+        self._untested: set[type] = set()  # kinds of mixer
         self._blank, self._started = DynamicCache(config=config), DynamicCache(config=config)
         self._device, self._num_slots = device, 0
         self._layers: dict[nn.Module, _Layer] = {}
         self._calls: list[_Call] = []
         self._tokens = 0
+        self._kinds = set(map(type, mixers))
         for mixer in mixers:
             mixer.forward = partial(self._forward, mixer, mixer.forward, MixerArguments(mixer))
 
@@ -54,6 +57,15 @@ class StateSlots:
         self._num_slots = slots
         for layer in self._layers.values():
             layer.states.update({name: self._zeros(each) for name, each in layer.states.items()})
+
+    @contextmanager
+    def testing_reading(self) -> Iterator[None]:
+        """In here, a step raises `ModelError` if a mixer that takes several tokens does not go on from its states."""
+        self._untested = set(self._kinds)
+        try:
+            yield
+        finally:
+            self._untested = set()
 
     def begin(self, step: Step) -> None:
         is_decoding = (step.sizes == 1) & (step.starts > 0) & self.decodes_together
@@ -92,16 +104,28 @@ class StateSlots:
     ) -> Any:
         inputs, output = arguments.by_name(args, kwargs), None
         for call in self._calls:
-            cache = self._load(mixer, call)
-            result = own(
-                **{name: self._part(value, call) for name, value in inputs.items()} | {arguments.cache_name: cache}
-            )
+            given = {name: self._part(value, call) for name, value in inputs.items()}
+            if type(mixer) in self._untested and not call.is_first and call.tokens.shape[1] > 1:
+                self._untested.remove(type(mixer))
+                self._require_reading(mixer, call, partial(own, **given), arguments.cache_name)
+            result = own(**given | {arguments.cache_name: (cache := self._load(mixer, call))})
             self._save(mixer, call, cache.layers[mixer.layer_idx])
             states = result[0] if isinstance(result, tuple) else result
             if output is None:
                 output = states.new_empty(1, self._tokens, *states.shape[2:])
             output[0, call.tokens] = states
         return (output, *[None] * (len(result) - 1)) if isinstance(result, tuple) else output
+
+    def _require_reading(self, mixer: Any, call: _Call, run: Callable[..., Any], cache_name: str) -> None:
+        """Raise unless a NaN in any one state reaches the result. A lost state can otherwise pass for rounding."""
+        for name in [
+            name for name, each in self._layers[mixer].states.items() if each.is_floating_point() and each.numel()
+        ]:
+            cache = self._load(mixer, call)
+            states_of(cache.layers[mixer.layer_idx])[name].fill_(torch.nan)
+            result = run(**{cache_name: cache})
+            if not (result[0] if isinstance(result, tuple) else result).isnan().any():
+                raise ModelError("a layer forgets its state when it takes several tokens")
 
     def _part(self, value: Any, call: _Call) -> Any:
         """Cut an argument down to a batch of this call's sequences."""

@@ -56,10 +56,8 @@ class Calls:
             return [dict(zip(value, each, strict=True)) for each in self.split(tuple(value.values()), row)]
         if type(value) in (tuple, list) and value:
             return list(map(type(value), zip(*(self.split(each, row) for each in value), strict=True)))
-        if not isinstance(value, Tensor):
+        if not isinstance(value, Tensor) or not (dim := row.token_dim(value)):
             return [value] * len(self.shapes)
-        if not (dim := row.token_dim(value)):
-            raise ModelError("an argument is not given for each token")
         gathered = value.index_select(dim, self.inputs.to(value.device))
         parts = torch.split(gathered.squeeze(dim - 1), [rows * width for rows, width in self.shapes], dim - 1)
         return [torch.unflatten(part, dim - 1, shape) for part, shape in zip(parts, self.shapes, strict=True)]
@@ -81,6 +79,8 @@ class Forks:
             row.mixer_calls = Calls(row, call_tokens(row.device), pads=not is_cpu)
         calls = row.mixer_calls
         if not calls.stems and (is_cpu or len(calls.shapes) == len(row.lengths)):
+            return None
+        if not _is_by_token(inputs, row):
             return None
         if (mode := (row.device.type, self._mixer.training)) not in self._verdicts:
             self._verdicts[mode] = self._is_right(inputs, row, each_sequence)
@@ -146,14 +146,22 @@ def _update_a_copy(layer: Any, states: Any, layer_idx: int, *args: Any, **kwargs
     return layer.update_recurrent_state(states, *args, **kwargs)
 
 
+def _is_by_token(value: Any, row: FlatRow) -> bool:
+    """Say whether an argument is a batch of the row's tokens, or else has nothing to do with them."""
+    if type(value) in (dict, tuple, list):
+        return all(_is_by_token(each, row) for each in (value.values() if type(value) is dict else value))
+    if isinstance(value, Tensor):
+        is_for_pairs = value.ndim == 4 and value.shape[2:] == (row.size, row.size)
+        return not is_for_pairs and row.token_dim(value) != 0 and value.shape != (1, row.size + 1)
+    return not isinstance(value, RaggedMask)
+
+
 def _cut_to(size: int, value: Any, row: FlatRow) -> Any:
     """Give an argument so many tokens in place of the row's."""
     if type(value) is dict:
         return {name: _cut_to(size, each, row) for name, each in value.items()}
     if type(value) in (tuple, list):
         return type(value)(_cut_to(size, each, row) for each in value)
-    if isinstance(value, RaggedMask):
-        raise ModelError("it takes a mask for each pair of tokens")
     if isinstance(value, Tensor) and (dim := row.token_dim(value)):
         return value.detach().index_select(dim, torch.arange(size, device=value.device) % row.size)
     return value

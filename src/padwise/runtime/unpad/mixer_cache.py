@@ -21,7 +21,7 @@ class MixerArguments:
     def __init__(self, mixer: nn.Module) -> None:
         if not isinstance(index := getattr(mixer, "layer_idx", None), int):
             raise ModelError("it keeps a state outside transformers' cache")
-        self.layer_index, self._names = index, list(inspect.signature(mixer.forward).parameters)
+        self.layer_index, self._names = index, list(inspect.signature(type(mixer).forward).parameters)[1:]
         self.cache_name = next(name for name in self._names if name in CACHE_ARGUMENTS)
 
     def by_name(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
