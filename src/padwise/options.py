@@ -87,7 +87,7 @@ class FileOptions(TypedDict, total=False):
     data_format: Annotated[
         str | None,
         """The files' format, where their names do not give it: "json", "csv", "tsv", "plain-tsv", "parquet", """
-        '"arrow" or "text".',
+        '"arrow", "text" or "tokens". For token files, also the type of an id: "uint8", "uint16", "uint32" or "int64".',
     ]
     split: Annotated[
         str | None, 'The split to read from a folder or a hub data set. By default "train", or the only one.'

@@ -86,7 +86,7 @@ def test_a_glob_is_read_whole_unless_a_split_is_named(tmp_path):
         (["a.jsonl"], {"split": "test"}, "no split 'test'"),
         (["README.md", "more.jsonl"], {"subset": "medium"}, "no subset 'medium'.*easy and hard"),
         (["a.jsonl"], {"subset": "b"}, "no subset 'b'"),
-        (["a.bin"], {}, "--data-format"),
+        (["a.dat"], {}, "--data-format"),
     ],
 )
 def test_what_cannot_be_chosen_is_not_guessed(names, options, message, tmp_path):

@@ -13,7 +13,7 @@ from typer import Argument, Context, Option
 
 import padwise
 from padwise.errors import PadwiseError
-from padwise.locations.choice import FORMATS
+from padwise.locations.choice import FORMATS, TOKEN_FORMATS
 from padwise.locations.remote import local_path, remote_stamp
 from padwise.locations.reports import is_report
 from padwise.options import ColumnOptions, FileOptions, ImageOptions, ModelOptions, spell_out
@@ -60,7 +60,8 @@ _SHARED = {
     "messages_field": Annotated[str | None, Option(metavar="COLUMN", help="The column of chats.")],
     "encoding": Annotated[str | None, Option(metavar="NAME", help="The data's encoding, if not UTF-8 or UTF-16.")],
     "data_format": Annotated[
-        str | None, Option(metavar="NAME", help=f"Where a file's name does not give it: {', '.join(FORMATS)}.")
+        str | None,
+        Option(metavar="NAME", help=f"Where a file's name does not give it: {', '.join((*FORMATS, *TOKEN_FORMATS))}."),
     ],
     "split": Annotated[
         str | None, Option(metavar="NAME", help="The split of a folder or hub data set; train by default.")

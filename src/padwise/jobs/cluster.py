@@ -10,7 +10,7 @@ import secrets
 import traceback
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -18,7 +18,7 @@ from unittest.mock import patch
 
 from padwise.errors import PadwiseError, PadwiseWarning, first_line, missing_extra
 from padwise.records.reader import Row
-from padwise.records.source import Result, Source, shards_by_file
+from padwise.records.source import Item, Result, Source, shards_by_file
 
 _TRIES = 4  # for each shard, so that one which kills every worker ends the job
 _CORES_A_MODEL = 8
@@ -130,6 +130,9 @@ class Cluster:
             ) from error
         finally:
             ray.kill(job)
+
+    def map_items(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        raise NotImplementedError
 
     def _placement(self, runs_model: bool) -> tuple[int, dict[str, int]]:
         """Decide how many workers there are, and which resources each takes."""

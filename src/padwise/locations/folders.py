@@ -7,7 +7,7 @@ from itertools import combinations
 from pathlib import PurePosixPath
 
 from padwise.errors import DataError, first_line
-from padwise.locations.choice import FileChoice, format_by_name, without_format
+from padwise.locations.choice import TOKEN_FORMATS, FileChoice, format_by_name, is_token_name, without_format
 from padwise.wording import count, listed
 
 Splits = Mapping[str, Sequence[str]]
@@ -58,7 +58,7 @@ def choose_files(
     if not files:
         what = f"no subset {subset!r} with" if subset else "no"
         remedy = "Name the files, or give --data-format"
-        raise DataError(f"{folder}: has {what} JSONL, JSON, CSV, TSV, Parquet, Arrow or text files. {remedy}.")
+        raise DataError(f"{folder}: has {what} JSONL, JSON, CSV, TSV, Parquet, Arrow, text or token files. {remedy}.")
 
     note = f"{folder}: read {count(len(files), 'file')}"
     note += f" of the split {split!r}" if len(splits) > 1 or split != "train" else ""
@@ -135,6 +135,11 @@ def _without_caches(names: Sequence[str], read: Callable[[str], str]) -> list[st
 
 
 def _readable(names: Sequence[str], options: FileChoice) -> list[str]:
+    # Arrays beside rows are as likely to be embeddings or weights, so there they are read only if asked for.
+    has_rows = any(format_by_name(name) and not _ABOUT_THE_DATA.fullmatch(PurePosixPath(name).name) for name in names)
+    wants_tokens = options.data_format in TOKEN_FORMATS or not (options.data_format or has_rows)
+    if wants_tokens and (tokens := [name for name in names if is_token_name(name)]):
+        return tokens
     if options.data_format:
         return [name for name in names if format_by_name(name) in (options.data_format, None)] or list(names)
     return [name for name in names if format_by_name(name)]

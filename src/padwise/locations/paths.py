@@ -62,6 +62,8 @@ def _matches(source: str) -> list[str]:
     path = str(Path(source).expanduser()) if source else ""
     if os.path.exists(path):  # noqa: PTH110 - Path.exists raises on a name that is too long
         return [path]
+    if os.path.isfile(f"{path}.idx"):  # noqa: PTH113 - Megatron names its data by the prefix of two files
+        return [f"{path}.idx"]
     return sorted(glob.glob(path, recursive=True)) or [hub_uri(source)]  # noqa: PTH207
 
 

@@ -1,5 +1,6 @@
 """Files that a URI names, such as s3://bucket/key or hf://datasets/owner/name, through pyarrow's file systems."""
 
+import io
 import re
 import secrets
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from padwise.errors import DataError, PadwiseError, first_line
 from padwise.locations.choice import format_by_name
 
 _URI = re.compile(r"[a-z][a-z0-9+]+://")
+_REQUEST_BYTES = 2**23
 _HUB = "hf://"
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")  # of a model
 
@@ -66,12 +68,13 @@ def files_at(uri: str) -> list[str] | None:
         return sorted(each.path.removeprefix(path).lstrip("/") for each in found if each.is_file)
 
 
-def open_file(name: str) -> IO[bytes]:
+def open_file(name: str, *, is_buffered: bool = True) -> IO[bytes]:
+    """Open a path or a URI. A remote file makes a request for each read, unless it `is_buffered`."""
     if not is_uri(name):
         return Path(name).open("rb")
     with _reaching(name) as (system, path):
         file: IO[bytes] = system.open_input_file(path)
-        return file
+        return io.BufferedReader(file, _REQUEST_BYTES) if is_buffered else file  # type: ignore[type-var]
 
 
 def remote_stamp(uri: str) -> str | None:

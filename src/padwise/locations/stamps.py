@@ -31,6 +31,10 @@ def stamp_of(name: str) -> str | None:
     return None
 
 
+def size_in(stamp: str) -> int:
+    return int(stamp.partition(" ")[0])
+
+
 @contextmanager
 def watching(name: str, shown: str, stamp: str | None) -> Iterator[None]:
     """Raise `DataError`, in place of any other, if the file changes while the block reads it."""

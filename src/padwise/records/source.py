@@ -89,6 +89,11 @@ class ShardMapper(Protocol):
         """Yield each shard's result, in order. A worker calls `start` once, for the function that it applies."""
 
 
+class Mapper(ShardMapper, Protocol):
+    def map_items(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        """Yield each item's result, in order. Only a few items are taken before their results are asked for."""
+
+
 def in_shards(rows: Iterable[Row], size: int = 2**15) -> Iterator[list[Row]]:
     """Put rows in lists of about `size` characters. The default keeps a list's tokens in the processor's cache."""
     return in_lists(rows, size_of_row, size)

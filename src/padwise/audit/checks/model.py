@@ -7,8 +7,10 @@ from itertools import chain, islice
 from tqdm.auto import tqdm
 from typing_extensions import Unpack
 
+from padwise.audit.checks.token_files import scan_token_files
 from padwise.audit.checks.tokenized_rows import AuditingScanner
 from padwise.audit.ignores import FileIgnores
+from padwise.audit.measure.corpus.corpus import Corpus
 from padwise.audit.measure.data.scan import Scan, ShardScan
 from padwise.audit.measure.data.scanner import Scanner
 from padwise.audit.measure.reference.reference import Reference
@@ -28,7 +30,7 @@ from padwise.audit.rules.model.files import is_complete
 from padwise.audit.rules.registry import known_rules
 from padwise.audit.rules.rule import Stage
 from padwise.audit.rules.runner import MODEL_STAGES, apply_rules, without_repeats
-from padwise.audit.rules.subject import NO_DATA, Subject
+from padwise.audit.rules.subject import NO_DATA, NO_ROWS_OF_DATA, Subject
 from padwise.checkpoint.checkpoint import Checkpoint
 from padwise.checkpoint.files import TOKENIZER_CONFIG
 from padwise.checkpoint.pooling import usual_length
@@ -40,7 +42,8 @@ from padwise.errors import DataError, ModelError, PadwiseError, RecordError, req
 from padwise.options import CheckOptions, DataSource, ModelOptions, require_among, select, with_options
 from padwise.records.options import ReadOptions
 from padwise.records.record import has_images
-from padwise.records.source import ShardMapper, open_data, shards_by_file
+from padwise.records.source import Mapper, open_data, shards_by_file
+from padwise.records.token_files.token_file import open_token_files
 
 _SHARD = 2**20  # characters
 _OF_LOADING = ("adapter-does-not-fit", "weights-do-not-fit")
@@ -65,7 +68,7 @@ def check(
     max_lost: float = 0.01,
     use_template: bool = True,
     progress: bool = False,
-    cluster: ShardMapper | None = None,
+    cluster: Mapper | None = None,
     **options: Unpack[CheckOptions],
 ) -> Report:
     """Audit a model's special tokens, the data as it will see it and, with `run`, its behaviour under padding.
@@ -78,7 +81,7 @@ def check(
     Args:
         model: A hub id, a folder, an adapter, a GGUF or tokenizer file, or a loaded transformers model or tokenizer.
         data: A file, a folder, a glob, a URI or the id of a hub data set; a list of those; or rows in memory, such as
-            a list of dicts, a `datasets.Dataset`, an Arrow table or a DataFrame.
+            a list of dicts, a `datasets.Dataset`, an Arrow table or a DataFrame. Files may be token files.
         run: Load the weights, compare each way of padding with running alone, and measure whether the model stops.
             Needs torch.
         against: The model that it was made from, or the adapter that was merged into it. The report lists what
@@ -109,6 +112,8 @@ def check(
     rows, source = (None, None) if data is None else open_data(data, reading)
     if cluster and rows and not source:
         raise DataError("A cluster reads files, and these rows are in memory. Save them where it can read them.")
+    token_files = open_token_files(source.files, reading.data_format) if source else []
+    rows = None if token_files else rows
     if run and not weights:
         raise PadwiseError("--run needs the weights, and --no-weights leaves them out. Give one of the two.")
     if run:
@@ -129,11 +134,15 @@ def check(
     records = [each for each in records if not has_images(each)]  # Stopping, losses and servers are tried on text.
     scan: Scan | str = NO_DATA
     audit = BatchAudit()
-    if rows is not None and checkpoint.backend is None:
+    corpus: Corpus | str = NO_DATA
+    if (rows is not None or token_files) and checkpoint.backend is None:
         is_explained = checkpoint.tokenizer is None and (checkpoint.tokenizer_files.paths or checkpoint.base_problem)
         if not is_explained:  # by any finding
             checkpoint.require_backend()
-        scan = checkpoint.backend_problem
+        scan = corpus = checkpoint.backend_problem
+    elif token_files:
+        scan = NO_ROWS_OF_DATA
+        corpus = scan_token_files(checkpoint, spec, token_files, cluster, progress=progress)
     elif rows is not None:
         encoder = RecordEncoder(
             checkpoint, spec, allow_control=options.get("allow_control"), use_template=use_template, images=images
@@ -156,8 +165,14 @@ def check(
         measured = Run.without("the weights do not load")
     served = compare_server(client, checkpoint, spec, samples_with(records[:_ROWS_FOR_A_SERVER])) if client else None
 
-    subject = Subject(checkpoint, spec, max_lost, scan, measured, server=served, compared_with=release)
+    subject = Subject(
+        checkpoint, spec, max_lost, scan, measured, server=served, compared_with=release, token_files=corpus
+    )
     stages = [*MODEL_STAGES, *([Stage.SERVER] if served else []), *([Stage.RELEASE] if release else [])]
+    stages = [Stage.TOKEN_FILES if token_files and each is Stage.DATA else each for each in stages]
+    summary = None if isinstance(scan, str) else DataSummary.of(scan)
+    if source and not isinstance(corpus, str):
+        summary = DataSummary.of_corpus(corpus, source.notes, batch_size)
     findings, skipped = without_repeats(apply_rules(subject, ignore, stages), audit.outcome)
     probe = None if isinstance(measured.probe, str) else measured.probe
     is_broken = checkpoint.tokenizer is None and (
@@ -168,7 +183,7 @@ def check(
         spec,
         findings,
         skipped,
-        data=None if isinstance(scan, str) else DataSummary.of(scan),
+        data=summary,
         probe=probe,
         recipe={} if is_broken or checkpoint.base_problem or checkpoint.gguf else safe_recipe(spec, probe),
         against=compare(release, spec, measured.scores) if release else None,

@@ -45,8 +45,8 @@ def as_markdown(report: Results) -> str:
 
 def _extent(report: Results) -> Iterator[str]:
     if data := report.data:
-        lost = count(data.lost_chars, "character")
-        yield f"Data: {count(data.rows, 'row')}, {count(data.tokens, 'token')}, {lost} lost"
+        lost = "" if data.is_token_files else f", {count(data.lost_chars, 'character')} lost"
+        yield f"Data: {count(data.rows, data.unit)}, {count(data.tokens, 'token')}{lost}"
     if server := report.server:
         yield f"Server: {_prose(server.title)}"
         yield from (f"{name.capitalize()}: {_prose(line)}" for name, line in server.lines)

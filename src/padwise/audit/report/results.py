@@ -6,6 +6,8 @@ from dataclasses import KW_ONLY, dataclass, field
 
 from padwise.audit.finding import Finding, Skipped
 from padwise.audit.measure.batch.compared import Compared
+from padwise.audit.measure.corpus.corpus import Corpus
+from padwise.audit.measure.corpus.round_trip import WINDOW
 from padwise.audit.measure.data.coverage import ScriptLoss
 from padwise.audit.measure.data.samples import Sample
 from padwise.audit.measure.data.scan import Scan
@@ -15,7 +17,7 @@ from padwise.audit.measure.run.stopping import Stopping
 from padwise.audit.measure.server.served import Served
 from padwise.batching.fill import Fill
 from padwise.checkpoint.spec import TokenSpec
-from padwise.wording import listed
+from padwise.wording import count, listed
 
 _MAX_BINS = 8
 
@@ -35,6 +37,11 @@ class DataSummary:
     fill: Fill | None
     read: tuple[tuple[str, str], ...] = ()  # lines on the "files" that were read or skipped, and on their "columns"
     images: int = 0  # whose tokens are among `tokens`
+    is_token_files: bool = False  # Its rows are then documents, whose characters are not known.
+
+    @property
+    def unit(self) -> str:
+        return "document" if self.is_token_files else "row"
 
     @property
     def histogram(self) -> dict[str, int]:
@@ -65,6 +72,32 @@ class DataSummary:
             fill=scan.lengths.fill,
             read=tuple(scan.log.lines),
             images=scan.images,
+        )
+
+    @staticmethod
+    def of_corpus(corpus: Corpus, notes: Sequence[str], batch_size: int) -> "DataSummary":
+        kinds = Counter(f"{each.file.kind} file{{}} of {each.file.dtype.name}" for each in corpus.files)
+        read = ", ".join(f"{number:,} {kind.format('s' * (number > 1))}" for kind, number in kinds.items())
+        sampled = f"{count(sum(each.windows for each in corpus.files), 'window')} of up to {WINDOW} tokens"
+        lines = [
+            *(("files", note) for note in notes),
+            ("format", read),
+            ("text", f"{sampled}, decoded and encoded again"),
+        ]
+        return DataSummary(
+            rows=corpus.lengths.total(),
+            bad_rows=0,
+            tokens=sum(each.file.tokens for each in corpus.files),
+            chars=0,
+            unk_tokens=0,
+            lost_chars=0,
+            lost_by_script=(),
+            lengths=dict(sorted(corpus.lengths.items())),
+            batch_size=batch_size,
+            max_length=max(corpus.lengths, default=0),
+            fill=None,
+            read=tuple(lines),
+            is_token_files=True,
         )
 
 

@@ -98,16 +98,21 @@ def _comparison(comparison: Comparison) -> Iterator[RenderableType]:
 def _data(data: DataSummary, block: str) -> Iterator[RenderableType]:
     lost = f"{count(data.lost_chars, 'character')} lost" if data.lost_chars else "no text lost"
     images = f"{count(data.images, 'image')}, " if data.images else ""
-    yield heading("Data", f"{count(data.rows, 'row')}, {images}{count(data.tokens, 'token')}, {lost}")
+    extent = f"{count(data.rows, data.unit)}, {images}{count(data.tokens, 'token')}"
+    yield heading("Data", extent if data.is_token_files else f"{extent}, {lost}")
     yield grid([(cell(name, "dim"), cell(line, "dim")) for name, line in data.read])
-    if not data.fill:
+    if not any(data.lengths):
         return
     bins = data.histogram
     tallest = max(bins.values())
     yield grid([(span, f"{n:,}", _bar(n / tallest, block)) for span, n in bins.items()], right=[0, 1])
     lengths, running = list(data.lengths), list(accumulate(data.lengths.values()))
     median, p95 = (next(x for x, n in zip(lengths, running, strict=True) if n >= q * running[-1]) for q in (0.5, 0.95))
-    yield grid([[cell(f"tokens a row: median {median:,}, 95th percentile {p95:,}, longest {lengths[-1]:,}", "dim")]])
+    yield grid(
+        [[cell(f"tokens a {data.unit}: median {median:,}, 95th percentile {p95:,}, longest {lengths[-1]:,}", "dim")]]
+    )
+    if not data.fill:
+        return
 
     yield heading(
         "Fill", f"the share of real tokens, in batches of {data.batch_size} and rows up to {data.max_length:,}"

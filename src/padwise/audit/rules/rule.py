@@ -17,6 +17,7 @@ class Stage(Enum):
     FILES = "From the model's files"
     WEIGHTS = "From the weights"
     DATA = "From the data"
+    TOKEN_FILES = "From token files"
     RUN = "From running the model"
     SERVER = "From a running server"
     RELEASE = "From the model that it was made from"

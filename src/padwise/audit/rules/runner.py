@@ -57,9 +57,13 @@ def _outside_ignored_files(rule: Rule, subject: Subject, ignores: FileIgnores) -
         return
     scan, checkpoint = subject.scan_or_reason, subject.checkpoint
     seen = scan if isinstance(scan, str) else scan.seen_by(rule.name)
-    has_left_out = seen is not scan
-    for finding in rule.findings(replace(subject, scan_or_reason=seen)):
-        if rule.stage is not Stage.DATA and ignores.hides(finding, ModelPaths.of(checkpoint), checkpoint.name):
+    files = subject.token_files
+    kept = files if isinstance(files, str) else files.without(lambda file: rule.name in ignores.rules_for(file))
+    has_left_out = seen is not scan or kept is not files
+    for finding in rule.findings(replace(subject, scan_or_reason=seen, token_files=kept)):
+        if rule.stage not in (Stage.DATA, Stage.TOKEN_FILES) and ignores.hides(
+            finding, ModelPaths.of(checkpoint), checkpoint.name
+        ):
             has_left_out = True
         else:
             yield finding

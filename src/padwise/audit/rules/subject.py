@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 from padwise.audit.finding import Location
 from padwise.audit.measure.batch.examined import ExaminedBatch
 from padwise.audit.measure.batch.parsed_batch import ParsedBatch
+from padwise.audit.measure.corpus.corpus import Corpus
 from padwise.audit.measure.data.scan import Scan
 from padwise.audit.measure.release.loss import Scores
 from padwise.audit.measure.release.merge import MergeGap
@@ -33,6 +34,7 @@ from padwise.checkpoint.weights.embeddings import Embeddings
 from padwise.encoding.frame import Frame
 
 NO_DATA = "no data was given"
+NO_ROWS_OF_DATA = "the data is token files"
 NO_WEIGHTS = "no weights"
 NO_ROWS = "no config gives the number of embedding rows"
 
@@ -77,6 +79,7 @@ class Subject:
     compared_with: Release | None = None
     server: Served | None = None
     lacks: Needs = Needs.NOTHING
+    token_files: Corpus | str = NO_DATA
 
     def has(self, needs: Needs) -> bool:
         """Say whether a rule with these needs applies."""
@@ -126,6 +129,10 @@ class Subject:
     @property
     def scan(self) -> Scan:
         return _present(self.scan_or_reason)
+
+    @property
+    def corpus(self) -> Corpus:
+        return _present(self.token_files)
 
     @property
     def probe(self) -> Mapping[str, LayoutResult]:

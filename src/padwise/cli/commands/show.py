@@ -21,7 +21,9 @@ def show(
     model: options.Model,
     texts: Annotated[list[str] | None, Argument(metavar="[TEXT]...", help="Texts, one for each row.")] = None,
     data: Annotated[str | None, Option(metavar="FILE", help="Take rows from this data.")] = None,
-    row: Annotated[list[int] | None, Option(min=1, metavar="N", help="A row of --data, from 1. Repeatable.")] = None,
+    row: Annotated[
+        list[int] | None, Option(min=1, metavar="N", help="A row or document of --data, from 1. Repeatable.")
+    ] = None,
     chat: Annotated[bool, Option("--chat", help="Read the texts as one chat: user, assistant, user...")] = False,
     task: Annotated[ShownTask | None, Option(help="What the batch is for; by default, what the model does.")] = None,
     padding_side: Annotated[Side | None, Option(help="By default, left for generate and else right.")] = None,
@@ -33,9 +35,11 @@ def show(
     Shows each token with its id, its mask and its position, and whether it is trained. Reasoning and tool calls are
     marked, an image is drawn as one piece, and a chat that `pack` would split is drawn as each of its examples.
     """
+    from padwise.audit.checks.token_files import documents_as_rows
     from padwise.audit.report.drawing import draw_batch
     from padwise.checkpoint.reading import read_checkpoint
     from padwise.encoding.images.opening import ImageOpener
+    from padwise.records.token_files.token_file import open_token_files
     from padwise.terminal import print_trimmed
 
     if not (texts or data) or (row and not data):
@@ -44,10 +48,14 @@ def show(
     if chat and texts:
         messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
         records = [("chat", Chat(messages, add_generation_prompt=len(texts) % 2 == 1))]
-    if data:
-        records += _picked(Source.of([data], options.read_options(shared)).rows(), row or [1])
+    source = Source.of([data], options.read_options(shared)) if data else None
+    token_files = open_token_files(source.files, source.options.data_format) if source else []
+    if source and not token_files:
+        records += _picked(source.rows(), row or [1])
 
     checkpoint = read_checkpoint(model, **options.keywords(shared, *options.MODEL))
+    if token_files:
+        records += _picked(documents_as_rows(checkpoint, token_files[0], row or [1]), row or [1])
     console = options.console()
     drawing = draw_batch(
         checkpoint,

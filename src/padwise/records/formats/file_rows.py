@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from typing import IO, Any
 
 from padwise.errors import DataError, RecordError, first_line
-from padwise.locations.choice import format_by_name
+from padwise.locations.choice import TOKEN_FORMATS, format_by_name, is_token_name
 from padwise.locations.stamps import watching
 from padwise.records.columns import is_header
 from padwise.records.formats import streams
@@ -66,6 +66,8 @@ def _text_format(name: str, start: str, options: ReadOptions, notes: Counter[str
     named = options.data_format or format_by_name(name)
     if start.startswith("version https://git-lfs"):
         raise DataError("is a Git LFS pointer, not the data. Run `git lfs pull`")
+    if named in TOKEN_FORMATS or (is_token_name(name) and not options.data_format and re.search("[\0-\10]", start)):
+        raise DataError("is a token file, which only `check` and `show` read. Give the rows that it was made from")
     if start and named in ("parquet", "arrow"):
         raise DataError(f"is not a {named.title()} file. Give its real --data-format, or export it again")
     if named != "json" and sum(map(start.count, "\0\1\2\3")) > max(len(start) / 100, 4):

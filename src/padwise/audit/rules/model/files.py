@@ -9,7 +9,7 @@ from padwise.audit.fixes import SetRole, safe
 from padwise.audit.measure.release.tensors import lacks_adapter_weights
 from padwise.audit.measure.run.run import NOT_APPLICABLE
 from padwise.audit.rules.rule import Problem, Stage, rule
-from padwise.audit.rules.subject import NO_DATA, Needs, Subject
+from padwise.audit.rules.subject import NO_DATA, NO_ROWS_OF_DATA, Needs, Subject
 from padwise.checkpoint.checkpoint import (
     NO_BASE,
     NO_VOCABULARY,
@@ -80,7 +80,7 @@ def incomplete_check(subject: Subject) -> Iterator[Problem]:
     is_only_run = has_only_weights and scan == NO_DATA and not isinstance(subject.run.probe, str)
     yield from (replace(gap, severity="note") if is_only_run else gap for gap in gaps)
     yield from _gaps_in_base(subject.base) if subject.base else ()
-    if isinstance(scan, str) and scan != NO_DATA and not gaps:
+    if isinstance(scan, str) and scan not in (NO_DATA, NO_ROWS_OF_DATA) and not gaps:
         yield Problem(f"The data was not scanned: {scan}.", _OTHER_TOKENIZER, unchecked="the data")
     elif not isinstance(scan, str) and 0 < scan.rows == scan.bad.rows:  # reading refuses data with no rows
         message = "The data was not scanned: none of its rows can be read and rendered."

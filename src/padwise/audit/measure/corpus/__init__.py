@@ -1,0 +1,1 @@
+"""Facts about the documents in token files."""

@@ -1,0 +1,1 @@
+"""Pretraining corpora that are stored as arrays of ids."""
