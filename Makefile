@@ -8,7 +8,7 @@ VISION ?= torch==2.14.1 torchvision==0.29.1
 BIN := .venv/bin
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow test-sweeps test-all test-oldest test-vision test-gpu lint format docs
+.PHONY: demo test test-slow test-sweeps test-all test-oldest test-vision test-cluster test-gpu lint format docs
 
 demo: .venv/installed
 	$(BIN)/padwise check HuggingFaceTB/SmolLM2-135M-Instruct examples/chats.jsonl --run
@@ -17,7 +17,7 @@ test: .venv/installed
 	$(PYTEST) -m "not slow and not thorough and not vision"
 
 test-slow: .venv/installed
-	$(PYTEST) -m "(thorough or slow) and not sweep and not vision"
+	$(PYTEST) -m "(thorough or slow) and not sweep and not vision and not cluster"
 
 test-sweeps: .venv/installed
 	$(PYTEST) -m sweep
@@ -31,6 +31,9 @@ test-oldest: .venv-oldest/installed
 test-vision: BIN := .venv-vision/bin
 test-vision: .venv-vision/installed
 	$(PYTEST) -m vision $(shell find tests -name test_images.py)
+
+test-cluster: .venv/installed
+	$(BIN)/pytest -m cluster tests/cluster
 
 test-gpu: .venv/installed
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('This torch finds no CUDA device.')"

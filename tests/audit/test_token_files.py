@@ -302,4 +302,4 @@ def test_the_quick_passes_find_what_a_loop_finds(runs, special, dtype):
     expected = [place for place, token in enumerate(ids.tolist()) if token in special or not 0 <= token < 8]
     assert unusual_places(ids, sorted(special), 8).tolist() == expected
     edges = [place for place in range(len(ids) + 1) if place in (0, len(ids)) or ids[place] != ids[place - 1]]
-    assert list(long_runs(ids)) == [(a, b) for a, b in zip(edges, edges[1:], strict=False) if b - a >= LONG_RUN]  # noqa: RUF007
+    assert long_runs(ids).tolist() == [[a, b] for a, b in zip(edges, edges[1:], strict=False) if b - a >= LONG_RUN]  # noqa: RUF007

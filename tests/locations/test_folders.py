@@ -1,7 +1,10 @@
 """Folders, splits and subsets, beside what `datasets` reads from them."""
 
+from pathlib import Path
+
 import datasets
 import pytest
+from huggingface_hub import constants, snapshot_download
 from tiny import notes_on, read_rows, write_rows
 
 from padwise import DataError
@@ -104,3 +107,15 @@ def test_a_hub_data_set_is_streamed_by_its_id(hub, tmp_path):
     assert not (tmp_path / "cache").exists()
     with pytest.raises(DataError, match="no such file or folder, and the hub gave no such data set"):
         texts("owner/other")
+
+
+def test_a_cached_data_set_is_read_offline_unless_it_lacks_shards(hub, tmp_path, monkeypatch):
+    shards = [f"data/{split}-0000{n}-of-00002.jsonl" for split in ("test", "train") for n in (0, 1)]
+    hub.publish("owner/rows", write_folder(tmp_path / "rows", shards))
+    cached = Path(snapshot_download("owner/rows", repo_type="dataset"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.commits.clear()
+    assert texts("owner/rows") == shards[2:]
+    (cached / shards[3]).unlink()
+    with pytest.raises(DataError, match="the cache has 1 of the 2 files of data/train"):
+        texts("owner/rows")

@@ -1,15 +1,17 @@
-"""Apply a function to shards on a Ray cluster. One task reads each file, and all the workers share its shards.
+"""Apply a function to shards on a Ray cluster. One task reads each file or piece, and all the workers share its shards.
 
-A local cluster is started without one of Ray's processes, by replacing a private method.
+A local cluster is started without one of Ray's processes, by replacing a private method. Ray also keeps private
+which nodes its autoscaler may start.
 """
 
 import logging
 import os
 import pickle
 import secrets
+import time
 import traceback
 import warnings
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,11 +19,16 @@ from typing import Any
 from unittest.mock import patch
 
 from padwise.errors import PadwiseError, PadwiseWarning, first_line, missing_extra
+from padwise.jobs.placement import Placement, Resources, place_workers
+from padwise.locations.remote import is_uri
+from padwise.locations.stamps import size_in
+from padwise.records.pieces import in_pieces
 from padwise.records.reader import Row
 from padwise.records.source import Item, Result, Source, shards_by_file
 
 _TRIES = 4  # for each shard, so that one which kills every worker ends the job
-_CORES_A_MODEL = 8
+_LEAST_PIECE, _MOST_PIECE = 2**18, 2**26  # bytes of a file that one task reads
+_WATCH = 10  # seconds between looks at a remote file
 
 
 class Cluster:
@@ -79,7 +86,9 @@ class Cluster:
         source.require_shared()
         if not source.files:
             return
-        ray, (workers, resources) = self._ray, self._placement(runs_model)
+        ray, (least, workers, resources) = self._ray, self._placement(runs_model=runs_model)
+        total = sum(size_in(stamp) for stamp in source.stamps.values() if stamp)
+        pieces = list(in_pieces(source, min(max(total // (4 * workers), _LEAST_PIECE), _MOST_PIECE), self.map_items))
 
         def read(batch: Any) -> Iterator[dict[str, Any]]:
             for part in batch["part"]:
@@ -97,7 +106,7 @@ class Cluster:
         )
         # A node may have its own copy of a file, with another time, so the stamps are compared on this machine.
         source.require_unchanged()
-        parts = [{"part": pickle.dumps(part)} for part in replace(source, stamps={}).by_file()]
+        parts = [{"part": pickle.dumps(replace(part, stamps={}))} for part in pieces]
         dataset = ray.data.from_items(parts, override_num_blocks=len(parts))
         _configure(dataset.context)
         one_by_one = {"batch_size": 1, "batch_format": "numpy"}
@@ -106,46 +115,79 @@ class Cluster:
         ).map_batches(
             _Worker,
             fn_constructor_args=(name,),
-            compute=ray.data.ActorPoolStrategy(size=workers),
+            compute=ray.data.ActorPoolStrategy(min_size=least, max_size=workers),
             **resources,
             **one_by_one,
         )
         told: set[str] = set()
         warnings.filterwarnings("ignore", "The minimum number of concurrent actors")  # Ray counts files, not shards
+        checked = time.monotonic()
         try:
-            for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
-                for file, result, messages in map(pickle.loads, batch["result"]):
-                    for message in [each for each in messages if each not in told]:
-                        told.add(message)
-                        warnings.warn(message, PadwiseWarning, stacklevel=1)
-                    # Before a result is kept, as a journal would keep it for the next run.
-                    source.require_unchanged(file)
-                    if isinstance(result, PadwiseError):
-                        raise result
-                    yield result
-        except ray.exceptions.RayError as error:
-            cause = f"The cluster failed ({first_line(getattr(error, 'cause', None) or error)})"
-            raise PadwiseError(
-                f"{cause}. Check that its nodes have this padwise, and memory; try fewer --workers."
-            ) from error
+            with self._explaining_failures():
+                for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
+                    for file, result, messages in map(pickle.loads, batch["result"]):
+                        for message in [each for each in messages if each not in told]:
+                            told.add(message)
+                            warnings.warn(message, PadwiseWarning, stacklevel=1)
+                        # Before a result is kept, as a journal would keep it for the next run. It holds a remote
+                        # file's stamp, so that file need not cost a request for each shard.
+                        if not is_uri(file) or isinstance(result, PadwiseError) or time.monotonic() > checked + _WATCH:
+                            source.require_unchanged(file)
+                            checked = time.monotonic()
+                        if isinstance(result, PadwiseError):
+                            raise result
+                        yield result
+            source.require_unchanged()
         finally:
             ray.kill(job)
 
     def map_items(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        raise NotImplementedError
+        """Yield each item's result, in order, from a task of its own. The task of a worker that dies is done again.
 
-    def _placement(self, runs_model: bool) -> tuple[int, dict[str, int]]:
-        """Decide how many workers there are, and which resources each takes."""
-        nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-        cores, gpus = [int(node["CPU"]) for node in nodes], int(sum(node.get("GPU", 0) for node in nodes)) * runs_model
-        usual = sum(max(each // _CORES_A_MODEL, min(each, 2)) for each in cores) if runs_model else sum(cores)
-        workers = self._workers or gpus or usual
-        if not 0 < workers <= (room := gpus or sum(cores)):
-            raise PadwiseError(f"The cluster has room for {room} workers. Add nodes, or give fewer --workers.")
-        if gpus or not runs_model:
-            return workers, {"num_cpus": 1, "num_gpus": int(gpus > 0)}
-        fitting = (n for n in range(max(cores), 0, -1) if sum(each // n for each in cores) >= workers)
-        return workers, {"num_cpus": next(fitting)}
+        Args:
+            function: It is sent to each node once.
+            items: Only a few for each worker are taken before their results are asked for.
+        """
+        ray, (_, most, _) = self._ray, self._placement(runs_model=False)
+        task, shared, running = ray.remote(max_retries=_TRIES - 1)(_apply), ray.put(function), deque[Any]()
+
+        def next_result() -> Any:
+            if isinstance(result := ray.get(running.popleft()), PadwiseError):
+                raise result
+            return result
+
+        with self._explaining_failures():
+            for item in items:
+                running.append(task.remote(shared, item))
+                if len(running) >= (self._workers or 2 * most):
+                    yield next_result()
+            while running:
+                yield next_result()
+
+    @contextmanager
+    def _explaining_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except self._ray.exceptions.RayError as error:
+            cause = f"The cluster failed ({first_line(getattr(error, 'cause', None) or error)})"
+            remedy = "Check that its nodes have this padwise, and memory; try fewer --workers."
+            raise PadwiseError(f"{cause}. {remedy}") from error
+
+    def _placement(self, *, runs_model: bool) -> Placement:
+        alive = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+        return place_workers(alive, self._node_types(), self._workers, runs_model=runs_model)
+
+    def _node_types(self) -> list[tuple[Resources, int]]:
+        """Return the kinds of node that an autoscaler may start, each with the most of it, or -1 for no limit."""
+        config = self._ray._private.state.state.get_cluster_config()
+        return [(dict(each.resources), each.max_count) for each in config.node_group_configs] if config else []
+
+
+def _apply(function: Callable[[Item], Result], item: Item) -> Result | PadwiseError:
+    try:
+        return function(item)
+    except Exception as error:
+        return _as_ours(error, "The data")
 
 
 class _Job:

@@ -8,7 +8,8 @@ from pathlib import Path
 from padwise.errors import DataError
 from padwise.locations.choice import STDIN, FileChoice
 from padwise.locations.folders import choose_files, choose_split, is_data, splits_by_name
-from padwise.locations.remote import file_in, files_at, hub_uri, is_uri, open_file
+from padwise.locations.hub import hub_data_set
+from padwise.locations.remote import file_in, files_at, is_uri, open_file
 from padwise.locations.reports import is_report
 from padwise.wording import count, listed
 
@@ -64,7 +65,7 @@ def _matches(source: str) -> list[str]:
         return [path]
     if os.path.isfile(f"{path}.idx"):  # noqa: PTH113 - Megatron names its data by the prefix of two files
         return [f"{path}.idx"]
-    return sorted(glob.glob(path, recursive=True)) or [hub_uri(source)]  # noqa: PTH207
+    return sorted(glob.glob(path, recursive=True)) or [hub_data_set(source)]  # noqa: PTH207
 
 
 def _names_in(folder: str) -> list[str] | None:

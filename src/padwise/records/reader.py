@@ -10,7 +10,7 @@ from padwise.errors import DataError, ImageError, PadwiseError, RecordError
 from padwise.locations.choice import STDIN
 from padwise.locations.remote import is_uri
 from padwise.records.formats.file_rows import file_rows
-from padwise.records.formats.streams import EMPTY_ROW
+from padwise.records.formats.streams import EMPTY_ROW, Piece
 from padwise.records.kept import values_in
 from padwise.records.options import ReadOptions
 from padwise.records.record import Record
@@ -31,11 +31,14 @@ class Row(NamedTuple):
     kept: Mapping[str, Any] = {}  # the values in those of `ReadOptions.kept` that it has
 
 
-def read_file(name: str, options: ReadOptions, folder: Path, stamp: str | None) -> Iterator[Row]:
+def read_file(
+    name: str, options: ReadOptions, folder: Path, stamp: str | None, piece: Piece | None = None
+) -> Iterator[Row]:
     """Read a file's rows. A relative name starts from `folder`, and the file must keep its `stamp`."""
     shown, place = "<stdin>" if name == STDIN else name, name if name == STDIN or is_uri(name) else str(folder / name)
     notes, of_images = Counter[str](), None if name == STDIN or is_uri(name) else str(Path(place).parent)
-    return _numbered(shown, file_rows(place, shown, stamp, options, notes), options, notes, of_images)
+    values = file_rows(place, shown, stamp, options, notes, piece)
+    return _numbered(shown, values, options, notes, of_images, piece.first_row if piece else 0)
 
 
 def read_memory(data: Any, options: ReadOptions) -> Iterator[Row]:
@@ -59,10 +62,11 @@ def _numbered(
     options: ReadOptions,
     notes: Counter[str],
     folder: str | None = None,
+    rows_before: int = 0,
 ) -> Iterator[Row]:
     held: list[Row] = []  # the bad rows before the first good one; after that, the latest row
-    is_sound = False
-    for number, (line, value) in enumerate(_with_empty_rows(values, options, notes), 1):
+    is_sound = rows_before > 0
+    for number, (line, value) in enumerate(_with_empty_rows(values, options, notes), rows_before + 1):
         try:
             if isinstance(value, RecordError):
                 raise value

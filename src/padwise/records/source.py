@@ -13,9 +13,12 @@ from padwise.locations.paths import expand
 from padwise.locations.stamps import changed_during_the_run, stamp_of
 from padwise.options import DataSource
 from padwise.records.copies import require_no_copies
+from padwise.records.formats.streams import Piece
 from padwise.records.options import ReadOptions
 from padwise.records.reader import Row, read_file, read_memory
 from padwise.records.record import size_of
+
+ALIGNED_ROWS = 4096  # A piece of a file starts at a multiple of these, and so does a shard.
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -31,6 +34,7 @@ class Source:
     skipped: int = 0  # rows of the first file
     folder: Path = field(default_factory=Path.cwd)  # which relative names start from
     stamps: Mapping[str, str | None] = field(default_factory=dict)  # which the files had when they were chosen
+    piece: Piece | None = None  # of its only file
 
     @staticmethod
     def of(names: Iterable[str], options: ReadOptions) -> "Source":
@@ -40,7 +44,9 @@ class Source:
     def rows(self) -> Iterator[Row]:
         for part in self.by_file():
             (file,) = part.files
-            rows = islice(read_file(file, self.options, self.folder, part.stamps.get(file)), part.skipped, None)
+            rows = islice(
+                read_file(file, self.options, self.folder, part.stamps.get(file), self.piece), part.skipped, None
+            )
             yield from (row._replace(notes=part.notes + row.notes) for row in islice(rows, 1))
             yield from rows
 
@@ -116,6 +122,6 @@ def in_lists(items: Iterable[Item], size_of_item: Callable[[Item], int], size: i
 
 
 def shards_by_file(rows: Iterable[Row], size: int) -> Iterator[list[Row]]:
-    """Yield the shards that a cluster would make of these rows."""
-    for _, of_one_file in groupby(rows, lambda row: row.file):
-        yield from in_shards(of_one_file, size)
+    """Yield the shards that a cluster would make of these rows, wherever it cuts their files."""
+    for _, neighbours in groupby(rows, lambda row: (row.file, (row.number - 1) // ALIGNED_ROWS)):
+        yield from in_shards(neighbours, size)

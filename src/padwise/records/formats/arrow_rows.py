@@ -3,8 +3,10 @@
 import json
 import shutil
 import tempfile
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from itertools import accumulate
 from typing import IO, Any
 
 import pyarrow
@@ -14,11 +16,12 @@ import pyarrow.parquet
 from padwise.errors import DataError, RecordError, first_line
 from padwise.messages.values import ArrowStruct, plain_name
 from padwise.records.formats.packed_file import require_known_version
+from padwise.records.formats.streams import Piece
 
 _ROWS_AT_A_TIME = 128
 
 
-def arrow_rows(stream: IO[bytes], head: bytes) -> Iterator[tuple[None, Any]]:
+def arrow_rows(stream: IO[bytes], head: bytes, piece: Piece | None = None) -> Iterator[tuple[None, Any]]:
     """Yield each row's values by column, with None for its line, since these formats have no lines."""
     with ExitStack() as stack:
         is_parquet, is_arrow_file = head.startswith(b"PAR1"), head.startswith(b"ARROW1")
@@ -28,9 +31,9 @@ def arrow_rows(stream: IO[bytes], head: bytes) -> Iterator[tuple[None, Any]]:
             stream = spool
         try:
             if is_parquet:
-                parquet = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+                parquet = pyarrow.parquet.ParquetFile(stream, buffer_size=2**23, pre_buffer=False)
                 require_known_version(parquet.schema_arrow)
-                batches = parquet.iter_batches(_ROWS_AT_A_TIME, use_threads=False)
+                batches = _batches_of(parquet, piece or Piece(0, parquet.metadata.num_rows, 0))
             elif is_arrow_file:
                 file = pyarrow.ipc.open_file(stream)
                 batches = map(file.get_batch, range(file.num_record_batches))
@@ -42,6 +45,18 @@ def arrow_rows(stream: IO[bytes], head: bytes) -> Iterator[tuple[None, Any]]:
                     yield from ((None, mark(row)) for row in _as_rows(batch.slice(start, _ROWS_AT_A_TIME)))
         except pyarrow.ArrowException as error:
             raise DataError(f"it is damaged or cut short ({first_line(error)}). Export or download it again") from error
+
+
+def _batches_of(parquet: Any, piece: Piece) -> Iterator[Any]:
+    ends = list(accumulate(parquet.metadata.row_group(each).num_rows for each in range(parquet.num_row_groups)))
+    groups = range(bisect_right(ends, piece.start), min(bisect_left(ends, piece.stop) + 1, len(ends)))
+    at = [0, *ends][groups.start]
+    for batch in parquet.iter_batches(_ROWS_AT_A_TIME, list(groups), use_threads=False) if groups else ():
+        if at >= piece.stop:
+            return
+        if at + len(batch) > piece.start:
+            yield batch[max(piece.start - at, 0) : piece.stop - at]
+        at += len(batch)
 
 
 def marking_structs(schema: Any, *, is_json_parsed: bool = False) -> Callable[[Any], Any]:

@@ -15,7 +15,7 @@ from padwise.locations.choice import TOKEN_FORMATS, format_by_name, is_token_nam
 from padwise.locations.stamps import watching
 from padwise.records.columns import is_header
 from padwise.records.formats import streams
-from padwise.records.formats.json_rows import json_rows, starts_with_rows
+from padwise.records.formats.json_rows import json_rows, rows_of_piece, starts_with_rows
 from padwise.records.formats.table_rows import is_table, table_rows
 from padwise.records.options import ReadOptions
 from padwise.records.record import MAX_ROW_CHARACTERS
@@ -24,7 +24,12 @@ _ARROW_MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 
 
 def file_rows(
-    name: str, shown: str, stamp: str | None, options: ReadOptions, notes: Counter[str]
+    name: str,
+    shown: str,
+    stamp: str | None,
+    options: ReadOptions,
+    notes: Counter[str],
+    piece: streams.Piece | None = None,
 ) -> Iterator[tuple[int | None, Any]]:
     """Yield each row's line, and its value or a `RecordError`. `notes` counts what is assumed or skipped.
 
@@ -37,7 +42,10 @@ def file_rows(
             if head.startswith(_ARROW_MAGIC):
                 from padwise.records.formats.arrow_rows import arrow_rows
 
-                yield from arrow_rows(stream, head)
+                yield from arrow_rows(stream, head, piece)
+                return
+            if piece:
+                yield from rows_of_piece(streams.open_piece(name, piece), piece.first_line)
                 return
             encoding = streams.detect_encoding(head, encoding)
             start = codecs.getincrementaldecoder(encoding)("replace").decode(head)

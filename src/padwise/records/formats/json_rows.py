@@ -53,6 +53,20 @@ def json_rows(text: IO[str], head: str, fields: Fields, notes: Counter[str]) -> 
     return chain(first, rows)
 
 
+def is_one_a_line(head: str) -> bool:
+    """Say whether a file starts with whole rows that each have a line, so that any line can be read by itself."""
+    first, *later = head.lstrip(_BLANK).split("\n", 2)
+    return len(later) > 1 and "\r" not in first.rstrip() and _parses(first) and not _is_one_document(head)
+
+
+def holds_a_row(line: bytes) -> bool:
+    return line[:1] == b"{" or bool(line.decode("utf-8", "replace").strip(_BLANK))
+
+
+def rows_of_piece(text: IO[str], first_line: int) -> Iterator[tuple[int, Any]]:
+    return ((first_line + line, value) for line, value in _one_a_line(text, MAX_ROW_CHARACTERS))
+
+
 def _is_too_long(row: dict[str, Any]) -> bool:
     return len(json.dumps(row, ensure_ascii=False, separators=(",", ":"))) > MAX_ROW_CHARACTERS
 

@@ -10,7 +10,7 @@ import sys
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from padwise.errors import DataError, RecordError
 from padwise.locations.choice import STDIN
@@ -39,6 +39,15 @@ def _keep_bad_bytes(error: UnicodeError) -> tuple[str, int]:
 
 
 codecs.register_error("padwise.keep", _keep_bad_bytes)
+
+
+class Piece(NamedTuple):
+    """A part of a file: a span of JSONL's bytes, or of Parquet's rows."""
+
+    start: int
+    stop: int
+    first_row: int  # how many rows stand before it
+    first_line: int = 0
 
 
 class _Replayed(io.RawIOBase):
@@ -80,6 +89,13 @@ def open_bytes(name: str, stamp: str | None, stack: ExitStack) -> tuple[bytes, I
     else:
         return head, stream
     return _peek(stack.enter_context(inner), rewind=False)
+
+
+def open_piece(name: str, piece: Piece) -> IO[str]:
+    """Open the lines of a piece of UTF-8, which is read in one request."""
+    with open_file(name) as file:
+        file.seek(piece.start)
+        return io.TextIOWrapper(io.BytesIO(file.read(piece.stop - piece.start)), "utf-8", "padwise.keep", "\n")
 
 
 def _peek(stream: IO[bytes], *, rewind: bool) -> tuple[bytes, IO[bytes]]:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import IO
 
 from padwise.errors import PadwiseError
-from padwise.locations.remote import appeared, atomic_remote_file, is_uri
+from padwise.locations.remote import appeared, is_uri
+from padwise.locations.uploads import atomic_remote_file
 
 _OPEN_FILES = Path("/proc/self/fd")
 

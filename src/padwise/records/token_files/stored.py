@@ -34,7 +34,7 @@ class StoredFile:
         if not len(values):
             return values
         try:
-            with open_file(str(local_path(self.place) or self.place), is_buffered=False) as file:
+            with open_file(str(local_path(self.place) or self.place)) as file:
                 file.seek(offset)
                 found = file.readinto(values.data.cast("B"))  # type: ignore[attr-defined]
         except OSError as error:

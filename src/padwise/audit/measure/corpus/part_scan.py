@@ -101,7 +101,7 @@ class _Look:
         self._spots: dict[Kind, Spots] = {}
 
         places = unusual_places(self._ids, markers.special, markers.vocabulary)
-        self._runs = np.array(list(long_runs(self._ids)), np.int64).reshape(-1, 2)
+        self._runs = long_runs(self._ids)
         # What a long run repeats is one fault, and not thousands.
         is_repeat = np.searchsorted((self._runs + np.array([1, 0])).ravel(), places, side="right") % 2 == 1
         self._places = self._own(places[~is_repeat])

@@ -1,6 +1,6 @@
 """The two passes that look at every id of a part. They set the speed of the whole check."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -32,15 +32,21 @@ def unusual_places(ids: NDArray[Any], special: Sequence[int], vocabulary: int) -
     return kept
 
 
-def long_runs(ids: NDArray[Any]) -> Iterator[tuple[int, int]]:
-    """Yield the start and end of each long run of one id. It must hold two ids that are a stride apart."""
-    every = ids[::_STRIDE].copy()
-    suspects = np.flatnonzero(every[1:] == every[:-1])
-    for step in (1, _STRIDE // 2, _STRIDE - 1):
-        suspects = suspects[ids[suspects * _STRIDE + step] == every[suspects]]
-    for group in np.split(suspects, np.flatnonzero(np.diff(suspects) > 3) + 1) if len(suspects) else ():
-        start = max(int(group[0]) - 1, 0) * _STRIDE
-        near = ids[start : (int(group[-1]) + 2) * _STRIDE]
-        edges = start + np.concatenate([[0], np.flatnonzero(near[1:] != near[:-1]) + 1, [len(near)]])
-        for index in np.flatnonzero(np.diff(edges) >= LONG_RUN):
-            yield int(edges[index]), int(edges[index + 1])
+def long_runs(ids: NDArray[Any]) -> NDArray[np.int64]:
+    """Return [runs, 2]: the start and end of each long run of one id. It must cover one whole stride."""
+    every, steps = ids[::_STRIDE].copy(), np.arange(1, _STRIDE)
+    covered = np.flatnonzero(every[1:] == every[:-1]) * _STRIDE
+    for step in (_STRIDE // 2, *steps):
+        covered = covered[ids[covered + step] == ids[covered]]
+    starts = covered[np.diff(covered, prepend=-2 * _STRIDE) > _STRIDE]
+    lasts = covered[np.diff(covered, append=len(ids) + _STRIDE) > _STRIDE] + _STRIDE
+
+    def reach(places: NDArray[np.int64], direction: int) -> NDArray[np.int64]:
+        near = places[:, None] + direction * steps
+        is_alike = (ids.take(near, mode="clip") == ids[places, None]) & (near >= 0) & (near < len(ids))
+        reached: NDArray[np.int64] = places + direction * is_alike.cumprod(1).sum(1)
+        return reached
+
+    runs = np.stack([reach(starts, -1), reach(lasts, 1) + 1], 1)
+    long: NDArray[np.int64] = runs[runs[:, 1] - runs[:, 0] >= LONG_RUN]
+    return long
