@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hub_models import BERT, GPT2, MISTRAL, QWEN, ROBERTA, SMOL_BASE, T5, reference
+from hub_models import BERT, GPT2, MISTRAL, QWEN, ROBERTA, SMOL, SMOL_BASE, T5, reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import BOS, EOS, PAD, byte_level, edit, edit_tokenizer, slow, write_chat_model
+from tiny import BOS, EOS, PAD, byte_level, chat, edit, edit_tokenizer, slow, write_chat_model
 from tokenizers import processors
 
 from padwise import DataError, check
@@ -145,6 +145,43 @@ def test_a_plain_token_as_the_separator_and_a_source_without_any(folder, tmp_pat
     assert named(folder, megatron(tmp_path / "a", framed((), [unused]))) == {("separator-wrong", "error")}
     documents = [*framed(()), *plain() * 2, [EOS]]
     assert named(folder, flat(tmp_path / "b", documents)) == {("separator-missing", "warning")}
+
+
+@pytest.mark.parametrize("write", [npy, megatron])
+@pytest.mark.parametrize("name", [SMOL, slow(QWEN), slow(MISTRAL)])
+def test_chats_whose_turns_end_with_the_eos_pass(name, write, model_named, tmp_path):
+    chats = [chat("Hi", text, "Go on", "No.") for text in TEXTS[:30]]
+    documents = reference(model_named(name)).apply_chat_template(chats)["input_ids"]
+    assert named(model_named(name), write(tmp_path / "chats", documents), weights=False) == set()
+
+
+def test_faults_that_only_show_beside_other_signs(model, folder, tmp_path):
+    assert named(folder, flat(tmp_path / "one", [*plain(), [EOS]])) == {("separator-missing", "warning")}
+    spelled = framed(before=(BOS, *byte_level([]).encode("<s>").ids))
+    assert named(model, flat(tmp_path / "spelled", spelled)) == {("double-bos", "error")}
+    ids = list(chain(*framed()))
+    shards = [flat(tmp_path / str(n), [ids[:size]]) for n, size in enumerate((5001, 5001, 4096))]
+    assert [each.locations[0].file for each in findings(model, shards)] == [str(shards[2])]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("chunk", [None, 257])
+def test_what_datatrove_shuffles_and_merges(chunk, tmp_path):
+    pipeline = pytest.importorskip("datatrove.pipeline.tokens")
+    from datatrove.data import Document
+
+    (tokenizer := reference(GPT2)).backend_tokenizer.save(saved := str(tmp_path / "tokenizer.json"))
+    step = pipeline.DocumentTokenizer(
+        str(tmp_path / "a"),
+        tokenizer_name_or_path=saved,
+        eos_token=tokenizer.eos_token,
+        shuffle_chunk_size=chunk,
+        seed=0,
+    )
+    step.run(Document(text, str(number)) for number, text in enumerate(TEXTS))
+    pipeline.DocumentTokenizerMerger(str(tmp_path / "a"), str(tmp_path / "b"), "m", shuffle=not chunk, seed=0).run()
+    assert named(GPT2, tmp_path / "a") == named(GPT2, tmp_path / "b") == set()
 
 
 def test_a_finding_gives_the_document_its_offset_and_its_text(model, tmp_path, padwise):

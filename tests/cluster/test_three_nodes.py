@@ -11,7 +11,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from namespaces import HOSTS, RAY, cluster_in, why_not
-from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
+from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FakeMultiNodeProvider
 from tiny import END, EOS, byte_level, chat, save_weights, write_chat_model, write_rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.cluster]
@@ -104,6 +104,7 @@ from padwise.records.pieces import in_pieces
 from padwise.records.source import Source
 source = Source.of(["s3://bucket/data/chats.jsonl"], ReadOptions())
 with padwise.Cluster("{RAY}") as cluster:
+    assert not padwise.jobs.cluster.has_autoscaler()
     work = lambda rows: __import__("time").sleep(0.5) or ray.util.get_node_ip_address()
     print(len(list(in_pieces(source, 2**20, cluster.map_items))), len(set(cluster.map(lambda: work, source, 2**18))))
 """
@@ -173,7 +174,6 @@ print(sum(1 for each in {} for _ in each.rows()))
         before = network.requests()
         assert int(network.python(reading.format(sources))) == 2**16
         record_property("requests", requests := network.requests() - before)
-        print(requests)
         assert 16 < requests < most
 
 
@@ -194,10 +194,10 @@ def test_an_output_that_cannot_be_uploaded_is_kept(network):
     script = """
 from padwise.records.outputs.file import atomic_file
 import os, padwise
-os.environ["AWS_SECRET_ACCESS_KEY"] = "one that has expired"
 try:
     with atomic_file("s3://bucket/refused", overwrite=True) as file:
         file.write(b"days of work")
+        os.environ["AWS_SECRET_ACCESS_KEY"] = "one that has expired"
 except padwise.PadwiseError as error:
     print(str(error).rpartition("kept at ")[2].removesuffix("."))
 """
@@ -208,20 +208,32 @@ except padwise.PadwiseError as error:
 
 def test_a_cluster_that_has_scaled_to_zero_starts_the_nodes_that_a_job_needs(network):
     """Ray's own autoscaler, whose nodes are processes beside the store. The GPU is one in name only."""
-    kinds = {"head": ({"CPU": 0}, 0), "plain": ({"CPU": 1}, 1), "gpu": ({"CPU": 1, "GPU": 1}, 1)}
+    kinds = {"ray.head.default": ({"CPU": 0}, 0), "plain": ({"CPU": 1}, 1), "gpu": ({"CPU": 1, "GPU": 1}, 1)}
     config = {
         "cluster_name": "tests",
         "max_workers": 2,
-        "provider": {"type": "fake_multinode", "disable_node_updaters": True, "disable_launch_config_check": True},
-        "head_node_type": "head",
+        "provider": {
+            "type": "external",
+            "module": f"{FakeMultiNodeProvider.__module__}.FakeMultiNodeProvider",
+            "disable_node_updaters": True,
+            "disable_launch_config_check": True,
+        },
+        "head_node_type": "ray.head.default",
         "available_node_types": {
             name: {"resources": each | {"object_store_memory": 2**28}, "node_config": {}, "max_workers": most}
             for name, (each, most) in kinds.items()
         },
     }
     config["provider"] |= {"use_node_id_as_ip": True, "launch_multiple": True, "head_node_id": FAKE_HEAD_NODE_ID}
+    steps = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
+    config |= {f"{step}_commands": [] for step in steps} | {"auth": {}, "file_mounts": {}, "cluster_synced_files": []}
     (network.folder / "store/scaling.json").write_text(json.dumps(config))
-    variables = ["RAY_FAKE_CLUSTER=1", "RAY_enable_autoscaler_v2=1", f"RAY_TMPDIR={network.folder}/store"]
+    variables = [
+        "RAY_FAKE_CLUSTER=1",
+        "RAY_NODE_TYPE_NAME=ray.head.default",
+        "RAY_enable_autoscaler_v2=1",
+        f"RAY_TMPDIR={network.folder}/store",
+    ]
     identity = [f"{name}={FAKE_HEAD_NODE_ID}" for name in ("RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING")]
     options = [
         "--num-cpus=0",
@@ -232,14 +244,14 @@ def test_a_cluster_that_has_scaled_to_zero_starts_the_nodes_that_a_job_needs(net
     head = ["ray", "start", "--head", "--include-dashboard=false", "--disable-usage-stats", *options]
     assert network.start("store", "env", *variables, *identity, *head, stdout=None, stderr=None).wait(120) == 0
     script = f"""
-import padwise, ray, time
+import padwise, ray
 from padwise.records.options import ReadOptions
 from padwise.records.source import Source
 source = Source.of(["s3://bucket/data/prompts.jsonl"], ReadOptions())
 with padwise.Cluster("{HOSTS["store"]}:6379") as cluster:
-    while not cluster._node_types():
-        time.sleep(0.2)
-    gpus = set(cluster.map(lambda: lambda rows: len(ray.get_gpu_ids()), source, 2**20, runs_model=True))
-    print(*gpus, sum(cluster.map(lambda: len, source, 2**20)))
+    rows = sum(cluster.map(lambda: len, source, 2**20))
+    print(*set(cluster.map(lambda: lambda rows: len(ray.get_gpu_ids()), source, 2**20, runs_model=True)), rows)
 """
-    assert network.run("store", "env", *variables, sys.executable, "-c", script).split()[-2:] == ["1", "9000"]
+    output, messages = network.start("store", "env", *variables, sys.executable, "-c", script).communicate(timeout=180)
+    logs = [each.read_text()[-2000:] for each in network.folder.glob("store/ray/session_latest/logs/monitor.*")]
+    assert output.split()[-2:] == ["1", "9000"], "\n".join([messages, *logs])

@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 from tiny import notes_on, read_rows, write_rows
 
-from padwise import DataError
+from padwise import DataError, PadwiseWarning
 
 CARD = """---
 configs:
@@ -115,7 +115,11 @@ def test_a_cached_data_set_is_read_offline_unless_it_lacks_shards(hub, tmp_path,
     cached = Path(snapshot_download("owner/rows", repo_type="dataset"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     hub.commits.clear()
-    assert texts("owner/rows") == shards[2:]
+    with pytest.warns(PadwiseWarning, match="only the files in the cache"):
+        assert texts("owner/rows") == shards[2:]
     (cached / shards[3]).unlink()
     with pytest.raises(DataError, match="the cache has 1 of the 2 files of data/train"):
+        texts("owner/rows")
+    (cached / shards[2]).unlink()
+    with pytest.raises(DataError, match="the cache has no split 'train'"):
         texts("owner/rows")

@@ -1,7 +1,6 @@
 """Apply a function to shards on a Ray cluster. One task reads each file or piece, and all the workers share its shards.
 
-A local cluster is started without one of Ray's processes, by replacing a private method. Ray also keeps private
-which nodes its autoscaler may start.
+A local cluster is started without one of Ray's processes, by replacing a private method.
 """
 
 import logging
@@ -19,7 +18,8 @@ from typing import Any
 from unittest.mock import patch
 
 from padwise.errors import PadwiseError, PadwiseWarning, first_line, missing_extra
-from padwise.jobs.placement import Placement, Resources, place_workers
+from padwise.jobs.autoscaler import has_autoscaler, start_node_with
+from padwise.jobs.placement import Placement, place_workers
 from padwise.locations.remote import is_uri
 from padwise.locations.stamps import size_in
 from padwise.records.pieces import in_pieces
@@ -174,13 +174,13 @@ class Cluster:
             raise PadwiseError(f"{cause}. {remedy}") from error
 
     def _placement(self, *, runs_model: bool) -> Placement:
-        alive = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
-        return place_workers(alive, self._node_types(), self._workers, runs_model=runs_model)
-
-    def _node_types(self) -> list[tuple[Resources, int]]:
-        """Return the kinds of node that an autoscaler may start, each with the most of it, or -1 for no limit."""
-        config = self._ray._private.state.state.get_cluster_config()
-        return [(dict(each.resources), each.max_count) for each in config.node_group_configs] if config else []
+        can_grow = self._address != "local" and has_autoscaler()
+        if can_grow and runs_model and not self._ray.cluster_resources().get("GPU"):
+            start_node_with({"CPU": 1, "GPU": 1})
+        if can_grow and not self._ray.cluster_resources().get("CPU"):
+            start_node_with({"CPU": 1})
+        nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+        return place_workers(nodes, self._workers, runs_model=runs_model, can_grow=can_grow)
 
 
 def _apply(function: Callable[[Item], Result], item: Item) -> Result | PadwiseError:

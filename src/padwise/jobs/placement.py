@@ -8,7 +8,6 @@ from padwise.errors import PadwiseError
 Resources = Mapping[str, float]  # of a node, by Ray's names
 
 _CORES_A_MODEL = 8
-_UNLIMITED_NODES = 64  # stands for a kind of node that has no limit, unless the workers are given
 
 
 class Placement(NamedTuple):
@@ -17,26 +16,16 @@ class Placement(NamedTuple):
     resources: dict[str, int]
 
 
-def place_workers(
-    alive: Sequence[Resources], node_types: Sequence[tuple[Resources, int]], wanted: int | None, *, runs_model: bool
-) -> Placement:
-    """Count the nodes that an autoscaler may start as if they were there. It starts them as the workers get busy."""
-    possible = [each for each, most in node_types for _ in range(most if most >= 0 else wanted or _UNLIMITED_NODES)]
-    # A model takes the GPUs that a cluster has or can get, and no CPU node that happens to be up.
-    key = "GPU" if runs_model and any(each.get("GPU") for each in (*alive, *possible)) else "CPU"
-    if _room(possible, key) <= _room(alive, key):
-        possible = list(alive)
-    cores, room = [int(each.get("CPU", 0)) for each in possible], _room(possible, key)
-    is_model_on_cpu = runs_model and key == "CPU"
-    workers = wanted or (sum(max(each // _CORES_A_MODEL, min(each, 2)) for each in cores) if is_model_on_cpu else room)
-    if not 0 < workers <= room:
+def place_workers(nodes: Sequence[Resources], wanted: int | None, *, runs_model: bool, can_grow: bool) -> Placement:
+    """Fit the workers to the nodes that are up. If the cluster `can_grow`, more may be wanted than those hold."""
+    cores = [int(each["CPU"]) for each in nodes if each.get("CPU")]
+    gpus = sum(int(each.get("GPU", 0)) for each in nodes if each.get("CPU")) if runs_model else 0
+    usual = sum(max(each // _CORES_A_MODEL, min(each, 2)) for each in cores) if runs_model else sum(cores)
+    workers, room = wanted or gpus or usual, gpus or sum(cores)
+    if not room or (workers > room and not can_grow):
         raise PadwiseError(f"The cluster has room for {room} workers. Add nodes, or give fewer --workers.")
-    each_takes = 1
-    if is_model_on_cpu:
-        each_takes = next(n for n in range(max(cores), 0, -1) if sum(each // n for each in cores) >= workers)
-    now = _room(alive, key) // each_takes
-    return Placement(min(max(now, 1), workers), workers, {"num_cpus": each_takes, "num_gpus": int(key == "GPU")})
-
-
-def _room(nodes: Sequence[Resources], key: str) -> int:
-    return sum(int(each.get(key, 0)) for each in nodes if each.get("CPU"))
+    now = min(workers, gpus or usual) if can_grow else workers
+    fitting = (n for n in range(max(cores), 0, -1) if sum(each // n for each in cores) >= now)
+    return Placement(
+        now, workers, {"num_cpus": next(fitting, 1) if runs_model and not gpus else 1, "num_gpus": int(gpus > 0)}
+    )

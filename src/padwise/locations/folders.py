@@ -1,5 +1,6 @@
 """Choose a data set's files by subset and split, as `datasets` does, and say what was left."""
 
+import glob
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -168,7 +169,9 @@ def _declared(files: Sequence[str], card: str, wanted: str | None) -> tuple[str 
     for entry in declared if isinstance(declared, list) else [declared]:
         split, paths = (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
         for path in paths if isinstance(paths, list) else [paths]:
-            splits.setdefault(str(split), []).extend(_matching(files, f"{folder}/{path}"))
+            # A file that is named and is not there must fail when it is read, and not go unnoticed.
+            named = [str(PurePosixPath(folder, path))] if format_by_name(path) and not glob.has_magic(path) else []
+            splits.setdefault(str(split), []).extend(_matching(files, f"{folder}/{path}") or named)
     return subset, splits
 
 

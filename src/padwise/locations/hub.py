@@ -1,14 +1,18 @@
 """Find a data set of the hub by its id: there, or in this machine's cache where the hub cannot be reached."""
 
 import re
+import warnings
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
-from padwise.errors import DataError, first_line
+from padwise.errors import DataError, PadwiseWarning, first_line
 from padwise.locations.choice import format_by_name
+from padwise.locations.folders import splits_by_name
 from padwise.locations.remote import HUB
+from padwise.wording import listed
 
-_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})(.*)")
+_SHARD = re.compile(r"(.*?)[-._]?(\d+)[-_]of[-_](\d+)")
 
 
 def hub_data_set(name: str) -> str:
@@ -17,32 +21,41 @@ def hub_data_set(name: str) -> str:
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or format_by_name(rest) or Path(owner).exists():
         raise DataError(f"{name}: no such file or folder. Check the path, or give a hub data set as owner/name.")
     from huggingface_hub import dataset_info
-    from huggingface_hub.errors import RepositoryNotFoundError
+    from huggingface_hub.errors import HfHubHTTPError
 
     try:
         return f"{HUB}datasets/{name}@{dataset_info(name).sha}"
     except Exception as error:  # the hub client raises its own, httpx's and the OS's errors
-        if not isinstance(error, RepositoryNotFoundError) and (folder := _cached(name)):
+        if not isinstance(error, HfHubHTTPError) and (folder := _cached(name)):
             return str(folder)
         cause = f"no such file or folder, and the hub gave no such data set ({first_line(error)})"
         raise DataError(f"{name}: {cause}. Check the spelling; for a private one, run `hf auth login`.") from error
 
 
 def _cached(name: str) -> Path | None:
-    """Return the cached copy of the main branch, or else the latest. Raise `DataError` if it lacks some shards."""
+    """Return the cached copy of the main branch, or else the latest."""
     from huggingface_hub import constants
 
     repository = Path(constants.HF_HUB_CACHE, f"datasets--{name.replace('/', '--')}")
     copies = sorted(repository.glob("snapshots/*"), key=lambda each: each.stat().st_mtime)
     main = {each.read_text("utf-8").strip() for each in repository.glob("refs/main")}
-    if (folder := next((each for each in copies if each.name in main), copies[-1] if copies else None)) is None:
-        return None
-    names = {each.relative_to(folder).as_posix() for each in folder.rglob("*") if each.is_file()}
-    shards = [(found[1], int(found[2])) for found in map(_SHARD.fullmatch, names) if found]
-    for (start, expected), number in Counter(shards).items():
+    return next((each for each in copies if each.name in main), copies[-1] if copies else None)
+
+
+def is_cached_copy(name: str, found: str) -> bool:
+    return found != name and Path(found).parent.parent.name == f"datasets--{name.replace('/', '--')}"
+
+
+def require_whole_copy(name: str, folder: str, chosen: Sequence[str], split: str | None) -> None:
+    """Raise `DataError` where the files that were chosen from a cache show that the hub has others."""
+    problem = f"{name}: the hub cannot be reached, and the cache has"
+    if not split and "train" not in splits_by_name(chosen):
+        raise DataError(f"{problem} no split 'train'. Go online, or give --split.")
+    shards = {(found[1], int(found[3]), int(found[2])) for found in map(_SHARD.match, chosen) if found}
+    for (start, expected), number in Counter(each[:2] for each in shards).items():
         if number < expected:
             raise DataError(
-                f"{name}: the hub cannot be reached, and the cache has {number} of the {expected} files of {start}. "
-                f"Go online, or name the files in {folder}."
+                f"{problem} {number} of the {expected} files of {start}. Go online, or name those in {folder}."
             )
-    return folder
+    message = f"{name}: the hub cannot be reached, so only the files in the cache are read: {listed(chosen)}."
+    warnings.warn(message, PadwiseWarning, stacklevel=1)

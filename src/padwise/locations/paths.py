@@ -8,7 +8,7 @@ from pathlib import Path
 from padwise.errors import DataError
 from padwise.locations.choice import STDIN, FileChoice
 from padwise.locations.folders import choose_files, choose_split, is_data, splits_by_name
-from padwise.locations.hub import hub_data_set
+from padwise.locations.hub import hub_data_set, is_cached_copy, require_whole_copy
 from padwise.locations.remote import file_in, files_at, is_uri, open_file
 from padwise.locations.reports import is_report
 from padwise.wording import count, listed
@@ -42,6 +42,8 @@ def expand(
                 named.append(match)
                 continue
             chosen, note = choose_files(match, inside, lambda name: _text_of(file_in(match, name)), options)  # noqa: B023
+            if is_cached_copy(source, match):
+                require_whole_copy(source, match, chosen, options.split)
             files += [file_in(match, name) for name in chosen]
             notes.append(note)
         check_found(files[earlier:])
@@ -87,5 +89,8 @@ def _text_of(name: str) -> str:
 def _each_once(files: Iterable[str]) -> list[str]:
     by_identity: dict[str, str] = {}
     for file in files:
-        by_identity.setdefault(file if is_uri(file) else os.path.realpath(file), file)
+        target = file if is_uri(file) else os.path.realpath(file)
+        # The hub's cache links all files of equal content to one blob.
+        is_blob = "snapshots" in Path(file).parts and "blobs" in Path(target).parts
+        by_identity.setdefault(file if is_blob else target, file)
     return list(by_identity.values())

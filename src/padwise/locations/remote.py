@@ -15,7 +15,9 @@ from padwise.errors import DataError, PadwiseError, first_line
 _URI = re.compile(r"[a-z][a-z0-9+]+://")
 _LEAST_REQUEST, _MOST_READ_AHEAD = 2**16, 2**24  # bytes
 _PATIENCE = 60  # seconds
-_PASSING = re.compile(r"NETWORK_CONNECTION|SLOW_DOWN|UNAVAILABLE|INTERNAL_FAILURE|TIMEOUT|THROTTLING|HTTP status 5\d\d")
+_PASSING = re.compile(
+    r"AWS Error (NETWORK|SLOW|SERVICE_UNAVAILABLE|INTERNAL|REQUEST_TIMEOUT|THROTTLING|\w+ \(HTTP status 5)"
+)
 _Result = TypeVar("_Result")
 HUB = "hf://"
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")  # of a model

@@ -45,10 +45,11 @@ def _pieces(place: str, total: int, size: int, source: Source, map_items: MapIte
             from pyarrow.parquet import read_metadata
 
             metadata = read_metadata(file)
+            count = sum(metadata.row_group(each).num_rows for each in range(metadata.num_row_groups))
             # A piece reads each of its row groups from the start, so none is much smaller than one.
-            rows = max(metadata.num_rows * size // total, metadata.num_rows // max(metadata.num_row_groups, 1), 1)
+            rows = max(count * size // total, count // max(metadata.num_row_groups, 1), 1)
             step = -(-rows // ALIGNED_ROWS) * ALIGNED_ROWS
-            return [Piece(first, first + step, first) for first in range(0, metadata.num_rows, step)]
+            return [Piece(first, first + step, first) for first in range(0, count, step)]
     is_json = (source.options.data_format or format_by_name(source.files[0])) == "json"
     is_utf8 = detect_encoding(head, source.options.encoding) in ("utf-8", "utf-8-sig")
     if not (is_json and is_utf8 and is_one_a_line(head.decode("utf-8-sig", "replace"))):

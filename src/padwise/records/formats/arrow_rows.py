@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import tempfile
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping
@@ -33,7 +34,7 @@ def arrow_rows(stream: IO[bytes], head: bytes, piece: Piece | None = None) -> It
             if is_parquet:
                 parquet = pyarrow.parquet.ParquetFile(stream, buffer_size=2**23, pre_buffer=False)
                 require_known_version(parquet.schema_arrow)
-                batches = _batches_of(parquet, piece or Piece(0, parquet.metadata.num_rows, 0))
+                batches = _batches_of(parquet, piece or Piece(0, sys.maxsize, 0))
             elif is_arrow_file:
                 file = pyarrow.ipc.open_file(stream)
                 batches = map(file.get_batch, range(file.num_record_batches))

@@ -45,7 +45,7 @@ def file_rows(
                 yield from arrow_rows(stream, head, piece)
                 return
             if piece:
-                yield from rows_of_piece(streams.open_piece(name, piece), piece.first_line)
+                yield from rows_of_piece(streams.open_piece(stream, piece), piece.first_line)
                 return
             encoding = streams.detect_encoding(head, encoding)
             start = codecs.getincrementaldecoder(encoding)("replace").decode(head)

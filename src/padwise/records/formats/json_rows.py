@@ -60,7 +60,10 @@ def is_one_a_line(head: str) -> bool:
 
 
 def holds_a_row(line: bytes) -> bool:
-    return line[:1] == b"{" or bool(line.decode("utf-8", "replace").strip(_BLANK))
+    if line[:1] == b"{":
+        return True
+    text = line.decode("utf-8", "replace")
+    return bool(text.strip(_BLANK)) or len(text.removesuffix("\n")) > MAX_ROW_CHARACTERS
 
 
 def rows_of_piece(text: IO[str], first_line: int) -> Iterator[tuple[int, Any]]:

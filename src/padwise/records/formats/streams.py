@@ -65,6 +65,23 @@ class _Replayed(io.RawIOBase):
         return len(data)
 
 
+class _Span(io.RawIOBase):
+    """The next so many bytes of a stream, which must have them."""
+
+    def __init__(self, stream: IO[bytes], size: int) -> None:
+        self._stream, self._left = stream, size
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._stream.read(min(len(buffer), self._left))
+        if self._left and not data:
+            raise EOFError("this machine's copy is shorter")
+        buffer[: len(data)], self._left = data, self._left - len(data)
+        return len(data)
+
+
 def open_bytes(name: str, stamp: str | None, stack: ExitStack) -> tuple[bytes, IO[bytes]]:
     """Return a file's first bytes and a stream of all of them, decompressed. `stack` closes what is opened."""
     stream: Any = sys.stdin.buffer
@@ -91,11 +108,10 @@ def open_bytes(name: str, stamp: str | None, stack: ExitStack) -> tuple[bytes, I
     return _peek(stack.enter_context(inner), rewind=False)
 
 
-def open_piece(name: str, piece: Piece) -> IO[str]:
-    """Open the lines of a piece of UTF-8, which is read in one request."""
-    with open_file(name) as file:
-        file.seek(piece.start)
-        return io.TextIOWrapper(io.BytesIO(file.read(piece.stop - piece.start)), "utf-8", "padwise.keep", "\n")
+def open_piece(stream: IO[bytes], piece: Piece) -> IO[str]:
+    """Open the lines of a piece of a file in UTF-8."""
+    stream.seek(piece.start)
+    return io.TextIOWrapper(io.BufferedReader(_Span(stream, piece.stop - piece.start)), "utf-8", "padwise.keep", "\n")
 
 
 def _peek(stream: IO[bytes], *, rewind: bool) -> tuple[bytes, IO[bytes]]:

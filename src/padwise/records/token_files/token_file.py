@@ -47,6 +47,8 @@ def open_token_files(names: Sequence[str], data_format: str | None) -> list[Toke
     """Open these as token files, or return none if they hold rows. An index stands for its file."""
     if data_format is not None and data_format not in TOKEN_FORMATS:
         return []
+    # datatrove's merger writes the total as the metadata of a file that does not exist.
+    names = [name for name in names if not name.endswith(".ds.metadata")] or names
     found = {name: _open(name, data_format) for name in dict.fromkeys(map(token_file_of, names))}
     files, others = [each for each in found.values() if each], [name for name, each in found.items() if not each]
     if files and others:
@@ -64,7 +66,7 @@ def _open(name: str, data_format: str | None) -> TokenFile | None:
         return TokenFile(file, "Megatron", index.dtype, index=index)
     if (head := file.read(0, _HEAD).tobytes()).startswith(npy.MAGIC_PREFIX):
         return _npy(file, head)
-    if len(head) >= 1024 and (dtype := _LLM_C.get(int.from_bytes(head[:4], "little"))):
+    if len(head) >= 12 and (dtype := _LLM_C.get(int.from_bytes(head[:4], "little"))):
         return TokenFile(file, "llm.c", np.dtype(dtype), 1024, int.from_bytes(head[8:12], "little"))
     if head.startswith(b"PK\3\4"):
         raise DataError(f"{name}: is a zip archive, as torch.save writes. Save its ids with numpy.")

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import groupby
 
 import numpy as np
@@ -25,7 +26,6 @@ class FileScan:
     starts_with_separator: bool = False
     index_fault: str | None = None
     indexed_tokens: int | None = None
-    median_length: int = 0
     longest: tuple[int, Spot] | None = None  # a document's length, and its start
     unended: int = 0  # tokens after the last document's end
     tail: Spot | None = None  # the file's last text
@@ -46,6 +46,12 @@ class Corpus:
             for each in (file.file, *([file.index.file] if file.index else [])):
                 each.require_unchanged()
         return Corpus(markers, files, lengths)
+
+    @cached_property
+    def median_length(self) -> int:
+        ordered = sorted(self.lengths)
+        counts = np.cumsum([self.lengths[each] for each in ordered])
+        return ordered[np.searchsorted(counts, counts[-1] / 2)] if ordered else 0
 
     def without(self, is_left_out: Callable[[str], bool]) -> "Corpus":
         kept = [each for each in self.files if not is_left_out(each.file.file.name)]
@@ -80,10 +86,6 @@ def _joined(
         scan.starts_with_separator |= seen.starts_with_separator and not seen.part.start
         scan.index_fault, scan.indexed_tokens = seen.part.index_fault, seen.part.indexed_tokens
     if lengths:
-        ordered = sorted(lengths)
-        scan.median_length = ordered[
-            np.searchsorted(np.cumsum([lengths[each] for each in ordered]), scan.documents / 2)
-        ]
         scan.longest = longest[0], Spot(longest[1], longest[2], spot_at(file, longest[1]))
     all_lengths.update(lengths)
     return scan

@@ -22,6 +22,7 @@ _MARGIN = LONG_RUN  # tokens that are read on each side of a part
 _WINDOWS, _WINDOWS_OF_A_FILE = 8, 32  # to encode again: of each part, and at least
 _FOREIGN = 0.01  # the share of a window's tokens that may change. Of a tokenizer's own, next to none do
 _NEAR = 10  # tokens on each side, in an excerpt
+_LEAST_CHUNK = 128  # tokens
 _WRAP = 2**16
 
 
@@ -35,6 +36,7 @@ class Kind(Enum):
     INNER_SEPARATOR = auto()  # inside an indexed document
     NO_BOS = auto()
     DOUBLE_BOS = auto()
+    SPELLED_BOS = auto()  # at the start of a document's text
     OUT_OF_RANGE = auto()
     WRAPPED = auto()
     FOREIGN = auto()
@@ -133,8 +135,11 @@ class _Look:
     def _unindexed_ends(self) -> Offsets:
         """End a document after a separator, and before a BOS that follows text."""
         bos = self._places_after(self._markers.bos)
-        after_text = bos[~self._is_separator(bos - 1) & ~self._is_bos(bos - 1)]
-        return np.sort(np.concatenate([self._separators[self._separators + self._shift > 0] + 1, after_text]))
+        after_text = bos[~self._is_separator(bos - 1) & ~self._is_bos(bos - 1) & ~self._follows_a_turn(bos - 1)]
+        ends = self._separators[self._separators + self._shift > 0] + 1
+        ends = ends[~(self._follows_a_turn(ends) & (ends + self._shift == self._part.file.tokens - 1))]
+        is_whole_chat = self._stop == len(self._ids) and self._follows_a_turn(np.array([self._stop - 1]))[0]
+        return np.sort(np.concatenate([ends, after_text, np.full(int(is_whole_chat), self._stop)]))
 
     def _places_after(self, token: int | None) -> Offsets:
         """Find a special token where it follows one of the part's own tokens."""
@@ -146,7 +151,7 @@ class _Look:
 
     def _look_between_markers(self) -> None:
         ends, markers = self._ends, self._markers
-        self._note(Kind.ONLY_BOS, ends[~self._is_separator(ends - 1)] - 1)
+        self._note(Kind.ONLY_BOS, ends[~self._is_separator(ends - 1) & ~self._follows_a_turn(ends - 1)] - 1)
         self._note_lost_bos(ends[~self._is_separator(ends)])
         others = [each for each in markers.special if each not in (*markers.separators, markers.bos)]
         self._note(Kind.OTHER_SPECIAL, self._places[np.isin(self._at(self._places), others)])
@@ -159,7 +164,11 @@ class _Look:
         # A separator may also stand before each document, and then none follows the last.
         is_last = (ends + self._shift == self._part.file.tokens) & self._leads_with_separator()
         bare = ends[~self._is_separator(ends - 1) & ~is_last]
+        bare = bare[~self._follows_a_turn(bare - 1)]
         last = bare[~self._is_separator(bare)] - 1
+        if len(last) > 1 and len(self._separators) and (chunk := np.gcd.reduce(last + 1 + self._shift)) >= _LEAST_CHUNK:
+            # Documents that were cut into chunks of one size and shuffled, as datatrove can.
+            ends, last = ends[(ends + self._shift) % chunk > 0], last[:0]
         closing = self._at(last)
         is_other = np.isin(closing, [each for each in markers.special if each != markers.unk])
         for token, times in Counter(closing.tolist()).most_common(1):
@@ -172,8 +181,10 @@ class _Look:
         self._note(Kind.NO_SEPARATOR, last[~is_other & ~is_before_bos])
 
         inner = self._separators[self._separators > self._start]
-        inner = inner[np.searchsorted(ends, inner) == np.searchsorted(ends, inner + 2)]
-        inner = inner[~self._is_separator(inner - 1) & ~self._is_separator(inner + 1)]
+        inner = inner[np.searchsorted(self._ends, inner) == np.searchsorted(self._ends, inner + 2)]
+        inner = inner[
+            ~self._is_separator(inner - 1) & ~self._is_separator(inner + 1) & ~self._follows_a_turn(inner + 1)
+        ]
         if self._part.indexed_tokens is not None:
             inner = inner[inner + self._shift < self._part.indexed_tokens]
         self._note(Kind.INNER_SEPARATOR, inner)
@@ -188,7 +199,9 @@ class _Look:
 
     def _note_lost_bos(self, starts: Offsets) -> None:
         if self._markers.bos is not None:
-            self._note(Kind.NO_BOS, starts[(starts < len(self._ids)) & ~self._is_bos(starts)])
+            self._note(
+                Kind.NO_BOS, starts[(starts < len(self._ids)) & ~self._is_bos(starts) & ~self._follows_a_turn(starts)]
+            )
 
     def _look_for_wrapped_ids(self) -> None:
         """Find where an id has lost its upper bits, or has turned negative."""
@@ -208,17 +221,21 @@ class _Look:
             self._start, max(self._stop - WINDOW, self._start), min(wanted, -(-size // WINDOW)), dtype=int
         )
         spelled = [text for each in markers.separators if (text := self._backend.id_to_token(each))]
-        foreign, spelling, windows = [], [], 0
+        bos = None if markers.bos is None else self._backend.id_to_token(markers.bos)
+        foreign, spelling, second_bos, windows = [], [], [], 0
         for start in starts.tolist():
             if ((self._runs[:, 0] < start + WINDOW) & (self._runs[:, 1] > start)).any():
                 continue
             found = round_trip(self._backend, self._ids[start : start + WINDOW].tolist(), markers)
             windows += 1
+            if bos and any(text.lstrip().startswith(bos) for text in found.texts[1:]):
+                second_bos.append(start)
             if any(each in text for each in spelled for text in found.texts):
                 spelling.append(start)
             elif found.changed > max(_FOREIGN * found.compared, 1):
                 foreign.append(start)
         self._note(Kind.SPELLED_SEPARATOR, np.array(spelling, np.int64))
+        self._note(Kind.SPELLED_BOS, np.array(second_bos, np.int64))
         self._note(Kind.FOREIGN, np.array(foreign, np.int64))
         return windows
 
@@ -244,6 +261,11 @@ class _Look:
 
     def _is_separator(self, places: Offsets) -> NDArray[np.bool_]:
         return np.isin(self._at(places), self._markers.separators)
+
+    def _follows_a_turn(self, places: Offsets) -> NDArray[np.bool_]:
+        if not self._markers.after_turn:
+            return np.zeros(len(places), bool)
+        return np.isin(self._at(places), self._markers.after_turn) & self._is_separator(places - 1)
 
     def _is_bos(self, places: Offsets) -> NDArray[np.bool_]:
         return np.isin(self._at(places), [] if self._markers.bos is None else [self._markers.bos])

@@ -14,6 +14,7 @@ from padwise.wording import count, listed
 
 _AGAIN = "Tokenize these files again"
 _LONGEST_DOCUMENT = 2**22  # tokens, or about thirty novels
+_LONGEST_ONLY_DOCUMENT = 2**13  # of a file
 
 
 def _places(spots: Iterable[tuple[FileScan, Spot | None]], total: int | None = None) -> Evidence:
@@ -96,29 +97,28 @@ def separator_missing(subject: Subject) -> Iterator[Problem]:
     separator = _separator(subject)
     remedy = f"{_AGAIN} with {separator} after each document, as Megatron's --append-eod does."
     if found := _found(scans, Kind.NO_SEPARATOR):
-        yield Problem(f"{count(found.rows, 'document')} of the index end without {separator}.", remedy, found)
+        yield Problem(
+            f"There is no {separator} at the end of {count(found.rows, 'document')} of the index.", remedy, found
+        )
     unindexed = [(scan, *scan.longest) for scan in scans if scan.file.index is None and scan.longest]
     if bare := [(scan, spot) for scan, _, spot in unindexed if not scan.separators and not scan.bos]:
         message = f"There is no {separator} in {count(len(bare), 'file')}, so nothing parts the documents."
         yield Problem(message, f"{remedy} If each file is one text, ignore this rule.", _places(bare))
     if subject.corpus.markers.separators and (found := _found(scans, Kind.ONLY_BOS)):
         message = (
-            f"{count(found.rows, 'document')} end at the next one's BOS, without {separator}. They teach no stopping."
+            f"Only the next BOS, and no {separator}, ends {count(found.rows, 'document')}. That teaches no stopping."
         )
         yield Problem(message, remedy, found, "warning")
-    if long := [(scan, spot) for scan, length, spot in unindexed if scan.documents > 1 and _is_too_long(scan, length)]:
-        most = max(length for scan, length, _ in unindexed if scan.documents > 1)
-        message = f"Up to {most:,} tokens pass without {separator}, far more than in the other documents."
-        yield Problem(
-            message,
-            "See whether that is one text. If not, a source was written without separators.",
-            _places(long),
-            "warning",
-        )
+    median = subject.corpus.median_length
+    if long := [each for each in unindexed if (each[0].separators or each[0].bos) and _is_too_long(*each[:2], median)]:
+        message = f"Up to {max(length for _, length, _ in long):,} tokens pass without {separator}."
+        remedy = "See whether that is one text. If not, a source was written without separators."
+        yield Problem(message, remedy, _places((scan, spot) for scan, _, spot in long), "warning")
 
 
-def _is_too_long(scan: FileScan, length: int) -> bool:
-    return length > _LONGEST_DOCUMENT or length > max(100 * scan.median_length, scan.file.tokens / 20)
+def _is_too_long(scan: FileScan, length: int, median: int) -> bool:
+    is_whole_file = scan.documents == 1 and length > _LONGEST_ONLY_DOCUMENT
+    return is_whole_file or length > _LONGEST_DOCUMENT or length > max(100 * median, scan.file.tokens / 20)
 
 
 @rule("separator-wrong", Stage.TOKEN_FILES, "error")
@@ -168,7 +168,9 @@ def bos_lost(subject: Subject) -> Iterator[Problem]:
     found = _found(scans, Kind.NO_BOS)
     if found and markers.bos is not None and (markers.adds_bos or sum(scan.bos for scan in scans) >= found.rows):
         whose = "the tokenizer puts before each text" if markers.adds_bos else "the others have"
-        message = f"{count(found.rows, 'document')} lack the BOS {_named(subject, markers.bos)}, which {whose}."
+        message = (
+            f"The BOS {_named(subject, markers.bos)}, which {whose}, is missing in {count(found.rows, 'document')}."
+        )
         yield Problem(message, f"{_AGAIN} with one BOS before each document.", found)
 
 
@@ -184,6 +186,10 @@ def double_bos(subject: Subject) -> Iterator[Problem]:
             f"{count(found.rows, 'place')}."
         )
         yield Problem(message, f"{_AGAIN} with add_special_tokens=False, or without adding a BOS.", found)
+    spelled = _with_documents(subject, lambda scan: scan.spots[Kind.SPELLED_BOS].count > scan.windows / 10)
+    if found := _found(spelled, Kind.SPELLED_BOS):
+        message = f"Documents start with the BOS spelled as text, in {count(found.rows, 'sampled window')}."
+        yield Problem(message, f"{_AGAIN} without the BOS in their text.", found)
 
 
 @rule("id-out-of-range", Stage.TOKEN_FILES, "error")
@@ -196,7 +202,7 @@ def id_out_of_range(subject: Subject) -> Iterator[Problem]:
     if found := _found(scans, Kind.OUT_OF_RANGE):
         ids, highest = _commonest(subject, scans, Kind.OUT_OF_RANGE), subject.corpus.markers.vocabulary - 1
         remedy = f"{_AGAIN} with this model's tokenizer. If their ids were read at the wrong width, give --data-format."
-        yield Problem(f"{count(found.rows, 'id')} lie outside 0 to {highest:,}, such as {ids}.", remedy, found)
+        yield Problem(f"Ids lie outside 0 to {highest:,} in {count(found.rows, 'place')}: {ids}.", remedy, found)
 
 
 @rule("ids-wrapped", Stage.TOKEN_FILES, "error")
@@ -246,7 +252,8 @@ def token_run(subject: Subject) -> Iterator[Problem]:
     scans = subject.corpus.files
     if found := _found(scans, Kind.RUN):
         message = (
-            f"{count(found.rows, 'run')} of {LONG_RUN} tokens or more repeat {_commonest(subject, scans, Kind.RUN)}."
+            f"One token stands {LONG_RUN} times or more in a row, in {count(found.rows, 'place')}: "
+            f"{_commonest(subject, scans, Kind.RUN)}."
         )
         yield Problem(message, "Leave out such documents and any padding, or write the file again.", found)
 
@@ -277,7 +284,7 @@ def index_disagrees(subject: Subject) -> Iterator[Problem]:
     if subject.spec.architecture.is_causal_lm:  # In a chat, the EOS may end each turn.
         scans = _with_documents(subject, lambda scan: scan.spots[Kind.INNER_SEPARATOR].count < scan.documents / 2)
         if found := _found(scans, Kind.INNER_SEPARATOR):
-            message = f"{count(found.rows, 'separator')} stand inside a document of the index."
+            message = f"A separator stands inside a document of the index, in {count(found.rows, 'place')}."
             yield Problem(
                 message,
                 "If the texts quote the EOS, encode it as text there. Otherwise write the index again.",
@@ -296,7 +303,7 @@ def file_cut_short(subject: Subject) -> Iterator[Problem]:
     """
     remedy, files = "Write or copy the file again.", subject.corpus.files
     leads = bool(files) and files[0].starts_with_separator
-    unended = []
+    unended, sizes = [], Counter(scan.file.tokens for scan in files)
     for scan in files:
         file, where = scan.file, _places([(scan, scan.tail)])
         stated = max(file.stated_tokens or 0, scan.indexed_tokens or 0)
@@ -310,7 +317,9 @@ def file_cut_short(subject: Subject) -> Iterator[Problem]:
             )
             yield Problem(f"The file {lack}.", remedy, where)
         elif file.index is None and file.stated_tokens is None and scan.unended and scan.separators:
-            is_cut_to_size = file.tokens % 1000 == 0 or file.tokens % 1024 == 0
+            is_cut_to_size = (
+                file.tokens % 1000 == 0 or sizes[file.tokens] > 1 or (len(files) == 1 and file.tokens % 1024 == 0)
+            )
             if not (leads or is_cut_to_size or _is_wrapped(scan) or _is_foreign(scan)):
                 unended.append((scan, scan.tail))
     if unended:
