@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from padwise.audit.ignores import FileIgnores
-from padwise.audit.rules import run, server, sources, training
+from padwise.audit.rules import corpus, run, server, sources, training
 from padwise.audit.rules.batch import (
     endings,
     formats,
@@ -18,8 +18,8 @@ from padwise.audit.rules.batch import (
 )
 from padwise.audit.rules.batch import ids as batch_ids
 from padwise.audit.rules.data import images as data_images
-from padwise.audit.rules.data import token_files, training_rows
 from padwise.audit.rules.data import tokens as data_tokens
+from padwise.audit.rules.data import training_rows
 from padwise.audit.rules.model import adapter, chat, files, gguf, ids, pad, pipeline, pooling, stops, template, weights
 from padwise.audit.rules.model import images as model_images
 from padwise.audit.rules.release import merge, settings, tokens
@@ -30,7 +30,7 @@ from padwise.wording import did_you_mean
 
 _MODULES = (
     *(files, ids, pad, chat, stops, template, pipeline, pooling, gguf, model_images, weights, adapter),
-    *(data_tokens, training_rows, data_images, token_files, run),
+    *(data_tokens, training_rows, data_images, corpus, run),
     *(tokens, settings, release_weights, merge),
     server,
     *(endings, labels, formats, rollouts, prompts, layout, heads, batch_ids, media, unchecked, speech),
