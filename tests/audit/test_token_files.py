@@ -221,6 +221,13 @@ def test_a_file_that_is_cut_short(write, lost_bytes, model, tmp_path):
     assert named(model, path) == {("file-cut-short", "warning" if (write, lost_bytes) == (flat, 40) else "error")}
 
 
+@pytest.mark.parametrize("size", [4000, 4096])
+def test_a_file_that_ends_at_a_round_size(size, model, tmp_path):
+    cut, whole = flat(tmp_path / "cut", [[*chain(*framed())][:size]]), flat(tmp_path / "whole", framed())
+    assert named(model, cut) == {("file-cut-short", "note")}
+    assert named(model, [cut, whole]) == {("file-cut-short", "warning")}
+
+
 @pytest.mark.parametrize("dtype", [np.uint16, np.int32, np.uint32, np.int64])
 def test_the_width_of_an_id_is_worked_out(dtype, model, tmp_path):
     assert check(model, flat(tmp_path / "train", framed(), dtype)).data.tokens == sum(map(len, framed()))

@@ -293,17 +293,18 @@ def index_disagrees(subject: Subject) -> Iterator[Problem]:
             )
 
 
-@rule("file-cut-short", Stage.TOKEN_FILES, "error", "warning")
+@rule("file-cut-short", Stage.TOKEN_FILES, "error", "warning", "note")
 def file_cut_short(subject: Subject) -> Iterator[Problem]:
     """A token file is empty, ends inside an id, or has fewer tokens than its header or its index says.
 
     The job that wrote or copied it did not finish. It is a warning if the only sign is that its last document has no
-    separator. A file of a round number of tokens may end so, since it was cut to a size, and so may one that puts the
-    separator before each document.
+    separator, and a note if it is also the largest file and has a round number of tokens: both a writer of shards and
+    an interrupted copy stop at such a size. Shards of one size may end so, and so may a file that puts the separator
+    before each document.
     """
     remedy, files = "Write or copy the file again.", subject.corpus.files
     leads = bool(files) and files[0].starts_with_separator
-    unended, sizes = [], Counter(scan.file.tokens for scan in files)
+    unended, cut_to_size, sizes = list[FileScan](), list[FileScan](), Counter(scan.file.tokens for scan in files)
     for scan in files:
         file, where = scan.file, _places([(scan, scan.tail)])
         stated = max(file.stated_tokens or 0, scan.indexed_tokens or 0)
@@ -317,16 +318,13 @@ def file_cut_short(subject: Subject) -> Iterator[Problem]:
             )
             yield Problem(f"The file {lack}.", remedy, where)
         elif file.index is None and file.stated_tokens is None and scan.unended and scan.separators:
-            is_cut_to_size = (
-                file.tokens % 1000 == 0 or sizes[file.tokens] > 1 or (len(files) == 1 and file.tokens % 1024 == 0)
-            )
-            if not (leads or is_cut_to_size or _is_wrapped(scan) or _is_foreign(scan)):
-                unended.append((scan, scan.tail))
+            if not (leads or sizes[file.tokens] > 1 or _is_wrapped(scan) or _is_foreign(scan)):
+                is_round = file.tokens % 1000 == 0 or file.tokens % 1024 == 0
+                (cut_to_size if is_round and file.tokens == max(sizes) else unended).append(scan)
+    remedy += " If one stream was split there on purpose, ignore this rule."
     if unended:
         message = f"The last document of {count(len(unended), 'file')} has no separator, so it may be cut short."
-        yield Problem(
-            message,
-            f"{remedy} If one stream was split there on purpose, ignore this rule.",
-            _places(unended),
-            "warning",
-        )
+        yield Problem(message, remedy, _places((scan, scan.tail) for scan in unended), "warning")
+    for scan in cut_to_size:
+        message = f"The file ends inside a document, at a round size of {scan.file.tokens:,} tokens."
+        yield Problem(message, remedy, _places([(scan, scan.tail)]), "note")
