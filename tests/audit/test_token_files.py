@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import struct
 from functools import cache
 from itertools import chain
@@ -14,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import BOS, EOS, PAD, byte_level, chat, edit, edit_tokenizer, slow, write_chat_model
 from tokenizers import processors
+from transformers import AutoTokenizer
 
 from padwise import DataError, check
 from padwise.audit.measure.corpus.passes import LONG_RUN, long_runs, unusual_places
@@ -143,6 +145,8 @@ def test_the_separator_may_stand_before_each_document(write, folder, tmp_path):
 def test_a_plain_token_as_the_separator_and_a_source_without_any(folder, tmp_path):
     unused = min(set(range(100, 256)).difference(*plain()))
     assert named(folder, megatron(tmp_path / "a", framed((), [unused]))) == {("separator-wrong", "error")}
+    common = byte_level([]).token_to_id("e")
+    assert named(folder, megatron(tmp_path / "c", framed((), [common]))) == {("separator-wrong", "error")}
     documents = [*framed(()), *plain() * 2, [EOS]]
     assert named(folder, flat(tmp_path / "b", documents)) == {("separator-missing", "warning")}
 
@@ -162,6 +166,57 @@ def test_faults_that_only_show_beside_other_signs(model, folder, tmp_path):
     ids = list(chain(*framed()))
     shards = [flat(tmp_path / str(n), [ids[:size]]) for n, size in enumerate((5001, 5001, 4096))]
     assert [each.locations[0].file for each in findings(model, shards)] == [str(shards[2])]
+
+
+@pytest.mark.parametrize("write", [megatron, datatrove])
+def test_documents_that_were_cut_at_one_length_are_no_shuffled_chunks(write, folder, tmp_path):
+    ids = list(chain(*plain()))
+    documents = [*(ids[start : start + 256] for start in range(0, 2560, 256)), [*ids[:9], EOS]]
+    assert named(folder, write(tmp_path / "train", documents)) == {("separator-missing", "error")}
+
+
+def test_shuffled_chunks_may_meet_at_two_separators(folder, tmp_path):
+    ids = list(chain(*plain()))
+    chunks = [[ids[:256]], [[*ids[:99], EOS], [*ids[:155], EOS]], [[EOS], ids[:255]], [ids[256:512]]]
+    assert named(folder, datatrove(tmp_path / "train", list(chain(*chunks)))) == set()
+
+
+@pytest.mark.parametrize("write", [flat, megatron])
+def test_chats_that_start_as_their_later_turns_do_once_the_bos_is_lost(write, model, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(folder := shutil.copytree(model, tmp_path / "model"))
+    turns = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{{ eos_token }}{% endfor %}"
+    tokenizer.chat_template = "{{ bos_token }}" + turns
+    tokenizer.save_pretrained(folder)
+    chats = tokenizer.apply_chat_template([chat("Hi", text, "Go on", "No.") for text in TEXTS[:30]])["input_ids"]
+    assert named(folder, write(tmp_path / "whole", chats)) == set()
+    (finding,) = findings(folder, write(tmp_path / "lost", [each[1:] for each in chats]))
+    assert (finding.rule, finding.rows >= len(chats)) == ("bos-lost", True)
+
+
+def test_long_documents(model, tmp_path):
+    book, spelled = list(chain(*plain())) * 3, byte_level([]).encode("<s>").ids
+    books, posts = flat(tmp_path / "books", [[BOS, *book, EOS]] * 3), flat(tmp_path / "posts", framed())
+    assert named(model, [posts, books]) == set()
+    assert named(model, flat(tmp_path / "spelled", [[BOS, *spelled, *book, EOS]] * 3)) == {("double-bos", "error")}
+
+
+def test_other_files_do_not_hide_one_that_is_cut_short(folder, tmp_path):
+    ids = list(chain(*framed(())))
+    first, *cut = (flat(tmp_path / str(n), [each]) for n, each in enumerate(([EOS, *ids], ids[:4096], ids[1:4097])))
+    (finding,) = findings(folder, [first, *cut])
+    assert (finding.rule, [each.file for each in finding.locations]) == ("file-cut-short", list(map(str, cut)))
+
+
+def test_a_shard_of_which_only_the_metadata_is_left(model, tmp_path):
+    for name in ("000_a", "001_a"):
+        datatrove(tmp_path / name, framed())
+    for name in ("000_a", "001_a", "a"):
+        (tmp_path / f"{name}.ds.metadata").write_text(f"model|2\n{sum(map(len, framed())) * (1 + (name == 'a'))}\n")
+    assert check(model, tmp_path).data.rows == 2 * len(TEXTS)
+    for name in ("001_a.ds", "001_a.ds.index"):
+        (tmp_path / name).unlink()
+    with pytest.raises(DataError, match=r"001_a\.ds: is missing"):
+        check(model, tmp_path)
 
 
 @pytest.mark.slow

@@ -109,6 +109,17 @@ def test_a_hub_data_set_is_streamed_by_its_id(hub, tmp_path):
         texts("owner/other")
 
 
+def test_a_whole_cached_data_set_is_read_whatever_its_files_are_named(hub, tmp_path, monkeypatch):
+    folder = write_folder(tmp_path / "rows", [name := "eval_best_1_of_16.jsonl"])
+    (folder / "README.md").write_text(f"---\nconfigs:\n- config_name: default\n  data_files: {name}\n---\n")
+    hub.publish("owner/rows", folder)
+    snapshot_download("owner/rows", repo_type="dataset")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.commits.clear()
+    with pytest.warns(PadwiseWarning, match="only the files in the cache"):
+        assert texts("owner/rows") == [name]
+
+
 def test_a_cached_data_set_is_read_offline_unless_it_lacks_shards(hub, tmp_path, monkeypatch):
     shards = [f"data/{split}-0000{n}-of-00002.jsonl" for split in ("test", "train") for n in (0, 1)]
     hub.publish("owner/rows", write_folder(tmp_path / "rows", shards))

@@ -37,8 +37,8 @@ def is_data(name: str) -> bool:
 
 def choose_files(
     folder: str, names: Sequence[str], read: Callable[[str], str], options: FileChoice
-) -> tuple[list[str], str]:
-    """Return the files to read from a folder, and a sentence about the choice. `read` gives a file's text."""
+) -> tuple[list[str], str, str]:
+    """Return the files to read from a folder, their split, and a sentence on the choice. `read` gives a file's text."""
     names = [name for name in names if not re.search(r"(^|/)(\.|__)", name)]
     try:
         known = _readable(_without_caches(names, read), options)
@@ -68,7 +68,7 @@ def choose_files(
         note += f" Skipped {listed(map(repr, others))}; --split chooses."
     if skipped := sorted(set(names).difference(*splits.values()), key=lambda name: (not is_data(name), name)):
         note += f" Skipped {listed(skipped, most=12)}; to read a file, name it."
-    return files, note
+    return files, split, note
 
 
 def _require_clear_choice(folder: str, files: Sequence[str], splits: Splits, split: str) -> None:

@@ -8,11 +8,10 @@ from pathlib import Path
 
 from padwise.errors import DataError, PadwiseWarning, first_line
 from padwise.locations.choice import format_by_name
-from padwise.locations.folders import splits_by_name
 from padwise.locations.remote import HUB
 from padwise.wording import listed
 
-_SHARD = re.compile(r"(.*?)[-._]?(\d+)[-_]of[-_](\d+)")
+_SHARD = re.compile(r"(.*?)[-._]?(\d\d+)[-_]of[-_](\d+)")  # and not `best_1_of_16`
 
 
 def hub_data_set(name: str) -> str:
@@ -46,11 +45,11 @@ def is_cached_copy(name: str, found: str) -> bool:
     return found != name and Path(found).parent.parent.name == f"datasets--{name.replace('/', '--')}"
 
 
-def require_whole_copy(name: str, folder: str, chosen: Sequence[str], split: str | None) -> None:
+def require_whole_copy(name: str, folder: str, chosen: Sequence[str], split: str, wanted: str) -> None:
     """Raise `DataError` where the files that were chosen from a cache show that the hub has others."""
     problem = f"{name}: the hub cannot be reached, and the cache has"
-    if not split and "train" not in splits_by_name(chosen):
-        raise DataError(f"{problem} no split 'train'. Go online, or give --split.")
+    if split != wanted:
+        raise DataError(f"{problem} no split {wanted!r}. Go online, or give --split.")
     shards = {(found[1], int(found[3]), int(found[2])) for found in map(_SHARD.match, chosen) if found}
     for (start, expected), number in Counter(each[:2] for each in shards).items():
         if number < expected:

@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 from padwise.errors import DataError
@@ -41,9 +42,9 @@ def expand(
                 files.append(match)
                 named.append(match)
                 continue
-            chosen, note = choose_files(match, inside, lambda name: _text_of(file_in(match, name)), options)  # noqa: B023
+            chosen, split, note = choose_files(match, inside, partial(_text_of, match), options)
             if is_cached_copy(source, match):
-                require_whole_copy(source, match, chosen, options.split)
+                require_whole_copy(source, match, chosen, split, options.split or "train")
             files += [file_in(match, name) for name in chosen]
             notes.append(note)
         check_found(files[earlier:])
@@ -81,8 +82,8 @@ def _names_in(folder: str) -> list[str] | None:
     ]
 
 
-def _text_of(name: str) -> str:
-    with open_file(name) as file:
+def _text_of(folder: str, name: str) -> str:
+    with open_file(file_in(folder, name)) as file:
         return file.read().decode("utf-8-sig", "replace")
 
 

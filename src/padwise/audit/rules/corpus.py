@@ -15,6 +15,7 @@ from padwise.wording import count, listed
 _AGAIN = "Tokenize these files again"
 _LONGEST_DOCUMENT = 2**22  # tokens, or about thirty novels
 _LONGEST_ONLY_DOCUMENT = 2**13  # of a file
+_ORDINARY = 2**12  # tokens, in a document that is not suspect however short the others are
 
 
 def _places(spots: Iterable[tuple[FileScan, Spot | None]], total: int | None = None) -> Evidence:
@@ -117,8 +118,9 @@ def separator_missing(subject: Subject) -> Iterator[Problem]:
 
 
 def _is_too_long(scan: FileScan, length: int, median: int) -> bool:
+    median = max(median, scan.median_length if scan.documents > 2 else 0)  # A file of books may stand among posts.
     is_whole_file = scan.documents == 1 and length > _LONGEST_ONLY_DOCUMENT
-    return is_whole_file or length > _LONGEST_DOCUMENT or length > max(100 * median, scan.file.tokens / 20)
+    return is_whole_file or length > _LONGEST_DOCUMENT or length > max(100 * median, scan.file.tokens / 20, _ORDINARY)
 
 
 @rule("separator-wrong", Stage.TOKEN_FILES, "error")
@@ -186,9 +188,8 @@ def double_bos(subject: Subject) -> Iterator[Problem]:
             f"{count(found.rows, 'place')}."
         )
         yield Problem(message, f"{_AGAIN} with add_special_tokens=False, or without adding a BOS.", found)
-    spelled = _with_documents(subject, lambda scan: scan.spots[Kind.SPELLED_BOS].count > scan.windows / 10)
-    if found := _found(spelled, Kind.SPELLED_BOS):
-        message = f"Documents start with the BOS spelled as text, in {count(found.rows, 'sampled window')}."
+    if found := _found(_with_documents(subject), Kind.SPELLED_BOS):
+        message = f"The BOS is followed by its own spelling as text, in {count(found.rows, 'sampled document')}."
         yield Problem(message, f"{_AGAIN} without the BOS in their text.", found)
 
 
@@ -299,12 +300,15 @@ def file_cut_short(subject: Subject) -> Iterator[Problem]:
 
     The job that wrote or copied it did not finish. It is a warning if the only sign is that its last document has no
     separator, and a note if it is also the largest file and has a round number of tokens: both a writer of shards and
-    an interrupted copy stop at such a size. Shards of one size may end so, and so may a file that puts the separator
-    before each document.
+    an interrupted copy stop at such a size. Full shards of one size may end so, and so may a file that puts the
+    separator before each document.
     """
     remedy, files = "Write or copy the file again.", subject.corpus.files
-    leads = bool(files) and files[0].starts_with_separator
-    unended, cut_to_size, sizes = list[FileScan](), list[FileScan](), Counter(scan.file.tokens for scan in files)
+    largest = max((scan.file.tokens for scan in files), default=0)
+    is_shard_size = sum(scan.file.tokens == largest for scan in files) > 1
+    is_round = largest % 1000 == 0 or largest % 1024 == 0
+    is_one_stream_that_leads = (is_shard_size or is_round) and any(scan.starts_with_separator for scan in files[:1])
+    unended, cut_to_size = list[FileScan](), list[FileScan]()
     for scan in files:
         file, where = scan.file, _places([(scan, scan.tail)])
         stated = max(file.stated_tokens or 0, scan.indexed_tokens or 0)
@@ -318,9 +322,9 @@ def file_cut_short(subject: Subject) -> Iterator[Problem]:
             )
             yield Problem(f"The file {lack}.", remedy, where)
         elif file.index is None and file.stated_tokens is None and scan.unended and scan.separators:
-            if not (leads or sizes[file.tokens] > 1 or _is_wrapped(scan) or _is_foreign(scan)):
-                is_round = file.tokens % 1000 == 0 or file.tokens % 1024 == 0
-                (cut_to_size if is_round and file.tokens == max(sizes) else unended).append(scan)
+            leads, is_full = scan.starts_with_separator or is_one_stream_that_leads, file.tokens == largest
+            if not (leads or (is_full and is_shard_size) or _is_wrapped(scan) or _is_foreign(scan)):
+                (cut_to_size if is_full and is_round else unended).append(scan)
     remedy += " If one stream was split there on purpose, ignore this rule."
     if unended:
         message = f"The last document of {count(len(unended), 'file')} has no separator, so it may be cut short."

@@ -47,8 +47,9 @@ def open_token_files(names: Sequence[str], data_format: str | None) -> list[Toke
     """Open these as token files, or return none if they hold rows. An index stands for its file."""
     if data_format is not None and data_format not in TOKEN_FORMATS:
         return []
-    # datatrove's merger writes the total as the metadata of a file that does not exist.
-    names = [name for name in names if not name.endswith(".ds.metadata")] or names
+    # Beside its shards `000_a.ds` and so on, datatrove's merger writes their total as `a.ds.metadata`.
+    totals = {re.sub(r"\d+_([^/\\]*\.ds)$", r"\1.metadata", name, count=1) for name in names if name.endswith(".ds")}
+    names = [name for name in names if name.endswith(".ds") or name not in totals]
     found = {name: _open(name, data_format) for name in dict.fromkeys(map(token_file_of, names))}
     files, others = [each for each in found.values() if each], [name for name, each in found.items() if not each]
     if files and others:

@@ -27,6 +27,7 @@ class FileScan:
     index_fault: str | None = None
     indexed_tokens: int | None = None
     longest: tuple[int, Spot] | None = None  # a document's length, and its start
+    median_length: int = 0
     unended: int = 0  # tokens after the last document's end
     tail: Spot | None = None  # the file's last text
 
@@ -49,13 +50,17 @@ class Corpus:
 
     @cached_property
     def median_length(self) -> int:
-        ordered = sorted(self.lengths)
-        counts = np.cumsum([self.lengths[each] for each in ordered])
-        return ordered[np.searchsorted(counts, counts[-1] / 2)] if ordered else 0
+        return _median(self.lengths)
 
     def without(self, is_left_out: Callable[[str], bool]) -> "Corpus":
         kept = [each for each in self.files if not is_left_out(each.file.file.name)]
         return self if len(kept) == len(self.files) else replace(self, files=kept)
+
+
+def _median(lengths: Counter[int]) -> int:
+    ordered = sorted(lengths)
+    counts = np.cumsum([lengths[each] for each in ordered])
+    return ordered[np.searchsorted(counts, counts[-1] / 2)] if ordered else 0
 
 
 def _joined(
@@ -87,5 +92,6 @@ def _joined(
         scan.index_fault, scan.indexed_tokens = seen.part.index_fault, seen.part.indexed_tokens
     if lengths:
         scan.longest = longest[0], Spot(longest[1], longest[2], spot_at(file, longest[1]))
+    scan.median_length = _median(lengths)
     all_lengths.update(lengths)
     return scan

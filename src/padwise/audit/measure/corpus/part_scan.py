@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from padwise.audit.measure.corpus.markers import Markers
 from padwise.audit.measure.corpus.passes import LONG_RUN, long_runs, unusual_places
 from padwise.audit.measure.corpus.round_trip import WINDOW, round_trip
-from padwise.records.token_files.indexes import Offsets
+from padwise.records.token_files.indexes import DatatroveIndex, Offsets
 from padwise.records.token_files.parts import Part
 from padwise.records.token_files.token_file import TokenFile
 
@@ -21,6 +21,7 @@ MOST_SPOTS = 20  # of each kind, in a file
 _MARGIN = LONG_RUN  # tokens that are read on each side of a part
 _WINDOWS, _WINDOWS_OF_A_FILE = 8, 32  # to encode again: of each part, and at least
 _FOREIGN = 0.01  # the share of a window's tokens that may change. Of a tokenizer's own, next to none do
+_STARTS = 32  # of documents, to decode in each part
 _NEAR = 10  # tokens on each side, in an excerpt
 _LEAST_CHUNK = 128  # tokens
 _WRAP = 2**16
@@ -110,15 +111,16 @@ class _Look:
         self._separators = self._places[self._is_separator(self._places)]
         self._bos = self._places[self._is_bos(self._places)]
         self._ends = self._unindexed_ends() if part.ends is None else part.ends - self._shift
+        self._chunk = self._shuffled_chunk_size()
 
     def scan(self) -> PartScan:
         values = self._at(self._places)
         self._note(Kind.OUT_OF_RANGE, self._places[(values < 0) | (values >= self._markers.vocabulary)])
         self._note(Kind.RUN, self._own(self._runs[:, 0]))
-        self._note(
-            Kind.DOUBLE_SEPARATOR, self._separators[self._at(self._separators - 1) == self._at(self._separators)]
-        )
+        doubled = self._separators[self._at(self._separators - 1) == self._at(self._separators)]
+        self._note(Kind.DOUBLE_SEPARATOR, self._inside_chunks(doubled))
         self._note(Kind.DOUBLE_BOS, self._bos[self._is_bos(self._bos - 1)])
+        self._look_for_a_spelled_bos()
         self._look_for_wrapped_ids()
         if self._part.ends is None:
             self._look_between_markers()
@@ -141,6 +143,20 @@ class _Look:
         is_whole_chat = self._stop == len(self._ids) and self._follows_a_turn(np.array([self._stop - 1]))[0]
         return np.sort(np.concatenate([ends, after_text, np.full(int(is_whole_chat), self._stop)]))
 
+    def _shuffled_chunk_size(self) -> int | None:
+        """Find whether datatrove has cut the stream into chunks of one size to shuffle them, which breaks documents."""
+        part, ends = self._part, self._ends + self._shift
+        if not isinstance(part.file.index, DatatroveIndex) or not len(self._separators):
+            return None
+        size = int(np.gcd.reduce(ends[~self._is_separator(self._ends - 1)], initial=part.file.tokens))
+        if not _LEAST_CHUNK <= size < part.file.tokens:
+            return None
+        return size if np.isin(np.arange(part.stop // size * size, part.start, -size), ends).all() else None
+
+    def _inside_chunks(self, places: Offsets) -> Offsets:
+        inside: Offsets = places[(places + self._shift) % self._chunk > 0] if self._chunk else places
+        return inside
+
     def _places_after(self, token: int | None) -> Offsets:
         """Find a special token where it follows one of the part's own tokens."""
         places = np.append(self._places[self._places > self._start], self._stop)
@@ -152,28 +168,26 @@ class _Look:
     def _look_between_markers(self) -> None:
         ends, markers = self._ends, self._markers
         self._note(Kind.ONLY_BOS, ends[~self._is_separator(ends - 1) & ~self._follows_a_turn(ends - 1)] - 1)
-        self._note_lost_bos(ends[~self._is_separator(ends)])
+        starts = ends[~self._is_separator(ends)]
+        # A chat that has lost its BOS may look like one more turn, but not all of a file's chats do.
+        self._note_lost_bos(starts[~self._follows_a_turn(starts)] if len(self._bos) or self._part.start else starts)
         others = [each for each in markers.special if each not in (*markers.separators, markers.bos)]
         self._note(Kind.OTHER_SPECIAL, self._places[np.isin(self._at(self._places), others)])
 
     def _look_at_indexed_ends(self) -> None:
-        ends, markers = (
-            self._ends[np.diff(self._ends, prepend=self._start) > 0],
-            self._markers,
-        )  # without empty documents
+        markers = self._markers
+        ends = self._inside_chunks(self._ends[np.diff(self._ends, prepend=self._start) > 0])  # of no empty document
         # A separator may also stand before each document, and then none follows the last.
         is_last = (ends + self._shift == self._part.file.tokens) & self._leads_with_separator()
         bare = ends[~self._is_separator(ends - 1) & ~is_last]
         bare = bare[~self._follows_a_turn(bare - 1)]
         last = bare[~self._is_separator(bare)] - 1
-        if len(last) > 1 and len(self._separators) and (chunk := np.gcd.reduce(last + 1 + self._shift)) >= _LEAST_CHUNK:
-            # Documents that were cut into chunks of one size and shuffled, as datatrove can.
-            ends, last = ends[(ends + self._shift) % chunk > 0], last[:0]
         closing = self._at(last)
         is_other = np.isin(closing, [each for each in markers.special if each != markers.unk])
         for token, times in Counter(closing.tolist()).most_common(1):
-            # A plain token was meant as a separator if it ends most documents, and stands nowhere else.
-            if times > max(len(ends) / 2, 2) and np.count_nonzero(self._ids == token) < 1.1 * times:
+            # A plain token was meant as a separator if it ends nearly all documents, or most and stands nowhere else.
+            ends_most = times > max(len(ends) / 2, 2)
+            if times > max(0.95 * len(ends), 20) or (ends_most and np.count_nonzero(self._ids == token) < 1.1 * times):
                 is_other |= (closing == token) & self._is_no_text(token)
         is_before_bos = self._is_bos(last + 1) | ((last + 1 == len(self._ids)) & bool(len(self._bos)))
         self._note(Kind.OTHER_SEPARATOR, last[is_other])
@@ -188,7 +202,7 @@ class _Look:
         if self._part.indexed_tokens is not None:
             inner = inner[inner + self._shift < self._part.indexed_tokens]
         self._note(Kind.INNER_SEPARATOR, inner)
-        self._note_lost_bos(ends if self._part.start else np.append(0, ends))
+        self._note_lost_bos(ends if self._part.start or self._chunk else np.append(0, ends))
 
     def _is_no_text(self, token: int) -> bool:
         """Say whether a token cannot be what a text usually ends with, as white space or a full stop can."""
@@ -199,9 +213,18 @@ class _Look:
 
     def _note_lost_bos(self, starts: Offsets) -> None:
         if self._markers.bos is not None:
-            self._note(
-                Kind.NO_BOS, starts[(starts < len(self._ids)) & ~self._is_bos(starts) & ~self._follows_a_turn(starts)]
-            )
+            self._note(Kind.NO_BOS, starts[(starts < len(self._ids)) & ~self._is_bos(starts)])
+
+    def _look_for_a_spelled_bos(self) -> None:
+        """Read how a sample of the documents start. A text that now and then starts with those letters is not meant."""
+        sample = self._bos[:: len(self._bos) // _STARTS + 1]
+        if len(sample) and (bos := self._backend.id_to_token(self._markers.bos)):
+            sample = sample[~self._is_bos(sample + 1)]
+            starts = (self._ids[place + 1 : place + 1 + len(bos.encode()) + _NEAR] for place in sample.tolist())
+            texts = (_decoded(self._backend, each, self._markers.vocabulary) for each in starts)
+            spelled = sample[np.array([text.lstrip().startswith(bos) for text in texts], bool)]
+            if len(spelled) > max(len(sample) / 10, 1):
+                self._note(Kind.SPELLED_BOS, spelled)
 
     def _look_for_wrapped_ids(self) -> None:
         """Find where an id has lost its upper bits, or has turned negative."""
@@ -221,21 +244,17 @@ class _Look:
             self._start, max(self._stop - WINDOW, self._start), min(wanted, -(-size // WINDOW)), dtype=int
         )
         spelled = [text for each in markers.separators if (text := self._backend.id_to_token(each))]
-        bos = None if markers.bos is None else self._backend.id_to_token(markers.bos)
-        foreign, spelling, second_bos, windows = [], [], [], 0
+        foreign, spelling, windows = [], [], 0
         for start in starts.tolist():
             if ((self._runs[:, 0] < start + WINDOW) & (self._runs[:, 1] > start)).any():
                 continue
             found = round_trip(self._backend, self._ids[start : start + WINDOW].tolist(), markers)
             windows += 1
-            if bos and any(text.lstrip().startswith(bos) for text in found.texts[1:]):
-                second_bos.append(start)
             if any(each in text for each in spelled for text in found.texts):
                 spelling.append(start)
             elif found.changed > max(_FOREIGN * found.compared, 1):
                 foreign.append(start)
         self._note(Kind.SPELLED_SEPARATOR, np.array(spelling, np.int64))
-        self._note(Kind.SPELLED_BOS, np.array(second_bos, np.int64))
         self._note(Kind.FOREIGN, np.array(foreign, np.int64))
         return windows
 
